@@ -1,0 +1,1 @@
+"""Federation, cohorts, the round loop, seeding and the run folder."""

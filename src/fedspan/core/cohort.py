@@ -1,0 +1,107 @@
+"""What a site step sees: many sites at once."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedspan.core import seeding
+from fedspan.core.ragged import Ragged
+from fedspan.core.sitedata import take
+from fedspan.core.types import Array
+
+if TYPE_CHECKING:
+    from fedspan.core.host import SiteHost
+
+Value = TypeVar("Value")
+
+
+class Cohort(Ragged):
+    """Some sites, in ascending size. A real site is a cohort of one.
+
+    `rows[name]` holds their rows site after site, and must not be written to. Per-site arrays
+    have the sites along their first axis; `matmul`, `cross`, `totals` and `spread` join the two.
+    Every site has at least one row.
+    """
+
+    def __init__(self, host: "SiteHost", sites: Array, seed: int, round: int) -> None:
+        super().__init__(host.data.sizes[sites])
+        self._host = host
+        self._sites = sites
+        self._seed = seed
+        self.round = round
+        self.rows: Mapping[str, Any] = _Rows(host, sites)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [self._host.data.names[site] for site in self._sites]
+
+    def private(self, name: str, default: ArrayLike) -> Array:
+        """A copy of what the sites last kept under this name, as (sites, *default.shape)."""
+        return self._host.private.read(name, self._sites, np.asarray(default))
+
+    def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """A value that may be remembered from an earlier exchange, and is never saved.
+
+        `key` must hold everything that the value depends on, except the rows.
+        """
+        return self._host.cache.get(self._sites, key, compute)
+
+    def generators(self, purpose: str) -> list[np.random.Generator]:
+        """One stream a site, for this purpose and round."""
+        return [seeding.generator(self._seed, purpose, self.round, name) for name in self.names]
+
+    def uniform(self, purpose: str) -> Array:
+        """One draw on [0, 1) for each row. Much faster than `generators` over many sites."""
+        stream = seeding.stream_key(self._seed, purpose, self.round)
+        keys = self.spread(self._host.keys[self._sites])
+        return seeding.counter_uniform(stream, keys, self.row_numbers)
+
+    def permutation(self, purpose: str) -> Array:
+        """Row positions that shuffle each site's rows among themselves."""
+        return np.lexsort((self.uniform(purpose), self.spread(np.arange(len(self)))))
+
+    def describe_row(self, row: int) -> str:
+        """Where the user finds this row, such as "row 12 of north.csv"."""
+        data = self._host.data
+        return data.describe_row(int(data.order[data.positions(self._sites)[row]]))
+
+    def site_of(self, row: int) -> str:
+        return self.names[int(np.searchsorted(self.offsets, row, side="right")) - 1]
+
+
+class _Rows(Mapping[str, Any]):
+    """Gathers a column when first asked. Prepared columns hide raw ones of the same name."""
+
+    def __init__(self, host: "SiteHost", sites: Array) -> None:
+        self._data = host.data
+        self._prepared = host.prepared
+        self._sites = sites
+        self._gathered: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._gathered:
+            if name in self._prepared:
+                self._gathered[name] = self._prepared[name][self._positions]
+            else:
+                column = self._data.columns[name]
+                self._gathered[name] = take(column, self._data.order[self._positions])
+        return self._gathered[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._prepared or name in self._data.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._data.columns, **self._prepared})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    @cached_property
+    def _positions(self) -> Array | slice:
+        first, last = self._sites[[0, -1]]
+        if last - first == len(self._sites) - 1:
+            return slice(self._data.offsets[first], self._data.offsets[last + 1])
+        return self._data.positions(self._sites)

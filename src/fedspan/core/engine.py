@@ -1,0 +1,63 @@
+"""The contract between the coordinator and a place where site steps run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fedspan.core.messages import Answer, Request
+from fedspan.core.private import PrivateState
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.sitedata import Source
+from fedspan.core.storage import ArrayStore
+from fedspan.core.types import Json
+
+
+@dataclass(frozen=True)
+class Census:
+    """Who takes part: usable rows by site, and rows left out by reason."""
+
+    rows: Mapping[str, int]
+    dropped: Mapping[str, int]
+
+
+class Engine(ABC):
+    #: The most work that a crash may lose, in seconds.
+    checkpoint_seconds: float = 5.0
+
+    @abstractmethod
+    def open(self, source: Source) -> Census:
+        """Have the sites read their data."""
+
+    @abstractmethod
+    def fingerprint(self) -> int:
+        """The sum of `SiteData.fingerprint` over all sites."""
+
+    @abstractmethod
+    def exchange(self, request: Request) -> Answer:
+        """Run one step, and combine the replies in an order that depends only on the sites."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """The replies since the last commit were counted: what the sites kept now stands."""
+
+    @abstractmethod
+    def roll_back(self) -> None:
+        """Undo what the sites kept since the last commit."""
+
+    @abstractmethod
+    def save(self, store: ArrayStore) -> Json:
+        """Checkpoint the committed private state. `["files"]` lists what it needs in the store."""
+
+    @abstractmethod
+    def restore(self, store: ArrayStore, saved: Json) -> None:
+        """Return the private state to what `save` described."""
+
+    @abstractmethod
+    def collect(self, names: Sequence[str] | None) -> PrivateState:
+        """The named private arrays (None: all) of simulated sites. Real sites give none."""
+
+    def deliver(self, record: RunRecord, private: Sequence[str] | None) -> None:  # noqa: B027
+        """Let each real site store the result, along with these private arrays of its own."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever `open` took, even if it failed halfway."""

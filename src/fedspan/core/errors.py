@@ -1,0 +1,47 @@
+"""Errors whose one-line message is meant for the user."""
+
+
+class FedspanError(Exception):
+    """A failure with a known cause. The command prints it without a traceback."""
+
+    @property
+    def public(self) -> str:
+        """The message as it may leave a site."""
+        return str(self)
+
+
+class DataError(FedspanError, ValueError):
+    """The data cannot be used as it is.
+
+    A cell's content goes in `value`, never in the message, so that it stays at its site.
+    """
+
+    def __init__(self, message: str, value: object = None) -> None:
+        super().__init__(message, value)
+        self.message = message
+        self.value = value
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return self.message
+        return f"{self.message} (found {str(self.value)[:60]!r})"
+
+    @property
+    def public(self) -> str:
+        return self.message
+
+
+class SettingError(FedspanError, ValueError):
+    """A setting is outside what the method accepts."""
+
+
+class RunFolderError(FedspanError):
+    """A run folder or checkpoint cannot be read, written or resumed."""
+
+
+class NonFiniteError(FedspanError, ArithmeticError):
+    """An update held NaN or infinity."""
+
+
+class FedspanWarning(UserWarning):
+    """Something the user should know about a result that was still produced."""

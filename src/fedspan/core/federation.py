@@ -1,0 +1,130 @@
+"""The coordinator's handle on the sites."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from numpy.typing import ArrayLike
+
+from fedspan.core.checkpoint import Checkpoint, Entry
+from fedspan.core.engine import Engine
+from fedspan.core.errors import DataError
+from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays
+from fedspan.core.private import PrivateState
+from fedspan.core.sitedata import Source
+from fedspan.core.storage import plain_json
+from fedspan.core.traffic import Traffic
+from fedspan.core.types import Arrays, Json
+
+
+class Federation:
+    """Runs site steps and returns their replies combined. It never sees a row."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        source: Source,
+        seed: int = 0,
+        checkpoint: Checkpoint | None = None,
+        progress: bool = False,
+    ) -> None:
+        census = engine.open(source)
+        #: Usable rows by site, sorted by name.
+        self.rows = {name: rows for name, rows in sorted(census.rows.items()) if rows}
+        self.dropped = {why: rows for why, rows in sorted(census.dropped.items()) if rows}
+        if not self.rows:
+            reasons = "".join(f"; {rows:,} dropped for {why}" for why, rows in self.dropped.items())
+            raise DataError(f"there are no usable rows{reasons}")
+        self.names = tuple(self.rows)
+        self.size = len(self.names)
+        self.n_rows = sum(self.rows.values())
+        self.engine = engine
+        self.checkpoint = checkpoint
+        self.progress = progress
+        self.seed = seed
+        self.traffic = Traffic()
+        self.traffic.count_census(census)
+        if checkpoint is not None:
+            self.traffic, self.seed = checkpoint.begin(engine, self.traffic, seed)
+        #: The round under way, or 0, and the sites sampled for it, or None for all.
+        self.round = 0
+        self.sample: tuple[str, ...] | None = None
+        self._preparer: Preparer | None = None
+        self._stage = self._generation = 0
+        self._in_transaction = False
+
+    def sum(self, step: Callable[..., Reply], /, **message: ArrayLike) -> Arrays:
+        """One exchange: what the step sends, summed over the sites."""
+        return self.ask(step, **message).total
+
+    def facts(self, step: Callable[..., Reply], /, **message: ArrayLike) -> dict[str, Json]:
+        """One exchange: the step's JSON facts by site name."""
+        return self.ask(step, **message).facts
+
+    def ask(self, step: Callable[..., Reply], /, **message: ArrayLike) -> Answer:
+        """One exchange: sums, minima, maxima, tallies and facts together."""
+        if self._in_transaction:
+            return self._exchange(step, as_arrays(message))
+        label = step.__qualname__
+        if self.checkpoint is not None and (entry := self.checkpoint.replay(label)):
+            return copy.deepcopy(Answer.unpack(entry.details, entry.arrays))
+        with self.transaction():
+            answer = self._exchange(step, as_arrays(message))
+        if self.checkpoint is not None:
+            self.checkpoint.record(Entry(label, *copy.deepcopy(answer.pack())))
+        return answer
+
+    def prepare(self, preparer: Preparer | None) -> None:
+        """From now on steps see the rows as this prepares them. It costs no exchange."""
+        self._preparer = preparer
+
+    def forget(self) -> None:
+        """Have the sites drop their private state before the next step. It costs no exchange."""
+        self._generation += 1
+
+    def collect(self, names: Sequence[str] | None = None) -> PrivateState:
+        """The private state of simulated sites, for after the last exchange of a fit."""
+        if self.checkpoint is not None and self.checkpoint.replaying:
+            raise RuntimeError("private state can be collected only after a fit's last exchange")
+        return PrivateState.join([self.engine.collect(names)])
+
+    def begin_stage(self) -> None:
+        self._stage += 1
+
+    @contextmanager
+    def transaction(self, round: int = 0) -> Iterator[None]:
+        """Exchanges whose private writes, and count, stand together or not at all."""
+        if self._in_transaction:
+            raise RuntimeError("a round loop cannot run inside a round")
+        traffic = copy.deepcopy(vars(self.traffic)) if self.checkpoint is not None else {}
+        self._in_transaction, self.round = True, round
+        try:
+            yield
+        except Exception:
+            self.engine.roll_back()
+            vars(self.traffic).update(traffic)
+            raise
+        else:
+            self.engine.commit()
+        finally:
+            self._in_transaction, self.round, self.sample = False, 0, None
+
+    def _exchange(self, step: Callable[..., Reply], message: Arrays) -> Answer:
+        request = Request(
+            algorithm=step.__self__,  # type: ignore[attr-defined]
+            step=step.__name__,
+            message=message,
+            preparer=self._preparer,
+            sample=self.sample,
+            seed=self.seed,
+            stage=self._stage,
+            generation=self._generation,
+            round=self.round,
+            exchange=self.traffic.exchanges,
+        )
+        answer = self.engine.exchange(request)
+        if answer.tally or answer.facts:
+            answer.tally = plain_json(answer.tally)
+            answer.facts = plain_json(dict(sorted(answer.facts.items())))
+        self.traffic.count(request, answer)
+        return answer

@@ -1,0 +1,127 @@
+"""Runs requests on the sites that one process holds. Every engine is built on this."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from fedspan.core import seeding
+from fedspan.core.cache import CohortCache
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import NonFiniteError
+from fedspan.core.ledger import PrivateLedger
+from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
+from fedspan.core.private import PrivateState
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Array, Arrays
+
+#: Small enough for a cohort's working set to stay in the processor's last cache.
+COHORT_BYTES = 8 << 20
+MIN_CACHE_BYTES = 256 << 20
+
+
+class SiteHost:
+    """Cuts the sites of a request into cohorts, runs the step on each, and adds the replies.
+
+    An algorithm may steer the cut. `site_bytes(width)` is the working memory that it needs for
+    one site beside the rows, given the values in a row of X; `cohort_bytes` replaces the budget.
+    """
+
+    def __init__(self, data: SiteData) -> None:
+        self.data = data
+        self.ledger = PrivateLedger(data.names)
+        self.prepared: Arrays = {}
+        self.cache = CohortCache(0)
+        self._preparer: Preparer | None = None
+        self._cache_scope: object = None
+
+    @property
+    def private(self) -> PrivateState:
+        return self.ledger.state
+
+    @cached_property
+    def keys(self) -> Array:
+        return seeding.site_keys(self.data.names)
+
+    def answer(self, request: Request) -> Answer:
+        """Run the step. What it keeps is pending until `ledger.commit()`."""
+        self._catch_up(request)
+        answer = Answer()
+        for sites in self._cut(self._sampled(request), request.algorithm):
+            reply = self._run(request, sites)
+            if _non_finite(reply):
+                raise self._blame(request, sites, reply)
+            self.ledger.keep(sites, as_arrays(reply.keep))
+            answer.add(Answer.of(reply, len(sites)))
+        return answer
+
+    def _catch_up(self, request: Request) -> None:
+        self.ledger.enter(request.generation)
+        # A sample's cohorts never recur, so their cache lasts one round.
+        scope = (request.stage, None if request.sample is None else request.round)
+        if request.preparer is not self._preparer:
+            self._prepare(request)
+        elif scope == self._cache_scope:
+            return
+        prepared_bytes = sum(array.nbytes for array in self.prepared.values())
+        self.cache = CohortCache(max(MIN_CACHE_BYTES, prepared_bytes))
+        self._cache_scope = scope
+
+    def _prepare(self, request: Request) -> None:
+        self.prepared, self._preparer, self.cache = {}, None, CohortCache(0)
+        if request.preparer is None:
+            return
+        prepared: Arrays = {}
+        offsets = self.data.offsets
+        for sites in self._cut(np.arange(len(self.data.names)), request.preparer):
+            arrays = request.preparer.prepare(Cohort(self, sites, request.seed, round=0))
+            if len(sites) == len(self.data.names):
+                prepared = as_arrays(arrays)
+                break
+            for name, array in arrays.items():
+                if name not in prepared:
+                    prepared[name] = np.empty((offsets[-1], *array.shape[1:]), array.dtype)
+                prepared[name][offsets[sites[0]] : offsets[sites[-1] + 1]] = array
+        self.prepared, self._preparer = prepared, request.preparer
+
+    def _sampled(self, request: Request) -> Array:
+        if request.sample is None:
+            return np.arange(len(self.data.names))
+        index = self.private.index
+        return np.array(sorted(index[name] for name in request.sample if name in index), np.intp)
+
+    def _cut(self, sites: Array, algorithm: Any) -> list[Array]:
+        if not len(sites):
+            return []
+        features = self.prepared.get("X", self.data.columns.get("X"))
+        width = int(np.prod(getattr(features, "shape", (0,))[1:]))
+        costs = self.data.sizes[sites] * width * getattr(features, "itemsize", 8)
+        if hasattr(algorithm, "site_bytes"):
+            costs = costs + algorithm.site_bytes(width)
+        bins = (np.cumsum(costs) - costs // 2) // getattr(algorithm, "cohort_bytes", COHORT_BYTES)
+        edges = [0, *(np.flatnonzero(np.diff(bins)) + 1), len(sites)]
+        return [sites[start:stop] for start, stop in pairwise(edges)]
+
+    def _run(self, request: Request, sites: Array) -> Reply:
+        step = find_step(request.algorithm, request.step)
+        # Overflow is reported once, by site, from the finiteness check.
+        with np.errstate(all="ignore"):
+            return step(Cohort(self, sites, request.seed, request.round), **request.message)
+
+    def _blame(self, request: Request, sites: Array, reply: Reply) -> NonFiniteError:
+        """Find the site behind a non-finite reply by running halves of its cohort again."""
+        names = ", ".join(_non_finite(reply))
+        when = f"in round {request.round}" if request.round else f"in step {request.step!r}"
+        while len(sites) > 1:
+            halves = (h for h in np.array_split(sites, 2) if _non_finite(self._run(request, h)))
+            if (half := next(halves, None)) is None:
+                return NonFiniteError(f"the sum of the sites' updates ({names}) overflowed {when}")
+            sites = half
+        site = self.data.names[sites[0]]
+        return NonFiniteError(f"site {site!r} produced a non-finite update ({names}) {when}")
+
+
+def _non_finite(reply: Reply) -> list[str]:
+    arrays = [*reply.send.items(), *reply.keep.items()]
+    return sorted({name for name, array in arrays if not np.isfinite(array).all()})

@@ -1,0 +1,157 @@
+"""The one round loop: sampling, stopping, progress, history, finiteness and checkpoints."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fedspan.core import seeding
+from fedspan.core.checkpoint import Entry
+from fedspan.core.checks import check_integer, check_number
+from fedspan.core.errors import FedspanError, NonFiniteError
+from fedspan.core.federation import Federation
+from fedspan.core.messages import as_arrays
+from fedspan.core.progress import progress_bar
+from fedspan.core.types import Arrays
+
+Monitor = Callable[[Federation, Arrays], Mapping[str, float]]
+
+
+class Algorithm(Protocol):
+    """All that the coordinator remembers between rounds is in the state, which is read-only."""
+
+    def start(self, federation: Federation) -> Arrays: ...
+
+    def round(self, federation: Federation, state: Arrays) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    state: Arrays
+    #: For each round: its number, the exchanges and bytes so far, the state's scalars, and
+    #: whatever the monitor returned.
+    history: list[dict[str, float]]
+    converged: bool
+    #: Why the loop stopped.
+    reason: str
+
+    @property
+    def n_rounds(self) -> int:
+        return len(self.history)
+
+
+def run(
+    algorithm: Algorithm,
+    federation: Federation,
+    *,
+    rounds: int,
+    tolerance: float | None = None,
+    criterion: str = "residual",
+    participation: float = 1.0,
+    start: Arrays | None = None,
+    monitor: Monitor | None = None,
+    keep_private: bool = False,
+    label: str | None = None,
+) -> Result:
+    """Run at most `rounds` rounds, each on a fresh sample of `participation` of the sites.
+
+    The loop stops early once `criterion`, a scalar of the state or the monitor, is at most
+    `tolerance`. With no tolerance, running every round counts as converged. `start` replaces
+    `algorithm.start`. The monitor runs after each round and can ask all sites. Sites begin
+    with no private state, unless `keep_private`.
+    """
+    check_integer("rounds", rounds, minimum=0)
+    check_number("participation", participation, above=0, maximum=1)
+    name = type(algorithm).__name__
+    checkpoint = federation.checkpoint
+    federation.begin_stage()
+    if not keep_private:
+        federation.forget()
+
+    def reached() -> bool:
+        last = history[-1].get(criterion) if history else None
+        return tolerance is not None and last is not None and last <= tolerance
+
+    def unfinished() -> bool:
+        return len(history) < rounds and not reached()
+
+    def record() -> None:
+        if checkpoint is not None:
+            checkpoint.record(Entry(name, history, state, finished=not unfinished()))
+
+    history: list[dict[str, float]] = []
+    if checkpoint is not None and (entry := checkpoint.replay(name)):
+        state, history = entry.arrays, entry.details
+    else:
+        with federation.transaction():
+            state = _checked(algorithm.start(federation) if start is None else start, 0)
+        record()
+
+    with progress_bar(label or name, len(history), rounds, federation.progress) as advance:
+        while unfinished():
+            try:
+                state, line = _round(
+                    algorithm, federation, state, len(history) + 1, participation, monitor
+                )
+            except FedspanError:
+                if checkpoint is not None:
+                    checkpoint.save()
+                raise
+            history.append(line)
+            record()
+            advance()
+
+    if tolerance is None:
+        return Result(dict(state), list(history), True, f"ran all {rounds} rounds")
+    last = history[-1].get(criterion, np.inf) if history else np.inf
+    verdict = "within" if reached() else "still above"
+    reason = (
+        f"after {len(history)} rounds the {criterion} is {last:.2g}, "
+        f"{verdict} the tolerance {tolerance:.2g}"
+    )
+    return Result(dict(state), list(history), reached(), reason)
+
+
+def _round(
+    algorithm: Algorithm,
+    federation: Federation,
+    state: Arrays,
+    number: int,
+    participation: float,
+    monitor: Monitor | None,
+) -> tuple[Arrays, dict[str, float]]:
+    with federation.transaction(number):
+        federation.sample = _sample(federation, number, participation)
+        state = _checked(algorithm.round(federation, state), number)
+        federation.sample = None
+        observed = monitor(federation, state) if monitor else {}
+    traffic = federation.traffic
+    scalars = {name: float(value) for name, value in state.items() if value.ndim == 0}
+    return state, {
+        "round": number,
+        "exchanges": traffic.exchanges,
+        "bytes_up": traffic.bytes_up,
+        "bytes_down": traffic.bytes_down,
+        **scalars,
+        **{name: float(value) for name, value in observed.items()},
+    }
+
+
+def _sample(federation: Federation, number: int, participation: float) -> tuple[str, ...] | None:
+    count = max(1, round(participation * federation.size))
+    if count == federation.size:
+        return None
+    generator = seeding.generator(federation.seed, "sample", number)
+    chosen = np.sort(generator.choice(federation.size, count, replace=False))
+    return tuple(federation.names[site] for site in chosen)
+
+
+def _checked(state: Arrays, number: int) -> Arrays:
+    # Sorted, as a checkpoint returns it.
+    state = as_arrays(dict(sorted(state.items())))
+    if broken := [name for name, array in state.items() if not np.isfinite(array).all()]:
+        raise NonFiniteError(
+            f"the shared state ({', '.join(broken)}) became non-finite in round {number}"
+        )
+    return state

@@ -1,0 +1,141 @@
+"""What passes between the coordinator and the sites."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedspan.core.errors import DataError
+from fedspan.core.types import Arrays, Json
+
+if TYPE_CHECKING:
+    from fedspan.core.cohort import Cohort
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a site step returns for its cohort. Only `keep` stays at the sites."""
+
+    #: Arrays summed over the cohort's sites.
+    send: Mapping[str, ArrayLike] = field(default_factory=dict)
+    #: Private arrays, with one entry a site.
+    keep: Mapping[str, ArrayLike] = field(default_factory=dict)
+    #: Minima and maxima over the cohort's sites.
+    low: Mapping[str, ArrayLike] = field(default_factory=dict)
+    high: Mapping[str, ArrayLike] = field(default_factory=dict)
+    #: Nested counts, added key by key, for when sites do not yet share an order of keys.
+    tally: Mapping[str, Json] = field(default_factory=dict)
+    #: JSON by site name, for what is per site by nature.
+    facts: Mapping[str, Json] = field(default_factory=dict)
+
+
+Step = TypeVar("Step", bound=Callable[..., Reply])
+
+
+def site_step(method: Step) -> Step:
+    """Mark a method as one that sites run. It must be a pure function of its arguments.
+
+    The first line of its docstring tells readers of the report what the sites send.
+    """
+    method.is_site_step = True  # type: ignore[attr-defined]
+    return method
+
+
+def find_step(owner: object, name: str) -> Callable[..., Reply]:
+    step: Callable[..., Reply] | None = getattr(owner, name, None)
+    if step is None or not getattr(step, "is_site_step", False):
+        raise TypeError(f"{type(owner).__name__}.{name} is not marked with @site_step")
+    return step
+
+
+class Preparer(Protocol):
+    """Turns a cohort's raw rows into the arrays that steps see, row for row."""
+
+    def prepare(self, cohort: "Cohort") -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a site needs to run one step, even in a fresh process."""
+
+    algorithm: Any
+    step: str
+    message: Arrays
+    preparer: Preparer | None
+    #: The sites that take part; None means all.
+    sample: tuple[str, ...] | None
+    seed: int
+    #: Counts the round loops of a run. Caches last for one stage.
+    stage: int
+    #: Counts the calls of `Federation.forget`. Private state lasts for one generation.
+    generation: int
+    #: From 1 within a round loop, and 0 outside its rounds.
+    round: int
+    exchange: int
+
+
+@dataclass
+class Answer:
+    """The replies of several sites, combined."""
+
+    total: Arrays = field(default_factory=dict)
+    low: Arrays = field(default_factory=dict)
+    high: Arrays = field(default_factory=dict)
+    tally: dict[str, Json] = field(default_factory=dict)
+    facts: dict[str, Json] = field(default_factory=dict)
+    #: How many sites answered.
+    sites: int = 0
+
+    @classmethod
+    def of(cls, reply: Reply, sites: int) -> "Answer":
+        total, low, high = map(as_arrays, (reply.send, reply.low, reply.high))
+        return cls(total, low, high, dict(reply.tally), dict(reply.facts), sites)
+
+    def add(self, other: "Answer") -> None:
+        _combine(self.total, other.total, np.add)
+        _combine(self.low, other.low, np.minimum)
+        _combine(self.high, other.high, np.maximum)
+        _add_tally(self.tally, other.tally)
+        self.facts.update(other.facts)
+        self.sites += other.sites
+
+    def pack(self) -> tuple[Json, Arrays]:
+        arrays = {
+            f"{part}/{name}": array
+            for part in ("total", "low", "high")
+            for name, array in getattr(self, part).items()
+        }
+        return {"tally": self.tally, "facts": self.facts, "sites": self.sites}, arrays
+
+    @classmethod
+    def unpack(cls, details: Json, arrays: Arrays) -> "Answer":
+        answer = cls(tally=details["tally"], facts=details["facts"], sites=details["sites"])
+        for key, array in arrays.items():
+            part, _, name = key.partition("/")
+            {"total": answer.total, "low": answer.low, "high": answer.high}[part][name] = array
+        return answer
+
+
+def as_arrays(values: Mapping[str, ArrayLike]) -> Arrays:
+    """In C order, as they come back from a file or a network: BLAS rounds by layout."""
+    return {name: np.asarray(value, order="C") for name, value in values.items()}
+
+
+def _combine(into: Arrays, arrays: Arrays, operation: np.ufunc) -> None:
+    for name, array in arrays.items():
+        if name not in into:
+            into[name] = array
+        elif into[name].shape == array.shape:
+            into[name] = np.asarray(operation(into[name], array))
+        else:
+            raise DataError(f"sites sent {name!r} as both {into[name].shape} and {array.shape}")
+
+
+def _add_tally(into: dict[str, Json], tally: Mapping[str, Json]) -> None:
+    for key, value in tally.items():
+        if isinstance(value, Mapping):
+            _add_tally(into.setdefault(key, {}), value)
+        else:
+            into[key] = into.get(key, 0) + value

@@ -1,0 +1,85 @@
+"""Algorithms and their settings as JSON, so that a fresh process can run their steps.
+
+This is for requests to sites, which trust the coordinator's code. Run folders never use it.
+"""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.errors import SettingError
+from fedspan.core.types import Json
+
+
+@dataclasses.dataclass(frozen=True)
+class Factory:
+    """The user's code by name: `Factory("package.module:function", {"width": 3})`."""
+
+    name: str
+    arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+
+    @cached_property
+    def built(self) -> Any:
+        return import_name(self.name)(**self.arguments)
+
+
+def resolve(value: Any) -> Any:
+    """The object behind a `Factory`, built once; any other value as it is."""
+    return value.built if isinstance(value, Factory) else value
+
+
+def import_name(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if not module or not attribute:
+        raise SettingError(f"{name!r} is not of the form package.module:function")
+    try:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise SettingError(f"cannot import {name!r}: {error}") from None
+
+
+def to_json(value: Any) -> Json:
+    """Describe a value made of importable dataclasses, containers, scalars and small arrays."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return {"array": value.ravel().tolist(), "dtype": value.dtype.str, "shape": value.shape}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": [to_json(item) for item in value]}
+    if isinstance(value, Mapping):
+        return {"items": [[to_json(key), to_json(item)] for key, item in value.items()]}
+    kind = type(value)
+    importable = kind.__module__ != "__main__" and "<locals>" not in kind.__qualname__
+    if not (dataclasses.is_dataclass(kind) and importable):
+        raise SettingError(
+            f"a live {kind.__name__} cannot be sent to a real site: give it as "
+            'fedspan.Factory("package.module:function", arguments)'
+        )
+    fields = {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(kind) if f.init}
+    return {"dataclass": f"{kind.__module__}:{kind.__qualname__}", "fields": fields}
+
+
+def from_json(described: Json) -> Any:
+    match described:
+        case list():
+            return [from_json(item) for item in described]
+        case {"array": values, "dtype": dtype, "shape": shape}:
+            return np.array(values, dtype).reshape(shape)
+        case {"tuple": items}:
+            return tuple(from_json(item) for item in items)
+        case {"items": items}:
+            return {from_json(key): from_json(item) for key, item in items}
+        case {"dataclass": name, "fields": fields}:
+            kind: Any = import_name(name)
+            if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+                raise SettingError(f"{name!r} is not a dataclass")
+            return kind(**{key: from_json(item) for key, item in fields.items()})
+    return described

@@ -1,0 +1,95 @@
+"""A fitted model on disk: a JSON manifest, shared arrays, and private arrays apart."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedspan.core.errors import RunFolderError
+from fedspan.core.private import PrivateState
+from fedspan.core.storage import ArrayStore, is_array_file, locked, read_versioned, write_json
+from fedspan.core.types import Arrays, Json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+#: The subfolder of a run that a command has started and not finished.
+UNFINISHED = "checkpoint"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """Everything that a fit produced."""
+
+    #: The estimator's public name. It is looked up in a fixed table, never imported.
+    kind: str
+    settings: dict[str, Json]
+    #: The model's own JSON: its schema, chosen settings and scores.
+    facts: dict[str, Json]
+    #: How the fit went: seed, sites, dropped rows, history, why it stopped, traffic.
+    training: dict[str, Json]
+    shared: Arrays
+    private: PrivateState = field(default_factory=PrivateState)
+
+
+def check_writable(folder: Path, overwrite: bool) -> None:
+    """Refuse to write over a run unless told to, and over other files at all."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise RunFolderError(f"{folder} is a file; a run needs a folder")
+    if (folder / MANIFEST).exists():
+        if not overwrite:
+            raise RunFolderError(
+                f"{folder} already holds a run: choose another folder, or replace it with "
+                "--overwrite (overwrite=True in Python)"
+            )
+        read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    elif not (folder / UNFINISHED).is_dir() and not all(map(_is_leftover, folder.iterdir())):
+        raise RunFolderError(f"{folder} holds other files and is not a run: choose an empty folder")
+
+
+def write_run(folder: Path, record: RunRecord, overwrite: bool = False) -> None:
+    check_writable(folder, overwrite)
+    with locked(folder):
+        check_writable(folder, overwrite)
+        store = ArrayStore(folder)
+        shared = store.write("shared", record.shared)
+        private = [store.write("private", record.private.pack(s)) for s in record.private.shards()]
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "kind": record.kind,
+            "shared": shared,
+            "private": private,
+            "settings": record.settings,
+            "facts": record.facts,
+            "training": record.training,
+        }
+        write_json(folder / MANIFEST, manifest)
+        store.prune([shared, *private])
+
+
+def read_run(folder: Path) -> RunRecord:
+    if not (folder / MANIFEST).is_file():
+        if (folder / UNFINISHED).is_dir():
+            raise RunFolderError(f"{folder} is unfinished: run `fedspan resume {folder}`")
+        if not folder.exists():
+            raise RunFolderError(f"{folder} does not exist")
+        raise RunFolderError(f"{folder} is not a run folder: it has no {MANIFEST}")
+    manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    store = ArrayStore(folder)
+    try:
+        return RunRecord(
+            kind=manifest["kind"],
+            settings=dict(manifest["settings"]),
+            facts=dict(manifest["facts"]),
+            training=dict(manifest["training"]),
+            shared=store.read(manifest["shared"]),
+            private=PrivateState.join(
+                PrivateState.unpack(store.read(name)) for name in manifest["private"]
+            ),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise RunFolderError(f"{folder / MANIFEST} is damaged: {error!r}") from None
+
+
+def _is_leftover(path: Path) -> bool:
+    """Whether a write that was killed could have left this file."""
+    return path.name in (".lock", f"{MANIFEST}.partial") or is_array_file(path)

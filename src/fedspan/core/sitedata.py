@@ -1,0 +1,128 @@
+"""The rows of some sites, as one process holds them."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from fedspan.core.errors import DataError
+from fedspan.core.types import Array
+
+FINGERPRINT_MODULUS = 2**128
+
+
+class Source(Protocol):
+    """Data that is read where the sites run."""
+
+    def load(self) -> "SiteData": ...
+
+
+@dataclass(frozen=True, eq=False)
+class SiteData:
+    """Named columns, and which of their rows belong to which site.
+
+    A column is an array, a pandas frame, or any object with `len`, indexing by an integer array
+    and `row_digests(index)`. Columns are never copied or reordered: `order` lists their rows
+    site by site. Sites stand by size and then name, so that equal sizes lie side by side.
+    """
+
+    names: tuple[str, ...]
+    sizes: Array
+    order: Array
+    columns: Mapping[str, Any]
+    #: Rows left out while reading, by reason.
+    dropped: Mapping[str, int] = field(default_factory=dict)
+    #: For messages: the file and the row number of each row of the columns.
+    files: Any = None
+    lines: Array | None = None
+
+    @classmethod
+    def group(
+        cls, columns: Mapping[str, Any], codes: Array, names: Sequence[str], **details: Any
+    ) -> Self:
+        """Row j belongs to site `names[codes[j]]`, or to none where the code is negative."""
+        for name, column in columns.items():
+            if len(column) != len(codes):
+                raise DataError(f"{name} has {len(column)} rows, but sites has {len(codes)}")
+        used = np.flatnonzero(codes >= 0)
+        sizes = np.bincount(codes[used], minlength=len(names))
+        counts = sizes.tolist()
+        ranked = sorted(np.flatnonzero(sizes).tolist(), key=lambda i: (counts[i], names[i]))
+        rank = np.zeros(len(names), np.intp)
+        rank[ranked] = np.arange(len(ranked))
+        order = used[np.argsort(rank[codes[used]], kind="stable")]
+        return cls(tuple(names[i] for i in ranked), sizes[ranked], order, columns, **details)
+
+    @classmethod
+    def from_sites(cls, sites: Mapping[str, Mapping[str, Array]]) -> Self:
+        """From each site's own arrays: `{"north": {"X": ..., "y": ...}, ...}`."""
+        tables = list(sites.values())
+        if not tables:
+            raise DataError("there are no sites")
+        columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+        sizes = [len(next(iter(table.values()))) for table in tables]
+        return cls.group(columns, np.repeat(np.arange(len(tables)), sizes), list(sites))
+
+    def load(self) -> Self:
+        return self
+
+    @cached_property
+    def offsets(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def positions(self, sites: Array) -> Array:
+        """Where the rows of these sites stand in `order`."""
+        sizes = self.sizes[sites]
+        shift = self.offsets[sites] - (np.cumsum(sizes) - sizes)
+        return np.asarray(np.repeat(shift, sizes) + np.arange(sizes.sum()))
+
+    def select(self, sites: Array) -> Self:
+        """A copy that holds only these sites' rows, given in ascending order."""
+        rows = self.order[self.positions(sites)]
+        return replace(
+            self,
+            names=tuple(self.names[site] for site in sites),
+            sizes=self.sizes[sites],
+            order=np.arange(len(rows)),
+            columns={name: take(column, rows) for name, column in self.columns.items()},
+            dropped={},
+            files=None if self.files is None else self.files[rows],
+            lines=rows if self.lines is None else self.lines[rows],
+        )
+
+    def describe_row(self, row: int) -> str:
+        line = row if self.lines is None else self.lines[row]
+        return f"row {line}" if self.files is None else f"row {line} of {self.files[row]}"
+
+    def fingerprint(self) -> int:
+        """A digest of the rows. Those of shards add up, modulo `FINGERPRINT_MODULUS`."""
+        digests = [hashlib.blake2b(name.encode(), digest_size=16) for name in self.names]
+        for name, column in sorted(self.columns.items()):
+            heading = repr((name, list(getattr(column, "columns", ())))).encode()
+            values = _hashable_rows(column)
+            for digest, rows in zip(digests, np.split(self.order, self.offsets[1:-1]), strict=True):
+                digest.update(heading + values[rows].tobytes())
+        return sum(int(digest.hexdigest(), 16) for digest in digests) % FINGERPRINT_MODULUS
+
+
+def take(column: Any, rows: Array) -> Any:
+    """Some rows of a column; a view where they are consecutive."""
+    indexer = getattr(column, "iloc", column)
+    sliceable = indexer is not column or isinstance(column, np.ndarray)
+    if sliceable and len(rows) and (np.diff(rows) == 1).all():
+        return indexer[rows[0] : rows[-1] + 1]
+    return indexer[rows]
+
+
+def _hashable_rows(column: Any) -> Array:
+    """An array whose bytes, row by row, stand for the column's values."""
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        return column
+    if hasattr(column, "row_digests"):
+        return np.asarray(column.row_digests(np.arange(len(column))))
+    import pandas as pd
+
+    return np.asarray(pd.util.hash_pandas_object(pd.DataFrame(column), index=False))

@@ -1,0 +1,124 @@
+"""Files that are either whole or absent, whenever the process dies."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from fedspan.core.errors import RunFolderError
+from fedspan.core.types import Arrays, Json
+
+_ARRAY_FILE = re.compile(r"[a-z]+-(?P<digest>[0-9a-f]{20})\.safetensors")
+
+
+class ArrayStore:
+    """Safetensors files named by their content.
+
+    A new version never touches an old one's files, so replacing the one JSON file that lists
+    them switches versions atomically. The name also proves that a file is undamaged.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, prefix: str, arrays: Arrays) -> str:
+        content = safetensors.numpy.save({n: np.asarray(a, order="C") for n, a in arrays.items()})
+        name = f"{prefix}-{_digest(content)}.safetensors"
+        write_atomically(self.folder / name, content)
+        return name
+
+    def read(self, name: str) -> Arrays:
+        if not (match := _ARRAY_FILE.fullmatch(name)):
+            raise RunFolderError(f"{self.folder} lists {name!r}, which is not an array file's name")
+        path = self.folder / name
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
+            raise RunFolderError(f"{path} is missing: copy the whole run folder") from None
+        if _digest(content) != match["digest"]:
+            raise RunFolderError(f"{path} is truncated or damaged: its checksum does not match")
+        try:
+            return dict(sorted(safetensors.numpy.load(content).items()))
+        except safetensors.SafetensorError as error:
+            raise RunFolderError(f"{path} is not a safetensors file: {error}") from None
+
+    def prune(self, keep: Iterable[str]) -> None:
+        """Delete our array files that are no longer listed, and unfinished ones."""
+        wanted = set(keep)
+        for path in self.folder.iterdir():
+            if path.name not in wanted and is_array_file(path):
+                path.unlink()
+
+
+def is_array_file(path: Path) -> bool:
+    return _ARRAY_FILE.fullmatch(path.name.removesuffix(".partial")) is not None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Json) -> None:
+    write_atomically(path, json.dumps(value, indent=1, default=_plain).encode())
+
+
+def plain_json(value: Json) -> Json:
+    """The value as it will be after a trip through a file: lists for tuples, no NumPy."""
+    return json.loads(json.dumps(value, default=_plain))
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Json]:
+    """Read a JSON object whose `format_version` this release understands."""
+    try:
+        document: dict[str, Json] = json.loads(path.read_bytes())
+        newer = document["format_version"] > newest
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise RunFolderError(f"{path} is truncated or was not written by fedspan") from None
+    if newer:
+        raise RunFolderError(
+            f"{path} has format version {document['format_version']}, and this fedspan reads up "
+            f"to {newest}: upgrade fedspan"
+        )
+    return document
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the folder and keep other processes from writing to it. Re-entrant."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise RunFolderError(f"{folder} is being written by another process") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+def _plain(value: object) -> Json:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")

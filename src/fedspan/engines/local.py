@@ -1,0 +1,43 @@
+"""All sites in this process, batched."""
+
+from collections.abc import Sequence
+
+from fedspan.core.engine import Census, Engine
+from fedspan.core.host import SiteHost
+from fedspan.core.messages import Answer, Request
+from fedspan.core.private import PrivateState
+from fedspan.core.sitedata import Source
+from fedspan.core.storage import ArrayStore
+from fedspan.core.types import Json
+
+
+class LocalEngine(Engine):
+    def open(self, source: Source) -> Census:
+        data = source.load()
+        self._host = SiteHost(data)
+        return Census(dict(zip(data.names, data.sizes.tolist(), strict=True)), data.dropped)
+
+    def fingerprint(self) -> int:
+        return self._host.data.fingerprint()
+
+    def exchange(self, request: Request) -> Answer:
+        return self._host.answer(request)
+
+    def commit(self) -> None:
+        self._host.ledger.commit()
+
+    def roll_back(self) -> None:
+        self._host.ledger.roll_back()
+
+    def save(self, store: ArrayStore) -> Json:
+        return self._host.ledger.save(store)
+
+    def restore(self, store: ArrayStore, saved: Json) -> None:
+        self._host.ledger.restore(store, saved)
+
+    def collect(self, names: Sequence[str] | None) -> PrivateState:
+        private = self._host.private
+        return private if names is None else private.only(names)
+
+    def close(self) -> None:
+        vars(self).pop("_host", None)
