@@ -1,0 +1,64 @@
+"""From a table in memory to sites' rows, leaving out and counting those that cannot be used."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import DataError
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Array
+from fedspan.data import cells
+
+#: The name of the only site when none is given.
+SINGLE_SITE = "all"
+
+
+def site_codes(sites: Any, n_rows: int) -> tuple[Array, list[str]]:
+    """Each row's code into the site names, or -1. `sites` is None, one name, or one a row."""
+    if sites is None or np.isscalar(sites):
+        return np.zeros(n_rows, np.intp), [SINGLE_SITE if sites is None else cells.label(sites)]
+    values = sites if isinstance(sites, pd.Series) else np.asarray(sites, _dtype_of(sites))
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.shape != (n_rows,):
+        raise DataError(
+            f"sites must name the site of each of the {n_rows} rows, but has shape {values.shape}"
+        )
+    return cells.site_labels(values)
+
+
+def group_table(
+    features: pd.DataFrame,
+    sites: Any,
+    others: Mapping[str, pd.Series],
+    complete: bool = False,
+    **origin: Any,
+) -> SiteData:
+    """Sites whose rows hold the frame "X" and a named series for each of `others`, such as "y".
+
+    Rows with no site, or lacking one of `others`, are dropped; if `complete`, so are rows
+    with a missing feature. `origin` gives `SiteData.files` and `SiteData.lines`.
+    """
+    codes, names = site_codes(sites, len(features))
+    gaps = {"missing site": codes < 0}
+    for role, column in others.items():
+        if len(column) != len(features):
+            raise DataError(f"{role} has {len(column)} rows, but X has {len(features)}")
+        gaps[f"missing {'target' if role == 'y' else role}"] = cells.is_missing(column)
+    if complete:
+        gaps["missing features"] = np.zeros(len(features), bool)
+        for _, column in features.items():
+            gaps["missing features"] |= cells.is_missing(column)
+    dropped, usable = {}, np.ones(len(features), bool)
+    for reason, gap in gaps.items():
+        dropped[reason] = int((gap & usable).sum())
+        usable &= ~gap
+    columns = {"X": features, **others}
+    return SiteData.group(columns, np.where(usable, codes, -1), names, dropped=dropped, **origin)
+
+
+def _dtype_of(values: Any) -> type | None:
+    # NumPy would turn a list's None and NaN into text beside strings.
+    return object if isinstance(values, list | tuple) else None

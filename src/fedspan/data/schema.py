@@ -1,0 +1,45 @@
+"""The one description of the columns that all sites share."""
+
+from dataclasses import asdict, dataclass
+from typing import Literal, Self
+
+from fedspan.core.types import Json
+
+Kind = Literal["number", "category"]
+
+
+@dataclass(frozen=True)
+class Column:
+    """Pooled facts about one column: moments for a number, levels for a category."""
+
+    name: str
+    kind: Kind
+    missing: int = 0
+    mean: float = 0.0
+    #: The population standard deviation; exactly 0 for a constant column.
+    scale: float = 0.0
+    levels: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return cls(**stored | {key: tuple(stored[key]) for key in ("levels", "counts")})
+
+
+@dataclass(frozen=True)
+class Schema:
+    rows: int
+    columns: tuple[Column, ...]
+    target: Column | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        target = stored["target"] and Column.from_json(stored["target"])
+        return cls(stored["rows"], tuple(map(Column.from_json, stored["columns"])), target)

@@ -1,0 +1,138 @@
+"""Tables on disk, described so that each site or worker can read its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.sitedata import SiteData
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.grouping import group_table
+from fedspan.data.tables import Table, read_table, table_name
+
+FilePath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Files of rows, and the part that each column plays. Pass it to `fit` in place of X.
+
+    Args:
+        paths: One file or several.
+        site: The column that names each row's site. Without it each file is a site.
+        target: The column to predict.
+        features: The columns to use; by default all that play no other part.
+        drop: Columns to leave out.
+        categorical: Columns to treat as categories even if they hold numbers.
+        roles: Further columns by the part they play, such as `{"weight": "w"}`.
+        complete: Drop rows with a missing feature.
+        names: Without `site`, each file's site name; by default the file's own name.
+    """
+
+    paths: FilePath | Sequence[FilePath]
+    site: str | None = None
+    target: str | None = None
+    features: Sequence[str] | None = None
+    drop: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    roles: Mapping[str, str] = field(default_factory=dict)
+    complete: bool = False
+    names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("paths", "features", "drop", "categorical", "names"):
+            if (value := getattr(self, name)) is not None:
+                items = [value] if isinstance(value, str | PathLike) else value
+                object.__setattr__(self, name, tuple(map(fspath, items)))
+        if not self.files:
+            raise SettingError("give at least one data file")
+        if len({file.resolve() for file in self.files}) < len(self.files):
+            raise SettingError("the same data file is given twice")
+        if self.target is not None and self.target in (self.site, *(self.features or ())):
+            raise SettingError(f"the target {self.target!r} cannot also be the site or a feature")
+
+    @property
+    def files(self) -> list[Path]:
+        assert isinstance(self.paths, tuple)
+        return [Path(path) for path in self.paths]
+
+    @property
+    def site_names(self) -> list[str]:
+        """The site that each file stands for, when there is no site column."""
+        if self.names is not None:
+            names = list(self.names)
+        elif len(set(names := [table_name(file) for file in self.files])) < len(names):
+            # north/data.csv and south/data.csv
+            names = [file.resolve().parent.name for file in self.files]
+        if len(set(names)) != len(self.files):
+            raise SettingError("each file needs its own site name: rename them, or give --site")
+        return names
+
+    def load(self) -> SiteData:
+        tables = [read_table(file) for file in self.files]
+        parts = [self._select(table) for table in tables]
+        features = _concatenate([frame for frame, _ in parts], self.files)
+        others = {
+            role: pd.concat([columns[role] for _, columns in parts], ignore_index=True).rename(name)
+            for role, name in self._named_roles.items()
+        }
+        for name in self.categorical:
+            if (column := match_column(features.columns, name)) is not None:
+                features[column] = features[column].astype("category")
+        file_of_row = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
+        if self.site is None:
+            sites = pd.Series(pd.Categorical.from_codes(file_of_row, self.site_names))
+        else:
+            sites = others.pop("site")
+        return group_table(
+            features,
+            sites,
+            others,
+            self.complete,
+            files=pd.Categorical.from_codes(file_of_row, [str(file) for file in self.files]),
+            lines=np.concatenate([table.lines for table in tables]),
+        )
+
+    @property
+    def _named_roles(self) -> dict[str, str]:
+        roles = {"site": self.site, "y": self.target, **self.roles}
+        return {role: name for role, name in roles.items() if name is not None}
+
+    def _select(self, table: Table) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
+        """One file's features, and its other columns by role."""
+
+        def find(name: str) -> str:
+            return find_column(table.cells.columns, name, str(table.path))
+
+        if table.cells.empty:
+            raise DataError(f"{table.path} has no rows")
+        roles = {role: find(name) for role, name in self._named_roles.items()}
+        left_out = {find(name) for name in self.drop}
+        if self.features is None:
+            left_out |= set(roles.values())
+        wanted = table.cells.columns if self.features is None else map(find, self.features)
+        features = [name for name in dict.fromkeys(wanted) if name not in left_out]
+        if roles.get("y") in features:
+            raise SettingError(f"the target {self.target!r} cannot also be a feature")
+        text = {find(name) for name in (*self.categorical, self.site) if name is not None}
+        frame = table.typed(keep_text=text)
+        return frame[features], {role: frame[name] for role, name in roles.items()}
+
+
+def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:
+    """Stack the files' columns by name, as the first file spells and orders them."""
+    first = frames[0].columns
+    aligned = []
+    for frame, file in zip(frames, files, strict=True):
+        found = [find_column(frame.columns, name, str(file)) for name in first]
+        if extra := [name for name in frame.columns if name not in found]:
+            raise DataError(
+                f"{file} has a column {extra[0]!r} that {files[0]} lacks: "
+                "name the columns to use with --features"
+            )
+        aligned.append(frame[found].set_axis(first, axis=1))
+    return pd.concat(aligned, ignore_index=True)
