@@ -1,0 +1,3 @@
+from fedspan.cli.main import main
+
+main()

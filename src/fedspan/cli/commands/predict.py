@@ -1,0 +1,39 @@
+"""`fedspan predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedspan.cli import options
+from fedspan.cli.output import print_blocks, print_json
+from fedspan.core.errors import DataError, SettingError
+
+
+def command(
+    run: options.Run,
+    data: Annotated[Path, typer.Argument(help="The table to predict for.")],
+    out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV or Parquet.")],
+    site: Annotated[
+        str | None, typer.Option(help="The site column; by default the one used in fitting.")
+    ] = None,
+    site_name: options.SiteName = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Copy a table with a `prediction` column added."""
+    from fedspan.cli.rows import read_rows
+    from fedspan.data.tables import write_table
+    from fedspan.estimators.loading import load
+
+    if out.exists() and data.exists() and out.samefile(data):
+        raise SettingError(f"--out would replace the input {data}: choose another file")
+    model = load(run)
+    rows = read_rows(data, model._record, site, site_name)
+    added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
+    if taken := [name for name in added if name in rows.table.cells.columns]:
+        raise DataError(f"{data} already has a column {taken[0]!r}: rename or remove it")
+    write_table(rows.table.cells.assign(**added), out)
+    if as_json:
+        print_json({"rows": len(rows.frame), "columns": list(added), "out": str(out)})
+    else:
+        print_blocks(f"Wrote {len(rows.frame):,} rows to {out}, adding {', '.join(added)}.")

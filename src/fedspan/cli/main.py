@@ -1,0 +1,64 @@
+"""The entry point: finds the commands, and turns known failures into one line."""
+
+import pkgutil
+import sys
+import warnings
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import fedspan
+from fedspan.cli import commands
+from fedspan.cli.output import notify, show_warning
+from fedspan.core.errors import FedspanError
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedspan {fedspan.__version__}")
+        raise typer.Exit
+
+
+def _common(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Learn from data held at sites that differ and cannot pool it."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_common,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for module in pkgutil.iter_modules(commands.__path__):
+        command = import_module(f"{commands.__name__}.{module.name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=module.name)
+        else:
+            app.command(module.name)(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        try:
+            build_app()(arguments, prog_name="fedspan")
+        except FedspanError as error:
+            _fail(str(error))
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        except MemoryError as error:
+            _fail(f"out of memory: {error}")
+
+
+def _fail(message: str) -> None:
+    notify(f"error: {message}")
+    sys.exit(1)

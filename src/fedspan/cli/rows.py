@@ -1,0 +1,50 @@
+"""A table of new rows for a saved model, with the site of each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedspan.core.errors import SettingError
+from fedspan.core.runfolder import RunRecord
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.tables import Table, read_table, table_name
+
+
+@dataclass(frozen=True)
+class NewRows:
+    table: Table
+    frame: pd.DataFrame
+    #: A column, one name for all rows, or None if the table does not say.
+    sites: Any
+
+    def describe_row(self, row: int) -> str:
+        return f"row {self.table.lines[row]} of {self.table.path}"
+
+
+def read_rows(path: Path, record: RunRecord, site: str | None, site_name: str | None) -> NewRows:
+    """Sites come from the options, else the column used in fitting, else the file's name."""
+    if site is not None and site_name is not None:
+        raise SettingError("give --site or --site-name, not both")
+    table = read_table(path)
+    names = table.cells.columns
+    fitted = record.training["columns"]
+    column: Any = None
+    if site is not None:
+        column = find_column(names, site, str(path))
+    elif site_name is None and fitted and fitted["site"] is not None:
+        column = match_column(names, fitted["site"])
+    elif site_name is None and fitted and len(record.training["rows"]) > 1:
+        site_name = table_name(path)
+    frame = table.typed(keep_text=[column, *_label_columns(record, names)])
+    return NewRows(table, frame, site_name if column is None else frame[column])
+
+
+def _label_columns(record: RunRecord, names: Any) -> list[Any]:
+    """The columns whose cells are labels, so that "007" must not become 7."""
+    labels = record.facts.get("label_columns", [])
+    if schema := record.facts.get("schema"):
+        columns = [*schema["columns"], schema["target"]]
+        labels = [*labels, *(c["name"] for c in columns if c and c["kind"] == "category")]
+    return [match_column(names, name) for name in labels]

@@ -1,0 +1,163 @@
+"""What every estimator shares: connecting, recording a fit, saving and loading."""
+
+import secrets
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.core.checks import check_integer
+from fedspan.core.engine import Engine
+from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.loop import Result
+from fedspan.core.messages import as_arrays
+from fedspan.core.runfolder import RunRecord, write_run
+from fedspan.core.sitedata import Source
+from fedspan.core.storage import plain_json
+from fedspan.core.types import Array, Arrays, Json
+from fedspan.data.reading import RowNamer
+from fedspan.data.sites import Sites
+from fedspan.engines import connect
+from fedspan.estimators import ESTIMATORS
+
+#: Parameters that say where and how visibly a fit runs, and not what it computes.
+_RUNTIME_PARAMETERS = ("engine", "checkpoint", "progress")
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The coordinator's part of a fitted model. The rest is the sites' private state."""
+
+    facts: dict[str, Json]
+    shared: Arrays
+    result: Result
+
+
+class FederatedEstimator(BaseEstimator):
+    """A subclass writes `_train` and `_expose`, and its `fit` calls `_fit`.
+
+    Fitting and loading both end in `_adopt`, so a loaded model is the fitted one.
+    """
+
+    engine: str | Engine
+    random_state: Any
+    checkpoint: str | PathLike[str] | None
+    progress: bool
+
+    #: The private arrays that are part of the fitted model; None means all.
+    _private_names: ClassVar[tuple[str, ...] | None] = ()
+
+    def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
+        """Write the model, private parts included, as a run folder for `fedspan.load`."""
+        check_is_fitted(self)
+        write_run(Path(path), self._record, overwrite)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_record")
+
+    def _train(self, federation: Federation) -> Trained:
+        raise NotImplementedError
+
+    def _expose(self, record: RunRecord) -> None:
+        """Set the fitted attributes from the record alone.
+
+        On real sites the coordinator's record has no private state, and a site's only its own.
+        """
+        raise NotImplementedError
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        """The columns that `fedspan predict` adds to the table `where`, which may hold others."""
+        raise SettingError(f"a {type(self).__name__} does not predict from a table")
+
+    def _adapt_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, int]:
+        """Fit private parts for `fedspan adapt`, and return the rows used by site."""
+        raise SettingError(f"a {type(self).__name__} has nothing to adapt from a table")
+
+    def _settings(self) -> dict[str, Json]:
+        """The parameters as JSON; the inverse of `_from_settings`."""
+        settings = self.get_params(deep=False)
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            settings["random_state"] = None
+        return {name: value for name, value in settings.items() if name not in _RUNTIME_PARAMETERS}
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
+        return cls(**settings | supplied)
+
+    def _fit(self, source: Source, **facts: Json) -> Self:
+        """Train on the source. `facts` are about the input, and are stored with the model's."""
+        kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in ESTIMATORS)
+        settings = plain_json(self._settings())
+        with connect(
+            source,
+            self.engine,
+            seed=self._seed(),
+            checkpoint=self.checkpoint,
+            settings={"estimator": kind, **settings},
+            progress=self.progress,
+        ) as federation:
+            trained = self._train(federation)
+            record = RunRecord(
+                kind=kind,
+                settings=settings,
+                facts=plain_json(facts | trained.facts),
+                training=plain_json(_training(federation, trained.result, source)),
+                shared=as_arrays(trained.shared),
+                private=federation.collect(self._private_names),
+            )
+            federation.engine.deliver(record, self._private_names)
+        self._adopt(record)
+        if not self.converged_:
+            message = f"{kind} did not converge: {trained.result.reason}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return self
+
+    def _adopt(self, record: RunRecord) -> None:
+        for stale in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, stale)
+        self._record = record
+        training = record.training
+        self.history_: list[dict[str, float]] = training["history"]
+        self.n_rounds_ = len(self.history_)
+        self.converged_: bool = training["converged"]
+        self.n_exchanges_: int = training["traffic"]["exchanges"]
+        self.traffic_: dict[str, Json] = training["traffic"]
+        self.dropped_rows_: dict[str, int] = training["dropped"]
+        self._expose(record)
+
+    def _seed(self) -> int:
+        if self.random_state is None:
+            return secrets.randbits(32)
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            return int.from_bytes(self.random_state.bytes(4), "little")
+        check_integer("random_state", self.random_state, minimum=0)
+        return int(self.random_state)
+
+
+def _training(federation: Federation, result: Result, source: Source) -> dict[str, Json]:
+    columns = None
+    if isinstance(source, Sites):
+        columns = {"site": source.site, "target": source.target, "roles": dict(source.roles)}
+    return {
+        "seed": federation.seed,
+        "columns": columns,
+        "rows": federation.rows,
+        "dropped": federation.dropped,
+        "converged": result.converged,
+        "reason": result.reason,
+        "traffic": asdict(federation.traffic),
+        "history": result.history,
+    }

@@ -1,0 +1,79 @@
+"""What users pass as X, y and sites, turned into frames and sources."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_array, column_or_1d
+
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.sitedata import Source
+from fedspan.data.grouping import group_table
+from fedspan.data.sites import Sites
+
+
+def has_column_names(X: Any) -> bool:
+    if isinstance(X, Sites):
+        return True
+    return hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
+
+
+def as_frame(X: Any) -> pd.DataFrame:
+    """X without a copy where possible. Unnamed columns are called x0, x1, ..."""
+    if hasattr(X, "to_pandas"):
+        X = X.to_pandas()
+    if not isinstance(X, pd.DataFrame):
+        X = pd.DataFrame(check_array(X, ensure_all_finite=False), copy=False)
+    if any(dtype.kind == "c" for dtype in X.dtypes):
+        raise DataError("Complex data not supported")
+    if not has_column_names(X):
+        names = [n if isinstance(n, str) else f"x{j}" for j, n in enumerate(X.columns)]
+        X = X.set_axis(names, axis=1)
+    if X.columns.has_duplicates:
+        raise DataError(f"X has two columns called {X.columns[X.columns.duplicated()][0]!r}")
+    return X
+
+
+def as_series(values: Any, name: str) -> pd.Series:
+    """One value a row, matched to X by position."""
+    if hasattr(values, "to_pandas"):
+        values = values.to_pandas()
+    if isinstance(values, pd.Series):
+        return values.rename(values.name if isinstance(values.name, str) else name)
+    return pd.Series(column_or_1d(values, warn=True), name=name, copy=False)
+
+
+def table_source(X: Any, sites: Any, others: Mapping[str, Any], complete: bool = False) -> Source:
+    """The source for `fit`: a `Sites` as it stands, or X with `others` ("y", ...) by site.
+
+    An entry of `others` that is None is left out. With `complete`, so are incomplete rows.
+    """
+    given = {role: values for role, values in others.items() if values is not None}
+    if isinstance(X, Sites):
+        if given or sites is not None:
+            raise SettingError("a Sites names its own columns: pass it to fit alone")
+        return replace(X, complete=True) if complete else X
+    series = {role: as_series(values, role) for role, values in given.items()}
+    return group_table(as_frame(X), sites, series, complete)
+
+
+def frame_for_prediction(model: Any, X: Any, names: Sequence[str]) -> pd.DataFrame:
+    """X under the fitted column names: by name if both have names, and else by position."""
+    frame = as_frame(X)
+    if has_column_names(X) and hasattr(model, "feature_names_in_"):
+        return frame
+    if frame.shape[1] != len(names):
+        raise DataError(
+            f"X has {frame.shape[1]} features, but {type(model).__name__} is expecting "
+            f"{len(names)} features as input"
+        )
+    return frame.set_axis(list(names), axis=1)
+
+
+def expose_columns(model: Any, names: Sequence[str], named: bool) -> None:
+    """Set scikit-learn's attributes about the input's columns."""
+    model.n_features_in_ = len(names)
+    if named:
+        model.feature_names_in_ = np.array(names, dtype=object)

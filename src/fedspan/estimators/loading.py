@@ -1,0 +1,29 @@
+"""Opening a saved model."""
+
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedspan.core.errors import FedspanError, RunFolderError
+from fedspan.core.runfolder import read_run
+from fedspan.estimators import ESTIMATORS
+
+
+def load(path: str | PathLike[str], **supplied: Any) -> Any:
+    """The estimator saved in a run folder. Loading runs no code from the folder.
+
+    Code that a model needs, such as a neural `module`, is supplied by keyword.
+    """
+    record = read_run(Path(path))
+    if not isinstance(record.kind, str) or record.kind not in ESTIMATORS:
+        raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
+    kind = getattr(import_module(ESTIMATORS[record.kind]), record.kind)
+    try:
+        model = kind._from_settings(record.settings, **supplied)
+        model._adopt(record)
+    except FedspanError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise RunFolderError(f"{path} does not hold a whole {record.kind}: {error!r}") from error
+    return model

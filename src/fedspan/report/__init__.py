@@ -1,0 +1,49 @@
+"""What a run shows its user: a summary, the terminal's view, and one HTML file."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fedspan.core.errors import RunFolderError
+from fedspan.report.blocks import Page
+
+if TYPE_CHECKING:  # `--help` comes through here, and must not wait for NumPy
+    from fedspan.core.runfolder import RunRecord
+
+#: By kind of run, the module in `pages` that has its `summary(record)` and `page(record)`.
+_PAGES = {
+    "PersonalizedRegressor": "personal",
+    "PersonalizedClassifier": "personal",
+    "NeuralClassifier": "neural",
+    "NeuralRegressor": "neural",
+    "NeuralExperiment": "experiment",
+    "FederatedGLM": "glm",
+    "FederatedPCA": "pca",
+    "MatrixCompletion": "completion",
+}
+
+
+def summary(record: "RunRecord") -> dict[str, Any]:
+    """What `--json` prints."""
+    training = record.training
+    return {
+        "model": record.kind,
+        "sites": len(training["rows"]),
+        "rows": sum(training["rows"].values()),
+        "dropped_rows": training["dropped"],
+        "rounds": len(training["history"]),
+        "converged": training["converged"],
+        **{name: training["traffic"][name] for name in ("exchanges", "bytes_up", "bytes_down")},
+        **_module(record).summary(record),
+    }
+
+
+def page(record: "RunRecord") -> Page:
+    built: Page = _module(record).page(record)
+    return built
+
+
+def _module(record: "RunRecord") -> ModuleType:
+    if record.kind not in _PAGES:
+        raise RunFolderError(f"there is no report for a run of kind {record.kind!r}")
+    return import_module(f"fedspan.report.pages.{_PAGES[record.kind]}")

@@ -1,0 +1,90 @@
+"""The parts of a report. They hold plain text only; the renderers escape it."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+#: Okabe and Ito's colours, which readers with any colour vision can tell apart.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#000000")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Numbers are formatted and set right; a column of text is set left unless in `right`."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    right: Sequence[str] = ()
+
+    def is_right_aligned(self, position: int) -> bool:
+        numeric = any(isinstance(row[position], Real) for row in self.rows)
+        return numeric or self.columns[position] in self.right
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` gets a Matplotlib figure, and is called only for the HTML report."""
+
+    caption: str
+    draw: Callable[[Any], None]
+    size: tuple[float, float] = (7.5, 3.6)
+
+
+Block = str | Table | Plot
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Page:
+    """The terminal shows the verdict and the lead; the HTML report goes on with the sections."""
+
+    title: str
+    verdict: str
+    lead: Sequence[Block]
+    sections: Sequence[Section]
+
+
+def format_cell(value: object) -> str:
+    if value is None or value != value:
+        return "–"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    if isinstance(value, Real):
+        number = float(value)
+        return f"{number:,.0f}" if 1e3 <= abs(number) < 1e12 else f"{number:#.4g}"
+    return printable(str(value))
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise drive a terminal."""
+    return "".join(
+        repr(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
+        for char in text
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def plot_label(text: str, length: int = 32) -> str:
+    """User text for a plot: shortened, and with no dollar signs read as mathematics."""
+    short = text if len(text) <= length else text[: length - 1] + "…"
+    return "".join(char if char.isprintable() else " " for char in short).replace("$", r"\$")

@@ -1,0 +1,33 @@
+"""A page as one self-contained HTML file."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from fedspan.core.storage import write_atomically
+from fedspan.report.blocks import Page, Plot, Table, format_cell
+
+REPORT = "report.html"
+
+
+def write_html(page: Page, path: Path) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedspan.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"cell": format_cell, "png": _data_address}
+    environment.tests |= {
+        "table": lambda block: isinstance(block, Table),
+        "plot": lambda block: isinstance(block, Plot),
+    }
+    text = environment.get_template("report.html.jinja").render(page=page)
+    write_atomically(path, text.encode(errors="replace"))
+
+
+def _data_address(plot: Plot) -> str:
+    from fedspan.report.plots import render_png  # Matplotlib is slow to import
+
+    return "data:image/png;base64," + base64.b64encode(render_png(plot)).decode()

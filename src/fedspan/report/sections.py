@@ -1,0 +1,75 @@
+"""Sections that every kind of run has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Json
+from fedspan.report.blocks import Block, Plot, Section, Table, counted, format_bytes
+
+
+def data_sentence(record: RunRecord) -> str:
+    rows, dropped = record.training["rows"], record.training["dropped"]
+    text = f"Used {counted(sum(rows.values()), 'row')} from {counted(len(rows), 'site')}."
+    if dropped:
+        reasons = (f"{counted(count, 'row')} for {why}" for why, count in dropped.items())
+        text += f" Dropped {', '.join(reasons)}."
+    return text
+
+
+def traffic_sentence(record: RunRecord) -> str:
+    traffic = record.training["traffic"]
+    return (
+        f"In {counted(traffic['exchanges'], 'exchange')} the sites together sent "
+        f"{format_bytes(traffic['bytes_up'])} and received {format_bytes(traffic['bytes_down'])}."
+    )
+
+
+def convergence_section(
+    record: RunRecord, curves: Mapping[str, str], logarithmic: bool = True
+) -> Section:
+    """A panel for each entry of the history in `curves`, which gives its label."""
+    training = record.training
+    history = training["history"]
+    shown = {key: label for key, label in curves.items() if any(key in line for line in history)}
+
+    def draw(figure: Any) -> None:
+        panels = figure.subplots(1, len(shown), squeeze=False)[0]
+        for axes, (key, label) in zip(panels, shown.items(), strict=True):
+            rounds, values = zip(*((x["round"], x[key]) for x in history if key in x), strict=True)
+            axes.plot(rounds, values, marker="." if len(rounds) <= 40 else None)
+            axes.set(xlabel="round", ylabel=label)
+            axes.locator_params(axis="x", integer=True)
+            if logarithmic and max(values) > 0 and min(values) >= 0:
+                axes.set_yscale("log", nonpositive="mask")
+
+    outcome = "Converged" if training["converged"] else "Did not converge"
+    blocks: list[Block] = [f"{outcome}: {training['reason']}."]
+    if shown and len(history) > 1:
+        blocks.append(Plot("Progress by round.", draw, (7.5, 3.0)))
+    return Section("Convergence", blocks)
+
+
+def traffic_section(record: RunRecord) -> Section:
+    steps = record.training["traffic"]["steps"]
+    rows = [
+        (step["about"] or name, _sent(step), step["exchanges"], format_bytes(step["bytes_up"]))
+        for name, step in steps.items()
+    ]
+    return Section(
+        "What left the sites",
+        [
+            traffic_sentence(record),
+            Table(("What", "Names and shapes", "Exchanges", "Sent"), rows, right=("Sent",)),
+            "No row was sent. There is no secure aggregation or differential privacy: a "
+            "coordinator of real sites sees each site's own term, which can reveal that site's "
+            "model and, for a site with very few rows, the rows themselves.",
+        ],
+    )
+
+
+def _sent(step: Json) -> str:
+    def shape(value: Json) -> str:
+        return value if isinstance(value, str) else "×".join(map(str, value)) or "1"
+
+    return ", ".join(f"{name} ({shape(value)})" for name, value in step["sent"].items())
