@@ -31,7 +31,7 @@ class SoloEngine(Engine):
         data = source.load()
         self.sites = {name: data.select(np.array([i])) for i, name in enumerate(data.names)}
         self.committed, self.pending = {}, {}
-        return Census(dict(zip(data.names, data.sizes.tolist(), strict=True)), data.dropped)
+        return Census.of(data)
 
     def exchange(self, request):
         total = Answer()

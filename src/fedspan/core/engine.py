@@ -1,13 +1,15 @@
 """The contract between the coordinator and a place where site steps run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 from fedspan.core.messages import Answer, Request
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.sitedata import Source
+from fedspan.core.sitedata import SiteData, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Json
 
@@ -16,8 +18,23 @@ from fedspan.core.types import Json
 class Census:
     """Who takes part: usable rows by site, and rows left out by reason."""
 
+    about: ClassVar[str] = "Each site's name, its number of rows, and how many it dropped."
+
     rows: Mapping[str, int]
     dropped: Mapping[str, int]
+
+    @classmethod
+    def of(cls, data: SiteData) -> Self:
+        return cls(dict(zip(data.names, data.sizes.tolist(), strict=True)), data.dropped)
+
+    @classmethod
+    def join(cls, parts: Iterable["Census"]) -> Self:
+        rows: dict[str, int] = {}
+        dropped: Counter[str] = Counter()
+        for part in parts:
+            rows.update(part.rows)
+            dropped.update(part.dropped)
+        return cls(rows, dict(dropped))
 
 
 class Engine(ABC):

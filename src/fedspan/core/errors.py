@@ -43,5 +43,9 @@ class NonFiniteError(FedspanError, ArithmeticError):
     """An update held NaN or infinity."""
 
 
+class SiteError(FedspanError):
+    """A site or a worker failed, refused or stayed silent. The run can be resumed."""
+
+
 class FedspanWarning(UserWarning):
     """Something the user should know about a result that was still produced."""

@@ -49,6 +49,8 @@ class Federation:
         #: The round under way, or 0, and the sites sampled for it, or None for all.
         self.round = 0
         self.sample: tuple[str, ...] | None = None
+        #: Whether exchanges can go on without a silent site, as those of a sampled round can.
+        self.tolerant = False
         self._preparer: Preparer | None = None
         self._stage = self._generation = 0
         self._in_transaction = False
@@ -108,6 +110,7 @@ class Federation:
             self.engine.commit()
         finally:
             self._in_transaction, self.round, self.sample = False, 0, None
+            self.tolerant = False
 
     def _exchange(self, step: Callable[..., Reply], message: Arrays) -> Answer:
         request = Request(
@@ -121,6 +124,7 @@ class Federation:
             generation=self._generation,
             round=self.round,
             exchange=self.traffic.exchanges,
+            tolerant=self.tolerant,
         )
         answer = self.engine.exchange(request)
         if answer.tally or answer.facts:

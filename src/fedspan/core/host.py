@@ -112,7 +112,7 @@ class SiteHost:
     def _blame(self, request: Request, sites: Array, reply: Reply) -> NonFiniteError:
         """Find the site behind a non-finite reply by running halves of its cohort again."""
         names = ", ".join(_non_finite(reply))
-        when = f"in round {request.round}" if request.round else f"in step {request.step!r}"
+        when = request.when
         while len(sites) > 1:
             halves = (h for h in np.array_split(sites, 2) if _non_finite(self._run(request, h)))
             if (half := next(halves, None)) is None:

@@ -1,6 +1,6 @@
 """Private state over time: pending writes, commits and checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from fedspan.core.types import Array, Arrays, Json
 
 class PrivateLedger:
     """Writes show at once, and can be undone until they are committed."""
-
-    #: The file of each shard at the last save, or nothing if all must be written again.
-    _saved: list[str]
 
     def __init__(self, names: Sequence[str]) -> None:
         self._begin(names, generation=0)
@@ -30,9 +27,13 @@ class PrivateLedger:
                 self._undo.append((name, sites, before))
             else:
                 self._undo.append((name, sites, None))
-                self._saved = []  # a new array moves the shards' edges
+                self._changed[:] = True  # a new array moves the shards' edges
             self.state.write(name, sites, values)
             self._changed[sites] = True
+
+    @property
+    def pending_writes(self) -> int:
+        return len(self._undo)
 
     def commit(self) -> None:
         self._undo.clear()
@@ -48,24 +49,29 @@ class PrivateLedger:
 
     def save(self, store: ArrayStore) -> Json:
         """Write the shards that changed since the last save, and describe them all."""
-        files = []
-        for number, shard in enumerate(self.state.shards()):
-            if self._saved and not self._changed[shard].any():
-                files.append(self._saved[number])
-            else:
-                files.append(store.write("private", self.state.pack(shard)))
-        self._saved = files
-        self._changed[:] = False
-        return {"generation": self.generation, "files": files}
+        self._files = [
+            store.write("private", self.state.pack(shard)) if changed else self._files[number]
+            for number, (shard, changed) in enumerate(self.changes())
+        ]
+        self.mark_saved()
+        return {"generation": self.generation, "files": self._files}
 
-    def restore(self, store: ArrayStore, saved: Json) -> None:
-        self._begin(self.state.names, saved["generation"])
-        for file in saved["files"]:
-            self.state.update(PrivateState.unpack(store.read(file)))
+    def changes(self) -> list[tuple[slice, bool]]:
+        """Each shard, and whether it differs from when `mark_saved` was last called."""
+        return [(shard, bool(self._changed[shard].any())) for shard in self.state.shards()]
+
+    def mark_saved(self) -> None:
+        self._changed[:] = False
+
+    def restore(self, generation: int, shards: Iterable[Arrays]) -> None:
+        """Take up packed shards, which may hold other sites too."""
+        self._begin(self.state.names, generation)
+        for packed in shards:
+            self.state.update(PrivateState.unpack(packed))
 
     def _begin(self, names: Sequence[str], generation: int) -> None:
         self.state = PrivateState(names)
         self.generation = generation
         self._undo: list[tuple[str, Array, tuple[Array, Array] | None]] = []
-        self._changed = np.zeros(len(names), bool)
-        self._saved = []
+        self._changed = np.ones(len(names), bool)
+        self._files: list[str] = []

@@ -123,6 +123,7 @@ def _round(
 ) -> tuple[Arrays, dict[str, float]]:
     with federation.transaction(number):
         federation.sample = _sample(federation, number, participation)
+        federation.tolerant = participation < 1
         state = _checked(algorithm.round(federation, state), number)
         federation.sample = None
         observed = monitor(federation, state) if monitor else {}

@@ -74,6 +74,21 @@ class Request:
     #: From 1 within a round loop, and 0 outside its rounds.
     round: int
     exchange: int
+    #: Whether the run can go on without a site that stays silent.
+    tolerant: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{type(self.algorithm).__name__}.{self.step}"
+
+    @property
+    def about(self) -> str:
+        """What the sites send, in the words of the step's docstring."""
+        return (find_step(self.algorithm, self.step).__doc__ or "").strip().split("\n")[0]
+
+    @property
+    def when(self) -> str:
+        return f"in round {self.round}" if self.round else f"in step {self.step!r}"
 
 
 @dataclass
@@ -87,6 +102,8 @@ class Answer:
     facts: dict[str, Json] = field(default_factory=dict)
     #: How many sites answered.
     sites: int = 0
+    #: The real sites that were asked and gave no answer.
+    silent: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, reply: Reply, sites: int) -> "Answer":

@@ -5,14 +5,19 @@ This is for requests to sites, which trust the coordinator's code. Run folders n
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, reduce
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
+
+_allowed: ContextVar[set[str] | None] = ContextVar("allowed", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +37,44 @@ def resolve(value: Any) -> Any:
     return value.built if isinstance(value, Factory) else value
 
 
+@contextmanager
+def only_from(packages: Collection[str]) -> Iterator[None]:
+    """Within this, names are imported from fedspan and these packages alone."""
+    token = _allowed.set({"fedspan", *packages})
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
 def import_name(name: str) -> Any:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SettingError(f"{name!r} is not of the form package.module:function")
+    _check_allowed(module, name)
     try:
-        return reduce(getattr, attribute.split("."), importlib.import_module(module))
+        found = reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         raise SettingError(f"cannot import {name!r}: {error}") from None
+    # A module's own imports are among its attributes.
+    _check_allowed(getattr(found, "__module__", None) or "builtins", name)
+    return found
+
+
+def _check_allowed(module: str, name: str) -> None:
+    package = module.partition(".")[0]
+    if (allowed := _allowed.get()) is not None and package not in allowed:
+        raise SettingError(
+            f"{name!r} is code from outside fedspan: a site runs it only with --allow {package}"
+        )
 
 
 def to_json(value: Any) -> Json:
     """Describe a value made of importable dataclasses, containers, scalars and small arrays."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, PurePath):
+        return {"path": str(value)}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray):
@@ -73,6 +102,8 @@ def from_json(described: Json) -> Any:
             return [from_json(item) for item in described]
         case {"array": values, "dtype": dtype, "shape": shape}:
             return np.array(values, dtype).reshape(shape)
+        case {"path": path}:
+            return Path(path)
         case {"tuple": items}:
             return tuple(from_json(item) for item in items)
         case {"items": items}:

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +19,17 @@ class Source(Protocol):
     """Data that is read where the sites run."""
 
     def load(self) -> "SiteData": ...
+
+
+@runtime_checkable
+class FileSource(Source, Protocol):
+    """A source whose sites can each read a file of their own."""
+
+    def site_files(self) -> Mapping[str, Path]:
+        """Each site's file, or nothing if the files are not split by site."""
+
+    def with_files(self, files: Mapping[str, Path]) -> Source:
+        """The same columns, read from these sites' files."""
 
 
 @dataclass(frozen=True, eq=False)

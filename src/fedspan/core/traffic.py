@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from fedspan.core.engine import Census
-from fedspan.core.messages import Answer, Request, find_step
+from fedspan.core.messages import Answer, Request
 from fedspan.core.types import Json
 
 
@@ -20,10 +20,12 @@ class Traffic:
     bytes_down: int = 0
     #: By step: what it is for, its exchanges and bytes, and the largest shape of each array sent.
     steps: dict[str, Json] = field(default_factory=dict)
+    #: By real site: the rounds that went on without it.
+    silent: dict[str, list[int]] = field(default_factory=dict)
 
     def count_census(self, census: Census) -> None:
-        about = "Each site's name, its number of rows, and how many it dropped."
-        self._count("census", about, {"facts": "per site"}, len(json.dumps(dict(census.rows))))
+        size = len(json.dumps(dict(census.rows)))
+        self._count("census", Census.about, {"facts": "per site"}, size)
 
     def count(self, request: Request, answer: Answer) -> None:
         arrays = {**answer.total, **answer.low, **answer.high}
@@ -35,8 +37,10 @@ class Traffic:
         if answer.facts:
             sent["facts"] = "per site"
             size += len(json.dumps(answer.facts))
-        about = (find_step(request.algorithm, request.step).__doc__ or "").strip().split("\n")[0]
-        self._count(f"{type(request.algorithm).__name__}.{request.step}", about, sent, size)
+        self._count(request.label, request.about, sent, size)
+        for site in answer.silent:
+            if request.round not in (rounds := self.silent.setdefault(site, [])):
+                rounds.append(request.round)
         self.bytes_down += answer.sites * sum(array.nbytes for array in request.message.values())
 
     def _count(self, step: str, about: str, sent: dict[str, Json], size: int) -> None:

@@ -15,7 +15,7 @@ class LocalEngine(Engine):
     def open(self, source: Source) -> Census:
         data = source.load()
         self._host = SiteHost(data)
-        return Census(dict(zip(data.names, data.sizes.tolist(), strict=True)), data.dropped)
+        return Census.of(data)
 
     def fingerprint(self) -> int:
         return self._host.data.fingerprint()
@@ -33,7 +33,7 @@ class LocalEngine(Engine):
         return self._host.ledger.save(store)
 
     def restore(self, store: ArrayStore, saved: Json) -> None:
-        self._host.ledger.restore(store, saved)
+        self._host.ledger.restore(saved["generation"], map(store.read, saved["files"]))
 
     def collect(self, names: Sequence[str] | None) -> PrivateState:
         private = self._host.private
