@@ -64,3 +64,9 @@ def _factorize(values: Any, missing: frozenset[str]) -> tuple[Array, list[str]]:
     names = sorted(set(spellings) - missing)
     position = {name: number for number, name in enumerate(names)}
     return np.array([*(position.get(text, -1) for text in spellings), -1])[codes], names
+
+
+def in_order(names: list[str]) -> list[str]:
+    """Labels by value if all are numbers, and else by spelling."""
+    names = sorted(names)
+    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names

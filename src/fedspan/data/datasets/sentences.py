@@ -1,0 +1,42 @@
+"""A table of labelled texts."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedspan.core.errors import DataError
+from fedspan.data import cells
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.datasets.examples import Dataset, Examples
+from fedspan.data.tables import read_table
+
+_USUAL_GROUPS = ("site", "source", "user", "client", "group")
+
+
+def read_sentences(
+    path: Path, text: str = "text", label: str = "label", group: str | None = None
+) -> Dataset:
+    """The arguments name the columns. Classes are numbered in the order of their labels."""
+    table = read_table(path)
+    columns = table.cells.columns
+    text, label = (find_column(columns, name, str(path)) for name in (text, label))
+    if group is None:
+        group = next(filter(None, (match_column(columns, name) for name in _USUAL_GROUPS)), None)
+    else:
+        group = find_column(columns, group, str(path))
+    if table.cells.empty:
+        raise DataError(f"{path} has no rows")
+    frame = table.typed(keep_text=columns)
+    coded = {label: cells.labels(frame[label])}
+    if group is not None:
+        coded[group] = cells.site_labels(frame[group])
+    for name, (codes, _) in coded.items():
+        if (codes < 0).any():
+            row = table.lines[(codes < 0).argmax()]
+            raise DataError(f"row {row} of {path} has no {name!r}: fill it in or remove the row")
+    codes, names = coded[label]
+    classes = cells.in_order(names)
+    y = np.array([classes.index(name) for name in names], np.int64)[codes]
+    groups = None if group is None else np.array(coded[group][1])[coded[group][0]]
+    texts = table.cells[text].fillna("").astype(str).str.strip().to_numpy(object)
+    return Dataset(Examples(texts, y, groups), None, tuple(classes))
