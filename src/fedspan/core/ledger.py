@@ -12,6 +12,9 @@ from fedspan.core.types import Array, Arrays, Json
 class PrivateLedger:
     """Writes show at once, and can be undone until they are committed."""
 
+    #: The file of each shard at the last save.
+    _files: list[str]
+
     def __init__(self, names: Sequence[str]) -> None:
         self._begin(names, generation=0)
 
@@ -74,4 +77,4 @@ class PrivateLedger:
         self.generation = generation
         self._undo: list[tuple[str, Array, tuple[Array, Array] | None]] = []
         self._changed = np.ones(len(names), bool)
-        self._files: list[str] = []
+        self._files = []
