@@ -1,0 +1,1 @@
+"""FedRep with a shared mean and shrunk heads, the form that works on real tables."""
