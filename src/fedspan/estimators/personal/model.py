@@ -1,0 +1,240 @@
+"""What the personalised regressor and classifier share."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.algorithms.personal.holdout import Scoring
+from fedspan.algorithms.personal.shrunk.fedrep import adapt_heads
+from fedspan.algorithms.personal.shrunk.model import Shared
+from fedspan.core.checks import check_integer, check_number
+from fedspan.core.engine import Engine
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.private import PrivateState
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.sitedata import SiteData
+from fedspan.core.storage import plain_json
+from fedspan.core.types import Array, Json
+from fedspan.data import cells
+from fedspan.data.agreement import agree_schema
+from fedspan.data.grouping import site_codes
+from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.schema import Kind, Schema
+from fedspan.data.sites import Sites
+from fedspan.engines import connect
+from fedspan.estimators import inputs
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.personal.coefficients import Coefficients
+from fedspan.estimators.personal.comparison import summarise
+from fedspan.estimators.personal.training import Training, encoder_for, outcome_for
+
+
+class PersonalizedModel(FederatedEstimator):
+    """A linear model for each site: a shared mean, plus a shrunk head on a shared representation.
+
+    Args:
+        rank: The number of shared directions, a list of them to choose from, or "auto".
+        categorical: Columns to treat as categories even if they hold numbers.
+        holdout: If given, first hold out this share of each site's rows and compare with the
+            baselines on them (`comparison_`), and then fit on all rows.
+        baselines: Also fit each site alone and one global model, for `compare`.
+        max_rounds: The most rounds for one fit.
+        tol: Stop when a round gains less log-probability than this per 10,000 rows.
+        engine: Where the sites run.
+        random_state: The seed of the held-out rows, and of the start on very wide tables.
+        checkpoint: A folder in which `fit` saves its progress, and from which it resumes.
+        progress: Show a progress bar.
+    """
+
+    _private_names = ("personal", "alone")
+    _target_kind: ClassVar[Kind]
+
+    __metadata_request__fit: ClassVar = {"sites": True}
+    __metadata_request__predict: ClassVar = {"sites": True}
+    __metadata_request__score: ClassVar = {"sites": True}
+
+    def __init__(
+        self,
+        rank: int | Sequence[int] | str = "auto",
+        *,
+        categorical: Sequence[str] | None = None,
+        holdout: float | None = None,
+        baselines: bool = False,
+        max_rounds: int = 90,
+        tol: float = 0.01,
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.rank = rank
+        self.categorical = categorical
+        self.holdout = holdout
+        self.baselines = baselines
+        self.max_rounds = max_rounds
+        self.tol = tol
+        self.engine = engine
+        self.random_state = random_state
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
+        """Fit on X, y and each row's site, or on one `Sites`. `sites=None` means one site."""
+        check_integer("max_rounds", self.max_rounds, minimum=2)
+        check_number("tol", self.tol, above=0)
+        if self.holdout is not None:
+            check_number("holdout", self.holdout, above=0, below=1)
+        if y is None and not isinstance(X, Sites):
+            raise DataError("fit requires y to be passed, but the target y is None")
+        y = None if y is None else inputs.as_series(y, "y")
+        source = inputs.table_source(X, sites, {"y": y})
+        return self._fit(source, named=inputs.has_column_names(X), **self._target_facts(y))
+
+    def adapt(self, X: Any, y: Any, sites: Any) -> Self:
+        """Fit these sites' heads from these rows alone, in place. The shared part does not move."""
+        self._adapt_table(self._frame(X), inputs.as_series(y, "y"), sites, row_number, "X")
+        return self
+
+    def compare(self, X: Any, y: Any, sites: Any = None) -> dict[str, Json]:
+        """Score this model and its baselines on test rows, and store that as `comparison_`."""
+        return self._compare_table(self._frame(X), inputs.as_series(y, "y"), sites, row_number, "X")
+
+    def site_coefficients(self) -> pd.DataFrame:
+        """Each site's intercept and slopes in the columns' own units; by class if over two."""
+        check_is_fitted(self)
+        return self._coefficients.by_site(self._record.private)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
+        return {}
+
+    def _train(self, federation: Federation) -> Trained:
+        named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
+        schema = agree_schema(federation, self._target_kind, () if named is None else named)
+        training = Training(federation, schema, self.rank, self.max_rounds, self.tol)
+        return training.run(self.holdout, self.baselines)
+
+    def _expose(self, record: RunRecord) -> None:
+        self.schema_ = Schema.from_json(record.facts["schema"])
+        self._encoder, self._outcome = encoder_for(self.schema_), outcome_for(self.schema_)
+        self._coefficients = Coefficients.of(record)
+        inputs.expose_columns(self, self.schema_.names, record.facts["named"])
+        self.sites_ = sorted({*record.training["rows"], *record.facts["adapted"]})
+        self.terms_ = self._encoder.feature_names[1:]
+        self.intercept_, self.coef_ = self._coefficients.population
+        self.components_ = self._coefficients.directions[0]
+        self.rank_ = len(self.components_)
+        self.comparison_ = record.facts["comparison"]
+        self.site_scores_: dict[str, dict[str, float]] = record.facts["site_scores"]
+
+    def _frame(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return inputs.frame_for_prediction(self, X, self.schema_.names)
+
+    def _site_codes(self, sites: Any, n_rows: int) -> tuple[Array, list[str]]:
+        if sites is None:
+            sites = self._record.training.get("site")
+        if sites is None and len(self.sites_) > 1:
+            raise DataError(
+                f"this model differs over {len(self.sites_):,} sites, so it needs the site of each "
+                "row: pass sites=, or give --site or --site-name"
+            )
+        return site_codes(self.sites_[0] if sites is None else sites, n_rows)
+
+    def _scores(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"
+    ) -> Array:
+        codes, names = self._site_codes(sites, len(frame))
+        X = self._encoder.transform(frame, describe_row, where)
+        offsets, known = self._offsets("personal", X, codes, names)
+        if not known.all():
+            unknown = [repr(names[c]) if c >= 0 else "(empty)" for c in np.unique(codes[~known])]
+            warnings.warn(
+                f"{(~known).sum():,} rows are from sites with no head ({', '.join(unknown[:5])}"
+                f"{', ...' if len(unknown) > 5 else ''}) and get the population model; "
+                "adapt fits a head from a few rows",
+                FedspanWarning,
+                stacklevel=3,
+            )
+        return np.asarray(X @ self._record.shared["mean"] + offsets)
+
+    def _offsets(self, model: str, X: Array, codes: Array, names: list[str]) -> tuple[Array, Array]:
+        """What each row's site adds to its scores, and which rows' sites have a head."""
+        private = self._record.private
+        entries = np.array([*(private.index.get(name, -1) for name in names), -1])[codes]
+        known = entries >= 0
+        offsets = np.zeros((len(X), self._outcome.outputs))
+        if model not in private.values:
+            return offsets, np.zeros_like(known)
+        known &= private.written[model][entries]
+        for output in range(self._outcome.outputs):
+            offsets[:, output] = np.einsum("rd,rd->r", X, private.values[model][entries, output])
+        return offsets * known[:, None], known
+
+    def _labelled_rows(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> tuple[Array, Array, Array, list[str]]:
+        """The encoded X and y of the rows that have a target and a site, and their sites."""
+        if len(y) != len(frame):
+            raise DataError(f"y has {len(y)} rows, but {where} has {len(frame)}")
+        codes, names = self._site_codes(sites, len(frame))
+        used = np.flatnonzero((codes >= 0) & ~cells.is_missing(y))
+        if not len(used):
+            raise DataError(f"{where} has no row with both a target and a site")
+
+        def describe(row: int) -> str:
+            return describe_row(int(used[row]))
+
+        X = self._encoder.transform(frame.iloc[used], describe, where)
+        return X, self._encoder.transform_target(y.iloc[used], describe), codes[used], names
+
+    def _adapt_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, int]:
+        if sites is None:
+            raise DataError(
+                "adapt needs the rows' site: pass sites=, or give --site or --site-name"
+            )
+        X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
+        record = self._record
+        with connect(SiteData.group({"X": X, "y": targets}, codes, names)) as federation:
+            adapt_heads(federation, self._outcome, Shared.from_arrays(record.shared))
+            private = PrivateState.join([record.private, federation.collect(["personal"])])
+        facts = record.facts | {"adapted": record.facts["adapted"] | federation.rows}
+        self._adopt(replace(record, facts=facts, private=private))
+        return federation.rows
+
+    def _compare_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> dict[str, Json]:
+        record, target = self._record, self.schema_.target
+        assert target is not None
+        if "pooled_mean" not in record.shared:
+            raise SettingError("compare needs a model that was fitted with baselines=True")
+        X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
+        pooled = X @ record.shared["pooled_mean"]
+        alone, trained = self._offsets("alone", X, codes, names)
+        scores = {
+            "personal": X @ record.shared["mean"] + self._offsets("personal", X, codes, names)[0],
+            # A site with no training rows has no model of its own, and takes the global one.
+            "alone": np.where(trained[:, None], X @ record.shared["alone_mean"] + alone, pooled),
+            "pooled": pooled,
+        }
+        terms = Scoring(self._outcome).row_terms(scores, targets)
+        totals = np.column_stack([np.bincount(codes, term, len(names)) for term in terms.T])
+        by_site = dict(zip(names, totals.tolist(), strict=True))
+        facts = summarise(by_site, self._outcome.classes, target.scale or 1.0, "test")
+        facts["comparison"]["dropped_rows"] = len(frame) - len(X)
+        self._adopt(replace(record, facts=record.facts | plain_json(facts)))
+        return dict(self.comparison_)

@@ -1,0 +1,34 @@
+"""Personalised regression."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+
+from fedspan.core.types import Array
+from fedspan.data.reading import RowNamer, row_number
+from fedspan.estimators.personal.model import PersonalizedModel
+
+
+class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
+    """A linear regression for each site. The parameters are those of `PersonalizedModel`."""
+
+    _target_kind = "number"
+
+    def predict(self, X: Any, sites: Any = None) -> Array:
+        """A site with no head gets the population model, and a warning."""
+        return self._predict_columns(self._frame(X), sites, row_number, "X")["prediction"]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
+        """R² over all rows."""
+        return float(r2_score(y, self.predict(X, sites), sample_weight=sample_weight))
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        target = self._coefficients.target
+        scores = self._scores(frame, sites, describe_row, where)[:, 0]
+        return {"prediction": np.asarray(target.mean + target.scale * scores)}

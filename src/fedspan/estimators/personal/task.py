@@ -1,0 +1,27 @@
+"""Whether a table's target asks for a classifier or a regressor."""
+
+import numpy as np
+
+from fedspan.data import cells
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.sites import Sites
+from fedspan.data.tables import read_table
+
+
+def has_classes(sites: Sites) -> bool:
+    """True for a target that is listed as categorical, is mostly words, or has two values.
+
+    It reads the files one at a time, so they must be at hand.
+    """
+    assert sites.target is not None
+    if match_column(sites.categorical, sites.target) is not None:
+        return True
+    words = numbers = 0
+    distinct = np.empty(0)
+    for file in sites.files:
+        frame = read_table(file).typed()
+        values, is_word = cells.numbers(frame[find_column(frame.columns, sites.target, str(file))])
+        present = values[~np.isnan(values)]
+        words, numbers = words + int(is_word.sum()), numbers + len(present)
+        distinct = np.union1d(distinct, present)[:3]
+    return words > numbers or (len(distinct) == 2 and not (distinct % 1).any())

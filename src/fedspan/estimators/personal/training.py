@@ -1,0 +1,109 @@
+"""The coordinator's part of a personalised fit: schema, comparison, then the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring
+from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
+from fedspan.algorithms.personal.shrunk.model import Shared
+from fedspan.algorithms.personal.shrunk.outcomes import Outcome
+from fedspan.core.checks import check_integer
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.loop import Result, run
+from fedspan.core.types import Json
+from fedspan.data.encoding import Encoder
+from fedspan.data.schema import Schema
+from fedspan.estimators.base import Trained
+from fedspan.estimators.personal.comparison import NO_COMPARISON, summarise
+
+AUTO_RANKS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16)
+_LABELS = {"personal": "Personalised", "alone": "Each site alone", "pooled": "One global model"}
+
+
+def encoder_for(schema: Schema) -> Encoder:
+    return Encoder(schema, standardize_target=True)
+
+
+def outcome_for(schema: Schema) -> Outcome:
+    assert schema.target is not None
+    return Outcome(len(schema.target.levels))
+
+
+@dataclass(frozen=True)
+class _Fit:
+    shared: Shared
+    noise: float
+    scores: dict[int, float]
+    result: Result
+
+
+@dataclass(frozen=True)
+class Training:
+    federation: Federation
+    schema: Schema
+    rank: Any
+    max_rounds: int
+    tolerance: float
+
+    def run(self, holdout: float | None, baselines: bool) -> Trained:
+        target = self.schema.target
+        assert target is not None
+        if target.kind == "category" and len(target.levels) < 2:
+            raise DataError(f"the target {target.name!r} has only one class, at all sites together")
+        encoder, comparison = encoder_for(self.schema), NO_COMPARISON
+        if holdout is not None:
+            self.federation.prepare(Holdout(encoder, holdout))
+            fits = self._fit_all(BASELINES, " (held out)")
+            means = {model: fit.shared.mean for model, fit in fits.items()}
+            totals = self.federation.facts(Scoring(outcome_for(self.schema)).score, **means)
+            comparison = summarise(totals, len(target.levels), target.scale or 1.0, "holdout")
+        self.federation.prepare(encoder)
+        fits = self._fit_all(BASELINES if baselines else (), "")
+        fit = fits.pop("personal")
+        facts: dict[str, Json] = {
+            "schema": self.schema.to_json(),
+            "noise": fit.noise,
+            "rank_scores": sorted(fit.scores.items()),
+            "per_site": ["site_scores"],
+            **comparison,
+            "adapted": {},
+        }
+        shared = {f"{model}_mean": baseline.shared.mean for model, baseline in fits.items()}
+        return Trained(facts, shared | fit.shared.to_arrays(), fit.result)
+
+    def _fit_all(self, baselines: Sequence[Any], note: str) -> dict[str, _Fit]:
+        self.federation.forget()
+        return {
+            model: self._fit(model, _LABELS[model] + note) for model in ("personal", *baselines)
+        }
+
+    def _fit(self, variant: Any, label: str) -> _Fit:
+        ranks = self._ranks() if variant == "personal" else (0,)
+        algorithm = ShrunkFedRep(outcome_for(self.schema), ranks, variant, self.tolerance)
+        result = run(
+            algorithm,
+            self.federation,
+            rounds=self.max_rounds,
+            tolerance=self.tolerance,
+            keep_private=True,
+            label=label,
+        )
+        shared, noise = algorithm.finish(self.federation, result.state)
+        return _Fit(shared, noise, algorithm.final_scores(result.state), result)
+
+    def _ranks(self) -> tuple[int, ...]:
+        features = len(encoder_for(self.schema).features)
+        if isinstance(self.rank, str) and self.rank == "auto":
+            # n sites differ from their mean in at most n − 1 directions for each output.
+            directions = (self.federation.size - 1) * outcome_for(self.schema).outputs
+            return tuple(rank for rank in AUTO_RANKS if rank <= min(features - 1, directions))
+        ranks = self.rank if isinstance(self.rank, list | tuple | range) else [self.rank]
+        for rank in ranks or [self.rank]:
+            check_integer('rank, unless "auto",', rank, minimum=0)
+        if max(ranks) > features:
+            raise SettingError(
+                f"rank {max(ranks)} exceeds the {features} features, counting the intercept"
+            )
+        return tuple(sorted({int(rank) for rank in ranks}))
