@@ -1,5 +1,6 @@
 """A table of new rows for a saved model, with the site of each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import pandas as pd
 from fedspan.core.errors import SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.data.columns import find_column, match_column
+from fedspan.data.reading import RowNamer, named_columns
+from fedspan.data.schema import Schema
 from fedspan.data.tables import Table, read_table, table_name
 
 
@@ -24,7 +27,7 @@ class NewRows:
 
 
 def read_rows(path: Path, record: RunRecord, site: str | None, site_name: str | None) -> NewRows:
-    """Sites come from the options, else the column used in fitting, else the file's name."""
+    """Sites come from the options, the column used in fitting, the run's own site, or the file."""
     if site is not None and site_name is not None:
         raise SettingError("give --site or --site-name, not both")
     table = read_table(path)
@@ -36,7 +39,8 @@ def read_rows(path: Path, record: RunRecord, site: str | None, site_name: str | 
     elif site_name is None and fitted and fitted["site"] is not None:
         column = match_column(names, fitted["site"])
     elif site_name is None and fitted and len(record.training["rows"]) > 1:
-        site_name = table_name(path)
+        site_name = record.training.get("site", table_name(path))
+    site_name = site_name or record.training.get("site")
     frame = table.typed(keep_text=[column, *_label_columns(record, names)])
     return NewRows(table, frame, site_name if column is None else frame[column])
 
@@ -48,3 +52,30 @@ def _label_columns(record: RunRecord, names: Any) -> list[Any]:
         columns = [*schema["columns"], schema["target"]]
         labels = [*labels, *(c["name"] for c in columns if c and c["kind"] == "category")]
     return [match_column(names, name) for name in labels]
+
+
+def read_test_rows(
+    paths: Sequence[str], record: RunRecord
+) -> tuple[pd.DataFrame, pd.Series, Any, RowNamer, str]:
+    """Several labelled tables as one: features, target, sites, a row's name, and the files'."""
+    schema = Schema.from_json(record.facts["schema"])
+    assert schema.target is not None
+    parts = [read_rows(Path(path), record, None, None) for path in paths]
+    wanted = [*schema.names, schema.target.name]
+    frames = [named_columns(part.frame, wanted, str(part.table.path)) for part in parts]
+    sites = None
+    if len(record.training["rows"]) > 1:
+        for part in parts:
+            if part.sites is None:
+                find_column(
+                    part.frame.columns, record.training["columns"]["site"], str(part.table.path)
+                )
+        sites = pd.concat([pd.Series(part.sites, part.frame.index) for part in parts])
+    origins = [(part, row) for part in parts for row in range(len(part.frame))]
+    frame = pd.concat(frames, ignore_index=True)
+
+    def describe_row(row: int) -> str:
+        part, own_row = origins[row]
+        return part.describe_row(own_row)
+
+    return frame, frame[schema.target.name], sites, describe_row, ", ".join(paths)

@@ -31,6 +31,7 @@ def summary(record: "RunRecord") -> dict[str, Any]:
         "sites": len(training["rows"]),
         "rows": sum(training["rows"].values()),
         "dropped_rows": training["dropped"],
+        "silent_sites": training["traffic"].get("silent", {}),
         "rounds": len(training["history"]),
         "converged": training["converged"],
         **{name: training["traffic"][name] for name in ("exchanges", "bytes_up", "bytes_down")},

@@ -14,6 +14,11 @@ def data_sentence(record: RunRecord) -> str:
     if dropped:
         reasons = (f"{counted(count, 'row')} for {why}" for why, count in dropped.items())
         text += f" Dropped {', '.join(reasons)}."
+    if silent := record.training["traffic"].get("silent"):
+        absences = (
+            f"{site!r} in {counted(len(rounds), 'round')}" for site, rounds in silent.items()
+        )
+        text += f" Went on without an answer from {', '.join(absences)}."
     return text
 
 

@@ -1,0 +1,186 @@
+"""The report of a personalised model."""
+
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Json
+from fedspan.estimators.personal.coefficients import Coefficients
+from fedspan.report import sections
+from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
+from fedspan.report.verdict import BASELINE_PHRASES, metric_name, standing, verdict
+
+MODEL_LABELS = {
+    "personalized": "Personalised",
+    "alone": "Each site alone",
+    "global": "One global model",
+}
+MAX_PLOTTED_TERMS = 20
+MAX_PLOTTED_DIRECTIONS = 3
+
+
+def summary(record: RunRecord) -> dict[str, Json]:
+    comparison = record.facts["comparison"]
+    gains = comparison["gain_over"].values() if comparison else ()
+    return {
+        "target": record.facts["schema"]["target"]["name"],
+        "rank": record.shared["basis"].shape[1],
+        "imputed": _imputed(record),
+        "verdict": _verdict(record),
+        "beats_both": comparison and all(standing(gain) in ("better", "ahead") for gain in gains),
+        "comparison": comparison,
+    }
+
+
+def page(record: RunRecord) -> Page:
+    coefficients = Coefficients.of(record)
+    lead = [*_comparison_blocks(record), _fit_sentence(record, coefficients)]
+    parts = [
+        *_gain_sections(record),
+        _site_section(record),
+        sections.convergence_section(record, {"residual": "gain in log-probability a round"}),
+        _direction_section(coefficients),
+        sections.traffic_section(record),
+    ]
+    return Page(f"Personalised models of {coefficients.target.name}", _verdict(record), lead, parts)
+
+
+def _verdict(record: RunRecord) -> str:
+    if len(record.training["rows"]) == 1:
+        return "There is only one site, so there is nothing to join: this is a ridge fit."
+    if comparison := record.facts["comparison"]:
+        return verdict(comparison)
+    return "No rows were held out, so this run does not say whether joining helped."
+
+
+def _imputed(record: RunRecord) -> dict[str, int]:
+    columns = record.facts["schema"]["columns"]
+    return {column["name"]: column["missing"] for column in columns if column["missing"]}
+
+
+def _comparison_blocks(record: RunRecord) -> list[Block]:
+    if not (comparison := record.facts["comparison"]):
+        return []
+    accuracy = comparison["accuracy"]
+    rows = []
+    for model, label in MODEL_LABELS.items():
+        row = [label, comparison["error"][model], *([f"{accuracy[model]:.1%}"] if accuracy else [])]
+        if gain := comparison["gain_over"].get(model):
+            interval = gain["interval"] and "{:+.3g} to {:+.3g}".format(*gain["interval"])
+            gained = f"{gain['sites_gained']:,} of {comparison['test_sites']:,}"
+            rows.append([*row, f"{gain['gain']:+.3g}", interval, gained])
+        else:
+            rows.append([*row, "", "", ""])
+    figures = [metric_name(comparison), *(["Accuracy"] if accuracy else [])]
+    figures += ["Gain over it", "95% interval", "Sites that gained"]
+    tested = counted(comparison["test_rows"], "row")
+    if comparison["rows_from"] == "holdout":
+        method = f"Scored on {tested} held out within the sites, then refitted on all rows."
+    else:
+        method = f"Scored on {tested} of test data."
+        if dropped := comparison["dropped_rows"]:
+            method += f" Dropped {counted(dropped, 'test row')} with no target or site."
+    return [Table(["Model", *figures], rows, right=figures), method]
+
+
+def _fit_sentence(record: RunRecord, coefficients: Coefficients) -> str:
+    text = sections.data_sentence(record)
+    if imputed := _imputed(record):
+        listed = ", ".join(f"{name} ({count:,})" for name, count in list(imputed.items())[:8])
+        text += (
+            f" Imputed and flagged {counted(sum(imputed.values()), 'missing cell')}: "
+            f"{listed}{', ...' if len(imputed) > 8 else ''}."
+        )
+    target = coefficients.target
+    kind = f"{len(target.levels)} classes" if target.levels else "a number"
+    rank = coefficients.shared.basis.shape[1]
+    return f"{text} Modelled {target.name} as {kind}, with {counted(rank, 'shared direction')}."
+
+
+def _gain_sections(record: RunRecord) -> list[Section]:
+    scores, rows = record.facts["site_scores"], record.training["rows"]
+    if not scores:
+        return []
+    metric = metric_name(record.facts["comparison"])
+    sizes = np.array([rows.get(site, 0) for site in scores])
+    weights = np.array([score["test_rows"] for score in scores.values()])
+
+    def draw(figure: Any) -> None:
+        panels = figure.subplots(1, 2, sharey=True)
+        for axes, (baseline, phrase) in zip(panels, BASELINE_PHRASES.items(), strict=True):
+            gains = np.array([score[baseline] - score["personalized"] for score in scores.values()])
+            axes.axhline(0, color="#555555", linewidth=1)
+            axes.scatter(sizes, gains, s=16, alpha=float(np.clip(10 / len(sizes) ** 0.5, 0.2, 0.8)))
+            if len(sizes) >= 20:
+                groups = np.array_split(np.argsort(sizes, kind="stable"), 5)
+                means = [np.average(gains[group], weights=weights[group]) for group in groups]
+                middles = [np.median(sizes[group]) for group in groups]
+                axes.plot(middles, means, "o-", color="C1", label="mean of each fifth")
+                axes.legend(loc="upper right")
+            axes.set(title=f"over {phrase}", xlabel="rows at the site")
+            if sizes.max() > 20 * max(1, sizes.min()):
+                axes.set_xscale("symlog", linthresh=1)
+                axes.xaxis.set_major_formatter("{x:,g}")
+        panels[0].set_ylabel(f"gain in {metric}")
+
+    caption = "Each dot is a site. Above the line, personalising did better on its test rows."
+    return [Section("Gain against site size", [Plot(caption, draw)])]
+
+
+def _site_section(record: RunRecord) -> Section:
+    scores = record.facts["site_scores"]
+    rows = record.training["rows"] | record.facts["adapted"]
+    sites = sorted({*rows, *scores}, key=lambda name: (not name.isdigit(), name.zfill(20), name))
+    if not scores:
+        return Section("Sites", [Table(("Site", "Rows"), [(site, rows[site]) for site in sites])])
+    table = [
+        [
+            site,
+            rows.get(site, 0),
+            *(scores.get(site, {}).get(k) for k in ("test_rows", *MODEL_LABELS)),
+        ]
+        for site in sites
+    ]
+    note = f"{metric_name(record.facts['comparison'])} by site. A few test rows give a noisy score."
+    columns = ("Site", "Rows", "Test rows", *MODEL_LABELS.values())
+    return Section("Sites", [note, Table(columns, table)])
+
+
+def _direction_section(coefficients: Coefficients) -> Section:
+    names = coefficients.encoder.feature_names
+    directions, lengths = coefficients.directions
+    spreads, mean = coefficients.spreads, coefficients.shared.mean
+    unit = "log-odds" if coefficients.target.levels else f"units of {coefficients.target.name}"
+    blocks: list[Block] = []
+    if len(directions):
+        shown = directions[:MAX_PLOTTED_DIRECTIONS]
+        top = np.argsort(-(lengths[: len(shown)] ** 2 @ shown**2))[:MAX_PLOTTED_TERMS][::-1]
+
+        def draw(figure: Any) -> None:
+            panels = figure.subplots(1, len(shown), sharex=True, sharey=True, squeeze=False)[0]
+            for number, (axes, direction) in enumerate(zip(panels, shown, strict=True)):
+                axes.barh(range(len(top)), direction[top])
+                axes.set_title(f"direction {number + 1}, spread {lengths[number]:.2g}", size=10)
+                axes.set_xlabel("loading")
+            panels[0].set_yticks(range(len(top)), [plot_label(names[term]) for term in top])
+
+        caption = "Sites' coefficients move together along these directions."
+        blocks.append(Plot(caption, draw, (7.5, 1.2 + 0.22 * len(top))))
+    else:
+        blocks.append(
+            "No shared direction earned its cost. Each site still has its own intercept and "
+            "slopes, shrunk towards the shared ones by the spreads below."
+        )
+    columns: dict[str, Any] = {"Term": names}
+    if mean.shape[1] == 1:
+        effects = mean[:, 0] * (coefficients.target.scale or 1.0)
+        columns["Shared effect"] = effects + coefficients.target.mean * (np.arange(len(mean)) == 0)
+    columns["Spread between sites"] = spreads
+    columns |= {f"Direction {n}": row.round(3) for n, row in enumerate(directions, start=1)}
+    blocks += [
+        f"Effects and spreads are in {unit}, for one standard deviation of a number or for the "
+        "presence of a level. The intercept is for an average row.",
+        Table(list(columns), list(zip(*columns.values(), strict=True))),
+    ]
+    return Section("Shared directions", blocks)
