@@ -1,0 +1,231 @@
+"""The families of a generalised linear model, as losses: half the deviance of each row."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedspan.algorithms.convex.losses import LeastSquares, LinearLoss, Terms, logistic_terms
+from fedspan.core.cohort import Cohort
+from fedspan.core.types import Array
+
+#: Exponents are cut here, so that a wild trial step gives a huge loss and not an overflow.
+MAX_EXPONENT = 200.0
+_TINY = 1e-300
+
+
+@dataclass(frozen=True)
+class Family(LinearLoss):
+    """With `site_effects`, fⱼ(x) is the minimum over an intercept of the site's own.
+
+    That is still smooth and convex in x, so the methods never see the sites' intercepts.
+    """
+
+    site_effects: bool = False
+
+    link_name: ClassVar[str]
+    #: What exp(coefficient) is called, if anything.
+    ratio_name: ClassVar[str | None] = None
+    has_dispersion: ClassVar[bool] = False
+
+    @property
+    def profiled(self) -> bool:  # type: ignore[override]
+        return self.site_effects
+
+    def predictor(self, cohort: Cohort, x: Array) -> Array:
+        shared = super().predictor(cohort, x)
+        return shared + cohort.spread(self.effects(cohort, shared)) if self.profiled else shared
+
+    def effects(self, cohort: Cohort, shared: Array) -> Array:
+        """Each site's best intercept, given the rest of the predictor; 0 if it has no weight."""
+        weight = cohort.rows["weight"]
+        weighed = cohort.totals(weight) > 0
+        return np.where(weighed, self._intercepts(cohort, shared, cohort.rows["y"], weight), 0)
+
+    def open_sides(self, y: Array) -> Array:
+        """1 or −1 for a row whose loss falls for ever as its predictor rises or falls; else 0."""
+        return np.zeros(len(y))
+
+    def information(self, curvature: Array, weight: Array) -> Array:
+        """The expectation of the curvature, from which classical standard errors come."""
+        return curvature
+
+    @abstractmethod
+    def mean(self, predictor: Array) -> Array: ...
+
+    @abstractmethod
+    def link(self, mean: Array) -> Array: ...
+
+    @abstractmethod
+    def first_guess(self, y: Array, average: float) -> Array:
+        """A mean for each row, from its outcome and the pooled average alone."""
+
+    @abstractmethod
+    def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
+        """By row, for positive weights that divide the variance."""
+
+    @abstractmethod
+    def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Gaussian(Family, LeastSquares):
+    link_name = "identity"
+    has_dispersion = True
+
+    def mean(self, predictor: Array) -> Array:
+        return predictor
+
+    def link(self, mean: Array) -> Array:
+        return mean
+
+    def first_guess(self, y: Array, average: float) -> Array:
+        return y
+
+    def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
+        variance = scale / weight
+        return np.asarray(-((y - predictor) ** 2 / variance + np.log(2 * np.pi * variance)) / 2)
+
+    def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
+        return np.asarray(cohort.totals(weight * (y - shared)) / cohort.totals(weight))
+
+
+@dataclass(frozen=True)
+class Binomial(Family):
+    """y is 0 or 1, or the share of successes among `weight` trials."""
+
+    link_name = "logit"
+    ratio_name = "odds ratio"
+
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        value, slope, curvature = logistic_terms(predictor, y)
+        if (mixed := (y > 0) & (y < 1)).any():
+            value[mixed] -= logistic_terms(self.link(y[mixed]), y[mixed])[0]
+        return value, slope, curvature
+
+    def open_sides(self, y: Array) -> Array:
+        return np.asarray((y == 1).astype(float) - (y == 0))
+
+    def mean(self, predictor: Array) -> Array:
+        odds = np.exp(-np.abs(predictor))
+        return np.asarray(np.where(predictor > 0, 1, odds) / (1 + odds))
+
+    def link(self, mean: Array) -> Array:
+        return np.asarray(np.log(mean) - np.log1p(-mean))
+
+    def first_guess(self, y: Array, average: float) -> Array:
+        return np.where((y > 0) & (y < 1), (y + average) / 2, average)
+
+    def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
+        terms = -weight * logistic_terms(predictor, y)[0]
+        mixed = (y > 0) & (y < 1)
+        trials, successes = weight[mixed], (weight * y)[mixed]
+        if mixed.any():
+            terms[mixed] += _log_factorial(trials) - _log_factorial(successes)
+            terms[mixed] -= _log_factorial(trials - successes)
+        return np.asarray(terms)
+
+    def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
+        """Newton's method on log Σw(1 − y)μ = log Σwy(1 − μ), kept in a shrinking bracket."""
+        failures, successes = weight * (1 - y), weight * y
+        odds = np.log(cohort.totals(successes) + _TINY) - np.log(cohort.totals(failures) + _TINY)
+        low, high = odds - _site_maxima(cohort, shared), odds + _site_maxima(cohort, -shared)
+        effects: Array = odds - cohort.totals(shared) / cohort.sizes
+        for _ in range(100):
+            predictor = shared + cohort.spread(effects)
+            mean, rest = self.mean(predictor), self.mean(-predictor)
+            over, under = (cohort.totals(t) + _TINY for t in (failures * mean, successes * rest))
+            gap = np.log(over) - np.log(under)
+            slope = cohort.totals(failures * mean * rest) / over
+            slope += cohort.totals(successes * mean * rest) / under
+            low, high = np.where(gap < 0, effects, low), np.where(gap > 0, effects, high)
+            step = -gap / (slope + _TINY)
+            settled = np.abs(step) <= 1e-9
+            inside = settled | ((low < effects + step) & (effects + step < high))
+            effects = np.where(inside, effects + step, (low + high) / 2)
+            if (settled | (high - low <= 1e-13 * np.abs(effects))).all():
+                break
+        return effects
+
+
+@dataclass(frozen=True)
+class _LogLinked(Family):
+    link_name = "log"
+
+    def mean(self, predictor: Array) -> Array:
+        return np.asarray(np.exp(predictor))
+
+    def link(self, mean: Array) -> Array:
+        return np.asarray(np.log(mean))
+
+
+@dataclass(frozen=True)
+class Poisson(_LogLinked):
+    ratio_name = "rate ratio"
+
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        predictor = np.minimum(predictor, MAX_EXPONENT)
+        mean, excess = np.exp(predictor), predictor - np.log(np.where(y > 0, y, 1))
+        return np.where(y > 0, y * (np.expm1(excess) - excess), mean), mean - y, mean
+
+    def open_sides(self, y: Array) -> Array:
+        return np.where(y == 0, -1.0, 0.0)
+
+    def first_guess(self, y: Array, average: float) -> Array:
+        return (y + min(average, 1.0)) / (1 + min(1 / average, 1.0))
+
+    def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
+        return np.asarray(weight * (y * predictor - np.exp(predictor) - _log_factorial(y)))
+
+    def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
+        return np.asarray(np.log(cohort.totals(weight * y)) - _log_totals(cohort, shared, weight))
+
+
+@dataclass(frozen=True)
+class Gamma(_LogLinked):
+    ratio_name = "mean ratio"
+    has_dispersion = True
+
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        excess = np.minimum(np.log(y) - predictor, MAX_EXPONENT)
+        return np.expm1(excess) - excess, -np.expm1(excess), np.exp(excess)
+
+    def information(self, curvature: Array, weight: Array) -> Array:
+        return weight
+
+    def first_guess(self, y: Array, average: float) -> Array:
+        return y
+
+    def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
+        shape, excess = weight / scale, np.log(y) - predictor
+        density = shape * (np.log(shape) + excess - np.exp(excess)) - np.log(y)
+        return np.asarray(density - _log_factorial(shape - 1))
+
+    def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
+        return np.asarray(_log_totals(cohort, -shared, weight * y) - np.log(cohort.totals(weight)))
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "gaussian": Gaussian,
+    "binomial": Binomial,
+    "poisson": Poisson,
+    "gamma": Gamma,
+}
+
+
+def _site_maxima(cohort: Cohort, values: Array) -> Array:
+    return np.maximum.reduceat(values, cohort.offsets[:-1])
+
+
+def _log_totals(cohort: Cohort, exponents: Array, weight: Array) -> Array:
+    """log Σ w·exp(exponent) for each site."""
+    exponents = exponents + np.log(weight)
+    top = _site_maxima(cohort, exponents)
+    return np.asarray(top + np.log(cohort.totals(np.exp(exponents - cohort.spread(top)))))
+
+
+def _log_factorial(values: Array) -> Array:
+    from scipy.special import gammaln  # slow to import, and only the last exchange needs it
+
+    return np.asarray(gammaln(values + 1))

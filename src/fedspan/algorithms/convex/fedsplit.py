@@ -1,0 +1,103 @@
+"""FedSplit (Pathak and Wainwright 2020, Algorithm 1): Peaceman-Rachford splitting.
+
+    site:         uⱼ = prox_{s·fⱼ}(2x − zⱼ);  zⱼ ← zⱼ + 2(uⱼ − x)
+    coordinator:  x = mean zⱼ
+
+Its fixed points minimise Σⱼ fⱼ. If every fⱼ is ℓ-strongly convex and L-smooth, the step
+s = 1/√(ℓL) gives the rate 1 − 2/(√κ + 1), with κ = L/ℓ.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedspan.algorithms.convex.losses import ConvexLoss
+from fedspan.algorithms.convex.method import ConvexMethod, ask_all, progress
+from fedspan.algorithms.convex.proximal import ExactProx, ProximalSolver, Subproblem
+from fedspan.core.checks import check_number
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.portable import Factory
+from fedspan.core.types import Array, Arrays
+
+
+@dataclass(frozen=True)
+class FedSplit(ConvexMethod):
+    """Sites send the change in zⱼ, so x stays the mean over all of them when only some are asked.
+
+    Args:
+        damping: Scales the update of zⱼ. Below 1 the method converges even where ℓ = 0.
+    """
+
+    step: float
+    prox: ProximalSolver = field(default_factory=ExactProx)
+    damping: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_number("step", self.step, above=0)
+        check_number("damping", self.damping, above=0, maximum=1)
+
+    def site_bytes(self, width: int) -> int:
+        return self.prox.site_bytes(width)
+
+    def round(self, federation: Federation, state: Arrays) -> Arrays:
+        x = state["x"]
+        # Until every site has answered, some zⱼ still stand at the first x.
+        waiting = {"origin": state["origin"]} if "origin" in state else {}
+        answer = federation.ask(self.reflect, x=x, **waiting)
+        joined = state.get("joined", 0) + answer.total["joined"]
+        return {
+            "x": x + answer.total["change"] / federation.size,
+            "joined": joined,
+            **({"origin": state.get("origin", x)} if joined < federation.size else {}),
+            **progress(federation, answer),
+        }
+
+    @site_step
+    def reflect(self, cohort: Cohort, x: Array, origin: Array | None = None) -> Reply:
+        """The change in the site's point zⱼ, and its loss and gradient at the shared point."""
+        z = cohort.private("z", default=x if origin is None else origin)
+        near = self.f.expand(cohort, x)
+        steps = np.full(len(cohort), self.step)
+        u = self.prox.solve(Subproblem(self.f, cohort, steps, 2 * x - z, x, near))
+        change = 2 * self.damping * (u - x)
+        new = ~cohort.private("joined", default=False)
+        return Reply(
+            keep={"z": z + change, "joined": np.ones_like(new)},
+            send={"change": change.sum(axis=0), "joined": new.sum(), **near.sums()},
+        )
+
+
+def paper_step(strong_convexity: float, smoothness: float) -> float:
+    """s = 1/√(ℓL)."""
+    if not strong_convexity > 1e-14 * smoothness:
+        raise SettingError(
+            "the paper's step needs a strongly convex loss at every site, which a site with a "
+            "constant column or few rows lacks: use AcceleratedFedSplit, which picks its own"
+        )
+    return 1 / math.sqrt(strong_convexity * smoothness)
+
+
+def curvature_bounds(
+    federation: Federation, loss: ConvexLoss | Factory, x: Array | None = None
+) -> tuple[float, float]:
+    """ℓ and L: the extreme eigenvalues among the sites' Hessians at x, by default zero."""
+    message = {} if x is None else {"x": x}
+    answer = ask_all(federation, _Spectrum(loss).bound_eigenvalues, **message)
+    return max(0.0, float(answer.low["smallest"])), float(answer.high["largest"])
+
+
+@dataclass(frozen=True)
+class _Spectrum(ConvexMethod):
+    def site_bytes(self, width: int) -> int:
+        return 16 * width**2
+
+    @site_step
+    def bound_eigenvalues(self, cohort: Cohort, x: Array | None = None) -> Reply:
+        """The smallest and largest eigenvalue of the site's Hessian."""
+        near = self.f.expand(cohort, np.zeros(self.f.width(cohort)) if x is None else x)
+        eigenvalues = np.linalg.eigvalsh(near.hessians())
+        return Reply(low={"smallest": eigenvalues.min()}, high={"largest": eigenvalues.max()})

@@ -1,0 +1,104 @@
+"""Smooth convex losses: the two of the FedSplit paper, and the bases for a user's own."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedspan.algorithms.convex.expansion import DifferencedExpansion, Expansion, LinearExpansion
+from fedspan.core.cohort import Cohort
+from fedspan.core.types import Array
+
+Terms = tuple[Array, Array, Array]
+
+
+class ConvexLoss(ABC):
+    """Any smooth convex fⱼ. A subclass writes `value_and_gradient`."""
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether the Hessian is the same everywhere, so that it can be factorised once."""
+        return False
+
+    def width(self, cohort: Cohort) -> int:
+        """The length d of x."""
+        return int(cohort.rows["X"].shape[1])
+
+    @abstractmethod
+    def value_and_gradient(self, cohort: Cohort, x: Array) -> tuple[Array, Array]:
+        """Each site's loss (sites,) and gradient (sites, d) at its own row of x (sites, d)."""
+
+    def expand(self, cohort: Cohort, x: Array) -> Expansion:
+        """The losses near x, which is one point (d,) or one for each site."""
+        x = np.broadcast_to(x, (len(cohort), x.shape[-1]))
+        value, gradient = self.value_and_gradient(cohort, x)
+        return DifferencedExpansion(
+            value, gradient, x, lambda point: self.value_and_gradient(cohort, point)[1]
+        )
+
+
+class LinearLoss(ConvexLoss):
+    """fⱼ(x) = Σᵢ wᵢ ℓ(aᵢᵀx + oᵢ, yᵢ) over a site's rows. A subclass writes `terms`.
+
+    The rows hold "X" and "y", and may hold "weight" and "offset".
+    """
+
+    profiled: ClassVar[bool] = False
+
+    @abstractmethod
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        """For each row: ℓ, and its first and second derivatives in the predictor."""
+
+    def predictor(self, cohort: Cohort, x: Array) -> Array:
+        X = cohort.rows["X"]
+        product: Array = X @ x if x.ndim == 1 else cohort.matmul(X, x)
+        return product + cohort.rows["offset"] if "offset" in cohort.rows else product
+
+    def value_and_gradient(self, cohort: Cohort, x: Array) -> tuple[Array, Array]:
+        near = self.expand(cohort, x)
+        return near.value, near.gradient
+
+    def expand(self, cohort: Cohort, x: Array) -> LinearExpansion:
+        predictor = self.predictor(cohort, x)
+        value, slope, curvature = self.terms(predictor, cohort.rows["y"])
+        if "weight" in cohort.rows:
+            value, slope, curvature = (cohort.rows["weight"] * t for t in (value, slope, curvature))
+        gradient = cohort.cross(cohort.rows["X"], slope)
+        return LinearExpansion(
+            cohort.totals(value), gradient, cohort, predictor, slope, curvature, self.profiled
+        )
+
+
+@dataclass(frozen=True)
+class LeastSquares(LinearLoss):
+    """fⱼ(x) = ‖Aⱼx − bⱼ‖²/2."""
+
+    @property
+    def quadratic(self) -> bool:
+        return True
+
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        residual = predictor - y
+        return residual**2 / 2, residual, np.ones_like(residual)
+
+
+@dataclass(frozen=True)
+class Logistic(LinearLoss):
+    """fⱼ(x) = Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for a positive label and else −1."""
+
+    def terms(self, predictor: Array, y: Array) -> Terms:
+        return logistic_terms(predictor, (y > 0).astype(float))
+
+
+def logistic_terms(predictor: Array, share: Array) -> Terms:
+    """The cross-entropy of shares in [0, 1], without cancellation far into either tail."""
+    odds = np.exp(-np.abs(predictor))
+    unlikely = odds / (1 + odds)
+    positive = predictor > 0
+    against = np.where(positive, 1 - share, share)
+    return (
+        np.log1p(odds) + against * np.abs(predictor),
+        np.where(positive, against - unlikely, unlikely - against),
+        unlikely / (1 + odds),
+    )

@@ -1,0 +1,62 @@
+"""What the convex methods share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedspan.algorithms.convex.losses import ConvexLoss
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import FedspanError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Answer, Reply, site_step
+from fedspan.core.portable import Factory, resolve
+from fedspan.core.types import Array, Arrays
+
+#: Sums of losses agree to about this share of their size, so a smaller rise proves nothing.
+OBJECTIVE_ROUNDING = 1e-10
+
+
+@dataclass(frozen=True)
+class ConvexMethod:
+    loss: ConvexLoss | Factory
+
+    @property
+    def f(self) -> ConvexLoss:
+        loss: ConvexLoss = resolve(self.loss)
+        return loss
+
+    def start(self, federation: Federation) -> Arrays:
+        return {"x": np.zeros(int(federation.ask(self.count_unknowns).high["width"]))}
+
+    @site_step
+    def count_unknowns(self, cohort: Cohort) -> Reply:
+        """The number of coefficients."""
+        return Reply(high={"width": self.f.width(cohort)})
+
+
+def ask_all(federation: Federation, step: Callable[..., Reply], /, **message: ArrayLike) -> Answer:
+    """One exchange that is worth nothing unless every site answers."""
+    if federation.sample is not None:
+        name = type(step.__self__).__name__  # type: ignore[attr-defined]
+        raise SettingError(f"{name} needs every site in every round: use participation=1")
+    answer = federation.ask(step, **message)
+    if answer.sites < federation.size:
+        raise FedspanError(
+            f"only {answer.sites} of {federation.size} sites answered, and an exact fit needs "
+            "them all: bring the others back, and resume"
+        )
+    return answer
+
+
+def progress(federation: Federation, answer: Answer) -> Arrays:
+    """F and the norm of its gradient, unless the answer lacks some site's part of them."""
+    if answer.sites < federation.size:
+        return {}
+    total = answer.total
+    return {"objective": total["objective"], "residual": norm(total["gradient"])}
+
+
+def norm(vector: Array) -> Array:
+    return np.asarray(np.linalg.norm(vector))

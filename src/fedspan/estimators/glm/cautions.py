@@ -1,0 +1,65 @@
+"""The wording of what a user must know about a fit that was still produced."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+#: Below this many clusters, clustered standard errors are too small.
+FEW_SITES = 30
+#: Beyond this condition number, rounding in the data reaches the printed digits' neighbours.
+ILL_CONDITIONED = 1e8
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
+    def cause(partners: Sequence[str]) -> str:
+        if not partners:
+            return "does not vary within any site" if site_effects else "is constant"
+        return f"is a combination of {listed(partners)}{' and the sites' * site_effects}"
+
+    causes = [f"{name!r} {cause(partners)}" for name, partners in list(columns.items())[:12]]
+    more = f"; and {len(columns) - 12:,} more" if len(columns) > 12 else ""
+    return f"collinear columns were left out, and have no coefficient: {'; '.join(causes)}{more}"
+
+
+def separation(target: str, culprits: Sequence[str], complete: bool) -> str:
+    columns = listed(culprits) or "the intercept"
+    if complete:
+        cause = f"complete separation: {target!r} is predicted perfectly, mainly by {columns}"
+    else:
+        cause = (
+            f"separation: in some of the pooled rows {target!r} is predicted perfectly by {columns}"
+        )
+    return (
+        f"{cause}. {'The' if complete else 'Those'} coefficients have no finite estimate and get "
+        "no standard errors: leave the columns out, merge rare levels, or set alpha above 0"
+    )
+
+
+def one_outcome(sites: Sequence[str]) -> str:
+    return (
+        f"a site with only one outcome has an infinite effect, and says nothing about the other "
+        f"coefficients: {listed(sites, 20)}"
+    )
+
+
+def empty_sites(sites: Sequence[str]) -> str:
+    return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
+
+
+def few_sites(sites: int) -> str:
+    return (
+        f"standard errors clustered over only {sites} sites are unreliable, and usually too "
+        f"small: they need about {FEW_SITES} sites"
+    )
+
+
+def ill_conditioned(number: float) -> str:
+    digits = max(0, math.floor(16 - math.log10(number)))
+    return (
+        f"the columns are ill-conditioned (condition number {number:.1e} after scaling): all are "
+        f"kept, but rounding in the data itself leaves the coefficients about {digits} digits"
+    )

@@ -1,0 +1,220 @@
+"""`FederatedGLM`."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+from functools import partial
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.core.engine import Engine
+from fedspan.core.errors import FedspanWarning, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.schema import Schema
+from fedspan.data.sites import Sites
+from fedspan.estimators import inputs
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.glm import inference
+from fedspan.estimators.glm.prediction import Predictor
+from fedspan.estimators.glm.summary import as_text
+from fedspan.estimators.glm.training import Plan, train
+
+ROLES = ("weight", "offset", "exposure")
+_STATISTICS = ("n_obs", "df_resid", "deviance", "dispersion", "log_likelihood", "aic")
+
+
+class FederatedGLM(RegressorMixin, FederatedEstimator):
+    """The generalised linear model of the pooled rows, fitted from the sites' sums.
+
+    Args:
+        family: "gaussian" (identity link), "binomial" (logit), "poisson" or "gamma" (log).
+        alpha, l1_ratio: The penalty α(ρ‖β‖₁ + (1 − ρ)‖β‖²/2) on half the mean deviance.
+        categorical: Columns to treat as categories even if they hold numbers.
+        reference: For a categorical column, the level to compare with; by default the first.
+        site_effects: Give each site an intercept of its own.
+        cov_type: The standard errors: "classical", "robust" (HC0), or "cluster" (by site).
+        solver: "fedsplit" sends vectors, "newton" matrices; "auto" picks by the data's width.
+        tol: Stop within this many standard errors of the optimum.
+    """
+
+    _private_names = ("effect", "escape", "weighed", "variance")
+    __metadata_request__fit = {"sites": True}  # noqa: RUF012
+    __metadata_request__predict = {"sites": True}  # noqa: RUF012
+    __metadata_request__predict_proba = {"sites": True}  # noqa: RUF012
+    __metadata_request__score = {"sites": True}  # noqa: RUF012
+
+    def __init__(
+        self,
+        family: str = "gaussian",
+        *,
+        alpha: float = 0.0,
+        l1_ratio: float = 0.0,
+        fit_intercept: bool = True,
+        categorical: Collection[str] | None = None,
+        reference: Mapping[str, Any] | None = None,
+        site_effects: bool = False,
+        cov_type: str = "classical",
+        solver: str = "auto",
+        tol: float = 1e-7,
+        max_rounds: int = 1000,
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.family = family
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.categorical = categorical
+        self.reference = reference
+        self.site_effects = site_effects
+        self.cov_type = cov_type
+        self.solver = solver
+        self.tol = tol
+        self.max_rounds = max_rounds
+        self.engine = engine
+        self.random_state = random_state
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        sites: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Self:
+        """Rows with a missing value are dropped, and counted in `dropped_rows_`.
+
+        A `Sites` names its own target, and its weight, offset and exposure in `roles`.
+        """
+        _plan(self.get_params())
+        given = dict(zip(ROLES, (sample_weight, offset, exposure), strict=True))
+        if isinstance(X, Sites):
+            roles = dict(X.roles)
+        elif y is None:
+            raise SettingError("FederatedGLM requires y to be passed, but the target y is None")
+        else:
+            roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
+        if unknown := sorted(set(roles) - set(ROLES)):
+            raise SettingError(f"a GLM knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
+        if "exposure" in roles and self.family not in ("poisson", "gamma"):
+            raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
+        source = inputs.table_source(X, sites, {"y": y, **given}, complete=True)
+        self._roles = roles
+        self._fit(source, named=inputs.has_column_names(X), roles=roles)
+        for message in self._record.facts["warnings"]:
+            warnings.warn(message, FedspanWarning, stacklevel=2)
+        return self
+
+    def predict(
+        self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
+    ) -> Array:
+        """The expected outcome: for a binomial model, the probability of `classes_[1]`."""
+        predictor = self._linear_predictor(X, sites, offset, exposure)
+        return self._predictor.family.mean(predictor)
+
+    @available_if(lambda self: self.family == "binomial")  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any, *, sites: Any = None, offset: Any = None) -> Array:
+        predictor = self._linear_predictor(X, sites, offset, None)
+        return self._predictor.family.mean(np.column_stack([-predictor, predictor]))
+
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        sites: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> float:
+        """D², the share of the deviance explained on the complete rows. For Gaussian it is R²."""
+        predictor = self._linear_predictor(X, sites, offset, exposure)
+        weight = None if sample_weight is None else inputs.as_series(sample_weight, "weight")
+        return self._predictor.explained(predictor, inputs.as_series(y, "y"), weight)
+
+    def coef_table(self, level: float = 0.95) -> pd.DataFrame:
+        """One row a term: coef, std_err, statistic, p_value, ci_low and ci_high.
+
+        With a logit or log link it goes on with ratio, ratio_low and ratio_high, which are exp
+        of the coefficient and its interval.
+        """
+        check_is_fitted(self)
+        return inference.coefficient_table(self._record, level)
+
+    def site_table(self, level: float = 0.95) -> pd.DataFrame:
+        """Each site's own intercept, in the columns of `coef_table`."""
+        check_is_fitted(self)
+        if not self._record.settings["site_effects"]:
+            raise SettingError("this model has no site effects: fit it with site_effects=True")
+        return inference.site_table(self._record, level)
+
+    def summary(self, level: float = 0.95) -> str:
+        """The coefficient table as text, under the facts of the fit."""
+        check_is_fitted(self)
+        return as_text(self._record, level)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.target_tags.positive_only = self.family in ("poisson", "gamma")
+        return tags
+
+    def _train(self, federation: Federation) -> Trained:
+        return train(federation, _plan(self.get_params()), self._roles)
+
+    def _expose(self, record: RunRecord) -> None:
+        facts, shared = record.facts, record.shared
+        schema = Schema.from_json(facts["schema"])
+        encoder = _plan(record.settings).encoder(schema)
+        self._predictor = Predictor(record, encoder)
+        inputs.expose_columns(self, schema.names, facts["named"])
+        first = int(encoder.intercept)
+        self.coef_ = shared["coefficients"][first:]
+        self.coef_names_ = encoder.feature_names[first:]
+        self.intercept_ = float(shared["baseline"] - shared["centers"][first:] @ self.coef_)
+        self.covariance_ = shared.get("covariance")
+        self.solver_ = facts["solver"]
+        for name in _STATISTICS:
+            setattr(self, f"{name}_", np.nan if facts[name] is None else facts[name])
+        if record.settings["family"] == "binomial":
+            self.classes_ = self._predictor.classes
+
+    def _linear_predictor(self, X: Any, sites: Any, offset: Any, exposure: Any) -> Array:
+        check_is_fitted(self)
+        frame = inputs.frame_for_prediction(self, X, self._predictor.encoder.schema.names)
+        given = {"offset": offset, "exposure": exposure}
+        extras = {r: inputs.as_series(v, r) for r, v in given.items() if v is not None}
+        if self._record.training["columns"]:  # fitted on files, whose columns X may have too
+            for role, name in self._record.facts["roles"].items():
+                if (column := match_column(frame.columns, name)) is not None:
+                    extras.setdefault(role, frame[column])
+        return self._predictor.linear(frame, sites, extras, row_number, "X")
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        find = partial(find_column, frame.columns, where=where)
+        roles = self._record.facts["roles"]
+        extras = {role: frame[find(name)] for role, name in roles.items() if role != "weight"}
+        predictor = self._predictor.linear(frame, sites, extras, describe_row, where)
+        return {"prediction": self._predictor.family.mean(predictor)}
+
+
+def _plan(settings: Mapping[str, Any]) -> Plan:
+    return Plan(**{field.name: settings[field.name] for field in fields(Plan)})

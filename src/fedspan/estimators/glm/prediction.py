@@ -1,0 +1,108 @@
+"""A fitted GLM applied to new rows."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.algorithms.convex.families import FAMILIES, Family
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.encoding import Encoder
+from fedspan.data.grouping import site_codes
+from fedspan.data.reading import RowNamer, named_columns, row_number
+from fedspan.estimators.glm.cautions import listed
+from fedspan.estimators.glm.inference import centred_effects
+from fedspan.estimators.glm.response import Response, total_offset, weights
+
+
+@dataclass(frozen=True)
+class Predictor:
+    record: RunRecord
+    encoder: Encoder
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.record.settings["family"]]()
+
+    @property
+    def classes(self) -> Array:
+        """A binomial model's two outcomes, as numbers or booleans if that is what they spell."""
+        labels = list(self.record.facts["classes"] or ("0", "1"))
+        if labels == ["False", "True"]:
+            return np.array([False, True])
+        values, words = cells.numbers(pd.Series(labels, dtype=object))
+        if words.any():
+            return np.array(labels, dtype=object)
+        return values.astype(int) if (values % 1 == 0).all() else values
+
+    def linear(
+        self,
+        frame: pd.DataFrame,
+        sites: Any,
+        extras: Mapping[str, pd.Series],
+        describe_row: RowNamer,
+        where: str,
+    ) -> Array:
+        """The linear predictor; NaN, as in R, for a row that lacks a value."""
+        for role, column in extras.items():
+            if len(column) != len(frame):
+                raise DataError(f"{role} has {len(column)} rows, but X has {len(frame)}")
+        if "exposure" in extras and self.family.link_name != "log":
+            raise SettingError("an exposure needs a log link, which this model does not have")
+        encoder, first = self.encoder, int(self.encoder.intercept)
+        slopes = (self.record.shared["coefficients"] * encoder.scales)[first:]
+        predictor = encoder.transform(frame, describe_row, where)[:, first:] @ slopes
+        predictor += self._baselines(sites, len(frame)) + total_offset(extras, describe_row)
+        for _, column in named_columns(frame, encoder.schema.names, where).items():
+            predictor[cells.is_missing(column)] = np.nan
+        if gaps := np.count_nonzero(np.isnan(predictor)):
+            message = f"{gaps:,} of {len(frame):,} rows lack a value, and get no prediction"
+            warnings.warn(message, FedspanWarning, stacklevel=4)
+        return np.asarray(predictor)
+
+    def explained(self, predictor: Array, y: pd.Series, weight: pd.Series | None) -> float:
+        """1 − deviance / the deviance of the weighted mean."""
+        if len(y) != len(predictor):
+            raise DataError(f"y has {len(y)} rows, but X has {len(predictor)}")
+        w = np.ones(len(y)) if weight is None else weights(weight, row_number)
+        used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
+        if not len(used):
+            raise DataError("there is no complete row to score")
+        classes = tuple(self.record.facts["classes"])
+        response = Response(self.record.settings["family"], str(y.name), 0.0, classes)
+        outcomes, w = response.outcomes(y.iloc[used], lambda row: row_number(used[row])), w[used]
+        with np.errstate(all="ignore"):
+            null = self.family.link(np.full(len(used), np.average(outcomes, weights=w)))
+            fitted, baseline = (
+                w @ self.family.terms(np.nan_to_num(eta, posinf=1e300, neginf=-1e300), outcomes)[0]
+                for eta in (predictor[used], null)
+            )
+        return float(1 - fitted / baseline) if baseline > 0 else float(fitted == 0)
+
+    def _baselines(self, sites: Any, n_rows: int) -> Array:
+        record = self.record
+        baseline = record.shared["baseline"]
+        if not record.settings["site_effects"]:
+            return baseline
+        fitted = list(record.training["rows"])
+        if sites is None:
+            sites = record.training.get("site") or (fitted[0] if len(fitted) == 1 else None)
+        if sites is None:
+            raise SettingError(
+                "this model has site effects: say which site each row is from, with sites= "
+                "(--site or --site-name on the command line)"
+            )
+        codes, names = site_codes(sites, n_rows)
+        known = dict(zip(record.private.names, centred_effects(record), strict=True))
+        effects = np.array([*(known.get(name, np.nan) for name in names), np.nan])
+        if unknown := [names[k] for k in np.flatnonzero(np.isnan(effects[:-1]))]:
+            message = f"this model holds no effect for {listed(unknown)}: using the sites' average"
+            warnings.warn(message, FedspanWarning, stacklevel=5)
+        effects[:-1][np.isnan(effects[:-1])] = baseline
+        return np.asarray(effects[codes])

@@ -1,0 +1,88 @@
+"""The outcome, weight, offset and exposure of each row, checked against the family."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import DataError
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.reading import RowNamer, number_column
+from fedspan.data.schema import Column
+
+
+@dataclass(frozen=True)
+class Response:
+    family: str
+    name: str
+    #: The pooled mean of the coded outcome.
+    average: float
+    #: The labels coded 0 and 1; empty for a numeric outcome.
+    classes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, family: str, target: Column, weighted: bool) -> Self:
+        if target.kind == "number":
+            if family == "poisson" and target.mean == 0 and target.scale == 0:
+                raise DataError(f"the count {target.name!r} is 0 in every row: nothing to fit")
+            return cls(family, target.name, target.mean)
+        counts = dict(zip(target.levels, target.counts, strict=True))
+        values = cells.numbers(pd.Series(target.levels, dtype=object))[0]
+        if weighted and ((values > 0) & (values < 1)).any() and np.isfinite(values).all():
+            return cls(family, target.name, float(np.average(values, weights=target.counts)))
+        if len(counts) < 2:
+            raise DataError(
+                f"the target {target.name!r} has one class only, and a binomial model needs two"
+            )
+        usual = {"0", "1"} if {"0", "1"} <= set(counts) else sorted(counts, key=counts.__getitem__)
+        negative, positive = (level for level in target.levels if level in list(usual)[-2:])
+        average = counts[positive] / (counts[negative] + counts[positive])
+        return cls(family, target.name, average, (negative, positive))
+
+    def outcomes(self, column: pd.Series, describe_row: RowNamer) -> Array:
+        if self.classes:
+            codes, labels = cells.labels(column)
+            known = [self.classes.index(x) if x in self.classes else np.nan for x in labels]
+            y = np.array([*known, np.nan], float)[codes]
+            problem = (
+                f"holds a third class beside {self.classes[0]!r} and {self.classes[1]!r}; a "
+                "binomial model takes two, or shares of successes with the trials as weights"
+            )
+            _refuse(np.isnan(y), column, describe_row, f"the target {self.name!r} {problem}")
+            return y
+        y = number_column(column, describe_row)
+        bad, problem = {
+            "gaussian": (np.isnan(y), "is missing"),
+            "binomial": (~((y >= 0) & (y <= 1)), "is a share, and must lie between 0 and 1"),
+            "poisson": (~(y >= 0), "is a count, and cannot be negative"),
+            "gamma": (~(y > 0), "must be above 0 for a Gamma model"),
+        }[self.family]
+        _refuse(bad, column, describe_row, f"the target {self.name!r} {problem}")
+        return y
+
+
+def weights(column: pd.Series, describe_row: RowNamer) -> Array:
+    values = number_column(column, describe_row)
+    _refuse(values < 0, column, describe_row, "a weight cannot be negative")
+    return values
+
+
+def total_offset(rows: Mapping[str, pd.Series], describe_row: RowNamer) -> Array | float:
+    """offset + log(exposure), of those that the rows have."""
+    offset: Array | float = 0.0
+    if "offset" in rows:
+        offset = number_column(rows["offset"], describe_row)
+    if "exposure" in rows:
+        exposure = number_column(rows["exposure"], describe_row)
+        _refuse(exposure <= 0, rows["exposure"], describe_row, "an exposure must be above 0")
+        offset = offset + np.log(exposure)
+    return offset
+
+
+def _refuse(bad: Array, column: pd.Series, describe_row: RowNamer, problem: str) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise DataError(f"{describe_row(row)}: {problem}", column.iloc[row])

@@ -1,0 +1,168 @@
+"""Running a solver until the pooled gradient and Hessian confirm its answer."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
+from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.convex.newton import newton_step
+from fedspan.algorithms.convex.penalty import WhitenedPenalty
+from fedspan.algorithms.convex.quadratic import cholesky
+from fedspan.core.federation import Federation
+from fedspan.core.loop import Algorithm, Result, run
+from fedspan.core.types import Array, Arrays
+from fedspan.estimators.glm.conditioning import Conditioned
+from fedspan.estimators.glm.separation import Separation, find_separation, has_flattened
+from fedspan.estimators.glm.steps import GLMSteps
+
+#: After this many rounds FedSplit whitens again, by the Hessian where it then stands.
+STAGE_ROUNDS = 50
+#: The sites' prox need only be accurate relative to how far they still are from agreeing.
+PROX_TOLERANCE = 1e-4
+#: Waiting for one exchange is taken to cost as much as sending this many numbers.
+EXCHANGE_COST = 100_000
+
+
+def cheaper_solver(width: int) -> str:
+    """Newton sends about 8 matrices. FedSplit sends 2, and about 40 pairs of vectors."""
+    matrix, vectors = EXCHANGE_COST + width**2, EXCHANGE_COST + 2 * width
+    return "newton" if 8 * matrix <= 2 * matrix + 40 * vectors else "fedsplit"
+
+
+@dataclass(frozen=True)
+class Solution:
+    x: Array
+    #: What `inform` gave, at a point within the tolerance of x.
+    sums: Arrays
+    result: Result
+    #: The solver's distance from the optimum when it stopped, in standard errors.
+    error: float
+    finished_by: str
+    separation: Separation | None = None
+
+
+@dataclass
+class Solver:
+    federation: Federation
+    steps: GLMSteps
+    start: Conditioned
+    penalty: ElasticNet | None
+    tolerance: float
+    max_rounds: int
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def solve(self, method: str) -> Solution:
+        if not self.steps.dense:
+            return self._solve_wide()
+        gram, moments = self.start.sums["gram"], self.start.sums["moments"]
+        x = newton_step(gram, -moments, np.zeros(len(gram)), self.penalty)[0]
+        # Newton's last step squares its error.
+        hessian, goal = gram, math.sqrt(self.tolerance)
+        while True:
+            x = self._newton(x, goal) if method == "newton" else self._split(x, hessian)
+            sums = self._inform(x)
+            hessian = sums["hessian"]
+            target, decrement = newton_step(hessian, sums["gradient"], x, self.penalty)
+            error = decrement / self._unit(sums["objective"])
+            close = error <= self.tolerance
+            separation = None
+            if self.penalty is None and has_flattened(self.start.sums, hessian, target - x):
+                separation = find_separation(self.federation, self.steps, x, target - x, close)
+                if not (close or separation):
+                    method = "newton"
+            if separation or close or len(self.history) >= self.max_rounds:
+                corrected = close and not separation
+                return self._solution(target if corrected else x, sums, error, method, separation)
+            goal = min(goal, error) / 10
+
+    def _solve_wide(self) -> Solution:
+        diagonal, moments = self.start.sums["gram"], self.start.sums["moments"]
+        x = np.zeros(len(diagonal))
+        if self.start.design.encoder.intercept:
+            x[0] = moments[0] / diagonal[0]
+        # A column that does not vary has only rounding on the diagonal.
+        scales = 1 / np.sqrt(np.maximum(diagonal, 1e-12 * diagonal.max()))
+        penalty = self.penalty and ElasticNet(self.penalty.l1 * scales, self.penalty.l2 * scales**2)
+        self.federation.prepare(self.start.design.rebased(scales))
+        algorithm = replace(self._fedsplit(penalty), memory=10)
+        result = self._run(algorithm, x / scales, self.tolerance, self.max_rounds)
+        x = scales * result.state["best"]
+        sums, separation = self._inform(x), None
+        if self.penalty is None and not self.steps.family.has_dispersion:
+            separation = find_separation(self.federation, self.steps, x, 0 * x, False)
+        return self._solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
+
+    def _newton(self, x: Array, goal: float) -> Array:
+        self.federation.prepare(self.start.design)
+        algorithm = FederatedNewton(self.steps.family, self.penalty)
+        result = self._run(algorithm, x, goal, self.max_rounds)
+        return result.state["x" if result.converged else "last"]
+
+    def _split(self, x: Array, hessian: Array) -> Array:
+        if self.penalty is not None:
+            # A lasso's Hessian may be singular.
+            hessian = hessian + np.diag(self.penalty.l2 + 1e-6 * hessian.diagonal().mean())
+        root = cholesky(hessian).T
+        whitener = np.linalg.inv(root)
+        penalty = self.penalty and WhitenedPenalty(self.penalty, whitener)
+        self.federation.prepare(self.start.design.rebased(whitener))
+        result = self._run(self._fedsplit(penalty), root @ x, self.tolerance / 3, STAGE_ROUNDS)
+        best = result.state["best"]
+        return penalty.unwhiten(best) if penalty else whitener @ best
+
+    def _fedsplit(self, penalty: ElasticNet | WhitenedPenalty | None) -> AcceleratedFedSplit:
+        return AcceleratedFedSplit(
+            self.steps.family, prox=ExactProx(PROX_TOLERANCE), penalty=penalty
+        )
+
+    def _run(self, algorithm: Algorithm, x: Array, goal: float, rounds: int) -> Result:
+        done = len(self.history)
+        result = run(
+            algorithm,
+            self.federation,
+            rounds=min(rounds, self.max_rounds - done),
+            start={"x": x},
+            tolerance=goal,
+            criterion="error",
+            monitor=lambda _, state: {
+                "error": float(state["residual"]) / self._unit(state["objective"])
+            },
+            label="Newton" if isinstance(algorithm, FederatedNewton) else "FedSplit",
+        )
+        self.history += [line | {"round": done + line["round"]} for line in result.history]
+        return result
+
+    def _inform(self, x: Array) -> Arrays:
+        self.federation.prepare(self.start.design)
+        return ask_all(self.federation, self.steps.inform, x=x).total
+
+    def _unit(self, objective: Array) -> float:
+        """The length, in the Hessian's norm, of one standard error."""
+        sums = self.start.sums
+        if self.steps.family.has_dispersion:
+            variance = max(0.0, 2 * objective / sums["rows"])
+        else:
+            variance = min(1.0, sums["weight"] / sums["rows"])
+        # An exact fit has no standard errors, and is done when only rounding is left.
+        size = sums["squares"] + (0 if self.steps.family.quadratic else sums["curvature"])
+        rounding = 100 * np.finfo(float).eps * math.sqrt(size)
+        return float(max(math.sqrt(variance), rounding / self.tolerance, 1e-300))
+
+    def _solution(
+        self, x: Array, sums: Arrays, error: float, method: str, separation: Separation | None
+    ) -> Solution:
+        converged = error <= self.tolerance and separation is None
+        rounds = len(self.history)
+        if separation:
+            reason = "the outcome is separated, so the likelihood has no maximum"
+        else:
+            verdict = "within" if converged else "still above"
+            reason = (
+                f"after {rounds} round{'s' * (rounds != 1)} the pooled gradient puts the error at "
+                f"{error:.2g} standard errors, {verdict} the tolerance {self.tolerance:.2g}"
+            )
+            reason += "" if converged else "; raise max_rounds"
+        result = Result({"x": x}, self.history, converged, reason)
+        return Solution(x, sums, result, error, method, separation)

@@ -1,0 +1,126 @@
+"""What the sites send before and after the solver's rounds."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedspan.algorithms.convex.expansion import LinearExpansion
+from fedspan.algorithms.convex.families import Family
+from fedspan.core.cohort import Cohort
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.types import Array, Arrays
+
+#: A row with less curvature than this, for its weight, no longer influences a Newton step.
+NEGLIGIBLE_CURVATURE = 1e-20
+
+
+@dataclass(frozen=True)
+class GLMSteps:
+    family: Family
+    #: The pooled mean of the outcome.
+    average: float
+    cov_type: str
+    #: Whether d × d matrices may be formed.
+    dense: bool
+
+    @site_step
+    def weigh_columns(self, cohort: Cohort) -> Reply:
+        """Weighted cross-products of the columns and the outcome, to scale them and to start."""
+        rows, family = cohort.rows, self.family
+        guess = family.link(family.first_guess(rows["y"], self.average))
+        _, slope, curvature = family.terms(guess, rows["y"])
+        working = guess - slope / curvature - rows["offset"]
+        weight, given = rows["weight"] * curvature, rows["given weight"]
+        near = LinearExpansion(
+            np.zeros(0), np.zeros(0), cohort, guess, slope, weight, family.site_effects
+        )
+        sums = {
+            "gram": near.pooled_hessian() if self.dense else near.diagonals().sum(axis=0),
+            "moments": (weight * working) @ near.design,
+            "curvature": weight.sum(),
+            "squares": weight @ (working**2 + rows["offset"] ** 2),
+            "weight": given.sum(),
+            "rows": np.count_nonzero(given),
+            "sites": np.count_nonzero(cohort.totals(given)),
+            "sides": family.open_sides(rows["y"]) @ (given > 0),
+        }
+        if not family.site_effects:
+            return Reply(send=sums)
+        escapes = cohort.totals(rows["escape"])
+        facts = {cohort.names[site]: "one outcome" for site in np.flatnonzero(escapes)}
+        return Reply(send=sums, facts=facts)
+
+    @site_step
+    def inform(self, cohort: Cohort, x: Array) -> Reply:
+        """The deviance, gradient and information matrix at the estimate, for standard errors."""
+        near = self.family.expand(cohort, x)
+        expected = self._expected(near)
+        sums: Arrays = near.sums()
+        sums["pearson"] = np.sum(near.slope**2 / np.maximum(expected.curvature, 1e-100))
+        if not self.family.has_dispersion:
+            sums["likelihood"] = self._likelihood(near, 1.0)
+        if self.dense:
+            sums["hessian"] = near.pooled_hessian()
+            if expected is not near and self.cov_type == "classical":
+                sums["information"] = expected.pooled_hessian()
+            if self.cov_type != "classical":
+                by_site = self.cov_type == "cluster"
+                scores = near.gradient if by_site else near.design * near.slope[:, None]
+                sums["scores"] = scores.T @ scores
+        return Reply(send=sums)
+
+    @site_step
+    def probe(self, cohort: Cohort, x: Array, step: Array) -> Reply:
+        """How far a step moves the predictions with and against the outcomes, for separation."""
+        near, weight = self.family.expand(cohort, x), cohort.rows["weight"]
+        sides = self.family.open_sides(cohort.rows["y"])
+        felt = near.curvature > NEGLIGIBLE_CURVATURE * weight
+        moves = (near.design @ step) * felt
+        against = np.where(sides == 0, np.abs(moves), -sides * moves)
+        margins = sides * (near.predictor - cohort.rows["offset"])
+        return Reply(
+            high={"with": (sides * moves).max(), "against": against.max()},
+            send={"unseparated": np.count_nonzero((margins <= 0) & (weight > 0))},
+        )
+
+    @site_step
+    def conclude(self, cohort: Cohort, x: Array, scale: Array, **matrices: Array) -> Reply:
+        """The log-likelihood at the estimated dispersion. Site effects stay at their sites."""
+        near = self.family.expand(cohort, x)
+        send = {"likelihood": self._likelihood(near, float(scale))}
+        if not self.family.site_effects:
+            return Reply(send=send)
+        shared = cohort.rows["X"] @ x + cohort.rows["offset"]
+        effects, weights = self.family.effects(cohort, shared), cohort.totals(cohort.rows["weight"])
+        escapes = np.sign(cohort.totals(cohort.rows["escape"]))
+        keep = {"effect": effects, "escape": escapes, "weighed": weights > 0}
+        if matrices:
+            variances = self._effect_variances(near, matrices)
+            keep["variance"] = np.where(weights > 0, variances, 0)
+        return Reply(send=send | {"effects": weights @ effects, "weight": weights.sum()}, keep=keep)
+
+    def _expected(self, near: LinearExpansion) -> LinearExpansion:
+        information = self.family.information(near.curvature, near.cohort.rows["weight"])
+        return near if information is near.curvature else replace(near, curvature=information)
+
+    def _likelihood(self, near: LinearExpansion, scale: float) -> Array:
+        rows = near.cohort.rows
+        used = rows["weight"] > 0
+        predictor, y, weight = near.predictor[used], rows["y"][used], rows["weight"][used]
+        return np.asarray(self.family.log_likelihoods(predictor, y, weight, scale).sum())
+
+    def _effect_variances(self, near: LinearExpansion, matrices: Arrays) -> Array:
+        """An effect is its site's own mean residual, less the site's mean row times the slopes.
+
+        The rows must be measured from the pooled centre; `origin` is where the columns are zero.
+        """
+        cohort, classical = near.cohort, self.cov_type == "classical"
+        near = self._expected(near) if classical else near
+        total = np.maximum(cohort.totals(near.curvature), 1e-100)
+        means = near.site_means - matrices["origin"]
+        inherited = np.vecdot(means @ matrices["covariance"], means)
+        if classical:
+            return np.asarray(matrices["dispersion"] / total + inherited)
+        squares = near.slope**2
+        overlap = np.vecdot(means @ matrices["bread"], cohort.cross(near.design, squares))
+        return np.asarray(cohort.totals(squares) / total**2 - 2 * overlap / total + inherited)

@@ -1,0 +1,176 @@
+"""The coordinator's side of a fit, from the schema to the covariance."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedspan.algorithms.convex import ElasticNet
+from fedspan.algorithms.convex.families import FAMILIES
+from fedspan.algorithms.convex.method import ask_all
+from fedspan.core.checks import check_choice, check_integer, check_number
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.types import Arrays, Json
+from fedspan.data.agreement import agree_schema
+from fedspan.data.columns import find_column
+from fedspan.data.encoding import Encoder
+from fedspan.data.schema import Schema
+from fedspan.estimators.base import Trained
+from fedspan.estimators.glm import cautions
+from fedspan.estimators.glm.conditioning import Conditioned, condition
+from fedspan.estimators.glm.design import Design
+from fedspan.estimators.glm.estimates import describe
+from fedspan.estimators.glm.inference import COV_TYPES
+from fedspan.estimators.glm.response import Response
+from fedspan.estimators.glm.solving import Solver, cheaper_solver
+from fedspan.estimators.glm.steps import GLMSteps
+
+#: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
+MAX_DENSE_WIDTH = 2_000
+MAX_NEWTON_WIDTH = 10_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The checked settings of `FederatedGLM`."""
+
+    family: str
+    alpha: float
+    l1_ratio: float
+    fit_intercept: bool
+    categorical: Collection[str] | None
+    reference: Mapping[str, str] | None
+    site_effects: bool
+    cov_type: str
+    solver: str
+    tol: float
+    max_rounds: int
+
+    def __post_init__(self) -> None:
+        check_choice("family", self.family, FAMILIES)
+        check_number("alpha", self.alpha, minimum=0)
+        check_number("l1_ratio", self.l1_ratio, minimum=0, maximum=1)
+        check_choice("cov_type", self.cov_type, COV_TYPES)
+        check_choice("solver", self.solver, ("auto", "fedsplit", "newton"))
+        check_number("tol", self.tol, above=0, below=1)
+        check_integer("max_rounds", self.max_rounds)
+        for name in ("fit_intercept", "site_effects"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise SettingError(f"{name} must be True or False, not {value!r}")
+        if not isinstance(self.reference, Mapping | None):
+            raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
+
+    def encoder(self, schema: Schema) -> Encoder:
+        reference = {
+            find_column(schema.names, name, "the data"): level
+            for name, level in (self.reference or {}).items()
+        }
+        return Encoder(
+            schema,
+            intercept=self.fit_intercept and not self.site_effects,
+            center=bool(self.fit_intercept or self.site_effects),
+            reference=reference,
+        )
+
+
+def train(federation: Federation, plan: Plan, roles: Collection[str]) -> Trained:
+    """`roles` says which of weight, offset and exposure the rows have."""
+    if plan.cov_type == "cluster" and federation.size < 2:
+        raise SettingError("standard errors clustered by site need at least two sites")
+    design = _design(federation, plan, roles)
+    width = len(design.encoder.features)
+    dense = width <= (MAX_NEWTON_WIDTH if plan.solver == "newton" else MAX_DENSE_WIDTH)
+    _check_width(plan, width, dense, federation.n_rows)
+    solver = plan.solver if plan.solver != "auto" else cheaper_solver(width)
+
+    steps = GLMSteps(design.family, design.response.average, plan.cov_type, dense)
+    federation.prepare(design)
+    first = ask_all(federation, steps.weigh_columns)
+    _check_outcomes(design, first.total)
+    penalty = _penalty(plan, design, float(first.total["weight"]))
+    if dense and penalty is None:
+        start = condition(federation, steps, design, first.total)
+    else:
+        start = Conditioned(design, first.total)
+    solution = Solver(federation, steps, start, penalty, plan.tol, plan.max_rounds).solve(solver)
+
+    facts, shared = describe(federation, steps, start, solution, penalized=penalty is not None)
+    facts |= {
+        "schema": design.encoder.schema.to_json(),
+        "classes": design.response.classes,
+        "solver": solver,
+        "finished_by": solution.finished_by,
+        "solver_error": solution.error,
+        "collinear": start.collinear,
+        "condition_number": start.condition_number,
+        "one_outcome_sites": list(first.facts),
+    }
+    return Trained(
+        facts | {"warnings": _cautions(federation, plan, facts)}, shared, solution.result
+    )
+
+
+def _design(federation: Federation, plan: Plan, roles: Collection[str]) -> Design:
+    named = [plan.categorical] if isinstance(plan.categorical, str) else plan.categorical or ()
+    categorical, weighted = [*named, *(plan.reference or ())], "weight" in roles
+    try:
+        kind = "category" if plan.family == "binomial" else "number"
+        schema = agree_schema(federation, kind, categorical)  # type: ignore[arg-type]
+    except DataError:
+        if not (plan.family == "binomial" and weighted):
+            raise
+        # Shares of successes can take more values than a target may have classes.
+        schema = agree_schema(federation, "number", categorical)
+    assert schema.target is not None
+    encoder = plan.encoder(schema)
+    design = Design(encoder, Response.of(plan.family, schema.target, weighted), plan.site_effects)
+    if plan.family == "gaussian" and encoder.center and "offset" not in roles:
+        return replace(design, shift=schema.target.mean)
+    return design
+
+
+def _check_width(plan: Plan, width: int, dense: bool, rows: int) -> None:
+    if width == 0:
+        raise DataError("there is no column to fit a coefficient for")
+    if not dense and plan.solver == "newton":
+        raise SettingError(
+            f"Newton's method would send {width:,} × {width:,} matrices, and its limit is "
+            f"{MAX_NEWTON_WIDTH:,} coefficients: use the solver fedsplit"
+        )
+    if not dense and plan.alpha == 0 and width >= rows:
+        raise DataError(f"{rows:,} rows cannot determine {width:,} coefficients: set alpha above 0")
+
+
+def _check_outcomes(design: Design, sums: Arrays) -> None:
+    if sums["rows"] == 0:
+        raise DataError("every weight is zero, so there is nothing to fit")
+    if abs(sums["sides"]) == sums["rows"]:
+        raise DataError(f"{design.response.name!r} has one outcome in all rows that carry weight")
+    if sums["curvature"] == 0:
+        raise DataError("every site has only one outcome, so site effects leave nothing to fit")
+
+
+def _penalty(plan: Plan, design: Design, weight: float) -> ElasticNet | None:
+    """glum's penalty, which is on the original columns and beside a mean deviance."""
+    if plan.alpha == 0:
+        return None
+    slopes = design.to_slopes * [f.column is not None for f in design.encoder.features]
+    strength = plan.alpha * weight
+    return ElasticNet(strength * plan.l1_ratio * slopes, strength * (1 - plan.l1_ratio) * slopes**2)
+
+
+def _cautions(federation: Federation, plan: Plan, facts: dict[str, Json]) -> list[str]:
+    found = []
+    if facts["collinear"]:
+        found.append(cautions.collinear(facts["collinear"], plan.site_effects))
+    if separation := facts["separation"]:
+        target = facts["schema"]["target"]["name"]
+        found.append(cautions.separation(target, separation["by"], separation["complete"]))
+    if facts["one_outcome_sites"]:
+        found.append(cautions.one_outcome(facts["one_outcome_sites"]))
+    if facts["cov_type"] == "cluster" and facts["clusters"] < cautions.FEW_SITES:
+        found.append(cautions.few_sites(facts["clusters"]))
+    if (facts["condition_number"] or 0) > cautions.ILL_CONDITIONED:
+        found.append(cautions.ill_conditioned(facts["condition_number"]))
+    return found

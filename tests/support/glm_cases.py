@@ -1,0 +1,93 @@
+"""GLM problems, generated and real, and statsmodels' fit of their pooled rows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+
+from fedspan import FederatedGLM
+
+FAMILIES = {
+    "gaussian": sm.families.Gaussian(),
+    "binomial": sm.families.Binomial(),
+    "poisson": sm.families.Poisson(),
+    "gamma": sm.families.Gamma(sm.families.links.Log()),
+}
+REAL_TABLES = {
+    "heart_disease": ("binomial", "site", "num", ["slope", "ca", "thal"]),
+    "contraception": ("binomial", "district", "use", ["woman"]),
+    "landmine": ("binomial", "field", "mine", []),
+    "medpar": ("poisson", "provnum", "los", ["died", "type", "type1"]),
+    "mmmec": ("poisson", "nation", "deaths", ["region", "county"]),
+}
+
+
+@dataclass
+class Case:
+    family: str
+    X: pd.DataFrame
+    y: np.ndarray
+    sites: np.ndarray
+    extras: dict = field(default_factory=dict)
+
+    def fit(self, **settings):
+        model = FederatedGLM(self.family, **settings)
+        return model.fit(self.X, self.y, sites=self.sites, **self.extras)
+
+    def pooled(self, cov_type="classical", site_effects=False, fit_intercept=True):
+        """Its parameters are named as ours, and a site's intercept by the site."""
+        X = pd.get_dummies(self.X, prefix_sep="=", drop_first=True, dtype=float)
+        if site_effects:
+            X = X.join(pd.get_dummies(self.sites, dtype=float).set_axis(X.index))
+        elif fit_intercept:
+            X.insert(0, "intercept", 1.0)
+        extras = {k.replace("sample_weight", "var_weights"): v for k, v in self.extras.items()}
+        model = sm.GLM(np.asarray(self.y, float), X, FAMILIES[self.family], **extras)
+        options = {
+            "classical": {},
+            "robust": {"cov_type": "HC0"},
+            "cluster": {"cov_type": "cluster", "cov_kwds": {"groups": pd.factorize(self.sites)[0]}},
+        }[cov_type]
+        return model.fit(tol=1e-12, rtol=1e-12, tol_criterion="params", maxiter=60, **options)
+
+
+def generated(family, sizes=(3, 40, 40, 90, 200), width=4, seed=0, extras=()):
+    """Sites that differ in size, in their columns' means and in their intercepts."""
+    rng = np.random.default_rng(seed)
+    codes = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    X = rng.normal(size=(len(codes), width)) + rng.normal(size=(len(sizes), width))[codes]
+    drawn = {
+        "sample_weight": rng.uniform(0.5, 3, len(codes)),
+        "offset": rng.normal(0, 0.3, len(codes)),
+        "exposure": rng.uniform(0.5, 4, len(codes)),
+    }
+    predictor = X @ rng.normal(0, 0.7 / width**0.5, width) + rng.normal(0, 0.3, len(sizes))[codes]
+    y = {
+        "gaussian": lambda: rng.normal(predictor),
+        "binomial": lambda: rng.binomial(1, 1 / (1 + np.exp(-predictor))),
+        "poisson": lambda: rng.poisson(np.exp(predictor + 0.5)),
+        "gamma": lambda: rng.gamma(2, np.exp(predictor)),
+    }[family]()
+    frame = pd.DataFrame(X).add_prefix("x")
+    return Case(
+        family, frame, y, np.char.add("s", codes.astype(str)), {k: drawn[k] for k in extras}
+    )
+
+
+def real(folder, name):
+    family, site, target, unused = REAL_TABLES[name]
+    table = pd.read_csv(folder / "tables" / f"{name}.csv", na_values="?")
+    table = table.drop(columns=unused).dropna()
+    y, sites = table.pop(target), table.pop(site).astype(str).to_numpy()
+    if family == "binomial":
+        y = y == "Y" if name == "contraception" else y > 0
+    extras = {"exposure": table.pop("expected").to_numpy()} if name == "mmmec" else {}
+    return Case(family, table, y.to_numpy(int), sites, extras)
+
+
+def disagreement(table, pooled):
+    """The largest gap in coefficients, in standard errors, and in standard errors, relative."""
+    errors = pooled.bse[table.index]
+    gaps = (table["coef"] - pooled.params[table.index]) / errors, table["std_err"] / errors - 1
+    return tuple(float(np.abs(gap.to_numpy()).max()) for gap in gaps)
