@@ -1,0 +1,31 @@
+"""The cost whose minimum over the Stiefel manifold spans the leading principal components."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedspan.algorithms.riemannian.objective import Minibatch, Objective, by_site
+from fedspan.core.cohort import Cohort
+from fedspan.core.types import Array
+
+
+@dataclass(frozen=True)
+class KPCA(Objective):
+    """fᵢ(X) = −tr(XᵀAᵢᵀAᵢX)/2, where Aᵢ is the site's `rows["X"]` as they stand."""
+
+    def evaluate(
+        self, cohort: Cohort, points: Array, batch: Minibatch | None = None
+    ) -> tuple[Array, Array]:
+        rows = np.asarray(cohort.rows["X"], float)
+        matrices = points.reshape(len(points), rows.shape[1], -1)
+        if batch is not None:
+            used, chosen = batch.choose(cohort)
+            rows = rows[chosen]
+            pull = used.cross(rows, used.matmul(rows, matrices))
+            pull *= by_site(cohort.sizes / used.sizes, pull)
+        elif cohort.sizes.min() >= rows.shape[1]:
+            # AᵢᵀAᵢ is then smaller than Aᵢ, and quicker to multiply by.
+            pull = cohort.cached("scatter", lambda: cohort.cross(rows, rows)) @ matrices
+        else:
+            pull = cohort.cross(rows, cohort.matmul(rows, matrices))
+        return -np.einsum("sij,sij->s", matrices, pull) / 2, -pull.reshape(points.shape)
