@@ -115,7 +115,8 @@ class Binomial(Family):
         return np.asarray(np.log(mean) - np.log1p(-mean))
 
     def first_guess(self, y: Array, average: float) -> Array:
-        return np.where((y > 0) & (y < 1), (y + average) / 2, average)
+        # From the average alone, the first step overshoots on rare outcomes.
+        return 0.1 * y + 0.9 * average
 
     def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
         terms = -weight * logistic_terms(predictor, y)[0]

@@ -81,7 +81,7 @@ def printable_table(record: RunRecord, table: pd.DataFrame, level: float = 0.95)
             "p": ["<1e-300" if p < 1e-300 else _number(p, 3) for p in table["p_value"]],
             interval: between("ci_low", "ci_high"),
         }
-    if facts["ratio"]:
+    if "ratio" in table:
         columns[facts["ratio"]] = [_number(x) for x in table["ratio"]]
         if inferred:
             columns[f"its {interval}"] = between("ratio_low", "ratio_high")
