@@ -25,7 +25,8 @@ class Census:
 
     @classmethod
     def of(cls, data: SiteData) -> Self:
-        return cls(dict(zip(data.names, data.sizes.tolist(), strict=True)), data.dropped)
+        rows = dict(zip(data.names, data.sizes.tolist(), strict=True))
+        return cls(dict.fromkeys(data.empty, 0) | rows, data.dropped)
 
     @classmethod
     def join(cls, parts: Iterable["Census"]) -> Self:
@@ -40,6 +41,8 @@ class Census:
 class Engine(ABC):
     #: The most work that a crash may lose, in seconds.
     checkpoint_seconds: float = 5.0
+    #: Whether a user's code must come as a `Factory`, because a live object cannot travel.
+    portable_only: bool = False
 
     @abstractmethod
     def open(self, source: Source) -> Census:

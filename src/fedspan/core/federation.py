@@ -31,6 +31,8 @@ class Federation:
         census = engine.open(source)
         #: Usable rows by site, sorted by name.
         self.rows = {name: rows for name, rows in sorted(census.rows.items()) if rows}
+        #: The sites that take no part, because none of their rows can be used.
+        self.empty_sites = tuple(sorted(name for name, rows in census.rows.items() if not rows))
         self.dropped = {why: rows for why, rows in sorted(census.dropped.items()) if rows}
         if not self.rows:
             reasons = "".join(f"; {rows:,} dropped for {why}" for why, rows in self.dropped.items())

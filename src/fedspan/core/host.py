@@ -124,4 +124,8 @@ class SiteHost:
 
 def _non_finite(reply: Reply) -> list[str]:
     arrays = [*reply.send.items(), *reply.keep.items()]
-    return sorted({name for name, array in arrays if not np.isfinite(array).all()})
+    return sorted({name for name, array in arrays if not _finite(np.asarray(array))})
+
+
+def _finite(array: Array) -> bool:
+    return all(map(_finite, array)) if array.dtype == object else bool(np.isfinite(array).all())

@@ -32,7 +32,8 @@ class PrivateLedger:
                 self._undo.append((name, sites, None))
                 self._changed[:] = True  # a new array moves the shards' edges
             self.state.write(name, sites, values)
-            self._changed[sites] = True
+            # Ragged entries change the average size, and with it the shards' edges.
+            self._changed[slice(None) if values.dtype == object else sites] = True
 
     @property
     def pending_writes(self) -> int:

@@ -18,6 +18,8 @@ class PrivateState:
     """Named arrays with one entry a site, allocated on first write.
 
     `values[name][i]` belongs to `names[i]`, and is zero unless `written[name][i]`.
+    An entry whose length differs by site is an array within a 1-D object array. Steps keep
+    such entries for the fitted model, and do not read them.
     """
 
     def __init__(self, names: Sequence[str] = ()) -> None:
@@ -74,7 +76,12 @@ class PrivateState:
 
     @property
     def site_bytes(self) -> int:
-        return sum(values[:1].nbytes for values in self.values.values())
+        """The bytes of one site's entries, on average."""
+        total = sum(
+            sum(np.asarray(entry).nbytes for entry in v) if v.dtype == object else v.nbytes
+            for v in self.values.values()
+        )
+        return total // max(1, len(self.names))
 
     def shards(self) -> list[slice]:
         if not self.values:
@@ -87,7 +94,11 @@ class PrivateState:
         packed = {"sites": np.frombuffer(json.dumps(self.names[shard]).encode(), np.uint8)}
         for name, values in self.values.items():
             packed[f"written/{name}"] = written = self.written[name][shard]
-            packed[f"values/{name}"] = values[shard][written]
+            entries = values[shard][written]
+            if values.dtype == object:
+                packed[f"lengths/{name}"] = np.array([len(entry) for entry in entries], np.int64)
+                entries = np.concatenate(list(entries) or [np.zeros(0)])
+            packed[f"values/{name}"] = entries
         return packed
 
     @classmethod
@@ -95,7 +106,10 @@ class PrivateState:
         state = cls(json.loads(packed["sites"].tobytes()))
         for key in sorted(packed):
             if (name := key.removeprefix("values/")) != key:
-                state.write(name, np.flatnonzero(packed[f"written/{name}"]), packed[key])
+                entries = packed[key]
+                if (lengths := packed.get(f"lengths/{name}")) is not None:
+                    entries = ragged(np.split(entries, np.cumsum(lengths))[:-1])
+                state.write(name, np.flatnonzero(packed[f"written/{name}"]), entries)
         return state
 
     def _allocate(self, name: str, like: Array) -> None:
@@ -109,3 +123,8 @@ class PrivateState:
             )
         self.values[name] = np.zeros(shape, like.dtype)
         self.written[name] = np.zeros(shape[0], bool)
+
+
+def ragged(entries: Sequence[Array]) -> Array:
+    """One array a site, of any length, in the form that a step can keep."""
+    return np.fromiter(entries, object, len(entries))

@@ -50,6 +50,8 @@ class SiteData:
     #: For messages: the file and the row number of each row of the columns.
     files: Any = None
     lines: Array | None = None
+    #: The sites that were named, but have no usable row.
+    empty: tuple[str, ...] = ()
 
     @classmethod
     def group(
@@ -66,6 +68,7 @@ class SiteData:
         rank = np.zeros(len(names), np.intp)
         rank[ranked] = np.arange(len(ranked))
         order = used[np.argsort(rank[codes[used]], kind="stable")]
+        details.setdefault("empty", tuple(names[i] for i in np.flatnonzero(sizes == 0)))
         return cls(tuple(names[i] for i in ranked), sizes[ranked], order, columns, **details)
 
     @classmethod
@@ -101,6 +104,7 @@ class SiteData:
             order=np.arange(len(rows)),
             columns={name: take(column, rows) for name, column in self.columns.items()},
             dropped={},
+            empty=(),
             files=None if self.files is None else self.files[rows],
             lines=rows if self.lines is None else self.lines[rows],
         )
