@@ -38,6 +38,18 @@ class Cohort(Ragged):
     def names(self) -> list[str]:
         return [self._host.data.names[site] for site in self._sites]
 
+    def take(self, name: str, rows: Array) -> Any:
+        """`self.rows[name][rows]`, gathering only those rows. Threads may call it at once."""
+        data = self._host.data
+        positions = self._positions[rows]
+        if name in self._host.prepared:
+            return self._host.prepared[name][positions]
+        return take(data.columns[name], data.order[positions])
+
+    @cached_property
+    def _positions(self) -> Array:
+        return self._host.data.positions(self._sites)
+
     def private(self, name: str, default: ArrayLike) -> Array:
         """A copy of what the sites last kept under this name, as (sites, *default.shape)."""
         return self._host.private.read(name, self._sites, np.asarray(default))
@@ -66,7 +78,7 @@ class Cohort(Ragged):
     def describe_row(self, row: int) -> str:
         """Where the user finds this row, such as "row 12 of north.csv"."""
         data = self._host.data
-        return data.describe_row(int(data.order[data.positions(self._sites)[row]]))
+        return data.describe_row(int(data.order[self._positions[row]]))
 
     def site_of(self, row: int) -> str:
         return self.names[int(np.searchsorted(self.offsets, row, side="right")) - 1]
