@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from fedspan.core.checkpoint import Checkpoint
 from fedspan.core.checks import check_choice
 from fedspan.core.engine import Engine
+from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import locked
 from fedspan.core.types import Json
 from fedspan.engines.local import LocalEngine
+
+_PACKAGES = {"ray": "ray", "flower": "flwr"}
 
 
 @contextmanager
@@ -40,6 +45,34 @@ def connect(
         yield Federation(opened, source, seed, journal, progress)
 
 
+def require(extra: str) -> None:
+    """Say what to install if the extra "ray" or "flower" is missing."""
+    if find_spec(_PACKAGES[extra]) is None:
+        raise SettingError(f"the {extra} engine is not installed: pip install 'fedspan[{extra}]'")
+
+
+def is_portable_only(engine: str | Engine) -> bool:
+    """Whether the engine needs a user's code as a `Factory`."""
+    return engine.portable_only if isinstance(engine, Engine) else engine == "flower"
+
+
+def __getattr__(name: str) -> Any:
+    if name != "RayEngine":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("ray")
+    from fedspan.engines.ray.engine import RayEngine
+
+    return RayEngine
+
+
 def _named(engine: str) -> Engine:
-    check_choice("engine", engine, ["local"])
-    return LocalEngine()
+    if isinstance(engine, str) and engine.partition(":")[0] == "ray":
+        ray: Engine = __getattr__("RayEngine")(engine.partition(":")[2] or None)
+        return ray
+    check_choice("engine", engine, ["local", "ray", "ray:HOST:PORT", "flower"])
+    if engine == "local":
+        return LocalEngine()
+    require("flower")
+    from fedspan.engines.flower.rehearsal import Rehearsal
+
+    return Rehearsal()

@@ -1,0 +1,1 @@
+"""Simulated sites in shards, each held by a long-lived Ray actor."""
