@@ -68,7 +68,9 @@ class SiteData:
         rank = np.zeros(len(names), np.intp)
         rank[ranked] = np.arange(len(ranked))
         order = used[np.argsort(rank[codes[used]], kind="stable")]
-        details.setdefault("empty", tuple(names[i] for i in np.flatnonzero(sizes == 0)))
+        details.setdefault(
+            "empty", tuple(name for name, n in zip(names, counts, strict=True) if not n)
+        )
         return cls(tuple(names[i] for i in ranked), sizes[ranked], order, columns, **details)
 
     @classmethod
