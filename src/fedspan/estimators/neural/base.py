@@ -1,0 +1,264 @@
+"""What the neural classifier and regressor share."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+from torch import nn
+
+from fedspan.core.checks import check_integer, check_number
+from fedspan.core.engine import Engine
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Array, Json
+from fedspan.data import cells
+from fedspan.data.reading import RowNamer
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.neural.rows import new_rows, training_source
+from fedspan.estimators.neural.settings import (
+    NotSupplied,
+    as_code,
+    as_method,
+    as_normalization,
+    changed,
+    from_settings,
+    to_settings,
+)
+from fedspan.estimators.neural.training import Rounds, train
+from fedspan.neural.fitted import Fitted, with_state
+from fedspan.neural.methods.base import Method, Names
+from fedspan.neural.network import Part
+from fedspan.neural.trainer import Trainer
+
+_TRAINER_PARAMETERS = (
+    *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
+    *("shuffle", "statistics", "path"),
+)
+
+
+class NeuralEstimator(FederatedEstimator):
+    _private_names = None
+    _classifies: ClassVar[bool]
+    _default_loss: ClassVar[str]
+
+    __metadata_request__fit: ClassVar = {"sites": True}
+    __metadata_request__predict: ClassVar = {"sites": True}
+    __metadata_request__score: ClassVar = {"sites": True}
+
+    def __init__(
+        self,
+        module: Any,
+        method: Any = None,
+        *,
+        rounds: int = 100,
+        participation: float = 1.0,
+        batch_size: int = 32,
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        loss: Any = None,
+        shuffle: bool = True,
+        augment: Any = None,
+        normalize: Any = None,
+        statistics: str = "average",
+        holdout: float = 0.0,
+        evaluate_every: int | None = 10,
+        last_rounds: int | None = None,
+        device: Any = "cpu",
+        path: str = "auto",
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.module, self.method = module, method
+        self.rounds, self.participation = rounds, participation
+        self.batch_size, self.optimizer, self.lr = batch_size, optimizer, lr
+        self.momentum, self.weight_decay, self.loss = momentum, weight_decay, loss
+        self.shuffle, self.augment, self.normalize = shuffle, augment, normalize
+        self.statistics, self.holdout = statistics, holdout
+        self.evaluate_every, self.last_rounds = evaluate_every, last_rounds
+        self.device, self.path, self.engine = device, path, engine
+        self.random_state, self.checkpoint, self.progress = random_state, checkpoint, progress
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None, test: Any = None) -> Self:
+        """Train on an array, tensor, data frame or torch Dataset, or on one `Sites`.
+
+        `test` is (X, y, sites) of rows to score the sites on as training goes.
+        """
+        self._require("module", "loss", "augment")
+        self._trainer(seed=0), self._rounds()  # a wrong setting fails before any engine starts
+        if test is not None and self.holdout:
+            raise SettingError("give test rows or holdout, not both")
+        return self._fit(training_source(X, y, sites, test, self._classifies))
+
+    def adapt(
+        self, X: Any, y: Any = None, sites: Any = None, epochs: int = 10, head: Names | None = None
+    ) -> Self:
+        """Train these sites' private parts in place, or `head` if given. Nothing shared moves."""
+        self._adapt(self._rows(X, y, sites, labelled=True, adapting=True), epochs, head)
+        return self
+
+    def module_for(self, site: Any = None) -> nn.Module:
+        """A site's model as a new, plain module in evaluation mode."""
+        name = cells.label(self._sites_or_default(site))
+        self._warn_of_missing([name])
+        return self._fitted.module_for(name)
+
+    def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
+        """Each site's rows, loss, and accuracy or RMSE, on these rows."""
+        self._require("loss")
+        data = self._rows(X, y, sites, labelled=True)
+        return _score_table(self._fitted.scores(data, self.metric_))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        parameters: dict[str, Any] = super().get_params(deep)
+        if deep and isinstance(self.method, Method):
+            parameters |= {f"method__{name}": v for name, v in asdict(self.method).items()}
+        return parameters
+
+    def set_params(self, **parameters: Any) -> Self:
+        nested = [name for name in parameters if name.startswith("method__")]
+        changes = {name.removeprefix("method__"): parameters.pop(name) for name in nested}
+        super().set_params(**parameters)
+        if changes:
+            self.method = changed(as_method(self.method), changes)
+        return self
+
+    def _settings(self) -> dict[str, Json]:
+        return to_settings(super()._settings())
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
+        return cls(**from_settings(settings, supplied))
+
+    def _trainer(self, seed: int) -> Trainer:
+        return Trainer(
+            as_code(self.module),
+            self._default_loss if self.loss is None else as_code(self.loss),
+            augment=as_code(self.augment),
+            normalize=as_normalization(self.normalize),
+            device=str(self.device),
+            seed=seed,
+            **{name: getattr(self, name) for name in _TRAINER_PARAMETERS},
+        )
+
+    def _rounds(self) -> Rounds:
+        check_integer("rounds", self.rounds)
+        check_number("participation", self.participation, above=0, maximum=1)
+        check_number("holdout", self.holdout, minimum=0, below=1)
+        if isinstance(self.loss, str) and self.loss != self._default_loss and ":" not in self.loss:
+            raise SettingError(
+                f"loss must be {self._default_loss} or a function, not {self.loss!r}"
+            )
+        for name in ("evaluate_every", "last_rounds"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name))
+        last = self.last_rounds or min(10, -(-self.rounds // 10))
+        return Rounds(self.rounds, self.participation, self.holdout, self.evaluate_every, last)
+
+    def _train(self, federation: Federation) -> Trained:
+        method, trainer = as_method(self.method), self._trainer(federation.seed)
+        return train(federation, method, trainer, self._rounds(), self._classifies)
+
+    def _expose(self, record: RunRecord) -> None:
+        facts = record.facts
+        self.metric_: str = facts["metric"]
+        self.score_: float | None = facts["score"]
+        self.site_scores_ = _score_table(facts["scores"])
+        self.sites_ = np.array(list(record.training["rows"]), dtype=object)
+        self.n_features_in_ = facts["row_shape"][0]
+        if facts["columns"] is not None:
+            self.feature_names_in_ = np.array(facts["columns"], dtype=object)
+        if self._classifies:
+            self.classes_ = np.array(facts["classes"])
+        self._model = None
+        if not isinstance(self.module, NotSupplied):
+            trainer = with_state(self._trainer(record.training["seed"]), record.shared)
+            self._model = Fitted(trainer, record.private, record.training["rows"], facts["shared"])
+
+    @property
+    def _fitted(self) -> Fitted:
+        check_is_fitted(self)
+        self._require("module")
+        assert self._model is not None
+        return self._model
+
+    def _require(self, *code: str) -> None:
+        for name in code:
+            if isinstance(getattr(self, name), NotSupplied):
+                raise SettingError(
+                    f"a run folder holds no code: supply its {name} with "
+                    f"fedspan.load(run, {name}=...)"
+                )
+
+    def _outputs(self, X: Any, sites: Any, describe_row: RowNamer | None = None) -> Array:
+        return self._fitted.outputs(self._rows(X, None, sites, describe_row=describe_row))
+
+    def _rows(
+        self,
+        X: Any,
+        y: Any,
+        sites: Any,
+        labelled: bool = False,
+        adapting: bool = False,
+        describe_row: RowNamer | None = None,
+    ) -> SiteData:
+        sites = self._sites_or_default(sites, required=adapting)
+        data = new_rows(X, y, sites, self._record.facts, labelled, describe_row)
+        if not adapting:
+            self._warn_of_missing(data.names)
+        return data
+
+    def _sites_or_default(self, sites: Any, required: bool = False) -> Any:
+        check_is_fitted(self)
+        if sites is not None:
+            return sites
+        if len(self.sites_) == 1 or "site" in self._record.training:
+            return self._record.training.get("site", self.sites_[0])
+        if required or self._record.facts["personal"]:
+            raise DataError(
+                "each site has its own model: say which site the rows are from (sites=)"
+            )
+        return None
+
+    def _warn_of_missing(self, sites: Any) -> None:
+        if not self._record.facts["personal"]:
+            return
+        lacking = [site for site in sites if not self._fitted.has_private(site)]
+        unknown = [site for site in lacking if site not in self._fitted.members]
+        untrained = [site for site in lacking if site in self._fitted.members]
+        for names, what in (
+            (unknown, "are unknown, and get the population model"),
+            (untrained, "were never sampled or keep their weights elsewhere, and get initial ones"),
+        ):
+            if names:
+                message = f"{len(names):,} site(s), such as {names[0]!r}, {what}: call adapt first"
+                warnings.warn(message, FedspanWarning, stacklevel=5)
+
+    def _adapt(self, data: SiteData, epochs: int, head: Names | None) -> None:
+        check_integer("epochs", epochs)
+        self._require("loss", "augment")
+        stored = self._record.facts["adapted"]
+        part = Part(tuple(stored["modules"]), stored["inverted"]) if head is None else Part.of(head)
+        self._fitted.private = self._fitted.adapted(data, part, epochs)
+        self._record = replace(self._record, private=self._fitted.private)
+
+    def _adapt_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, int]:
+        data = self._rows(frame, y, sites, labelled=True, adapting=True, describe_row=describe_row)
+        self._adapt(data, epochs=10, head=None)
+        return dict(zip(data.names, data.sizes.tolist(), strict=True))
+
+
+def _score_table(scores: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
+    return pd.DataFrame.from_dict(scores, orient="index").rename_axis("site")

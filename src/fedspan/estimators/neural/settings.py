@@ -1,0 +1,116 @@
+"""A neural estimator's settings as JSON, and back. The way back never takes code from the JSON."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.checks import check_choice
+from fedspan.core.errors import SettingError
+from fedspan.core.portable import Factory
+from fedspan.core.types import Json
+from fedspan.neural import METHODS, FedAvg
+from fedspan.neural.methods.base import Method
+from fedspan.neural.objectives import LOSSES
+
+#: Parameters that hold the user's code.
+CODE = ("module", "loss", "augment")
+#: The only factories that a saved model is given without being asked.
+_OWN_MODELS = ("fedspan.neural:CNN", "fedspan.neural:MLP", "fedspan.neural:LSTM")
+
+
+class NotSupplied:
+    """Stands for code that a saved model was trained with and was not given on loading."""
+
+    def __init__(self, described: Json) -> None:
+        self.described = described
+
+    def __repr__(self) -> str:
+        return "<not supplied>"
+
+
+def as_code(value: Any) -> Any:
+    """A "package:function" as its `Factory`; anything else as it is."""
+    return Factory(value) if isinstance(value, str) and value not in LOSSES else value
+
+
+def as_method(value: Any) -> Method:
+    """From a method, its name, `{"name": ..., settings}`, or None for FedAvg."""
+    if value is None or isinstance(value, Method):
+        return value or FedAvg()
+    if not isinstance(value, str | Mapping):
+        raise SettingError(f"method must be such as fedspan.neural.FedRep(head=...), not {value!r}")
+    settings: dict[str, Any] = {"name": value} if isinstance(value, str) else dict(value)
+    name = settings.pop("name", None)
+    check_choice("method", name, METHODS)
+    _check_settings(METHODS[name], settings)
+    try:
+        return METHODS[name](**settings)
+    except TypeError:
+        raise SettingError(f"{name} needs head, the name of the module's last part") from None
+
+
+def changed(method: Method, settings: Mapping[str, Any]) -> Method:
+    _check_settings(type(method), settings)
+    return replace(method, **settings)
+
+
+def as_normalization(value: Any) -> list[list[float]] | None:
+    if value is None:
+        return None
+    try:
+        mean, spread = (np.asarray(part, float).ravel() for part in value)
+        valid = bool(np.isfinite([*mean, *spread]).all() and (spread > 0).all())
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise SettingError(f"normalize must be (mean, std), with std above 0, not {value!r}")
+    return [mean.tolist(), spread.tolist()]
+
+
+def to_settings(parameters: dict[str, Any]) -> dict[str, Json]:
+    method = as_method(parameters["method"])
+    name = type(method).__name__
+    own = {} if METHODS.get(name) is type(method) else {"own": True}
+    return parameters | {
+        "method": {"name": name, **asdict(method), **own},
+        "normalize": as_normalization(parameters["normalize"]),
+        "device": str(parameters["device"]),
+        **{role: _described(as_code(parameters[role])) for role in CODE},
+    }
+
+
+def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[str, Any]:
+    # A model trained on a GPU must open on a machine without one.
+    parameters = settings | {"device": "cpu"} | supplied
+    for name in CODE:
+        stored: Json = settings.get(name)
+        given = supplied.get(name)
+        factory = stored.get("factory") if isinstance(stored, dict) else None
+        if factory is not None and (given == factory or (given is None and factory in _OWN_MODELS)):
+            parameters[name] = Factory(factory, dict(stored["arguments"]))
+        elif given is None and stored not in (None, *LOSSES):
+            parameters[name] = NotSupplied(stored)
+    method = parameters.get("method")
+    if isinstance(method, dict) and method.get("own"):
+        method = None  # the user's own class; a fitted model does not need it
+    return {"module": NotSupplied(None)} | parameters | {"method": as_method(method)}
+
+
+def _check_settings(kind: type[Method], settings: Mapping[str, Any]) -> None:
+    known = [field.name for field in fields(kind)]
+    if unknown := sorted(set(settings) - set(known)):
+        raise SettingError(
+            f"{kind.__name__} has no setting {unknown[0]!r}; it has {', '.join(known)}"
+        )
+
+
+def _described(value: Any) -> Json:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, NotSupplied):
+        return value.described
+    if isinstance(value, Factory):
+        return {"factory": value.name, "arguments": dict(value.arguments)}
+    return {"object": getattr(value, "__name__", type(value).__name__)}

@@ -1,0 +1,42 @@
+"""Federated methods for torch modules, to pass to `NeuralClassifier` or `NeuralRegressor`."""
+
+from importlib.util import find_spec
+
+from fedspan.core.errors import FedspanError
+
+if find_spec("torch") is None:
+    raise FedspanError("neural models need PyTorch: pip install 'fedspan[torch]'")
+
+from fedspan.neural.methods.apfl import APFL
+from fedspan.neural.methods.fedavg import FedAvg
+from fedspan.neural.methods.fedmtl import FedMTL
+from fedspan.neural.methods.fedper import FedPer
+from fedspan.neural.methods.fedprox import FedProx
+from fedspan.neural.methods.fedrep import FedRep
+from fedspan.neural.methods.l2gd import L2GD
+from fedspan.neural.methods.lgfedavg import LGFedAvg
+from fedspan.neural.methods.local import Local
+from fedspan.neural.methods.perfedavg import PerFedAvg
+from fedspan.neural.models import CNN, LSTM, MLP
+
+#: A method named in a run folder or an experiment file is looked up here, never imported.
+METHODS = {
+    method.__name__: method
+    for method in (FedRep, FedPer, FedAvg, FedProx, LGFedAvg, FedMTL, PerFedAvg, L2GD, APFL, Local)
+}
+
+__all__ = [
+    "APFL",
+    "CNN",
+    "L2GD",
+    "LSTM",
+    "MLP",
+    "FedAvg",
+    "FedMTL",
+    "FedPer",
+    "FedProx",
+    "FedRep",
+    "LGFedAvg",
+    "Local",
+    "PerFedAvg",
+]

@@ -1,0 +1,199 @@
+"""A method and a trainer as an algorithm for the round loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.types import Array, Arrays
+from fedspan.neural.datasets import reading_for
+from fedspan.neural.group import Group
+from fedspan.neural.methods.base import Method
+from fedspan.neural.network import NOTHING
+from fedspan.neural.scores import site_scores
+from fedspan.neural.trainer import Rows, Trainer
+from fedspan.neural.weights import Weights, dense, weighted_total
+
+Value = TypeVar("Value")
+
+# These have a space, so that no weight can have the same name.
+ROWS, LOSS, LOSS_ROWS = "training rows", "loss sum", "rows in the loss"
+
+
+@dataclass(frozen=True)
+class Training:
+    """The state holds the shared weights by name, and the round's `train_loss`."""
+
+    method: Method
+    trainer: Trainer
+    #: "accuracy", "rmse" or "loss".
+    metric: str = "loss"
+
+    #: The trainer cuts a cohort further, into groups for the cores.
+    cohort_bytes: ClassVar[int] = 256 << 20
+
+    @cached_property
+    def shared(self) -> tuple[str, ...]:
+        network = self.trainer.network
+        withheld = network.statistics if self.trainer.statistics == "private" else ()
+        return tuple(name for name in network.names(self.method.shared) if name not in withheld)
+
+    @cached_property
+    def private(self) -> tuple[str, ...]:
+        network = self.trainer.network
+        named = network.names(self.method.private)
+        return tuple(n for n in network.variables if n in named or n not in self.shared)
+
+    @cached_property
+    def personal(self) -> tuple[str, ...]:
+        """What differs between the sites' final models."""
+        personalized = self.trainer.network.names(self.method.personal)
+        return tuple(dict.fromkeys([*self.private, *personalized]))
+
+    def site_bytes(self, width: int) -> int:
+        return 2 * self.trainer.network.bytes_of(self.personal)
+
+    def start(self, federation: Federation) -> Arrays:
+        return self.trainer.network.arrays(self.shared)
+
+    def round(self, federation: Federation, state: Arrays) -> Arrays:
+        before = self.weights(state)
+        total = federation.sum(self.train, **before, **self.method.draw(federation))
+        after = {}
+        for name, old in before.items():
+            if self.method.tracks_mean:
+                new = old + total[name] / federation.size
+            else:
+                new = total[name] / int(total[ROWS])
+            after[name] = (new if old.dtype.kind == "f" else np.rint(new)).astype(old.dtype)
+        if total[LOSS_ROWS]:
+            after["train_loss"] = total[LOSS] / total[LOSS_ROWS]
+        return after
+
+    def weights(self, state: Arrays) -> Arrays:
+        return {name: state[name] for name in self.shared}
+
+    @site_step
+    def train(self, cohort: Cohort, **message: Array) -> Reply:
+        """The shared weights after local training, the number of rows, and the training loss."""
+        drawn = {name: value for name, value in message.items() if name not in self.shared}
+        private = self._private(cohort)
+
+        def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
+            sent, kept = self.method.update(group, shared, own, **drawn)
+            store(private, sites, kept)
+            return self._sum(group, sent)
+
+        total: Arrays = {}
+        for _, part in self._each(cohort, message, private, work, held_out=False):
+            total = {name: total[name] + value for name, value in part.items()} if total else part
+        return Reply(send=total, keep=private)
+
+    @site_step
+    def test(self, cohort: Cohort, **shared: Array) -> Reply:
+        """The site's loss and score on its held-out rows, and their number."""
+        rows, scores = self._scores(cohort, shared, self._personalized(cohort, shared))
+        sums = {name: values.sum() for name, values in scores.items()}
+        return Reply(send={"sites": np.count_nonzero(rows), **sums})
+
+    @site_step
+    def finish(self, cohort: Cohort, **shared: Array) -> Reply:
+        """Each site's final loss and score on its held-out rows, and their number."""
+        personal = self._personalized(cohort, shared)
+        rows, scores = self._scores(cohort, shared, personal)
+        facts = {
+            cohort.names[site]: {n: v[site].item() for n, v in ({"rows": rows} | scores).items()}
+            for site in np.flatnonzero(rows)
+        }
+        return Reply(keep={} if self.method.personal == NOTHING else personal, facts=facts)
+
+    def _private(self, cohort: Cohort) -> Arrays:
+        initial = self.trainer.network.arrays(self.private)
+        return {name: cohort.private(name, default) for name, default in initial.items()}
+
+    def _personalized(self, cohort: Cohort, shared: Arrays) -> Arrays:
+        private = self._private(cohort)
+        if self.method.personal == NOTHING:
+            return private
+        added = (name for name in self.personal if name not in private)
+        personal = private | {n: np.repeat(shared[n][None], len(cohort), axis=0) for n in added}
+
+        def work(group: Group, sites: Array, shared: Weights, own: Weights) -> None:
+            store(personal, sites, self.method.personalize(group, shared, own))
+
+        list(self._each(cohort, shared, private, work, held_out=False))
+        return personal
+
+    def _scores(self, cohort: Cohort, shared: Arrays, personal: Arrays) -> tuple[Array, Arrays]:
+        def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
+            return site_scores(group, group.outputs(shared | own), self.metric)
+
+        scores = {name: np.zeros(len(cohort)) for name in ("loss", self.metric)}
+        for sites, part in self._each(cohort, shared, personal, work, held_out=True):
+            for name, values in part.items():
+                scores[name][sites] = values
+        return cohort.totals(cohort.rows["held_out"].astype(np.int64)), scores
+
+    def _each(
+        self,
+        cohort: Cohort,
+        message: Arrays,
+        private: Arrays,
+        work: Callable[[Group, Array, Weights, Weights], Value],
+        held_out: bool,
+    ) -> Iterator[tuple[Array, Value]]:
+        used = cohort.rows["held_out"] == held_out
+        keys = (cohort.uniform("neural")[cohort.offsets[:-1]] * 2.0**53).astype(np.uint64)
+        sizes = cohort.totals(used.astype(np.int64))
+
+        def read(positions: Array) -> Any:
+            with reading_for(0 if held_out else cohort.round):
+                return cohort.take("X", positions)
+
+        rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys)
+        return with_weights(self.trainer, rows, self.weights(message), private, work)
+
+    def _sum(self, group: Group, sent: Weights) -> Arrays:
+        network, loss = group.network, group.loss
+        sizes = np.ones(len(group)) if self.method.tracks_mean else group.sites.sizes
+        counts = torch.tensor(sizes, dtype=torch.float64, device=network.device)
+        total = {
+            ROWS: np.array(group.sites.n_rows),
+            LOSS: np.array(0.0 if loss is None else float(loss)),
+            LOSS_ROWS: np.array(0 if loss is None else group.sites.n_rows),
+        }
+        for name in self.shared:
+            # In float64, a statistic that no site moved averages to exactly itself.
+            typed = counts if name in network.statistics else counts.to(network.dtype)
+            total[name] = np.atleast_1d(weighted_total(sent[name], typed).cpu().numpy())
+        return total
+
+
+def with_weights(
+    trainer: Trainer,
+    rows: Rows,
+    shared: Mapping[str, Array],
+    private: Mapping[str, Array],
+    work: Callable[[Group, Array, Weights, Weights], Value],
+) -> Iterator[tuple[Array, Value]]:
+    """Run `work(group, its sites, shared weights, its private weights)` on every group."""
+    network = trainer.network
+    common = {name: network.tensor(name, value) for name, value in shared.items()}
+
+    def run(group: Group, sites: Array) -> Value:
+        own = {name: network.tensor(name, v[sites], len(sites)) for name, v in private.items()}
+        return work(group, sites, group.common(common), Weights(own))
+
+    return trainer.each_group(rows, run)
+
+
+def store(arrays: Arrays, sites: Array, weights: Weights) -> None:
+    """Write these sites' weights into the arrays of the same name."""
+    for name, values in arrays.items():
+        values[sites] = dense(weights[name]).cpu().numpy().reshape(len(sites), *values.shape[1:])

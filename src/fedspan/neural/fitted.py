@@ -1,0 +1,142 @@
+"""A trained network: every site's model, for predicting and for adapting to new sites."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedspan.core import seeding
+from fedspan.core.errors import NonFiniteError, SettingError
+from fedspan.core.private import PrivateState
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Array, Arrays
+from fedspan.neural.algorithm import store, with_weights
+from fedspan.neural.group import Group
+from fedspan.neural.network import Part, copy_module
+from fedspan.neural.scores import site_scores
+from fedspan.neural.trainer import Rows, Trainer, build_module
+from fedspan.neural.weights import Weights
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Fitted:
+    """A site's model is the trainer's module, with the site's private arrays put over it."""
+
+    trainer: Trainer
+    private: PrivateState
+    #: The sites that took part, and the weights that the coordinator held.
+    members: Collection[str]
+    shared: Collection[str]
+
+    def outputs(self, data: SiteData) -> Array:
+        """The module's output for each row, in the order of the data's columns."""
+
+        def work(group: Group, sites: Array, _: Weights, own: Weights) -> Array:
+            return group.outputs(own).cpu().numpy()
+
+        parts = list(self._each(data, self._weights(data.names), work))
+        rows = np.concatenate([data.order[data.positions(sites)] for sites, _ in parts])
+        return np.concatenate([part for _, part in parts])[np.argsort(rows)]
+
+    def scores(self, data: SiteData, metric: str) -> dict[str, dict[str, float]]:
+        def work(group: Group, sites: Array, _: Weights, own: Weights) -> Arrays:
+            return {"rows": group.sites.sizes} | site_scores(group, group.outputs(own), metric)
+
+        scores = {
+            data.names[site]: {name: values[place].item() for name, values in part.items()}
+            for sites, part in self._each(data, self._weights(data.names), work)
+            for place, site in enumerate(sites)
+        }
+        return dict(sorted(scores.items()))
+
+    def adapted(self, data: SiteData, part: Part, epochs: int) -> PrivateState:
+        """All private state, after these sites have trained a part of their models."""
+        own = self._weights(data.names)
+        start = self.trainer.network.arrays(self.trainer.network.names(part))
+        trained = {
+            name: np.empty((len(data.names), *v.shape), v.dtype) for name, v in start.items()
+        }
+
+        def work(group: Group, sites: Array, _: Weights, own: Weights) -> None:
+            store(trained, sites, group.train(own, epochs, part))
+
+        list(self._each(data, own, work))
+        changed = PrivateState(data.names)
+        for name, values in trained.items():
+            if len(broken := np.argwhere(~np.isfinite(values))):
+                site = data.names[broken[0, 0]]
+                raise NonFiniteError(f"adapting site {site!r} made {name} non-finite: lower lr")
+            changed.write(name, np.arange(len(values)), values)
+        return PrivateState.join([self.private, changed])
+
+    def module_for(self, site: str) -> nn.Module:
+        own = {name: values[0] for name, values in self._weights([site]).items()}
+        return loaded(self.trainer.module, own, partly=True).eval()
+
+    def has_private(self, site: str) -> bool:
+        place = self.private.index.get(site)
+        return place is not None and any(w[place] for w in self.private.written.values())
+
+    def _weights(self, sites: Sequence[str]) -> Arrays:
+        """A member with no entry has the initial weights, and a stranger the population's."""
+        private, weights = self.private, {}
+        places = np.array([private.index.get(site, -1) for site in sites])
+        strangers = np.array([site not in self.members for site in sites])
+        members = np.array([site in self.members for site in private.names], bool)
+        for name, start in self.trainer.network.arrays(private.values).items():
+            weights[name] = values = np.repeat(start[None], len(sites), axis=0)
+            trained = private.written[name] & members
+            if strangers.any() and trained.any() and name not in self.shared:
+                values[strangers] = private.values[name][trained].mean(axis=0, dtype=np.float64)
+            own = (places >= 0) & private.written[name][places]
+            values[own] = private.values[name][places[own]]
+        return weights
+
+    def _each(
+        self,
+        data: SiteData,
+        own: Arrays,
+        work: Callable[[Group, Array, Weights, Weights], Value],
+    ) -> Iterator[tuple[Array, Value]]:
+        x, y = data.columns["X"], data.columns.get("y", np.zeros(len(data.order)))
+        keys = seeding.site_keys(data.names) ^ np.uint64(seeding.stream_key(self.trainer.seed))
+        rows = Rows(x.__getitem__, y, data.order, data.sizes, keys)
+        return with_weights(self.trainer, rows, {}, own, work)
+
+
+def with_state(trainer: Trainer, state: Arrays) -> Trainer:
+    """The trainer, with a module of its own that starts from these weights."""
+    return replace(trainer, module=loaded(build_module(trainer.module, trainer.seed), state))
+
+
+def state_of(module: nn.Module) -> Arrays:
+    """Copies of all that the module would save, with tied tensors once."""
+    return {name: np.array(v.numpy(force=True), ndmin=1) for name, v in _tensors(module).items()}
+
+
+def loaded(module: Any, state: Arrays, partly: bool = False) -> nn.Module:
+    """A copy of the module that holds these weights."""
+    copied = copy_module(module)
+    tensors = _tensors(copied)
+    if not partly and (differing := sorted(set(tensors) ^ set(state))):
+        owner = "module" if differing[0] in tensors else "run"
+        raise SettingError(f"the module is not the run's: only the {owner} has {differing[0]!r}")
+    for name, values in state.items():
+        tensor = tensors[name]
+        if values.shape != (tuple(tensor.shape) or (1,)):
+            raise SettingError(
+                f"the module is not the run's: its {name} has shape {tuple(tensor.shape)}, "
+                f"and the run's {values.shape}"
+            )
+        tensor.detach().copy_(torch.tensor(values).view(tensor.shape))
+    return copied
+
+
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    saved = module.state_dict(keep_vars=True)
+    return {n: v for n, v in (*module.named_parameters(), *module.named_buffers()) if n in saved}

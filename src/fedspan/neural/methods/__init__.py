@@ -1,0 +1,1 @@
+"""One published method a file. g is a minibatch gradient, w is shared and v is private."""

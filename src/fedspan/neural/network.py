@@ -1,0 +1,209 @@
+"""The user's module: its weights by name, its parts, and running it with any site's weights."""
+
+import copy
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedspan.core.errors import SettingError
+from fedspan.core.types import Array, Arrays
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some submodules, by their exact names. `~part` is the rest of the module."""
+
+    modules: tuple[str, ...] = ()
+    inverted: bool = False
+
+    @classmethod
+    def of(cls, names: str | Iterable[str]) -> "Part":
+        return cls((names,) if isinstance(names, str) else tuple(names))
+
+    def __invert__(self) -> "Part":
+        return Part(self.modules, not self.inverted)
+
+
+NOTHING = Part()
+EVERYTHING = ~NOTHING
+
+
+class Network:
+    """A copy of the module, whose weights fall into three kinds.
+
+    `parameters` are trained. `statistics` are the buffers that a forward pass may move, such as
+    BatchNorm's. The rest, frozen parameters included, never change and are never sent.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            raise SettingError("the module has lazy layers: call it once on a batch before fitting")
+        self.device = device
+        self.module = copy_module(module).to(device)
+        saved = self.module.state_dict(keep_vars=True)
+        parameters = dict(self.module.named_parameters())
+        buffers = {name: value for name, value in self.module.named_buffers() if name in saved}
+        self.parameters = tuple(name for name, value in parameters.items() if value.requires_grad)
+        self.statistics = tuple(name for name, value in buffers.items() if _can_average(value))
+        self.variables = self.parameters + self.statistics
+        self._names = {id(value): name for name, value in (parameters | buffers).items()}
+        self._parts: dict[Part, tuple[str, ...]] = {}
+        self.initial = {name: value.detach() for name, value in (parameters | buffers).items()}
+        types = {self.initial[name].dtype for name in self.parameters}
+        if not types:
+            raise SettingError("the module has no parameter to train")
+        if types not in ({torch.float32}, {torch.float64}):
+            raise SettingError("the module's parameters must all be float32, or all float64")
+        self.dtype = types.pop()
+        self.module.requires_grad_(False)
+        self._threads = threading.local()
+
+    def names(self, part: Part) -> tuple[str, ...]:
+        """The parameters and statistics of a part."""
+        if part not in self._parts:
+            inside = self._inside(part.modules)
+            self._parts[part] = tuple(n for n in self.variables if (n in inside) != part.inverted)
+        return self._parts[part]
+
+    def trained(self, part: Part) -> list[str]:
+        """The parameters of a part."""
+        return [name for name in self.names(part) if name not in self.statistics]
+
+    def has(self, *kinds: type) -> bool:
+        return any(isinstance(layer, kinds) for layer in self.module.modules())
+
+    def bytes_of(self, names: Iterable[str]) -> int:
+        return sum(self.initial[name].nbytes for name in names)
+
+    def arrays(self, names: Iterable[str]) -> Arrays:
+        """Initial values. None has zero dimensions: the round loop would take it for a measure."""
+        return {name: np.array(self.initial[name].cpu().numpy(), ndmin=1) for name in names}
+
+    def tensor(self, name: str, array: Array, *leading: int) -> Tensor:
+        """The inverse of `arrays`, as a copy, after any leading axes."""
+        like = self.initial[name]
+        return torch.from_numpy(np.array(array)).view((*leading, *like.shape)).to(like)
+
+    @property
+    def replica(self) -> "Replica":
+        """The calling thread's own copy of the module."""
+        if not hasattr(self._threads, "replica"):
+            self._threads.replica = Replica(self.module, self._names, self.statistics)
+        replica: Replica = self._threads.replica
+        return replica
+
+    def _inside(self, modules: tuple[str, ...]) -> set[str]:
+        known = dict(self.module.named_modules(remove_duplicate=False))
+        for name in modules:
+            if not name or name not in known:
+                right = [n for n, layer in known.items() if n and list(layer.parameters())]
+                raise SettingError(
+                    f"the module has no submodule {name!r}; those with parameters are "
+                    f"{', '.join(map(repr, right)) or 'none'}"
+                )
+        prefixes = tuple(f"{name}." for name in modules)
+        sides: dict[bool, set[str]] = {True: set(), False: set()}
+        for path, value in self.module.state_dict(keep_vars=True).items():
+            if id(value) in self._names:
+                sides[path.startswith(prefixes)].add(self._names[id(value)])
+        if tied := sorted(sides[True] & sides[False] & set(self.parameters)):
+            raise SettingError(f"{tied[0]!r} is tied between {', '.join(modules)} and the rest")
+        if modules and not sides[True] & set(self.parameters):
+            raise SettingError(f"{', '.join(map(repr, modules))} has no parameter to train")
+        return sides[True]
+
+
+class Replica:
+    """A module whose tensors are swapped for a site's, as `torch.func.functional_call` does.
+
+    The slots are found once, which makes a swap some twenty times cheaper.
+    """
+
+    def __init__(
+        self, module: nn.Module, names: Mapping[int, str], statistics: Iterable[str]
+    ) -> None:
+        self.module = copy.deepcopy(module, {id(value): value for value in module.parameters()})
+        self._statistics = tuple(statistics)
+        self._mode: Part | None = None
+        self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
+        for original, layer in zip(module.modules(), self.module.modules(), strict=True):
+            for table in ("_parameters", "_buffers"):
+                for key, value in getattr(original, table).items():
+                    if id(value) in names:
+                        self._slots[names[id(value)]].append((getattr(layer, table), key))
+            if isinstance(layer, _BatchNorm):
+                layer.forward = partial(_batch_norm, layer)  # type: ignore[method-assign]
+            elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False
+
+    def run(self, weights: Mapping[str, Tensor], x: Tensor, training: Part, entry: str = "") -> Any:
+        """The output of the submodule `entry`, with only `training` in training mode."""
+        if training != self._mode:
+            self.module.train(training.inverted)
+            for name in training.modules:
+                self.module.get_submodule(name).train(not training.inverted)
+            self._mode = training
+        for name, value in weights.items():
+            for table, key in self._slots[name]:
+                table[key] = value
+        output = self.module.get_submodule(entry)(x)
+        for name in self._statistics:
+            table, key = self._slots[name][0]
+            if table[key] is not weights[name]:  # assigned to, and not changed in place
+                weights[name].copy_(table[key].detach())
+        return output
+
+    def input_of(self, entry: str, weights: Mapping[str, Tensor], x: Tensor, mode: Part) -> Tensor:
+        """What reaches the submodule `entry`. Nothing after it is run."""
+
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            raise _Reached(inputs[0])
+
+        with self.module.get_submodule(entry).register_forward_pre_hook(stop, prepend=True):
+            try:
+                self.run(weights, x, mode)
+            except _Reached as reached:
+                features: Tensor = reached.args[0]
+                return features
+        raise SettingError(f"the module calls {entry!r} for some rows only: use path='loop'")
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(module)
+    except (RuntimeError, TypeError) as error:
+        raise SettingError(f"the module cannot be copied: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+class _Reached(Exception):
+    pass
+
+
+def _can_average(buffer: Tensor) -> bool:
+    return buffer.dtype != torch.bool and bool(torch.isfinite(buffer).all())
+
+
+def _batch_norm(layer: Any, x: Tensor) -> Any:
+    """One value a channel has no variance, so it is normalised by the running statistics."""
+    forward = type(layer).forward
+    if x.numel() > layer.num_features:
+        return forward(layer, x)
+    if layer.running_mean is None:
+        return forward(layer, torch.cat([x, x]))[:1]
+    training, layer.training = layer.training, False
+    try:
+        return forward(layer, x)
+    finally:
+        layer.training = training

@@ -1,0 +1,111 @@
+"""Losses over stacked minibatches: outputs and targets are (sites, slots, ...)."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedspan.core.errors import SettingError
+
+
+class RowLoss:
+    """The mean of a loss that each row has for itself, so that padding can be masked."""
+
+    pads: ClassVar[bool] = True
+
+    def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """(sites, slots), from outputs of shape (sites, slots, width)."""
+        raise NotImplementedError
+
+    def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def means(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each site's mean loss, for a batch with no padding."""
+        return self.of_rows(outputs.reshape(*y.shape[:2], -1), y).mean(dim=1)
+
+    def total(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
+        """The loss summed over the real rows of all sites."""
+        losses = self.of_rows(outputs.reshape(*y.shape[:2], -1), y)
+        return (losses if real is None else losses * real).sum()
+
+    def slope(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
+        """The gradient of each site's mean loss by its outputs, as (sites, slots, width)."""
+        slope = self.slope_of_rows(outputs.reshape(*y.shape[:2], -1), y)
+        if real is None:
+            return slope.div_(y.shape[1])
+        return slope.mul_(real[..., None]).div_(real.sum(dim=1)[:, None, None])
+
+
+class CrossEntropy(RowLoss):
+    """On one logit a class, or on a single logit for the second of two classes."""
+
+    def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if outputs.shape[-1] == 1:
+            logits, wanted = outputs[..., 0], y.to(outputs.dtype)
+            return functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+        return -outputs.log_softmax(dim=-1).gather(-1, y[..., None])[..., 0]
+
+    def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if outputs.shape[-1] == 1:
+            return outputs.sigmoid().sub_(y[..., None])
+        labels = y.unsqueeze(-1)
+        minus_one = outputs.new_full((), -1).expand(labels.shape)
+        return outputs.softmax(dim=-1).scatter_add_(-1, labels, minus_one)
+
+
+class SquaredError(RowLoss):
+    def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs - y.reshape(outputs.shape)).square().mean(dim=-1)
+
+    def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs - y.reshape(outputs.shape)).mul_(2 / outputs.shape[-1])
+
+
+class UserLoss:
+    """`function(outputs, y)` is a minibatch's mean loss. It only ever sees real rows."""
+
+    pads: ClassVar[bool] = False
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._function = function
+        self._vmaps = True
+
+    def means(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if outputs.shape == (*y.shape, 1) and y.is_floating_point():
+            y = y[..., None]  # or a column minus a row would broadcast to a square
+        elif outputs.ndim == 1:
+            outputs = outputs[:, None]  # the module squeezed a batch of one row
+        if len(y) > 1 and self._vmaps:
+            try:
+                return torch.vmap(self._mean)(outputs, y)
+            except RuntimeError:
+                self._vmaps = False
+        return torch.stack([self._mean(*pair) for pair in zip(outputs, y, strict=True)])
+
+    def total(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
+        return self.means(outputs, y).sum() * y.shape[1]
+
+    def slope(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
+        with torch.enable_grad():
+            outputs = outputs.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(self.means(outputs, y).sum(), outputs)
+        return slope.reshape(*y.shape[:2], -1)
+
+    def _mean(self, outputs: Tensor, y: Tensor) -> Tensor:
+        loss = self._function(outputs, y)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise SettingError("loss must return a tensor of one number: the minibatch's mean")
+        return loss.reshape(())
+
+
+Objective = RowLoss | UserLoss
+LOSSES: dict[str, RowLoss] = {"cross_entropy": CrossEntropy(), "squared_error": SquaredError()}
+
+
+def class_logits(outputs: Tensor) -> Tensor:
+    """(rows, classes), also from a module that gives one logit for two classes."""
+    outputs = outputs.reshape(len(outputs), -1)
+    return functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs

@@ -1,0 +1,76 @@
+"""torch's SGD and Adam, for stacked sites of which only some take each step."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedspan.neural.weights import ALL, Outer, Weights, dense
+
+
+class Optimizer(ABC):
+    """Changes the weights in place. Its own state starts at zero in every round."""
+
+    def __init__(self, weights: Weights, lr: float, momentum: float, weight_decay: float) -> None:
+        self.weights = weights
+        self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
+        self._state: dict[str, list[Tensor]] = {}
+
+    def step(self, sites: slice, gradient: Weights) -> None:
+        for name, slope in gradient.items():
+            if name not in self._state:
+                self._state[name] = [self.weights[name], *self._start(self.weights[name])]
+            state = self._state[name]
+            if sites is not ALL:
+                state = [value[sites] for value in state]
+            if self.weight_decay:
+                slope = dense(slope).add(state[0], alpha=self.weight_decay)
+            self._update(slope, state)
+
+    @abstractmethod
+    def _start(self, weight: Tensor) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _update(self, slope: Any, state: list[Tensor]) -> None:
+        """`state` is the weight, followed by what `_start` gave."""
+
+
+class SGD(Optimizer):
+    def _start(self, weight: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(weight)] if self.momentum else []
+
+    def _update(self, slope: Tensor | Outer, state: list[Tensor]) -> None:
+        # A linear layer's gradient is added as it is multiplied out, and so never stored.
+        if self.momentum:
+            weight, velocity = state
+            if isinstance(slope, Outer):
+                velocity.baddbmm_(slope.left.mT, slope.right, beta=self.momentum)
+            else:
+                torch.add(slope, velocity, alpha=self.momentum, out=velocity)
+            weight.add_(velocity, alpha=-self.lr)
+        elif isinstance(slope, Outer):
+            state[0].baddbmm_(slope.left.mT, slope.right, alpha=-self.lr)
+        else:
+            state[0].add_(slope, alpha=-self.lr)
+
+
+class Adam(Optimizer):
+    BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+    def _start(self, weight: Tensor) -> list[Tensor]:
+        steps = weight.new_zeros((len(weight),) + (1,) * (weight.ndim - 1), dtype=torch.float64)
+        return [torch.zeros_like(weight), torch.zeros_like(weight), steps]
+
+    def _update(self, slope: Tensor | Outer, state: list[Tensor]) -> None:
+        weight, mean, square, steps = state
+        slope = dense(slope)
+        steps += 1
+        first, second = ((1 - beta**steps).to(weight.dtype) for beta in self.BETAS)
+        mean.lerp_(slope, 1 - self.BETAS[0])
+        square.mul_(self.BETAS[1]).addcmul_(slope, slope, value=1 - self.BETAS[1])
+        spread = square.sqrt().mul_(first / second.sqrt()).add_(first * self.EPSILON)
+        weight.addcdiv_(mean, spread, value=-self.lr)
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam}

@@ -1,0 +1,88 @@
+"""One site at a time, through the module itself. It is the reference for the other paths."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fedspan.neural.batches import Batch
+from fedspan.neural.network import Network, Part
+from fedspan.neural.paths.base import Path
+from fedspan.neural.threads import seeded
+from fedspan.neural.weights import Weights
+
+
+@dataclass(frozen=True)
+class Runner:
+    """How to call the module on one site's rows."""
+
+    network: Network
+    training: Part
+    #: Whether a forward pass draws random numbers.
+    random: bool = True
+    #: Convolutions and pooling vectorise over channels when those lie side by side in memory.
+    channels_last: bool = False
+
+    def outputs(self, weights: Mapping[str, Tensor], x: Tensor, entry: str = "") -> Tensor:
+        with self._layout(x) as x:
+            output: Tensor = self.network.replica.run(weights, x, self.training, entry)
+        # A module that ends in squeeze() also squeezes away a batch of one row.
+        return output[None] if len(x) == 1 and output.shape[:1] != (1,) else output
+
+    def features(self, weights: Mapping[str, Tensor], x: Tensor, entry: str) -> Tensor:
+        with self._layout(x) as x:
+            return self.network.replica.input_of(entry, weights, x, self.training)
+
+    @contextmanager
+    def _layout(self, x: Tensor) -> Iterator[Tensor]:
+        if self.channels_last and x.ndim == 4:
+            with _ViewsMayCopy():
+                yield x.to(memory_format=torch.channels_last)
+        else:
+            yield x
+
+
+@dataclass
+class Loop(Path):
+    runner: Runner
+    #: The submodule that the inputs go to; "" is the whole module.
+    entry: str
+
+    def outputs(self, weights: Weights, batch: Batch) -> Tensor:
+        x = self.inputs(batch)
+        with ExitStack() as stack:
+            if self.runner.random:
+                stack.enter_context(seeded(int(batch.keys[0]), x.device))
+            return self._forward(weights, x)
+
+    def gradient(
+        self, weights: Weights, batch: Batch, y: Tensor, names: Sequence[str]
+    ) -> tuple[Weights, Tensor]:
+        leaves = {name: weights[name].detach().requires_grad_() for name in names}
+        with torch.enable_grad():
+            outputs = self.outputs(weights | leaves, batch)
+            loss = self.objective.means(outputs, y).sum()
+        if not loss.requires_grad:
+            return Weights(), outputs
+        slopes = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        used = {name: slope for name, slope in zip(names, slopes, strict=True) if slope is not None}
+        return Weights(used), outputs.detach()
+
+    def _forward(self, weights: Weights, x: Tensor) -> Tensor:
+        own = {name: value.squeeze(0) for name, value in weights.items()}
+        return self.runner.outputs(own, x[0], self.entry).unsqueeze(0)
+
+
+class _ViewsMayCopy(TorchFunctionMode):
+    """`x.view(rows, -1)` after a convolution needs a copy when the channels are last."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.view and not args[0].is_contiguous():
+            args = (args[0].contiguous(), *args[1:])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,30 @@
+"""Each site's loss and score on some rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedspan.core.types import Array, Arrays
+from fedspan.neural.group import Group
+from fedspan.neural.objectives import RowLoss, SquaredError, class_logits
+
+
+def site_scores(group: Group, outputs: Tensor, metric: str) -> Arrays:
+    """The "loss" and the metric, which is "accuracy", "rmse" or again "loss"."""
+    objective, y, sites = group.trainer.objective, group.y, group.sites
+
+    def means(per_row: Tensor) -> Array:
+        return np.asarray(sites.totals(per_row.double().cpu().numpy()) / sites.sizes)
+
+    flat = outputs.reshape(1, len(outputs), -1)
+    if isinstance(objective, RowLoss):
+        scores = {"loss": means(objective.of_rows(flat, y[None])[0])}
+    else:
+        sizes = sites.sizes.tolist()
+        pairs = zip(torch.split(outputs, sizes), torch.split(y, sizes), strict=True)
+        scores = {"loss": np.array([float(objective.means(a[None], b[None])) for a, b in pairs])}
+    if metric == "accuracy":
+        scores[metric] = means(class_logits(outputs).argmax(dim=1) == y)
+    elif metric == "rmse":
+        scores[metric] = np.sqrt(means(SquaredError().of_rows(flat, y[None])[0]))
+    return scores

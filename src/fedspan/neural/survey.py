@@ -1,0 +1,186 @@
+"""What the sites agree on before training: the rows' shape, the columns and the classes."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.types import Array, Arrays, Json
+from fedspan.neural.network import NOTHING, first_line
+from fedspan.neural.threads import seeded
+from fedspan.neural.trainer import Trainer
+
+MAX_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Survey:
+    trainer: Trainer
+    classify: bool
+
+    cohort_bytes: ClassVar[int] = 1 << 40  # only two rows of X are read
+
+    def agree(self, federation: Federation) -> dict[str, Json]:
+        """The facts `row_shape`, `columns`, `classes` and `metric`."""
+        tally = federation.ask(self.describe).tally
+        forms = [json.loads(form) for form in sorted(tally["forms"])]
+        if len({json.dumps(f | {"columns": sorted(f["columns"] or [])}) for f in forms}) > 1:
+            raise DataError(f"the sites' rows differ in form: {forms[0]} and {forms[-1]}")
+        form, classes = forms[0], None
+        if self.classify:
+            labels = [json.loads(label) for label in tally["levels"]["target"]]
+            classes, metric = _classes(labels, form["outputs"]), "accuracy"
+        elif form["outputs"] == form["targets"]:
+            metric = "rmse"
+        elif isinstance(self.trainer.loss, str):
+            raise SettingError(
+                f"the module gives {form['outputs']} outputs a row, but y has {form['targets']}"
+            )
+        else:
+            metric = "loss"
+        return {"classes": classes, "metric": metric} | {
+            name: form[name] for name in ("row_shape", "columns")
+        }
+
+    @site_step
+    def describe(self, cohort: Cohort) -> Reply:
+        """The shape of a row, the names of any columns, and the number of rows of each class."""
+        y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
+        if y is None:
+            raise SettingError("name the column to predict: Sites(..., target=...)")
+        x = cohort.take("X", np.array([0, cohort.n_rows - 1]))
+        columns = list(x.columns) if hasattr(x, "columns") else None
+        if columns is not None:
+            x = np.zeros(x.shape)
+        form = {
+            "row_shape": x.shape[1:],
+            "columns": columns,
+            "outputs": self._count_outputs(x),
+            "targets": y[:1].size,
+        }
+        tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
+        if self.classify:
+            counts: Counter[str] = Counter()
+            for value, count in Counter(y.tolist()).items():
+                counts[json.dumps(as_label(value))] += count
+            if len(counts) > MAX_CLASSES:
+                raise DataError(f"y has over {MAX_CLASSES:,} classes: is this a regression?")
+            tally["levels"] = {"target": counts}
+        return Reply(tally=tally)
+
+    def _count_outputs(self, x: Array) -> int:
+        network, inputs = self.trainer.network, self.trainer.inputs(x)
+        weights = {name: network.initial[name].clone() for name in network.variables}
+        try:
+            with seeded(0, network.device):
+                outputs = network.replica.run(weights, inputs.clone(), NOTHING)
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            raise SettingError(
+                f"the module cannot take rows of shape {x.shape[1:]} and type {inputs.dtype}: "
+                f"{first_line(error)}"
+            ) from error
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(x),):
+            raise SettingError("the module must return one tensor, with an entry for each row")
+        return outputs[0].numel()
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Gives steps y as class numbers or floats, a table X as an array, and `held_out`."""
+
+    columns: Sequence[str] | None
+    classes: Sequence[Any] | None
+    #: The share of each site's rows to hold out at random, unless the data marks its own.
+    holdout: float
+
+    cohort_bytes: ClassVar[int] = 256 << 20
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        prepared = {"y": encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)}
+        if self.columns is not None:
+            prepared["X"] = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
+        if "held_out" in cohort.rows:
+            return prepared | {"held_out": np.asarray(cohort.rows["held_out"], bool)}
+        held_out = np.zeros(cohort.n_rows, bool)
+        if self.holdout:
+            counts = np.minimum(np.rint(self.holdout * cohort.sizes), cohort.sizes - 1)
+            held_out[cohort.permutation("holdout")] = cohort.row_numbers < cohort.spread(counts)
+        return prepared | {"held_out": held_out}
+
+    @site_step
+    def count(self, cohort: Cohort) -> Reply:
+        """The number of rows held out for testing."""
+        return Reply(send={"held_out": cohort.rows["held_out"].sum()})
+
+
+def as_label(value: Any) -> Any:
+    """A class as JSON. 7 and 7.0 are the same class."""
+    if isinstance(value, float):
+        if not value.is_integer():
+            raise DataError("y must hold classes; use NeuralRegressor for numbers", value)
+        return int(value)
+    return value if isinstance(value, int) else str(value)
+
+
+def encode_targets(y: Any, classes: Sequence[Any] | None, describe_row: Any) -> Array:
+    y = np.asarray(y)
+    if classes is None:
+        return _finite_numbers(y, "y", describe_row)
+    numbers = {label: number for number, label in enumerate(classes)}
+    values = y.tolist()
+    codes = {v: numbers.get(as_label(v), numbers.get(str(as_label(v)), -1)) for v in set(values)}
+    encoded = np.fromiter(map(codes.__getitem__, values), np.int64, len(values))
+    if len(unknown := np.flatnonzero(encoded < 0)):
+        where = describe_row(int(unknown[0]))
+        raise DataError(f"y in {where} is not one of the model's classes", values[unknown[0]])
+    return encoded
+
+
+def table_array(frame: Any, columns: Sequence[str], describe_row: Any) -> Array:
+    """These columns of a data frame, as they are: a network's inputs are the user's to encode."""
+    if missing := [name for name in columns if name not in frame.columns]:
+        raise DataError(f"X has no column {missing[0]!r}")
+    return np.column_stack(
+        [_finite_numbers(np.asarray(frame[n]), f"column {n!r}", describe_row) for n in columns]
+    )
+
+
+def _finite_numbers(values: Array, name: str, describe_row: Any) -> Array:
+    try:
+        numbers = values.astype(np.float64)
+    except (ValueError, TypeError):
+        numbers = np.vectorize(_number_or_nan, otypes=[float])(values)
+    if len(bad := np.argwhere(~np.isfinite(numbers))):
+        where = describe_row(int(bad[0, 0]))
+        raise DataError(f"{name} in {where} is not a finite number", values[tuple(bad[0])])
+    return numbers
+
+
+def _number_or_nan(value: Any) -> float:
+    try:
+        return float(value)
+    except (ValueError, TypeError):
+        return np.nan
+
+
+def _classes(labels: list[Any], outputs: int) -> list[Any]:
+    """Labels that can number the outputs do so, even if some are absent. Others are sorted."""
+    count = max(outputs, 2)
+    if all(type(label) is int and 0 <= label < count for label in labels):
+        return list(range(count))
+    if len(set(map(type, labels))) > 1:
+        labels = list(set(map(str, labels)))
+    if len(labels) != count:
+        raise SettingError(
+            f"the module gives {outputs} outputs a row, but y has {len(labels)} classes that are "
+            f"not all among the numbers 0 to {count - 1}"
+        )
+    return sorted(labels)

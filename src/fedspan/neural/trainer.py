@@ -1,0 +1,202 @@
+"""The settings of local training, and the division of a cohort's sites among the cores."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedspan.core.checks import check_choice, check_integer, check_number
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.portable import Factory, import_name, resolve
+from fedspan.core.ragged import Ragged
+from fedspan.core.types import Array
+from fedspan.neural.group import Group
+from fedspan.neural.network import Network, Part, first_line
+from fedspan.neural.objectives import LOSSES, Objective, UserLoss
+from fedspan.neural.optimizers import OPTIMIZERS
+from fedspan.neural.paths.loop import Runner
+from fedspan.neural.paths.plan import PROBE_ROWS, Plan, make_plan
+from fedspan.neural.threads import in_parallel, seeded
+
+Value = TypeVar("Value")
+
+#: The rows and weights that one thread holds at a time.
+GROUP_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of each of several sites, read only when their group's turn comes."""
+
+    #: X at given positions, and y at all positions.
+    read: Callable[[Array], Array]
+    y: Array
+    #: The positions in use, site after site, and how many of them each site has.
+    positions: Array
+    sizes: Array
+    #: One seed a site.
+    keys: Array
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """See `NeuralClassifier` for the settings."""
+
+    module: nn.Module | Factory
+    loss: Any
+    optimizer: str = "sgd"
+    lr: float = 0.01
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    batch_size: int = 32
+    shuffle: bool = True
+    augment: Any = None
+    normalize: Any = None
+    statistics: str = "average"
+    device: str = "cpu"
+    path: str = "auto"
+    #: Seeds a factory, so that every site builds the same initial weights.
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_number("lr", self.lr, above=0)
+        check_number("momentum", self.momentum, minimum=0, below=1)
+        check_number("weight_decay", self.weight_decay, minimum=0)
+        check_integer("batch_size", self.batch_size)
+        check_choice("statistics", self.statistics, ["average", "private"])
+        check_choice("path", self.path, ["auto", "loop"])
+        if self.optimizer == "adam" and self.momentum:
+            raise SettingError("momentum is a setting of SGD: leave it at 0 with Adam")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker in another process builds its own network."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(build_module(self.module, self.seed), _device(self.device))
+
+    @cached_property
+    def objective(self) -> Objective:
+        if isinstance(self.loss, str):
+            check_choice("loss", self.loss, LOSSES)
+            return LOSSES[self.loss]
+        return UserLoss(_function("loss", self.loss))
+
+    @cached_property
+    def augmentation(self) -> Any:
+        return None if self.augment is None else _function("augment", self.augment)
+
+    @property
+    def roominess(self) -> int:
+        """An accelerator wants far larger pieces of work than a processor's cache holds."""
+        return 1 if self.network.device.type == "cpu" else 32
+
+    def inputs(self, x: Array) -> Tensor:
+        """Whole numbers stay whole for a module that embeds them. Bytes in a grid are pixels."""
+        network = self.network
+        given = torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), ["C", "W"]))
+        tokens = x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2)
+        if tokens and self.normalize is None and network.has(nn.Embedding, nn.EmbeddingBag):
+            return given.to(network.device, torch.int64)
+        rows = given.to(network.device).to(network.dtype, copy=self.normalize is not None)
+        if self.normalize is None:
+            return rows
+        mean, spread = (_by_channel(values, rows) for values in self.normalize)
+        return rows.sub_(mean).div_(spread)
+
+    def targets(self, y: Array) -> Tensor:
+        dtype = self.network.dtype if y.dtype.kind == "f" else torch.int64
+        return torch.from_numpy(np.array(y)).to(self.network.device, dtype)
+
+    def plan(self, training: Part, varying: tuple[str, ...], x: Tensor) -> Plan:
+        if self.path == "loop":
+            return Plan(Runner(self.network, training))
+        # Too few rows cannot show that rows affect each other, so their plan is kept apart.
+        key = (training, varying, x.shape[1:], min(len(x), PROBE_ROWS))
+        if key not in self._plans:
+            probe = x[torch.arange(PROBE_ROWS) * len(x) // PROBE_ROWS]
+            self._plans[key] = make_plan(self.network, training, varying, probe)
+        return self._plans[key]
+
+    def each_group(
+        self, rows: Rows, work: Callable[[Group, Array], Value]
+    ) -> Iterator[tuple[Array, Value]]:
+        """Run `work(group, its sites)` on all cores. Yields the sites and results in order."""
+        if not len(rows.positions):
+            return iter(())
+        offsets = Ragged(rows.sizes).offsets
+        threads = torch.get_num_threads() if self.network.device.type == "cpu" else 1
+
+        def run(sites: Array) -> tuple[Array, Value]:
+            group = Ragged(rows.sizes[sites])
+            positions = rows.positions[group.spread(offsets[sites]) + group.row_numbers]
+            x, y = self.inputs(rows.read(positions)), self.targets(rows.y[positions])
+            return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
+
+        return in_parallel(run, self._divide(rows, threads), threads)
+
+    @cached_property
+    def _plans(self) -> dict[Any, Plan]:
+        return {}
+
+    def _divide(self, rows: Rows, threads: int) -> list[Array]:
+        """Groups of similar sites with about equal work, a whole number of them a thread."""
+        sites = np.argsort(rows.sizes, kind="stable")[np.count_nonzero(rows.sizes == 0) :]
+        sizes, network = rows.sizes[sites], self.network
+        row_bytes = rows.read(rows.positions[:1]).size * network.dtype.itemsize
+        memory = sizes * row_bytes + 2 * network.bytes_of(network.variables)
+        count = threads * -(-int(memory.sum()) // (GROUP_BYTES * self.roominess * threads))
+        # Time goes by rows, but many small sites must not outgrow a group's memory.
+        cost = sizes / sizes.sum() + memory / memory.sum()
+        bins = ((np.cumsum(cost) - cost / 2) * count / 2).astype(int)
+        edges = [0, *(np.flatnonzero(np.diff(bins)) + 1), len(sites)]
+        return [sites[start:stop] for start, stop in pairwise(edges)][::-1]
+
+
+def build_module(module: Any, seed: int) -> nn.Module:
+    """The module itself, or a new one from its factory under this seed."""
+    if isinstance(module, Factory):
+        make = import_name(module.name)
+        with seeded(seed):
+            try:
+                module = make(**module.arguments)
+            except TypeError as error:
+                raise SettingError(f"cannot call {module.name}: {first_line(error)}") from error
+    if not isinstance(module, nn.Module):
+        raise SettingError(
+            "module must be a torch.nn.Module, or name a function that returns one, "
+            f"not a {type(module).__name__}"
+        )
+    return module
+
+
+def _function(name: str, value: Any) -> Any:
+    if not callable(function := resolve(value)):
+        raise SettingError(f"{name} must be callable, or a Factory that builds a callable")
+    return function
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise SettingError(f"device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SettingError(f"device is {name!r}, but torch finds no such GPU on this machine")
+    return device
+
+
+def _by_channel(values: Any, rows: Tensor) -> Tensor:
+    vector = torch.tensor(values, dtype=rows.dtype, device=rows.device).reshape(-1)
+    if len(vector) not in (1, rows.shape[1]):
+        raise DataError(f"normalize has {len(vector)} values, but X has {rows.shape[1]} channels")
+    return vector.view(-1, *[1] * (rows.ndim - 2))
