@@ -6,7 +6,7 @@ from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
 
 class Pacer:
-    """Sleeps for a fifth of the time already waited: quick answers are seen quickly, and a long
+    """Sleeps for a quarter of the time already waited: quick answers are seen quickly, and a long
     wait costs few polls."""
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class Pacer:
         return time.monotonic() - self._since
 
     def sleep(self, longest: float) -> None:
-        time.sleep(min(longest, 0.02 + self.waited / 5))
+        time.sleep(min(longest, 0.05 + self.waited / 4))
 
 
 def retry_pulls_sooner() -> None:
