@@ -39,7 +39,7 @@ def command(
         float, typer.Option(help="The share of each site's rows to score on; 0 skips scoring.")
     ] = 0.25,
     rank: Annotated[str, typer.Option(help="The number of shared directions, or auto.")] = "auto",
-    max_rounds: Annotated[int, typer.Option(help="The most rounds for one fit.")] = 90,
+    max_rounds: Annotated[int, typer.Option(help="The most rounds for one fit.")] = 85,
     seed: options.Seed = 0,
     engine: options.Engine = "local",
     overwrite: options.Overwrite = False,

@@ -67,7 +67,7 @@ class PersonalizedModel(FederatedEstimator):
         categorical: Sequence[str] | None = None,
         holdout: float | None = None,
         baselines: bool = False,
-        max_rounds: int = 90,
+        max_rounds: int = 85,
         tol: float = 0.01,
         engine: str | Engine = "local",
         random_state: Any = 0,

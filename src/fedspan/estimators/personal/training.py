@@ -8,6 +8,7 @@ from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring
 from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
+from fedspan.algorithms.personal.shrunk.race import Race
 from fedspan.core.checks import check_integer
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
@@ -90,15 +91,21 @@ class Training:
             keep_private=True,
             label=label,
         )
-        shared, noise = algorithm.finish(self.federation, result.state)
-        return _Fit(shared, noise, algorithm.final_scores(result.state), result)
+        race = Race.from_state(result.state)
+        return _Fit(*algorithm.finish(self.federation, race), race.scores(), result)
 
     def _ranks(self) -> tuple[int, ...]:
         features = len(encoder_for(self.schema).features)
         if isinstance(self.rank, str) and self.rank == "auto":
-            # n sites differ from their mean in at most n − 1 directions for each output.
-            directions = (self.federation.size - 1) * outcome_for(self.schema).outputs
-            return tuple(rank for rank in AUTO_RANKS if rank <= min(features - 1, directions))
+            outputs = outcome_for(self.schema).outputs
+            most = min(
+                features - 1,
+                # n sites differ from their mean in at most n − 1 directions for each output.
+                (self.federation.size - 1) * outputs,
+                # With nearly as many shared numbers as rows, the evidence rewards interpolation.
+                0.5 * self.federation.n_rows / features - 1,
+            )
+            return tuple(rank for rank in AUTO_RANKS if rank <= max(most, 0))
         ranks = self.rank if isinstance(self.rank, list | tuple | range) else [self.rank]
         for rank in ranks or [self.rank]:
             check_integer('rank, unless "auto",', rank, minimum=0)

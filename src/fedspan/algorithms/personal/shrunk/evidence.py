@@ -1,5 +1,6 @@
 """The coordinator's objective: minus the log-probability of all rows, with the heads summed out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedspan.core.types import Array, Arrays
 NOISE_FLOOR = 1e-8
 #: A faint prior on the ridge, which keeps it finite when no feature has an effect.
 RIDGE_PRIOR = 1e-5
+_ARRAYS = ("axes", "eigenvalues", "shares")
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,10 @@ class Evidence:
 
     With m the summed misfit, including α‖β‖²/2, and g the Gram matrix's eigenvalues, it is
 
-        data + Σᵢ log det(I + ΣHᵢ)/2 + Σⱼ log(1 + gⱼ/α)/2 + κ‖B‖²/2,
+        data + Σᵢ log det(I + ΣHᵢ)/2 + Σⱼ log(1 + gⱼ/α)/2 + n/2·log(1 + κ‖B‖²/n),
 
     where data is m for classes, and N/2·log m for a regression, whose noise is profiled out.
+    The last term is a weak prior on B's n entries, for those that few rows speak of.
     """
 
     #: The Gram matrix's eigenvectors, or none if only its diagonal is known, and eigenvalues.
@@ -29,13 +32,27 @@ class Evidence:
     eigenvalues: Array
     #: Each output's share of the Gram matrix.
     shares: Array
-    #: Sites, rows, whether there is a noise variance, and κ.
-    constants: Array
+    #: The summed curvature of the rows' losses.
+    mass: float
+    #: The rows, counted by that curvature: one that is classified with certainty tells nothing.
+    telling_rows: float
+    sites: int
+    rows: float
+    has_noise: bool
+    #: κ.
+    basis_ridge: float
 
     @classmethod
-    def of(cls, gram: Array, shares: Array, *constants: float) -> "Evidence":
+    def of(cls, sums: Arrays, pilot: Shared, sites: int, rows: float, has_noise: bool) -> "Evidence":
+        gram, mass = sums["gram"], float(sums["shares"].sum())
         values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
-        return cls(axes, np.maximum(values, 0), shares / shares.sum(), np.array(constants, float))
+        # No entry of B should exceed the whole spread between sites that the pilot found.
+        variance = pilot.intercept_spread**2 + len(gram) * pilot.residual_spread**2 + 0.05
+        scalars = (mass, mass**2 / float(sums["squared_weights"]), sites, rows, has_noise)
+        return cls(axes, np.maximum(values, 0), sums["shares"] / mass, *scalars, 1 / variance)
+
+    def unflatten(self, vector: Array) -> Shared:
+        return Shared.unflatten(vector, len(self.eigenvalues), len(self.shares))
 
     @property
     def dimensions(self) -> int:
@@ -43,24 +60,23 @@ class Evidence:
         return int((self.eigenvalues > 1e-10 * self.eigenvalues.max()).sum())
 
     def noise(self, shared: Shared, misfit: float) -> float:
-        _, rows, has_noise, _ = self.constants
         squares = 2 * misfit + shared.ridge * (shared.mean[1:] ** 2).sum()
-        return float(squares / rows + NOISE_FLOOR) if has_noise else 1.0
+        return float(squares / self.rows + NOISE_FLOOR) if self.has_noise else 1.0
 
     def evaluate(self, shared: Shared, sums: Arrays) -> tuple[float, Shared, float]:
         """The value, its gradient, and the noise variance, from the sites' sums."""
-        _, rows, has_noise, basis_ridge = self.constants
         misfit, log_determinant, pull_squares, trace = sums["totals"]
         ridge, noise = shared.ridge, self.noise(shared, misfit)
+        basis_ridge = self._basis_ridge_at(shared)
         slopes = shared.mean * (np.arange(len(shared.mean)) > 0)[:, None]
         penalty = ridge * (slopes**2).sum() / 2
         information, count = self._information()
         value = (
-            (rows / 2 * np.log(noise) if has_noise else misfit + penalty)
+            (self.rows / 2 * np.log(noise) if self.has_noise else misfit + penalty)
             + log_determinant / 2
             + count * np.log1p(information / ridge).sum() / 2
             + RIDGE_PRIOR * ridge
-            + basis_ridge * (shared.basis**2).sum() / 2
+            + shared.basis.size / 2 * np.log(self.basis_ridge / basis_ridge)
         )
         by_factors = sums["spread"] - sums["pull_heads"] / noise
         determined = count * (information / (information + ridge)).sum()
@@ -73,53 +89,71 @@ class Evidence:
         )
         return float(value), gradient, noise
 
-    def precondition(self, shared: Shared, noise: float, sums: Arrays, slope: Shared) -> Shared:
-        """Roughly the inverse Hessian at `shared` times `slope`, block by block."""
-        basis_ridge, ridge, outputs = self.constants[3], shared.ridge, len(self.shares)
-        mean = [
-            self._solve(shared, share, ridge, slope.mean[:, [output]])
-            for output, share in enumerate(self.shares)
-        ]
-        basis = self._solve(shared, 1 / outputs, basis_ridge / outputs, slope.basis) / outputs
-        tiny = 1e-12
-        intercept_curvature = sums["spread"][0, 0] * shared.intercept_spread
+    def preconditioner(
+        self, shared: Shared, gradient: Shared, noise: float, sums: Arrays
+    ) -> Callable[[Shared], Shared]:
+        """Roughly the inverse Hessian at `shared`, block by block."""
+        ridge, outputs = shared.ridge, len(self.shares)
+        basis_ridge = self._basis_ridge_at(shared) / outputs
+        # The mean of wᵢwᵢᵀ + Sᵢ, which is I at the optimum and larger while B is too short.
+        moments = np.eye(shared.basis.shape[1]) - shared.basis.T @ gradient.basis / (self.sites * outputs)
+        values, vectors = np.linalg.eigh((moments + moments.T) / 2)
+        by_moments = vectors / (outputs * np.maximum(values, 1)) @ vectors.T
+
+        tiny, tau = 1e-12, shared.intercept_spread
+        _, _, pull_squares, trace = sums["totals"]
+        by_intercept = tau * (sums["spread"][0, 0] + sums["pull_heads"][0, 0] / noise)
         information, count = self._information()
-        ridge_curvature = count * (information / (information + ridge)).sum() / 2 + 0.5
-        ridge_curvature += ridge * ((shared.mean[1:] ** 2).sum() / (2 * noise) + RIDGE_PRIOR)
-        return Shared(
-            mean=noise * np.hstack(mean),
-            basis=basis,
-            intercept_spread=slope.intercept_spread
-            * (shared.intercept_spread**2 + tiny)
-            / (2 * intercept_curvature + tiny),
-            residual_spread=slope.residual_spread / (2 * sums["totals"][3] + tiny),
-            log_ridge=2 * slope.log_ridge / ridge_curvature,
-        )
+        by_ridge = count * (information / (information + ridge)).sum() / 2 + 0.5
+        by_ridge += ridge * ((shared.mean[1:] ** 2).sum() / (2 * noise) + RIDGE_PRIOR)
+
+        def precondition(slope: Shared) -> Shared:
+            mean = [
+                self._solve(shared, share, ridge, slope.mean[:, [output]])
+                for output, share in enumerate(self.shares)
+            ]
+            return Shared(
+                mean=noise * np.hstack(mean),
+                basis=self._solve(shared, 1 / outputs, basis_ridge, slope.basis) @ by_moments,
+                intercept_spread=slope.intercept_spread * (tau**2 + tiny) / (by_intercept + tiny),
+                residual_spread=slope.residual_spread / (trace + pull_squares / noise + tiny),
+                log_ridge=2 * slope.log_ridge / by_ridge,
+            )
+
+        return precondition
 
     def whiten(self, shared: Shared, vectors: Array) -> Array:
         """Ā^(−1/2)·v, where Ā is the covariance of the sites' summed pulls at rank 0."""
         outputs = len(self.shares)
-        curvature = outputs * self._curvature(shared, 1 / outputs) + self.constants[3]
+        curvature = outputs * self._curvature(shared, 1 / outputs) + self.basis_ridge
         return self._from_axes(self._to_axes(vectors) / np.sqrt(curvature)[:, None])
 
     def to_arrays(self) -> Arrays:
-        return {f"evidence/{field.name}": getattr(self, field.name) for field in fields(self)}
+        arrays = {f"evidence/{name}": getattr(self, name) for name in _ARRAYS}
+        scalars = [getattr(self, field.name) for field in fields(self)[len(_ARRAYS) :]]
+        return arrays | {"evidence/scalars": np.array(scalars, float)}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Evidence":
-        return cls(**{field.name: arrays[f"evidence/{field.name}"] for field in fields(cls)})
+        axes, eigenvalues, shares = (arrays[f"evidence/{name}"] for name in _ARRAYS)
+        return cls(axes, eigenvalues, shares, *arrays["evidence/scalars"].tolist())
+
+    def _basis_ridge_at(self, shared: Shared) -> float:
+        return float(1 / (1 / self.basis_ridge + (shared.basis**2).sum() / max(1, shared.basis.size)))
 
     def _information(self) -> tuple[Array, float]:
         """What the rows say about β's slopes in each direction, and how often each counts."""
         information = np.outer(self.eigenvalues, self.shares)
-        features, rows = len(self.eigenvalues), self.constants[1]
-        # A diagonal hides that fewer rows than features span only so many directions.
-        spanned = 1.0 if self.axes.size else min(1.0, rows / features)
+        features = len(self.eigenvalues)
+        # Few telling rows span few directions, which one matrix for all outputs hides, as does
+        # a diagonal. The same information is then counted as lying in fewer of them.
+        shown = min(features, self.telling_rows) if self.axes.size else features
+        spanned = min(1.0, self.telling_rows / (shown * len(self.shares)))
         return information / spanned, spanned * (features - 1) / features
 
     def _curvature(self, shared: Shared, share: float) -> Array:
         gram = share * self.eigenvalues
-        return np.asarray(gram / (1 + shared.residual_spread**2 * gram / self.constants[0]))
+        return np.asarray(gram / (1 + shared.residual_spread**2 * gram / self.sites))
 
     def _solve(self, shared: Shared, share: float, ridge: float, vectors: Array) -> Array:
         """(Ā + ridge)⁻¹v, taking Ā = Σᵢ Aᵢ as if all sites had the same Gram matrix."""
@@ -127,7 +161,7 @@ class Evidence:
         basis, vectors = self._to_axes(shared.basis), self._to_axes(vectors)
         inverse = 1 / (curvature + ridge + 1e-12 * curvature.max())
         lifted = inverse * curvature * basis
-        core = self.constants[0] * np.eye(basis.shape[1]) + ridge * basis.T @ lifted
+        core = self.sites * np.eye(basis.shape[1]) + ridge * basis.T @ lifted
         solved = inverse * vectors + lifted @ np.linalg.solve(core, lifted.T @ vectors)
         return self._from_axes(solved)
 

@@ -5,18 +5,20 @@ from typing import Literal
 
 import numpy as np
 
-from fedspan.algorithms.personal.shrunk.evidence import Evidence
+from fedspan.algorithms.personal.shrunk.evidence import NOISE_FLOOR, Evidence
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
+from fedspan.algorithms.personal.shrunk.race import Race
 from fedspan.algorithms.personal.shrunk.search import Search
 from fedspan.algorithms.personal.shrunk.steps import MAX_DENSE_FEATURES, ShrunkSteps
 from fedspan.core import seeding
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
 
-#: What each number in B must gain in log-probability. Akaike's 1 is what pure noise gains.
-COST_OF_A_PARAMETER = 1.25
-MAX_PILOT_ROUNDS = 15
+Variant = Literal["personal", "pooled", "alone"]
+
+MAX_PILOTS = 5
+MAX_PILOT_ROUNDS = 10
 POWER_ITERATIONS = 4
 
 
@@ -28,9 +30,9 @@ class ShrunkFedRep:
     covariance Sᵢ. They send the gradient of the expected loss, which uses wᵢwᵢᵀ + Sᵢ and is the
     gradient of `Evidence`. The coordinator takes a quasi-Newton step on β, B and the shrinkage.
 
-    A pilot fit at rank 0 comes first, and shows the directions in which sites differ. All
-    `ranks` start from those and share each exchange. The best evidence wins, after a charge
-    for the size of B.
+    A pilot fit at rank 0 comes first; for classes it is repeated until the loss's curvature
+    settles. It shows the directions in which sites differ. All `ranks` start from those and
+    share each exchange, and the best evidence wins, after a charge for the size of B.
 
     The baselines are the same model with parts held fixed: "pooled" has β alone, and "alone"
     has no β and a nearly free intercept, which is ridge at each site.
@@ -38,72 +40,45 @@ class ShrunkFedRep:
 
     outcome: Outcome
     ranks: tuple[int, ...] = (0,)
-    variant: Literal["personal", "pooled", "alone"] = "personal"
+    variant: Variant = "personal"
     #: A candidate is done when a round gains less log-probability than this per 10,000 rows.
     tolerance: float = 0.01
 
     def start(self, federation: Federation) -> Arrays:
         free = 2.5 if self.outcome.classes else 100.0
         spread = {"personal": 0.5, "pooled": 0.0, "alone": free}[self.variant]
-        sums = federation.sum(self._steps(piloted=False).survey, intercept_spread=spread)
-        features, rows = len(sums["gram"]), sums["rows"]
+        sums = federation.sum(self._steps(0).survey, intercept_spread=spread)
+        features, rows = len(sums["gram"]), float(sums["rows"])
         mean = np.zeros((features, self.outcome.outputs))
-        mean[0] = self.outcome.constant_scores(sums["targets"], rows)
+        mean[0] = self.outcome.constant_scores(sums["targets"], sums["rows"])
         residual = 0.0 if self.variant == "pooled" else 0.5 / np.sqrt(features)
         pilot = Shared(mean, np.zeros((features, 0)), spread, residual, log_ridge=0.0)
-        evidence = self._evidence(federation, sums, rows, pilot)
-        return _state(evidence, {0: Search.starting_at(pilot.flatten())}, [0], piloted=False)
+        evidence = Evidence.of(sums, pilot, federation.size, rows, not self.outcome.classes)
+        return Race(evidence, {0: Search.starting_at(pilot.flatten())}).to_state()
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        evidence, piloted = Evidence.from_arrays(state), bool(state["piloted"][0])
-        searches, racing = _searches(state), state["racing"].tolist()
-        trials = {f"rank {rank}": searches[rank].trial for rank in racing}
-        sums = federation.sum(self._steps(piloted).fit_heads, **trials)
+        race = Race.from_state(state)
+        racing = [rank for rank, gain in race.outlooks().items() if gain > self.tolerance]
+        trials = {f"rank {rank}": race.searches[rank].trial for rank in racing}
+        sums = federation.sum(self._steps(race.pilots).fit_heads, **trials)
         for rank in racing:
-            prefix = f"rank {rank}/"
-            own = {key.removeprefix(prefix): value for key, value in sums.items()}
-            searches[rank] = self._shared_step(evidence, searches[rank], own)
+            own = {key.removeprefix(f"rank {rank}/"): value for key, value in sums.items()}
+            race.searches[rank] = self._shared_step(race.evidence, race.searches[rank], own)
+        if not race.final:
+            overdue = federation.round - race.started >= MAX_PILOT_ROUNDS
+            if overdue or race.outlooks()[0] <= 30 * self.tolerance:
+                race = self._after_pilot(federation, race)
+        return race.to_state()
 
-        scores = self.scores(evidence, searches)
-        best = min(scores, key=scores.__getitem__)
-        scale = max(1.0, evidence.constants[1] / 1e4)
-        outlooks = {
-            rank: search.outlook / scale
-            for rank, search in searches.items()
-            # Dropped while it would need many rounds at this pace to draw level.
-            if scores[rank] - scores[best] <= 10 * search.outlook
-        }
-        racing = [rank for rank, outlook in outlooks.items() if outlook > self.tolerance]
-        if piloted:
-            summary = {"objective": scores[best], "rank": best, "residual": max(outlooks.values())}
-            return _state(evidence, searches, racing, piloted, **summary)
-        if outlooks[0] > 30 * self.tolerance and federation.round < MAX_PILOT_ROUNDS:
-            return _state(evidence, searches, [0], piloted)
-        return self._candidates(federation, evidence, searches[0].point)
-
-    def finish(self, federation: Federation, state: Arrays) -> tuple[Shared, float]:
+    def finish(self, federation: Federation, race: Race) -> tuple[Shared, float]:
         """Have the sites keep θᵢ − β as `variant`. Returns the shared part and the noise."""
-        evidence, searches = Evidence.from_arrays(state), _searches(state)
-        chosen = searches[int(state.get("rank", min(searches)))].point
-        steps = self._steps(bool(state["piloted"][0]))
-        misfit = float(federation.sum(steps.settle, chosen=chosen)["misfit"])
-        shared = self._shared(evidence, chosen)
-        return shared, evidence.noise(shared, misfit)
-
-    def scores(self, evidence: Evidence, searches: dict[int, Search]) -> dict[int, float]:
-        """By rank: the objective plus the charge for B. Lower is better."""
-        return {
-            rank: search.value[0]
-            + COST_OF_A_PARAMETER * rank * max(1, evidence.dimensions - (rank - 1) / 2)
-            for rank, search in searches.items()
-            if search.value.size
-        }
-
-    def final_scores(self, state: Arrays) -> dict[int, float]:
-        return self.scores(Evidence.from_arrays(state), _searches(state))
+        chosen = race.searches[race.leader()].point
+        misfit = float(federation.sum(self._steps(race.pilots).settle, chosen=chosen)["misfit"])
+        shared = race.evidence.unflatten(chosen)
+        return shared, race.evidence.noise(shared, misfit)
 
     def _shared_step(self, evidence: Evidence, search: Search, sums: Arrays) -> Search:
-        shared = self._shared(evidence, search.trial)
+        shared = evidence.unflatten(search.trial)
         value, gradient, noise = evidence.evaluate(shared, sums)
         has_mean, has_heads = self.variant != "alone", self.variant != "pooled"
         free = Shared(
@@ -114,81 +89,64 @@ class ShrunkFedRep:
             log_ridge=has_mean,
         ).flatten()
 
+        by_curvature = evidence.preconditioner(shared, gradient, noise, sums)
+
         def precondition(vector: Array) -> Array:
-            slope = self._shared(evidence, vector)
-            return np.asarray(free * evidence.precondition(shared, noise, sums, slope).flatten())
+            return np.asarray(free * by_curvature(evidence.unflatten(vector)).flatten())
 
-        return search.told(value, free * gradient.flatten(), precondition)
+        # Once the noise has fallen by a fifth, the curvature seen before no longer holds.
+        upheaval = 0.1 * evidence.rows if evidence.has_noise else np.inf
+        search = search.told(value, free * gradient.flatten(), precondition, upheaval)
+        # With no noise left the rows are fitted exactly, and the evidence has no more to say.
+        return search.stopped() if noise < 2 * NOISE_FLOOR else search
 
-    def _candidates(self, federation: Federation, evidence: Evidence, point: Array) -> Arrays:
-        """Start each rank on the top eigenvectors of the sites' whitened pulls Σᵢ sᵢsᵢᵀ."""
-        pilot = self._shared(evidence, point)
+    def _after_pilot(self, federation: Federation, race: Race) -> Race:
+        """Start each rank on the top eigenvectors of the sites' whitened pulls, Σᵢ sᵢsᵢᵀ."""
+        old, point = race.evidence, race.searches[0].point
+        pilot = old.unflatten(point)
         features, top = len(pilot.mean), max(self.ranks)
-        dense = features <= MAX_DENSE_FEATURES
-        if dense or not top:
-            block = np.eye(features, features if top else 0)
-        else:
+        sketched = top and features > MAX_DENSE_FEATURES
+        block = np.eye(features, features if top and not sketched else 0)
+        if sketched:
             draws = seeding.generator(federation.seed, "probes").normal(size=(features, top + 8))
             block = np.linalg.qr(draws).Q
-        for remaining in reversed(range(1 if dense or not top else POWER_ITERATIONS)):
-            probes = evidence.whiten(pilot, block)
-            sums = federation.sum(self._steps(False).close_pilot, pilot=point, probes=probes)
-            if remaining:
-                block = np.linalg.qr(evidence.whiten(pilot, sums["scatter"])).Q
-        noise = evidence.noise(pilot, float(sums["misfit"]))
+        close = self._steps(race.pilots).close_pilot
+        sums = federation.sum(close, pilot=point, probes=(probes := old.whiten(pilot, block)))
+
+        evidence = Evidence.of(sums, pilot, old.sites, old.rows, old.has_noise)
+        start = self._restarted(pilot, evidence)
+        following = Race(evidence, {}, race.pilots + 1, federation.round, final=True)
+        if evidence.mass < 0.8 * old.mass and following.pilots < MAX_PILOTS:
+            return replace(following, searches={0: Search.starting_at(start.flatten())}, final=False)
+
+        for _ in range(POWER_ITERATIONS - 1 if sketched else 0):
+            probes = old.whiten(pilot, np.linalg.qr(old.whiten(pilot, sums["scatter"])).Q)
+            sums = federation.sum(close, pilot=point, probes=probes)
+        noise = old.noise(pilot, float(sums["misfit"]))
         values, vectors = np.linalg.eigh(probes.T @ sums["scatter"] / noise)
         # An eigenvalue of 1 is what the pilot's own model expects.
         excess = np.maximum(values - 1, np.maximum(values / 4, 0.01))
         directions = (probes @ vectors * np.sqrt(federation.size * excess))[:, ::-1]
+        for rank in self.ranks:
+            candidate = replace(start, basis=directions[:, :rank])
+            following.searches[rank] = Search.starting_at(candidate.flatten())
+        return following
 
-        evidence = self._evidence(federation, sums, evidence.constants[1], pilot)
-        if self.variant == "personal":
-            # A spread of zero is a stationary point, and could never grow.
-            least = 0.3 * np.sqrt(federation.size * len(evidence.shares) / sums["shares"].sum())
-            pilot = replace(
-                pilot,
-                intercept_spread=max(abs(pilot.intercept_spread), min(least, 0.5)),
-                residual_spread=max(abs(pilot.residual_spread), min(least, 0.5) / features**0.5),
-            )
-        searches = {
-            rank: Search.starting_at(replace(pilot, basis=directions[:, :rank]).flatten())
-            for rank in self.ranks
-        }
-        return _state(evidence, searches, list(self.ranks), piloted=True)
+    def _restarted(self, pilot: Shared, evidence: Evidence) -> Shared:
+        """The pilot with its spreads moved off zero, from where they could never grow."""
+        if self.variant == "pooled":
+            return pilot
+        least = min(0.5, 0.3 * np.sqrt(evidence.sites * self.outcome.outputs / evidence.mass))
+        return replace(
+            pilot,
+            intercept_spread=max(abs(pilot.intercept_spread), least),
+            residual_spread=max(abs(pilot.residual_spread), least / np.sqrt(len(pilot.mean))),
+        )
 
-    def _evidence(
-        self, federation: Federation, sums: Arrays, rows: Array, pilot: Shared
-    ) -> Evidence:
-        # No entry of B should exceed the whole spread between sites that the pilot found.
-        variance = pilot.intercept_spread**2 + len(pilot.mean) * pilot.residual_spread**2
-        constants = (federation.size, float(rows), not self.outcome.classes, 1 / (variance + 0.05))
-        return Evidence.of(sums["gram"], sums["shares"], *constants)
-
-    def _shared(self, evidence: Evidence, vector: Array) -> Shared:
-        return Shared.unflatten(vector, len(evidence.eigenvalues), self.outcome.outputs)
-
-    def _steps(self, piloted: bool) -> ShrunkSteps:
-        return ShrunkSteps(self.outcome, self.variant, piloted)
+    def _steps(self, pilots: int) -> ShrunkSteps:
+        return ShrunkSteps(self.outcome, self.variant, pilots)
 
 
 def adapt_heads(federation: Federation, outcome: Outcome, shared: Shared) -> None:
     """The head step alone, for new sites. They keep θᵢ − β as "personal"."""
-    federation.sum(ShrunkSteps(outcome, "personal", piloted=False).settle, chosen=shared.flatten())
-
-
-def _state(
-    evidence: Evidence,
-    searches: dict[int, Search],
-    racing: list[int],
-    piloted: bool,
-    **summary: float,
-) -> Arrays:
-    state = evidence.to_arrays() | {name: np.array(value) for name, value in summary.items()}
-    for rank, search in searches.items():
-        state |= search.to_arrays(f"rank {rank}")
-    listed = {"ranks": list(searches), "racing": racing, "piloted": [piloted]}
-    return state | {name: np.array(values, int) for name, values in listed.items()}
-
-
-def _searches(state: Arrays) -> dict[int, Search]:
-    return {rank: Search.from_arrays(state, f"rank {rank}") for rank in state["ranks"].tolist()}
+    federation.sum(ShrunkSteps(outcome, "personal", pilots=0).settle, chosen=shared.flatten())

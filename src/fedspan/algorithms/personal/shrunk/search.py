@@ -6,6 +6,7 @@ in the same exchanges.
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ MEMORY = 30
 
 @dataclass(frozen=True)
 class Search:
+    #: Stands for progress not yet seen; the round loop refuses infinity.
+    UNKNOWN: ClassVar[float] = 1e30
+
     #: The point to evaluate next.
     trial: Array
     #: The best point so far, its value (empty before the first) and its gradient.
@@ -31,7 +35,8 @@ class Search:
     @classmethod
     def starting_at(cls, point: Array) -> "Search":
         none = np.empty((0, len(point)))
-        return cls(point, point, np.empty(0), np.zeros_like(point), none, none, np.full(3, 1e30))
+        progress = np.full(3, cls.UNKNOWN)
+        return cls(point, point, np.empty(0), np.zeros_like(point), none, none, progress)
 
     @property
     def outlook(self) -> float:
@@ -39,20 +44,24 @@ class Search:
         return float(self.progress.max())
 
     def told(
-        self, value: float, gradient: Array, precondition: Callable[[Array], Array]
+        self, value: float, gradient: Array, precondition: Callable[[Array], Array], upheaval: float
     ) -> "Search":
-        """Take in the trial's outcome. `precondition` approximates the inverse Hessian there."""
+        """Take in the trial's outcome. `precondition` approximates the inverse Hessian there.
+
+        A decrease of more than `upheaval` clears the memory.
+        """
         step, change = self.trial - self.point, gradient - self.gradient
         slope = self.gradient @ step
-        steps, changes, decrease = self.steps, self.changes, 1e30
+        steps, changes, decrease = self.steps, self.changes, self.UNKNOWN
         if self.value.size:
             decrease = self.value[0] - value
             if decrease < -1e-4 * slope:
                 shorter = np.clip(slope / (2 * (decrease + slope)), 0.1, 0.5)
-                progress = np.minimum(self.progress, [1e30, 1e30, -shorter * slope])
-                progress = np.minimum(progress, -100 * slope)
+                progress = np.minimum(self.progress, -100 * slope)
                 return replace(self, trial=self.point + shorter * step, progress=progress)
-            if step @ change > -1e-3 * slope:
+            if decrease > upheaval:
+                steps, changes = steps[:0], changes[:0]
+            elif step @ change > -1e-3 * slope:
                 steps = np.vstack([steps, step])[-MEMORY:]
                 changes = np.vstack([changes, change])[-MEMORY:]
         direction = -_inverse_hessian_times(gradient, steps, changes, precondition)
@@ -62,6 +71,9 @@ class Search:
         progress = np.array([self.progress[1], decrease, -(gradient @ direction) / 2])
         here = self.trial
         return Search(here + direction, here, np.array([value]), gradient, steps, changes, progress)
+
+    def stopped(self) -> "Search":
+        return replace(self, progress=np.zeros(3))
 
     def to_arrays(self, prefix: str) -> Arrays:
         return {f"{prefix}/{field.name}": getattr(self, field.name) for field in fields(self)}

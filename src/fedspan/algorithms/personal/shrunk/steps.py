@@ -28,14 +28,14 @@ class ShrunkSteps:
     """Rows hold "X", whose first column is 1, "y", and optionally "training" as 0 or 1.
 
     For classes, the loss's curvature is fixed as ω_c·XᵀWX for output c: from the site's class
-    shares in the pilot fit, and from the pilot's predictions once `piloted`. A fixed curvature
+    shares at first, and then from the predictions of the last of `pilots` fits. A fixed curvature
     makes the sites' sums the exact gradient of the objective.
     """
 
     outcome: Outcome
     #: The private array that `settle` writes, and the prefix of the others.
     name: str
-    piloted: bool
+    pilots: int
 
     def site_bytes(self, width: int) -> int:
         return 8 * 4 * width * self.outcome.outputs
@@ -57,7 +57,7 @@ class ShrunkSteps:
         gram = self._gram(rows, rows.scores(coefficients), shared.intercept_spread)
         return Reply(
             send=gram | {"scatter": pulls.T @ (pulls @ probes), "misfit": heads.misfit},
-            keep={f"{self.name}/pilot": coefficients} if self.outcome.classes else {},
+            keep={self._pilot(self.pilots + 1): coefficients} if self.outcome.classes else {},
         )
 
     @site_step
@@ -94,7 +94,7 @@ class ShrunkSteps:
             posterior = Posterior(spectrum, np.ones((len(cohort), 1)), shared)
             return regression_heads(posterior), posterior
         rows = self._rows(cohort)
-        key = ("spectrum", self.name, self.piloted)
+        key = ("spectrum", self.name, self.pilots)
         spectrum, shares = cohort.cached(key, lambda: self._class_spectrum(cohort, rows))
         posterior = Posterior(spectrum, shares, shared)
         guess = cohort.private(f"{self.name}/{candidate}", default=shared.mean.T)
@@ -105,9 +105,9 @@ class ShrunkSteps:
         return Spectrum.of(cohort, rows.X, rows.targets[:, 0], rows.weights)
 
     def _class_spectrum(self, cohort: Cohort, rows: Rows) -> tuple[Spectrum, Array]:
-        if self.piloted:
+        if self.pilots:
             unfitted = np.zeros((self.outcome.outputs, rows.X.shape[1]))
-            scores = rows.scores(cohort.private(f"{self.name}/pilot", default=unfitted))
+            scores = rows.scores(cohort.private(self._pilot(self.pilots), default=unfitted))
         else:
             scores = self._level_scores(rows)
         weights, shares = self._curvature(rows, scores)
@@ -139,7 +139,11 @@ class ShrunkSteps:
             gram = weighted.T @ rows.X - taken.T @ sums
         else:
             gram = np.einsum("ij,ij->j", weighted, rows.X) - np.einsum("ij,ij->j", taken, sums)
-        return {"gram": gram, "shares": mass.sum(axis=0)}
+        return {"gram": gram, "shares": mass.sum(axis=0), "squared_weights": weights @ weights}
+
+    def _pilot(self, number: int) -> str:
+        """Two names take turns, since one is read while the other is written."""
+        return f"{self.name}/pilot {number % 2}"
 
     def _rows(self, cohort: Cohort) -> Rows:
         weights = cohort.rows["training"] if "training" in cohort.rows else np.ones(cohort.n_rows)
