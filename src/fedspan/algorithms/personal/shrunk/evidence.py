@@ -21,7 +21,7 @@ class Evidence:
 
     With m the summed misfit, including α‖β‖²/2, and g the Gram matrix's eigenvalues, it is
 
-        data + Σᵢ log det(I + ΣHᵢ)/2 + Σⱼ log(1 + gⱼ/α)/2 + n/2·log(1 + κ‖B‖²/n),
+        data + t/2·(Σᵢ log det(I + ΣHᵢ) + Σⱼ log(1 + gⱼ/α)) + n/2·log(1 + κ‖B‖²/n),
 
     where data is m for classes, and N/2·log m for a regression, whose noise is profiled out.
     The last term is a weak prior on B's n entries, for those that few rows speak of.
@@ -34,8 +34,8 @@ class Evidence:
     shares: Array
     #: The summed curvature of the rows' losses.
     mass: float
-    #: The rows, counted by that curvature: one that is classified with certainty tells nothing.
-    telling_rows: float
+    #: t: see `_temper`.
+    temper: float
     sites: int
     rows: float
     has_noise: bool
@@ -48,7 +48,7 @@ class Evidence:
         values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
         # No entry of B should exceed the whole spread between sites that the pilot found.
         variance = pilot.intercept_spread**2 + len(gram) * pilot.residual_spread**2 + 0.05
-        scalars = (mass, mass**2 / float(sums["squared_weights"]), sites, rows, has_noise)
+        scalars = (mass, _temper(mass, sums.get("flattening")), sites, rows, has_noise)
         return cls(axes, np.maximum(values, 0), sums["shares"] / mass, *scalars, 1 / variance)
 
     def unflatten(self, vector: Array) -> Shared:
@@ -73,18 +73,18 @@ class Evidence:
         information, count = self._information()
         value = (
             (self.rows / 2 * np.log(noise) if self.has_noise else misfit + penalty)
-            + log_determinant / 2
+            + self.temper * log_determinant / 2
             + count * np.log1p(information / ridge).sum() / 2
             + RIDGE_PRIOR * ridge
             + shared.basis.size / 2 * np.log(self.basis_ridge / basis_ridge)
         )
-        by_factors = sums["spread"] - sums["pull_heads"] / noise
+        by_factors = self.temper * sums["spread"] - sums["pull_heads"] / noise
         determined = count * (information / (information + ridge)).sum()
         gradient = Shared(
             mean=(ridge * slopes - sums["pulls"]) / noise,
             basis=by_factors[:, 1:] + basis_ridge * shared.basis,
             intercept_spread=by_factors[0, 0],
-            residual_spread=shared.residual_spread * (trace - pull_squares / noise),
+            residual_spread=shared.residual_spread * (self.temper * trace - pull_squares / noise),
             log_ridge=penalty / noise - determined / 2 + RIDGE_PRIOR * ridge,
         )
         return float(value), gradient, noise
@@ -145,11 +145,9 @@ class Evidence:
         """What the rows say about β's slopes in each direction, and how often each counts."""
         information = np.outer(self.eigenvalues, self.shares)
         features = len(self.eigenvalues)
-        # Few telling rows span few directions, which one matrix for all outputs hides, as does
-        # a diagonal. The same information is then counted as lying in fewer of them.
-        shown = min(features, self.telling_rows) if self.axes.size else features
-        spanned = min(1.0, self.telling_rows / (shown * len(self.shares)))
-        return information / spanned, spanned * (features - 1) / features
+        # A diagonal hides that fewer rows than features span only so many directions.
+        spanned = 1.0 if self.axes.size else min(1.0, self.rows / features)
+        return information / spanned, self.temper * spanned * (features - 1) / features
 
     def _curvature(self, shared: Shared, share: float) -> Array:
         gram = share * self.eigenvalues
@@ -170,3 +168,17 @@ class Evidence:
 
     def _from_axes(self, vectors: Array) -> Array:
         return self.axes @ vectors if self.axes.size else vectors
+
+
+def _temper(mass: float, flattening: Array | None) -> float:
+    """Corrects for holding the curvature fixed; 1 for a regression.
+
+    A weaker prior lengthens the scores, and longer scores flatten a class loss, so the
+    log-determinants really rise more slowly than they seem to. Without this, well separated
+    classes are shrunk too much.
+    """
+    if flattening is None:
+        return 1.0
+    mass_lost, prior, bend = flattening
+    lengthening = max(prior, 0.0) / (max(prior, 0.0) + bend + 1e-12)
+    return float(np.clip(1 - lengthening * mass_lost / mass, 0.3, 1))

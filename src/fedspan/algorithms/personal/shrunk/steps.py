@@ -54,7 +54,10 @@ class ShrunkSteps:
         heads = self._heads(cohort, shared, "rank 0")[0]
         coefficients = shared.mean.T + heads.offsets
         pulls = heads.pulls.reshape(-1, len(shared.mean))
-        gram = self._gram(rows, rows.scores(coefficients), shared.intercept_spread)
+        scores = rows.scores(coefficients)
+        gram = self._gram(rows, scores, shared.intercept_spread)
+        if self.outcome.classes:
+            gram["flattening"] = self._flattening(rows, scores)
         return Reply(
             send=gram | {"scatter": pulls.T @ (pulls @ probes), "misfit": heads.misfit},
             keep={self._pilot(self.pilots + 1): coefficients} if self.outcome.classes else {},
@@ -139,7 +142,15 @@ class ShrunkSteps:
             gram = weighted.T @ rows.X - taken.T @ sums
         else:
             gram = np.einsum("ij,ij->j", weighted, rows.X) - np.einsum("ij,ij->j", taken, sums)
-        return {"gram": gram, "shares": mass.sum(axis=0), "squared_weights": weights @ weights}
+        return {"gram": gram, "shares": mass.sum(axis=0)}
+
+    def _flattening(self, rows: Rows, scores: Array) -> Array:
+        """As all scores lengthen: the curvature lost, and the loss's slope and bend."""
+        expected = self.outcome.expected(scores)
+        lost = self._curvature(rows, scores)[0] - self._curvature(rows, 1.01 * scores)[0]
+        slopes = ((rows.targets - expected) * scores).sum(axis=1)
+        bends = self.outcome.bend(expected, scores)
+        return np.array([lost.sum() / 0.01, rows.weights @ slopes, rows.weights @ bends])
 
     def _pilot(self, number: int) -> str:
         """Two names take turns, since one is read while the other is written."""

@@ -1,0 +1,73 @@
+"""Candidate ranks fitted side by side: the coordinator's state between rounds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedspan.algorithms.personal.shrunk.evidence import Evidence
+from fedspan.algorithms.personal.shrunk.search import Search
+from fedspan.core.types import Arrays
+
+#: What a direction must gain in log-probability for each of its numbers. Pure noise gains 1.
+COST_OF_A_PARAMETER = 1.25
+#: Real rows, whose noise is neither normal nor equal at all sites, gain more than that without
+#: predicting better. So a direction's first numbers cost this much extra.
+SURCHARGE, SURCHARGED_PARAMETERS = 1.75, 20
+#: A candidate is dropped while it needs more rounds than this, at its pace, to draw level.
+PATIENCE = 10
+
+
+@dataclass(frozen=True)
+class Race:
+    evidence: Evidence
+    searches: dict[int, Search]
+    #: How many pilot fits have ended, and in which round the last one did.
+    pilots: int = 0
+    started: int = 0
+    #: Whether this is the race itself, and not a pilot.
+    final: bool = False
+
+    def scores(self) -> dict[int, float]:
+        """By rank: the objective plus the charge for B. Lower is better."""
+        return {
+            rank: search.value[0] + self._charge(rank)
+            for rank, search in self.searches.items()
+            if search.value.size
+        }
+
+    def leader(self) -> int:
+        scores = self.scores()
+        return min(scores, key=scores.__getitem__, default=min(self.searches))
+
+    def outlooks(self) -> dict[int, float]:
+        """For each rank that can still win, its gain in a round per 10,000 rows."""
+        scores, scale = self.scores(), max(1.0, self.evidence.rows / 1e4)
+        best = min(scores.values(), default=0.0)
+        return {
+            rank: search.outlook / scale
+            for rank, search in self.searches.items()
+            if scores.get(rank, best) - best <= PATIENCE * search.outlook
+        }
+
+    def _charge(self, rank: int) -> float:
+        numbers = max(1, self.evidence.dimensions - (rank - 1) / 2)
+        return rank * (COST_OF_A_PARAMETER * numbers + SURCHARGE * min(numbers, SURCHARGED_PARAMETERS))
+
+    def to_state(self) -> Arrays:
+        state = self.evidence.to_arrays()
+        for rank, search in self.searches.items():
+            state |= search.to_arrays(f"rank {rank}")
+        state["ranks"] = np.array(list(self.searches))
+        state["phase"] = np.array([self.pilots, self.started, self.final])
+        if self.final and (scores := self.scores()):
+            state["objective"] = np.array(min(scores.values()))
+            state["rank"] = np.array(self.leader())
+            if (residual := max(self.outlooks().values())) < Search.UNKNOWN / 1e9:
+                state["residual"] = np.array(residual)
+        return state
+
+    @classmethod
+    def from_state(cls, state: Arrays) -> "Race":
+        ranks, (pilots, started, final) = state["ranks"].tolist(), state["phase"].tolist()
+        searches = {rank: Search.from_arrays(state, f"rank {rank}") for rank in ranks}
+        return cls(Evidence.from_arrays(state), searches, pilots, started, bool(final))
