@@ -46,8 +46,8 @@ class Evidence:
     def of(cls, sums: Arrays, pilot: Shared, sites: int, rows: float, has_noise: bool) -> "Evidence":
         gram, mass = sums["gram"], float(sums["shares"].sum())
         values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
-        # No entry of B should exceed the whole spread between sites that the pilot found.
-        variance = pilot.intercept_spread**2 + len(gram) * pilot.residual_spread**2 + 0.05
+        # B's entries are expected to be as large as the spread that they are to explain.
+        variance = pilot.residual_spread**2 + 0.05 / len(gram)
         scalars = (mass, _temper(mass, sums.get("flattening")), sites, rows, has_noise)
         return cls(axes, np.maximum(values, 0), sums["shares"] / mass, *scalars, 1 / variance)
 

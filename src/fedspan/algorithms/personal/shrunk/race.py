@@ -9,10 +9,10 @@ from fedspan.algorithms.personal.shrunk.search import Search
 from fedspan.core.types import Arrays
 
 #: What a direction must gain in log-probability for each of its numbers. Pure noise gains 1.
-COST_OF_A_PARAMETER = 1.25
+COST_OF_A_PARAMETER = 1.0
 #: Real rows, whose noise is neither normal nor equal at all sites, gain more than that without
 #: predicting better. So a direction's first numbers cost this much extra.
-SURCHARGE, SURCHARGED_PARAMETERS = 1.75, 20
+SURCHARGE, SURCHARGED_PARAMETERS = 1.5, 20
 #: A candidate is dropped while it needs more rounds than this, at its pace, to draw level.
 PATIENCE = 10
 
