@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from fedspan.core.checks import check_choice, check_number
 from fedspan.core.errors import SettingError
+from fedspan.core.portable import Factory
 from fedspan.data.sites import Sites
 from fedspan.engines.flower import credentials
 from fedspan.engines.flower.link import own_address
@@ -86,7 +87,9 @@ class Study:
         kind = getattr(import_module(ESTIMATORS[self.model]), self.model)
         known = [name for name in inspect.signature(kind).parameters if name not in _NOT_SETTINGS]
         _check_names("[settings] key", self.settings, known)
-        return kind._from_settings(self.settings).set_params(**runtime)
+        if "module" in known and "module" not in self.settings:
+            raise SettingError("[settings] needs `module`")
+        return kind(**{name: _setting(value) for name, value in self.settings.items()}, **runtime)
 
     def invite(self) -> bool:
         """Write the invitation. Returns whether its certificate is new."""
@@ -107,6 +110,14 @@ class Study:
         if twins := [site for site, key in keys.items() if list(keys.values()).count(key) > 1]:
             raise SettingError(f"sites {twins[0]!r} and {twins[1]!r} need keys of their own")
         return keys
+
+
+def _setting(value: Any) -> Any:
+    """A table with the key `factory` names the user's code."""
+    if not (isinstance(value, dict) and "factory" in value):
+        return value
+    _check_names("factory's key", value, ["factory", "arguments"])
+    return Factory(str(value["factory"]), value.get("arguments", {}))
 
 
 def _check_names(what: str, given: dict[str, Any], known: list[str]) -> None:

@@ -51,7 +51,7 @@ class Federation:
         #: The round under way, or 0, and the sites sampled for it, or None for all.
         self.round = 0
         self.sample: tuple[str, ...] | None = None
-        #: Whether exchanges can go on without a silent site, as those of a sampled round can.
+        #: Whether exchanges go on without a silent site: from a sampled loop until the next loop.
         self.tolerant = False
         self._preparer: Preparer | None = None
         self._stage = self._generation = 0
@@ -94,6 +94,7 @@ class Federation:
 
     def begin_stage(self) -> None:
         self._stage += 1
+        self.tolerant = False
 
     @contextmanager
     def transaction(self, round: int = 0) -> Iterator[None]:
@@ -112,7 +113,6 @@ class Federation:
             self.engine.commit()
         finally:
             self._in_transaction, self.round, self.sample = False, 0, None
-            self.tolerant = False
 
     def _exchange(self, step: Callable[..., Reply], message: Arrays) -> Answer:
         request = Request(

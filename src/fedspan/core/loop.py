@@ -88,6 +88,7 @@ def run(
             state = _checked(algorithm.start(federation) if start is None else start, 0)
         record()
 
+    federation.tolerant = participation < 1
     with progress_bar(label or name, len(history), rounds, federation.progress) as advance:
         while unfinished():
             try:
@@ -123,7 +124,6 @@ def _round(
 ) -> tuple[Arrays, dict[str, float]]:
     with federation.transaction(number):
         federation.sample = _sample(federation, number, participation)
-        federation.tolerant = participation < 1
         state = _checked(algorithm.round(federation, state), number)
         federation.sample = None
         observed = monitor(federation, state) if monitor else {}

@@ -1,6 +1,7 @@
 """`fedspan deploy`: the coordinator's and the sites' commands for a study on real sites."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -132,6 +133,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     study = _read(Path(arguments["study"]))
     from fedspan.engines.flower.consortium import ConsortiumEngine
 
+    sys.path.append(str(study.path.parent))  # for a study's own module
     if study.invite():
         notify(f"The certificate is new: every site needs {study.invitation}.")
     engine = ConsortiumEngine(

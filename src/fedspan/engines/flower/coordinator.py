@@ -44,7 +44,7 @@ class Coordinator(Engine):
 
     def open(self, source: Source) -> Census:
         self._run, self._attempt, self._serial = secrets.token_hex(8), secrets.token_hex(4), 0
-        self._generation = 0
+        self._generation, self._tolerant = 0, False
         #: By site, the version of its private state: as last saved, committed, and written.
         self._saved: dict[str, str] = {}
         self._committed: dict[str, str] = {}
@@ -69,7 +69,7 @@ class Coordinator(Engine):
     def exchange(self, request: Request) -> Answer:
         if request.generation != self._generation:
             self._generation, self._committed, self._pending = request.generation, {}, {}
-        self._serial += 1
+        self._serial, self._tolerant = self._serial + 1, request.tolerant
         version = f"round{request.round}-{self._attempt}-{self._serial}"
         described = {
             "algorithm": to_json(request.algorithm),
@@ -123,8 +123,11 @@ class Coordinator(Engine):
             )
             for site in self._fingerprints
         }
-        self._ask(letters, "when its result was due")
-        self._courier.dismiss(Letter({"kind": "leave"}), letters, DISMISS_SECONDS)
+        stored = self._ask(letters, "when the result was due", self._tolerant)
+        if missed := [site for site in letters if site not in stored]:
+            message = f"the result did not reach {_named(missed)}"
+            warnings.warn(message, FedspanWarning, stacklevel=2)
+        self._courier.dismiss(Letter({"kind": "leave"}), stored, DISMISS_SECONDS)
 
     def close(self) -> None:
         self._resources.close()

@@ -55,7 +55,6 @@ class Courier:
             if pacer.waited >= notice:
                 self._notify(f"Waiting up to {timeout:,.0f} s for {', '.join(waiting)}.")
                 notice = timeout
-            pacer.sleep(ROLL_CALL_SECONDS)
             sites = {message: site for site, (message, _) in sent.items()}
             for reply in self._grid.pull_messages(list(sites)) if sites else ():
                 if (sender := sites.get(reply.metadata.reply_to_message_id)) is None:
@@ -64,6 +63,8 @@ class Courier:
                 # Sites put their failures in letters: an error is Flower saying that it lost one.
                 if not reply.has_error():
                     replies[sender] = _read(sender, reply)
+            if len(letters) - len(replies) == len(waiting):
+                pacer.sleep(ROLL_CALL_SECONDS)
         return replies
 
     def dismiss(self, letter: Letter, sites: Collection[str], timeout: float) -> None:

@@ -17,6 +17,8 @@ from ray._private import ray_constants
 from fedspan.core.errors import SettingError
 
 CONNECT_SECONDS = 10.0
+#: The nodes that this module started.
+_started: set[str] = set()
 
 
 def ensure_ray(address: str | None) -> None:
@@ -31,6 +33,10 @@ def ensure_ray(address: str | None) -> None:
         _start()
     else:
         _join(address)
+
+
+def is_ours() -> bool:
+    return ray.get_runtime_context().get_node_id() in _started
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -65,6 +71,7 @@ def _start() -> None:
             runtime_env={"env_vars": {"HOME": own_home}},
             _temp_dir=str(home),
         )
+    _started.add(ray.get_runtime_context().get_node_id())
 
 
 def _stop(home: Path) -> None:

@@ -21,6 +21,7 @@ from fedspan.core.sitedata import FINGERPRINT_MODULUS, FileSource, SiteData, Sou
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Json
 from fedspan.engines.ray.cluster import ensure_ray
+from fedspan.engines.ray.hiring import Hiring
 from fedspan.engines.ray.shard import Piece, Shard
 from fedspan.engines.ray.worker import Shipped
 
@@ -118,19 +119,14 @@ class RayEngine(Engine):
         self.shards, self._shipped = [], {}
 
     def _start_workers(self, sites: int) -> int:
-        """Connect, and decide how many workers there are and what each reserves."""
         ensure_ray(self.address)
-        processors = int(ray.cluster_resources().get("CPU", 1))
-        count = min(sites, self.workers or processors // self.options.get("num_cpus", 1) or 1)
-        each = processors // count
-        # Ray would wait without end for processors that others hold, so then we share them.
-        if ray.available_resources().get("CPU", 0) < count or not each:
-            each = 0
-        self._options = {"num_cpus": min(1, each), "scheduling_strategy": "SPREAD", **self.options}
-        return int(count)
+        processors = ray.cluster_resources().get("CPU", 1) // (self.options.get("num_cpus") or 1)
+        count = min(sites, self.workers or max(1, int(processors)))
+        hiring = Hiring(count, self.options)
+        self.shards = [Shard(hiring) for _ in range(count)]
+        return count
 
     def _open(self, sources: list[Callable[[], Source]]) -> Census:
-        self.shards = self.shards or [Shard(source, self._options) for source in sources]
         for shard, source in zip(self.shards, sources, strict=True):
             shard.begin_opening(source)
         return Census.join([shard.finish_opening() for shard in self.shards])

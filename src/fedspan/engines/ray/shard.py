@@ -1,7 +1,7 @@
 """The driver's handle on one worker, with all that it takes to rebuild it."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,14 +15,13 @@ from fedspan.core.messages import Answer
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore
-from fedspan.engines.ray.worker import Worker
+from fedspan.engines.ray.hiring import Hiring
 
 Value = TypeVar("Value")
 
 #: How often in a row a worker is replaced before the step itself is taken to be the cause.
 MAX_REPLACEMENTS = 3
 _LOST = (RayActorError, ObjectLostError, OutOfMemoryError)
-_RemoteWorker: Any = ray.remote(Worker)
 _copy: Any = ray.remote(num_cpus=0)(lambda value: value)
 
 
@@ -40,9 +39,9 @@ class Shard:
     Steps are pure, so replaying them gives the same bits. The other workers are not disturbed.
     """
 
-    def __init__(self, source: Callable[[], Source], options: Mapping[str, Any]) -> None:
-        self._source, self._options = source, options
-        self.actor = _RemoteWorker.options(**options).remote()
+    def __init__(self, hiring: Hiring) -> None:
+        self._hiring = hiring
+        self.actor = hiring.hire()
         self._fingerprint: int | None = None
         self.generation = 0
         self._snapshot: list[Piece] = []
@@ -52,8 +51,8 @@ class Shard:
         self._settle: str | None = None
         self._call: Any = None
 
-    def begin_opening(self, source: Callable[[], Source] | None = None) -> None:
-        self._source = source or self._source
+    def begin_opening(self, source: Callable[[], Source]) -> None:
+        self._source = source
         self._call = self.actor.open.remote(self._source())
 
     def finish_opening(self) -> Census:
@@ -104,7 +103,7 @@ class Shard:
         return state
 
     def close(self) -> None:
-        ray.kill(self.actor)
+        self._hiring.release(self.actor, busy=self._call is not None)
 
     def _take_settlement(self) -> str | None:
         how, self._settle = self._settle, None
@@ -112,8 +111,9 @@ class Shard:
 
     def _finish(self, again: Callable[[], Any]) -> Any:
         calls = [self._call]
+        outcome = self._retry(lambda: _get(calls.pop() if calls else again()))
         self._call = None
-        return self._retry(lambda: _get(calls.pop() if calls else again()))
+        return outcome
 
     def _retry(self, work: Callable[[], Value]) -> Value:
         for replacements in range(MAX_REPLACEMENTS + 1):
@@ -127,9 +127,7 @@ class Shard:
 
     def _replace(self) -> None:
         warnings.warn("a Ray worker was lost, and is being replaced", FedspanWarning, stacklevel=2)
-        self.close()
-        # It reserves no processor, since the lost one's may have gone with its machine.
-        self.actor = _RemoteWorker.options(**{**self._options, "num_cpus": 0}).remote()
+        self.actor = self._hiring.replace(self.actor)
         _get(self.actor.open.remote(self._source()))
         if self._fingerprint is not None and (
             self._fingerprint != _get(self.actor.fingerprint.remote())

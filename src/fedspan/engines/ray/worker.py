@@ -1,6 +1,7 @@
 """The actor: a shard of the sites, run as the local engine runs them all."""
 
 import copy
+import os
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import ray
+from threadpoolctl import threadpool_limits
 
 from fedspan.core.engine import Census
 from fedspan.core.host import SiteHost
@@ -26,13 +28,20 @@ class Shipped:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        # The variable is for torch, which is imported later if at all.
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        threadpool_limits(threads)
         self._unpack: Any = lru_cache(maxsize=8)(lambda item: pickle.loads(ray.get(item.reference)))
 
     def open(self, source: Source) -> Census:
         # Arrays from the object store are read-only, which torch and pandas object to.
         self._host = SiteHost(copy.deepcopy(source).load())
         return Census.of(self._host.data)
+
+    def empty(self) -> None:
+        vars(self).pop("_host", None)
+        self._unpack.cache_clear()
 
     def fingerprint(self) -> int:
         return self._host.data.fingerprint()

@@ -1,0 +1,116 @@
+"""A study on loopback, run with the commands that its coordinator and its sites would type."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from fedspan.engines.flower.credentials import ensure_site_key
+from fedspan.engines.flower.disclosure import read_sent
+from fedspan.engines.flower.processes import free_port
+
+#: Only a hang takes this long.
+PATIENCE = 900
+
+
+def as_toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {as_toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
+
+
+class Consortium:
+    """Every party has a folder of its own, and only invitations and public keys cross."""
+
+    def __init__(self, folder, tables, **study):
+        self.folder, self.sites, self.processes = folder, list(tables), {}
+        self.coordinator = folder / "coordinator"
+        (self.coordinator / "keys").mkdir(parents=True)
+        self.address = f"127.0.0.1:{free_port()}"
+        study = {"address": self.address, "sites": self.sites, "timeout": PATIENCE} | study
+        lines = (f"{key} = {as_toml(value)}\n" for key, value in study.items())
+        (self.coordinator / "study.toml").write_text("".join(lines))
+        for site, table in tables.items():
+            shutil.copy(ensure_site_key(folder / site / site, site), self.coordinator / "keys")
+            table.to_csv(folder / site / "data.csv", index=False)
+
+    def __enter__(self):
+        self.start("coordinator", "deploy", "invite", "study.toml")
+        assert self.wait("coordinator") == 0, self.output("coordinator")
+        return self
+
+    def __exit__(self, *_):
+        for party in self.processes:
+            self.kill(party)
+
+    def start(self, party, *arguments):
+        with (self.folder / party / "output.txt").open("a") as output:
+            self.processes[party] = subprocess.Popen(
+                [sys.executable, "-m", "fedspan", *map(str, arguments)],
+                cwd=self.folder / party,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+
+    def run(self):
+        self.start("coordinator", "deploy", "run", "study.toml", "--out", "run")
+
+    def join(self, site, *options, party=None):
+        party = party or site
+        shutil.copy(self.coordinator / "study.invitation", self.folder / party)
+        self.start(
+            party, "deploy", "join", site, "data.csv", "--invitation", "study.invitation", *options
+        )
+
+    def family(self, party):
+        """The party's command and all that it started."""
+        if self.processes[party].poll() is not None:
+            return []
+        root = psutil.Process(self.processes[party].pid)
+        return [root, *root.children(recursive=True)]
+
+    def kill(self, party):
+        """As a power cut would: nothing gets to say goodbye."""
+        family = self.family(party)
+        for send in (psutil.Process.suspend, psutil.Process.kill):
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    send(process)
+        self.processes[party].wait()
+
+    def wait(self, party):
+        return self.processes[party].wait(PATIENCE)
+
+    def wait_for_round(self, site, number):
+        deadline = time.monotonic() + PATIENCE
+        while not any(line.get("round", 0) >= number for line in self.sent(site)):
+            for party in ("coordinator", site):
+                assert self.processes[party].poll() is None, self.output(party)
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def finish(self):
+        for party in ("coordinator", *self.sites):
+            assert self.wait(party) == 0, self.output(party)
+
+    def home(self, site):
+        return self.folder / site / site
+
+    def sent(self, site):
+        return list(read_sent(self.home(site))) if (self.home(site) / "sent.jsonl").exists() else []
+
+    def output(self, party):
+        return (self.folder / party / "output.txt").read_text()
+
+
+def listening_hosts(processes):
+    hosts = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            listening = (c for c in process.net_connections() if c.status == psutil.CONN_LISTEN)
+            hosts |= {connection.laddr.ip.removeprefix("::ffff:") for connection in listening}
+    return hosts
