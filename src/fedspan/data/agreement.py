@@ -1,28 +1,73 @@
 """How the coordinator settles one schema with the sites, in two exchanges."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
-import pandas as pd
 
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.types import Json
 from fedspan.data import cells
-from fedspan.data.columns import column_key, find_column
+from fedspan.data.columns import find_column
+from fedspan.data.levels import is_yes_no, merge_levels
 from fedspan.data.schema import Column, Kind, Schema
-from fedspan.data.survey import CellSurvey, SpreadSurvey
+from fedspan.data.survey import MAX_LEVELS, CellSurvey, SpreadSurvey
 
-MAX_LEVELS = 2_000
 MAX_CLASSES = 200
-#: In a column of numbers, up to this share of words are mistakes rather than categories.
-STRAY_SHARE = 0.05
+#: Over all columns. Each level becomes a feature, so a small file could ask for a huge matrix.
+MAX_INDICATORS = 10_000
 #: A column that mixes words with more distinct numbers than this is a measurement.
 MAX_NUMBERS_AMONG_WORDS = 20
 
-CellCounts = Counter[str]
+_NUMBER_WITH_UNIT = re.compile(r"[$€£¥]?\s*[+-]?\d[\d.,]*(\s+\w+|\s*[%°$€£¥]\w?)|[$€£¥]\s*[\d.,]+")
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """One column after the first exchange."""
+
+    name: str
+    counts: Counter[str]
+    #: Whether the user said that it is a category.
+    declared: bool = False
+    target_kind: Kind | None = None
+
+    @property
+    def present(self) -> int:
+        return sum(self.counts[key] for key in ("numbers", "dates", "answers", "words"))
+
+    @property
+    def values(self) -> int:
+        return max(self.counts["numbers"], self.counts["dates"])
+
+    @property
+    def mean(self) -> float:
+        return self.counts["sum"] / max(1, self.present)
+
+    @cached_property
+    def form(self) -> str:
+        if self.counts["dates"] > self.counts["numbers"]:
+            return "date"
+        could_be = self.counts["answers"] > self.counts["words"] and 0 <= self.mean <= 1
+        return "binary" if could_be else "plain"
+
+    @property
+    def has_strays(self) -> bool:
+        """Whether it holds numbers or dates, but for a few cells."""
+        few = max(1, cells.STRAY_SHARE * self.values)
+        return self.values > 2 and 0 < self.present - self.values <= few
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.target_kind is not None:
+            return self.target_kind
+        measured = self.values == self.present or (self.has_strays and self.form != "binary")
+        return "number" if measured and not self.declared else "category"
 
 
 def agree_schema(
@@ -34,112 +79,152 @@ def agree_schema(
     """
     federation.prepare(None)
     tally = federation.ask(CellSurvey().count_cells).tally
-    counted = _merge_spellings(tally.get("columns", {}))
-    declared = {find_column(counted, name, "the data") for name in categorical}
-    entries = [
-        (name, counts, "category" if name in declared else _kind(name, counts))
-        for name, counts in counted.items()
-    ]
-    survey = SpreadSurvey(
-        numbers=tuple(name for name, _, kind in entries if kind == "number"),
-        categories=tuple(name for name, _, kind in entries if kind == "category"),
-        target_kind=target,
-    )
+    merged = _merge_spellings(tally.get("columns", {}), federation.n_rows)
+    named = {find_column(merged, name, "the data") for name in categorical}
+    counted = [_Counted(n, c, n in named or c["declared"] > 0) for n, c in merged.items()]
+    for entry in counted:
+        # Refused before the labels, which may be people's names, leave their sites.
+        is_unique = entry.counts["distinct"] > 0.9 * entry.counts["sampled"] > 0
+        if is_unique and entry.kind == "category" and entry.counts["words"] > entry.values:
+            _refuse_identifier(entry.name)
     if target is not None:
         if "target" not in tally:
             raise DataError("no target column is given")
-        entries.append((*next(iter(_merge_spellings(tally["target"]).items())), target))
+        # Each site may have its own name for it.
+        counts: Counter[str] = Counter()
+        for spelled in tally["target"].values():
+            counts.update(spelled)
+        counted.append(_Counted(min(tally["target"]), counts, counts["declared"] > 0, target))
 
-    means = [c["sum"] / max(1, c["numbers"]) for _, c, kind in entries if kind == "number"]
+    survey = _survey(counted)
+    means = [entry.mean for entry in counted if entry.kind == "number"]
     answer = federation.ask(survey.measure_spread, means=np.array(means, float))
-    moments = zip(means, answer.total["deviations"], answer.total["squares"], strict=True)
-    tallies = answer.tally.get("levels", {})
-    levels = (tallies[str(number)] for number in range(len(tallies)))
+    moments = zip(answer.total["deviations"], answer.total["squares"], strict=True)
+    keys = iter(survey.level_keys)
     columns = [
-        _number_column(name, counts, *next(moments))
-        if kind == "number"
-        else _category_column(name, counts, next(levels))
-        for name, counts, kind in entries
+        _number_column(federation, entry, *next(moments))
+        if entry.kind == "number"
+        else _category_column(federation, entry, answer.tally, next(keys))
+        for entry in counted
     ]
-    schema = Schema(
-        federation.n_rows, tuple(columns[: len(counted)]), columns[-1] if target else None
-    )
-    for column in schema.columns:
-        chosen = column.name in declared or counted[column.name]["declared"] > 0
-        _check_levels(federation, column, chosen)
-    if schema.target is not None and len(schema.target.levels) > MAX_CLASSES:
-        raise DataError(
-            f"the target {schema.target.name!r} has {len(schema.target.levels):,} classes, and "
-            f"the limit is {MAX_CLASSES}: if it is a measurement, fit a regression"
-        )
-    return schema
+    features = tuple(columns[: len(merged)])
+    _check_indicators(features)
+    return Schema(federation.n_rows, features, columns[-1] if target else None)
 
 
-def _merge_spellings(tally: Json) -> dict[str, CellCounts]:
+def _merge_spellings(tally: Json, rows: int) -> dict[str, Counter[str]]:
     """Join columns that only some sites have and that differ just in case; order by position."""
-    rows = max((counts["rows"] for counts in tally.values()), default=0)
     groups: dict[str, list[str]] = {}
-    for name in sorted(tally):
-        groups.setdefault(column_key(name), []).append(name)
-    merged: dict[str, CellCounts] = {}
+    for name in sorted(tally, key=lambda name: (-tally[name]["rows"], name)):
+        groups.setdefault(cells.fold(name), []).append(name)
+    merged: dict[str, Counter[str]] = {}
     for names in groups.values():
-        apart = all(tally[name]["rows"] == rows for name in names)
+        apart = sum(tally[name]["rows"] for name in names) > rows
         for name in names:
             merged.setdefault(name if apart else names[0], Counter()).update(tally[name])
     return dict(sorted(merged.items(), key=lambda item: item[1]["position"] / item[1]["rows"]))
 
 
-def _kind(name: str, counts: CellCounts) -> Kind:
-    if counts["declared"]:
-        return "category"
-    strays = max(1, STRAY_SHARE * counts["numbers"])
-    if not counts["words"] or (counts["words"] <= strays and counts["numbers"] > 2):
-        return "number"
-    # Refused before the labels, which may be people's names, leave their sites.
-    if counts["distinct"] > 0.9 * counts["sampled"] > 0:
-        _refuse_identifier(name)
-    return "category"
-
-
-def _number_column(
-    name: str, counts: CellCounts, guess: float, deviations: float, squares: float
-) -> Column:
-    present = max(1, counts["numbers"])
-    # The deviations repair the rounding of the first sum.
-    shift = deviations / present
-    mean, scale = guess + shift, np.sqrt(max(0.0, squares / present - shift**2))
-    constant = scale <= 2 * np.finfo(float).eps * abs(mean)
-    missing = counts["rows"] - counts["numbers"]
-    return Column(name, "number", missing, float(mean), 0.0 if constant else float(scale))
-
-
-def _category_column(name: str, counts: CellCounts, tally: dict[str, int]) -> Column:
-    names = sorted(tally)
-    values, words = cells.numbers(pd.Series(names, dtype=object))
-    levels = names if words.any() else [names[i] for i in np.argsort(values, kind="stable")]
-    missing = counts["rows"] - sum(tally.values())
-    return Column(
-        name, "category", missing, levels=tuple(levels), counts=tuple(tally[x] for x in levels)
+def _survey(counted: list[_Counted]) -> SpreadSurvey:
+    features = [entry for entry in counted if entry.target_kind is None]
+    numbers = [entry for entry in features if entry.kind == "number"]
+    survey = SpreadSurvey(
+        numbers=tuple(entry.name for entry in numbers),
+        categories=tuple(entry.name for entry in features if entry.kind == "category"),
+        forms={entry.name: entry.form for entry in numbers if entry.form != "plain"},
+    )
+    if len(features) == len(counted):
+        return survey
+    target = counted[-1]
+    return replace(
+        survey, target_kind=target.kind, target_form=target.form, target_name=target.name
     )
 
 
-def _check_levels(federation: Federation, column: Column, chosen: bool) -> None:
-    present = sum(column.counts)
-    words = cells.numbers(pd.Series(column.levels, dtype=object))[1]
-    if not chosen and (~words).sum() > MAX_NUMBERS_AMONG_WORDS and words.sum() < (~words).sum():
-        # Asking for it as numbers makes the site that holds a word name its row.
-        federation.ask(SpreadSurvey((column.name,), (), None).measure_spread, means=np.zeros(1))
-    if present >= 20 and len(column.levels) > (0.9 if chosen else 0.6) * present:
-        _refuse_identifier(column.name)
-    if len(column.levels) > MAX_LEVELS:
+def _number_column(
+    federation: Federation, entry: _Counted, deviations: float, squares: float
+) -> Column:
+    present = max(1, entry.present)
+    # The deviations repair the rounding of the first sum.
+    shift = deviations / present
+    mean, scale = entry.mean + shift, np.sqrt(max(0.0, squares / present - shift**2))
+    constant = scale <= 2 * np.finfo(float).eps * abs(mean)
+    column = Column(
+        entry.name,
+        "number",
+        missing=entry.counts["rows"] - entry.present,
+        mean=float(mean),
+        scale=0.0 if constant else float(scale),
+        dates=entry.form == "date",
+    )
+    if entry.form == "binary" and column.form != "binary":
+        _refuse_word(federation, entry)
+    return column
+
+
+def _category_column(federation: Federation, entry: _Counted, tally: Json, key: str) -> Column:
+    labels = tally.get("levels", {}).get(key, {})
+    crowded = tally.get("crowded", {}).get(key, 0)
+    _check_not_measurement(federation, entry, list(labels), crowded > 0)
+    distinct, share = len(labels) + crowded, 0.9 if entry.declared else 0.6
+    if entry.target_kind is not None:
+        if distinct > MAX_CLASSES:
+            raise DataError(
+                f"the target {entry.name!r} has more than {MAX_CLASSES} classes, which is the "
+                "limit: if it is a measurement, fit a regression"
+            )
+    elif entry.present >= 20 and max(len(labels) / share, crowded / 0.9) > entry.present:
+        _refuse_identifier(entry.name)
+    elif distinct > MAX_LEVELS:
         raise DataError(
-            f"column {column.name!r} has {len(column.levels):,} levels, and the limit is "
-            f"{MAX_LEVELS:,}: group its rare levels, or leave it out with --drop"
+            f"column {entry.name!r} has more than {MAX_LEVELS:,} levels, which is the limit: "
+            "group its rare levels, or leave it out with --drop"
         )
+    levels = merge_levels(entry.name, labels, as_written=entry.declared)
+    missing = entry.counts["rows"] - sum(levels.values())
+    return Column(entry.name, "category", missing, 0.0, 0.0, tuple(levels), tuple(levels.values()))
+
+
+def _check_not_measurement(
+    federation: Federation, entry: _Counted, labels: list[str], crowded: bool
+) -> None:
+    """Refuse a column that words alone have kept from being numbers or dates."""
+    if entry.declared or entry.values == entry.present or is_yes_no(labels):
+        return
+    others = (cells.Cell.WORD, cells.Cell.YES_NO)
+    values = sum(cells.meaning(label)[1] not in others for label in labels)
+    many = values > max(MAX_NUMBERS_AMONG_WORDS, len(labels) - values)
+    if entry.has_strays or many or (crowded and 2 * entry.values > entry.present):
+        _refuse_word(federation, entry)
+    if len(labels) > MAX_NUMBERS_AMONG_WORDS and all(map(_NUMBER_WITH_UNIT.fullmatch, labels)):
+        raise DataError(
+            f"column {entry.name!r} holds numbers with units: remove the units, or list the "
+            "column with --categorical"
+        )
+
+
+def _refuse_word(federation: Federation, entry: _Counted) -> NoReturn:
+    """Ask for the column as numbers, which makes the site that holds a word name its row."""
+    form = "date" if entry.form == "date" else "plain"
+    survey = SpreadSurvey(target_kind="number", target_form=form, target_name=entry.name)
+    if entry.target_kind is None:
+        survey = SpreadSurvey((entry.name,), forms={entry.name: form})
+    federation.ask(survey.measure_spread, means=np.zeros(1))
+    raise DataError(f"column {entry.name!r} mixes numbers with words")
 
 
 def _refuse_identifier(name: str) -> NoReturn:
     raise DataError(
-        f"column {name!r} has a different value in nearly every row, like an id or a name: "
-        "leave it out with --drop"
+        f"column {name!r} has a different value in nearly every row, like an id, a name or a "
+        "number with its unit: leave it out with --drop"
     )
+
+
+def _check_indicators(columns: tuple[Column, ...]) -> None:
+    indicators = sum(len(column.levels) for column in columns if len(column.levels) > 2)
+    if indicators > MAX_INDICATORS:
+        widest = max(columns, key=lambda column: len(column.levels))
+        raise DataError(
+            f"the categories make {indicators:,} features, one for each level, and the limit is "
+            f"{MAX_INDICATORS:,}: group rare levels, or --drop a column such as {widest.name!r}"
+        )

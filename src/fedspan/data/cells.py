@@ -1,24 +1,74 @@
-"""What one cell means: missing, a number, or a label."""
+"""What one cell means: missing, a number, a date, yes or no, or a label."""
 
 import re
+import unicodedata
+from datetime import datetime
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from fedspan.core.errors import DataError
 from fedspan.core.types import Array
+from fedspan.data import dates
 
-MISSING_MARKS = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?", "."})
+MISSING_MARKS = frozenset(
+    {"", "?", ".", "NA", "N/A", "N/a", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT"}
+    | {"NULL", "Null", "null", "#NULL!", "\\N"}
+)
+YES_WORDS = frozenset({"yes", "y", "true", "t", "ja", "oui", "sí", "si", "sim", "wahr", "vrai"})
+NO_WORDS = frozenset({"no", "n", "false", "f", "nein", "non", "nee", "não", "falsch", "faux"})
+#: In a column of numbers, up to this share of words are mistakes rather than categories.
+STRAY_SHARE = 0.05
+#: What starts a formula when a spreadsheet opens a CSV file.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE | re.ASCII)
+_GROUPED_NUMBER = re.compile(r"[+-]?(\d*,\d+|\d{1,3}([., ']\d{3})+([.,]\d+)?)", re.ASCII)
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
+_INVISIBLE = "\0\u200b\ufeff"
+
+
+class Cell(IntEnum):
+    MISSING = 0
+    NUMBER = 1
+    DATE = 2
+    YES_NO = 3
+    WORD = 4
+    #: Such as 1,234 and 01/02/2024, which only the rest of their file can settle.
+    UNSURE_NUMBER = 5
+    UNSURE_DATE = 6
 
 
 def label(value: Any) -> str:
     """The one spelling of a site or level: 7, 7.0 and "7" agree, while "007" is its own."""
-    text = str(value).strip()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, datetime | np.datetime64):
+        return str(pd.Timestamp(value)).removesuffix(" 00:00:00")
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE).strip())
+    if text[:1] == "'" and text[1:2] in FORMULA_STARTS:
+        # As `write_table` guards it.
+        return text[1:]
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text
+
+
+def fold(text: str) -> str:
+    """Text without the differences of letter case, character width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def truth(text: str) -> bool | None:
+    """Whether a label says yes or no; None if it says neither."""
+    word = fold(text).removesuffix(".")
+    if word == "1" or word in YES_WORDS:
+        return True
+    return False if word == "0" or word in NO_WORDS else None
 
 
 def site_labels(values: Any) -> tuple[Array, list[str]]:
@@ -31,21 +81,74 @@ def labels(values: Any) -> tuple[Array, list[str]]:
     return _factorize(values, MISSING_MARKS)
 
 
-def numbers(column: pd.Series) -> tuple[Array, Array]:
-    """The column as floats, NaN where there is no number, and a mask of the cells with words.
+def in_order(names: list[str]) -> list[str]:
+    """Labels by value if all are numbers, and else by spelling."""
+    names = sorted(names)
+    return sorted(names, key=float) if all(map(is_number, names)) else names
 
-    Dates count days from 1970.
-    """
-    no_words = np.zeros(len(column), bool)
+
+def read(column: pd.Series) -> tuple[Array, Array]:
+    """Each cell's value, or NaN, and its `Cell`. Dates count days from 1970; yes is 1."""
+    values, kind = None, Cell.NUMBER
     if is_number_type(column.dtype):
-        return column.to_numpy(float, na_value=np.nan), no_words
-    if column.dtype.kind in "Mm":
-        span = column if column.dtype.kind == "m" else column - pd.Timestamp(0, tz=column.dt.tz)
-        return (span / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan), no_words
-    codes, distinct = labels(column)
-    parsed = [float(text) if _NUMBER.fullmatch(text) else np.nan for text in distinct]
-    values = np.array([*parsed, np.nan])[codes]
-    return values, np.isnan(values) & (codes >= 0)
+        values = column.to_numpy(float, na_value=np.nan)
+    elif column.dtype.kind == "m":
+        values = (column / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+    elif column.dtype.kind == "M":
+        values, kind = dates.days(column), Cell.DATE
+    elif isinstance(column.dtype, pd.StringDtype):
+        values = plain_numbers(pa.array(column))
+    if values is not None:
+        return values, np.where(np.isnan(values), np.int8(Cell.MISSING), np.int8(kind))
+    codes, names = labels(column)
+    meanings = np.array([*map(meaning, names), (np.nan, Cell.MISSING)])
+    return meanings[codes, 0], meanings[:, 1].astype(np.int8)[codes]
+
+
+def meaning(text: str) -> tuple[float, Cell]:
+    if is_number(text):
+        return float(text), Cell.NUMBER
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("−", "-")
+        if is_number(text):
+            return float(text), Cell.NUMBER
+    if (answer := truth(text)) is not None:
+        return float(answer), Cell.YES_NO
+    if _GROUPED_NUMBER.fullmatch(text):
+        return np.nan, Cell.UNSURE_NUMBER
+    if (day := dates.parse(text)) is not None:
+        return day, Cell.DATE
+    return np.nan, Cell.UNSURE_DATE if dates.needs_order(text) else Cell.WORD
+
+
+def numbers(column: pd.Series) -> tuple[Array, Array]:
+    """The column as floats, NaN where there is no number, and a mask of the cells with words."""
+    values, kinds = read(column)
+    words = kinds > (Cell.DATE if column.dtype.kind == "M" else Cell.NUMBER)
+    return np.where(words, np.nan, values) if words.any() else values, words
+
+
+def plain_numbers(text: Any) -> Array | None:
+    """Arrow strings as floats, if each is a plain number or missing."""
+
+    def tidied(part: Any) -> Any:
+        part = pc.utf8_trim_whitespace(part)
+        return pc.if_else(pc.is_in(part, pa.array(sorted(MISSING_MARKS))), None, part)
+
+    def cast(part: Any) -> Any:
+        try:
+            return pc.cast(part, pa.float64())
+        except pa.ArrowInvalid:
+            return None
+
+    # A cast that fails is slow, so the first cells are tried alone.
+    head = text[:1000]
+    floats = cast(head)
+    if floats is not None and len(text) > len(head):
+        floats = cast(text)
+    if floats is None and cast(tidied(head)) is not None:
+        floats = cast(tidied(text))
+    return None if floats is None else np.asarray(floats.to_numpy(zero_copy_only=False))
 
 
 def is_missing(column: pd.Series) -> Array:
@@ -54,19 +157,24 @@ def is_missing(column: pd.Series) -> Array:
     return np.asarray(labels(column)[0] < 0)
 
 
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
 def is_number_type(dtype: Any) -> bool:
     return bool(dtype.kind in "fiub")
 
 
 def _factorize(values: Any, missing: frozenset[str]) -> tuple[Array, list[str]]:
-    codes, distinct = pd.factorize(pd.Series(values, copy=False))
+    column = pd.Series(values, copy=False)
+    try:
+        codes, distinct = pd.factorize(column)
+    except (TypeError, NotImplementedError):
+        raise DataError(
+            f"column {column.name!r} holds lists or other nested values: give each cell one "
+            "value, or leave the column out"
+        ) from None
     spellings = [label(value) for value in np.asarray(distinct)]
     names = sorted(set(spellings) - missing)
     position = {name: number for number, name in enumerate(names)}
     return np.array([*(position.get(text, -1) for text in spellings), -1])[codes], names
-
-
-def in_order(names: list[str]) -> list[str]:
-    """Labels by value if all are numbers, and else by spelling."""
-    names = sorted(names)
-    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names

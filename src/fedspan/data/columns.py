@@ -4,18 +4,21 @@ import difflib
 from collections.abc import Iterable
 
 from fedspan.core.errors import DataError
-
-
-def column_key(name: str) -> str:
-    return name.strip().casefold()
+from fedspan.data.cells import fold
 
 
 def match_column(columns: Iterable[str], name: str) -> str | None:
     """The column of that name or, failing that, the only one that differs just in letter case."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if column_key(column) == column_key(name)]
-    return alike[0] if len(alike) == 1 else None
+    return name if name in columns else match_columns(columns, [name])[0]
+
+
+def match_columns(columns: Iterable[str], names: Iterable[str]) -> list[str | None]:
+    known = set(columns)
+    alike: dict[str, str | None] = {}
+    for column in known:
+        key = fold(column)
+        alike[key] = None if key in alike else column
+    return [name if name in known else alike.get(fold(name)) for name in names]
 
 
 def find_column(columns: Iterable[str], name: str, where: str) -> str:
@@ -24,5 +27,18 @@ def find_column(columns: Iterable[str], name: str, where: str) -> str:
     known = list(columns)
     if close := difflib.get_close_matches(name, known, n=1):
         raise DataError(f"{where} has no column {name!r}; did you mean {close[0]!r}?")
-    listed = ", ".join(map(repr, known[:12])) + (", ..." if len(known) > 12 else "")
-    raise DataError(f"{where} has no column {name!r}; it has {listed}")
+    listed = ", ".join(repr(column[:40]) for column in known[:12]) + ", ..." * (len(known) > 12)
+    raise DataError(f"{where} has no column {name!r}; it has {listed or 'none'}")
+
+
+def find_columns(columns: Iterable[str], names: Iterable[str], where: str) -> list[str]:
+    """As `find_column` for each name, in linear time. No column stands for two names."""
+    known, names = list(columns), list(names)
+    found: dict[str, str] = {}
+    columns_found = []
+    for name, column in zip(names, match_columns(known, names), strict=True):
+        column = find_column(known, name, where) if column is None else column
+        if found.setdefault(column, name) != name:
+            raise DataError(f"{where} has one column for both {found[column]!r} and {name!r}")
+        columns_found.append(column)
+    return columns_found

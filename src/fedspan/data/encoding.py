@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.host import COHORT_BYTES
 from fedspan.core.types import Array, Arrays
-from fedspan.data import cells
-from fedspan.data.columns import find_column
-from fedspan.data.reading import RowNamer, named_columns, number_block, number_column, row_number
+from fedspan.data import cells, reading
+from fedspan.data.levels import find_levels, is_yes_no
+from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
 from fedspan.data.schema import Column, Schema
 
 
@@ -38,7 +40,8 @@ class Encoder:
     Args:
         reference: None keeps an indicator for every level, or one for a column of two. A
             mapping leaves out each column's reference level, which is the first unless named.
-        scale: Divide numbers by their pooled scale. Indicators are never scaled.
+        scale: Divide numbers by their pooled scale. Of the indicators, only that of a yes/no
+            column is scaled, as it would be if it were written as 0 and 1.
         standardize_target: Centre and scale a numeric target.
     """
 
@@ -58,8 +61,11 @@ class Encoder:
                 scale = (self.scale and column.scale) or 1.0
                 features.append(Feature(name, name, self.center * column.mean, scale))
             for level in self._indicated(column):
-                share = self.center * column.counts[level] / sum(column.counts)
-                features.append(Feature(f"{name}={column.levels[level]}", name, share))
+                share = column.counts[level] / sum(column.counts)
+                scaled = self.scale and len(column.levels) == 2 and is_yes_no(column.levels)
+                scale = (share * (1 - share)) ** 0.5 if scaled else 1.0
+                label = f"{name}={column.levels[level]}"
+                features.append(Feature(label, name, self.center * share, scale))
         for column in self._flagged:
             share = self.center * column.missing / self.schema.rows
             features.append(Feature(f"{column.name} is missing", column.name, share))
@@ -77,6 +83,13 @@ class Encoder:
     def scales(self) -> Array:
         return np.array([feature.scale for feature in self.features])
 
+    @property
+    def cohort_bytes(self) -> int:
+        """Cohorts are cut by their raw rows, which indicators may widen many times over."""
+        raw, encoded = len(self.schema.columns) + 1, len(self.features) + 1
+        # Each cohort pays for every column, so wide tables get larger ones.
+        return min(max(COHORT_BYTES, 4096 * raw), 8 * COHORT_BYTES) * raw // encoded + 1
+
     def prepare(self, cohort: Cohort) -> Arrays:
         where = f"site {cohort.names[0]!r}"
         rows = {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
@@ -88,39 +101,43 @@ class Encoder:
         self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
     ) -> Array:
         """Encode a frame that has the schema's columns, in any order and among any others."""
-        numeric = [column for column in self.schema.columns if column.kind == "number"]
-        names = [column.name for column in numeric]
-        block = number_block(named_columns(frame, names, where), describe_row)
-        holes = np.isnan(block)
-        if holes.any():
-            block = np.where(holes, [column.mean for column in numeric], block)
-        gaps = dict(zip(names, holes.T, strict=True))
+        numeric = self._numeric
+        numbers = named_columns(frame, numeric.names, where)
+        block = reading.unchecked_block(numbers, describe_row, numeric.forms)
+        categories = named_columns(frame, [column.name for column in self._categories], where)
 
         matrix = np.empty((len(frame), len(self.features)))
         matrix[:, : self.intercept] = 1
-        position, places = int(self.intercept), []
-        for column in self.schema.columns:
-            if column.kind == "number":
-                places.append(position)
-                position += 1
-                continue
-            values = frame[find_column(frame.columns, column.name, where)]
-            indicators, gaps[column.name] = self._indicators(column, values)
-            matrix[:, position : position + indicators.shape[1]] = indicators
-            position += indicators.shape[1]
-        consecutive = places and places[-1] - places[0] == len(places) - 1
-        matrix[:, slice(places[0], places[-1] + 1) if consecutive else places] = block
-        for offset, column in enumerate(self._flagged):
-            matrix[:, position + offset] = gaps[column.name]
-        matrix -= self.centers
-        matrix /= self.scales
+        centers, scales = self.centers[numeric.places], self.scales[numeric.places]
+        suspect = False
+        for rows in reading.pieces(block):
+            piece = np.array(block[rows], float, order="C")
+            # One pass finds whether anything is missing, infinite or huge.
+            with np.errstate(all="ignore"):
+                if not np.vdot(piece, piece) < reading.MAX_MAGNITUDE**2:
+                    np.copyto(piece, numeric.means, where=np.isnan(piece))
+                    suspect |= not np.vdot(piece, piece) < reading.MAX_MAGNITUDE**2
+                piece -= centers
+                piece /= scales
+            matrix[rows, numeric.places] = piece
+        if suspect:
+            reading.check_magnitudes(block, numeric.names, describe_row)
+
+        gaps = {}
+        for column, (_, values) in zip(self._categories, categories.items(), strict=True):
+            gaps[column.name] = self._write_indicators(column, values, matrix)
+        positions = {name: position for position, name in enumerate(numeric.names)}
+        for place, column in enumerate(self._flagged, len(self.features) - len(self._flagged)):
+            name = column.name
+            gap = gaps[name] if name in gaps else np.isnan(block[:, positions[name]])
+            matrix[:, place] = gap - self.centers[place]
         return matrix
 
     def transform_target(self, values: pd.Series, describe_row: RowNamer = row_number) -> Array:
         target = self.schema.target
         assert target is not None
         if target.kind == "number":
-            y = number_column(values, describe_row)
+            y = number_column(values.rename(target.name), describe_row, target.form)
             return (y - target.mean) / (target.scale or 1.0) if self.standardize_target else y
         codes = _level_codes(target, values)[0]
         if (codes < 0).any():
@@ -131,6 +148,27 @@ class Encoder:
                 values.iloc[row],
             )
         return codes
+
+    @cached_property
+    def _starts(self) -> dict[str | None, int]:
+        """Where each column's features begin."""
+        return {f.column: place for place, f in reversed(list(enumerate(self.features)))}
+
+    @cached_property
+    def _numeric(self) -> "_NumericColumns":
+        columns = [column for column in self.schema.columns if column.kind == "number"]
+        places = [self._starts[column.name] for column in columns]
+        consecutive = places and places[-1] - places[0] == len(places) - 1
+        return _NumericColumns(
+            names=[column.name for column in columns],
+            forms={column.name: column.form for column in columns},
+            means=np.array([column.mean for column in columns]),
+            places=slice(places[0], places[-1] + 1) if consecutive else np.array(places, int),
+        )
+
+    @cached_property
+    def _categories(self) -> list[Column]:
+        return [column for column in self.schema.columns if column.kind == "category"]
 
     @cached_property
     def _flagged(self) -> list[Column]:
@@ -144,14 +182,15 @@ class Encoder:
         if column.name not in self.reference:
             return list(levels[1:])
         reference = cells.label(self.reference[column.name])
-        if reference not in column.levels:
+        if (left_out := find_levels(column.levels, [reference])[0]) < 0:
             raise SettingError(
                 f"column {column.name!r} has no level {reference!r} to take as its reference; "
                 f"it has {', '.join(map(repr, column.levels[:12])) or 'numbers'}"
             )
-        return [level for level in levels if column.levels[level] != reference]
+        return [level for level in levels if level != left_out]
 
-    def _indicators(self, column: Column, values: pd.Series) -> tuple[Array, Array]:
+    def _write_indicators(self, column: Column, values: pd.Series, matrix: Array) -> Array:
+        """Fill in the column's features, and return which of its cells are missing."""
         codes, missing, unknown = _level_codes(column, values)
         if unknown:
             warnings.warn(
@@ -160,15 +199,31 @@ class Encoder:
                 FedspanWarning,
                 stacklevel=2,
             )
-        indicated = self._indicated(column)
-        indicators = (codes[:, None] == np.array(indicated, int)).astype(float)
-        indicators[codes < 0] = np.array(column.counts)[indicated] / max(1, sum(column.counts))
-        return indicators, missing
+        if indicated := self._indicated(column):
+            places = np.arange(len(indicated)) + self._starts[column.name]
+            centers, scales = self.centers[places], self.scales[places]
+            indicators = matrix[:, places[0] : places[-1] + 1]
+            indicators[:] = (0 - centers) / scales
+            slots = np.full(len(column.levels) + 1, -1)
+            slots[indicated] = np.arange(len(indicated))
+            rows = np.flatnonzero(slots[codes] >= 0)
+            indicators[rows, slots[codes[rows]]] = ((1 - centers) / scales)[slots[codes[rows]]]
+            shares = np.array(column.counts)[indicated] / sum(column.counts)
+            indicators[codes < 0] = (shares - centers) / scales
+        return missing
+
+
+class _NumericColumns(NamedTuple):
+    names: list[str]
+    forms: dict[str, str]
+    means: Array
+    #: Their columns in the matrix.
+    places: slice | Array
 
 
 def _level_codes(column: Column, values: pd.Series) -> tuple[Array, Array, list[str]]:
     """Indices into the column's levels or -1, which cells are missing, and the unknown labels."""
     codes, names = cells.labels(values)
-    index = {level: number for number, level in enumerate(column.levels)}
-    known = np.array([*(index.get(name, -1) for name in names), -1])
-    return known[codes], codes < 0, [name for name in names if name not in index]
+    known = find_levels(column.levels, names)
+    unknown = [name for name, level in zip(names, known, strict=True) if level < 0]
+    return np.array([*known, -1])[codes], codes < 0, unknown

@@ -20,6 +20,16 @@ class Column:
     scale: float = 0.0
     levels: tuple[str, ...] = ()
     counts: tuple[int, ...] = ()
+    #: Whether the numbers are dates, as days from 1970.
+    dates: bool = False
+
+    @property
+    def form(self) -> str:
+        """How a number may be written: as a date, as yes or no if all were 0 or 1, or plainly."""
+        if self.dates:
+            return "date"
+        # The variance of zeros and ones.
+        return "binary" if abs(self.scale**2 - self.mean * (1 - self.mean)) < 1e-11 else "plain"
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

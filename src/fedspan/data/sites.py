@@ -1,18 +1,21 @@
 """Tables on disk, described so that each site or worker can read its own."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.sitedata import SiteData
-from fedspan.data.columns import find_column, match_column
+from fedspan.data import cells
+from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.grouping import group_table
-from fedspan.data.tables import Table, read_table, table_name
+from fedspan.data.tables import ROW_LABELS, Table, read_table, table_name
 
 FilePath = str | PathLike[str]
 
@@ -64,38 +67,59 @@ class Sites:
     def site_names(self) -> list[str]:
         """The site that each file stands for, when there is no site column."""
         if self.names is not None:
-            names = list(self.names)
+            names = list(map(cells.label, self.names))
         elif len(set(names := [table_name(file) for file in self.files])) < len(names):
             # north/data.csv and south/data.csv
-            names = [file.resolve().parent.name for file in self.files]
-        if len(set(names)) != len(self.files):
+            names = [cells.label(file.resolve().parent.name) for file in self.files]
+        if not len(set(names) - {""}) == len(names) == len(self.files):
             raise SettingError("each file needs its own site name: rename them, or give --site")
         return names
 
+    def site_files(self) -> dict[str, Path]:
+        """Each site's own file; empty when a column names the sites."""
+        return {} if self.site is not None else dict(zip(self.site_names, self.files, strict=True))
+
+    def with_files(self, files: Mapping[str, Path]) -> Self:
+        """The same columns, read from these files, by site name."""
+        return replace(self, paths=list(files.values()), names=list(files))
+
     def load(self) -> SiteData:
-        tables = [read_table(file) for file in self.files]
-        parts = [self._select(table) for table in tables]
-        features = _concatenate([frame for frame, _ in parts], self.files)
+        files, parts, lines = self.files, [], []
+        unseen = list(self.drop)
+        for file in files:
+            # One file's text at a time is held.
+            table = read_table(file)
+            unseen = [name for name in unseen if match_column(table.cells.columns, name) is None]
+            if unseen and file == files[-1]:
+                find_column(table.cells.columns, unseen[0], str(file))
+            parts.append(self._select(table))
+            lines.append(table.lines)
+            del table
+        features = _concatenate([frame for frame, _ in parts], files)
         others = {
             role: pd.concat([columns[role] for _, columns in parts], ignore_index=True).rename(name)
             for role, name in self._named_roles.items()
         }
         for name in self.categorical:
             if (column := match_column(features.columns, name)) is not None:
-                features[column] = features[column].astype("category")
-        file_of_row = np.repeat(np.arange(len(tables)), [len(table.cells) for table in tables])
+                features[column] = _as_category(features[column])
+            elif self.target is not None and match_column([self.target], name):
+                others["y"] = _as_category(others["y"])
+        file_of_row = np.repeat(np.arange(len(files)), [len(numbers) for numbers in lines])
         if self.site is None:
             sites = pd.Series(pd.Categorical.from_codes(file_of_row, self.site_names))
         else:
             sites = others.pop("site")
-        return group_table(
+        data = group_table(
             features,
             sites,
             others,
             self.complete,
-            files=pd.Categorical.from_codes(file_of_row, [str(file) for file in self.files]),
-            lines=np.concatenate([table.lines for table in tables]),
+            files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
+            lines=np.concatenate(lines),
         )
+        _warn_of_like_names(data.names)
+        return data
 
     @property
     def _named_roles(self) -> dict[str, str]:
@@ -111,28 +135,50 @@ class Sites:
         if table.cells.empty:
             raise DataError(f"{table.path} has no rows")
         roles = {role: find(name) for role, name in self._named_roles.items()}
-        left_out = {find(name) for name in self.drop}
+        if "y" in roles and roles["y"] == roles.get("site"):
+            raise SettingError(f"the target {self.target!r} cannot also be the site")
+        columns = table.cells.columns.tolist()
+        left_out = {match_column(columns, name) for name in self.drop}
         if self.features is None:
-            left_out |= set(roles.values())
-        wanted = table.cells.columns if self.features is None else map(find, self.features)
-        features = [name for name in dict.fromkeys(wanted) if name not in left_out]
+            left_out |= {*roles.values(), *ROW_LABELS}
+        else:
+            columns = find_columns(columns, self.features, str(table.path))
+        features = [name for name in dict.fromkeys(columns) if name not in left_out]
         if roles.get("y") in features:
             raise SettingError(f"the target {self.target!r} cannot also be a feature")
         text = {find(name) for name in (*self.categorical, self.site) if name is not None}
-        frame = table.typed(keep_text=text)
+        frame = table.typed(keep_text=text, only={*features, *roles.values()})
         return frame[features], {role: frame[name] for role, name in roles.items()}
 
 
 def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:
     """Stack the files' columns by name, as the first file spells and orders them."""
+    if len(frames) == 1:
+        return frames[0]
     first = frames[0].columns
     aligned = []
     for frame, file in zip(frames, files, strict=True):
-        found = [find_column(frame.columns, name, str(file)) for name in first]
-        if extra := [name for name in frame.columns if name not in found]:
+        if frame.columns.equals(first):
+            aligned.append(frame)
+            continue
+        found = find_columns(frame.columns, first, str(file))
+        if extra := frame.columns.difference(found, sort=False).tolist():
             raise DataError(
                 f"{file} has a column {extra[0]!r} that {files[0]} lacks: "
                 "name the columns to use with --features"
             )
         aligned.append(frame[found].set_axis(first, axis=1))
     return pd.concat(aligned, ignore_index=True)
+
+
+def _as_category(column: pd.Series) -> pd.Series:
+    return pd.Series(pd.Categorical.from_codes(*cells.labels(column)), name=column.name)
+
+
+def _warn_of_like_names(names: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(cells.fold(name), name)) != name:
+            message = f"{other!r} and {name!r} count as two sites: spell them alike if they are one"
+            warnings.warn(message, FedspanWarning, stacklevel=3)
+            return

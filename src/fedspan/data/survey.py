@@ -1,6 +1,8 @@
 """The two site steps behind a schema: what kind of cells the columns hold, then their spread."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -8,15 +10,20 @@ import pandas as pd
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.types import Array, Json
-from fedspan.data import cells
-from fedspan.data.reading import named_columns, number_block
+from fedspan.data import cells, reading
+from fedspan.data.cells import Cell
 
-#: Below this many rows, a site's distinct labels say little about whether a column is an id.
-ROWS_TO_SPOT_AN_ID = 50
+MAX_LEVELS = 2_000
+#: Large, since each cohort pays for every column, and the steps work through it in pieces.
+COHORT_BYTES = 64 << 20
+#: Below this many words, a site's distinct labels say little about whether a column is an id.
+WORDS_TO_SPOT_AN_ID = 50
 
 
 @dataclass(frozen=True)
 class CellSurvey:
+    cohort_bytes: ClassVar[int] = COHORT_BYTES
+
     @site_step
     def count_cells(self, cohort: Cohort) -> Reply:
         """Column names, each with its counts of numbers and words and the sum of its numbers."""
@@ -28,66 +35,112 @@ class CellSurvey:
 
 @dataclass(frozen=True)
 class SpreadSurvey:
-    """The target, if any, is the last of its kind in `numbers` or `categories`."""
+    """The target, if any, comes last among the means or the levels."""
 
-    numbers: tuple[str, ...]
-    categories: tuple[str, ...]
-    target_kind: str | None
+    cohort_bytes: ClassVar[int] = COHORT_BYTES
+
+    numbers: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    target_kind: str | None = None
+    #: As for `number_block`.
+    forms: Mapping[str, str] = field(default_factory=dict)
+    target_form: str = "plain"
+    target_name: str = "y"
+
+    @property
+    def level_keys(self) -> list[str]:
+        names = [*self.categories, *[self.target_name] * (self.target_kind == "category")]
+        return [f"{number}:{name}" for number, name in enumerate(names)]
 
     @site_step
     def measure_spread(self, cohort: Cohort, means: Array) -> Reply:
         """Sums of deviations from the pooled means, and the count of each category level."""
         frame, where = cohort.rows["X"], f"site {cohort.names[0]!r}"
-        numeric = [named_columns(frame, self.numbers, where)]
-        labelled = [column for _, column in named_columns(frame, self.categories, where).items()]
+        numeric = [(reading.named_columns(frame, self.numbers, where), self.forms)]
+        labelled = [c for _, c in reading.named_columns(frame, self.categories, where).items()]
         if self.target_kind == "number":
-            numeric.append(cohort.rows["y"].to_frame())
+            target = cohort.rows["y"].to_frame(self.target_name)
+            numeric.append((target, {self.target_name: self.target_form}))
         elif self.target_kind == "category":
             labelled.append(cohort.rows["y"])
-        deviations = np.hstack([number_block(part, cohort.describe_row) for part in numeric])
-        deviations -= means
-        deviations[np.isnan(deviations)] = 0
-        squares = np.einsum("ij,ij->j", deviations, deviations)
-        levels = {str(number): _count_levels(column) for number, column in enumerate(labelled)}
-        return Reply(
-            send={"deviations": deviations.sum(axis=0), "squares": squares},
-            tally={"levels": levels} if levels else {},
+        moments = np.hstack(
+            [
+                _moments(cohort, *part, centers)
+                for part, centers in zip(
+                    numeric, np.split(means, [len(self.numbers)]), strict=False
+                )
+            ]
         )
+        tally: dict[str, Json] = {}
+        for key, column in zip(self.level_keys, labelled, strict=True):
+            codes, names = cells.labels(column)
+            if len(names) > MAX_LEVELS:
+                # The column will be refused, so its labels need not leave.
+                tally.setdefault("crowded", {})[key] = len(names)
+            else:
+                counts = np.bincount(codes[codes >= 0]).tolist()
+                tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
+        return Reply(send={"deviations": moments[0], "squares": moments[1]}, tally=tally)
+
+
+def _moments(cohort: Cohort, frame: pd.DataFrame, forms: Mapping[str, str], means: Array) -> Array:
+    block = reading.unchecked_block(frame, cohort.describe_row, forms)
+    moments = np.zeros((2, len(means)))
+    for rows in reading.pieces(block):
+        deviations = np.subtract(block[rows], means, order="C")
+        if np.isnan(sums := np.einsum("ij->j", deviations)).any():
+            deviations[np.isnan(deviations)] = 0
+            sums = np.einsum("ij->j", deviations)
+        moments[0] += sums
+        moments[1] += np.einsum("ij,ij->j", deviations, deviations)
+    if (
+        not (moments[1] < (reading.MAX_MAGNITUDE / 2) ** 2).all()
+        or not (np.abs(means) < reading.MAX_MAGNITUDE / 2).all()
+    ):
+        reading.check_magnitudes(block, frame.columns, cohort.describe_row)
+    return moments
 
 
 def _count_frame(cohort: Cohort, frame: pd.DataFrame) -> Json:
-    dtypes = list(frame.dtypes)
-    plain = [j for j, t in enumerate(dtypes) if isinstance(t, np.dtype) and cells.is_number_type(t)]
-    block = (frame if len(plain) == len(dtypes) else frame.iloc[:, plain]).to_numpy(float)
-    counts = dict(zip(plain, _count_numbers(block), strict=True))
+    plain = reading.plain_columns(frame)
+    counts = iter(
+        _count_numbers(reading.plain_block(frame if plain.all() else frame.iloc[:, plain]))
+    )
+    rows = len(frame)
     return {
-        name: {"rows": len(frame), "position": position * len(frame)}
-        | (counts.get(position) or _count_text(cohort, frame.iloc[:, position]))
-        for position, name in enumerate(frame.columns)
+        name: {"rows": rows, "position": position * rows}
+        | (next(counts) if plain[position] else _count_text(cohort, frame.iloc[:, position]))
+        for position, name in enumerate(frame.columns.tolist())
     }
 
 
 def _count_numbers(block: Array) -> list[dict[str, float]]:
-    sums, counts = block.sum(axis=0), np.full(block.shape[1], len(block))
-    if (gaps := ~np.isfinite(sums)).any():
-        partial = block[:, gaps]
-        # Infinities are reported, by row, in the next step.
-        sums[gaps] = np.nan_to_num(partial.sum(axis=0, where=np.isfinite(partial)))
-        counts[gaps] -= np.isnan(partial).sum(axis=0)
+    sums, counts = np.zeros(block.shape[1]), np.full(block.shape[1], len(block))
+    for rows in reading.pieces(block):
+        piece = np.ascontiguousarray(block[rows], float)
+        if not (np.abs(part := np.einsum("ij->j", piece)) <= reading.MAX_MAGNITUDE).all():
+            counts -= np.isnan(piece).sum(axis=0)
+            # Infinities are reported, by row, in the next step.
+            part = np.einsum("ij->j", np.where(np.abs(piece) <= reading.MAX_MAGNITUDE, piece, 0))
+        sums += part
     return [{"numbers": n, "sum": s} for n, s in zip(counts.tolist(), sums.tolist(), strict=True)]
 
 
 def _count_text(cohort: Cohort, column: pd.Series) -> dict[str, float]:
-    values, words = cells.numbers(column)
-    counts = _count_numbers(values[:, None])[0] | {"words": int(words.sum())}
-    if column.dtype == "category":
-        counts["declared"] = len(column)
-    codes, names = cells.labels(column)
-    telling = cohort.spread(cohort.sizes >= ROWS_TO_SPOT_AN_ID) & words
-    pairs = cohort.spread(np.arange(len(cohort)))[telling] * len(names) + codes[telling]
-    return counts | {"sampled": len(pairs), "distinct": len(np.unique(pairs))}
-
-
-def _count_levels(column: pd.Series) -> dict[str, int]:
-    codes, names = cells.labels(column)
-    return dict(zip(names, np.bincount(codes[codes >= 0]).tolist(), strict=True))
+    values, kinds = cells.read(column)
+    found = np.bincount(kinds, minlength=len(Cell)).tolist()
+    counts = {
+        "sum": _count_numbers(values[:, None])[0]["sum"],
+        "numbers": found[Cell.NUMBER] + found[Cell.UNSURE_NUMBER],
+        "dates": found[Cell.DATE] + found[Cell.UNSURE_DATE],
+        "answers": found[Cell.YES_NO],
+        "words": found[Cell.WORD],
+        "declared": len(column) * (column.dtype == "category"),
+    }
+    words = kinds == Cell.WORD
+    telling = words & cohort.spread(cohort.totals(words.astype(int)) >= WORDS_TO_SPOT_AN_ID)
+    if telling.any():
+        codes, distinct = pd.factorize(column)
+        pairs = cohort.spread(np.arange(len(cohort)))[telling] * len(distinct) + codes[telling]
+        counts |= {"sampled": len(pairs), "distinct": len(pd.unique(pairs))}
+    return {key: count for key, count in counts.items() if count}

@@ -1,0 +1,44 @@
+"""Reading and writing one table: delimited text, xlsx or Parquet."""
+
+from pathlib import Path
+
+from fedspan.core.errors import DataError
+from fedspan.data import cells
+from fedspan.data.tables.delimited import read_delimited
+from fedspan.data.tables.parquet import read_parquet
+from fedspan.data.tables.table import ROW_LABELS, Table
+from fedspan.data.tables.workbook import read_workbook
+from fedspan.data.tables.writing import write_table
+from fedspan.data.unpacking import COMPRESSED_SUFFIXES, read_bytes
+
+__all__ = ["ROW_LABELS", "Table", "read_table", "table_name", "write_table"]
+
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
+    b"$FL2": "an SPSS file",
+    b"<stata_dta>": "a Stata file",
+    b"%PDF-": "a PDF file",
+    b"ARROW1": "a Feather file",
+    b"SQLite format": "a database",
+    b"\x93NUMPY": "a NumPy file",
+}
+
+
+def read_table(path: Path) -> Table:
+    """The format is told from the content, whatever the file's name."""
+    content = read_bytes(path)
+    if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or b"\0" in content[:100]):
+        return read_parquet(content, path)
+    if content.startswith(b"PK\x03\x04"):
+        return read_workbook(content, path)
+    for magic, name in _OTHER_FORMATS.items():
+        if content.startswith(magic):
+            raise DataError(f"{path} is {name}: save it as CSV, xlsx or Parquet")
+    return read_delimited(content, path)
+
+
+def table_name(path: Path) -> str:
+    """The name of the site that a file stands for."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return cells.label(path.stem)

@@ -1,0 +1,213 @@
+"""CSV and its relatives. The first rows decide the layout, and Arrow reads the rest."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from fedspan.core.errors import DataError
+from fedspan.core.types import Array
+from fedspan.data.tables.charsets import to_utf8
+from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header
+from fedspan.data.tables.table import Table
+
+#: Of two that fit equally well the earlier wins, since commas also stand inside numbers.
+SEPARATORS = "\t;|,"
+MAX_ROW_BYTES = 16 << 20
+
+_HEAD_BYTES = 1 << 20
+_REMARKS = ("#", "```", "\x1a")
+
+
+def read_delimited(content: bytes, path: Path) -> Table:
+    content = to_utf8(content, path)
+    head = _head(content, path)
+    if not head.strip():
+        raise DataError(f"{path} is empty")
+    if re.match(r"\s*(<(\?xml|!doctype|html|table)|\{\s*\"|\[\s*[\[{])", head, re.IGNORECASE):
+        raise DataError(f"{path} holds JSON, XML or HTML: save it as CSV, xlsx or Parquet")
+    separator = _find_separator(head, path)
+    records = list(islice(_records(head, separator), HEAD_ROWS))
+    rows = [row for row, _ in records]
+    width = _usual_width(rows)
+    check_width(width, path)
+    number = _header_number(rows, width)
+    header, start = rows[number], len(head[: records[number][1]].encode())
+    below = [row for row in rows[number + 1 :] if _has_cells(row)]
+    header = _fit_header(header, below, width)
+    if separator != " " and f'{separator} "' in head and f"{separator} " in head[:start]:
+        # Arrow takes a quote after a space for part of the cell.
+        spaced = re.escape(separator.encode()) + rb' +"(?!")'
+        content = content[:start] + re.sub(spaced, separator.encode() + b'"', content[start:])
+    body, lines = _read_body(content, start, separator, len(header), number + 2, path)
+    return build_table(path, header, body, lines, separator)
+
+
+def _head(content: bytes, path: Path) -> str:
+    """The first whole lines."""
+    for size in (_HEAD_BYTES // 16, _HEAD_BYTES, MAX_ROW_BYTES):
+        head = content[:size]
+        if len(content) <= size:
+            return head.decode()
+        if max(head.count(b"\n"), head.count(b"\r")) >= 20:
+            break
+    if not (end := max(head.rfind(b"\n"), head.rfind(b"\r")) + 1):
+        raise DataError(f"{path} has a row of more than {MAX_ROW_BYTES >> 20} MiB, the limit")
+    return content[: end + (content[end - 1 : end + 1] == b"\r\n")].decode()
+
+
+def _records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[list[str], int]]:
+    """Each row, and where it ends in the text."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
+    stream = io.StringIO(text, newline="")
+    skip = separator != " "
+    for row in csv.reader(stream, delimiter=separator, skipinitialspace=skip, strict=strict):
+        yield row, stream.tell()
+
+
+def _find_separator(head: str, path: Path) -> str:
+    """The one that gives the most rows the same number of cells."""
+    if told := re.match(r'"?sep=([ -~\t])"?[,;]*[\r\n]', head, re.IGNORECASE):
+        return told[1] if told[1] != '"' else ","
+
+    def agreement(separator: str) -> float:
+        rows = [row for row, _ in islice(_records(head, separator), HEAD_ROWS) if _has_cells(row)]
+        width = _usual_width(rows)
+        if width < 2 or not rows:
+            return 0
+        # Numbers like 1,5 under a one-word header are one column.
+        if separator == "," and len(rows[0]) == 1 and _are_decimal_commas(rows[1:]):
+            return 0
+        return sum(len(row) == width for row in rows) / len(rows)
+
+    scores = {separator: agreement(separator) for separator in SEPARATORS if separator in head}
+    if any(scores.values()):
+        return max(scores, key=scores.__getitem__)
+    if path.suffix.lower() != ".csv" and " " in head and agreement(" ") > 0.6:
+        return " "
+    return "," if "," in head.partition("\n")[0] or "," not in head else "\t"
+
+
+def _are_decimal_commas(rows: list[list[str]]) -> bool:
+    return all(re.fullmatch(r"-?[\d.]+(,\d+)?", ",".join(row)) for row in rows)
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if _has_cells(row))
+    return max(widths, key=lambda width: (widths[width] * min(width, 2), width), default=1)
+
+
+def _header_number(rows: list[list[str]], width: int) -> int:
+    """Notes above the header have another width, or are told by `find_header`."""
+    candidates = [
+        number
+        for number, row in enumerate(rows)
+        if any(map(str.strip, row))
+        and (len(row) == width or _has_cells(row))
+        and len(row) >= max(width - 1, min(width, 2))
+        and not row[0].lower().startswith("sep=")
+    ]
+    if not candidates:
+        return 0
+    # R leaves out the name of its row labels.
+    aligned = [[""] * (width - len(rows[number])) + rows[number] for number in candidates]
+    return candidates[find_header(aligned)]
+
+
+def _fit_header(header: list[str], below: list[list[str]], width: int) -> list[str]:
+    """Make up for a separator at the end of each row, and for R's row labels."""
+    while len(header) > width and not header[-1].strip():
+        header = header[:-1]
+    if below and all(len(row) == len(header) + 1 for row in below):
+        if not any(row[-1].strip() for row in below):
+            return [*header, ""]
+        # Without the test, an unquoted decimal comma would move every name along by one.
+        if [row[0] for row in below] == [str(n + 1) for n in range(len(below))]:
+            return ["", *header]
+    return header
+
+
+def _has_cells(row: list[str]) -> bool:
+    return any(map(str.strip, row)) and not row[0].startswith(_REMARKS)
+
+
+def _read_body(
+    content: bytes, start: int, separator: str, width: int, first_line: int, path: Path
+) -> tuple[list[Any], Array]:
+    """The columns as Arrow strings, and the number of each row."""
+    if start == len(content):
+        return [pa.array([], pa.large_string())] * width, np.zeros(0, int)
+    skipped: list[int] = []
+    ragged: list[Any] = []
+
+    def on_odd_row(row: Any) -> str:
+        if row.text.strip(f'{separator}" \t\xa0') and not row.text.startswith(_REMARKS):
+            ragged.append(row)
+            return "error"
+        skipped.append(row.number - 1)
+        return "skip"
+
+    names = [str(number) for number in range(width)]
+    try:
+        grid = pyarrow.csv.read_csv(
+            pa.BufferReader(pa.py_buffer(content)[start:]),
+            # Only without threads does Arrow number the odd rows.
+            pyarrow.csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=MAX_ROW_BYTES
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_odd_row,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        _check_quotes(content[start:], separator, first_line, path)
+        if not ragged:
+            raise DataError(f"{path} has a row of more than {MAX_ROW_BYTES >> 20} MiB") from None
+        row = ragged[0]
+        advice = f"put quotes around text that holds {separator!r}"
+        if row.actual_columns < width:
+            advice = "the file may be cut short, or the row may be a note to remove"
+        raise DataError(
+            f"row {first_line + row.number - 1} of {path} has {row.actual_columns} "
+            f"cell{'s' * (row.actual_columns != 1)}, but the header has {width}: {advice}",
+            row.text,
+        ) from None
+    count = grid.num_rows + len(skipped)
+    if content.find(b'"', start) >= 0:
+        ends = max(content.count(end, start) for end in (b"\n", b"\r"))
+        if ends + (not content.endswith((b"\n", b"\r"))) != count or _ends_open(grid, content):
+            _check_quotes(content[start:], separator, first_line, path)
+    return grid.columns, np.delete(np.arange(count), skipped) + first_line
+
+
+def _ends_open(grid: pa.Table, content: bytes) -> bool:
+    """Whether the last cell began with a quote that the end of the file cut off."""
+    last = grid.columns[-1][-1].as_py() if grid.num_rows else ""
+    return bool(last) and content.endswith(b'"' + last.encode())
+
+
+def _check_quotes(body: bytes, separator: str, first_line: int, path: Path) -> None:
+    """Arrow lets an open quote swallow the rows after it."""
+    line = first_line
+    try:
+        for _ in _records(body.decode(), separator, strict=True):
+            line += 1
+    except csv.Error:
+        raise DataError(
+            f"row {line} of {path} has a quote that is not closed at the end of its cell: "
+            "close it, or double it"
+        ) from None

@@ -1,0 +1,111 @@
+"""Where the table lies in a grid of text: under titles, among empty rows, above a total."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.tables.table import Table, as_frame
+
+MAX_COLUMNS = 1_000_000
+#: The header is looked for among this many rows.
+HEAD_ROWS = 100
+
+_NUMERAL = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|insgesamt|totaal|totale):?", re.I)
+
+
+def check_width(columns: int, path: Path) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def find_header(rows: Sequence[Sequence[str]]) -> int:
+    """Of the rows above the first with data, the one that names the most columns."""
+    filled = [{j for j, cell in enumerate(row) if cell.strip()} for row in rows]
+    used = set().union(*filled)
+    best, most = 0, -1
+    for number, row in enumerate(rows):
+        is_full = len(filled[number]) > max(len(used) / 2, min(2, len(used) - 1))
+        if is_full and any(_NUMERAL.fullmatch(row[j].strip()) for j in filled[number]):
+            # Names may be numbers too, such as years.
+            return best if 2 * (most + 1) > len(used) and most > 0 else _top(filled, number)
+        # The first column may hold row labels, which have no name.
+        names = len({row[j].strip() for j in filled[number] - {min(used, default=0)}})
+        if names > most and filled[number]:
+            best, most = number, names
+    return best
+
+
+def build_table(
+    path: Path, header: Sequence[str], body: Sequence[Any], lines: Array, separator: str | None
+) -> Table:
+    """From the header and the columns of Arrow strings below it."""
+    names = [_name(cell) for cell in header]
+    kept = [j for j, name in enumerate(names) if name or _filled(body[j]).any()]
+    if unnamed := [j for j in kept[1:] if not names[j]]:
+        row = lines[_filled(body[unnamed[0]]).argmax()]
+        raise DataError(
+            f"column {unnamed[0] + 1} of {path} has a value in row {row} but no name: "
+            "name it in the header, or remove it"
+        )
+    names = [names[j] for j in kept]
+    if not names:
+        raise DataError(f"{path} is empty")
+    if len(names) > 1 and all(map(_NUMERAL.fullmatch, names)) and not all(map(str.isdigit, names)):
+        _warn(f"the first row of {path} holds only numbers, and is read as the column names")
+    check_names(names, path)
+    grid = pa.table([body[j] for j in kept], names=names)
+    empty = np.arange(len(lines))
+    for column in grid.columns:
+        if len(empty):
+            empty = empty[~_filled(column if len(empty) == len(lines) else column.take(empty))]
+    rows = np.delete(np.arange(len(lines)), empty)
+    if len(rows) > 2 and _is_total(grid, int(rows[-1])):
+        _warn(f"row {lines[rows[-1]]} of {path} is a total, and is left out")
+        rows = rows[:-1]
+    grid = grid[: len(rows)] if not len(rows) or rows[-1] == len(rows) - 1 else grid.take(rows)
+    return Table(path, as_frame(grid), lines[rows], separator)
+
+
+def check_names(names: Sequence[str], path: Path) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(
+            f"{path} has two columns called {twice[0]!r}: its first row must name each column once"
+        )
+
+
+def _top(filled: list[set[int]], number: int) -> int:
+    """A one-column table has no title that could be told from its header."""
+    return number if len(filled[number]) > 1 else next(i for i, row in enumerate(filled) if row)
+
+
+def _name(cell: str) -> str:
+    name = " ".join(cell.replace("\ufeff", "").split())
+    return name if cells.is_number(name) else cells.label(name)
+
+
+def _filled(column: Any) -> Array:
+    lengths = pc.binary_length(pc.utf8_trim_whitespace(column))
+    return np.asarray(lengths.to_numpy(zero_copy_only=False) > 0)
+
+
+def _is_total(grid: pa.Table, row: int) -> bool:
+    """Whether the row begins with a word such as Total that its column has nowhere else."""
+    for column in grid.columns:
+        if (cell := column[row].as_py()).strip():
+            return bool(_TOTAL.fullmatch(cell.strip())) and pc.index(column, cell).as_py() == row
+    return False
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FedspanWarning, stacklevel=5)

@@ -1,0 +1,35 @@
+"""Parquet files, which keep their own types."""
+
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+
+from fedspan.core.errors import DataError
+from fedspan.data.tables.layout import check_names, check_width
+from fedspan.data.tables.table import Table, as_frame
+
+
+def read_parquet(content: bytes, path: Path) -> Table:
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(content))
+        facts = file.metadata
+        check_width(facts.num_columns, path)
+        stored = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
+        size = max(stored, 8 * facts.num_rows * facts.num_columns)
+        if size > psutil.virtual_memory().total:
+            raise DataError(
+                f"{path} unpacks to {size / 2**30:,.0f} GiB, which is more than this machine's "
+                "memory: keep fewer rows or columns"
+            )
+        # pandas stores an index without a name under this one.
+        kept = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
+        check_names([name.strip() for name in kept], path)
+        table = file.read().select(kept).rename_columns([name.strip() for name in kept])
+        return Table(path, as_frame(table), np.arange(table.num_rows) + 1)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise DataError(f"{path} is truncated or damaged: {reason}") from None
