@@ -42,8 +42,10 @@ def command(
         float, typer.Option(help="0 is ridge, 1 lasso, between elastic net.")
     ] = 0.0,
     solver: Annotated[str, typer.Option(help="auto, fedsplit or newton.")] = "auto",
-    tol: Annotated[float, typer.Option(help="Stop within this many standard errors.")] = 1e-7,
-    max_rounds: Annotated[int, typer.Option(help="Give up after this many rounds.")] = 1000,
+    tol: Annotated[
+        float | None, typer.Option(help="Stop within this many standard errors.")
+    ] = None,
+    max_rounds: Annotated[int | None, typer.Option(help="Give up after this many rounds.")] = None,
     engine: options.Engine = "local",
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,

@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 
 #: Below this many clusters, clustered standard errors are too small.
 FEW_SITES = 30
-#: Beyond this condition number, rounding in the data reaches the printed digits' neighbours.
+#: Beyond this condition number, rounding in the data costs half the digits.
 ILL_CONDITIONED = 1e8
+
+UNCHECKED = (
+    "with this many features, collinear columns and partial separation are not looked for, and "
+    "would make some coefficients meaningless: set alpha above 0, or use the solver newton"
+)
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:

@@ -23,10 +23,12 @@ class Design:
     site_effects: bool
     #: Taken from a Gaussian outcome, so that a large mean costs the residuals no digits.
     shift: float = 0.0
-    #: A matrix, a diagonal, or None for the identity.
+    #: None stands for the identity.
     basis: Array | None = None
     #: Whether the basis cancels so much that the product needs extra precision.
     precise: bool = False
+    #: FedSplit's matrix or diagonal. It is applied last: folded into the basis, it would round it.
+    whitener: Array | None = None
     #: With site effects, measure rows from their site's first, which only moves the effects.
     within: bool = True
 
@@ -35,8 +37,8 @@ class Design:
         return FAMILIES[self.response.family](self.site_effects)
 
     def rebased(self, change: Array) -> Self:
-        """The design whose X is this one's times a matrix or a diagonal."""
-        basis = change if self.basis is None else apply(self.basis, change)
+        """The design whose X is this one's times a matrix."""
+        basis = change if self.basis is None else self.basis @ change
         return replace(self, basis=basis)
 
     @cached_property
@@ -66,7 +68,9 @@ class Design:
         if self.precise:
             X = centred_product(X, self.encoder.centers, self.to_slopes)
         elif self.basis is not None:
-            X = X @ self.basis if self.basis.ndim == 2 else X * self.basis
+            X = X @ self.basis
+        if self.whitener is not None:
+            X = X @ self.whitener if self.whitener.ndim == 2 else X * self.whitener
         if self.site_effects and self.within:
             X = X - cohort.spread(X[cohort.offsets[:-1]])
         return X

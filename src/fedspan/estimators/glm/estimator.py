@@ -44,7 +44,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         site_effects: Give each site an intercept of its own.
         cov_type: The standard errors: "classical", "robust" (HC0), or "cluster" (by site).
         solver: "fedsplit" sends vectors, "newton" matrices; "auto" picks by the data's width.
-        tol: Stop within this many standard errors of the optimum.
+        tol: Stop within this many standard errors of the optimum; by default 1e-7.
+        max_rounds: By default 500. Very wide data gets 5,000, and a `tol` of 1e-5.
     """
 
     _private_names = ("effect", "escape", "weighed", "variance")
@@ -65,8 +66,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         site_effects: bool = False,
         cov_type: str = "classical",
         solver: str = "auto",
-        tol: float = 1e-7,
-        max_rounds: int = 1000,
+        tol: float | None = None,
+        max_rounds: int | None = None,
         engine: str | Engine = "local",
         random_state: Any = 0,
         checkpoint: str | PathLike[str] | None = None,

@@ -21,6 +21,10 @@ from fedspan.estimators.glm.steps import GLMSteps
 STAGE_ROUNDS = 50
 #: The sites' prox need only be accurate relative to how far they still are from agreeing.
 PROX_TOLERANCE = 1e-4
+#: Unwhitened, a lasso has no curvature in most directions, and does best with a shorter step.
+SPARSE_STEP = 0.3
+#: What all sites together may spend on Anderson's history of very long vectors.
+WIDE_HISTORY_BYTES = 512 << 20
 #: Waiting for one exchange is taken to cost as much as sending this many numbers.
 EXCHANGE_COST = 100_000
 
@@ -85,8 +89,14 @@ class Solver:
         # A column that does not vary has only rounding on the diagonal.
         scales = 1 / np.sqrt(np.maximum(diagonal, 1e-12 * diagonal.max()))
         penalty = self.penalty and ElasticNet(self.penalty.l1 * scales, self.penalty.l2 * scales**2)
-        self.federation.prepare(self.start.design.rebased(scales))
-        algorithm = replace(self._fedsplit(penalty), memory=10)
+        self.federation.prepare(replace(self.start.design, whitener=scales))
+        affordable = WIDE_HISTORY_BYTES // (2 * x.nbytes * self.federation.size)
+        sparse = penalty is not None and np.any(penalty.l1)
+        algorithm = replace(
+            self._fedsplit(penalty),
+            step=SPARSE_STEP if sparse else 1.0,
+            memory=int(np.clip(affordable, 5, 40)),
+        )
         result = self._run(algorithm, x / scales, self.tolerance, self.max_rounds)
         x = scales * result.state["best"]
         sums, separation = self._inform(x), None
@@ -107,7 +117,7 @@ class Solver:
         root = cholesky(hessian).T
         whitener = np.linalg.inv(root)
         penalty = self.penalty and WhitenedPenalty(self.penalty, whitener)
-        self.federation.prepare(self.start.design.rebased(whitener))
+        self.federation.prepare(replace(self.start.design, whitener=whitener))
         result = self._run(self._fedsplit(penalty), root @ x, self.tolerance / 3, STAGE_ROUNDS)
         best = result.state["best"]
         return penalty.unwhiten(best) if penalty else whitener @ best
@@ -159,9 +169,10 @@ class Solver:
             reason = "the outcome is separated, so the likelihood has no maximum"
         else:
             verdict = "within" if converged else "still above"
+            unit = " standard errors" * self.steps.dense
             reason = (
-                f"after {rounds} round{'s' * (rounds != 1)} the pooled gradient puts the error at "
-                f"{error:.2g} standard errors, {verdict} the tolerance {self.tolerance:.2g}"
+                f"after {rounds} round{'s' * (rounds != 1)} the scaled pooled gradient is "
+                f"{error:.2g}{unit}, {verdict} the tolerance {self.tolerance:.2g}"
             )
             reason += "" if converged else "; raise max_rounds"
         result = Result({"x": x}, self.history, converged, reason)

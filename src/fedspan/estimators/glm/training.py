@@ -29,6 +29,9 @@ from fedspan.estimators.glm.steps import GLMSteps
 #: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
 MAX_DENSE_WIDTH = 2_000
 MAX_NEWTON_WIDTH = 10_000
+#: The default tolerance and number of rounds. Without whitening, the gradient overstates the error.
+DENSE_LIMITS = 1e-7, 500
+WIDE_LIMITS = 1e-5, 5_000
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Plan:
     site_effects: bool
     cov_type: str
     solver: str
-    tol: float
-    max_rounds: int
+    tol: float | None
+    max_rounds: int | None
 
     def __post_init__(self) -> None:
         check_choice("family", self.family, FAMILIES)
@@ -53,8 +56,10 @@ class Plan:
         check_number("l1_ratio", self.l1_ratio, minimum=0, maximum=1)
         check_choice("cov_type", self.cov_type, COV_TYPES)
         check_choice("solver", self.solver, ("auto", "fedsplit", "newton"))
-        check_number("tol", self.tol, above=0, below=1)
-        check_integer("max_rounds", self.max_rounds)
+        if self.tol is not None:
+            check_number("tol", self.tol, above=0, below=1)
+        if self.max_rounds is not None:
+            check_integer("max_rounds", self.max_rounds)
         for name in ("fit_intercept", "site_effects"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise SettingError(f"{name} must be True or False, not {value!r}")
@@ -93,7 +98,9 @@ def train(federation: Federation, plan: Plan, roles: Collection[str]) -> Trained
         start = condition(federation, steps, design, first.total)
     else:
         start = Conditioned(design, first.total)
-    solution = Solver(federation, steps, start, penalty, plan.tol, plan.max_rounds).solve(solver)
+    tolerance, rounds = DENSE_LIMITS if dense else WIDE_LIMITS
+    limits = plan.tol or tolerance, plan.max_rounds or rounds
+    solution = Solver(federation, steps, start, penalty, *limits).solve(solver)
 
     facts, shared = describe(federation, steps, start, solution, penalized=penalty is not None)
     facts |= {
@@ -167,6 +174,8 @@ def _cautions(federation: Federation, plan: Plan, facts: dict[str, Json]) -> lis
     if separation := facts["separation"]:
         target = facts["schema"]["target"]["name"]
         found.append(cautions.separation(target, separation["by"], separation["complete"]))
+    if plan.alpha == 0 and facts["condition_number"] is None:
+        found.append(cautions.UNCHECKED)
     if facts["one_outcome_sites"]:
         found.append(cautions.one_outcome(facts["one_outcome_sites"]))
     if facts["cov_type"] == "cluster" and facts["clusters"] < cautions.FEW_SITES:

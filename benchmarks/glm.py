@@ -1,0 +1,124 @@
+"""FederatedGLM against pooled statsmodels and certified answers.
+
+python -m benchmarks.glm DATA_FOLDER [accuracy] [certified] [spiked] [speed]
+"""
+
+import sys
+import tracemalloc
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import statsmodels.api as sm
+
+from benchmarks.measure import added_memory, print_table, seconds
+from fedspan import FederatedGLM
+from fedspan.experiments.papers.fedsplit import kappa_methods, rounds_needed
+from fedspan.experiments.papers.fedsplit_problems import spiked
+from tests.support.certified import PROBLEMS, digits
+from tests.support.glm_cases import REAL_TABLES, disagreement, real
+
+SOLVERS = ("newton", "fedsplit")
+
+
+def accuracy(folder):
+    def line(name, solver):
+        case = real(folder, name)
+        model = case.fit(solver=solver)
+        gaps = (
+            model._record.facts["solver_error"],
+            *disagreement(model.coef_table(), case.pooled()),
+        )
+        return name, solver, model.n_rounds_, model.n_exchanges_, *(f"{gap:.0e}" for gap in gaps)
+
+    print_table(
+        ("Table", "Solver", "Rounds", "Exchanges", "Solver's error", "Coefficients", "Errors"),
+        (line(name, solver) for name in REAL_TABLES for solver in SOLVERS),
+    )
+
+
+def certified(_):
+    def line(name, problem):
+        sites = np.arange(len(problem.y)) * 4 // len(problem.y)
+        models = [FederatedGLM(solver=s).fit(problem.X, problem.y, sites=sites) for s in SOLVERS]
+        tables = [model.coef_table() for model in models]
+        fits = [(table["coef"], table["std_err"]) for table in tables]
+        for method in ("pinv", "qr"):
+            pooled = sm.OLS(problem.y, sm.add_constant(problem.X)).fit(method=method)
+            fits.append((pooled.params, pooled.bse))
+        return name, *(
+            f"{digits(coef, problem.coefficients):.1f} / {digits(errors, problem.errors):.1f}"
+            for coef, errors in fits
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        lines = [line(*item) for item in PROBLEMS.items()]
+    print_table(("Problem", *SOLVERS, "statsmodels OLS", "statsmodels OLS, QR"), lines)
+
+
+def spiked_rounds(_):
+    problem = spiked(sites=10, rows=400, width=100, kappa=1e4, seed=0)
+    methods = kappa_methods(problem).items()
+    print_table(("Method", "Rounds"), ((name, rounds_needed(problem, m)) for name, m in methods))
+
+
+def speed(_, rows=1_000_000, width=50, n_sites=1_000):
+    """Sites differ in size and in their columns' means, and their rows are interleaved."""
+    rng = np.random.default_rng(0)
+    shares = rng.lognormal(sigma=0.5, size=n_sites)
+    sites = rng.choice(n_sites, rows, p=shares / shares.sum())
+    with_ones = np.ones((rows, width + 1))
+    with_ones[:, 1:] = rng.normal(size=(rows, width)) + rng.normal(0, 0.5, (n_sites, width))[sites]
+    X = with_ones[:, 1:].copy()
+    y = (X @ rng.normal(0, 0.2, width) + rng.logistic(size=rows) > 0.5).astype(float)
+    found = {}
+
+    def federated(solver):
+        model = FederatedGLM("binomial", solver=solver).fit(X, y, sites=sites)
+        found[solver] = model.coef_table()[["coef", "std_err"]].to_numpy().T
+
+    def pooled(name, fit):
+        result = fit()
+        found[name] = result.params, result.bse
+
+    peers = {
+        "statsmodels Logit": lambda: sm.Logit(y, with_ones).fit(disp=False),
+        "statsmodels GLM": lambda: sm.GLM(y, with_ones, sm.families.Binomial()).fit(),
+    }
+    times = {s: seconds(partial(federated, s), 2) for s in ("auto", "fedsplit")}
+    memory = {s: _peak_bytes(partial(federated, s)) / X.nbytes for s in times}
+    times |= {name: seconds(partial(pooled, name, fit), 1) for name, fit in peers.items()}
+    coefficients, errors = found["statsmodels Logit"]
+    print_table(
+        ("Fit", "Seconds", "× Logit", "× GLM", "Added memory / data", "Coefficients", "Errors"),
+        (
+            (
+                name,
+                f"{taken:.2f}",
+                *(f"{times[peer] / taken:.1f}" for peer in peers),
+                f"{memory[name]:.2f}" if name in memory else "",
+                f"{np.abs((found[name][0] - coefficients) / errors).max():.0e}",
+                f"{np.abs(found[name][1] / errors - 1).max():.0e}",
+            )
+            for name, taken in times.items()
+        ),
+    )
+
+
+def _peak_bytes(work):
+    """Resident memory misses what the allocator reuses, and tracing misses BLAS: take the larger."""
+    tracemalloc.start()
+    try:
+        return max(added_memory(work), tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()
+
+
+PARTS = {"accuracy": accuracy, "certified": certified, "spiked": spiked_rounds, "speed": speed}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(PARTS):
+        sys.exit(__doc__)
+    for part in sys.argv[2:] or PARTS:
+        PARTS[part](Path(sys.argv[1]))
