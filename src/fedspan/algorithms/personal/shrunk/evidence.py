@@ -43,7 +43,9 @@ class Evidence:
     basis_ridge: float
 
     @classmethod
-    def of(cls, sums: Arrays, pilot: Shared, sites: int, rows: float, has_noise: bool) -> "Evidence":
+    def of(
+        cls, sums: Arrays, pilot: Shared, sites: int, rows: float, has_noise: bool
+    ) -> "Evidence":
         gram, mass = sums["gram"], float(sums["shares"].sum())
         values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
         # B's entries are expected to be as large as the spread that they are to explain.
@@ -96,7 +98,9 @@ class Evidence:
         ridge, outputs = shared.ridge, len(self.shares)
         basis_ridge = self._basis_ridge_at(shared) / outputs
         # The mean of wᵢwᵢᵀ + Sᵢ, which is I at the optimum and larger while B is too short.
-        moments = np.eye(shared.basis.shape[1]) - shared.basis.T @ gradient.basis / (self.sites * outputs)
+        moments = np.eye(shared.basis.shape[1]) - shared.basis.T @ gradient.basis / (
+            self.sites * outputs
+        )
         values, vectors = np.linalg.eigh((moments + moments.T) / 2)
         by_moments = vectors / (outputs * np.maximum(values, 1)) @ vectors.T
 
@@ -139,7 +143,9 @@ class Evidence:
         return cls(axes, eigenvalues, shares, *arrays["evidence/scalars"].tolist())
 
     def _basis_ridge_at(self, shared: Shared) -> float:
-        return float(1 / (1 / self.basis_ridge + (shared.basis**2).sum() / max(1, shared.basis.size)))
+        return float(
+            1 / (1 / self.basis_ridge + (shared.basis**2).sum() / max(1, shared.basis.size))
+        )
 
     def _information(self) -> tuple[Array, float]:
         """What the rows say about β's slopes in each direction, and how often each counts."""

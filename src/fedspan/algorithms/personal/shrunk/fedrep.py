@@ -117,7 +117,9 @@ class ShrunkFedRep:
         start = self._restarted(pilot, evidence)
         following = Race(evidence, {}, race.pilots + 1, federation.round, final=True)
         if evidence.mass < 0.8 * old.mass and following.pilots < MAX_PILOTS:
-            return replace(following, searches={0: Search.starting_at(start.flatten())}, final=False)
+            return replace(
+                following, searches={0: Search.starting_at(start.flatten())}, final=False
+            )
 
         for _ in range(POWER_ITERATIONS - 1 if sketched else 0):
             probes = old.whiten(pilot, np.linalg.qr(old.whiten(pilot, sums["scatter"])).Q)

@@ -51,7 +51,9 @@ class Race:
 
     def _charge(self, rank: int) -> float:
         numbers = max(1, self.evidence.dimensions - (rank - 1) / 2)
-        return rank * (COST_OF_A_PARAMETER * numbers + SURCHARGE * min(numbers, SURCHARGED_PARAMETERS))
+        return rank * (
+            COST_OF_A_PARAMETER * numbers + SURCHARGE * min(numbers, SURCHARGED_PARAMETERS)
+        )
 
     def to_state(self) -> Arrays:
         state = self.evidence.to_arrays()
