@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedspan.core.checks import check_integer, check_number
 from fedspan.core.errors import SettingError
 
 _DEFAULTS = {
@@ -18,11 +19,16 @@ def projected_settings(model: Any) -> dict[str, Any]:
     return {name: getattr(model, name) for name in _DEFAULTS if name != "participation"}
 
 
-def refuse_projected_settings(model: Any) -> None:
-    """For another solver, which would otherwise ignore them in silence."""
-    for name, default in _DEFAULTS.items():
-        if (value := getattr(model, name)) != default:
-            raise SettingError(
-                f"{name}={value!r} applies only to the projected solver, and the solver is "
-                f"{model.solver!r}"
-            )
+def changed_settings(model: Any) -> list[str]:
+    return [name for name, default in _DEFAULTS.items() if getattr(model, name) != default]
+
+
+def check_solver(model: Any, solver: str) -> None:
+    """Check the stopping rule, and refuse settings that this solver would ignore in silence."""
+    check_integer("max_rounds", model.max_rounds)
+    check_number("tol", model.tol, minimum=0)
+    check_number("participation", model.participation, above=0, maximum=1)
+    if solver != "projected" and (changed := changed_settings(model)):
+        raise SettingError(
+            f"{changed[0]} applies only to the projected solver, and the solver is {solver!r}"
+        )

@@ -26,7 +26,7 @@ from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.pca import solving
 from fedspan.estimators.pca.columns import check_numeric, read_numbers
-from fedspan.estimators.projection import projected_settings, refuse_projected_settings
+from fedspan.estimators.projection import check_solver, projected_settings
 
 SOLVERS = ("auto", "covariance", "krylov", "projected")
 
@@ -116,17 +116,13 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
 
     def _check_settings(self) -> None:
         check_choice("solver", self.solver, SOLVERS)
-        check_integer("max_rounds", self.max_rounds)
-        check_number("tol", self.tol, minimum=0)
-        check_number("participation", self.participation, above=0, maximum=1)
+        check_solver(self, self.solver)
         if isinstance(self.n_components, Integral):
             check_integer("n_components", self.n_components)
         elif self.n_components is not None:
             check_number("n_components, as a share,", self.n_components, above=0, below=1)
             if self.solver == "projected":
                 raise SettingError("the projected solver needs n_components as a count")
-        if self.solver != "projected":
-            refuse_projected_settings(self)
 
     def _train(self, federation: Federation) -> Trained:
         schema = agree_schema(federation)

@@ -1,0 +1,188 @@
+"""`MatrixCompletion`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.core.checks import check_integer
+from fedspan.core.engine import Engine
+from fedspan.core.federation import Federation
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array, Json
+from fedspan.data.reading import RowNamer, named_columns, row_number
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.completion import training
+from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_source
+from fedspan.estimators.completion.roster import PRIVATE_NAMES
+from fedspan.estimators.completion.serving import Completed
+from fedspan.estimators.inputs import as_series
+
+
+class MatrixCompletion(RegressorMixin, FederatedEstimator):
+    """Ratings as `intercept_` + a user's bias + an item's bias + the product of their factors.
+
+    X holds a user and an item in each row, with ids of any kind, and y the rating. Items are
+    shared. User ids, biases and factors stay at their sites.
+
+    Args:
+        rank: The most factors. Those that the ratings do not support shrink to zero.
+        solver: "als" is alternating least squares from sums. "projected" is `ProjectedGradient`,
+            whose messages are smaller. "auto" is "als", unless a setting needs the other.
+        biases: Fit the intercept and the biases.
+        ridge: "auto" learns how far to shrink from the training rows. A number is a fixed penalty
+            on biases and factors, for ratings scaled to unit variance.
+        items: The catalogue of item ids. Without it, the sites send the ids that they hold.
+        bounds: The lowest and highest rating, to clip predictions to.
+        local_steps, batch_size, step, server_step: As in `ProjectedGradient`.
+        participation: The share of sites that the projected solver samples in a round.
+        max_rounds: The most rounds.
+        tol: Stop when a round moves the fitted ratings by this share of their noise.
+    """
+
+    _private_names = PRIVATE_NAMES
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
+    __metadata_request__predict: ClassVar[dict[str, bool]] = {"sites": True}
+    __metadata_request__score: ClassVar[dict[str, bool]] = {"sites": True}
+
+    def __init__(
+        self,
+        rank: int = 10,
+        *,
+        solver: str = "auto",
+        biases: bool = True,
+        ridge: float | str = "auto",
+        items: Sequence[Any] | None = None,
+        bounds: tuple[float, float] | None = None,
+        local_steps: int = 5,
+        batch_size: int | None = None,
+        step: float | None = None,
+        server_step: float | None = None,
+        participation: float = 1.0,
+        max_rounds: int = 300,
+        tol: float = 5e-3,
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.rank = rank
+        self.solver = solver
+        self.biases = biases
+        self.ridge = ridge
+        self.items = items
+        self.bounds = bounds
+        self.local_steps = local_steps
+        self.batch_size = batch_size
+        self.step = step
+        self.server_step = server_step
+        self.participation = participation
+        self.max_rounds = max_rounds
+        self.tol = tol
+        self.engine = engine
+        self.random_state = random_state
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
+        """`sites` names each row's site; the user column makes each user a site."""
+        training.check_settings(self)
+        source, facts = ratings_source(X, y, sites)
+        return self._fit(source, **facts)
+
+    def predict(self, X: Any, sites: Any = None) -> Array:
+        """An unknown user or item counts as an average one, with a warning.
+
+        `sites` is needed only for a user id that several sites use.
+        """
+        pairs = self._pairs(X)
+        return self._completed.predict(pairs, sites, row_number)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
+        """R², as for any regressor."""
+        return float(r2_score(y, self.predict(X, sites), sample_weight=sample_weight))
+
+    def recommend(
+        self, users: Any, n: int = 10, sites: Any = None, exclude_rated: bool = True
+    ) -> pd.DataFrame:
+        """For one user or several, the `n` items of highest predicted rating, best first.
+
+        The columns are user, rank, item and prediction, after site if `sites` is given.
+        """
+        check_is_fitted(self)
+        check_integer("n", n)
+        asked = pd.Series([users] if np.ndim(users) == 0 else list(users))
+        found = self._completed.find_users(asked, sites, row_number)
+        items, ratings = self._completed.top(found, n, exclude_rated)
+        row, place = np.nonzero(~np.isnan(ratings))
+        homes = {} if sites is None else {"site": np.broadcast_to(sites, len(asked))[row]}
+        columns = {"user": asked.to_numpy()[row], "rank": place + 1}
+        columns |= {"item": self.item_ids_[items[row, place]], "prediction": ratings[row, place]}
+        return pd.DataFrame(homes | columns)
+
+    def adapt(self, X: Any, y: Any, sites: Any = None) -> Self:
+        """Fit these users from these ratings alone, in place. The items do not move."""
+        self._adapt(self._pairs(X), as_series(y, "y"), sites, row_number)
+        return self
+
+    def _settings(self) -> dict[str, Json]:
+        return super()._settings() | {"items": as_catalogue(self.items)}
+
+    def _train(self, federation: Federation) -> Trained:
+        return training.train(self, federation)
+
+    def _expose(self, record: RunRecord) -> None:
+        self._completed = completed = Completed(record)
+        roster, encoder = completed.roster, completed.encoder
+        whole_users, whole_items = record.facts["whole_ids"]
+        self.solver_: str = record.facts["solver"]
+        self.n_features_in_ = 2
+        self.intercept_ = encoder.center
+        self.item_ids_ = _ids(encoder.items, whole_items)
+        self.user_ids_, self.user_sites_ = _ids(roster.ids, whole_users), roster.sites
+        self.item_biases_ = encoder.scale * completed.items[:-1, 1]
+        self.user_biases_ = encoder.scale * completed.users[:-1, 1]
+        self.item_factors_ = completed.items[:-1, 2:]
+        self.user_factors_ = encoder.scale * completed.users[:-1, 2:]
+
+    def _pairs(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return as_pairs(X, self._record.facts["label_columns"])
+
+    def _adapt(
+        self, pairs: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer
+    ) -> Mapping[str, int]:
+        fitted = self._completed.fit_users(pairs, y, sites, describe_row)
+        roster = self._completed.roster.updated(fitted)
+        self._adopt(replace(self._record, private=roster.to_private()))
+        return Counter(fitted.sites[fitted.rated[:, 0]])
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        pairs = named_columns(frame, self._record.facts["label_columns"], where)
+        # A file's name stands for a site only if there is such a site.
+        if isinstance(sites, str) and sites not in self._record.private.index:
+            sites = None
+        return {"prediction": self._completed.predict(pairs, sites, describe_row)}
+
+    def _adapt_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, int]:
+        pairs = named_columns(frame, self._record.facts["label_columns"], where)
+        return self._adapt(pairs, y, sites, describe_row)
+
+
+def _ids(labels: Any, whole: bool) -> Array:
+    """Ids that came as whole numbers go back as whole numbers."""
+    ids = np.array(labels, object)
+    if whole and all(label.removeprefix("-").isdecimal() for label in labels):
+        return ids.astype(np.int64)
+    return ids

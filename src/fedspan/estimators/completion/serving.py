@@ -1,0 +1,151 @@
+"""Using a fitted completion: predictions, recommendations and new users."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.algorithms.lowrank.factors import FactorModel, Prior
+from fedspan.algorithms.lowrank.observed import Observed
+from fedspan.algorithms.lowrank.users import predict
+from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.data.grouping import site_codes
+from fedspan.data.ratings import RatingEncoder, read_ids
+from fedspan.data.reading import RowNamer, number_column
+from fedspan.estimators.completion.roster import Roster
+
+#: The scores that `top` holds at once.
+_SCORES_AT_ONCE = 4_000_000
+
+
+@dataclass(frozen=True)
+class Completed:
+    """The vectors z of both sides end with that of an average member, so -1 means unknown."""
+
+    record: RunRecord
+
+    @cached_property
+    def model(self) -> FactorModel:
+        return factor_model(self.record.settings)
+
+    @cached_property
+    def encoder(self) -> RatingEncoder:
+        facts = self.record.facts
+        return RatingEncoder(tuple(facts["items"]), facts["center"], facts["scale"])
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster.from_private(self.record.private, self.model.rank)
+
+    @cached_property
+    def items(self) -> Array:
+        return self._with_average(self.record.shared["items"][:, 1 : self.model.width], "item")
+
+    @cached_property
+    def users(self) -> Array:
+        return self._with_average(self.roster.factors, "user")
+
+    def predict(self, pairs: pd.DataFrame, sites: Any, describe_row: RowNamer) -> Array:
+        user = self.find_users(pairs.iloc[:, 0], sites, describe_row)
+        item = self.encoder.find_items(pairs.iloc[:, 1], describe_row)
+        _warn_of_unknown(pairs.iloc[:, 1], item < 0, "item", "they count as an average item")
+        return self._as_ratings(predict(self.users, self.items, user, item))
+
+    def find_users(self, column: pd.Series, sites: Any, describe_row: RowNamer) -> Array:
+        found = self.roster.find(*_identify(column, sites, describe_row))
+        advice = "they count as an average user until adapt has their ratings"
+        if not len(self.roster.ids):
+            advice += ". A coordinator's model holds no users: use a site's own run folder"
+        _warn_of_unknown(column, found < 0, "user", advice)
+        return found
+
+    def top(self, users: Array, count: int, exclude_rated: bool) -> tuple[Array, Array]:
+        """(users, count) items, best first, and their ratings: NaN once the items run out."""
+        items, count = self.items[:-1], min(count, len(self.items) - 1)
+        partner = items[:, np.r_[1, 0, 2 : self.model.width]].T
+        best, scores = np.empty((len(users), count), int), np.empty((len(users), count))
+        stride = max(1, _SCORES_AT_ONCE // len(items))
+        for start in range(0, len(users), stride):
+            part = slice(start, start + stride)
+            losses = -self.users[users[part]] @ partner
+            if exclude_rated:
+                losses[self.roster.rated_by(users[part], len(items)).nonzero()] = np.nan
+            chosen = np.sort(np.argpartition(losses, count - 1)[:, :count])
+            order = np.argsort(np.take_along_axis(losses, chosen, 1), kind="stable")
+            best[part] = np.take_along_axis(chosen, order, 1)
+            scores[part] = -np.take_along_axis(losses, best[part], 1)
+        return best, self._as_ratings(scores)
+
+    def fit_users(
+        self, pairs: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer
+    ) -> Roster:
+        """The users of these ratings, fitted as those in training were."""
+        if len(y) != len(pairs):
+            raise DataError(f"y has {len(y)} rows, but X has {len(pairs)}")
+        ids, homes = _identify(pairs.iloc[:, 0], sites, describe_row)
+        homes = self._homes(ids) if homes is None else homes
+        ratings = (number_column(y, describe_row) - self.encoder.center) / self.encoder.scale
+        item = self.encoder.find_items(pairs.iloc[:, 1], describe_row)
+        if not (usable := (item >= 0) & ~np.isnan(ratings)).any():
+            raise DataError("no row has both a rating and an item that the model knows")
+        _warn_of_unknown(pairs.iloc[:, 1], item < 0, "item", "their ratings are left out")
+
+        user, members = pd.MultiIndex.from_arrays([homes[usable], ids[usable]]).factorize()
+        shared, model = self.record.shared, self.model
+        observed = Observed.of(user, item[usable], ratings[usable], len(shared["items"]))
+        equations = observed.user_equations(model, shared["items"])
+        factors = model.solve(equations, Prior.among(shared, "user"))[:, 1 : model.width]
+        homes, ids = (members.get_level_values(level).to_numpy(object) for level in (0, 1))
+        return Roster(homes, ids, factors, np.c_[user, item[usable]])
+
+    def _homes(self, ids: Array) -> Array:
+        """A known user's site; for a new one the only site, or else a site of their own."""
+        training = self.record.training
+        only = training.get("site") or (len(training["rows"]) == 1 and next(iter(training["rows"])))
+        known = self.roster.find(ids, None)
+        homes = np.append(self.roster.sites, only)[known]
+        return np.asarray(homes if only else np.where(known < 0, ids, homes))
+
+    def _with_average(self, factors: Array, side: str) -> Array:
+        vectors = np.zeros((len(factors) + 1, self.model.width))
+        vectors[:, 0], vectors[:-1, 1:] = 1, factors
+        vectors[-1, self.model.unknowns] = self.record.shared[f"{side}_mean"]
+        return vectors
+
+    def _as_ratings(self, scaled: Array) -> Array:
+        ratings = self.encoder.center + self.encoder.scale * scaled
+        bounds = self.record.settings["bounds"]
+        return ratings if bounds is None else np.clip(ratings, bounds[0], bounds[1])
+
+
+def factor_model(settings: dict[str, Any]) -> FactorModel:
+    ridge = None if settings["ridge"] == "auto" else settings["ridge"]
+    return FactorModel(settings["rank"], bool(settings["biases"]), ridge)
+
+
+def _identify(users: pd.Series, sites: Any, describe_row: RowNamer) -> tuple[Array, Array | None]:
+    """Each row's user id, and its site's name if sites are given."""
+    codes, ids = read_ids(users, "user", describe_row)
+    if sites is None:
+        return np.array(ids, object)[codes], None
+    homes, names = site_codes(sites, len(users))
+    if (homes < 0).any():
+        raise DataError(f"{describe_row(int(homes.argmin()))}: the site is missing")
+    return np.array(ids, object)[codes], np.array(names, object)[homes]
+
+
+def _warn_of_unknown(column: pd.Series, unknown: Array, role: str, outcome: str) -> None:
+    if unknown.any():
+        ids = column[unknown].unique()
+        listed = ", ".join(repr(str(name)) for name in ids[:5]) + (", ..." if len(ids) > 5 else "")
+        warnings.warn(
+            f"{unknown.sum():,} of {len(unknown):,} rows have {role}s that the model does not "
+            f"know ({listed}); {outcome}",
+            FedspanWarning,
+            stacklevel=4,
+        )

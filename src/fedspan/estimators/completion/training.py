@@ -1,0 +1,94 @@
+"""The coordinator's side of fitting a completion."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedspan.algorithms.lowrank import (
+    AlternatingLeastSquares,
+    MaskedLeastSquares,
+    ProjectedCompletion,
+)
+from fedspan.algorithms.lowrank.factors import Prior
+from fedspan.algorithms.lowrank.users import UserRegression
+from fedspan.algorithms.riemannian import ProjectedGradient, Stiefel
+from fedspan.core.checks import check_choice, check_number
+from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.loop import run
+from fedspan.data.ratings import agree_ratings
+from fedspan.estimators.base import Trained
+from fedspan.estimators.completion.pairs import as_catalogue
+from fedspan.estimators.completion.serving import factor_model
+from fedspan.estimators.projection import changed_settings, check_solver, projected_settings
+
+if TYPE_CHECKING:
+    from fedspan.estimators.completion.model import MatrixCompletion
+
+SOLVERS = ("auto", "als", "projected")
+
+
+def check_settings(estimator: "MatrixCompletion") -> None:
+    check_choice("solver", estimator.solver, SOLVERS)
+    check_solver(estimator, _solver(estimator))
+    if isinstance(estimator.ridge, str) and estimator.ridge != "auto":
+        raise SettingError(f"ridge must be a number or 'auto', not {estimator.ridge!r}")
+    factor_model(estimator.get_params())
+    if (bounds := estimator.bounds) is not None:
+        if np.shape(bounds) != (2,):
+            raise SettingError(f"bounds must be the lowest and the highest rating, not {bounds!r}")
+        check_number("the lower bound", bounds[0])
+        check_number("the upper bound", bounds[1], above=bounds[0])
+
+
+def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
+    model, solver = factor_model(estimator.get_params()), _solver(estimator)
+    encoder = agree_ratings(federation, as_catalogue(estimator.items), center=model.biases)
+    federation.prepare(encoder)
+    n_items = len(encoder.items)
+
+    method: AlternatingLeastSquares | ProjectedCompletion
+    if solver == "als":
+        method = AlternatingLeastSquares(model, n_items)
+    elif model.rank > n_items:
+        raise SettingError(
+            f"the projected solver needs a rank of at most the {n_items} items, not {model.rank}"
+        )
+    else:
+        manifold = Stiefel(n_items, model.rank)
+        descent = ProjectedGradient(MaskedLeastSquares(), manifold, **projected_settings(estimator))
+        method = ProjectedCompletion(model, n_items, descent)
+    result = run(
+        method,
+        federation,
+        rounds=estimator.max_rounds,
+        tolerance=estimator.tol,
+        participation=estimator.participation,
+        keep_private=True,
+    )
+
+    state, prior = result.state, Prior.among(result.state, "user")
+    final = UserRegression(model, n_items).keep_users
+    total = federation.sum(final, items=state["items"], **vars(prior))
+    facts = {
+        "solver": solver,
+        "items": encoder.items,
+        "center": encoder.center,
+        "scale": encoder.scale,
+        "users": total["users"],
+        "training_rmse": encoder.scale * np.sqrt(total["error"] / federation.n_rows),
+    }
+    shared = {
+        "items": state["items"],
+        "item_mean": state["item_mean"],
+        "item_counts": total["counts"],
+        "factor_products": total["products"] / total["users"],
+        **prior.arrays("user"),
+    }
+    return Trained(facts, shared, result)
+
+
+def _solver(estimator: "MatrixCompletion") -> str:
+    if estimator.solver != "auto":
+        return estimator.solver
+    return "projected" if changed_settings(estimator) else "als"
