@@ -1,6 +1,6 @@
 """FederatedGLM against pooled statsmodels and certified answers.
 
-python -m benchmarks.glm DATA_FOLDER [accuracy] [certified] [spiked] [speed]
+Usage: python -m benchmarks.glm DATA_FOLDER [accuracy] [certified] [spiked] [speed]
 """
 
 import sys
@@ -107,7 +107,7 @@ def speed(_, rows=1_000_000, width=50, n_sites=1_000):
 
 
 def _peak_bytes(work):
-    """Resident memory misses what the allocator reuses, and tracing misses BLAS: take the larger."""
+    """Resident memory misses reused pages, and tracing misses BLAS: take the larger."""
     tracemalloc.start()
     try:
         return max(added_memory(work), tracemalloc.get_traced_memory()[1])

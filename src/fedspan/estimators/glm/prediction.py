@@ -74,8 +74,9 @@ class Predictor:
         used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
         if not len(used):
             raise DataError("there is no complete row to score")
-        classes = tuple(self.record.facts["classes"])
-        response = Response(self.record.settings["family"], str(y.name), 0.0, classes)
+        target, shares = self.encoder.schema.target, not self.record.facts["classes"]
+        assert target is not None
+        response = Response.of(self.record.settings["family"], target, shares)
         outcomes, w = response.outcomes(y.iloc[used], lambda row: row_number(used[row])), w[used]
         with np.errstate(all="ignore"):
             null = self.family.link(np.full(len(used), np.average(outcomes, weights=w)))

@@ -10,6 +10,7 @@ import pandas as pd
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.levels import find_levels
 from fedspan.data.reading import RowNamer, number_column
 from fedspan.data.schema import Column
 
@@ -22,13 +23,15 @@ class Response:
     average: float
     #: The labels coded 0 and 1; empty for a numeric outcome.
     classes: tuple[str, ...] = ()
+    #: How a numeric outcome may be written; see `Column.form`.
+    form: str = "plain"
 
     @classmethod
     def of(cls, family: str, target: Column, weighted: bool) -> Self:
         if target.kind == "number":
             if family == "poisson" and target.mean == 0 and target.scale == 0:
                 raise DataError(f"the count {target.name!r} is 0 in every row: nothing to fit")
-            return cls(family, target.name, target.mean)
+            return cls(family, target.name, target.mean, form=target.form)
         counts = dict(zip(target.levels, target.counts, strict=True))
         values = cells.numbers(pd.Series(target.levels, dtype=object))[0]
         if weighted and ((values > 0) & (values < 1)).any() and np.isfinite(values).all():
@@ -45,15 +48,14 @@ class Response:
     def outcomes(self, column: pd.Series, describe_row: RowNamer) -> Array:
         if self.classes:
             codes, labels = cells.labels(column)
-            known = [self.classes.index(x) if x in self.classes else np.nan for x in labels]
-            y = np.array([*known, np.nan], float)[codes]
+            y = np.array([*find_levels(self.classes, labels), -1], float)[codes]
             problem = (
                 f"holds a third class beside {self.classes[0]!r} and {self.classes[1]!r}; a "
                 "binomial model takes two, or shares of successes with the trials as weights"
             )
-            _refuse(np.isnan(y), column, describe_row, f"the target {self.name!r} {problem}")
+            _refuse(y < 0, column, describe_row, f"the target {self.name!r} {problem}")
             return y
-        y = number_column(column, describe_row)
+        y = number_column(column, describe_row, self.form)
         bad, problem = {
             "gaussian": (np.isnan(y), "is missing"),
             "binomial": (~((y >= 0) & (y <= 1)), "is a share, and must lie between 0 and 1"),

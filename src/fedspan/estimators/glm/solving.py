@@ -20,7 +20,7 @@ from fedspan.estimators.glm.steps import GLMSteps
 #: After this many rounds FedSplit whitens again, by the Hessian where it then stands.
 STAGE_ROUNDS = 50
 #: The sites' prox need only be accurate relative to how far they still are from agreeing.
-PROX_TOLERANCE = 1e-4
+PROX_TOLERANCE = 1e-2
 #: Unwhitened, a lasso has no curvature in most directions, and does best with a shorter step.
 SPARSE_STEP = 0.3
 #: What all sites together may spend on Anderson's history of very long vectors.

@@ -168,7 +168,7 @@ def _penalty(plan: Plan, design: Design, weight: float) -> ElasticNet | None:
 
 
 def _cautions(federation: Federation, plan: Plan, facts: dict[str, Json]) -> list[str]:
-    found = []
+    found = [cautions.empty_sites(federation.empty_sites)] if federation.empty_sites else []
     if facts["collinear"]:
         found.append(cautions.collinear(facts["collinear"], plan.site_effects))
     if separation := facts["separation"]:
