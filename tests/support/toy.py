@@ -39,3 +39,11 @@ class Drift:
         if cohort.round == self.poisoned_round:
             z[np.array(cohort.names) == "s4"] = np.nan
         return Reply(send={"z": z.sum(axis=0)})
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """Prepares a table of two numeric columns for `Drift`."""
+
+    def prepare(self, cohort):
+        return {"X": cohort.rows["X"].to_numpy(float)}

@@ -34,15 +34,14 @@ class Vetter:
                     f"site {site!r} sent {_difference(sent, expected)} {request.when}, where "
                     f"{_difference(expected, sent)} was expected"
                 )
-        # Only a sample can be too small to check itself, and its rounds are all alike.
-        if request.sample is not None:
-            self._expected[asked] = expected
+        self._expected[asked] = expected
         return answers
 
     def _agree(self, shapes: dict[str, Shapes], before: Shapes | None, request: Request) -> Shapes:
         (first, most), *others = Counter(shapes.values()).most_common()
         if len(shapes) == 1:
-            return before if before and dict(before).keys() == dict(first).keys() else first
+            # Only the rounds of a sampled method are sure to be all alike.
+            return before if before is not None and request.sample is not None else first
         tied = [first, *(sent for sent, count in others if count == most)]
         if before in tied:
             return before

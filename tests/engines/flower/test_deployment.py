@@ -1,0 +1,93 @@
+"""Real processes: a SuperLink with TLS, and a SuperNode for each site."""
+
+import json
+import shutil
+import ssl
+import tempfile
+
+import httpx
+import numpy as np
+import pandas as pd
+import psutil
+
+import fedspan
+from fedspan.engines.flower.processes import QUIET
+from tests.support.consortium import Consortium, listening_hosts
+from tests.support.glm_cases import disagreement
+
+LOGISTIC = {
+    "model": "FederatedGLM",
+    "data": {"target": "y"},
+    "settings": {"family": "binomial", "solver": "fedsplit"},
+}
+
+
+def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
+    hospitals, tables, tmp_path
+):
+    with Consortium(tmp_path, tables, **LOGISTIC) as study:
+        study.run()
+        shutil.copytree(tmp_path / "s0", tmp_path / "stranger", ignore=lambda *_: ["s0"])
+        study.join("s0", party="stranger")
+        assert study.wait("stranger") == 1
+        assert "has not registered this site's key" in study.output("stranger")
+        assert not (tmp_path / "stranger" / "s0" / "sent.jsonl").exists()
+        assert_only_the_fleet_api_is_served(study)
+
+        for site in study.sites:
+            study.join(site)
+        study.wait_for_round("s1", 2)
+        started = [p for party in ("coordinator", *study.sites) for p in study.family(party)[1:]]
+        assert len(started) == 4
+        assert listening_hosts(started) == {"127.0.0.1"}
+        assert all(QUIET.items() <= process.environ().items() for process in started)
+        study.kill("s1")
+        study.join("s1")
+
+        study.wait_for_round("s1", 5)
+        study.kill("coordinator")
+        study.start("coordinator", "resume", "run")
+        study.finish()
+
+    shared = fedspan.load(study.coordinator / "run")
+    assert max(disagreement(shared.coef_table(), hospitals.pooled())) < 1e-6
+    assert (study.coordinator / "run" / "report.html").exists()
+    np.testing.assert_array_equal(fedspan.load(study.home("s1") / "run").coef_, shared.coef_)
+    assert [line.get("round") for line in study.sent("s1")].count(1) == 1
+
+
+def assert_only_the_fleet_api_is_served(study):
+    authority = json.loads((study.coordinator / "study.invitation").read_text())["authority"]
+    trusting = ssl.create_default_context(cadata=authority)
+    with httpx.Client(base_url=f"https://{study.address}", verify=trusting, trust_env=False) as web:
+        for path in ("/v1/control/list-nodes", "/docs"):
+            assert web.post(path, timeout=60).status_code == 403
+
+
+def test_a_run_whose_site_never_comes_exits_non_zero_with_its_name(tables, tmp_path):
+    with Consortium(tmp_path, {"s0": tables["s0"]}, **LOGISTIC, timeout=0.5) as study:
+        study.run()
+        assert study.wait("coordinator") == 1
+    assert "error: site 's0' did not answer within 0.5 s" in study.output("coordinator")
+    assert "fedspan resume run" in study.output("coordinator")
+
+
+def test_a_rehearsal_predicts_for_every_site_and_leaves_nothing(tables, tmp_path, cli, monkeypatch):
+    data, scratch = tmp_path / "all.csv", tmp_path / "scratch"
+    pd.concat({site: tables[site] for site in ("s0", "s1")}, names=["site"]).droplevel(1).to_csv(
+        data
+    )
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    before = set(psutil.Process().children())
+    predictions = []
+    for engine in ("local", "flower"):
+        run, out = tmp_path / engine, tmp_path / f"{engine}.csv"
+        options = ("--site", "site", "--target", "y", "--family", "binomial", "--site-effects")
+        fitted = cli("glm", data, *options, "--engine", engine, "--out", run)
+        assert fitted.code == 0, fitted.err
+        assert cli("predict", run, data, "--out", out).code == 0
+        predictions.append(pd.read_csv(out))
+    pd.testing.assert_frame_equal(*predictions, rtol=1e-9)
+    assert not list(scratch.iterdir())
+    assert set(psutil.Process().children()) <= before

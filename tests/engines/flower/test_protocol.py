@@ -1,0 +1,205 @@
+"""Restarts, silence, lost state and bad replies, with the network replaced."""
+
+import shutil
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedspan
+from fedspan import Sites, connect, run
+from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
+from fedspan.core.runfolder import read_run
+from fedspan.engines.flower.letters import Letter
+from tests.support.flower_adapter import AdapterConsortium, AdapterRehearsal
+from tests.support.toy import Drift, TableRows, toy_data
+
+#: Replies are ready before they are asked for, so only a lost one is waited for.
+SHORT = 0.05
+
+
+def drift(files, engine, checkpoint=None, participation=1.0):
+    source = Sites(list(files.values()), target="y")
+    with connect(source, engine, seed=1, checkpoint=checkpoint) as federation:
+        federation.prepare(TableRows())
+        result = run(Drift(), federation, rounds=4, participation=participation)
+        return result.state["x"], federation.traffic
+
+
+def at(site, round, change, step="move"):
+    """Interference with one site's replies to one step of one round."""
+
+    def interfere(sender, letter, reply):
+        request = letter.details.get("request", {})
+        hit = (sender, request.get("round"), request.get("step")) == (site, round, step)
+        return change(reply) if hit else reply
+
+    return interfere
+
+
+def lose(reply):
+    return None
+
+
+def interrupt(reply):
+    raise KeyboardInterrupt
+
+
+def with_z(value):
+    return lambda reply: replace(reply, arrays=reply.arrays | {"total/z": np.array(value)})
+
+
+def test_the_order_of_replies_changes_no_bit(files):
+    results = {drift(files, AdapterConsortium(files, seed=seed))[0].tobytes() for seed in range(3)}
+    assert len(results) == 1
+
+
+def test_a_request_lost_in_a_restart_is_sent_again_and_counted_once(files):
+    def restart_once(reply):
+        if engine.grid.sessions["s1"] == "second":
+            return reply
+        engine.grid.sessions["s1"] = "second"
+        return None
+
+    engine = AdapterConsortium(files, interfere=at("s1", 2, restart_once))
+    np.testing.assert_allclose(drift(files, engine)[0], drift(files, "local")[0], rtol=1e-12)
+    assert engine.grid.sessions["s1"] == "second"
+
+
+@pytest.mark.parametrize("step", ["move", "look"])
+def test_an_exact_fit_stops_with_a_silent_site_s_name_and_resumes(files, tmp_path, step):
+    engine = AdapterConsortium(files, SHORT, interfere=at("s1", 3, lose, step))
+    with pytest.raises(SiteError, match=r"site 's1' did not answer within 0.05 s in round 3"):
+        drift(files, engine, tmp_path / "checkpoint")
+    resumed, traffic = drift(files, AdapterConsortium(files), tmp_path / "checkpoint")
+    unbroken, expected = drift(files, AdapterConsortium(files))
+    assert (resumed.tobytes(), traffic) == (unbroken.tobytes(), expected)
+
+
+def test_a_sampled_fit_goes_on_without_a_silent_site_and_records_it():
+    def deaf(site, letter, reply):
+        return None if site == "s2" and letter.details["kind"] == "step" else reply
+
+    with connect(toy_data(), AdapterRehearsal(SHORT, interfere=deaf)) as federation:
+        with pytest.warns(FedspanWarning, match="site 's2' did not answer in round") as warned:
+            result = run(Drift(), federation, rounds=3, participation=0.99)
+        private = federation.collect()
+    with connect(toy_data().select(np.array([0, 1, 2, 3, 5]))) as others:
+        assert "s2" not in others.names
+        expected = run(Drift(), others, rounds=3)
+    np.testing.assert_allclose(result.state["x"], expected.state["x"], rtol=1e-12)
+    assert federation.traffic.silent == {"s2": [1, 2, 3]}
+    # It did the work, but its replies were not counted.
+    assert not private.written["z"][private.index["s2"]]
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("damage", ["deleted", "truncated"])
+def test_a_site_whose_state_is_lost_is_named_and_not_reset(files, tmp_path, damage):
+    with pytest.raises(KeyboardInterrupt):
+        drift(files, AdapterConsortium(files, interfere=at("s2", 3, interrupt)), tmp_path / "saved")
+    shutil.copytree(tmp_path / "s1", tmp_path / "backup")
+    for file in (tmp_path / "s1" / "state").rglob("*.safetensors"):
+        file.unlink() if damage == "deleted" else file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(SiteError, match="site 's1': its private state from round 2 is lost"):
+        drift(files, AdapterConsortium(files), tmp_path / "saved")
+    shutil.copytree(tmp_path / "backup", tmp_path / "s1", dirs_exist_ok=True)
+    resumed, _ = drift(files, AdapterConsortium(files), tmp_path / "saved")
+    np.testing.assert_allclose(resumed, drift(files, "local")[0], rtol=1e-12)
+
+
+def test_a_site_keeps_state_back_to_the_last_checkpoint_only(files, tmp_path, monkeypatch):
+    drift(files, AdapterConsortium(files), tmp_path / "often")
+    assert sorted(path.name[:6] for path in tmp_path.glob("s0/state/*/*")) == ["round3", "round4"]
+    monkeypatch.setattr("fedspan.core.checkpoint.Checkpoint.record", save_only_round_one)
+    with pytest.raises(KeyboardInterrupt):
+        drift(files, AdapterConsortium(files, interfere=at("s2", 4, interrupt)), tmp_path / "once")
+    resumed, _ = drift(files, AdapterConsortium(files), tmp_path / "once")
+    np.testing.assert_allclose(resumed, drift(files, "local")[0], rtol=1e-12)
+
+
+def save_only_round_one(checkpoint, entry):
+    if len(entry.details) == 1:
+        checkpoint._entries = [entry]
+        checkpoint.save()
+
+
+def test_a_file_that_changes_during_the_run_is_noticed(files):
+    def edit(reply):
+        pd.read_csv(files["s0"])[1:].to_csv(files["s0"], index=False)
+        return reply
+
+    with pytest.raises(SiteError, match="site 's0': its data has changed"):
+        drift(files, AdapterConsortium(files, interfere=at("s0", 2, edit)))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (with_z([1.0, np.nan]), NonFiniteError, r"sent a non-finite update \(z\) in round 2"),
+        (with_z([np.inf, 0.0]), NonFiniteError, r"sent a non-finite update \(z\) in round 2"),
+        (with_z([1.0]), SiteError, r"sent z of shape \(1,\) in round 2, where z of shape \(2,\)"),
+        (lambda r: replace(r, arrays={}), SiteError, "sent no sites, no z in round 2"),
+        (lambda r: Letter({}), SiteError, "sent a reply that cannot be read"),
+        (lambda r: Letter(r.details | {"facts": {"s1": 1}}, r.arrays), SiteError, "sent a reply"),
+        (lambda r: Letter(r.details | {"tally": {"a": "b"}}, r.arrays), SiteError, "sent a reply"),
+    ],
+)
+def test_a_bad_reply_is_rejected_by_site(files, change, error, message):
+    with pytest.raises(error, match=f"^site 's0' {message}"):
+        drift(files, AdapterConsortium(files, interfere=at("s0", 2, change)))
+
+
+def test_a_lone_sampled_reply_is_held_to_the_earlier_ones(files):
+    def shrink(site, letter, reply):
+        return (
+            with_z([1.0])(reply) if letter.details.get("request", {}).get("round") == 2 else reply
+        )
+
+    with pytest.raises(SiteError, match=r"site 's.' sent z of shape \(1,\) in round 2"):
+        drift(files, AdapterConsortium(files, interfere=shrink), participation=0.3)
+
+
+def test_of_two_sites_that_disagree_the_one_that_changed_is_named(files):
+    del files["s2"]
+    with pytest.raises(SiteError, match=r"^site 's0' sent z of shape \(1,\) in round 2, where"):
+        drift(files, AdapterConsortium(files, interfere=at("s0", 2, with_z([1.0]))))
+    with pytest.raises(SiteError, match=r"site 's0' sent .* but site 's1' sent"):
+        drift(files, AdapterConsortium(files, interfere=at("s0", 1, with_z([1.0]))))
+
+
+def test_each_site_ends_with_its_own_head_and_the_coordinator_with_none(files, tmp_path, cli):
+    source = Sites(list(files.values()), target="y")
+    local = fedspan.PersonalizedClassifier(rank=1, holdout=0.25).fit(source)
+    shared = fedspan.PersonalizedClassifier(rank=1, holdout=0.25, engine=AdapterConsortium(files))
+    assert not shared.fit(source)._record.private.values
+    assert shared._record.facts["site_scores"].keys() == files.keys()
+    for site, file in files.items():
+        record = read_run(tmp_path / site / "run")
+        assert record.private.names == (site,)
+        assert list(record.facts["site_scores"]) == [site]
+        new = shutil.copy(file, tmp_path / "new.csv")
+        assert cli("predict", tmp_path / site / "run", new, "--out", tmp_path / "p.csv").code == 0
+        rows = pd.read_csv(file).drop(columns="y")
+        predicted = pd.read_csv(tmp_path / "p.csv")["prediction"]
+        np.testing.assert_array_equal(predicted, local.predict(rows, sites=site))
+        with warnings.catch_warnings(action="error"):
+            own = fedspan.load(tmp_path / site / "run").predict_proba(rows)
+        np.testing.assert_allclose(own, local.predict_proba(rows, sites=site), atol=1e-9)
+
+
+def test_a_rehearsal_resumes_from_a_checkpoint_that_holds_the_sites_state(files, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        drift(files, AdapterRehearsal(interfere=at("s2", 3, interrupt)), tmp_path / "saved")
+    resumed, _ = drift(files, AdapterRehearsal(), tmp_path / "saved")
+    assert resumed.tobytes() == drift(files, AdapterRehearsal())[0].tobytes()
+
+
+def test_a_rehearsal_with_too_many_sites_is_refused_before_any_process_starts():
+    with (
+        pytest.raises(SettingError, match="each of the 5,000 sites, and this machine has room"),
+        connect(toy_data([1] * 5000), "flower"),
+    ):
+        pass

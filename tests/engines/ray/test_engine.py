@@ -1,0 +1,133 @@
+"""A real Ray on this machine, started by the engine itself."""
+
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+from fedspan import Reply, Sites, connect, run, site_step
+from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
+from fedspan.engines import RayEngine
+from fedspan.engines.flower.processes import free_port
+from fedspan.engines.ray import cluster, shard
+from fedspan.engines.ray import engine as ray_engine
+from tests.support.consortium import listening_hosts
+from tests.support.toy import Drift, TableRows, toy_data
+
+
+@dataclass(frozen=True)
+class Inspect:
+    @site_step
+    def process(self, cohort):
+        return Reply(facts=dict.fromkeys(cohort.names, os.getpid()))
+
+    @site_step
+    def die(self, cohort):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Fragile(Drift):
+    """Kills its worker once, in the second exchange of round 4, with writes pending."""
+
+    fuse: Path | None = None
+
+    @site_step
+    def look(self, cohort):
+        if cohort.round == 4 and "s3" in cohort.names and self.fuse.exists():
+            self.fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().look(cohort)
+
+
+def drift(engine, algorithm=None, checkpoint=None, rounds=6):
+    with connect(toy_data(), engine, seed=2, checkpoint=checkpoint) as federation:
+        state = run(algorithm or Drift(), federation, rounds=rounds).state
+        return np.vstack([state["x"], federation.collect().values["z"]])
+
+
+@pytest.mark.parametrize("replay_bytes", [1 << 20, 20], ids=["from the start", "from a snapshot"])
+def test_a_killed_worker_is_replaced_and_no_bit_changes(tmp_path, monkeypatch, replay_bytes):
+    monkeypatch.setattr(ray_engine, "REPLAY_BYTES", replay_bytes)
+    (tmp_path / "fuse").touch()
+    with pytest.warns(FedspanWarning, match="worker was lost"):
+        survived = drift(RayEngine(workers=2), Fragile(fuse=tmp_path / "fuse"))
+    assert not (tmp_path / "fuse").exists()
+    assert survived.tobytes() == drift(RayEngine(workers=2)).tobytes()
+
+
+def test_a_worker_killed_after_the_last_round_still_gives_its_state():
+    with connect(toy_data(), RayEngine(workers=2), seed=2) as federation:
+        run(Drift(), federation, rounds=6)
+        os.kill(federation.facts(Inspect().process)["s3"], signal.SIGKILL)
+        with pytest.warns(FedspanWarning, match="worker was lost"):
+            kept = federation.collect().values["z"]
+    assert kept.tobytes() == drift(RayEngine(workers=2))[1:].tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:a Ray worker was lost")
+def test_a_step_that_always_kills_its_worker_ends_the_run(monkeypatch):
+    monkeypatch.setattr(shard, "MAX_REPLACEMENTS", 1)
+    with (
+        connect(toy_data(), RayEngine(workers=1)) as federation,
+        pytest.raises(SiteError, match="lost 2 times in a row"),
+    ):
+        federation.ask(Inspect().die)
+
+
+@pytest.mark.parametrize(("first", "second"), [(2, 2), (2, 1), (2, None), (None, 2)])
+def test_a_failed_round_is_undone_and_any_number_of_workers_resumes(tmp_path, first, second):
+    first, second = (RayEngine(workers=n) if n else "local" for n in (first, second))
+    with pytest.raises(NonFiniteError, match=r"^site 's4' .* in round 3"):
+        drift(first, Drift(poisoned_round=3), tmp_path)
+    np.testing.assert_allclose(drift(second, checkpoint=tmp_path), drift("local"), rtol=1e-12)
+
+
+def test_workers_read_the_files_and_hold_equal_shares_of_rows(tmp_path, monkeypatch):
+    # The smallest site has the largest file.
+    sizes = {"a": 10, "b": 40, "c": 50, "d": 100}
+    for name, size in sizes.items():
+        table = pd.DataFrame({"u": np.arange(size), "v": 1, "note": "x" * 2000 * (name == "a")})
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+    source = Sites(sorted(tmp_path.glob("*.csv")), drop=["note"])
+    with connect(source) as federation:
+        federation.prepare(TableRows())
+        expected = run(Drift(), federation, rounds=2).state["x"]
+    monkeypatch.setattr(Sites, "load", lambda self: pytest.fail("the driver read rows"))
+    with connect(source, RayEngine(workers=2)) as federation:
+        processes = federation.facts(Inspect().process)
+        federation.prepare(TableRows())
+        np.testing.assert_allclose(run(Drift(), federation, rounds=2).state["x"], expected)
+    assert processes["a"] == processes["b"] == processes["c"] != processes["d"]
+
+
+def test_its_ray_listens_on_loopback_and_is_set_to_report_to_nobody():
+    with connect(toy_data(), "ray"):
+        started = psutil.Process().children(recursive=True)
+        assert listening_hosts([psutil.Process(), *started]) == {"127.0.0.1"}
+    servers = [process for process in started if process.name() in ("gcs_server", "raylet")]
+    assert len(servers) == 2
+    for environment in (server.environ() for server in servers):
+        assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert environment["HOME"] != os.environ["HOME"]
+        assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
+
+
+def test_a_wrong_address_is_refused_at_once():
+    with pytest.raises(SettingError, match=r"no Ray cluster at 127\.0\.0\.1"):
+        cluster._join(f"127.0.0.1:{free_port()}")
+    with pytest.raises(SettingError, match="HOST:PORT or auto, not 'head'"):
+        cluster._join("head")
+
+
+@pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("flower", "flwr")])
+def test_a_missing_extra_says_what_to_install(monkeypatch, engine, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(SettingError, match=rf"pip install 'fedspan\[{engine}\]'"):
+        drift(engine)
