@@ -5,11 +5,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import psutil
 
 from fedspan.core import seeding
 from fedspan.core.cache import CohortCache
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import NonFiniteError
+from fedspan.core.errors import DataError, NonFiniteError
 from fedspan.core.ledger import PrivateLedger
 from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
 from fedspan.core.private import PrivateState
@@ -81,7 +82,7 @@ class SiteHost:
                 break
             for name, array in arrays.items():
                 if name not in prepared:
-                    prepared[name] = np.empty((offsets[-1], *array.shape[1:]), array.dtype)
+                    prepared[name] = _allocate(int(offsets[-1]), array)
                 prepared[name][offsets[sites[0]] : offsets[sites[-1] + 1]] = array
         self.prepared, self._preparer = prepared, request.preparer
 
@@ -120,6 +121,16 @@ class SiteHost:
             sites = half
         site = self.data.names[sites[0]]
         return NonFiniteError(f"site {site!r} produced a non-finite update ({names}) {when}")
+
+
+def _allocate(rows: int, like: Array) -> Array:
+    needed, available = rows * like[:1].nbytes, psutil.virtual_memory().available
+    if needed > available:
+        raise DataError(
+            f"{rows:,} rows of {like[:1].size:,} values need {needed / 1e9:,.1f} GB, and "
+            f"{available / 1e9:,.1f} GB is free: use fewer columns or levels, or more machines"
+        )
+    return np.empty((rows, *like.shape[1:]), like.dtype)
 
 
 def _non_finite(reply: Reply) -> list[str]:

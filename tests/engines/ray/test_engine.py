@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ import pytest
 from fedspan import Reply, Sites, connect, run, site_step
 from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
 from fedspan.engines import RayEngine
-from fedspan.engines.flower.processes import free_port
 from fedspan.engines.ray import cluster, shard
 from fedspan.engines.ray import engine as ray_engine
 from tests.support.consortium import listening_hosts
@@ -120,8 +120,9 @@ def test_its_ray_listens_on_loopback_and_is_set_to_report_to_nobody():
 
 
 def test_a_wrong_address_is_refused_at_once():
-    with pytest.raises(SettingError, match=r"no Ray cluster at 127\.0\.0\.1"):
-        cluster._join(f"127.0.0.1:{free_port()}")
+    with socket.socket() as deaf, pytest.raises(SettingError, match="no Ray cluster at 127"):
+        deaf.bind(("127.0.0.1", 0))
+        cluster._join(f"127.0.0.1:{deaf.getsockname()[1]}")
     with pytest.raises(SettingError, match="HOST:PORT or auto, not 'head'"):
         cluster._join("head")
 

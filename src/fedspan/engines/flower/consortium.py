@@ -26,4 +26,4 @@ class ConsortiumEngine(Coordinator):
     def _connect(self, source: Source, resources: ExitStack) -> tuple[Courier, Source]:
         link = resources.enter_context(superlink(self._tls, *self._listen, self._keys))
         self._notify(f"Listening on port {self._listen[1]} for {', '.join(self._keys)}.")
-        return Courier(link.grid, link.nodes, link.check, self._notify), source
+        return Courier(link.grid, link.nodes, notify=self._notify), source

@@ -1,7 +1,10 @@
 """Takes letters to the sites over a Flower grid, and waits a bounded time for their replies."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
+import httpx
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
@@ -13,6 +16,19 @@ from fedspan.engines.flower.pacing import Pacer
 ROLL_CALL_SECONDS = 0.5
 #: After this long the user is told who is being waited for.
 NOTICE_SECONDS = 10.0
+
+
+@contextmanager
+def _needs_the_link() -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        raise SiteError(f"the SuperLink stopped answering ({error}): resume the run") from None
+
+
+class _Sent(NamedTuple):
+    message: str
+    connection: str
 
 
 class Courier:
@@ -31,6 +47,7 @@ class Courier:
         self._watch = watch
         self._notify = notify
 
+    @_needs_the_link()
     def online(self) -> dict[str, str]:
         """The connected sites, each with the time at which it last connected."""
         since = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
@@ -39,32 +56,21 @@ class Courier:
     def ask(self, letters: Mapping[str, Letter], timeout: float) -> dict[str, Letter]:
         """The replies that arrive in time."""
         replies: dict[str, Letter] = {}
-        #: By site: the message under way, and the connection that it was sent to.
-        sent: dict[str, tuple[str, str]] = {}
+        waiting, sent = dict(letters), dict[str, _Sent]()
         pacer, roll_call, notice = Pacer(), 0.0, NOTICE_SECONDS
-        while waiting := [site for site in letters if site not in replies]:
+        while waiting:
             if pacer.waited >= roll_call:
                 self._watch()
-                online = self.online()
-                due = [s for s in waiting if s in online and sent.get(s, ("", ""))[1] != online[s]]
-                for site, message in self._push({s: letters[s] for s in due}, timeout).items():
-                    sent[site] = message, online[site]
+                self._send(waiting, sent, timeout)
                 roll_call = pacer.waited + ROLL_CALL_SECONDS
-            if pacer.waited >= timeout:
+            replies |= self._receive(sent)
+            waiting = {site: letter for site, letter in waiting.items() if site not in replies}
+            if not waiting or pacer.waited >= timeout:
                 break
             if pacer.waited >= notice:
                 self._notify(f"Waiting up to {timeout:,.0f} s for {', '.join(waiting)}.")
                 notice = timeout
-            sites = {message: site for site, (message, _) in sent.items()}
-            for reply in self._grid.pull_messages(list(sites)) if sites else ():
-                if (sender := sites.get(reply.metadata.reply_to_message_id)) is None:
-                    continue
-                del sent[sender]
-                # Sites put their failures in letters: an error is Flower saying that it lost one.
-                if not reply.has_error():
-                    replies[sender] = _read(sender, reply)
-            if len(letters) - len(replies) == len(waiting):
-                pacer.sleep(ROLL_CALL_SECONDS)
+            pacer.sleep(ROLL_CALL_SECONDS)
         return replies
 
     def dismiss(self, letter: Letter, sites: Collection[str], timeout: float) -> None:
@@ -74,6 +80,30 @@ class Courier:
         while pacer.waited < timeout and any(site in sites for site in self.online()):
             pacer.sleep(ROLL_CALL_SECONDS)
 
+    def _send(self, letters: Mapping[str, Letter], sent: dict[str, _Sent], timeout: float) -> None:
+        """Send each connected site its letter, unless it went out on this same connection."""
+        online = self.online()
+        due = {
+            site: letter
+            for site, letter in letters.items()
+            if site in online and (site not in sent or sent[site].connection != online[site])
+        }
+        for site, message in self._push(due, timeout).items():
+            sent[site] = _Sent(message, online[site])
+
+    @_needs_the_link()
+    def _receive(self, sent: dict[str, _Sent]) -> dict[str, Letter]:
+        sites = {under_way.message: site for site, under_way in sent.items()}
+        replies = {}
+        for reply in self._grid.pull_messages(list(sites)) if sites else ():
+            if (site := sites.get(reply.metadata.reply_to_message_id)) is not None:
+                del sent[site]
+                # Sites put their failures in letters: an error is Flower saying that it lost one.
+                if not reply.has_error():
+                    replies[site] = _read(site, reply)
+        return replies
+
+    @_needs_the_link()
     def _push(self, letters: Mapping[str, Letter], timeout: float) -> dict[str, str]:
         # A message outlives the wait for it, so that it cannot expire while being asked about.
         messages = [

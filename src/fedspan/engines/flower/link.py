@@ -28,11 +28,6 @@ class Link:
     grid: HttpGrid
     #: Each site's id in Flower.
     nodes: dict[str, int]
-    program: Program
-
-    def check(self) -> None:
-        if self.program.process.poll() is not None:
-            raise SiteError(f"the SuperLink stopped (see {self.program.log}): resume the run")
 
 
 def own_address(listen: str) -> str:
@@ -57,7 +52,7 @@ def superlink(
         started = json.loads(line)
         grid = _attach(own_address(host), port, (tls / AUTHORITY).read_bytes(), started["token"])
         try:
-            yield Link(grid, started["nodes"], program)
+            yield Link(grid, started["nodes"])
         finally:
             grid.close()
     finally:

@@ -91,7 +91,6 @@ class Rehearsal(Coordinator):
             self._nodes[name] = node
 
         def watch() -> None:
-            link.check()
             for node in self._nodes.values():
                 node.tend()
 

@@ -171,6 +171,5 @@ def _get(reference: Any) -> Any:
     try:
         return ray.get(reference)
     except RayTaskError as error:
-        cause = error.cause
-        cause.add_note(f"On a Ray worker:\n{error.traceback_str}")
-        raise cause from None
+        # Ray's exception carries the worker's traceback.
+        raise error.cause from error
