@@ -7,6 +7,8 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.report.blocks import Block, Plot, Section, Table, counted, format_bytes
 
+MAX_LISTED_ARRAYS = 8
+
 
 def data_sentence(record: RunRecord) -> str:
     rows, dropped = record.training["rows"], record.training["dropped"]
@@ -77,4 +79,11 @@ def _sent(step: Json) -> str:
     def shape(value: Json) -> str:
         return value if isinstance(value, str) else "×".join(map(str, value)) or "1"
 
-    return ", ".join(f"{name} ({shape(value)})" for name, value in step["sent"].items())
+    # Of arrays named "candidate/part", the largest of each part stands for all.
+    parts: dict[str, Json] = {}
+    for name, value in step["sent"].items():
+        part = name.rpartition("/")[2] if len(step["sent"]) > MAX_LISTED_ARRAYS else name
+        parts[part] = max(value, parts.get(part, value))
+    listed = [f"{name} ({shape(value)})" for name, value in parts.items()][:MAX_LISTED_ARRAYS]
+    more = len(step["sent"]) - len(listed)
+    return ", ".join(listed) + (f", and {more:,} more" if more else "")

@@ -5,41 +5,49 @@ from fedspan.core.types import Json
 BASELINE_PHRASES = {"alone": "training alone", "global": "one global model"}
 _ADVICE = {"alone": "Joining does not help here", "global": "Personalising does not help here"}
 
-
-def standing(gain: Json) -> str:
-    """ "better" or "worse" if the interval leaves out zero; else "ahead" or "behind"."""
-    low, high = gain["interval"] or (0, 0)
-    if gain["gain"] > 0:
-        return "better" if low > 0 else "ahead"
-    return "worse" if high < 0 else "behind"
+#: A gain that could be chance counts for nothing below this share of the error.
+NEGLIGIBLE = 0.005
 
 
 def verdict(comparison: Json) -> str:
-    gains, errors = comparison["gain_over"], comparison["error"]
     metric = metric_name(comparison)
-
-    def margin(baseline: str) -> str:
-        share = abs(gains[baseline]["gain"]) / max(errors[baseline], 1e-300)
-        return f"{share:.1%}" if share >= 0.0005 else "under 0.1%"
-
-    lost = [name for name, gain in gains.items() if standing(gain) in ("behind", "worse")]
-    unsure = [BASELINE_PHRASES[name] for name, gain in gains.items() if standing(gain) == "ahead"]
-    if lost:
-        best = min(lost, key=errors.__getitem__)
-        if standing(gains[best]) == "worse":
-            return f"{_ADVICE[best]}: {BASELINE_PHRASES[best]} has a {margin(best)} lower {metric}."
-        return f"{_ADVICE[best]}: {BASELINE_PHRASES[best]} does as well, within chance."
-    margins = (
-        f"{metric} is {margin('alone')} lower than training alone, and {margin('global')} lower "
-        "than one global model."
+    if rivals := unbeaten(comparison):
+        best = min(rivals, key=comparison["error"].__getitem__)
+        lead = -_share(comparison, best)
+        if _could_be_chance(comparison, best) or lead < 0.0005:
+            return f"{_ADVICE[best]}: {BASELINE_PHRASES[best]} does about as well."
+        return f"{_ADVICE[best]}: {metric} is {lead:.1%} lower with {BASELINE_PHRASES[best]}."
+    text = (
+        f"Personalising beat both baselines: {metric} is {_share(comparison, 'alone'):.1%} lower "
+        f"than training alone, and {_share(comparison, 'global'):.1%} lower than one global model."
     )
-    if not unsure:
-        return f"Personalising beat both baselines: {margins}"
-    return (
-        f"Personalising is ahead of both baselines, but no clear help over {' or '.join(unsure)}, "
-        f"where the gain could be chance: {margins}"
-    )
+    unsure = [
+        words for name, words in BASELINE_PHRASES.items() if _could_be_chance(comparison, name)
+    ]
+    if unsure:
+        text += f" The gain over {' or '.join(unsure)} is small enough to be chance."
+    return text
+
+
+def unbeaten(comparison: Json) -> list[str]:
+    """The baselines that personalising did not improve on."""
+    return [
+        name
+        for name in BASELINE_PHRASES
+        if _share(comparison, name)
+        <= (NEGLIGIBLE if _could_be_chance(comparison, name) else 0.0005)
+    ]
 
 
 def metric_name(comparison: Json) -> str:
     return "RMSE" if comparison["metric"] == "rmse" else "log-loss"
+
+
+def _share(comparison: Json, baseline: str) -> float:
+    gain: float = comparison["gain_over"][baseline]["gain"]
+    return gain / max(float(comparison["error"][baseline]), 1e-300)
+
+
+def _could_be_chance(comparison: Json, baseline: str) -> bool:
+    interval = comparison["gain_over"][baseline]["interval"]
+    return interval is None or bool(interval[0] <= 0 <= interval[1])

@@ -31,8 +31,8 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
 
     table = job.out / "digits.csv"
     write_table(demo_table(arguments["seed"]), table)
-    notify(f"Dealt handwritten digits to {SITES} sites that each see mostly a few, in {table}.")
+    notify(f"Odd or even? Handwritten digits at {SITES} sites that each see a few kinds: {table}")
     model = PersonalizedClassifier(
         holdout=0.25, random_state=arguments["seed"], checkpoint=job.checkpoint, progress=True
     )
-    return model.fit(Sites(table, site="site", target="digit"))._record
+    return model.fit(Sites(table, site="site", target="parity"))._record

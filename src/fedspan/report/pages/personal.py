@@ -9,7 +9,7 @@ from fedspan.core.types import Json
 from fedspan.estimators.personal.coefficients import Coefficients
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
-from fedspan.report.verdict import BASELINE_PHRASES, metric_name, standing, verdict
+from fedspan.report.verdict import BASELINE_PHRASES, metric_name, unbeaten, verdict
 
 MODEL_LABELS = {
     "personalized": "Personalised",
@@ -22,13 +22,12 @@ MAX_PLOTTED_DIRECTIONS = 3
 
 def summary(record: RunRecord) -> dict[str, Json]:
     comparison = record.facts["comparison"]
-    gains = comparison["gain_over"].values() if comparison else ()
     return {
         "target": record.facts["schema"]["target"]["name"],
         "rank": record.shared["basis"].shape[1],
         "imputed": _imputed(record),
         "verdict": _verdict(record),
-        "beats_both": comparison and all(standing(gain) in ("better", "ahead") for gain in gains),
+        "beats_both": comparison and not unbeaten(comparison),
         "comparison": comparison,
     }
 
@@ -107,7 +106,7 @@ def _gain_sections(record: RunRecord) -> list[Section]:
     weights = np.array([score["test_rows"] for score in scores.values()])
 
     def draw(figure: Any) -> None:
-        panels = figure.subplots(1, 2, sharey=True)
+        panels = figure.subplots(1, 2)
         for axes, (baseline, phrase) in zip(panels, BASELINE_PHRASES.items(), strict=True):
             gains = np.array([score[baseline] - score["personalized"] for score in scores.values()])
             axes.axhline(0, color="#555555", linewidth=1)
@@ -116,8 +115,7 @@ def _gain_sections(record: RunRecord) -> list[Section]:
                 groups = np.array_split(np.argsort(sizes, kind="stable"), 5)
                 means = [np.average(gains[group], weights=weights[group]) for group in groups]
                 middles = [np.median(sizes[group]) for group in groups]
-                axes.plot(middles, means, "o-", color="C1", label="mean of each fifth")
-                axes.legend(loc="upper right")
+                axes.plot(middles, means, "o-", color="C1")
             axes.set(title=f"over {phrase}", xlabel="rows at the site")
             if sizes.max() > 20 * max(1, sizes.min()):
                 axes.set_xscale("symlog", linthresh=1)
@@ -125,6 +123,8 @@ def _gain_sections(record: RunRecord) -> list[Section]:
         panels[0].set_ylabel(f"gain in {metric}")
 
     caption = "Each dot is a site. Above the line, personalising did better on its test rows."
+    if len(sizes) >= 20:
+        caption += " The orange curve is the mean over each fifth of the sites."
     return [Section("Gain against site size", [Plot(caption, draw)])]
 
 
@@ -177,10 +177,11 @@ def _direction_section(coefficients: Coefficients) -> Section:
         effects = mean[:, 0] * (coefficients.target.scale or 1.0)
         columns["Shared effect"] = effects + coefficients.target.mean * (np.arange(len(mean)) == 0)
     columns["Spread between sites"] = spreads
-    columns |= {f"Direction {n}": row.round(3) for n, row in enumerate(directions, start=1)}
+    for number, direction in enumerate(directions, start=1):
+        columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]
     blocks += [
         f"Effects and spreads are in {unit}, for one standard deviation of a number or for the "
         "presence of a level. The intercept is for an average row.",
-        Table(list(columns), list(zip(*columns.values(), strict=True))),
+        Table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[1:]),
     ]
     return Section("Shared directions", blocks)

@@ -49,6 +49,9 @@ class ShrunkFedRep:
         spread = {"personal": 0.5, "pooled": 0.0, "alone": free}[self.variant]
         sums = federation.sum(self._steps(0).survey, intercept_spread=spread)
         features, rows = len(sums["gram"]), float(sums["rows"])
+        if self.variant == "alone":
+            # Each free intercept uses up a row; ignoring that would shrink too little.
+            rows = max(1.0, rows - federation.size)
         mean = np.zeros((features, self.outcome.outputs))
         mean[0] = self.outcome.constant_scores(sums["targets"], sums["rows"])
         residual = 0.0 if self.variant == "pooled" else 0.5 / np.sqrt(features)
@@ -72,10 +75,15 @@ class ShrunkFedRep:
 
     def finish(self, federation: Federation, race: Race) -> tuple[Shared, float]:
         """Have the sites keep θᵢ − β as `variant`. Returns the shared part and the noise."""
-        chosen = race.searches[race.leader()].point
-        misfit = float(federation.sum(self._steps(race.pilots).settle, chosen=chosen)["misfit"])
-        shared = race.evidence.unflatten(chosen)
-        return shared, race.evidence.noise(shared, misfit)
+        settle = self._steps(race.pilots).settle
+        shared = race.evidence.unflatten(race.searches[race.leader()].point)
+        sums = federation.sum(settle, chosen=shared.flatten())
+        noise = race.evidence.noise(shared, float(sums["misfit"]))
+        if self.variant == "personal":
+            # A strong ridge on β leaves a common effect to the heads. New sites should have it too.
+            shared = replace(shared, mean=shared.mean + sums["offsets"] / (federation.size + 1))
+            federation.sum(settle, chosen=shared.flatten())
+        return shared, noise
 
     def _shared_step(self, evidence: Evidence, search: Search, sums: Arrays) -> Search:
         shared = evidence.unflatten(search.trial)

@@ -86,10 +86,11 @@ class ShrunkSteps:
 
     @site_step
     def settle(self, cohort: Cohort, chosen: Array) -> Reply:
-        """The final loss. Each site keeps its own head."""
+        """The final loss, and the sum of the sites' offsets. Each site keeps its own."""
         shared = self._shared(cohort, chosen)
         heads = self._heads(cohort, shared, f"rank {shared.basis.shape[1]}")[0]
-        return Reply(send={"misfit": heads.misfit}, keep={self.name: heads.offsets})
+        sums: dict[str, Any] = {"misfit": heads.misfit, "offsets": heads.offsets.sum(axis=0).T}
+        return Reply(send=sums, keep={self.name: heads.offsets})
 
     def _heads(self, cohort: Cohort, shared: Shared, candidate: str) -> tuple[Heads, Posterior]:
         if not self.outcome.classes:
