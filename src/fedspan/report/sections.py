@@ -47,7 +47,7 @@ def convergence_section(
             axes.plot(rounds, values, marker="." if len(rounds) <= 40 else None)
             axes.set(xlabel="round", ylabel=label)
             axes.locator_params(axis="x", integer=True)
-            if logarithmic and max(values) > 0 and min(values) >= 0:
+            if logarithmic and max(values) > 20 * min(values) >= 0:
                 axes.set_yscale("log", nonpositive="mask")
 
     outcome = "Converged" if training["converged"] else "Did not converge"

@@ -13,7 +13,7 @@ from fedspan.core.errors import DataError, SettingError
 def command(
     run: options.Run,
     data: Annotated[Path, typer.Argument(help="The table to predict for.")],
-    out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV or Parquet.")],
+    out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV, xlsx or Parquet.")],
     site: Annotated[
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
@@ -32,7 +32,7 @@ def command(
     added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
     if taken := [name for name in added if name in rows.table.cells.columns]:
         raise DataError(f"{data} already has a column {taken[0]!r}: rename or remove it")
-    write_table(rows.table.cells.assign(**added), out)
+    write_table(rows.table.cells.assign(**added), out, like=rows.table)
     if as_json:
         print_json({"rows": len(rows.frame), "columns": list(added), "out": str(out)})
     else:

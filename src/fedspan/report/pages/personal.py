@@ -16,6 +16,7 @@ MODEL_LABELS = {
     "alone": "Each site alone",
     "global": "One global model",
 }
+CURVES = {"objective": "minus log-probability", "residual": "residual: its fall in a round"}
 MAX_PLOTTED_TERMS = 20
 MAX_PLOTTED_DIRECTIONS = 3
 
@@ -38,7 +39,7 @@ def page(record: RunRecord) -> Page:
     parts = [
         *_gain_sections(record),
         _site_section(record),
-        sections.convergence_section(record, {"residual": "gain in log-probability a round"}),
+        sections.convergence_section(record, CURVES),
         _direction_section(coefficients),
         sections.traffic_section(record),
     ]
@@ -142,7 +143,7 @@ def _site_section(record: RunRecord) -> Section:
         ]
         for site in sites
     ]
-    note = f"{metric_name(record.facts['comparison'])} by site. A few test rows give a noisy score."
+    note = f"Each site's {metric_name(record.facts['comparison'])}. A few test rows give a noisy score."
     columns = ("Site", "Rows", "Test rows", *MODEL_LABELS.values())
     return Section("Sites", [note, Table(columns, table)])
 
@@ -175,7 +176,7 @@ def _direction_section(coefficients: Coefficients) -> Section:
     columns: dict[str, Any] = {"Term": names}
     if mean.shape[1] == 1:
         effects = mean[:, 0] * (coefficients.target.scale or 1.0)
-        columns["Shared effect"] = effects + coefficients.target.mean * (np.arange(len(mean)) == 0)
+        columns["Shared effect"] = effects.round(12) + coefficients.target.mean * (np.arange(len(mean)) == 0)
     columns["Spread between sites"] = spreads
     for number, direction in enumerate(directions, start=1):
         columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]

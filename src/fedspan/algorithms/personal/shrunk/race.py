@@ -61,8 +61,9 @@ class Race:
             state |= search.to_arrays(f"rank {rank}")
         state["ranks"] = np.array(list(self.searches))
         state["phase"] = np.array([self.pilots, self.started, self.final])
-        if self.final and (scores := self.scores()):
+        if scores := self.scores():
             state["objective"] = np.array(min(scores.values()))
+        if scores and self.final:
             state["rank"] = np.array(self.leader())
             if (residual := max(self.outlooks().values())) < Search.UNKNOWN / 1e9:
                 state["residual"] = np.array(residual)
