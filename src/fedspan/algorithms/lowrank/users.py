@@ -47,8 +47,7 @@ class UserRegression:
                 "rated": ragged(np.split(pairs.astype(np.int32), cohort.offsets[1:-1])),
             },
             send={
-                "users": len(users),
-                "products": users[:, 2:width].T @ users[:, 2:width],
+                "users": users[:, :width].T @ users[:, :width],
                 "counts": np.bincount(pairs[:, 1], minlength=self.n_items),
                 "error": np.sum((fitted - cohort.rows["y"]) ** 2),
             },

@@ -14,10 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
+from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
-from fedspan.data.reading import RowNamer, named_columns, row_number
+from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.completion import training
 from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_source
@@ -172,6 +174,21 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         if isinstance(sites, str) and sites not in self._record.private.index:
             sites = None
         return {"prediction": self._completed.predict(pairs, sites, describe_row)}
+
+    def _score_table(
+        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
+    ) -> None:
+        """Note in the record how well the table's ratings are predicted."""
+        ratings = number_column(y, describe_row)
+        errors = self._predict_columns(frame, sites, describe_row, where)["prediction"] - ratings
+        if not (rated := ~np.isnan(ratings)).any():
+            raise DataError(f"{where} has no ratings to score on")
+        scores = {
+            "rmse": np.sqrt(np.mean(errors[rated] ** 2)),
+            "rmse_of_mean": ratings[rated].std(),
+        }
+        test = plain_json({"rows": rated.sum(), **scores})
+        self._adopt(replace(self._record, facts=self._record.facts | {"test": test}))
 
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str

@@ -112,10 +112,8 @@ class Completed:
         return np.asarray(homes if only else np.where(known < 0, ids, homes))
 
     def _with_average(self, factors: Array, side: str) -> Array:
-        vectors = np.zeros((len(factors) + 1, self.model.width))
-        vectors[:, 0], vectors[:-1, 1:] = 1, factors
-        vectors[-1, self.model.unknowns] = self.record.shared[f"{side}_mean"]
-        return vectors
+        members = np.vstack([factors, self.record.shared[f"{side}_average"]])
+        return np.column_stack([np.ones(len(members)), members])
 
     def _as_ratings(self, scaled: Array) -> Array:
         ratings = self.encoder.center + self.encoder.scale * scaled

@@ -70,19 +70,22 @@ def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
     state, prior = result.state, Prior.among(result.state, "user")
     final = UserRegression(model, n_items).keep_users
     total = federation.sum(final, items=state["items"], **vars(prior))
+    n_users = int(total["users"][0, 0])
+    moments = total["users"] / n_users
     facts = {
         "solver": solver,
         "items": encoder.items,
         "center": encoder.center,
         "scale": encoder.scale,
-        "users": total["users"],
+        "users": n_users,
         "training_rmse": encoder.scale * np.sqrt(total["error"] / federation.n_rows),
     }
     shared = {
         "items": state["items"],
-        "item_mean": state["item_mean"],
+        "item_average": state["items"][total["counts"] > 0, 1 : model.width].mean(axis=0),
         "item_counts": total["counts"],
-        "factor_products": total["products"] / total["users"],
+        "user_average": moments[0, 1:],
+        "user_covariance": moments[2:, 2:] - np.outer(moments[0, 2:], moments[0, 2:]),
         **prior.arrays("user"),
     }
     return Trained(facts, shared, result)

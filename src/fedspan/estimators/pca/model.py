@@ -25,7 +25,7 @@ from fedspan.data.schema import Schema
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.pca import solving
-from fedspan.estimators.pca.columns import check_numeric, read_numbers
+from fedspan.estimators.pca.columns import numeric_schema, read_numbers
 from fedspan.estimators.projection import check_solver, projected_settings
 
 SOLVERS = ("auto", "covariance", "krylov", "projected")
@@ -95,8 +95,8 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
     def transform(self, X: Any) -> Array:
         """The rows' scores on the components."""
         check_is_fitted(self)
-        frame = inputs.frame_for_prediction(self, X, self._names)
-        scores = self._scores(read_numbers(frame, self._names, row_number, "X"))
+        frame = inputs.frame_for_prediction(self, X, self._schema.names)
+        scores = self._scores(read_numbers(frame, self._schema, row_number, "X"))
         return scores.astype(np.float32) if (frame.dtypes == np.float32).all() else scores
 
     def inverse_transform(self, X: Any) -> Array:
@@ -125,8 +125,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
                 raise SettingError("the projected solver needs n_components as a count")
 
     def _train(self, federation: Federation) -> Trained:
-        schema = agree_schema(federation)
-        check_numeric(schema)
+        schema = numeric_schema(agree_schema(federation))
         encoder = Encoder(schema, intercept=False, scale=bool(self.scale))
         federation.prepare(encoder)
         rows, features = schema.rows, len(schema.columns)
@@ -173,7 +172,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
     def _expose(self, record: RunRecord) -> None:
         schema = Schema.from_json(record.facts["schema"])
         encoder = Encoder(schema, intercept=False, scale=bool(record.settings["scale"]))
-        self._names = schema.names
+        self._schema = schema
         inputs.expose_columns(self, schema.names, record.facts["named"])
         self.solver_: str = record.facts["solver"]
         self.n_samples_ = schema.rows
@@ -201,5 +200,5 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
-        scores = self._scores(read_numbers(frame, self._names, describe_row, where, self.mean_))
+        scores = self._scores(read_numbers(frame, self._schema, describe_row, where, fill=True))
         return {f"pc{number}": column for number, column in enumerate(scores.T, 1)}

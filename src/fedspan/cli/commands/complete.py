@@ -1,0 +1,112 @@
+"""`fedspan complete`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedspan.cli import options, projection
+from fedspan.core.errors import SettingError
+
+if TYPE_CHECKING:
+    from fedspan.cli.job import Job
+    from fedspan.core.runfolder import RunRecord
+
+
+def command(
+    data: options.Data,
+    out: options.Out,
+    user: Annotated[str, typer.Option(help="The column that names the user.")] = "user",
+    item: Annotated[str, typer.Option(help="The column that names the item.")] = "item",
+    rating: Annotated[
+        str, typer.Option("--rating", "--target", help="The column of ratings.")
+    ] = "rating",
+    site: Annotated[
+        str | None,
+        typer.Option(
+            help="The site column, which may be the user's. Without it, a file is a site."
+        ),
+    ] = None,
+    items: Annotated[
+        Path | None,
+        typer.Option(help="A table whose item column is the catalogue; else sites send their ids."),
+    ] = None,
+    test: Annotated[Path | None, typer.Option(help="Score the model on this table.")] = None,
+    rank: Annotated[int, typer.Option(help="The most factors.")] = 10,
+    biases: Annotated[bool, typer.Option(help="Fit a bias for each user and item.")] = True,
+    ridge: Annotated[str, typer.Option(help="A fixed penalty, or auto to learn it.")] = "auto",
+    bounds: Annotated[
+        str | None, typer.Option(help="Clip predictions to LOW,HIGH, such as 1,5.")
+    ] = None,
+    solver: Annotated[str, typer.Option(help="auto, als or projected.")] = "auto",
+    local_steps: projection.LocalSteps = 5,
+    batch_size: projection.BatchSize = None,
+    step: projection.Step = None,
+    server_step: projection.ServerStep = None,
+    participation: projection.Participation = 1.0,
+    max_rounds: projection.MaxRounds = 300,
+    tol: projection.Tolerance = 5e-3,
+    seed: options.Seed = 0,
+    engine: options.Engine = "local",
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Learn to predict ratings from (user, item, rating) rows. Users stay at their sites."""
+    from fedspan.cli import job
+
+    table = options.table_arguments(data, site, rating) | {"features": [user, item]}
+    arguments = {
+        "table": table,
+        "test": test and str(test.absolute()),
+        "settings": {
+            "rank": rank,
+            "biases": biases,
+            "ridge": ridge if ridge == "auto" else _number("--ridge", ridge),
+            "items": items and _read_catalogue(items, item),
+            "bounds": bounds and [_number("--bounds", x) for x in options.split_names(bounds)],
+            "solver": solver,
+            **projection.settings(local_steps, batch_size, step, server_step, participation),
+            "max_rounds": max_rounds,
+            "tol": tol,
+            "random_state": seed,
+            "engine": engine,
+        },
+    }
+    job.start("complete", arguments, out, overwrite, as_json)
+
+
+def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
+    from fedspan.cli.rows import read_rows
+    from fedspan.data.columns import find_column
+    from fedspan.data.sites import Sites
+    from fedspan.data.tables import read_table
+    from fedspan.estimators.completion import MatrixCompletion
+
+    table, test = arguments["table"], arguments["test"]
+    if test:
+        # A fault in the test file must show before the fit, not after it.
+        columns = read_table(Path(test)).cells.columns
+        for name in (*table["features"], table["target"]):
+            find_column(columns, name, test)
+    model = MatrixCompletion(**arguments["settings"], checkpoint=job.checkpoint, progress=True)
+    model.fit(Sites(**table))
+    if test:
+        rows = read_rows(Path(test), model._record, None, None)
+        y = rows.frame[find_column(rows.frame.columns, table["target"], test)]
+        model._score_table(rows.frame, y, rows.sites, rows.describe_row, test)
+    return model._record
+
+
+def _read_catalogue(path: Path, item: str) -> list[str]:
+    from fedspan.data.columns import find_column
+    from fedspan.data.tables import read_table
+
+    cells = read_table(path).cells
+    return list(cells[find_column(cells.columns, item, str(path))])
+
+
+def _number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise SettingError(f"{option} needs a number, not {text!r}") from None
