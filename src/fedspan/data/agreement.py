@@ -66,7 +66,8 @@ class _Counted:
     def kind(self) -> Kind:
         if self.target_kind is not None:
             return self.target_kind
-        measured = self.values == self.present or (self.has_strays and self.form != "binary")
+        words = self.counts["words"] + self.counts["answers"]
+        measured = not words or (self.has_strays and self.form != "binary")
         return "number" if measured and not self.declared else "category"
 
 

@@ -24,7 +24,7 @@ NO_WORDS = frozenset({"no", "n", "false", "f", "nein", "non", "nee", "não", "fa
 #: In a column of numbers, up to this share of words are mistakes rather than categories.
 STRAY_SHARE = 0.05
 #: What starts a formula when a spreadsheet opens a CSV file.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA = r"[\t\r]| *[=+\-@]"
 
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE | re.ASCII)
 _GROUPED_NUMBER = re.compile(r"[+-]?(\d*,\d+|\d{1,3}([., ']\d{3})+([.,]\d+)?)", re.ASCII)
@@ -51,9 +51,9 @@ def label(value: Any) -> str:
         return str(pd.Timestamp(value)).removesuffix(" 00:00:00")
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     text = unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE).strip())
-    if text[:1] == "'" and text[1:2] in FORMULA_STARTS:
+    if text[:1] == "'" and re.match(FORMULA, text[1:]):
         # As `write_table` guards it.
-        return text[1:]
+        return text[1:].strip()
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text
 

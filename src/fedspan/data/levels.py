@@ -59,9 +59,10 @@ def _answers(labels: Collection[str]) -> dict[str, bool]:
     answers = {label: answer for label in labels if (answer := cells.truth(label)) is not None}
     letters = {key for key in map(_key, answers) if len(key) == 1 and key.isalpha()}
     paired = letters <= {"y", "n"} or letters <= {"t", "f"} or len(letters) == 4
-    if len(answers) == len(labels) and paired:
+    spelled_out = any(len(_key(label)) > 1 for label in answers)
+    if len(answers) == len(labels) and (paired or spelled_out):
         return answers
-    words = {label: answer for label, answer in answers.items() if _key(label) not in "01tf"}
+    words = {label: answer for label, answer in answers.items() if _key(label) not in set("01tf")}
     said = {answer for label, answer in words.items() if len(_key(label)) > 1}
     return words if len(said) == 2 else {}
 

@@ -95,10 +95,9 @@ def load_dataset(
     check_choice("the data set", name, CATALOGUE)
     listing = CATALOGUE[name]
     root = cache_folder() if folder is None else Path(folder).expanduser()
-    # EMNIST's splits come in one archive.
-    own = root / ("emnist" if name.startswith("emnist") else name)
+    own = root / _family(name)
     try:
-        return _read(name, own if own.is_dir() or folder is None else root, any_format=not download)
+        return _read(name, own if folder is None else _find_folder(name, root))
     except DataError as error:
         if not listing.files:
             advice = "make it with the scripts at https://github.com/TalwalkarLab/leaf"
@@ -108,15 +107,43 @@ def load_dataset(
             raise DataError(f"cannot load {name}: {error}; {advice}") from None
     for url, checksum in listing.files.items():
         fetch(url, checksum, own, progress)
-    return _read(name, own, any_format=False)
+    return _read(name, own)
 
 
-def _read(name: str, path: Path, any_format: bool) -> Dataset:
+def _family(name: str) -> str:
+    """EMNIST's splits come in one archive."""
+    return "emnist" if name.startswith("emnist") else name
+
+
+def _find_folder(name: str, root: Path) -> Path:
+    """MNIST and Fashion-MNIST have the same file names, so not just any subfolder will do."""
+    if not root.is_dir():
+        return root
+    wanted = _letters(_family(name))
+    folders = sorted(path for path in root.iterdir() if path.is_dir())
+    if own := [path for path in folders if _letters(path.name) == wanted]:
+        return own[0]
+    if CATALOGUE[name].format == "idx" and wanted != "emnist":
+        plain = {"raw", "train", "test"}
+        strangers = [path for path in folders if path.name not in plain and "idx" not in path.name]
+        if strangers and _letters(root.name) != wanted and not any(root.glob("*idx*")):
+            return root / name
+    return root
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _read(name: str, path: Path) -> Dataset:
     listing = CATALOGUE[name]
     archives = [path / url.rpartition("/")[2] for url in listing.files]
     if len(archives) == 1 and archives[0].is_file():
         path = archives[0]
-    format = detect_format(path) if any_format or path.is_file() else listing.format
+    format = detect_format(path)
+    # Folders of images and npz files are how people keep copies.
+    if format not in ("images", "npz"):
+        format = listing.format
     dataset = read_dataset(path, format, **(listing.options if format == listing.format else {}))
     if dataset.test is None and listing.files and format == listing.format:
         raise DataError(f"{path} lacks the test files")

@@ -89,10 +89,10 @@ def _find_separator(head: str, path: Path) -> str:
         return sum(len(row) == width for row in rows) / len(rows)
 
     scores = {separator: agreement(separator) for separator in SEPARATORS if separator in head}
+    if path.suffix.lower() != ".csv" and max(scores.values(), default=0) < 0.6 <= agreement(" "):
+        return " "
     if any(scores.values()):
         return max(scores, key=scores.__getitem__)
-    if path.suffix.lower() != ".csv" and " " in head and agreement(" ") > 0.6:
-        return " "
     return "," if "," in head.partition("\n")[0] or "," not in head else "\t"
 
 

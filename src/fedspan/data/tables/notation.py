@@ -54,8 +54,11 @@ def convert_columns(
         if values is not None and (separator in (",", None) or not _may_be_thousands(values)):
             if not _has_leading_zeros(column, values):
                 converted[name] = values
-        elif _Numerals.of(column.drop_null()[:_CELLS_TO_JUDGE_BY]).are_numbers:
-            numerals = _Numerals.of(column)
+        elif (head := _Numerals.of(column.drop_null()[:_CELLS_TO_JUDGE_BY])).are_numbers:
+            if head.marks == {","} and (values := _with_decimal_commas(column)) is not None:
+                converted[name] = values
+                continue
+            numerals = head if len(column) <= _CELLS_TO_JUDGE_BY else _Numerals.of(column)
             marks = numerals.marks or (file_marks() if numerals.undecided else {"."})
             mark = _choose_mark(numerals, marks, separator, f"column {name!r} of {where}")
             if mark is not None and numerals.are_numbers:
@@ -152,6 +155,13 @@ def _choose_mark(
         )
         return mark
     return None
+
+
+def _with_decimal_commas(column: Any) -> Array | None:
+    """The usual case, without patterns, which are several times slower."""
+    if pc.any(pc.greater(pc.find_substring(column, "."), -1)).as_py():
+        return None
+    return cells.plain_numbers(pc.replace_substring(column, ",", "."))
 
 
 def _may_be_thousands(values: Array) -> bool:

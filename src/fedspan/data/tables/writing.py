@@ -21,8 +21,7 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
 }
-#: Text that a spreadsheet would run, unless it is a signed number or a lone sign.
-_FORMULA = r"[\t\r]| *[=+\-@]"
+#: These start like a formula, but are harmless.
 _SIGNED_NUMBER = r" *[+-][\d.,' ]*([eE][+-]?\d+)? ?%? *$"
 _MAX_SHEET = (1_048_575, 16_384)
 
@@ -64,7 +63,7 @@ def _guard(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "fiubMm":
         return column
     text = column.astype(TEXT)
-    risky = text.str.match(_FORMULA, na=False) & ~text.str.match(_SIGNED_NUMBER, na=False)
+    risky = text.str.match(cells.FORMULA, na=False) & ~text.str.match(_SIGNED_NUMBER, na=False)
     return text.mask(risky, "'" + text) if risky.any() else text
 
 
