@@ -2,20 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array, Arrays
 
+#: Weighted rows are formed this many values at a time, so that they stay in the processor's cache.
+PIECE_VALUES = 1 << 17
 
-@dataclass
+
 class Expansion(ABC):
-    #: (sites,) and (sites, d).
-    value: Array
-    gradient: Array
+    @property
+    @abstractmethod
+    def value(self) -> Array:
+        """(sites,)."""
+
+    @property
+    @abstractmethod
+    def gradient(self) -> Array:
+        """(sites, d)."""
 
     @abstractmethod
     def times(self, vectors: Array) -> Array:
@@ -43,13 +50,24 @@ class DifferencedExpansion(Expansion):
     """Curvature from central differences of the gradient, good to about ten digits."""
 
     x: Array
-    gradient_at: Callable[[Array], Array]
+    evaluate: Callable[[Array], tuple[Array, Array]]
+
+    def __post_init__(self) -> None:
+        self._value, self._gradient = self.evaluate(self.x)
+
+    @property
+    def value(self) -> Array:
+        return self._value
+
+    @property
+    def gradient(self) -> Array:
+        return self._gradient
 
     def times(self, vectors: Array) -> Array:
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         reach = 1e-5 * (1 + np.linalg.norm(self.x, axis=1, keepdims=True))
         step = reach / np.where(lengths > 0, lengths, 1)
-        ahead, behind = (self.gradient_at(self.x + sign * step * vectors) for sign in (1, -1))
+        ahead, behind = (self.evaluate(self.x + sign * step * vectors)[1] for sign in (1, -1))
         return np.asarray((ahead - behind) / (2 * step))
 
 
@@ -58,38 +76,62 @@ class LinearExpansion(Expansion):
     """For a loss of η = Xx, whose Hessian is Xᵀ diag(curvature) X."""
 
     cohort: Cohort
-    #: By row: η, and the weighted loss's first and second derivatives in it.
+    #: By row: η, and the weighted loss with its first and second derivatives in η.
     predictor: Array
+    losses: Array
     slope: Array
     curvature: Array
     #: Whether each site has minimised over an intercept of its own, which centres its X.
     profiled: bool = False
 
-    @cached_property
+    # Before Python 3.12, `cached_property` holds one lock for all instances, and so all threads.
+    _gradient: Array | None = field(default=None, init=False)
+    _design: Array | None = field(default=None, init=False)
+
+    @property
+    def value(self) -> Array:
+        return self.cohort.totals(self.losses)
+
+    @property
+    def gradient(self) -> Array:
+        if self._gradient is None:
+            self._gradient = self.cohort.cross(self.cohort.rows["X"], self.slope)
+        return self._gradient
+
+    @property
     def site_means(self) -> Array:
         """(sites, d): the means of X, weighted by curvature."""
         total = np.maximum(self.cohort.totals(self.curvature), np.finfo(float).tiny)
         return np.asarray(self.cohort.cross(self.cohort.rows["X"], self.curvature) / total[:, None])
 
-    @cached_property
+    @property
     def design(self) -> Array:
-        X: Array = self.cohort.rows["X"]
-        return X - self.cohort.spread(self.site_means) if self.profiled else X
+        if self._design is None:
+            X: Array = self.cohort.rows["X"]
+            self._design = X - self.cohort.spread(self.site_means) if self.profiled else X
+        return self._design
+
+    def sums(self) -> Arrays:
+        return {"objective": self.losses.sum(), "gradient": self.slope @ self.cohort.rows["X"]}
 
     def times(self, vectors: Array) -> Array:
         moves = self.cohort.matmul(self.design, vectors)
         return self.cohort.cross(self.design, self.curvature * moves)
 
     def hessians(self) -> Array:
-        root = self._root()
+        root = self._root(slice(None))
         return self.cohort.cross(root, root)
 
     def pooled_hessian(self) -> Array:
-        root = self._root()
-        return np.asarray(root.T @ root)
+        width = self.design.shape[1]
+        hessian, step = np.zeros((width, width)), max(PIECE_VALUES // width, 16 * width)
+        for start in range(0, len(self.design), step):
+            root = self._root(slice(start, start + step))
+            hessian += root.T @ root
+        return hessian
 
     def diagonals(self) -> Array:
         return self.cohort.cross(self.design**2, self.curvature)
 
-    def _root(self) -> Array:
-        return np.asarray(self.design * np.sqrt(self.curvature)[:, None])
+    def _root(self, rows: slice) -> Array:
+        return np.asarray(self.design[rows] * np.sqrt(self.curvature[rows])[:, None])

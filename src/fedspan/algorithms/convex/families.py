@@ -24,6 +24,7 @@ class Family(LinearLoss):
 
     site_effects: bool = False
 
+    thread_safe = True
     link_name: ClassVar[str]
     #: What exp(coefficient) is called, if anything.
     ratio_name: ClassVar[str | None] = None

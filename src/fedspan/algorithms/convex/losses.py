@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,6 +16,9 @@ Terms = tuple[Array, Array, Array]
 
 class ConvexLoss(ABC):
     """Any smooth convex fⱼ. A subclass writes `value_and_gradient`."""
+
+    #: Whether several cohorts may be evaluated at once.
+    thread_safe: ClassVar[bool] = False
 
     @property
     def quadratic(self) -> bool:
@@ -31,11 +35,8 @@ class ConvexLoss(ABC):
 
     def expand(self, cohort: Cohort, x: Array) -> Expansion:
         """The losses near x, which is one point (d,) or one for each site."""
-        x = np.broadcast_to(x, (len(cohort), x.shape[-1]))
-        value, gradient = self.value_and_gradient(cohort, x)
-        return DifferencedExpansion(
-            value, gradient, x, lambda point: self.value_and_gradient(cohort, point)[1]
-        )
+        points = np.broadcast_to(x, (len(cohort), x.shape[-1]))
+        return DifferencedExpansion(points, partial(self.value_and_gradient, cohort))
 
 
 class LinearLoss(ConvexLoss):
@@ -64,15 +65,14 @@ class LinearLoss(ConvexLoss):
         value, slope, curvature = self.terms(predictor, cohort.rows["y"])
         if "weight" in cohort.rows:
             value, slope, curvature = (cohort.rows["weight"] * t for t in (value, slope, curvature))
-        gradient = cohort.cross(cohort.rows["X"], slope)
-        return LinearExpansion(
-            cohort.totals(value), gradient, cohort, predictor, slope, curvature, self.profiled
-        )
+        return LinearExpansion(cohort, predictor, value, slope, curvature, self.profiled)
 
 
 @dataclass(frozen=True)
 class LeastSquares(LinearLoss):
     """fⱼ(x) = ‖Aⱼx − bⱼ‖²/2."""
+
+    thread_safe = True
 
     @property
     def quadratic(self) -> bool:
@@ -87,18 +87,19 @@ class LeastSquares(LinearLoss):
 class Logistic(LinearLoss):
     """fⱼ(x) = Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for a positive label and else −1."""
 
+    thread_safe = True
+
     def terms(self, predictor: Array, y: Array) -> Terms:
         return logistic_terms(predictor, (y > 0).astype(float))
 
 
 def logistic_terms(predictor: Array, share: Array) -> Terms:
     """The cross-entropy of shares in [0, 1], without cancellation far into either tail."""
-    odds = np.exp(-np.abs(predictor))
-    unlikely = odds / (1 + odds)
-    positive = predictor > 0
-    against = np.where(positive, 1 - share, share)
-    return (
-        np.log1p(odds) + against * np.abs(predictor),
-        np.where(positive, against - unlikely, unlikely - against),
-        unlikely / (1 + odds),
-    )
+    margin = np.abs(predictor)
+    odds = np.exp(-margin)
+    likely = 1 / (1 + odds)
+    # Signs select by arithmetic, which is faster than np.where on outcomes in random order.
+    sign = np.copysign(1.0, predictor)
+    against = (1 + sign) / 2 - sign * share
+    unlikely = odds * likely
+    return np.log1p(odds) + against * margin, sign * (against - unlikely), unlikely * likely

@@ -27,6 +27,10 @@ class ConvexMethod:
         loss: ConvexLoss = resolve(self.loss)
         return loss
 
+    @property
+    def threaded(self) -> bool:
+        return self.f.thread_safe
+
     def start(self, federation: Federation) -> Arrays:
         return {"x": np.zeros(int(federation.ask(self.count_unknowns).high["width"]))}
 

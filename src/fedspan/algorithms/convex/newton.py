@@ -4,7 +4,8 @@
 
 A step that raises the objective is halved, at one round a halving. With a penalty, the step
 minimises the quadratic model plus the penalty (Lee, Sun and Saunders 2014). The residual is
-the Newton decrement: the length of the step in the Hessian's norm.
+the Newton decrement: the length of the step in the Hessian's norm. `forecast` is what
+quadratic convergence predicts for the next one.
 """
 
 from dataclasses import dataclass
@@ -33,7 +34,14 @@ class FederatedNewton(ConvexMethod):
             if objective > before + OBJECTIVE_ROUNDING * abs(before):
                 return state | {"x": (x + state["last"]) / 2}
         target, decrement = newton_step(total["hessian"], total["gradient"], x, self.penalty)
-        return {"x": target, "last": x, "objective": objective, "residual": np.asarray(decrement)}
+        shrinkage = decrement / max(decrement, float(state.get("residual", 0)), 1e-300)
+        return {
+            "x": target,
+            "last": x,
+            "objective": objective,
+            "residual": np.asarray(decrement),
+            "forecast": np.asarray(decrement * shrinkage**2),
+        }
 
     @site_step
     def differentiate(self, cohort: Cohort, x: Array) -> Reply:

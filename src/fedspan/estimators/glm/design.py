@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Design:
     whitener: Array | None = None
     #: With site effects, measure rows from their site's first, which only moves the effects.
     within: bool = True
+
+    threaded: ClassVar[bool] = True
 
     @property
     def family(self) -> Family:

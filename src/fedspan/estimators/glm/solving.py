@@ -21,6 +21,8 @@ from fedspan.estimators.glm.steps import GLMSteps
 STAGE_ROUNDS = 50
 #: The sites' prox need only be accurate relative to how far they still are from agreeing.
 PROX_TOLERANCE = 1e-2
+#: A Newton step shorter than this many standard errors needs no line search.
+SAFE_STEP = 0.1
 #: Unwhitened, a lasso has no curvature in most directions, and does best with a shorter step.
 SPARSE_STEP = 0.3
 #: What all sites together may spend on Anderson's history of very long vectors.
@@ -62,10 +64,9 @@ class Solver:
             return self._solve_wide()
         gram, moments = self.start.sums["gram"], self.start.sums["moments"]
         x = newton_step(gram, -moments, np.zeros(len(gram)), self.penalty)[0]
-        # Newton's last step squares its error.
-        hessian, goal = gram, math.sqrt(self.tolerance)
+        hessian = gram
         while True:
-            x = self._newton(x, goal) if method == "newton" else self._split(x, hessian)
+            x = self._newton(x) if method == "newton" else self._split(x, hessian)
             sums = self._inform(x)
             hessian = sums["hessian"]
             target, decrement = newton_step(hessian, sums["gradient"], x, self.penalty)
@@ -79,7 +80,8 @@ class Solver:
             if separation or close or len(self.history) >= self.max_rounds:
                 corrected = close and not separation
                 return self._solution(target if corrected else x, sums, error, method, separation)
-            goal = min(goal, error) / 10
+            if method == "newton" and error < SAFE_STEP:
+                x = target
 
     def _solve_wide(self) -> Solution:
         diagonal, moments = self.start.sums["gram"], self.start.sums["moments"]
@@ -104,10 +106,10 @@ class Solver:
             separation = find_separation(self.federation, self.steps, x, 0 * x, False)
         return self._solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
 
-    def _newton(self, x: Array, goal: float) -> Array:
+    def _newton(self, x: Array) -> Array:
         self.federation.prepare(self.start.design)
         algorithm = FederatedNewton(self.steps.family, self.penalty)
-        result = self._run(algorithm, x, goal, self.max_rounds)
+        result = self._run(algorithm, x, self.tolerance, self.max_rounds)
         return result.state["x" if result.converged else "last"]
 
     def _split(self, x: Array, hessian: Array) -> Array:
@@ -135,14 +137,21 @@ class Solver:
             rounds=min(rounds, self.max_rounds - done),
             start={"x": x},
             tolerance=goal,
-            criterion="error",
-            monitor=lambda _, state: {
-                "error": float(state["residual"]) / self._unit(state["objective"])
-            },
+            criterion="error left",
+            monitor=lambda _, state: self._errors(state),
             label="Newton" if isinstance(algorithm, FederatedNewton) else "FedSplit",
         )
         self.history += [line | {"round": done + line["round"]} for line in result.history]
         return result
+
+    def _errors(self, state: Arrays) -> dict[str, float]:
+        """In standard errors: of the point that the round sent out, and of the solver's answer."""
+        unit = self._unit(state["objective"])
+        left = error = float(state["residual"]) / unit
+        if "forecast" in state and error < SAFE_STEP:
+            # The decrement of a Newton step is at most about the square of the one before.
+            left = min(error**2, float(state["forecast"]) / unit)
+        return {"error": error, "error left": left}
 
     def _inform(self, x: Array) -> Arrays:
         self.federation.prepare(self.start.design)

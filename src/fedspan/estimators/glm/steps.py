@@ -1,6 +1,7 @@
 """What the sites send before and after the solver's rounds."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,17 +24,17 @@ class GLMSteps:
     #: Whether d × d matrices may be formed.
     dense: bool
 
+    threaded: ClassVar[bool] = True
+
     @site_step
     def weigh_columns(self, cohort: Cohort) -> Reply:
         """Weighted cross-products of the columns and the outcome, to scale them and to start."""
         rows, family = cohort.rows, self.family
         guess = family.link(family.first_guess(rows["y"], self.average))
-        _, slope, curvature = family.terms(guess, rows["y"])
+        losses, slope, curvature = family.terms(guess, rows["y"])
         working = guess - slope / curvature - rows["offset"]
         weight, given = rows["weight"] * curvature, rows["given weight"]
-        near = LinearExpansion(
-            np.zeros(0), np.zeros(0), cohort, guess, slope, weight, family.site_effects
-        )
+        near = LinearExpansion(cohort, guess, losses, slope, weight, family.site_effects)
         sums = {
             "gram": near.pooled_hessian() if self.dense else near.diagonals().sum(axis=0),
             "moments": (weight * working) @ near.design,
