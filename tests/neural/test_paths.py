@@ -1,5 +1,7 @@
 """Every fast path gives what the loop gives, and each module takes the path meant for it."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -23,13 +25,18 @@ from tests.support.networks import (
 class Around(Mlp):
     """The two layers of `Mlp`, with any code around them."""
 
-    def __init__(self, code):
+    def __init__(self, code, head=None):
         super().__init__()
-        self.code = code
+        self.code, self.head = code, head or self.head
         self.register_buffer("level", torch.full((4,), 0.3))
 
     def forward(self, x):
         return self.code(self, x)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale=1):
+        return scale * super().forward(x)
 
 
 class Reversed(torch.autograd.Function):
@@ -114,6 +121,23 @@ CASES = {
         around(lambda m, x: m.head(m.body(x).relu() if x[0, 0] > 0 else m.body(x))),
         (4,),
         "Loop Loop",
+    ),
+    "branch by chance": (
+        around(lambda m, x: m.head(m.body(x) if random.random() < 1 else x)),
+        (4,),
+        "Loop Loop",
+    ),
+    "head with a keyword": (
+        lambda: Around(lambda m, x: m.head(m.body(x), scale=2), Scaled(6, 3)),
+        (4,),
+        "Vmapped Vmapped",
+    ),
+    "transformer": (
+        lambda: with_head(
+            nn.TransformerEncoderLayer(2, 1, 4, dropout=0, batch_first=True), nn.Flatten()
+        ),
+        (3, 2),
+        "Dense Loop",
     ),
     "rows that mix": (
         around(lambda m, x: m.head(m.body(x - x.mean(dim=0)))),

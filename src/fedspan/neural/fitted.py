@@ -87,15 +87,19 @@ class Fitted:
         private, weights = self.private, {}
         places = np.array([private.index.get(site, -1) for site in sites])
         strangers = np.array([site not in self.members for site in sites])
-        members = np.array([site in self.members for site in private.names], bool)
         for name, start in self.trainer.network.arrays(private.values).items():
             weights[name] = values = np.repeat(start[None], len(sites), axis=0)
-            trained = private.written[name] & members
-            if strangers.any() and trained.any() and name not in self.shared:
-                values[strangers] = private.values[name][trained].mean(axis=0, dtype=np.float64)
+            if strangers.any() and name not in self.shared:
+                values[strangers] = self._population(name, start)
             own = (places >= 0) & private.written[name][places]
             values[own] = private.values[name][places[own]]
         return weights
+
+    def _population(self, name: str, start: Array) -> Array:
+        """The mean over the members that trained this weight."""
+        members = np.array([site in self.members for site in self.private.names])
+        trained = self.private.values[name][self.private.written[name] & members]
+        return trained.mean(axis=0, dtype=np.float64) if len(trained) else start
 
     def _each(
         self,

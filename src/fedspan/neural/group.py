@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 #: Sites train together while their weights stay in the processor's cache.
 BATCH_WEIGHT_BYTES = 3 << 20
 #: Rows go through a fixed network in blocks of about this size.
-BLOCK_BYTES = 3 << 19
+BLOCK_BYTES = 3 << 18
 MAX_BLOCK_ROWS = 512
 
 

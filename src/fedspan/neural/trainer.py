@@ -167,7 +167,7 @@ def build_module(module: Any, seed: int) -> nn.Module:
         with seeded(seed):
             try:
                 module = make(**module.arguments)
-            except TypeError as error:
+            except (TypeError, ValueError, RuntimeError) as error:
                 raise SettingError(f"cannot call {module.name}: {first_line(error)}") from error
     if not isinstance(module, nn.Module):
         raise SettingError(

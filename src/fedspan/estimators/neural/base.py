@@ -15,14 +15,17 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.portable import to_json
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.reading import RowNamer
+from fedspan.engines import is_portable_only
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.neural.rows import new_rows, training_source
 from fedspan.estimators.neural.settings import (
+    CODE,
     NotSupplied,
     as_code,
     as_method,
@@ -94,8 +97,7 @@ class NeuralEstimator(FederatedEstimator):
 
         `test` is (X, y, sites) of rows to score the sites on as training goes.
         """
-        self._require("module", "loss", "augment")
-        self._trainer(seed=0), self._rounds()  # a wrong setting fails before any engine starts
+        self._rehearse()
         if test is not None and self.holdout:
             raise SettingError("give test rows or holdout, not both")
         return self._fit(training_source(X, y, sites, test, self._classifies))
@@ -139,6 +141,17 @@ class NeuralEstimator(FederatedEstimator):
     @classmethod
     def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
         return cls(**from_settings(settings, supplied))
+
+    def _rehearse(self) -> None:
+        """Raise for any wrong setting, before data is read or an engine starts."""
+        self._require(*CODE)
+        self._rounds()
+        method, trainer = as_method(self.method), self._trainer(seed=0)
+        for part in (method.shared, method.adapted):
+            trainer.network.names(part)
+        _ = trainer.objective, trainer.augmentation
+        if is_portable_only(self.engine):
+            to_json([trainer, method])
 
     def _trainer(self, seed: int) -> Trainer:
         return Trainer(

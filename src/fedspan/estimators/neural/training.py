@@ -34,9 +34,6 @@ class Rounds:
 def train(
     federation: Federation, method: Method, trainer: Trainer, plan: Rounds, classify: bool
 ) -> Trained:
-    network = trainer.network
-    for part in (method.shared, method.adapted):
-        network.names(part)  # a wrong name fails before any site works
     if federation.checkpoint is not None and isinstance(trainer.module, nn.Module):
         trainer = _as_first_started(federation, method, trainer)
     facts = Survey(trainer, classify).agree(federation)

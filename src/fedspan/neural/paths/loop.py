@@ -1,17 +1,16 @@
 """One site at a time, through the module itself. It is the reference for the other paths."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fedspan.neural.batches import Batch
 from fedspan.neural.network import Network, Part
 from fedspan.neural.paths.base import Path
+from fedspan.neural.paths.images import ChannelsLast
 from fedspan.neural.threads import seeded
 from fedspan.neural.weights import Weights
 
@@ -40,7 +39,7 @@ class Runner:
     @contextmanager
     def _layout(self, x: Tensor) -> Iterator[Tensor]:
         if self.channels_last and x.ndim == 4:
-            with _ViewsMayCopy():
+            with ChannelsLast():
                 yield x.to(memory_format=torch.channels_last)
         else:
             yield x
@@ -75,14 +74,3 @@ class Loop(Path):
     def _forward(self, weights: Weights, x: Tensor) -> Tensor:
         own = {name: value.squeeze(0) for name, value in weights.items()}
         return self.runner.outputs(own, x[0], self.entry).unsqueeze(0)
-
-
-class _ViewsMayCopy(TorchFunctionMode):
-    """`x.view(rows, -1)` after a convolution needs a copy when the channels are last."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.view and not args[0].is_contiguous():
-            args = (args[0].contiguous(), *args[1:])
-        return func(*args, **(kwargs or {}))

@@ -3,11 +3,13 @@
 The choice never depends on a clock, so a run gives the same bits every time.
 """
 
+import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,13 +49,16 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Ten
     with seeded(0, x.device) as generator:
         before = generator.get_state()
         trace = _Trace(network, training, x)
-        runner = Runner(network, training, random=not torch.equal(before, generator.get_state()))
+        drew = not torch.equal(before, generator.get_state())
+        runner = Runner(network, training, random=drew or trace.branches)
         if x.ndim == 4 and network.has(nn.Conv2d) and _channels_may_be_last(network, x):
             runner = replace(runner, channels_last=True)
         if training != NOTHING:
             varying = {name for name in varying if name in network.parameters} | trace.moved
         plan = Plan(runner)
-        if not trace.recorder.branches and not trace.changes_input:
+        if trace.branches:
+            return plan
+        if not trace.changes_input:
             plan = _dense_plan(plan, trace, varying, x) or _head_plan(plan, trace, varying, x)
         if plan.layers or not _vmap_pays(network, plan.entry):
             return plan
@@ -68,17 +73,22 @@ class _Trace:
         for name in network.trained(training):
             weights[name].requires_grad_()
         self.recorder, given = Recorder(), x.clone()
-        #: For each call of the one submodule in training: its place, inputs and output.
+        #: For each call of the one submodule in training: its place, arguments and output.
         self.head_calls: list[tuple[Any, ...]] = []
         self.head = "" if training.inverted or len(training.modules) != 1 else training.modules[0]
         head, places = network.replica.module.get_submodule(self.head), []
+        chance = _other_generators()
         with (
             head.register_forward_pre_hook(lambda *_: places.append(len(self.recorder.calls))),
-            head.register_forward_hook(lambda _, *io: self.head_calls.append((places[-1], *io))),
+            head.register_forward_hook(
+                lambda _, *io: self.head_calls.append((places[-1], *io)), with_kwargs=True
+            ),
             torch.enable_grad(),
             self.recorder,
         ):
             self.output = network.replica.run(weights, given, training)
+        #: Whether another pass might make other calls.
+        self.branches = self.recorder.branches or chance != _other_generators()
         self.weights = weights
         self.names = {id(value): name for name, value in weights.items()}
         self.changes_input = given._version > 0
@@ -124,11 +134,12 @@ def _head_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Tensor) -
     """A head of any kind can work on fixed features, if it is the last thing that runs."""
     if not trace.head or len(trace.head_calls) != 1:
         return plan
-    ((place, inputs, output),) = trace.head_calls
+    ((place, inputs, keywords, output),) = trace.head_calls
     ends_the_module = output is trace.output and trace.recorder.calls[-1].result is output
     if (
         ends_the_module
         and len(inputs) == 1
+        and not keywords
         and isinstance(inputs[0], Tensor)
         and not trace.used_before(place) & set(varying)
         and _is_fixed(plan.runner, trace.head, x, inputs[0])
@@ -183,6 +194,11 @@ def _vmap_runs(plan: Plan, x: Tensor) -> bool:
     except (RuntimeError, ValueError, TypeError):
         return False
     return True
+
+
+def _other_generators() -> str:
+    """Changes when code draws from Python's or NumPy's global stream, as to skip a layer."""
+    return repr((random.getstate(), np.random.get_state(legacy=True)))  # noqa: NPY002
 
 
 def _fresh_weights(network: Network) -> dict[str, Tensor]:

@@ -1,0 +1,114 @@
+"""Running each method with each seed, and gathering the results."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from shutil import rmtree
+from typing import Any
+
+from fedspan.core.runfolder import MANIFEST, RunRecord, read_run, write_run
+from fedspan.estimators.neural import NeuralClassifier, NeuralRegressor
+from fedspan.experiments.train.description import Contender, Experiment
+from fedspan.experiments.train.material import Material
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One method with one seed. `record.facts["score"]` is its headline."""
+
+    label: str
+    seed: int
+    #: A folder name that is the trial's own.
+    name: str
+    record: RunRecord
+
+
+def run_trials(
+    experiment: Experiment,
+    work: Path | None = None,
+    engine: Any = "local",
+    notify: Callable[[str], None] | None = None,
+) -> Iterator[Trial]:
+    """Every method starts from the same weights for a seed, and sees the same sampled sites.
+
+    With `work`, each model is saved there under its trial's name, and running again resumes.
+    `notify` is told of each result, and turns on the progress bars.
+    """
+    material = Material.load(experiment, progress=notify is not None)
+    facts = {"partition": material.describe() | {"rule": repr(experiment.partitioner)}}
+    if material.glove is not None:
+        facts["words"] = list(material.glove.words)
+    train, test = material.dataset.train, material.dataset.test
+    assert test is not None
+    kind = NeuralClassifier if material.dataset.classes else NeuralRegressor
+    common = {"normalize": material.normalization, "engine": engine, "progress": bool(notify)}
+
+    def estimator(contender: Contender, seed: int) -> Any:
+        settings: dict[str, Any] = common | dict(contender.training) | {"random_state": seed}
+        return kind(material.module(experiment.model, seed), contender.method, **settings)
+
+    with _importing_from(experiment.folder):
+        for contender in experiment.contenders:  # the last one's mistake must not cost hours
+            estimator(contender, experiment.seeds[0])._rehearse()
+        for number, contender in enumerate(experiment.contenders, start=1):
+            for seed in experiment.seeds:
+                name = f"{number}-{type(contender.method).__name__}-seed{seed}"
+                if work is not None and (work / name / MANIFEST).exists():
+                    record = read_run(work / name)
+                else:
+                    model = estimator(contender, seed)
+                    model.checkpoint = work and work / f"{name}.checkpoint"
+                    tested = (test.X, test.y, test.groups) if len(test) else None
+                    model.fit(train.X, train.y, train.groups, test=tested)
+                    record = replace(model._record, facts=model._record.facts | facts)
+                    if work is not None:
+                        write_run(work / name, record)
+                        rmtree(model.checkpoint)
+                if notify is not None:
+                    notify(f"{contender.label}, seed {seed}: {_outcome(record)}")
+                yield Trial(contender.label, seed, name, record)
+
+
+def as_record(trials: Iterable[Trial]) -> RunRecord:
+    """The model itself if there is one trial, and otherwise the comparison, with no weights."""
+    results, traffic = [], {"exchanges": 0, "bytes_up": 0, "bytes_down": 0}
+    for trial in trials:
+        record = trial.record
+        traffic = {name: sum_ + record.training["traffic"][name] for name, sum_ in traffic.items()}
+        results.append(
+            {
+                "label": trial.label,
+                "seed": trial.seed,
+                "name": trial.name,
+                "settings": record.settings,
+                "history": record.training["history"],
+                **{name: record.facts[name] for name in ("score", "last_rounds", "scores")},
+            }
+        )
+    if len(results) == 1:
+        return record
+    facts = {name: record.facts[name] for name in ("metric", "partition", "held_out_rows")}
+    training: dict[str, Any] = record.training | {"traffic": traffic | {"steps": {}}}
+    return RunRecord("NeuralExperiment", {}, facts | {"trials": results}, training, shared={})
+
+
+def _outcome(record: RunRecord) -> str:
+    score = record.facts["score"]
+    return "done" if score is None else f"{record.facts['metric']} {score:.4g}"
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Modules beside the experiment file can be imported, here and in workers started here."""
+    before = os.environ.get("PYTHONPATH")
+    sys.path.append(str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [before, str(folder)]))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        os.environ.pop("PYTHONPATH")
+        os.environ.update({} if before is None else {"PYTHONPATH": before})

@@ -1,0 +1,65 @@
+"""The report of one neural model."""
+
+from typing import Any
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.report.blocks import Page, Section, Table, counted
+from fedspan.report.pages import neural_parts as parts
+from fedspan.report.sections import traffic_section
+
+#: More sites than this are listed only in the summary.
+MAX_LISTED_SITES = 300
+_SETTINGS = (
+    *("rounds", "participation", "batch_size", "optimizer", "lr", "momentum", "weight_decay"),
+    "statistics",
+)
+
+
+def summary(record: RunRecord) -> dict[str, Any]:
+    facts = record.facts
+    names = ("method", "metric", "score", "last_rounds", "held_out_rows")
+    return {name: facts[name] for name in names} | {"site_scores": facts["scores"]}
+
+
+def page(record: RunRecord) -> Page:
+    facts, history = record.facts, record.training["history"]
+    method, metric = facts["method"], facts["metric"]
+    verdict = f"{method} ran {counted(len(history), 'round')}. No test rows were scored."
+    if facts["score"] is not None:
+        verdict = (
+            f"{method} reached a test {parts.METRICS[metric]} of "
+            f"{parts.format_score(facts['score'], metric)}: the mean over sites, averaged over "
+            f"the last {facts['last_rounds']} of {counted(len(history), 'round')}."
+        )
+    sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
+    if facts["scores"]:
+        sections.append(_sites(record))
+    if "partition" in facts:
+        sections.append(parts.partition_section(facts["partition"]))
+    lead = [parts.rows_sentence(record)]
+    return Page(f"Neural network by {method}", verdict, lead, [*sections, traffic_section(record)])
+
+
+def _settings(record: RunRecord) -> Table:
+    settings = record.settings["method"] | {name: record.settings[name] for name in _SETTINGS}
+    rows = [(name, str(value)) for name, value in settings.items() if name != "name"]
+    return Table(("Setting", "Value"), rows)
+
+
+def _sites(record: RunRecord) -> Section:
+    scores, metric = record.facts["scores"], record.facts["metric"]
+    worst_first = sorted(scores, key=lambda s: scores[s][metric], reverse=metric != "accuracy")
+    rows = [
+        (site, scores[site]["rows"], parts.format_score(scores[site][metric], metric))
+        for site in worst_first[:MAX_LISTED_SITES]
+    ]
+    column = f"Test {parts.METRICS[metric]}"
+    values = [score[metric] for score in scores.values()]
+    return Section(
+        "Sites",
+        [
+            parts.spread({record.facts["method"]: values}, metric),
+            f"{len(rows):,} of the {counted(len(scores), 'site')}, worst first:",
+            Table(("Site", "Test rows", column), rows, right=(column,)),
+        ],
+    )
