@@ -1,5 +1,6 @@
 """GLM problems, generated and real, and statsmodels' fit of their pooled rows."""
 
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,7 +44,8 @@ class Case:
         elif fit_intercept:
             X.insert(0, "intercept", 1.0)
         extras = {k.replace("sample_weight", "var_weights"): v for k, v in self.extras.items()}
-        model = sm.GLM(np.asarray(self.y, float), X, FAMILIES[self.family], **extras)
+        # A fit leaves its rows' state in the family.
+        model = sm.GLM(np.asarray(self.y, float), X, copy(FAMILIES[self.family]), **extras)
         options = {
             "classical": {},
             "robust": {"cov_type": "HC0"},

@@ -3,15 +3,37 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from fedspan.core.runfolder import RunRecord
+
 #: Below this many clusters, clustered standard errors are too small.
 FEW_SITES = 30
 #: Beyond this condition number, rounding in the data costs half the digits.
 ILL_CONDITIONED = 1e8
 
-UNCHECKED = (
+_UNCHECKED = (
     "with this many features, collinear columns and partial separation are not looked for, and "
     "would make some coefficients meaningless: set alpha above 0, or use the solver newton"
 )
+
+
+def cautions(record: RunRecord) -> list[str]:
+    facts, settings, found = record.facts, record.settings, []
+    if facts["empty_sites"]:
+        found.append(_empty_sites(facts["empty_sites"]))
+    if facts["collinear"]:
+        found.append(_collinear(facts["collinear"], settings["site_effects"]))
+    if separation := facts["separation"]:
+        target = facts["schema"]["target"]["name"]
+        found.append(_separation(target, separation["by"], separation["complete"]))
+    if settings["alpha"] == 0 and facts["condition_number"] is None:
+        found.append(_UNCHECKED)
+    if facts["one_outcome"]:
+        found.append(_one_outcome(list(facts["one_outcome"])))
+    if facts["cov_type"] == "cluster" and facts["clusters"] < FEW_SITES:
+        found.append(_few_sites(facts["clusters"]))
+    if (facts["condition_number"] or 0) > ILL_CONDITIONED:
+        found.append(_ill_conditioned(facts["condition_number"]))
+    return found
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
@@ -19,7 +41,7 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
-def collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
+def _collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
     def cause(partners: Sequence[str]) -> str:
         if not partners:
             return "does not vary within any site" if site_effects else "is constant"
@@ -30,7 +52,7 @@ def collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
     return f"collinear columns were left out, and have no coefficient: {'; '.join(causes)}{more}"
 
 
-def separation(target: str, culprits: Sequence[str], complete: bool) -> str:
+def _separation(target: str, culprits: Sequence[str], complete: bool) -> str:
     columns = listed(culprits) or "the intercept"
     if complete:
         cause = f"complete separation: {target!r} is predicted perfectly, mainly by {columns}"
@@ -44,25 +66,25 @@ def separation(target: str, culprits: Sequence[str], complete: bool) -> str:
     )
 
 
-def one_outcome(sites: Sequence[str]) -> str:
+def _one_outcome(sites: Sequence[str]) -> str:
     return (
         f"a site with only one outcome has an infinite effect, and says nothing about the other "
         f"coefficients: {listed(sites, 20)}"
     )
 
 
-def empty_sites(sites: Sequence[str]) -> str:
+def _empty_sites(sites: Sequence[str]) -> str:
     return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
 
 
-def few_sites(sites: int) -> str:
+def _few_sites(sites: int) -> str:
     return (
         f"standard errors clustered over only {sites} sites are unreliable, and usually too "
         f"small: they need about {FEW_SITES} sites"
     )
 
 
-def ill_conditioned(number: float) -> str:
+def _ill_conditioned(number: float) -> str:
     digits = max(0, math.floor(16 - math.log10(number)))
     return (
         f"the columns are ill-conditioned (condition number {number:.1e} after scaling): all are "

@@ -25,6 +25,7 @@ from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.glm import inference
+from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
 from fedspan.estimators.glm.summary import as_text
 from fedspan.estimators.glm.training import Plan, train
@@ -118,7 +119,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         source = inputs.table_source(X, sites, {"y": y, **given}, complete=True)
         self._roles = roles
         self._fit(source, named=inputs.has_column_names(X), roles=roles)
-        for message in self._record.facts["warnings"]:
+        for message in cautions(self._record):
             warnings.warn(message, FedspanWarning, stacklevel=2)
         return self
 

@@ -13,6 +13,9 @@ from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
 from fedspan.estimators.glm.steps import GLMSteps
 
+#: On its way past a far outlier, Newton's step is one-sided too, but never as short as this.
+FLAT = 1e-5
+
 
 @dataclass(frozen=True)
 class Separation:
@@ -30,14 +33,15 @@ def has_flattened(first: Arrays, hessian: Array, step: Array) -> bool:
 
 
 def find_separation(
-    federation: Federation, steps: GLMSteps, x: Array, step: Array, stationary: bool
+    federation: Federation, steps: GLMSteps, x: Array, step: Array, error: float
 ) -> Separation | None:
-    """`stationary` says that the gradient is already within the tolerance."""
+    """`error` is the length of the step in standard errors."""
     answer = ask_all(federation, steps.probe, x=x, step=step)
     if answer.total["unseparated"] == 0:
         return Separation(True, x)
     towards, against = float(answer.high["with"]), float(answer.high["against"])
-    if towards > 0.3 and (stationary or against <= 1e-6 * towards):
+    one_sided = error <= FLAT and against <= 1e-6 * towards
+    if towards > 0.3 and (one_sided or error <= FLAT / 100):
         return Separation(False, step)
     return None
 

@@ -14,7 +14,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Algorithm, Result, run
 from fedspan.core.types import Array, Arrays
 from fedspan.estimators.glm.conditioning import Conditioned
-from fedspan.estimators.glm.separation import Separation, find_separation, has_flattened
+from fedspan.estimators.glm.separation import FLAT, Separation, find_separation, has_flattened
 from fedspan.estimators.glm.steps import GLMSteps
 
 #: After this many rounds FedSplit whitens again, by the Hessian where it then stands.
@@ -73,8 +73,10 @@ class Solver:
             error = decrement / self._unit(sums["objective"])
             close = error <= self.tolerance
             separation = None
-            if self.penalty is None and has_flattened(self.start.sums, hessian, target - x):
-                separation = find_separation(self.federation, self.steps, x, target - x, close)
+            if self._may_separate and has_flattened(self.start.sums, hessian, target - x):
+                separation = find_separation(self.federation, self.steps, x, target - x, error)
+                # A loose tolerance must not hide a separation that is still unfolding.
+                close = close and error <= FLAT / 100
                 if not (close or separation):
                     method = "newton"
             if separation or close or len(self.history) >= self.max_rounds:
@@ -82,6 +84,10 @@ class Solver:
                 return self._solution(target if corrected else x, sums, error, method, separation)
             if method == "newton" and error < SAFE_STEP:
                 x = target
+
+    @property
+    def _may_separate(self) -> bool:
+        return self.penalty is None and not self.steps.family.has_dispersion
 
     def _solve_wide(self) -> Solution:
         diagonal, moments = self.start.sums["gram"], self.start.sums["moments"]
@@ -102,8 +108,8 @@ class Solver:
         result = self._run(algorithm, x / scales, self.tolerance, self.max_rounds)
         x = scales * result.state["best"]
         sums, separation = self._inform(x), None
-        if self.penalty is None and not self.steps.family.has_dispersion:
-            separation = find_separation(self.federation, self.steps, x, 0 * x, False)
+        if self._may_separate:
+            separation = find_separation(self.federation, self.steps, x, 0 * x, math.inf)
         return self._solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
 
     def _newton(self, x: Array) -> Array:

@@ -48,7 +48,7 @@ class GLMSteps:
         if not family.site_effects:
             return Reply(send=sums)
         escapes = cohort.totals(rows["escape"])
-        facts = {cohort.names[site]: "one outcome" for site in np.flatnonzero(escapes)}
+        facts = {cohort.names[site]: True for site in np.flatnonzero(escapes)}
         return Reply(send=sums, facts=facts)
 
     @site_step

@@ -5,6 +5,7 @@ import math
 import pandas as pd
 
 from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.inference import coefficient_table
 
 _ERRORS = {"classical": "classical", "robust": "robust (HC0)", "cluster": "clustered by site"}
@@ -112,7 +113,7 @@ def as_text(record: RunRecord, level: float) -> str:
         "",
         *reference_sentence(record),
         *fit_sentences(record),
-        *(f"Warning: {message}." for message in record.facts["warnings"]),
+        *(f"Warning: {message}." for message in cautions(record)),
     ]
     return "\n".join(lines)
 

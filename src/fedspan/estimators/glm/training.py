@@ -11,13 +11,12 @@ from fedspan.algorithms.convex.method import ask_all
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.types import Arrays, Json
+from fedspan.core.types import Arrays
 from fedspan.data.agreement import agree_schema
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Schema
 from fedspan.estimators.base import Trained
-from fedspan.estimators.glm import cautions
 from fedspan.estimators.glm.conditioning import Conditioned, condition
 from fedspan.estimators.glm.design import Design
 from fedspan.estimators.glm.estimates import describe
@@ -111,11 +110,11 @@ def train(federation: Federation, plan: Plan, roles: Collection[str]) -> Trained
         "solver_error": solution.error,
         "collinear": start.collinear,
         "condition_number": start.condition_number,
-        "one_outcome_sites": list(first.facts),
+        "empty_sites": federation.empty_sites,
+        "one_outcome": first.facts,
+        "per_site": ["one_outcome"],
     }
-    return Trained(
-        facts | {"warnings": _cautions(federation, plan, facts)}, shared, solution.result
-    )
+    return Trained(facts, shared, solution.result)
 
 
 def _design(federation: Federation, plan: Plan, roles: Collection[str]) -> Design:
@@ -165,21 +164,3 @@ def _penalty(plan: Plan, design: Design, weight: float) -> ElasticNet | None:
     slopes = design.to_slopes * [f.column is not None for f in design.encoder.features]
     strength = plan.alpha * weight
     return ElasticNet(strength * plan.l1_ratio * slopes, strength * (1 - plan.l1_ratio) * slopes**2)
-
-
-def _cautions(federation: Federation, plan: Plan, facts: dict[str, Json]) -> list[str]:
-    found = [cautions.empty_sites(federation.empty_sites)] if federation.empty_sites else []
-    if facts["collinear"]:
-        found.append(cautions.collinear(facts["collinear"], plan.site_effects))
-    if separation := facts["separation"]:
-        target = facts["schema"]["target"]["name"]
-        found.append(cautions.separation(target, separation["by"], separation["complete"]))
-    if plan.alpha == 0 and facts["condition_number"] is None:
-        found.append(cautions.UNCHECKED)
-    if facts["one_outcome_sites"]:
-        found.append(cautions.one_outcome(facts["one_outcome_sites"]))
-    if facts["cov_type"] == "cluster" and facts["clusters"] < cautions.FEW_SITES:
-        found.append(cautions.few_sites(facts["clusters"]))
-    if (facts["condition_number"] or 0) > cautions.ILL_CONDITIONED:
-        found.append(cautions.ill_conditioned(facts["condition_number"]))
-    return found

@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.glm import summary as words
+from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.inference import coefficient_table, site_table
 from fedspan.report import sections
 from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, Table, counted, plot_label
@@ -23,7 +24,6 @@ _FACTS = (
     "log_likelihood",
     "aic",
     "collinear",
-    "warnings",
 )
 
 
@@ -31,6 +31,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
     result = {
         "family": record.settings["family"],
         **{name: record.facts[name] for name in _FACTS},
+        "warnings": cautions(record),
         "coefficients": coefficient_table(record).reset_index().to_dict("records"),
     }
     if record.settings["site_effects"]:
@@ -48,7 +49,7 @@ def page(record: RunRecord) -> Page:
         *notes,
         *words.reference_sentence(record),
         *words.fit_sentences(record),
-        *(f"Warning: {message}." for message in record.facts["warnings"]),
+        *(f"Warning: {message}." for message in cautions(record)),
     ]
     slopes = table.drop(index="intercept", errors="ignore")
     found = [Section("Forest plot", _forest(slopes, record.facts["ratio"]))]

@@ -176,7 +176,9 @@ def _direction_section(coefficients: Coefficients) -> Section:
     columns: dict[str, Any] = {"Term": names}
     if mean.shape[1] == 1:
         effects = mean[:, 0] * (coefficients.target.scale or 1.0)
-        columns["Shared effect"] = effects.round(12) + coefficients.target.mean * (np.arange(len(mean)) == 0)
+        columns["Shared effect"] = effects.round(12) + coefficients.target.mean * (
+            np.arange(len(mean)) == 0
+        )
     columns["Spread between sites"] = spreads
     for number, direction in enumerate(directions, start=1):
         columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]

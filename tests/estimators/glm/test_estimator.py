@@ -1,0 +1,112 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from sklearn.metrics import d2_log_loss_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.estimator_checks import check_estimator
+
+import fedspan
+from fedspan import FederatedGLM, FedspanWarning
+from fedspan.core.errors import SettingError
+from fedspan.engines.local import LocalEngine
+from fedspan.estimators.glm.solving import cheaper_solver
+from tests.support.glm_cases import generated
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learns_checks(family):
+    outcomes = check_estimator(FederatedGLM(family), on_fail=None)
+    assert [o["check_name"] for o in outcomes if o["status"] == "failed"] == []
+
+
+def test_a_search_routes_sites_to_fit_and_score():
+    case = generated("poisson", (60, 60, 90))
+    search = GridSearchCV(FederatedGLM("poisson", site_effects=True), {"alpha": [0, 100]}, cv=2)
+    with sklearn.config_context(enable_metadata_routing=True):
+        assert search.fit(case.X, case.y, sites=case.sites).best_params_ == {"alpha": 0}
+
+
+def test_the_reference_level_can_be_chosen():
+    case = generated("gaussian")
+    case.X["stage"] = np.arange(len(case.y)) % 3 + 1
+    first = case.fit(categorical=["stage"]).coef_table()["coef"]
+    model = case.fit(reference={"Stage": 3})
+    assert model.coef_names_[-2:] == ["stage=1", "stage=2"]
+    expected = np.array([0, first["stage=2"]]) - first["stage=3"]
+    np.testing.assert_allclose(model.coef_[-2:], expected)
+    assert "Reference levels: stage=3." in model.summary()
+    with pytest.raises(SettingError, match="no level '4'"):
+        case.fit(reference={"stage": 4})
+
+
+@pytest.mark.parametrize("classes", [("no", "yes"), (False, True), (1, 2), (-1, 1)], ids=str)
+def test_any_two_labels_are_a_binomial_outcome(classes):
+    case = generated("binomial")
+    coded, labels = case.fit(), np.array(classes)[case.y]
+    model = FederatedGLM("binomial").fit(case.X, labels, sites=case.sites)
+    np.testing.assert_array_equal(model.coef_, coded.coef_)
+    assert model.classes_.tolist() == list(classes)
+    probabilities = model.predict_proba(case.X)
+    assert model.score(case.X, labels) == pytest.approx(d2_log_loss_score(case.y, probabilities))
+
+
+def test_auto_picks_by_width_and_the_summary_says_which():
+    assert (cheaper_solver(50), cheaper_solver(1500)) == ("newton", "fedsplit")
+    assert "federated Newton (the cheaper for 5 coefficients)" in generated("gamma").fit().summary()
+
+
+def test_site_effects_need_sites_and_warn_of_an_unknown_one():
+    case = generated("gaussian")
+    model = case.fit(site_effects=True)
+    with pytest.raises(SettingError, match="which site"):
+        model.predict(case.X)
+    with pytest.warns(FedspanWarning, match="no effect for 'elsewhere'"):
+        predicted = model.predict(case.X, sites="elsewhere")
+    np.testing.assert_allclose(predicted, model.intercept_ + case.X @ model.coef_)
+    assert predicted.mean() == pytest.approx(case.y.mean())
+
+
+def test_a_saved_model_is_the_fitted_one(tmp_path):
+    case = generated("poisson", (20, 30), extras=["exposure"])
+    model = case.fit(site_effects=True, cov_type="robust")
+    model.save(tmp_path / "run")
+    loaded = fedspan.load(tmp_path / "run")
+    assert loaded.summary() == model.summary()
+    pd.testing.assert_frame_equal(loaded.site_table(), model.site_table())
+    predictions = (m.predict(case.X, sites=case.sites, **case.extras) for m in (loaded, model))
+    np.testing.assert_array_equal(*predictions)
+
+
+@pytest.mark.parametrize(("solver", "stop"), [("newton", 6), ("fedsplit", 12)])
+def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch, solver, stop):
+    class Recording(LocalEngine):
+        def __init__(self, stop=None):
+            self.stop, self.seen = stop, []
+
+        def exchange(self, request):
+            if request.exchange == self.stop:
+                raise KeyboardInterrupt
+            self.seen.append(request.exchange)
+            return super().exchange(request)
+
+    monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
+    case, settings = generated("gamma"), {"solver": solver, "site_effects": True}
+    with pytest.raises(KeyboardInterrupt):
+        case.fit(**settings, checkpoint=tmp_path, engine=Recording(stop))
+    resumed = case.fit(**settings, checkpoint=tmp_path, engine=(engine := Recording()))
+    whole = case.fit(**settings)
+    assert (engine.seen[0], resumed.history_) == (stop, whole.history_)
+    pd.testing.assert_frame_equal(resumed.site_table(), whole.site_table(), check_exact=True)
+
+
+def test_what_a_site_imports_is_light():
+    code = (
+        "import sys, fedspan.estimators.glm.design, fedspan.estimators.glm.steps;"
+        "assert not {'sklearn', 'scipy', 'matplotlib'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
