@@ -94,7 +94,7 @@ def test_leaf_images_and_tweets(tmp_path):
     assert femnist.train.X[0, 0, 1, :2].tolist() == [28, 29]
     assert (femnist.test.groups.tolist(), femnist.classes[61]) == (["ann"], "z")
     tweets = leaf(bo=([["1", "date", "query", "bo", "So good", "training"]], ["1"]))
-    sent140 = read_dataset(write(tmp_path, {"s.json": tweets}) / "s.json")
+    sent140 = read_dataset(write(tmp_path, {"s.JSON": tweets}) / "s.JSON")
     assert (sent140.train.X.tolist(), sent140.train.y.tolist()) == (["So good"], [1])
 
 
@@ -161,6 +161,8 @@ def test_a_label_in_another_letter_case_is_no_new_class(tmp_path):
         ({"d.npz": npz(x=np.array([{}]), y=[0])}, "pickled objects"),
         ({"d.npz": npz(a=[1], b=[0])}, "say which of a, b is x"),
         ({"d.npz": npz(x=[1], y=[0])[:-30]}, "truncated or damaged"),
+        ({"d.csv": "text,label\n" + "a,1\n" * 30 + "b,oops"}, "row 32 .* labels are numbers"),
+        ({"d.csv": "text,label\n,1\n"}, "column 'text' of .* is empty"),
         ({"d.csv": "text,label\nfine,1\nlost,\n"}, "row 3 of .* has no 'label'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -173,7 +175,7 @@ def test_bad_files_get_one_line(files, message, tmp_path):
 
 
 def test_glove(tmp_path):
-    text = "\ufeff3 2\r\ngood 1 2\r\nnot 3 -4e0\r\n\r\n. . . 5 6\r\n! 7 8\r\n"
+    text = "\ufeff3 2\r\ngood 1 2\rnot 3 -4e0\r\n\r\n. . . 5 6\r\n! 7 8\r\n"
     write(tmp_path, {"g.txt.gz": gzip.compress(text.encode())})
     assert read_glove(tmp_path / "g.txt.gz").words[2:] == ("good", "not", ". . .", "!")
     texts = ["Isn’t GOOD.", "", "good " * 9]

@@ -45,7 +45,8 @@ def test_a_case_worked_by_hand(agree):
     assert Schema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
 
     encoder = Encoder(Schema(4, (x, c)), scale=False)
-    rows = encoder.transform(pd.DataFrame({"c": ["c", None], "x": [6, np.nan], "other": 0}))
+    with pytest.warns(FedspanWarning, match="missing cells in '[cC]', which had none"):
+        rows = encoder.transform(pd.DataFrame({"c": ["c", None], "x": [6, np.nan], "other": 0}))
     assert [name.lower() for name in encoder.feature_names] == [
         *("intercept", "x", "c=a", "c=b", "c=c", "x is missing")
     ]

@@ -50,6 +50,9 @@ ROWS = [["a", "b"], [1, 2], [3, 4]]
         ('a,b\n1,"x\n2,y\n3,z\n', "row 2 of .* quote that is not closed"),
         ('a,b\n1,"x\n2,y\n3,"z\n4,w\n', "row 2 of .* quote that is not closed"),
         ('a,b\n1,x\n2,"cut off', "row 3 of .* quote that is not closed"),
+        ("id,b\n1,1,5\n2,2,5\n", "row 2 of .* has 3 cells, but the header has 2"),
+        ("a,b\n1,5,1,5\n2,5,2,5\n3,5,1,5\n", "row 2 of .* has 4 cells, but the header has 2"),
+        ("a,b,c\n#1,2,3\n#2,3\n#3,4,5\n", "row 3 of .* has 2 cells"),
         ("a,b,a\n1,2,3\n", "two columns called 'a'"),
         ("a,,c\n1,,3\n1,2,3\n", "column 2 of .* has a value in row 3 but no name"),
         ('[{"a": 1}]', "holds JSON"),
@@ -105,6 +108,8 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         ("a;b\n1,234;0,5\n567;2\n", {"a": [1.234, 567], "b": [0.5, 2]}),
         ('a,b\n"1,234",0.5\n567,2\n', {"a": [1234, 567], "b": [0.5, 2]}),
         ('a\n"12,34,567"\n"1,234"\n', {"a": [1234567, 1234]}),
+        ('a,b\n1.000,"0,5"\n567,2\n', {"a": [1000, 567], "b": [0.5, 2]}),
+        ("a;b\n007;1\n7;2\n", {"a": ["007", "7"], "b": [1, 2]}),
         ("a,b\n007,1\n7,2\n", {"a": ["007", "7"], "b": [1, 2]}),
         (
             "a,b\nx,1\nTotal,2\ny,3\nTotal,4\n",

@@ -29,6 +29,7 @@ FORMULA = r"[\t\r]| *[=+\-@]"
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE | re.ASCII)
 _GROUPED_NUMBER = re.compile(r"[+-]?(\d*,\d+|\d{1,3}([., ']\d{3})+([.,]\d+)?)", re.ASCII)
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _INVISIBLE = "\0\u200b\ufeff"
 
 
@@ -50,6 +51,8 @@ def label(value: Any) -> str:
     if isinstance(value, datetime | np.datetime64):
         return str(pd.Timestamp(value)).removesuffix(" 00:00:00")
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if "\x1b" in text:
+        text = _COLOUR_CODE.sub("", text)
     text = unicodedata.normalize("NFC", text.strip().strip(_INVISIBLE).strip())
     if text[:1] == "'" and re.match(FORMULA, text[1:]):
         # As `write_table` guards it.

@@ -109,13 +109,14 @@ class Encoder:
         matrix = np.empty((len(frame), len(self.features)))
         matrix[:, : self.intercept] = 1
         centers, scales = self.centers[numeric.places], self.scales[numeric.places]
-        suspect = False
+        suspect, holes = False, np.zeros(len(numeric.names), bool)
         for rows in reading.pieces(block):
             piece = np.array(block[rows], float, order="C")
             # One pass finds whether anything is missing, infinite or huge.
             with np.errstate(all="ignore"):
                 if not np.vdot(piece, piece) < reading.MAX_MAGNITUDE**2:
-                    np.copyto(piece, numeric.means, where=np.isnan(piece))
+                    np.copyto(piece, numeric.means, where=(missing := np.isnan(piece)))
+                    holes |= missing.any(axis=0)
                     suspect |= not np.vdot(piece, piece) < reading.MAX_MAGNITUDE**2
                 piece -= centers
                 piece /= scales
@@ -126,6 +127,8 @@ class Encoder:
         gaps = {}
         for column, (_, values) in zip(self._categories, categories.items(), strict=True):
             gaps[column.name] = self._write_indicators(column, values, matrix)
+        gappy = [numeric.names[position] for position in np.flatnonzero(holes)]
+        self._warn_of_new_gaps([*gappy, *(name for name, gap in gaps.items() if gap.any())])
         positions = {name: position for position, name in enumerate(numeric.names)}
         for place, column in enumerate(self._flagged, len(self.features) - len(self._flagged)):
             name = column.name
@@ -173,6 +176,16 @@ class Encoder:
     @cached_property
     def _flagged(self) -> list[Column]:
         return [column for column in self.schema.columns if column.missing]
+
+    def _warn_of_new_gaps(self, gappy: list[str]) -> None:
+        flagged = {column.name for column in self._flagged}
+        if new := [name for name in gappy if name not in flagged]:
+            warnings.warn(
+                f"there are missing cells in {', '.join(map(repr, new[:5]))}, which had none when "
+                "the model was fitted; they take the pooled mean",
+                FedspanWarning,
+                stacklevel=3,
+            )
 
     def _indicated(self, column: Column) -> list[int]:
         """The levels that get an indicator."""

@@ -13,7 +13,7 @@ from fedspan.data.datasets.cifar import CIFAR_FILE, PICKLED_FILE, read_cifar
 from fedspan.data.datasets.examples import Dataset
 from fedspan.data.datasets.idx import IDX_FILE, read_idx
 from fedspan.data.datasets.images import IMAGE_SUFFIXES, read_images
-from fedspan.data.datasets.leaf import read_leaf
+from fedspan.data.datasets.leaf import is_json, read_leaf
 from fedspan.data.datasets.npz import read_npz
 from fedspan.data.datasets.sentences import read_sentences
 from fedspan.data.unpacking import members
@@ -53,7 +53,7 @@ def detect_format(path: Path) -> str:
         "idx": any(IDX_FILE.fullmatch(name.name) for name in names),
         "cifar": any(p.fullmatch(n.name) for n in names for p in (CIFAR_FILE, PICKLED_FILE)),
         "images": any(name.suffix.lower() in IMAGE_SUFFIXES for name in names),
-        "leaf": any(".json" in name.suffixes for name in names),
+        "leaf": any(map(is_json, names)),
     }
     for format, found in signs.items():
         if found:

@@ -1,11 +1,14 @@
 """Word vectors in GloVe's text format, and texts as the numbers of their words."""
 
+import io
 import re
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from fedspan.data.unpacking import open_stream
 PADDING, UNKNOWN = 0, 1
 
 _TOKEN = re.compile(r"'(?:s|m|d|re|ve|ll)\b|\w+|[^\w\s]")
+_PLAIN_MARKS = str.maketrans("‘’“”–—", "''\"\"--")
 _MAX_LINE_BYTES = 1 << 20
 
 
@@ -47,7 +51,8 @@ class Glove:
 
 def tokenize(text: str) -> list[str]:
     """Words and marks in lower case. "Don't" is "do" and "not", which every list has."""
-    return _TOKEN.findall(re.sub(r"n't\b", " not", text.lower().replace("’", "'")))
+    plain = unicodedata.normalize("NFKC", text).lower().translate(_PLAIN_MARKS)
+    return _TOKEN.findall(re.sub(r"n't\b", " not", plain.replace("can't", "can not")))
 
 
 def vocabulary(texts: Iterable[str]) -> set[str]:
@@ -63,7 +68,7 @@ def read_glove(path: str | PathLike[str], words: Collection[str] | None = None) 
     vectors: dict[str, Array] = {}
     width = 0
     with open_stream(Path(path)) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE_BYTES), b""), 1):
+        for number, line in enumerate(_lines(stream), 1):
             line = line.removeprefix(b"\xef\xbb\xbf").strip().replace(b"\t", b" ")
             # word2vec and fastText begin with a line of counts.
             if not line or (number == 1 and re.fullmatch(rb"\d+ \d+", line)):
@@ -84,6 +89,13 @@ def read_glove(path: str | PathLike[str], words: Collection[str] | None = None) 
     known = np.stack(list(vectors.values()))
     special = np.stack([np.zeros_like(known[0]), known.mean(axis=0)])
     return Glove(("<padding>", "<unknown>", *vectors), np.concatenate([special, known]))
+
+
+def _lines(stream: IO[bytes]) -> Iterator[bytes]:
+    """With any line end. As bytes, since some words hold what Unicode counts as a space."""
+    with io.TextIOWrapper(stream, "latin-1") as text:
+        while line := text.readline(_MAX_LINE_BYTES):
+            yield line.encode("latin-1")
 
 
 def _vector(values: list[bytes]) -> Array | None:

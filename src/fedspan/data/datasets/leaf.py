@@ -1,7 +1,7 @@
 """LEAF's JSON (Caldas et al. 2018), as for FEMNIST and Sent140."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,17 @@ def read_leaf(path: Path) -> Dataset:
     parts: dict[str, list[Examples]] = {"train": [], "test": []}
     for name, read in members(path):
         part = part_of(name) if divided else "train"
-        if ".json" in name.suffixes and part in parts:
+        if is_json(name) and part in parts:
             where = str(path) if path.name == str(name) else f"{name} in {path}"
             parts[part] += _parse(read(), where)
     if not parts["train"]:
         raise DataError(f"{path} has no LEAF JSON file with examples in it")
     test = Examples.join(parts["test"]) if parts["test"] else None
     return Dataset.numbered(Examples.join(parts["train"]), test)
+
+
+def is_json(name: PurePosixPath) -> bool:
+    return ".json" in map(str.lower, name.suffixes)
 
 
 def _parse(content: bytes, where: str) -> list[Examples]:
@@ -41,7 +45,7 @@ def _parse(content: bytes, where: str) -> list[Examples]:
     if not isinstance(users, dict):
         raise DataError(f"{where} is not LEAF's JSON: it has no 'user_data'")
     examples = []
-    for user, data in users.items():
+    for user, data in sorted(users.items()):
         try:
             if len(data["x"]) or len(data["y"]):
                 groups = np.full(len(data["x"]), user)

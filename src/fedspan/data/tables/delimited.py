@@ -16,7 +16,7 @@ import pyarrow.csv
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data.tables.charsets import to_utf8
-from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header
+from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header, is_numeral
 from fedspan.data.tables.table import Table
 
 #: Of two that fit equally well the earlier wins, since commas also stand inside numbers.
@@ -24,7 +24,7 @@ SEPARATORS = "\t;|,"
 MAX_ROW_BYTES = 16 << 20
 
 _HEAD_BYTES = 1 << 20
-_REMARKS = ("#", "```", "\x1a")
+_REMARK = re.compile(r"#([ #!]|[^,;\t|]*$)|```|\x1a")
 
 
 def read_delimited(content: bytes, path: Path) -> Table:
@@ -42,7 +42,7 @@ def read_delimited(content: bytes, path: Path) -> Table:
     number = _header_number(rows, width)
     header, start = rows[number], len(head[: records[number][1]].encode())
     below = [row for row in rows[number + 1 :] if _has_cells(row)]
-    header = _fit_header(header, below, width)
+    header = _fit_header(header, below, width, quoted=content.startswith(b'"', start))
     if separator != " " and f'{separator} "' in head and f"{separator} " in head[:start]:
         # Arrow takes a quote after a space for part of the cell.
         spaced = re.escape(separator.encode()) + rb' +"(?!")'
@@ -119,24 +119,29 @@ def _header_number(rows: list[list[str]], width: int) -> int:
         return 0
     # R leaves out the name of its row labels.
     aligned = [[""] * (width - len(rows[number])) + rows[number] for number in candidates]
-    return candidates[find_header(aligned)]
+    number = candidates[find_header(aligned)]
+    # Numbers right under names are a row with too many cells, not a header under a title.
+    above = rows[number - 1] if number else []
+    if len(above) > 1 and not any(map(is_numeral, above)) and len(above) < len(rows[number]):
+        return number - (2 * sum(map(is_numeral, rows[number])) > len(rows[number]))
+    return number
 
 
-def _fit_header(header: list[str], below: list[list[str]], width: int) -> list[str]:
+def _fit_header(header: list[str], below: list[list[str]], width: int, quoted: bool) -> list[str]:
     """Make up for a separator at the end of each row, and for R's row labels."""
     while len(header) > width and not header[-1].strip():
         header = header[:-1]
     if below and all(len(row) == len(header) + 1 for row in below):
         if not any(row[-1].strip() for row in below):
             return [*header, ""]
-        # Without the test, an unquoted decimal comma would move every name along by one.
-        if [row[0] for row in below] == [str(n + 1) for n in range(len(below))]:
+        # R quotes them. Otherwise an unquoted decimal comma would move every name along by one.
+        if quoted and len({row[0] for row in below}) == len(below):
             return ["", *header]
     return header
 
 
 def _has_cells(row: list[str]) -> bool:
-    return any(map(str.strip, row)) and not row[0].startswith(_REMARKS)
+    return any(map(str.strip, row)) and not _REMARK.match(",".join(row[:2]))
 
 
 def _read_body(
@@ -149,7 +154,7 @@ def _read_body(
     ragged: list[Any] = []
 
     def on_odd_row(row: Any) -> str:
-        if row.text.strip(f'{separator}" \t\xa0') and not row.text.startswith(_REMARKS):
+        if row.text.strip(f'{separator}" \t\xa0') and not _REMARK.match(row.text):
             ragged.append(row)
             return "error"
         skipped.append(row.number - 1)

@@ -29,6 +29,10 @@ def check_width(columns: int, path: Path) -> None:
         raise DataError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
 
 
+def is_numeral(cell: str) -> bool:
+    return _NUMERAL.fullmatch(cell.strip()) is not None
+
+
 def find_header(rows: Sequence[Sequence[str]]) -> int:
     """Of the rows above the first with data, the one that names the most columns."""
     filled = [{j for j, cell in enumerate(row) if cell.strip()} for row in rows]
@@ -36,7 +40,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
     best, most = 0, -1
     for number, row in enumerate(rows):
         is_full = len(filled[number]) > max(len(used) / 2, min(2, len(used) - 1))
-        if is_full and any(_NUMERAL.fullmatch(row[j].strip()) for j in filled[number]):
+        if is_full and any(map(is_numeral, row)):
             # Names may be numbers too, such as years.
             return best if 2 * (most + 1) > len(used) and most > 0 else _top(filled, number)
         # The first column may hold row labels, which have no name.
@@ -61,7 +65,7 @@ def build_table(
     names = [names[j] for j in kept]
     if not names:
         raise DataError(f"{path} is empty")
-    if len(names) > 1 and all(map(_NUMERAL.fullmatch, names)) and not all(map(str.isdigit, names)):
+    if len(names) > 1 and all(map(is_numeral, names)) and not all(map(str.isdigit, names)):
         _warn(f"the first row of {path} holds only numbers, and is read as the column names")
     check_names(names, path)
     grid = pa.table([body[j] for j in kept], names=names)

@@ -42,6 +42,13 @@ def convert_columns(
         return {mark for head in heads if head.are_numbers for mark in head.marks}
 
     @cache
+    def points_may_group() -> bool:
+        if separator != ",":
+            return separator is not None
+        heads = (column[:_CELLS_TO_JUDGE_BY] for column in text.values())
+        return any(_holds(head, ",") for head in heads) and file_marks() == {","}
+
+    @cache
     def file_order() -> bool | None:
         heads = (_distinct(column[:_CELLS_TO_JUDGE_BY]) for column in text.values())
         return dates.find_order(cell for head in heads for cell in head)
@@ -51,7 +58,7 @@ def convert_columns(
         if name not in wanted:
             continue
         values = cells.plain_numbers(column)
-        if values is not None and (separator in (",", None) or not _may_be_thousands(values)):
+        if values is not None and not (_may_be_thousands(column, values) and points_may_group()):
             if not _has_leading_zeros(column, values):
                 converted[name] = values
         elif (head := _Numerals.of(column.drop_null()[:_CELLS_TO_JUDGE_BY])).are_numbers:
@@ -159,18 +166,19 @@ def _choose_mark(
 
 def _with_decimal_commas(column: Any) -> Array | None:
     """The usual case, without patterns, which are several times slower."""
-    if pc.any(pc.greater(pc.find_substring(column, "."), -1)).as_py():
+    if _holds(column, "."):
         return None
     return cells.plain_numbers(pc.replace_substring(column, ",", "."))
 
 
-def _may_be_thousands(values: Array) -> bool:
+def _may_be_thousands(column: Any, values: Array) -> bool:
     """Whether these could have been written like 1.234 and 567."""
-    size = np.abs(values[np.isfinite(values)])
-    parted = size[size % 1 != 0]
-    if not size.size or size.max() >= 1000 or (parted < 1).any():
-        return False
-    return bool(np.allclose(parted * 1000, np.round(parted * 1000), rtol=0, atol=1e-6))
+    for size in (np.abs(values[:_CELLS_TO_JUDGE_BY]), np.abs(values)):
+        if (size >= 1000).any() or ((size > 0) & (size < 1)).any():
+            return False
+        if (np.abs(size * 1000 - np.round(size * 1000)) > 1e-6).any():
+            return False
+    return _holds(column, ".")
 
 
 def _has_leading_zeros(column: Any, values: Array) -> bool:
@@ -198,6 +206,10 @@ def _as_dates(column: Any, day_first: bool | None) -> pd.Series:
 
 def _distinct(column: Any) -> list[str]:
     return [text.strip() for text in pc.unique(column).drop_null().to_pylist()]
+
+
+def _holds(text: Any, mark: str) -> bool:
+    return bool(pc.any(pc.greater(pc.find_substring(text, mark), -1)).as_py())
 
 
 def _count(text: Any, pattern: str) -> int:
