@@ -4,9 +4,31 @@ Names are imported on first use, so that `import fedspan` is quick and loads no 
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedspan.estimators import ESTIMATORS
+
+if TYPE_CHECKING:
+    from fedspan.core.cohort import Cohort as Cohort
+    from fedspan.core.errors import FedspanError as FedspanError
+    from fedspan.core.errors import FedspanWarning as FedspanWarning
+    from fedspan.core.federation import Federation as Federation
+    from fedspan.core.loop import run as run
+    from fedspan.core.messages import Reply as Reply
+    from fedspan.core.messages import site_step as site_step
+    from fedspan.core.portable import Factory as Factory
+    from fedspan.core.sitedata import SiteData as SiteData
+    from fedspan.data.sites import Sites as Sites
+    from fedspan.engines import connect as connect
+    from fedspan.estimators.completion import MatrixCompletion as MatrixCompletion
+    from fedspan.estimators.glm import FederatedGLM as FederatedGLM
+    from fedspan.estimators.loading import load as load
+    from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
+    from fedspan.estimators.neural import NeuralRegressor as NeuralRegressor
+    from fedspan.estimators.pca import FederatedPCA as FederatedPCA
+    from fedspan.estimators.personal import PersonalizedClassifier as PersonalizedClassifier
+    from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
+    from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
 
 __version__ = "0.1.0"
 
@@ -30,6 +52,8 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("algorithms", "neural"):
+        return import_module(f"fedspan.{name}")
     if name not in _EXPORTS:
         raise AttributeError(f"module 'fedspan' has no attribute {name!r}")
     return getattr(import_module(_EXPORTS[name]), name)

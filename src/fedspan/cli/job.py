@@ -1,6 +1,7 @@
 """The life of a training command: noted in its run folder first, so that it can be resumed."""
 
 import shutil
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,6 +25,8 @@ from fedspan.core.storage import locked, plain_json, read_versioned, write_json
 from fedspan.report.html import REPORT, write_html
 
 FORMAT_VERSION = 1
+#: Bad input that shows sooner than this leaves nothing behind. Later, the checkpoint is kept.
+WORTH_KEEPING_SECONDS = 120
 _JOB = "job.json"
 _DISCARDED = f".{UNFINISHED}-discarded"
 
@@ -54,10 +57,12 @@ def start(
         _discard_checkpoint(out)
         (out / UNFINISHED).mkdir()
         write_json(out / UNFINISHED / _JOB, note)
+        started = time.monotonic()
         try:
             _complete(note, out, as_json)
         except (DataError, SettingError):
-            # The same input would fail again, so there is nothing to resume.
+            if time.monotonic() - started > WORTH_KEEPING_SECONDS:
+                raise
             _discard_checkpoint(out)
             if created:
                 shutil.rmtree(out, ignore_errors=True)

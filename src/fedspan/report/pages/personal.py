@@ -143,7 +143,7 @@ def _site_section(record: RunRecord) -> Section:
         ]
         for site in sites
     ]
-    note = f"Each site's {metric_name(record.facts['comparison'])}. A few test rows give a noisy score."
+    note = f"Each site's {metric_name(record.facts['comparison'])}. Few test rows make it noisy."
     columns = ("Site", "Rows", "Test rows", *MODEL_LABELS.values())
     return Section("Sites", [note, Table(columns, table)])
 
