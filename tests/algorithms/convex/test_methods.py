@@ -1,8 +1,10 @@
+import runpy
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.optimize import minimize
+from scipy.optimize import least_squares, minimize
 from sklearn.linear_model import ElasticNet as PooledElasticNet
 from sklearn.linear_model import LogisticRegression
 
@@ -182,3 +184,12 @@ def test_the_papers_step_is_refused_without_strong_convexity():
 def test_bad_settings_are_named(name, setting):
     with pytest.raises(SettingError, match=next(iter(setting))):
         replace(CORRECT[name], **setting)
+
+
+def test_the_example_loss_matches_scipys_robust_fit():
+    example = runpy.run_path(Path(__file__).parents[3] / "examples" / "own_convex_loss.py")
+    sites = example["laboratories"](np.array([2.0, -1.0]))
+    X, y = sites.columns["X"], sites.columns["y"]
+    pooled = least_squares(lambda x: X @ x - y, [0, 0], loss="soft_l1", f_scale=0.5, ftol=1e-14)
+    result = example["fit"](example["PseudoHuber"](0.5), sites)
+    np.testing.assert_allclose(result.state["best"], pooled.x, atol=1e-6)
