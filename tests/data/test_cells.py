@@ -64,6 +64,7 @@ def test_columns_are_found_in_another_case_unless_two_fit():
     [
         ({"Yes": 3, "y": 1, "TRUE": 1, "1": 1, "no": 2, "F": 1}, {"no": 3, "Yes": 6}),
         ({"yes": 2, "Y": 1, "no": 2, "unsure": 5}, {"no": 2, "unsure": 5, "yes": 3}),
+        ({"N": 5, "Y": 1, "True": 2}, {"N": 5, "Y": 3}),
         ({"F": 2, "M": 2, "f": 1, "m": 1}, {"F": 3, "M": 3}),
         ({"N": 1, "T": 1, "F": 1}, {"F": 1, "N": 1, "T": 1}),
         ({"AA": 1, "Aa": 1, "aa": 1}, {"AA": 1, "Aa": 1, "aa": 1}),

@@ -19,8 +19,11 @@ MISSING_MARKS = frozenset(
     {"", "?", ".", "NA", "N/A", "N/a", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT"}
     | {"NULL", "Null", "null", "#NULL!", "\\N"}
 )
-YES_WORDS = frozenset({"yes", "y", "true", "t", "ja", "oui", "sí", "si", "sim", "wahr", "vrai"})
-NO_WORDS = frozenset({"no", "n", "false", "f", "nein", "non", "nee", "não", "falsch", "faux"})
+#: Each word for no, with its word for yes.
+OPPOSITES = {"0": "1", "no": "yes", "n": "y", "false": "true", "f": "t", "nein": "ja"}
+OPPOSITES |= {"non": "oui", "não": "sim", "falsch": "wahr", "faux": "vrai"}
+YES_WORDS = frozenset({*OPPOSITES.values(), "sí", "si"})
+NO_WORDS = frozenset({*OPPOSITES, "nee"})
 #: In a column of numbers, up to this share of words are mistakes rather than categories.
 STRAY_SHARE = 0.05
 #: What starts a formula when a spreadsheet opens a CSV file.
@@ -69,9 +72,9 @@ def fold(text: str) -> str:
 def truth(text: str) -> bool | None:
     """Whether a label says yes or no; None if it says neither."""
     word = fold(text).removesuffix(".")
-    if word == "1" or word in YES_WORDS:
+    if word in YES_WORDS:
         return True
-    return False if word == "0" or word in NO_WORDS else None
+    return False if word in NO_WORDS else None
 
 
 def site_labels(values: Any) -> tuple[Array, list[str]]:

@@ -10,6 +10,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.reading import plain_columns
 
 #: The name of the only site when none is given.
 SINGLE_SITE = "all"
@@ -48,8 +49,10 @@ def group_table(
             raise DataError(f"{role} has {len(column)} rows, but X has {len(features)}")
         gaps[f"missing {'target' if role == 'y' else role}"] = cells.is_missing(column)
     if complete:
-        gaps["missing features"] = np.zeros(len(features), bool)
-        for _, column in features.items():
+        plain = plain_columns(features)
+        numbers = features if plain.all() else features.iloc[:, plain]
+        gaps["missing features"] = np.array(numbers.isna().to_numpy(bool).any(axis=1))
+        for _, column in features.iloc[:, ~plain].items():
             gaps["missing features"] |= cells.is_missing(column)
     dropped, usable = {}, np.ones(len(features), bool)
     for reason, gap in gaps.items():

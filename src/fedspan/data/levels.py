@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 from fedspan.core.errors import FedspanWarning
 from fedspan.data import cells
@@ -26,6 +27,11 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
     if as_written or meant:
         alike = [[label] for group in alike for label in group]
     said = [[label for label in answers if answers[label] is answer] for answer in (False, True)]
+    # Name them as a pair, such as N and Y, and not N and True.
+    for no, yes in product(*said):
+        if cells.OPPOSITES.get(_key(no)) == _key(yes):
+            said = [sorted(said[0], key=no.__ne__), sorted(said[1], key=yes.__ne__)]
+            break
     counts = {group[0]: sum(map(tally.__getitem__, group)) for group in [*said, *alike] if group}
     if not alike:
         return counts

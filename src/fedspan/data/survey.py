@@ -23,6 +23,7 @@ WORDS_TO_SPOT_AN_ID = 50
 @dataclass(frozen=True)
 class CellSurvey:
     cohort_bytes: ClassVar[int] = COHORT_BYTES
+    threaded: ClassVar[bool] = True
 
     @site_step
     def count_cells(self, cohort: Cohort) -> Reply:
@@ -38,6 +39,7 @@ class SpreadSurvey:
     """The target, if any, comes last among the means or the levels."""
 
     cohort_bytes: ClassVar[int] = COHORT_BYTES
+    threaded: ClassVar[bool] = True
 
     numbers: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
