@@ -82,8 +82,9 @@ def join(
     """Site: answer the coordinator from its own file, and end with its own run folder."""
     from fedspan.core.checks import check_number
     from fedspan.core.runfolder import check_writable
+    from fedspan.engines import require
 
-    public_key = _own_key(name, folder)
+    require("flower")
     from fedspan.engines.flower.credentials import Invitation
     from fedspan.engines.flower.disclosure import Floors
     from fedspan.engines.flower.node import Node
@@ -95,11 +96,11 @@ def join(
         raise SettingError(f"the study's sites are {', '.join(invited.sites)}, and not {name!r}")
     if not data.is_file():
         raise DataError(f"{data} is not a file")
-    folder, floors = public_key.parent, Floors(min_rows, min_level_count)
+    folder, floors = folder or Path(name), Floors(min_rows, min_level_count)
     out = out or folder / "run"
     check_writable(out, overwrite)
     settings = SiteSettings(name, data, folder, out, floors, tuple(allow or ()))
-    notify(f"Joining {invited.address} as {name}, with the key in {public_key}.")
+    notify(f"Joining {invited.address} as {name}, with the key in {_own_key(name, folder)}.")
     try:
         Node(settings, invited, notify).run(timeout)
     except KeyboardInterrupt:
