@@ -13,7 +13,7 @@ import fedspan
 from fedspan import FederatedGLM, FedspanWarning
 from fedspan.core.errors import SettingError
 from fedspan.engines.local import LocalEngine
-from fedspan.estimators.glm.solving import cheaper_solver
+from fedspan.estimators.glm import solving
 from tests.support.glm_cases import generated
 
 
@@ -56,8 +56,17 @@ def test_any_two_labels_are_a_binomial_outcome(classes):
 
 
 def test_auto_picks_by_width_and_the_summary_says_which():
-    assert (cheaper_solver(50), cheaper_solver(1500)) == ("newton", "fedsplit")
+    assert tuple(map(solving.cheaper_solver, (50, 1500))) == ("newton", "fedsplit")
     assert "federated Newton (the cheaper for 5 coefficients)" in generated("gamma").fit().summary()
+
+
+def test_the_whitener_is_sent_once_unless_the_sites_copies_would_not_fit(monkeypatch):
+    case = generated("poisson")
+    kept = case.fit(solver="fedsplit")
+    monkeypatch.setattr(solving, "MAX_KEPT_BYTES", 0)
+    resent = case.fit(solver="fedsplit")
+    assert kept.n_exchanges_ == resent.n_exchanges_ + 1
+    np.testing.assert_array_equal(kept.coef_, resent.coef_)
 
 
 def test_site_effects_need_sites_and_warn_of_an_unknown_one():

@@ -29,6 +29,8 @@ class Design:
     precise: bool = False
     #: FedSplit's matrix or diagonal. It is applied last: folded into the basis, it would round it.
     whitener: Array | None = None
+    #: In place of `whitener`, the shape of the one that each site has kept.
+    kept_shape: tuple[int, ...] | None = None
     #: With site effects, measure rows from their site's first, which only moves the effects.
     within: bool = True
 
@@ -71,8 +73,11 @@ class Design:
             X = centred_product(X, self.encoder.centers, self.to_slopes)
         elif self.basis is not None:
             X = X @ self.basis
-        if self.whitener is not None:
-            X = X @ self.whitener if self.whitener.ndim == 2 else X * self.whitener
+        whitener = self.whitener
+        if self.kept_shape is not None:
+            whitener = cohort.private("whitener", default=np.zeros(self.kept_shape))[0]
+        if whitener is not None:
+            X = X @ whitener if whitener.ndim == 2 else X * whitener
         if self.site_effects and self.within:
             X = X - cohort.spread(X[cohort.offsets[:-1]])
         return X

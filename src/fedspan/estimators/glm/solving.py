@@ -27,6 +27,8 @@ SAFE_STEP = 0.1
 SPARSE_STEP = 0.3
 #: What all sites together may spend on Anderson's history of very long vectors.
 WIDE_HISTORY_BYTES = 512 << 20
+#: What all sites together may spend on their copies of the whitening matrix.
+MAX_KEPT_BYTES = 512 << 20
 #: Waiting for one exchange is taken to cost as much as sending this many numbers.
 EXCHANGE_COST = 100_000
 
@@ -97,7 +99,7 @@ class Solver:
         # A column that does not vary has only rounding on the diagonal.
         scales = 1 / np.sqrt(np.maximum(diagonal, 1e-12 * diagonal.max()))
         penalty = self.penalty and ElasticNet(self.penalty.l1 * scales, self.penalty.l2 * scales**2)
-        self.federation.prepare(replace(self.start.design, whitener=scales))
+        self._whiten(scales)
         affordable = WIDE_HISTORY_BYTES // (2 * x.nbytes * self.federation.size)
         sparse = penalty is not None and np.any(penalty.l1)
         algorithm = replace(
@@ -125,10 +127,19 @@ class Solver:
         root = cholesky(hessian).T
         whitener = np.linalg.inv(root)
         penalty = self.penalty and WhitenedPenalty(self.penalty, whitener)
-        self.federation.prepare(replace(self.start.design, whitener=whitener))
+        self._whiten(whitener)
         result = self._run(self._fedsplit(penalty), root @ x, self.tolerance / 3, STAGE_ROUNDS)
         best = result.state["best"]
         return penalty.unwhiten(best) if penalty else whitener @ best
+
+    def _whiten(self, whitener: Array) -> None:
+        """Send it once for each site to keep, unless the copies would not fit in one machine."""
+        federation, design = self.federation, self.start.design
+        if whitener.nbytes * federation.size > MAX_KEPT_BYTES:
+            federation.prepare(replace(design, whitener=whitener))
+            return
+        ask_all(federation, self.steps.keep_whitener, whitener=whitener)
+        federation.prepare(replace(design, kept_shape=whitener.shape))
 
     def _fedsplit(self, penalty: ElasticNet | WhitenedPenalty | None) -> AcceleratedFedSplit:
         return AcceleratedFedSplit(
@@ -144,6 +155,7 @@ class Solver:
             start={"x": x},
             tolerance=goal,
             criterion="error left",
+            keep_private=True,
             monitor=lambda _, state: self._errors(state),
             label="Newton" if isinstance(algorithm, FederatedNewton) else "FedSplit",
         )

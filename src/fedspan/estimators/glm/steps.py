@@ -52,6 +52,11 @@ class GLMSteps:
         return Reply(send=sums, facts=facts)
 
     @site_step
+    def keep_whitener(self, cohort: Cohort, whitener: Array) -> Reply:
+        """Nothing: the sites receive the matrix that whitens their columns."""
+        return Reply(keep={"whitener": np.broadcast_to(whitener, (len(cohort), *whitener.shape))})
+
+    @site_step
     def inform(self, cohort: Cohort, x: Array) -> Reply:
         """The deviance, gradient and information matrix at the estimate, for standard errors."""
         near = self.family.expand(cohort, x)
