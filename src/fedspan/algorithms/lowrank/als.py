@@ -48,11 +48,11 @@ class AlternatingLeastSquares(UserRegression):
         after = state | {"items": items, "noise": np.sqrt(variance)}
         if federation.round <= WARM_UP:
             return after
-        return after | {
-            **model.prior(total["users"] / total["users"][0], variance).arrays("user"),
-            **model.prior(items[counts > 0].mean(axis=0), variance).arrays("item"),
-            "residual": residual(model, state, after, equations.gram, federation.n_rows),
-        }
+        after |= model.prior(total["users"] / total["users"][0], variance).arrays("user")
+        after |= model.prior(items[counts > 0].mean(axis=0), variance).arrays("item")
+        if federation.round > WARM_UP + 1:  # Coming to rest under the first priors does not count.
+            after["residual"] = residual(model, state, after, equations.gram, federation.n_rows)
+        return after
 
     @site_step
     def regress(

@@ -24,8 +24,8 @@ class RFedAvg(ManifoldMethod):
         site:         y = x;  τ times:  y ← R_y(−η grad fᵢ(y))
         coordinator:  x ← Rₓ(mean Rₓ⁻¹(yᵢ))
 
-    With unlike sites and τ > 1 it comes to rest at a wrong point, where the state's `residual`,
-    the length of the last move, vanishes all the same. `step` has no default.
+    With unlike sites and τ > 1 it settles on a wrong answer, which the state's `residual`, the
+    length of the last move, does not show. `step` has no default.
     """
 
     def __post_init__(self) -> None:
