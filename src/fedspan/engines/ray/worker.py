@@ -29,9 +29,15 @@ class Shipped:
 
 class Worker:
     def __init__(self, threads: int) -> None:
-        # The variable is for torch, which is imported later if at all.
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-        threadpool_limits(threads)
+        threadpool_limits(threads, "blas")
+        # For libraries not yet loaded. A round's sample falls unevenly on the shards, so torch
+        # gets spare threads, with which the fuller shards use the cores that others leave idle.
+        os.environ |= {
+            "OPENBLAS_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": str(2 * threads),
+            "MKL_NUM_THREADS": str(2 * threads),
+            "OMP_WAIT_POLICY": "PASSIVE",
+        }
         self._unpack: Any = lru_cache(maxsize=8)(lambda item: pickle.loads(ray.get(item.reference)))
 
     def open(self, source: Source) -> Census:
