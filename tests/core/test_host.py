@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from threadpoolctl import threadpool_limits
 
 from fedspan import Reply, SiteData, connect, site_step
 from fedspan.core.cohort import Cohort
@@ -15,6 +16,7 @@ from tests.support.toy import toy_data
 @dataclass(frozen=True)
 class Doubling:
     cohort_bytes: int
+    threaded: bool = False
 
     def prepare(self, cohort):
         return {"X": 2 * cohort.rows["X"]}
@@ -46,6 +48,15 @@ def test_every_kind_of_reply_is_combined_however_the_sites_are_cut(cohort_bytes,
     )
     assert answer.tally == {"sizes": {"1": 1, "2": 2, "3": 2, "5": 1}}
     assert answer.facts == federation.rows
+
+
+def test_threads_change_no_bit():
+    sums = []
+    for step in (Doubling(1), Doubling(1, threaded=True)):
+        with connect(toy_data([3] * 40)) as federation, threadpool_limits(2):
+            federation.prepare(step)
+            sums.append(federation.sum(step.add)["sum"].tobytes())
+    assert sums[0] == sums[1]
 
 
 def test_prepared_rows_that_cannot_fit_are_refused(monkeypatch):

@@ -1,6 +1,6 @@
 """Runs requests on the sites that one process holds. Every engine is built on this."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from fedspan.core.ledger import PrivateLedger
 from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import SiteData
+from fedspan.core.threads import in_order
 from fedspan.core.types import Array, Arrays
 
 #: Small enough for a cohort's working set to stay in the processor's last cache.
@@ -27,6 +28,7 @@ class SiteHost:
 
     An algorithm may steer the cut. `site_bytes(width)` is the working memory that it needs for
     one site beside the rows, given the values in a row of X; `cohort_bytes` replaces the budget.
+    If its `threaded` is true, several cohorts may run at once.
     """
 
     def __init__(self, data: SiteData) -> None:
@@ -49,8 +51,9 @@ class SiteHost:
         """Run the step. What it keeps is pending until `ledger.commit()`."""
         self._catch_up(request)
         answer = Answer()
-        for sites in self._cut(self._sampled(request), request.algorithm):
-            reply = self._run(request, sites)
+        cohorts = self._cut(self._sampled(request), request.algorithm)
+        replies = in_order(partial(self._run, request), cohorts, _threaded(request.algorithm))
+        for sites, reply in zip(cohorts, replies, strict=True):
             if _non_finite(reply):
                 raise self._blame(request, sites, reply)
             self.ledger.keep(sites, as_arrays(reply.keep))
@@ -75,8 +78,14 @@ class SiteHost:
             return
         prepared: Arrays = {}
         offsets = self.data.offsets
-        for sites in self._cut(np.arange(len(self.data.names)), request.preparer):
-            arrays = request.preparer.prepare(Cohort(self, sites, request.seed, round=0))
+        preparer = request.preparer
+        cohorts = self._cut(np.arange(len(self.data.names)), preparer)
+        parts = in_order(
+            lambda sites: preparer.prepare(Cohort(self, sites, request.seed, round=0)),
+            cohorts,
+            _threaded(preparer),
+        )
+        for sites, arrays in zip(cohorts, parts, strict=True):
             if len(sites) == len(self.data.names):
                 prepared = as_arrays(arrays)
                 break
@@ -131,6 +140,10 @@ def _allocate(rows: int, like: Array) -> Array:
             f"{available / 1e9:,.1f} GB is free: use fewer columns or levels, or more machines"
         )
     return np.empty((rows, *like.shape[1:]), like.dtype)
+
+
+def _threaded(algorithm: Any) -> bool:
+    return bool(getattr(algorithm, "threaded", False))
 
 
 def _non_finite(reply: Reply) -> list[str]:
