@@ -65,7 +65,9 @@ def peers(workload, python):
     yield "plain loop, 2 processes", [*plain, "2"]
     if workload.name == "cnn":
         yield "plain loop, channels-last", [*plain, "1", "channels-last"]
-    elif python and workload.method == "FedRep":
+        return
+    yield "plain loop, 1 thread", [*plain, "1", "one-thread"]
+    if python and workload.method == "FedRep":
         yield "Flower simulation", [python, PEERS / "with_flower.py", *given]
     elif python:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -1,4 +1,4 @@
-"""A plain PyTorch loop over sites: FOLDER WORKLOAD METHOD ROUNDS PROCESSES [channels-last]."""
+"""A plain PyTorch loop over sites: FOLDER WORKLOAD METHOD ROUNDS PROCESSES [OPTION]."""
 
 import multiprocessing
 import sys
@@ -31,7 +31,10 @@ def train_sites(workload, channels_last, shared, heads):
     return total, kept
 
 
-def main(workload, rounds, processes, channels_last):
+def main(workload, rounds, processes, options):
+    channels_last = "channels-last" in options
+    if "one-thread" in options:
+        torch.set_num_threads(1)
     start = {key: value.numpy() for key, value in network(workload.name).state_dict().items()}
     shared, first_head = workload.split(start)
     sites, heads, clock = len(workload.arrays()[1]), {}, Clock()
@@ -57,4 +60,4 @@ def main(workload, rounds, processes, channels_last):
 
 
 if __name__ == "__main__":
-    main(Workload(*sys.argv[1:4]), int(sys.argv[4]), int(sys.argv[5]), "channels-last" in sys.argv)
+    main(Workload(*sys.argv[1:4]), int(sys.argv[4]), int(sys.argv[5]), sys.argv[6:])

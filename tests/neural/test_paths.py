@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fedspan import NeuralClassifier, NeuralRegressor
 from fedspan.neural import APFL, CNN, LSTM, MLP, FedAvg, FedProx, FedRep, group, trainer
+from fedspan.neural.network import EVERYTHING
 from fedspan.neural.paths.span import SpanLinear
 from tests.support.networks import (
     Mlp,
@@ -139,6 +140,7 @@ CASES = {
         (3, 2),
         "Dense Loop",
     ),
+    "weight norm": (lambda: with_head(nn.utils.weight_norm(nn.Linear(4, 6))), (4,), "Dense Loop"),
     "rows that mix": (
         around(lambda m, x: m.head(m.body(x - x.mean(dim=0)))),
         (4,),
@@ -172,6 +174,7 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated", "error:There is a performance drop")
 @pytest.mark.parametrize("name", CASES)
 def test_the_fast_path_is_chosen_and_agrees_with_the_loop(name, monkeypatch, threads):
     threads(1)
@@ -214,6 +217,28 @@ def test_whole_models_agree_with_the_loop(name, method):
 def test_settings_agree_with_the_loop(name, settings):
     module, rows = case(name)
     both_paths(module, FedRep("head", head_epochs=2), rows, **settings)
+
+
+@pytest.mark.parametrize(
+    ("between", "size", "layout"),
+    [
+        (nn.ReLU(inplace=True), 6, "PooledConvolutions"),
+        (nn.Identity(), 7, "PooledConvolutions"),
+        (nn.GELU(), 6, "ChannelsLast"),
+        (nn.BatchNorm2d(2), 6, "ChannelsLast"),
+    ],
+)
+def test_pooling_is_fused_only_where_that_is_exact_even_with_ties(between, size, layout):
+    def make():
+        convolution = nn.Conv2d(1, 2, 3, padding=1)
+        nn.init.constant_(convolution.weight, 0.25)  # so that different patches tie
+        nn.init.zeros_(convolution.bias)
+        return with_head(convolution, between, nn.MaxPool2d(2), Mlp(18, 6, 6))
+
+    X, y, sites = site_rows(sizes=(2, 5), shape=(1, size, size))
+    fast, _ = both_paths(built(make), FedAvg(), (X > 0, y, sites), rounds=1)
+    plan = fast._fitted.trainer.plan(EVERYTHING, (), torch.tensor(X))
+    assert plan.runner.images.__name__ == layout
 
 
 @pytest.mark.parametrize("loss", [None, functional.l1_loss])

@@ -46,6 +46,9 @@ class Network:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise SettingError("the module has lazy layers: call it once on a batch before fitting")
+        layers = module.modules()
+        if any(isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in layers):
+            raise SettingError("the module is scripted or compiled: pass the plain one")
         self.device = device
         self.module = copy_module(module).to(device)
         saved = self.module.state_dict(keep_vars=True)
@@ -177,8 +180,11 @@ class Replica:
 
 
 def copy_module(module: nn.Module) -> nn.Module:
+    # Hooks such as weight_norm's leave a computed tensor behind, which deepcopy refuses.
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {id(v): v.detach().clone() for v in held if isinstance(v, Tensor) and not v.is_leaf}
     try:
-        return copy.deepcopy(module)
+        return copy.deepcopy(module, computed)
     except (RuntimeError, TypeError) as error:
         raise SettingError(f"the module cannot be copied: {first_line(error)}") from error
 

@@ -1,6 +1,7 @@
 """Losses over stacked minibatches: outputs and targets are (sites, slots, ...)."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import ClassVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedspan.core.errors import SettingError
+from fedspan.neural.threads import strict_vmap
 
 
 class RowLoss:
@@ -71,17 +73,21 @@ class UserLoss:
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         self._function = function
-        self._vmaps = True
+        #: Whether the function runs under vmap; None until it has been tried.
+        self._vmaps: bool | None = None
 
     def means(self, outputs: Tensor, y: Tensor) -> Tensor:
         if outputs.shape == (*y.shape, 1) and y.is_floating_point():
             y = y[..., None]  # or a column minus a row would broadcast to a square
         elif outputs.ndim == 1:
             outputs = outputs[:, None]  # the module squeezed a batch of one row
-        if len(y) > 1 and self._vmaps:
+        if len(y) > 1 and self._vmaps is not False:
             try:
-                return torch.vmap(self._mean)(outputs, y)
-            except RuntimeError:
+                with nullcontext() if self._vmaps else strict_vmap():
+                    means = torch.vmap(self._mean)(outputs, y)
+                self._vmaps = True
+                return means
+            except (RuntimeError, UserWarning):
                 self._vmaps = False
         return torch.stack([self._mean(*pair) for pair in zip(outputs, y, strict=True)])
 

@@ -1,7 +1,8 @@
-"""Sites on separate cores, and torch's one random stream shared safely between them."""
+"""Sites on separate cores, and turns at what a process has only one of."""
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _CPU = torch.device("cpu")
-_RANDOM_STREAM = threading.RLock()
+_SHARED = threading.RLock()
 
 
 def in_parallel(
@@ -44,7 +45,7 @@ def seeded(key: int, device: torch.device = _CPU) -> Iterator[torch.Generator]:
         torch.cuda.init()  # type: ignore[no-untyped-call]
         index = torch.cuda.current_device() if device.index is None else device.index
         generators.append(torch.cuda.default_generators[index])
-    with _RANDOM_STREAM:
+    with _SHARED:
         states = [generator.get_state() for generator in generators]
         for generator in generators:
             generator.manual_seed(key)
@@ -53,6 +54,14 @@ def seeded(key: int, device: torch.device = _CPU) -> Iterator[torch.Generator]:
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+@contextmanager
+def strict_vmap() -> Iterator[None]:
+    """Raise `UserWarning` where vmap has no rule, and would loop slowly with a warning."""
+    with _SHARED, warnings.catch_warnings():
+        warnings.filterwarnings("error", "There is a performance drop")
+        yield
 
 
 @cache

@@ -1,47 +1,98 @@
 """Running a convolutional module with its channels side by side in memory.
 
-Most kernels are fastest that way. The exceptions here are all for fewer channels than fill a
-vector register, as in the first layers of a small network.
+Most kernels are fastest that way. The exception is a layer with too few channels to fill a vector
+register, such as the first of a small network.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from fedspan.neural.paths.calls import RELUS, tensors_in
 
 LANES = 8
 
 
 class ChannelsLast(TorchFunctionMode):
+    def lay_out(self, x: Tensor) -> Tensor:
+        return x.to(memory_format=torch.channels_last)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.view and not args[0].is_contiguous():
             args = (args[0].contiguous(), *args[1:])  # such as x.view(rows, -1)
-        elif func is functional.max_pool2d and _is_narrow(args) and _halves(*args, **kwargs):
-            return _halved(args[0])
         return func(*args, **kwargs)
 
 
-def _is_narrow(args: Any) -> bool:
-    return bool(args and args[0].is_cpu and args[0].ndim == 4 and args[0].shape[1] < LANES)
+class PooledConvolutions(ChannelsLast):
+    """Runs a narrow convolution and the 2×2 max-pooling after it as one step.
+
+    The four positions of a pooling window become channels of one strided convolution, which then
+    fills the registers. The pooled result stands in for the convolution's. A ReLU may come between,
+    since it commutes with the maximum; any other use of the stand-in raises `RuntimeError`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stand_ins: dict[int, Tensor] = {}
+
+    def lay_out(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(id(tensor) in self._stand_ins for tensor in tensors_in(args, kwargs)):
+            if func in RELUS:
+                return self._stand_in(func(*args, **kwargs))
+            if func is functional.max_pool2d and _halves(*args, **kwargs):
+                return args[0].view_as(args[0])
+            raise RuntimeError("a narrow convolution is not followed by pooling alone")
+        if func is not torch.conv2d:
+            return super().__torch_function__(func, types, args, kwargs)
+        if len(args) == 7 and _is_narrow_and_plain(*args):
+            return self._stand_in(_convolve_and_pool(*args))
+        return super().lay_out(func(*args, **kwargs))
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        self._stand_ins[id(tensor)] = tensor
+        return tensor
+
+
+def has_narrow_convolution(module: nn.Module) -> bool:
+    return any(isinstance(m, nn.Conv2d) and m.out_channels < LANES for m in module.modules())
+
+
+def _is_narrow_and_plain(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    plain = (stride, dilation, groups) == ((1, 1), (1, 1), 1) and not isinstance(padding, str)
+    return plain and x.is_cpu and x.ndim == 4 and len(weight) < LANES
 
 
 def _halves(x: Tensor, kernel_size: Any, stride: Any = None, *others: Any, **named: Any) -> bool:
-    """Whether this is plain 2×2 pooling with no gradient, which would have to break ties."""
     plain = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
     return (
-        not (x.requires_grad or others or x.shape[2] % 2 or x.shape[3] % 2)
-        and kernel_size in (2, (2, 2))
+        kernel_size in (2, (2, 2))
         and stride in (None, 2, (2, 2))
+        and not others
         and named.items() <= plain.items()
     )
 
 
-def _halved(x: Tensor) -> Tensor:
-    rows = torch.maximum(x[:, :, 0::2], x[:, :, 1::2])
-    return torch.maximum(rows[..., 0::2], rows[..., 1::2])
+def _convolve_and_pool(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *_: Any
+) -> Tensor:
+    # In the order in which pooling visits them, so that a tie goes to the same position.
+    shifted = [functional.pad(weight, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)]
+    biases = None if bias is None else bias.repeat(4)
+    windows = torch.conv2d(x, torch.cat(shifted), biases, 2, padding).contiguous()
+    pooled = functional.max_pool2d(windows.view(len(x), 1, 4, -1).permute(0, 3, 1, 2), (1, 4))
+    return pooled.view(len(x), len(weight), *windows.shape[2:])

@@ -23,8 +23,8 @@ class Runner:
     training: Part
     #: Whether a forward pass draws random numbers.
     random: bool = True
-    #: Convolutions and pooling vectorise over channels when those lie side by side in memory.
-    channels_last: bool = False
+    #: How images go through it, if not in the usual way.
+    images: type[ChannelsLast] | None = None
 
     def outputs(self, weights: Mapping[str, Tensor], x: Tensor, entry: str = "") -> Tensor:
         with self._layout(x) as x:
@@ -38,9 +38,10 @@ class Runner:
 
     @contextmanager
     def _layout(self, x: Tensor) -> Iterator[Tensor]:
-        if self.channels_last and x.ndim == 4:
-            with ChannelsLast():
-                yield x.to(memory_format=torch.channels_last)
+        if self.images is not None and x.ndim == 4:
+            mode = self.images()
+            with mode:
+                yield mode.lay_out(x)
         else:
             yield x
 

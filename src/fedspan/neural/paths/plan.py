@@ -5,6 +5,7 @@ The choice never depends on a clock, so a run gives the same bits every time.
 
 import random
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 
 from fedspan.neural.network import NOTHING, Network, Part
 from fedspan.neural.paths.dense import Layer, Linear
+from fedspan.neural.paths.images import ChannelsLast, PooledConvolutions, has_narrow_convolution
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.tracing import Recorder, dense_tail, is_reshape
-from fedspan.neural.threads import seeded
+from fedspan.neural.threads import seeded, strict_vmap
 from fedspan.neural.weights import Weights
 
 PROBE_ROWS = 5
@@ -51,8 +53,8 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Ten
         trace = _Trace(network, training, x)
         drew = not torch.equal(before, generator.get_state())
         runner = Runner(network, training, random=drew or trace.branches)
-        if x.ndim == 4 and network.has(nn.Conv2d) and _channels_may_be_last(network, x):
-            runner = replace(runner, channels_last=True)
+        if x.ndim == 4 and network.has(nn.Conv2d):
+            runner = replace(runner, images=_image_layout(runner, x, trace.branches))
         if training != NOTHING:
             varying = {name for name in varying if name in network.parameters} | trace.moved
         plan = Plan(runner)
@@ -161,12 +163,22 @@ def _is_fixed(runner: Runner, entry: str, x: Tensor, traced: Tensor) -> bool:
     return not drew and len(apart) == len(x) and _close(apart, traced.detach())
 
 
-def _channels_may_be_last(network: Network, x: Tensor) -> bool:
-    plain, last = (Runner(network, NOTHING, channels_last=flag) for flag in (False, True))
-    try:
-        return _close(*(r.outputs(_fresh_weights(network), x.clone()) for r in (plain, last)))
-    except RuntimeError:
-        return False
+def _image_layout(runner: Runner, x: Tensor, branches: bool) -> type[ChannelsLast] | None:
+    """The fastest one under which the module runs and gives the same outputs."""
+    network = runner.network
+
+    def outputs(training: Part, images: type[ChannelsLast] | None) -> Tensor:
+        return Runner(network, training, images=images).outputs(_fresh_weights(network), x.clone())
+
+    may_pool = network.device.type == "cpu" and has_narrow_convolution(network.module)
+    expected = outputs(NOTHING, None)
+    pooled = [PooledConvolutions] if may_pool and not branches else []
+    for layout in [*pooled, ChannelsLast]:
+        with suppress(RuntimeError):
+            outputs(runner.training, layout)
+            if _close(outputs(NOTHING, layout), expected):
+                return layout
+    return None
 
 
 def _vmap_pays(network: Network, entry: str) -> bool:
@@ -187,11 +199,11 @@ def _vmap_runs(plan: Plan, x: Tensor) -> bool:
     pair = {name: torch.stack([value, value]) for name, value in weights.items()}
     forward = torch.vmap(partial(runner.outputs, entry=plan.entry), randomness="different")
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), strict_vmap():
             for name in runner.network.parameters:
                 pair[name].requires_grad_()
             torch.autograd.backward(forward(pair, torch.stack([x, x])).sum())
-    except (RuntimeError, ValueError, TypeError):
+    except (RuntimeError, ValueError, TypeError, UserWarning):
         return False
     return True
 

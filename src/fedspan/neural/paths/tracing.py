@@ -10,21 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedspan.neural.paths.calls import ACTIVATIONS, READS, RELUS, RESHAPES, SOFTMAXES, tensors_in
 from fedspan.neural.paths.dense import Activation, Dropout, Layer, Linear, ReLU
-
-
-def _functions(names: str) -> set[Callable[..., Any]]:
-    spellings = [(o, n) for o in (torch, Tensor, functional) for n in names.split()]
-    return {getattr(owner, name) for owner, name in spellings if hasattr(owner, name)}
-
-
-_RELUS = _functions("relu relu_")
-_ACTIVATIONS = _functions(
-    "tanh sigmoid gelu silu elu selu celu mish leaky_relu relu6 hardtanh hardswish softplus"
-)
-_SOFTMAXES = _functions("softmax log_softmax")
-_RESHAPES = _functions("view reshape flatten squeeze unsqueeze contiguous")
-_READS = _functions("__bool__ __int__ __float__ item tolist numpy")
 
 
 @dataclass(frozen=True)
@@ -37,9 +24,7 @@ class Call:
     differentiated: bool
 
     def tensors(self) -> Iterator[Tensor]:
-        for argument in (*self.args, *self.kwargs.values()):
-            items = argument if isinstance(argument, list | tuple) else [argument]
-            yield from (item for item in items if isinstance(item, Tensor))
+        return tensors_in(self.args, self.kwargs)
 
 
 class Recorder(TorchFunctionMode):
@@ -55,7 +40,7 @@ class Recorder(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _READS:
+        if func in READS:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             self.branches |= not caller.startswith("torch.")
         elif not isinstance(result, int | torch.Size | torch.dtype | torch.device):
@@ -86,7 +71,7 @@ def dense_tail(
 
 
 def is_reshape(call: Call) -> bool:
-    return call.function in _RESHAPES and call.args[0].dtype == call.result.dtype
+    return call.function in RESHAPES and call.args[0].dtype == call.result.dtype
 
 
 def _as_layer(call: Call, names: Mapping[int, str]) -> Layer | None:
@@ -96,15 +81,15 @@ def _as_layer(call: Call, names: Mapping[int, str]) -> Layer | None:
         if x.ndim != 2 or call.kwargs or None in weights:
             return None
         return Linear(str(weights[0]), weights[1] if len(weights) == 2 else None)
-    if function in _RELUS:
+    if function in RELUS:
         return ReLU()
     if function is functional.dropout:
         return Dropout(call.kwargs["p"])
-    if function in _SOFTMAXES:
+    if function in SOFTMAXES:
         axis = others[0] if others else call.kwargs.get("dim")
         if x.ndim != 2 or axis not in (1, -1):
             return None
-    elif function not in _ACTIVATIONS:
+    elif function not in ACTIVATIONS:
         return None
     kwargs = call.kwargs
     return Activation(lambda rows: function(rows, *others, **kwargs))

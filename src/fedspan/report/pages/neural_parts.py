@@ -37,7 +37,7 @@ def curves(runs: Mapping[str, Sequence[History]], metric: str) -> Plot:
             axes.set(xlabel="round", ylabel=panels[key])
             axes.locator_params(axis="x", integer=True)
             if key == "test_accuracy":
-                axes.yaxis.set_major_formatter("{x:.0%}")
+                axes.yaxis.set_major_formatter(_percent)
         if len(runs) > 1:
             figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
 
@@ -58,7 +58,7 @@ def spread(scores: Mapping[str, Sequence[float]], metric: str) -> Plot:
         axes.set_yticks(range(len(scores)), map(plot_label, scores))
         axes.set(xlabel=f"a site's test {METRICS[metric]}", ylim=(len(scores) - 0.4, -0.6))
         if metric == "accuracy":
-            axes.xaxis.set_major_formatter("{x:.0%}")
+            axes.xaxis.set_major_formatter(_percent)
 
     caption = "Each dot is a site under its final model. The marks are the quartiles."
     return Plot(caption, draw, (7.5, 1.2 + 0.45 * len(scores)))
@@ -83,12 +83,14 @@ def partition_section(partition: Json) -> Section:
         figure.colorbar(image, label="share of the site's rows")
 
     least, median, most = partition["sizes"]
+    rows = f"{least:,} to {most:,} training rows; the median is {median:,}"
+    if least == most:
+        rows = f"{counted(most, 'training row')} each"
     some = f", for {len(counts)} of the sites" if len(counts) < partition["sites"] else ""
     return Section(
         "The partition",
         [
-            f"{partition['rule']} made {counted(partition['sites'], 'site')} with {least:,} to "
-            f"{most:,} training rows; the median is {median:,}.",
+            f"{partition['rule']} made {counted(partition['sites'], 'site')} with {rows}.",
             Plot(f"Training rows by site and class{some}.", draw, (7.5, 4.0)),
         ],
     )
@@ -104,6 +106,10 @@ def _draw_curve(axes: Any, histories: Sequence[History], key: str, number: int, 
     marker = "." if len(rounds) <= 5 else None
     axes.plot(rounds, mean, style, color=_colour(number), marker=marker, label=label)
     axes.fill_between(rounds, low, high, color=_colour(number), alpha=0.15, linewidth=0)
+
+
+def _percent(share: float, position: int) -> str:
+    return f"{100 * share:.4g}%"
 
 
 def _colour(number: int) -> str:
