@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import fedspan
 from benchmarks.ratings import held_out, pooled_als, rmse, sparse_ratings
 from fedspan import FedspanWarning, MatrixCompletion
 from fedspan.core.errors import DataError, SettingError
+from fedspan.core.private import PrivateState
 from fedspan.experiments.papers.manifolds_problems import low_rank_entries
 from tests.support.interruption import interrupted_after
 from tests.support.solo_engine import SoloEngine
@@ -222,3 +224,12 @@ def test_it_can_be_cross_validated():
 def test_bad_input_is_named(settings, X, y, error, message):
     with pytest.raises(error, match=message):
         MatrixCompletion(**settings).fit(X, y)
+
+
+def test_a_coordinators_model_has_no_users_and_can_adapt_some(model):
+    theirs = PAIRS["user"] == 5
+    expected = model.predict(PAIRS[theirs])
+    model._adopt(replace(model._record, private=PrivateState()))
+    with pytest.warns(FedspanWarning, match="holds no users"):
+        assert np.isfinite(model.predict(PAIRS, sites=REGION)).all()
+    assert_allclose(model.adapt(PAIRS[theirs], STARS[theirs]).predict(PAIRS[theirs]), expected)

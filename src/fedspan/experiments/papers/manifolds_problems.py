@@ -119,6 +119,9 @@ def candidates(method: str, local_steps: int = 5, coarse: bool = False) -> list[
     grid: dict[str, Sequence[float]] = {"reach": (1, 2) if coarse else _REACHES}
     if method == "RFedProx":
         grid = {"reach": grid["reach"][::2], "pull": (0.1,) if coarse else (0.1, 1)}
+    elif method == "RFedSVRG" and not coarse:
+        # Its correction is fresh in every round, so it bears much longer steps.
+        grid["reach"] = [*_REACHES, *range(9, 21)]
     elif method == "ProjectedGradient" and local_steps == 1:
         # Only the product of the two steps matters.
         grid["reach"] = np.round(np.geomspace(0.5, 16, 4 if coarse else 51), 2).tolist()
