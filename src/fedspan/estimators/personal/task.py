@@ -19,8 +19,9 @@ def has_classes(sites: Sites) -> bool:
     words = numbers = 0
     distinct = np.empty(0)
     for file in sites.files:
-        frame = read_table(file).typed()
-        values, is_word = cells.numbers(frame[find_column(frame.columns, sites.target, str(file))])
+        table = read_table(file)
+        name = find_column(table.cells.columns, sites.target, str(file))
+        values, is_word = cells.numbers(table.typed(only=[name])[name])
         present = values[~np.isnan(values)]
         words, numbers = words + int(is_word.sum()), numbers + len(present)
         distinct = np.union1d(distinct, present)[:3]
