@@ -86,9 +86,14 @@ def speed(_, rows=1_000_000, width=50, n_sites=1_000):
         "statsmodels Logit": lambda: sm.Logit(y, with_ones).fit(disp=False),
         "statsmodels GLM": lambda: sm.GLM(y, with_ones, sm.families.Binomial()).fit(),
     }
-    times = {s: seconds(partial(federated, s), 2) for s in ("auto", "fedsplit")}
-    memory = {s: _peak_bytes(partial(federated, s)) / X.nbytes for s in times}
-    times |= {name: seconds(partial(pooled, name, fit), 1) for name, fit in peers.items()}
+    times = {
+        s: seconds(partial(federated, s), repeats) for s, repeats in (("auto", 3), ("fedsplit", 1))
+    }
+    memory = {"auto": _peak_bytes(partial(federated, "auto")) / X.nbytes}
+    times |= {
+        name: seconds(partial(pooled, name, fit), 3 if "Logit" in name else 1)
+        for name, fit in peers.items()
+    }
     coefficients, errors = found["statsmodels Logit"]
     print_table(
         ("Fit", "Seconds", "× Logit", "× GLM", "Added memory / data", "Coefficients", "Errors"),

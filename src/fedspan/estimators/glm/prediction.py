@@ -57,7 +57,10 @@ class Predictor:
             raise SettingError("an exposure needs a log link, which this model does not have")
         encoder, first = self.encoder, int(self.encoder.intercept)
         slopes = (self.record.shared["coefficients"] * encoder.scales)[first:]
-        predictor = encoder.transform(frame, describe_row, where)[:, first:] @ slopes
+        with warnings.catch_warnings():
+            # What the encoder fills in is discarded below.
+            warnings.filterwarnings("ignore", "there are missing cells", FedspanWarning)
+            predictor = encoder.transform(frame, describe_row, where)[:, first:] @ slopes
         predictor += self._baselines(sites, len(frame)) + total_offset(extras, describe_row)
         for _, column in named_columns(frame, encoder.schema.names, where).items():
             predictor[cells.is_missing(column)] = np.nan

@@ -64,9 +64,7 @@ class Solver:
     def solve(self, method: str) -> Solution:
         if not self.steps.dense:
             return self._solve_wide()
-        gram, moments = self.start.sums["gram"], self.start.sums["moments"]
-        x = newton_step(gram, -moments, np.zeros(len(gram)), self.penalty)[0]
-        hessian = gram
+        x, hessian = self._first_point(), self.start.sums["gram"]
         while True:
             x = self._newton(x) if method == "newton" else self._split(x, hessian)
             sums = self._inform(x)
@@ -90,6 +88,21 @@ class Solver:
     @property
     def _may_separate(self) -> bool:
         return self.penalty is None and not self.steps.family.has_dispersion
+
+    def _first_point(self) -> Array:
+        """The weighted least-squares fit to the working outcome."""
+        sums, design = self.start.sums, self.start.design
+        gram, moments = sums["gram"], sums["moments"]
+        x = newton_step(gram, -moments, np.zeros(len(gram)), self.penalty)[0]
+        if design.response.classes and design.encoder.intercept and self.penalty is None:
+            # Its slopes are too flat by 1 − R², as discriminant analysis shows. With a
+            # rare outcome they already overshoot, so the correction fades.
+            balance = 4 * design.response.average * (1 - design.response.average)
+            level = moments[0] / gram[0, 0]
+            explained, total = (s - level * moments[0] for s in (x @ moments, sums["squares"]))
+            flat = np.eye(len(x))[0] * level
+            return np.asarray(flat + (x - flat) / (1 - balance * min(explained / total, 0.5)))
+        return x
 
     def _solve_wide(self) -> Solution:
         diagonal, moments = self.start.sums["gram"], self.start.sums["moments"]
