@@ -25,7 +25,7 @@ from fedspan.neural import FedAvg, FedRep
 
 PEERS = Path(__file__).parent / "neural_peers"
 SITES = {"mlp": 1000, "cnn": 100}
-#: A peer is timed by its fastest round after the first, and fedspan by whole fits.
+#: A peer is timed by its fastest round after the first, and fedspan by its fastest whole fit.
 PEER_ROUNDS = {"FedAvg": 6, "FedRep": 3}
 OWN_ROUNDS = {"mlp": 50, "cnn": 8}
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(PEERS)}
@@ -54,7 +54,7 @@ def time_fedspan(workload):
         momentum=setting.MOMENTUM,
     )
     rows = x.reshape(-1, *x.shape[2:])
-    return seconds(lambda: model.fit(rows, y.ravel(), sites), repeats=2) / model.rounds
+    return seconds(lambda: model.fit(rows, y.ravel(), sites), repeats=1) / model.rounds
 
 
 def peers(workload, python):
@@ -84,9 +84,13 @@ def time_peer(command):
 
 
 def compare(workload, python):
-    own = time_fedspan(workload)
+    """A fit goes before each peer, so that both meet the same spells of a noisy machine."""
+    fits, others = [], {}
     for name, command in peers(workload, python):
-        theirs = time_peer(command)
+        fits.append(time_fedspan(workload))
+        others[name] = time_peer(command)
+    own = min(fits)
+    for name, theirs in others.items():
         label = f"{workload.name.upper()}, {workload.method}"
         yield label, f"{own:.3f}", name, f"{theirs:.3f}", f"{theirs / own:.1f}×"
 
@@ -98,6 +102,7 @@ def main():
     parser.add_argument("--cifar", type=Path, help="another copy of CIFAR-10")
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--only", choices=list(SITES))
+    parser.add_argument("--method", choices=["FedRep", "FedAvg"])
     arguments = parser.parse_args()
     cifar = arguments.cifar or arguments.data / "images" / "cifar10-jpeg.tar.xz"
 
@@ -108,7 +113,7 @@ def main():
                 load_dataset("fashion-mnist", arguments.fashion) if is_mlp else read_dataset(cifar)
             )
             write_sites(data, setting.Workload(folder, name, ""))
-            for method in ("FedRep", "FedAvg"):
+            for method in [arguments.method] if arguments.method else ["FedRep", "FedAvg"]:
                 yield from compare(setting.Workload(folder, name, method), arguments.peers)
 
     with tempfile.TemporaryDirectory() as folder:

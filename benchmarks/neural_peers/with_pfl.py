@@ -27,6 +27,7 @@ class Ticks(TrainingProcessCallback):
 
 
 def main(workload, rounds):
+    torch.set_num_threads(1)  # steps this small are slower on more
     x, y = map(torch.from_numpy, workload.arrays())
     module = network(workload.name)
     module.loss = lambda x, y: cross_entropy(module(x), y)

@@ -274,6 +274,21 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(method, tmp_path, monkeypat
     assert_same_models(resumed, expected, tolerance=0)
 
 
+def test_the_commands_predict_and_adapt_from_a_table(cli, tmp_path):
+    table, run, adapted = tmp_path / "rows.csv", tmp_path / "run", tmp_path / "adapted"
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(y=np.array(list("uvw"))[Y], site=SITES)
+    frame.to_csv(table, index=False)
+    module = Factory("fedspan.neural:MLP", {"classes": 3, "inputs": 4, "hidden": [5]})
+    model = fitted(module, rows=(fedspan.Sites(table, site="site", target="y"),))
+    model.save(run)
+    assert cli("adapt", run, table, "--out", adapted).code == 0
+    assert cli("predict", adapted, table, "--out", tmp_path / "out.csv").code == 0
+    found = pd.read_csv(tmp_path / "out.csv")
+    expected = model.adapt(frame, frame["y"], SITES).predict_proba(frame, SITES)
+    np.testing.assert_allclose(found.filter(like="probability_"), expected, rtol=1e-5)
+    assert found["prediction"].tolist() == model.predict(frame, SITES).tolist()
+
+
 def test_parameters_follow_scikit_learn():
     model = NeuralClassifier(mlp(), FedRep("head"))
     changed = clone(model).set_params(method__head_epochs=2, lr=0.5)

@@ -51,6 +51,11 @@ class Material:
             return cls(dataset)
         if glove is None:
             raise SettingError("text needs word vectors: give a GloVe file as glove in [data]")
+        return cls.of_text(dataset, glove, length)
+
+    @classmethod
+    def of_text(cls, dataset: Dataset, glove: Path, length: int = 25) -> "Material":
+        """Each text as `length` token numbers, by the word vectors in the file `glove`."""
         check_integer("length", length)
         parts = [part for part in (dataset.train, dataset.test) if part is not None]
         vectors = read_glove(glove, vocabulary(text for part in parts for text in part.X))
