@@ -47,7 +47,7 @@ def command(
     if as_json:
         print_json({"sites": adapted, "dropped_rows": len(y) - used, "run": str(out)})
     else:
-        dropped = f" Dropped {counted(len(y) - used, 'row')} with no target or site."
+        dropped = f" Dropped {counted(len(y) - used, 'row')} that it could not use."
         print_blocks(
             f"Adapted {counted(len(adapted), 'site')} from {counted(used, 'row')}, "
             f"and wrote {out}.{dropped if used < len(y) else ''}"

@@ -1,0 +1,196 @@
+"""The neural experiments of Collins et al. 2021."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from fedspan.core import seeding
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.types import Json
+from fedspan.data.datasets import Dataset, Examples
+from fedspan.data.partition import FemnistLetters
+from fedspan.experiments.papers.fedrep_settings import QUICK, SETTINGS, Setting, find_dataset
+from fedspan.experiments.reproduction import Reproduction, Setup
+
+TRANSFER_METHODS = ("FedRep", "FedAvg", "Per-FedAvg", "LG-FedAvg", "L2GD", "FedProx", "APFL")
+#: The paper's FEMNIST sites hold this many images each on average, test rows included.
+IMAGES_A_SITE = 164
+
+
+def tables(setup: Setup) -> pd.DataFrame:
+    settings = setup.size(SETTINGS, {"digits": QUICK})
+    _check_only(setup, [*settings, *QUICK.methods()])
+    lines = []
+    for name in _chosen(setup, settings):
+        setting = settings[name]
+        material = cache(partial(setting.material, setup))
+        try:
+            material(setup.seed)
+        except DataError as error:
+            if name in setup.only:
+                raise
+            setup.notify(f"skipping {name}: {error}")
+            continue
+        for method in _chosen(setup, setting.methods()):
+            scores = [
+                _trained(setup, setting, material, setting.methods()[method], seed, name)["score"]
+                for seed in _seeds(setup)
+            ]
+            paper = setting.paper if method == "FedRep" else None
+            lines.append((name, method, 100 * np.mean(scores), _margin(scores), len(scores), paper))
+    if not lines:
+        raise DataError(f"none of the paper's data sets is in {setup.data}")
+    columns = ["setting", "method", "accuracy", "margin_95", "seeds", "paper"]
+    return pd.DataFrame(lines, columns=columns).astype({"margin_95": float, "paper": float})
+
+
+def local_epochs(setup: Setup) -> pd.DataFrame:
+    setting = setup.size(SETTINGS["cifar10-100-2"], QUICK)
+    setting = replace(setting, training=setting.training | {"evaluate_every": setup.size(10, 1)})
+    material = cache(partial(setting.material, setup))
+    counts = [str(count) for count in setup.size([1, 10, 20, 40], [1, 3])]
+    methods = {"FedRep": "head_epochs", "FedAvg": "epochs"}
+    _check_only(setup, [*methods, *counts])
+    lines = []
+    for name, count in product(_chosen(setup, methods), _chosen(setup, counts)):
+        method = setting.methods()[name] | {methods[name]: int(count)}
+        curve = _trained(setup, setting, material, method, setup.seed, "epochs")["curve"]
+        lines += [(name, int(count), round, 100 * accuracy) for round, accuracy in curve]
+    return pd.DataFrame(lines, columns=["method", "epochs", "round", "accuracy"])
+
+
+def letters_to_digits(setup: Setup) -> pd.DataFrame:
+    _check_only(setup, TRANSFER_METHODS)
+    setting = setup.size(SETTINGS["femnist-letters"], QUICK)
+    dataset = find_dataset(setting.dataset, setup.data)
+    if not setup.quick:
+        # A sample of FEMNIST gets fewer sites, so that they keep the paper's size.
+        letters = np.isin(dataset.train.y, range(36, 46)).sum()
+        sites = int(np.clip(letters // IMAGES_A_SITE, 10, 150))
+        setting = replace(setting, partitioner=FemnistLetters(sites))
+    material = setting.material(setup, setup.seed)
+    tuning, testing = _digit_sites(dataset, *setup.size((100, 500, 100), (3, 50, 20)), setup.seed)
+
+    def transfer(method: str) -> list[float]:
+        model = setting.fit(setup, material, setting.methods()[method], setup.seed, method)
+        accuracies = []
+        for _ in range(setup.size(10, 2)):
+            model.adapt(tuning.X, tuning.y, tuning.groups, epochs=1, head="head")
+            scores = model.site_scores(testing.X, testing.y, testing.groups)
+            accuracies.append(100 * scores["accuracy"].mean())
+        return accuracies
+
+    lines = [
+        (method, epochs, accuracy)
+        for method in _chosen(setup, TRANSFER_METHODS)
+        for epochs, accuracy in enumerate(setup.trial(method, partial(transfer, method)), start=1)
+    ]
+    return pd.DataFrame(lines, columns=["method", "head_epochs", "accuracy"])
+
+
+def _digit_sites(
+    dataset: Dataset, sites: int, tuning: int, testing: int, seed: int
+) -> list[Examples]:
+    """New sites of five digits each. Sites may share images, but tuning and testing never do."""
+    generator = seeding.generator(seed, "digit sites")
+    digits = generator.permutation(np.flatnonzero(dataset.train.y < 10))
+    classes = [generator.permutation(10)[:5] for _ in range(sites)]
+    parts = []
+    for pool, rows in zip(np.split(digits, [len(digits) * 4 // 5]), (tuning, testing), strict=True):
+        offered = [pool[np.isin(dataset.train.y[pool], own)] for own in classes]
+        drawn = [generator.choice(own, rows, replace=len(own) < rows) for own in offered]
+        names = np.repeat([f"new {site}" for site in range(sites)], rows)
+        parts.append(replace(dataset.train.select(np.concatenate(drawn)), groups=names))
+    return parts
+
+
+def _trained(
+    setup: Setup, setting: Setting, material: Any, method: Json, seed: int, name: str
+) -> Json:
+    trial = f"{name}, seed {seed}: " + " ".join(map(str, method.values()))
+
+    def train() -> Json:
+        model = setting.fit(setup, material(seed), method, seed, trial)
+        tested = [line for line in model.history_ if "test_accuracy" in line]
+        return {"score": model.score_, "curve": [(x["round"], x["test_accuracy"]) for x in tested]}
+
+    return setup.trial(trial, train)
+
+
+def _seeds(setup: Setup) -> range:
+    return range(setup.seed, setup.seed + (setup.seeds or setup.size(3, 2)))
+
+
+def _margin(scores: list[float]) -> float | None:
+    if (count := len(scores)) < 2:
+        return None
+    return float(100 * stdtrit(count - 1, 0.975) * np.std(scores, ddof=1) / np.sqrt(count))
+
+
+def _chosen(setup: Setup, names: Iterable[str]) -> list[str]:
+    """Those named in --only, or all if it names none of them."""
+    return [name for name in names if name in setup.only] or list(names)
+
+
+def _check_only(setup: Setup, names: Iterable[str]) -> None:
+    if unknown := [word for word in setup.only if word not in names]:
+        raise SettingError(f"--only takes {', '.join(names)}, not {unknown[0]!r}")
+
+
+def _draw_tables(figure: Any, table: pd.DataFrame) -> None:
+    axes, place = figure.subplots(), 0
+    for setting, own in table.groupby("setting", sort=False):
+        places = place + np.arange(len(own))
+        axes.barh(places, own["accuracy"], xerr=own["margin_95"].fillna(0), label=setting)
+        axes.plot(own["paper"], places, "k|", markersize=10, markeredgewidth=2)
+        place += len(own)
+    axes.set_yticks(range(len(table)), table["method"], size=min(9, 300 / len(table)))
+    axes.set(xlabel="test accuracy, %; a black mark is the paper's", xlim=(0, 100))
+    axes.invert_yaxis()
+    figure.legend(loc="outside right upper")
+
+
+def _draw_epochs(figure: Any, table: pd.DataFrame) -> None:
+    axes, counts = figure.subplots(), sorted(set(table["epochs"]))
+    for (method, epochs), own in table.groupby(["method", "epochs"], sort=False):
+        style = f"C{counts.index(epochs)}{'-' if method == 'FedRep' else '--'}"
+        axes.plot(own["round"], own["accuracy"], style, label=f"{method}, E = {epochs}")
+    axes.set(xlabel="round", ylabel="test accuracy, %")
+    figure.legend(loc="outside right upper")
+
+
+def _draw_transfer(figure: Any, table: pd.DataFrame) -> None:
+    axes = figure.subplots()
+    for method, own in table.groupby("method", sort=False):
+        axes.plot(own["head_epochs"], own["accuracy"], "o-", markersize=3, label=method)
+    axes.set(xlabel="epochs of tuning the head", ylabel="accuracy on digits, %")
+    figure.legend(loc="outside right upper")
+
+
+REPRODUCTIONS = [
+    Reproduction(
+        "fedrep-epochs",
+        "FedRep Figure 5: more local epochs, on CIFAR-10",
+        local_epochs,
+        _draw_epochs,
+    ),
+    Reproduction(
+        "fedrep-transfer",
+        "FedRep Figures 6 and 8: trained on letters, tuned on digits",
+        letters_to_digits,
+        _draw_transfer,
+    ),
+    Reproduction(
+        "fedrep-tables",
+        "FedRep Tables 1 and 2: every method on every data set at hand",
+        tables,
+        _draw_tables,
+        size=(7.5, 6),
+    ),
+]

@@ -1,0 +1,148 @@
+"""The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.types import Json
+from fedspan.data.datasets import Dataset, Examples, load_dataset, read_dataset
+from fedspan.data.partition import ByColumn, FemnistLetters, Shards, partition
+from fedspan.experiments.reproduction import Setup
+
+if TYPE_CHECKING:
+    from fedspan.experiments.train.material import Material
+
+#: Where each data set's path may begin in the data folder, unless it is in a subfolder of its name.
+_PATTERNS = {
+    "cifar10": ("cifar10[!0]*", "cifar-10[!0]*"),
+    "cifar100": ("cifar100*", "cifar-100*"),
+    "femnist": ("femnist*",),
+    "sent140": ("sent140*",),
+}
+#: LG-FedAvg's shared layers in each network.
+_LAST_LAYERS = {"cnn": ["fc2", "head"], "mlp": ["hidden.1", "head"], "lstm": ["decoder", "head"]}
+
+
+@dataclass(frozen=True)
+class Setting:
+    dataset: str
+    partitioner: Any
+    model: dict[str, Json]
+    batch_size: int
+    #: FedRep's accuracy in Table 1, whole part.
+    paper: int | None = None
+    #: FedProx's local epochs.
+    proximal_epochs: int = 5
+    training: dict[str, Json] = field(default_factory=dict)
+
+    def methods(self) -> dict[str, dict[str, Json]]:
+        """With the paper's local epochs, cheapest first."""
+        return {
+            "FedRep": {"name": "FedRep", "head": "head", "head_epochs": 10},
+            "FedPer": {"name": "FedPer", "head": "head"},
+            "LG-FedAvg": {"name": "LGFedAvg", "head": _LAST_LAYERS[self.model["name"]]},
+            "Fed-MTL": {"name": "FedMTL"},
+            "Local": {"name": "Local"},
+            "L2GD": {"name": "L2GD", "epochs": 5, "probability": 0.9, "penalty": 1.0},
+            "FedAvg": {"name": "FedAvg", "epochs": 10},
+            "APFL": {"name": "APFL", "epochs": 5, "alpha": 0.75},
+            "FedProx": {"name": "FedProx", "epochs": self.proximal_epochs, "mu": 0.1},
+            "Per-FedAvg": {"name": "PerFedAvg", "epochs": 10},
+        }
+
+    def material(self, setup: Setup, seed: int) -> "Material":
+        from fedspan.experiments.train.material import Material
+
+        dataset = find_dataset(self.dataset, setup.data)
+        if self.dataset == "sent140":
+            return Material.of_text(
+                partition(_talkative(dataset, seed), ByColumn(), seed), _glove(setup)
+            )
+        return Material(partition(dataset, self.partitioner, seed))
+
+    def fit(self, setup: Setup, material: "Material", method: Json, seed: int, trial: str) -> Any:
+        from fedspan.estimators.neural import NeuralClassifier
+
+        train, test = material.dataset.train, material.dataset.test
+        assert test is not None
+        training = {"rounds": 200, "participation": 0.1, "lr": 0.01, "last_rounds": 10}
+        return NeuralClassifier(
+            material.module(self.model, seed),
+            method,
+            **training | {"evaluate_every": None} | self.training,
+            batch_size=self.batch_size,
+            momentum=0.5,
+            normalize=material.normalization,
+            random_state=seed,
+            checkpoint=setup.scratch(trial),
+            progress=True,
+        ).fit(train.X, train.y, train.groups, test=(test.X, test.y, test.groups))
+
+
+def _cifar(name: str, sites: int, classes: int, paper: int) -> Setting:
+    epochs = 10 if sites == 100 else 5
+    return Setting(name, Shards(sites, classes), {"name": "cnn"}, 50, paper, epochs)
+
+
+SETTINGS = {
+    "cifar10-100-2": _cifar("cifar10", 100, 2, 86),
+    "cifar10-1000-2": _cifar("cifar10", 1000, 2, 76),
+    "cifar10-100-5": _cifar("cifar10", 100, 5, 72),
+    "cifar10-1000-5": _cifar("cifar10", 1000, 5, 53),
+    "cifar100-100-20": _cifar("cifar100", 100, 20, 38),
+    "cifar100-500-20": _cifar("cifar100", 500, 20, 21),
+    "femnist-letters": Setting("femnist", FemnistLetters(), {"name": "mlp"}, 10, 65),
+    # Not in the paper: all 62 classes with each writer a site, which suits a sample of FEMNIST.
+    "femnist-writers": Setting("femnist", ByColumn(), {"name": "mlp"}, 10),
+    "sent140": Setting("sent140", ByColumn(), {"name": "lstm"}, 4, 72),
+}
+
+#: Stands in for every setting under --quick.
+QUICK = Setting(
+    "digits",
+    Shards(10, 2),
+    {"name": "mlp", "hidden": [16, 8]},
+    batch_size=100,
+    training={"rounds": 3, "participation": 0.5, "lr": 0.05, "last_rounds": 2},
+)
+
+
+@lru_cache(maxsize=1)
+def find_dataset(name: str, folder: Path | None) -> Dataset:
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return Dataset.numbered(
+            Examples(digits.images.astype(np.uint8)[:, None], digits.target), None
+        )
+    if folder is None:
+        raise SettingError(
+            f"this experiment needs {name}: give its folder with --data, or use --quick"
+        )
+    if (folder / name).is_dir():
+        return load_dataset(name, folder)
+    if found := [path for pattern in _PATTERNS[name] for path in sorted(folder.rglob(pattern))]:
+        return read_dataset(found[0])
+    raise DataError(f"{folder} holds no file or folder whose name begins with {name}")
+
+
+def _talkative(dataset: Dataset, seed: int) -> Dataset:
+    """183 of the users who have at least 50 tweets."""
+    tweets = Examples.join([part for part in (dataset.train, dataset.test) if part is not None])
+    groups = np.asarray(tweets.groups, str)
+    users, counts = np.unique(groups, return_counts=True)
+    if not (counts >= 50).any():
+        raise DataError("no user in this copy of sent140 has 50 tweets")
+    chosen = np.random.default_rng(seed).permutation(users[counts >= 50])[:183]
+    return replace(dataset, train=tweets.select(np.isin(groups, chosen)), test=None)
+
+
+def _glove(setup: Setup) -> Path:
+    if setup.data is None or not (found := sorted(setup.data.rglob("glove*.txt*"))):
+        raise DataError(f"sent140 needs word vectors, and {setup.data} holds no glove*.txt")
+    return max(found, key=lambda path: path.stat().st_size)
