@@ -24,7 +24,7 @@ from fedspan.engines.local import LocalEngine
 from fedspan.neural import FedAvg, FedRep
 
 #: The first rounds also import and warm up torch on the workers.
-WARM_UP, ROUNDS, REPEATS = 2, 10, 1
+WARM_UP, ROUNDS, REPEATS = 2, 10, 2
 
 
 def fit(engine, method, train, rounds, clock):

@@ -97,16 +97,19 @@ class SiteData:
         return np.asarray(np.repeat(shift, sizes) + np.arange(sizes.sum()))
 
     def select(self, sites: Array) -> Self:
-        """A copy that holds only these sites' rows, given in ascending order."""
+        """Only these sites, given in ascending order, with a copy of just their rows.
+
+        A column that makes its rows on demand, and may vary them by round, is left whole.
+        """
         rows = self.order[self.positions(sites)]
+        names = tuple(self.names[site] for site in sites)
+        own = replace(self, names=names, sizes=self.sizes[sites], order=rows, dropped={}, empty=())
+        if any(hasattr(column, "row_digests") for column in self.columns.values()):
+            return own
         return replace(
-            self,
-            names=tuple(self.names[site] for site in sites),
-            sizes=self.sizes[sites],
+            own,
             order=np.arange(len(rows)),
             columns={name: take(column, rows) for name, column in self.columns.items()},
-            dropped={},
-            empty=(),
             files=None if self.files is None else self.files[rows],
             lines=rows if self.lines is None else self.lines[rows],
         )
@@ -117,6 +120,8 @@ class SiteData:
 
     def fingerprint(self) -> int:
         """A digest of the rows. Those of shards add up, modulo `FINGERPRINT_MODULUS`."""
+        if not self.names:
+            return 0
         digests = [hashlib.blake2b(name.encode(), digest_size=16) for name in self.names]
         for name, column in sorted(self.columns.items()):
             heading = repr((name, list(getattr(column, "columns", ())))).encode()

@@ -11,13 +11,19 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import ray
+import torch
+from sklearn.base import clone
 
-from fedspan import Reply, Sites, connect, run, site_step
+from fedspan import NeuralClassifier, Reply, Sites, connect, run, site_step
 from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
+from fedspan.core.private import PrivateState
+from fedspan.core.storage import ArrayStore
 from fedspan.engines import RayEngine
 from fedspan.engines.ray import cluster, shard
 from fedspan.engines.ray import engine as ray_engine
 from tests.support.consortium import listening_hosts
+from tests.support.networks import assert_same_models, built, mlp, site_rows
 from tests.support.toy import Drift, TableRows, toy_data
 
 
@@ -44,6 +50,17 @@ class Fragile(Drift):
             self.fuse.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().look(cohort)
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __init__(self, X, y):
+        self.X, self.y = torch.tensor(X), y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.X[row] + torch.randn(4), self.y[row]
 
 
 def drift(engine, algorithm=None, checkpoint=None, rounds=6):
@@ -89,6 +106,31 @@ def test_a_failed_round_is_undone_and_any_number_of_workers_resumes(tmp_path, fi
     np.testing.assert_allclose(drift(second, checkpoint=tmp_path), drift("local"), rtol=1e-12)
 
 
+def test_a_checkpoint_taken_up_by_other_workers_holds_no_stale_entry(tmp_path, monkeypatch):
+    def one_site_a_round(engine, checkpoint):
+        with connect(toy_data(), engine, checkpoint=checkpoint) as federation:
+            run(Drift(), federation, rounds=1)
+            run(Drift(), federation, rounds=1, participation=0.1, keep_private=True)
+            return federation.collect().values["z"]
+
+    monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
+    with connect(toy_data(), checkpoint=tmp_path) as federation:
+        run(Drift(), federation, rounds=1)
+    one_site_a_round(RayEngine(workers=2), tmp_path)
+    saved = [ArrayStore(tmp_path).read(file.name) for file in tmp_path.glob("private-*")]
+    assert sum(len(PrivateState.unpack(packed).names) for packed in saved) == 6
+    np.testing.assert_allclose(one_site_a_round("local", tmp_path), one_site_a_round("local", None))
+
+
+def test_a_dataset_s_random_transform_is_drawn_as_it_is_locally():
+    X, y, sites = site_rows()
+    model = NeuralClassifier(built(mlp), rounds=3)
+    local = clone(model).fit(Jittered(X, y), sites=sites)
+    assert_same_models(model.set_params(engine="ray").fit(Jittered(X, y), sites=sites), local)
+    with pytest.raises(SettingError, match="X is made on demand"):
+        model.set_params(module="tests.support.networks:mlp", engine="flower").fit(Jittered(X, y))
+
+
 def test_workers_read_the_files_and_hold_equal_shares_of_rows(tmp_path, monkeypatch):
     # The smallest site has the largest file.
     sizes = {"a": 10, "b": 40, "c": 50, "d": 100}
@@ -117,6 +159,12 @@ def test_its_ray_listens_on_loopback_and_is_set_to_report_to_nobody():
         assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
         assert environment["HOME"] != os.environ["HOME"]
         assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
+
+
+def test_ray_starts_again_after_a_shutdown():
+    before = drift("ray")
+    ray.shutdown()
+    assert drift("ray").tobytes() == before.tobytes()
 
 
 def test_a_wrong_address_is_refused_at_once():

@@ -19,7 +19,7 @@ from fedspan.engines.flower.courier import Courier
 from fedspan.engines.flower.letters import PROTOCOL, Letter
 from fedspan.engines.flower.vetting import Vetter, read_census
 
-DISMISS_SECONDS = 10.0
+DISMISS_SECONDS = 60.0
 #: The failures that mean the same on every engine. Any other is the site's to repair.
 _KINDS: dict[str, type[FedspanError]] = {"DataError": DataError, "NonFiniteError": NonFiniteError}
 

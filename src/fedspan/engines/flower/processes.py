@@ -38,7 +38,7 @@ class Program:
                 stderr=errors,
                 env={**os.environ, **direct("127.0.0.1"), **(environment or {}), **QUIET},
                 # Ctrl-C goes to the parent alone, which then stops its children in order.
-                start_new_session=True,
+                process_group=0,
                 text=True,
             )
         assert self.process.stdin is not None and self.process.stdout is not None

@@ -58,7 +58,9 @@ def _write_column(column: Any, name: str, path: Path) -> Json:
         _write_frame(column, path)
         return {"kind": "frame"}
     if not isinstance(column, np.ndarray):
-        raise SettingError(f"a live {type(column).__name__} ({name}) cannot be sent to a real site")
+        raise SettingError(
+            f"{name} is made on demand, so a real site cannot be given it: use an array"
+        )
     with path.open("wb") as file:
         np.save(file, column.astype(str) if column.dtype == object else column, allow_pickle=False)
     return {"kind": "objects" if column.dtype == object else "array"}

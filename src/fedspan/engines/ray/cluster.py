@@ -29,7 +29,10 @@ def ensure_ray(address: str | None) -> None:
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     if ray.is_initialized():
         _check_same(address)
-    elif address == "local":
+        return
+    # Ray would go on with the token of the last cluster that this process used.
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    if address == "local":
         _start()
     else:
         _join(address)

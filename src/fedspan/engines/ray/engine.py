@@ -29,6 +29,7 @@ from fedspan.engines.ray.worker import Shipped
 REPLAY_SECONDS, REPLAY_BYTES = 60.0, 256 << 20
 #: Files are dealt by size, and dealt again by rows if that lightens the fullest shard this much.
 REBALANCE_GAIN = 1.1
+_numbers = itertools.count()
 
 
 class RayEngine(Engine):
@@ -54,7 +55,6 @@ class RayEngine(Engine):
 
     def open(self, source: Source) -> Census:
         self._shipped: dict[int, tuple[object, Shipped]] = {}
-        self._numbers = itertools.count()
         self._snapshot_time, self._logged_bytes = time.monotonic(), 0
         if isinstance(source, FileSource) and source.site_files():
             return self._open_files(source)
@@ -97,14 +97,14 @@ class RayEngine(Engine):
         self._snapshot()
         files = [file for shard in self.shards for file in shard.save(store)]
         generation = max(shard.generation for shard in self.shards)
-        return {"generation": generation, "files": list(dict.fromkeys(files))}
+        return {"generation": generation, "files": files}
 
     def restore(self, store: ArrayStore, saved: Json) -> None:
         # The workers may be others than those that saved, so each piece goes where its sites are.
         pieces = []
         for file in saved["files"]:
             packed = store.read(file)
-            pieces.append((PrivateState.unpack(packed).names, Piece(ray.put(packed), file)))
+            pieces.append((PrivateState.unpack(packed).names, Piece(ray.put(packed))))
         for shard in self.shards:
             own = [piece for names, piece in pieces if not shard.names.isdisjoint(names)]
             shard.restore(saved["generation"], own)
@@ -161,7 +161,7 @@ class RayEngine(Engine):
                     f"a {type(value).__name__} cannot be sent to Ray's workers ({error}): give "
                     'your code as fedspan.Factory("package.module:function", arguments)'
                 ) from None
-            entry = value, Shipped(next(self._numbers), ray.put(content))
+            entry = value, Shipped(next(_numbers), ray.put(content))
         self._shipped = {**dict(list(self._shipped.items())[-7:]), id(value): entry}
         return entry[1]
 

@@ -95,6 +95,8 @@ class Shard:
     def restore(self, generation: int, pieces: list[Piece]) -> None:
         self.generation, self._snapshot = generation, pieces
         self._retry(self._restore_snapshot)
+        # Those pieces may also hold other shards' sites, whose entries would go stale here.
+        self._retry(self._snapshot_once)
 
     def collect(self, names: Sequence[str] | None) -> PrivateState:
         state: PrivateState = self._retry(
