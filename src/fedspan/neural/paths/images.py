@@ -94,5 +94,10 @@ def _convolve_and_pool(
     shifted = [functional.pad(weight, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)]
     biases = None if bias is None else bias.repeat(4)
     windows = torch.conv2d(x, torch.cat(shifted), biases, 2, padding).contiguous()
-    pooled = functional.max_pool2d(windows.view(len(x), 1, 4, -1).permute(0, 3, 1, 2), (1, 4))
-    return pooled.view(len(x), len(weight), *windows.shape[2:])
+    positions, shape = windows.view(len(x), 4, -1), (len(x), len(weight), *windows.shape[2:])
+    if not positions.requires_grad:
+        return positions.amax(dim=1).view(shape)
+    # Pooling finds the winners fastest, but its backward pass would transpose the gradient.
+    stacked = positions.detach().unsqueeze(1).permute(0, 3, 1, 2)
+    _, winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)
+    return positions.gather(1, winners.view(len(x), 1, -1)).view(shape)
