@@ -20,6 +20,9 @@ Categorical = Annotated[
 ]
 Seed = Annotated[int, typer.Option(help="The seed of every random choice.")]
 Engine = Annotated[str, typer.Option(help="Where the sites run: local, ray or flower.")]
+Module = Annotated[
+    str | None, typer.Option(help="For a neural run: PACKAGE:FUNCTION that builds its module.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at --out.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only the summary, as JSON.")]
 

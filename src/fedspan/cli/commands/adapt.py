@@ -18,6 +18,7 @@ def command(
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
     site_name: options.SiteName = None,
+    module: options.Module = None,
     target: Annotated[
         str | None, typer.Option(help="The target column; by default the one used in fitting.")
     ] = None,
@@ -26,15 +27,15 @@ def command(
 ) -> None:
     """Fit the heads of new sites from their rows. The shared part does not move."""
     from fedspan import report
+    from fedspan.cli.models import load_model
     from fedspan.cli.rows import read_rows
     from fedspan.core.runfolder import check_writable
     from fedspan.data.columns import find_column
-    from fedspan.estimators.loading import load
     from fedspan.report.blocks import counted
     from fedspan.report.html import REPORT, write_html
 
     check_writable(out, overwrite)
-    model = load(run)
+    model = load_model(run, module)
     target = target or (model._record.training["columns"] or {}).get("target")
     if target is None:
         raise SettingError(f"{run} does not say which column is the target: give --target")

@@ -18,16 +18,17 @@ def command(
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
     site_name: options.SiteName = None,
+    module: options.Module = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Copy a table with a `prediction` column added."""
+    from fedspan.cli.models import load_model
     from fedspan.cli.rows import read_rows
     from fedspan.data.tables import write_table
-    from fedspan.estimators.loading import load
 
     if out.exists() and data.exists() and out.samefile(data):
         raise SettingError(f"--out would replace the input {data}: choose another file")
-    model = load(run)
+    model = load_model(run, module)
     rows = read_rows(data, model._record, site, site_name)
     added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
     if taken := [name for name in added if name in rows.table.cells.columns]:

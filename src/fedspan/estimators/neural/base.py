@@ -210,7 +210,7 @@ class NeuralEstimator(FederatedEstimator):
             if isinstance(getattr(self, name), NotSupplied):
                 raise SettingError(
                     f"a run folder holds no code: supply its {name} with "
-                    f"fedspan.load(run, {name}=...)"
+                    f"fedspan.load(run, {name}=...)" + (", or --module" if name == "module" else "")
                 )
 
     def _outputs(self, X: Any, sites: Any, describe_row: RowNamer | None = None) -> Array:
