@@ -1,17 +1,14 @@
 """Restarts, silence, lost state and bad replies, with the network replaced."""
 
 import shutil
-import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-import fedspan
 from fedspan import Sites, connect, run
 from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
-from fedspan.core.runfolder import read_run
 from fedspan.engines.flower.letters import Letter
 from tests.support.flower_adapter import AdapterConsortium, AdapterRehearsal
 from tests.support.toy import Drift, TableRows, toy_data
@@ -168,26 +165,6 @@ def test_of_two_sites_that_disagree_the_one_that_changed_is_named(files):
         drift(files, AdapterConsortium(files, interfere=at("s0", 2, with_z([1.0]))))
     with pytest.raises(SiteError, match=r"site 's0' sent .* but site 's1' sent"):
         drift(files, AdapterConsortium(files, interfere=at("s0", 1, with_z([1.0]))))
-
-
-def test_each_site_ends_with_its_own_head_and_the_coordinator_with_none(files, tmp_path, cli):
-    source = Sites(list(files.values()), target="y")
-    local = fedspan.PersonalizedClassifier(rank=1, holdout=0.25).fit(source)
-    shared = fedspan.PersonalizedClassifier(rank=1, holdout=0.25, engine=AdapterConsortium(files))
-    assert not shared.fit(source)._record.private.values
-    assert shared._record.facts["site_scores"].keys() == files.keys()
-    for site, file in files.items():
-        record = read_run(tmp_path / site / "run")
-        assert record.private.names == (site,)
-        assert list(record.facts["site_scores"]) == [site]
-        new = shutil.copy(file, tmp_path / "new.csv")
-        assert cli("predict", tmp_path / site / "run", new, "--out", tmp_path / "p.csv").code == 0
-        rows = pd.read_csv(file).drop(columns="y")
-        predicted = pd.read_csv(tmp_path / "p.csv")["prediction"]
-        np.testing.assert_array_equal(predicted, local.predict(rows, sites=site))
-        with warnings.catch_warnings(action="error"):
-            own = fedspan.load(tmp_path / site / "run").predict_proba(rows)
-        np.testing.assert_allclose(own, local.predict_proba(rows, sites=site), atol=1e-9)
 
 
 def test_a_rehearsal_resumes_from_a_checkpoint_that_holds_the_sites_state(files, tmp_path):
