@@ -80,12 +80,10 @@ def deploy(name: str, case: glm_cases.Case, folder: Path) -> list[object]:
 
 
 def main(data: Path, names: list[str]) -> None:
-    case, rows = glm_cases.real(data, "heart_disease"), []
-    for name in names or STUDIES:
-        with tempfile.TemporaryDirectory() as folder:
-            rows.append(deploy(name, case, Path(folder)))
+    case = glm_cases.real(data, "heart_disease")
     columns = ["Study", "Exchanges", "Seconds", "kB from a site", "Gap to local", "Gap to pooled"]
-    print_table(columns, rows)
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(columns, (deploy(name, case, Path(folder, name)) for name in names or STUDIES))
 
 
 if __name__ == "__main__":
