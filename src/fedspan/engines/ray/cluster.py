@@ -31,7 +31,7 @@ def ensure_ray(address: str | None) -> None:
         _check_same(address)
         return
     # Ray would go on with the token of the last cluster that this process used.
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
     if address == "local":
         _start()
     else:
