@@ -23,6 +23,14 @@ _PATTERNS = {
     "femnist": ("femnist*",),
     "sent140": ("sent140*",),
 }
+#: The rate is that of the authors' code; the paper does not give it.
+_TRAINING: dict[str, Json] = {
+    "rounds": 200,
+    "participation": 0.1,
+    "lr": 0.01,
+    "last_rounds": 10,
+    "evaluate_every": None,
+}
 #: LG-FedAvg's shared layers in each network.
 _LAST_LAYERS = {"cnn": ["fc2", "head"], "mlp": ["hidden.1", "head"], "lstm": ["decoder", "head"]}
 
@@ -69,11 +77,10 @@ class Setting:
 
         train, test = material.dataset.train, material.dataset.test
         assert test is not None
-        training = {"rounds": 200, "participation": 0.1, "lr": 0.01, "last_rounds": 10}
         return NeuralClassifier(
             material.module(self.model, seed),
             method,
-            **training | {"evaluate_every": None} | self.training,
+            **_TRAINING | self.training,
             batch_size=self.batch_size,
             momentum=0.5,
             normalize=material.normalization,

@@ -99,5 +99,5 @@ def _convolve_and_pool(
         return positions.amax(dim=1).view(shape)
     # Pooling finds the winners fastest, but its backward pass would transpose the gradient.
     stacked = positions.detach().unsqueeze(1).permute(0, 3, 1, 2)
-    _, winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)
+    winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)[1]
     return positions.gather(1, winners.view(len(x), 1, -1)).view(shape)
