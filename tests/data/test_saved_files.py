@@ -136,3 +136,21 @@ def test_yes_and_no_give_the_same_feature_in_any_spelling(yes, no, clean, tmp_pa
 def test_a_row_of_totals_is_left_out_with_a_warning(clean, tmp_path):
     with pytest.warns(FedspanWarning, match="row 62 .* is a total"):
         assert_same(clean, read(tmp_path, CLEAN + "Total,2900,2500000,,,,1.5,3.2\n"))
+
+
+def test_several_summary_rows_are_left_out(clean, tmp_path):
+    with pytest.warns(FedspanWarning, match="row 6[23] .* is a total") as caught:
+        assert_same(clean, read(tmp_path, CLEAN + "Total,2900,,,,,,3.2\nMean,48,,,,,,0.05\n"))
+    assert len({str(warning.message) for warning in caught}) == 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"),
+    [
+        (["1", "2", "3", "4", "5", "-"], "'age' holds mostly numbers, but also '-'"),
+        (["0", "1", "yes", "no", "unsure"], "'age' says yes or no, but also '0'"),
+    ],
+)
+def test_numbers_do_not_become_levels_in_silence(cells, warning, tmp_path):
+    with pytest.warns(FedspanWarning, match=warning):
+        read(tmp_path, csv(age=np.resize(cells, len(FRAME))))

@@ -1,6 +1,7 @@
 """How the coordinator settles one schema with the sites, in two exchanges."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.types import Json
 from fedspan.data import cells
@@ -78,6 +79,8 @@ def agree_schema(
 
     The sites' rows must be as `group_table` leaves them. `target` is the kind of "y".
     """
+    if not all(isinstance(name, str) for name in categorical):
+        raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
     federation.prepare(None)
     tally = federation.ask(CellSurvey().count_cells).tally
     merged = _merge_spellings(tally.get("columns", {}), federation.n_rows)
@@ -182,6 +185,7 @@ def _category_column(federation: Federation, entry: _Counted, tally: Json, key: 
             "group its rare levels, or leave it out with --drop"
         )
     levels = merge_levels(entry.name, labels, as_written=entry.declared)
+    _warn_if_mostly_numbers(entry, list(levels))
     missing = entry.counts["rows"] - sum(levels.values())
     return Column(entry.name, "category", missing, 0.0, 0.0, tuple(levels), tuple(levels.values()))
 
@@ -201,6 +205,19 @@ def _check_not_measurement(
         raise DataError(
             f"column {entry.name!r} holds numbers with units: remove the units, or list the "
             "column with --categorical"
+        )
+
+
+def _warn_if_mostly_numbers(entry: _Counted, levels: list[str]) -> None:
+    """A word such as "-" may be a missing mark in a scale, while "3+" is surely a level."""
+    words = [level for level in levels if not re.match(r"[<>≤≥=+\-. ]*\d", level)]
+    mostly = 2 * entry.counts["numbers"] > entry.present and len(levels) > max(2, 2 * len(words))
+    if words and mostly and not entry.declared and entry.target_kind is None:
+        warnings.warn(
+            f"column {entry.name!r} holds mostly numbers, but also {words[0]!r}, so it counts as "
+            "a category: empty such cells to use the numbers, or list it with --categorical",
+            FedspanWarning,
+            stacklevel=4,
         )
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from fedspan.core.errors import DataError
-from fedspan.data.cells import fold
+from fedspan.data.cells import fold, label
 
 
 def match_column(columns: Iterable[str], name: str) -> str | None:
@@ -18,7 +18,14 @@ def match_columns(columns: Iterable[str], names: Iterable[str]) -> list[str | No
     for column in known:
         key = fold(column)
         alike[key] = None if key in alike else column
-    return [name if name in known else alike.get(fold(name)) for name in names]
+    return [
+        name if name in known else alike.get(fold(name), _as_read(known, name)) for name in names
+    ]
+
+
+def _as_read(known: set[str], name: str) -> str | None:
+    """A header is tidied when it is read, and the user may give it as the file has it."""
+    return tidied if (tidied := label(name)) in known else None
 
 
 def find_column(columns: Iterable[str], name: str, where: str) -> str:

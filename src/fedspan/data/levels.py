@@ -36,7 +36,8 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
     if not alike:
         return counts
     odd = [group[0] for group in alike if cells.is_number(group[0]) or counts[group[0]] == 1]
-    if all(said) and odd and len(alike) <= 2 and not as_written:
+    suspect = len(alike) <= 2 or {"0", "1"} <= counts.keys()
+    if all(said) and odd and suspect and not as_written:
         _warn(f"column {name!r} says yes or no, but also {odd[0]!r}, which counts as another level")
     return {level: counts[level] for level in cells.in_order(list(counts))}
 

@@ -21,7 +21,10 @@ MAX_COLUMNS = 1_000_000
 HEAD_ROWS = 100
 
 _NUMERAL = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
-_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|insgesamt|totaal|totale):?", re.I)
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|sum|summe|gesamt|insgesamt|totaal|totale|mean|average|median|sd):?",
+    re.IGNORECASE,
+)
 
 
 def check_width(columns: int, path: Path) -> None:
@@ -74,8 +77,8 @@ def build_table(
         if len(empty):
             empty = empty[~_filled(column if len(empty) == len(lines) else column.take(empty))]
     rows = np.delete(np.arange(len(lines)), empty)
-    if len(rows) > 2 and _is_total(grid, int(rows[-1])):
-        _warn(f"row {lines[rows[-1]]} of {path} is a total, and is left out")
+    while len(rows) > 2 and _is_total(grid, int(rows[-1])):
+        _warn(f"row {lines[rows[-1]]} of {path} is a total or another summary, and is left out")
         rows = rows[:-1]
     grid = grid[: len(rows)] if not len(rows) or rows[-1] == len(rows) - 1 else grid.take(rows)
     return Table(path, as_frame(grid), lines[rows], separator)
