@@ -164,3 +164,63 @@ def test_the_demo_beats_both_baselines(cli, tmp_path):
 def test_the_exam_table_beats_both_baselines(cli, shared_data):
     arguments = ["--site", "school", "--target", "normexam", "--drop", "student", "--out", "run"]
     assert "beat both" in cli("fit", shared_data / "tables/exam.csv", *arguments).out
+
+
+def test_a_folder_of_the_user_s_called_checkpoint_is_kept(cli, tmp_path):
+    (weights := tmp_path / "run/checkpoint/weights.pt").parent.mkdir(parents=True)
+    weights.write_text("weeks of work")
+    for flags in ([], ["--overwrite"]):
+        assert "not left by a fedspan command" in cli(*FIT, "data.csv", *flags).err
+    assert weights.read_text() == "weeks of work"
+
+
+def test_a_report_replaces_only_html(cli, tmp_path):
+    cli(*FIT, "data.csv", "--holdout", 0)
+    before = snapshot(tmp_path / "run")
+    for path in ("run", "run/manifest.json", "data.csv"):
+        assert "is not an HTML file" in cli("report", "run", "--out", path).err
+    assert snapshot(tmp_path / "run") == before
+    assert cli("report", "run", "--out", "new/page.html").code == 0
+
+
+def test_sites_named_by_folder_are_found_again(cli, table, tmp_path):
+    for name in ("s0", "s1", "s2"):
+        rows = table[table["site"] == name].drop(columns="site")
+        (tmp_path / name).mkdir()
+        rows[::2].to_csv(f"{name}/train.csv", index=False)
+        rows[1::2].to_csv(f"{name}/test.csv", index=False)
+    files = ["s0/train.csv", "s1/train.csv", "--test", "s0/test.csv", "--test", "s1/test.csv"]
+    assert cli("fit", *files, "--target", "y", "--out", "run").err == ""
+    assert list(fedspan.load("run").site_scores_) == ["s0", "s1"]
+    assert cli("predict", "run", "s1/test.csv", "--out", "out.csv").err == ""
+    cli("adapt", "run", "s2/train.csv", "--out", "more")
+    assert fedspan.load("more").sites_ == ["s0", "s1", "s2"]
+
+
+def test_test_rows_from_unknown_sites_are_not_scored_in_silence(cli, table):
+    for name in ("north", "south", "north_test"):
+        table[:24].drop(columns="site").to_csv(f"{name}.csv", index=False)
+    files = ["north.csv", "south.csv", "--test", "north_test.csv"]
+    assert "stands for 'north_test'" in cli("fit", *files, "--target", "y", "--out", "run").err
+    table.replace({"site": {"s3": "S3"}}).to_csv("test.csv", index=False)
+    assert "no head ('S3')" in cli(*FIT, "data.csv", "--test", "test.csv").err
+
+
+def test_dates_are_no_classes_and_a_file_warns_once(cli, table, tmp_path):
+    days = table.assign(y=pd.date_range("2020-01-01", periods=len(table)))[:48]
+    total = "Total" + "," * (table.shape[1] - 1)
+    (tmp_path / "data.csv").write_text(days.to_csv(index=False) + total)
+    outcome = cli(*FIT, "data.csv", "--holdout", 0, "--json")
+    assert json.loads(outcome.out)["model"] == "PersonalizedRegressor"
+    assert outcome.err.count("is a total") == 1
+
+
+def test_the_report_sorts_sites_and_names_the_class_behind_the_signs(cli, table, tmp_path):
+    names = ["7", "12", "Amsterdam", "bonn", "ward 2", "ward 10", "Zug"]
+    rows = table.assign(site=np.resize(names, len(table)), y=np.where(table["y"] > 0, 1, -1))
+    rows.to_csv("data.csv", index=False)
+    cli(*FIT, "data.csv", "--holdout", 0)
+    html = (tmp_path / "run/report.html").read_text()
+    assert sorted(names, key=lambda name: html.index(f">{name}<")) == names
+    assert "log-odds of y = 1" in html
+    assert fedspan.load("run").classes_.tolist() == [-1, 1]

@@ -237,3 +237,38 @@ def test_fit_takes_files(tmp_path):
         rows.drop(columns="site").to_parquet(tmp_path / f"{name}.parquet")
     model = PersonalizedRegressor().fit(fedspan.Sites(sorted(tmp_path.iterdir()), target="y"))
     np.testing.assert_allclose(model.predict(table, table["site"]), outputs(fit(case), case))
+
+
+@pytest.mark.parametrize("labels", [["ja", "nein"], ["no", "yes"], [30, 4, 100]])
+def test_site_coefficients_give_the_decision_function(labels):
+    case = low_rank_case(sites=4, rows=30, features=3, classes=len(labels))
+    case.y = np.array(labels)[case.y]
+    model = fit(case)
+    own = model.site_coefficients().loc["0"]
+    own = (own.loc[model.classes_] if len(labels) > 2 else own).to_numpy().T
+    np.testing.assert_allclose(own[0] + case.X @ own[1:], model.decision_function(case.X, "0"))
+
+
+def test_a_column_s_name_is_not_taken_for_its_values():
+    table = low_rank_case(sites=3, rows=8, features=2).table()
+    X, y = table.drop(columns="y"), table["y"]
+    model = PersonalizedRegressor().fit(X, y, sites=X["site"])
+    for call in (model.fit, model.adapt):
+        with pytest.raises(SettingError, match=r"sites=table\['site'\]"):
+            call(X, y, sites="site")
+    with pytest.raises(SettingError, match=r"table\['y'\]"):
+        model.fit(table, "y")
+    with pytest.raises(SettingError, match="only fit takes a Sites"):
+        model.predict(fedspan.Sites("data.csv"))
+    with pytest.raises(SettingError, match="takes column names"):
+        PersonalizedRegressor(categorical=[0]).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("rank", "categorical"), [(range(2), pd.Index(["g"])), (np.arange(2), {"g"})]
+)
+def test_settings_may_be_any_collection(rank, categorical):
+    case = low_rank_case(sites=3, rows=8, features=1, rank=1)
+    X = pd.DataFrame({"x": case.X[:, 0], "g": np.arange(24) % 2 + 5})
+    model = PersonalizedRegressor(rank, categorical=categorical).fit(X, case.y, case.sites)
+    assert model.terms_ == ["x", "g=6"]

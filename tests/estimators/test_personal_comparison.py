@@ -93,3 +93,10 @@ def test_it_says_when_personalising_does_not_help(seed):
     case = low_rank_case(rank=0, noise=1, seed=seed)
     model = PersonalizedRegressor(holdout=0.25).fit(case.X, case.y, sites=case.sites)
     assert verdict(model.comparison_).startswith("Personalising does not help")
+
+
+def test_a_baseline_s_lead_is_a_share_of_the_personalised_error():
+    # Over 50 rows, losses of 4 against 1 for training alone and 5 for the global model.
+    sums = 50 * np.array([1, 4, 1, 5, 9, 1, 0, 0, 0])
+    comparison = summarise({"a": sums}, 2, 1.0, "test")["comparison"]
+    assert "75.0% lower with training alone" in verdict(comparison)

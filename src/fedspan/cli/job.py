@@ -46,6 +46,7 @@ def start(
 ) -> None:
     """Run a command's `execute`. An earlier run stays whole until the new one replaces it."""
     check_writable(out, overwrite)
+    _check_checkpoint_is_ours(out / UNFINISHED)
     created = not out.exists()
     note = plain_json({"format_version": FORMAT_VERSION, "command": command, "with": arguments})
     with locked(out):
@@ -101,6 +102,17 @@ def _complete(note: dict[str, Any], out: Path, as_json: bool) -> None:
         raise SystemExit(130) from None
     _discard_checkpoint(out)
     show(record, out, as_json)
+
+
+def _check_checkpoint_is_ours(folder: Path) -> None:
+    """A folder of the user's may have the same name, and starting a job would delete it."""
+    if not folder.exists() or (folder / _JOB).exists():
+        return
+    if not folder.is_dir() or any(not path.name.startswith(_JOB) for path in folder.iterdir()):
+        raise RunFolderError(
+            f"{folder} was not left by a fedspan command, and a run needs that name: choose "
+            "another --out"
+        )
 
 
 def _discard_checkpoint(out: Path) -> None:

@@ -12,7 +12,8 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Schema
-from fedspan.data.tables import Table, read_table, table_name
+from fedspan.data.sites import Sites, site_of_file
+from fedspan.data.tables import Table, read_table
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def read_rows(path: Path, record: RunRecord, site: str | None, site_name: str | 
     elif site_name is None and fitted and fitted["site"] is not None:
         column = match_column(names, fitted["site"])
     elif site_name is None and fitted and len(record.training["rows"]) > 1:
-        site_name = record.training.get("site", table_name(path))
+        own = site_of_file(path, record.training["rows"], fitted.get("named_by_folder", False))
+        site_name = record.training.get("site", own)
     site_name = site_name or record.training.get("site")
     frame = table.typed(keep_text=[column, *_label_columns(record, names)])
     return NewRows(table, frame, site_name if column is None else frame[column])
@@ -52,6 +54,20 @@ def _label_columns(record: RunRecord, names: Any) -> list[Any]:
         columns = [*schema["columns"], schema["target"]]
         labels = [*labels, *(c["name"] for c in columns if c and c["kind"] == "category")]
     return [match_column(names, name) for name in labels]
+
+
+def check_test_files(paths: Sequence[str], sites: Sites) -> None:
+    """Refuse before the training what would otherwise show only after it."""
+    if missing := [path for path in paths if not Path(path).is_file()]:
+        raise SettingError(f"the test file {missing[0]} does not exist")
+    if paths and len(known := sites.site_files()) > 1:
+        names = [site_of_file(Path(path), known, sites.named_by_folder) for path in paths]
+        if not known.keys() & names:
+            raise SettingError(
+                f"each file is a site, and the test file {paths[0]} stands for {names[0]!r}, which "
+                f"has no training file: name it after its site, such as {next(iter(known))!r}, or "
+                "give every file a site column and --site"
+            )
 
 
 def read_test_rows(

@@ -1,7 +1,7 @@
 """Tables on disk, described so that each site or worker can read its own."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -64,13 +64,18 @@ class Sites:
         return [Path(path) for path in self.paths]
 
     @property
+    def named_by_folder(self) -> bool:
+        """Whether the files are sites that share a name, like north/data.csv and south/data.csv."""
+        unnamed = self.site is None and self.names is None
+        return unnamed and len(set(map(table_name, self.files))) < len(self.files)
+
+    @property
     def site_names(self) -> list[str]:
         """The site that each file stands for, when there is no site column."""
         if self.names is not None:
             names = list(map(cells.label, self.names))
-        elif len(set(names := [table_name(file) for file in self.files])) < len(names):
-            # north/data.csv and south/data.csv
-            names = [cells.label(file.resolve().parent.name) for file in self.files]
+        else:
+            names = list(map(_folder_name if self.named_by_folder else table_name, self.files))
         if not len(set(names) - {""}) == len(names) == len(self.files):
             raise SettingError("each file needs its own site name: rename them, or give --site")
         return names
@@ -149,6 +154,16 @@ class Sites:
         text = {find(name) for name in (*self.categorical, self.site) if name is not None}
         frame = table.typed(keep_text=text, only={*features, *roles.values()})
         return frame[features], {role: frame[name] for role, name in roles.items()}
+
+
+def site_of_file(file: Path, known: Collection[str], named_by_folder: bool) -> str:
+    """The site that a further file stands for, by the rule that named the `known` sites."""
+    name = table_name(file)
+    return _folder_name(file) if named_by_folder and name not in known else name
+
+
+def _folder_name(file: Path) -> str:
+    return cells.label(file.resolve().parent.name)
 
 
 def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:

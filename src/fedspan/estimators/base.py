@@ -91,7 +91,7 @@ class FederatedEstimator(BaseEstimator):
         settings = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             settings["random_state"] = None
-        return {name: value for name, value in settings.items() if name not in _RUNTIME_PARAMETERS}
+        return {n: _listed(value) for n, value in settings.items() if n not in _RUNTIME_PARAMETERS}
 
     @classmethod
     def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
@@ -147,10 +147,18 @@ class FederatedEstimator(BaseEstimator):
         return int(self.random_state)
 
 
+def _listed(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return list(value) if isinstance(value, range | pd.Index | pd.Series) else value
+
+
 def _training(federation: Federation, result: Result, source: Source) -> dict[str, Json]:
-    columns = None
+    columns: dict[str, Json] | None = None
     if isinstance(source, Sites):
         columns = {"site": source.site, "target": source.target, "roles": dict(source.roles)}
+        if source.named_by_folder:
+            columns["named_by_folder"] = True
     return {
         "seed": federation.seed,
         "columns": columns,

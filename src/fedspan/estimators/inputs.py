@@ -22,6 +22,8 @@ def has_column_names(X: Any) -> bool:
 
 def as_frame(X: Any) -> pd.DataFrame:
     """X without a copy where possible. Unnamed columns are called x0, x1, ..."""
+    if isinstance(X, Sites):
+        raise SettingError("only fit takes a Sites: pass the rows as a frame or an array")
     if hasattr(X, "to_pandas"):
         X = X.to_pandas()
     if not isinstance(X, pd.DataFrame):
@@ -38,11 +40,22 @@ def as_frame(X: Any) -> pd.DataFrame:
 
 def as_series(values: Any, name: str) -> pd.Series:
     """One value a row, matched to X by position."""
+    if isinstance(values, str):
+        raise SettingError(f"{name} takes a value for each row, such as table[{values!r}]")
     if hasattr(values, "to_pandas"):
         values = values.to_pandas()
     if isinstance(values, pd.Series):
         return values.rename(values.name if isinstance(values.name, str) else name)
     return pd.Series(column_or_1d(values, warn=True), name=name, copy=False)
+
+
+def check_not_column_name(sites: Any, X: Any) -> None:
+    """One text names the site of all rows, which is not what a column's name would mean."""
+    if isinstance(sites, str) and sites in getattr(X, "columns", ()):
+        raise SettingError(
+            f"sites={sites!r} would put every row at one site of that name: pass the column "
+            f"itself, as in sites=table[{sites!r}]"
+        )
 
 
 def table_source(X: Any, sites: Any, others: Mapping[str, Any], complete: bool = False) -> Source:
@@ -55,6 +68,7 @@ def table_source(X: Any, sites: Any, others: Mapping[str, Any], complete: bool =
         if given or sites is not None:
             raise SettingError("a Sites names its own columns: pass it to fit alone")
         return replace(X, complete=True) if complete else X
+    check_not_column_name(sites, X)
     series = {role: as_series(values, role) for role, values in given.items()}
     return group_table(as_frame(X), sites, series, complete)
 

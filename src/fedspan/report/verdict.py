@@ -13,7 +13,7 @@ def verdict(comparison: Json) -> str:
     metric = metric_name(comparison)
     if rivals := unbeaten(comparison):
         best = min(rivals, key=comparison["error"].__getitem__)
-        lead = -_share(comparison, best)
+        lead = 1 - comparison["error"][best] / max(comparison["error"]["personalized"], 1e-300)
         if _could_be_chance(comparison, best) or lead < 0.0005:
             return f"{_ADVICE[best]}: {BASELINE_PHRASES[best]} does about as well."
         return f"{_ADVICE[best]}: {metric} is {lead:.1%} lower with {BASELINE_PHRASES[best]}."

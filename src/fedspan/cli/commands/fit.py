@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedspan.cli import options
-from fedspan.core.errors import SettingError
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -65,14 +64,13 @@ def command(
 
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
-    from fedspan.cli.rows import read_test_rows
+    from fedspan.cli.rows import check_test_files, read_test_rows
     from fedspan.data.sites import Sites
     from fedspan.estimators.personal import PersonalizedClassifier, PersonalizedRegressor
     from fedspan.estimators.personal.task import has_classes
 
     sites = Sites(**arguments["table"])
-    if missing := [path for path in arguments["test"] if not Path(path).is_file()]:
-        raise SettingError(f"the test file {missing[0]} does not exist")
+    check_test_files(arguments["test"], sites)
     task = arguments["task"]
     classes = has_classes(sites) if task == "auto" else task == "classification"
     kind = PersonalizedClassifier if classes else PersonalizedRegressor

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedspan.cli import options
+from fedspan.core.errors import SettingError
 
 
 def command(
@@ -21,5 +22,8 @@ def command(
 
     record = read_run(run)
     path = out or run / REPORT
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise SettingError(f"{path} exists and is not an HTML file: choose another --out")
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_html(report.page(record), path)
     show(record, run, as_json, path)

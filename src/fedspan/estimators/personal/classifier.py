@@ -1,5 +1,6 @@
 """Personalised classification."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -42,6 +43,14 @@ class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
         """Accuracy over all rows."""
         return float(accuracy_score(y, self.predict(X, sites), sample_weight=sample_weight))
 
+    def site_coefficients(self) -> pd.DataFrame:
+        """Each site's `intercept_` and `coef_`: for the second of two classes, or by class."""
+        table = super().site_coefficients()
+        if len(self.classes_) == 2:
+            return -table if self._order[0] else table
+        levels = np.array(self._coefficients.target.levels)[self._order]
+        return table.rename(index=dict(zip(levels, self.classes_, strict=True)), level="class")
+
     def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
         """The value behind each label, so that predictions come back in y's own type."""
         if y is None:
@@ -63,9 +72,7 @@ class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
         levels = self._coefficients.target.levels
         if "classes" in record.facts:
             values = np.array([record.facts["classes"][level] for level in levels])
-        elif all(
-            level.isascii() and level.isdigit() and str(int(level)) == level for level in levels
-        ):
+        elif all(re.fullmatch(r"0|-?[1-9][0-9]*", level) for level in levels):
             values = np.array([int(level) for level in levels])
         else:
             values = np.array(levels)

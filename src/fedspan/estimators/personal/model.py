@@ -99,6 +99,7 @@ class PersonalizedModel(FederatedEstimator):
 
     def adapt(self, X: Any, y: Any, sites: Any) -> Self:
         """Fit these sites' heads from these rows alone, in place. The shared part does not move."""
+        inputs.check_not_column_name(sites, X)
         self._adapt_table(self._frame(X), inputs.as_series(y, "y"), sites, row_number, "X")
         return self
 
@@ -157,15 +158,18 @@ class PersonalizedModel(FederatedEstimator):
     ) -> Array:
         codes, names = self._site_codes(sites, len(frame))
         X = self._encoder.transform(frame, describe_row, where)
+        return self._personal_scores(X, codes, names)
+
+    def _personal_scores(self, X: Array, codes: Array, names: list[str]) -> Array:
         offsets, known = self._offsets("personal", X, codes, names)
         if not known.all():
             unknown = [repr(names[c]) if c >= 0 else "(empty)" for c in np.unique(codes[~known])]
             warnings.warn(
-                f"{(~known).sum():,} rows are from sites with no head ({', '.join(unknown[:5])}"
-                f"{', ...' if len(unknown) > 5 else ''}) and get the population model; "
-                "adapt fits a head from a few rows",
+                f"rows from sites with no head ({', '.join(unknown[:5])}"
+                f"{', ...' if len(unknown) > 5 else ''}) get the population model, here "
+                f"{(~known).sum():,} of {len(known):,}; adapt fits a head from a few rows",
                 FedspanWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         return np.asarray(X @ self._record.shared["mean"] + offsets)
 
@@ -226,7 +230,7 @@ class PersonalizedModel(FederatedEstimator):
         pooled = X @ record.shared["pooled_mean"]
         alone, trained = self._offsets("alone", X, codes, names)
         scores = {
-            "personal": X @ record.shared["mean"] + self._offsets("personal", X, codes, names)[0],
+            "personal": self._personal_scores(X, codes, names),
             # A site with no training rows has no model of its own, and takes the global one.
             "alone": np.where(trained[:, None], X @ record.shared["alone_mean"] + alone, pooled),
             "pooled": pooled,

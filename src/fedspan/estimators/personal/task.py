@@ -1,8 +1,12 @@
 """Whether a table's target asks for a classifier or a regressor."""
 
+import warnings
+
 import numpy as np
 
+from fedspan.core.errors import FedspanWarning
 from fedspan.data import cells
+from fedspan.data.cells import Cell
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.sites import Sites
 from fedspan.data.tables import read_table
@@ -19,10 +23,13 @@ def has_classes(sites: Sites) -> bool:
     words = numbers = 0
     distinct = np.empty(0)
     for file in sites.files:
-        table = read_table(file)
-        name = find_column(table.cells.columns, sites.target, str(file))
-        values, is_word = cells.numbers(table.typed(only=[name])[name])
-        present = values[~np.isnan(values)]
+        # The fit reads the file again, and gives its warnings.
+        with warnings.catch_warnings(action="ignore", category=FedspanWarning):
+            table = read_table(file)
+            name = find_column(table.cells.columns, sites.target, str(file))
+            values, kinds = cells.read(table.typed(only=[name])[name])
+        is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
+        present = values[~is_word & (kinds != Cell.MISSING)]
         words, numbers = words + int(is_word.sum()), numbers + len(present)
         distinct = np.union1d(distinct, present)[:3]
     return words > numbers or (len(distinct) == 2 and not (distinct % 1).any())

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pandas.api.types import is_list_like
+
 from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring
 from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.algorithms.personal.shrunk.model import Shared
@@ -106,7 +108,7 @@ class Training:
                 0.5 * self.federation.n_rows / features - 1,
             )
             return tuple(rank for rank in AUTO_RANKS if rank <= max(most, 0))
-        ranks = self.rank if isinstance(self.rank, list | tuple | range) else [self.rank]
+        ranks = list(self.rank) if is_list_like(self.rank) else [self.rank]
         for rank in ranks or [self.rank]:
             check_integer('rank, unless "auto",', rank, minimum=0)
         if max(ranks) > features:

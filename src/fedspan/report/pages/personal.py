@@ -1,5 +1,6 @@
 """The report of a personalised model."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -132,7 +133,7 @@ def _gain_sections(record: RunRecord) -> list[Section]:
 def _site_section(record: RunRecord) -> Section:
     scores = record.facts["site_scores"]
     rows = record.training["rows"] | record.facts["adapted"]
-    sites = sorted({*rows, *scores}, key=lambda name: (not name.isdigit(), name.zfill(20), name))
+    sites = sorted({*rows, *scores}, key=_natural_order)
     if not scores:
         return Section("Sites", [Table(("Site", "Rows"), [(site, rows[site]) for site in sites])])
     table = [
@@ -148,11 +149,19 @@ def _site_section(record: RunRecord) -> Section:
     return Section("Sites", [note, Table(columns, table)])
 
 
+def _natural_order(name: str) -> tuple[str, str]:
+    """Alphabetical, with "ward 2" before "ward 10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
 def _direction_section(coefficients: Coefficients) -> Section:
     names = coefficients.encoder.feature_names
     directions, lengths = coefficients.directions
     spreads, mean = coefficients.spreads, coefficients.shared.mean
-    unit = "log-odds" if coefficients.target.levels else f"units of {coefficients.target.name}"
+    target = coefficients.target
+    unit = "log-odds" if target.levels else f"units of {target.name}"
+    if len(target.levels) == 2:
+        unit += f" of {target.name} = {target.levels[1]}"
     blocks: list[Block] = []
     if len(directions):
         shown = directions[:MAX_PLOTTED_DIRECTIONS]
@@ -175,10 +184,8 @@ def _direction_section(coefficients: Coefficients) -> Section:
         )
     columns: dict[str, Any] = {"Term": names}
     if mean.shape[1] == 1:
-        effects = mean[:, 0] * (coefficients.target.scale or 1.0)
-        columns["Shared effect"] = effects.round(12) + coefficients.target.mean * (
-            np.arange(len(mean)) == 0
-        )
+        effects = mean[:, 0] * (target.scale or 1.0)
+        columns["Shared effect"] = effects.round(12) + target.mean * (np.arange(len(mean)) == 0)
     columns["Spread between sites"] = spreads
     for number, direction in enumerate(directions, start=1):
         columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]
