@@ -224,3 +224,15 @@ def test_the_report_sorts_sites_and_names_the_class_behind_the_signs(cli, table,
     assert sorted(names, key=lambda name: html.index(f">{name}<")) == names
     assert "log-odds of y = 1" in html
     assert fedspan.load("run").classes_.tolist() == [-1, 1]
+
+
+def test_classes_and_levels_may_have_decimal_commas(cli, table):
+    rows = table.assign(y=(table["y"] > 0) * 1.0, dose=np.resize([0.5, 1, 2.5], len(table)))[:72]
+    rows.to_csv("points.csv", index=False)
+    rows.to_csv("commas.csv", index=False, sep=";", decimal=",")
+    outcomes = [
+        cli(*FIT, "points.csv", "--categorical", "dose", "--test", test, "--overwrite")
+        for test in ("points.csv", "commas.csv")
+    ]
+    assert outcomes[0].code == 0
+    assert outcomes[1] == outcomes[0]

@@ -1,11 +1,15 @@
 """Which spellings of a category's labels mean the same level."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 
 from fedspan.core.errors import FedspanWarning
 from fedspan.data import cells
+
+#: Not 1,000, whose comma may group thousands.
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 
 
 def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[str, int]:
@@ -82,6 +86,8 @@ def _alike(labels: Sequence[str]) -> list[list[str]]:
 
 
 def _key(label: str) -> str:
+    if _DECIMAL_COMMA.fullmatch(label):
+        return cells.label(label.replace(",", "."))
     return cells.fold(label).removesuffix(".")
 
 
