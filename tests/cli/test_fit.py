@@ -236,3 +236,8 @@ def test_classes_and_levels_may_have_decimal_commas(cli, table):
     ]
     assert outcomes[0].code == 0
     assert outcomes[1] == outcomes[0]
+
+
+def test_repeated_column_options_add_up(cli):
+    cli(*FIT, "data.csv", "--holdout", 0, "--drop", "x0,x1", "--drop", "x4")
+    assert fedspan.load("run").terms_ == ["x2", "x3"]

@@ -13,10 +13,13 @@ Site = Annotated[
 ]
 SiteName = Annotated[str | None, typer.Option(help="The one site that all rows belong to.")]
 Target = Annotated[str, typer.Option(help="The column to predict.")]
-Features = Annotated[str | None, typer.Option(help="Use only these columns (comma-separated).")]
-Drop = Annotated[str | None, typer.Option(help="Leave out these columns (comma-separated).")]
+# Lists, since a repeated option would otherwise silently replace the first.
+Features = Annotated[
+    list[str] | None, typer.Option(help="Use only these columns (comma-separated).")
+]
+Drop = Annotated[list[str] | None, typer.Option(help="Leave out these columns (comma-separated).")]
 Categorical = Annotated[
-    str | None, typer.Option(help="Treat these columns as categories (comma-separated).")
+    list[str] | None, typer.Option(help="Treat these columns as categories (comma-separated).")
 ]
 Seed = Annotated[int, typer.Option(help="The seed of every random choice.")]
 Engine = Annotated[str, typer.Option(help="Where the sites run: local, ray or flower.")]
@@ -27,24 +30,24 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is at
 AsJson = Annotated[bool, typer.Option("--json", help="Print only the summary, as JSON.")]
 
 
-def split_names(text: str | None) -> list[str]:
-    return [name.strip() for name in (text or "").split(",") if name.strip()]
+def split_names(texts: list[str] | None) -> list[str]:
+    return [name.strip() for text in texts or [] for name in text.split(",") if name.strip()]
 
 
 def table_arguments(
     data: list[Path],
     site: str | None,
     target: str | None,
-    features: str | None = None,
-    drop: str | None = None,
-    categorical: str | None = None,
+    features: list[str] | None = None,
+    drop: list[str] | None = None,
+    categorical: list[str] | None = None,
 ) -> dict[str, Any]:
     """The keywords of `Sites`, as JSON that holds from any working directory."""
     return {
         "paths": [str(path.absolute()) for path in data],
         "site": site,
         "target": target,
-        "features": None if features is None else split_names(features),
+        "features": split_names(features) if features else None,
         "drop": split_names(drop),
         "categorical": split_names(categorical),
     }

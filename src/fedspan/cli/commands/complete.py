@@ -63,7 +63,7 @@ def command(
             "biases": biases,
             "ridge": ridge if ridge == "auto" else _number("--ridge", ridge),
             "items": items and _read_catalogue(items, item),
-            "bounds": bounds and [_number("--bounds", x) for x in options.split_names(bounds)],
+            "bounds": bounds and [_number("--bounds", x) for x in bounds.split(",")],
             "solver": solver,
             **projection.settings(local_steps, batch_size, step, server_step, participation),
             "max_rounds": max_rounds,

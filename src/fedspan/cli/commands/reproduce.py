@@ -20,7 +20,7 @@ def command(
     seed: options.Seed = 0,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds to repeat.")] = None,
     only: Annotated[
-        str | None, typer.Option(help="Run just these methods or settings (comma-separated).")
+        list[str] | None, typer.Option(help="Run just these methods or settings (comma-separated).")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
