@@ -233,3 +233,18 @@ def test_a_coordinators_model_has_no_users_and_can_adapt_some(model):
     with pytest.warns(FedspanWarning, match="holds no users"):
         assert np.isfinite(model.predict(PAIRS, sites=REGION)).all()
     assert_allclose(model.adapt(PAIRS[theirs], STARS[theirs]).predict(PAIRS[theirs]), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "uint32", "category"])
+def test_ids_that_are_whole_numbers_come_back_as_numbers(dtype):
+    model = MatrixCompletion(2).fit(PAIRS.astype(dtype), STARS)
+    assert set(model.item_ids_) == set(PAIRS["item"])
+    best = model.recommend({1, 2}, n=1)
+    assert sorted(best["user"]) == [1, 2]
+    assert best["item"].isin(PAIRS["item"]).all()
+
+
+@pytest.mark.parametrize("newcomer", ["007", "9" * 25])
+def test_a_new_id_that_only_looks_like_a_number_is_kept_as_it_is(model, newcomer):
+    model.adapt([(newcomer, 1)], [4.0])
+    assert newcomer in list(model.user_ids_)

@@ -1,4 +1,5 @@
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -101,6 +102,44 @@ def test_the_projected_solver_owns_up_to_very_unequal_variances():
     X = np.random.default_rng(0).normal(size=(50, 4)) * [1e4, 3, 2, 1]
     with pytest.warns(ConvergenceWarning, match="scaling evens them out"):
         FederatedPCA(2, solver="projected", max_rounds=100).fit(X, sites=np.arange(50) % 2)
+
+
+def unequal_columns(largest):
+    draws = np.random.default_rng(0).normal(size=(100, 6))
+    return draws @ (np.eye(6) + 0.3) * [1, 2, largest, 1e-3, 3, 1e-2]
+
+
+@pytest.mark.parametrize("largest", [1e3, 1e6, 1e10])
+def test_summed_covariances_keep_small_components_beside_a_huge_column(largest):
+    X = unequal_columns(largest)
+    model = FederatedPCA(5, whiten=True).fit(X, sites=np.arange(100) % 3)
+    # An SVD resolves the small columns best when the large ones come first.
+    pooled = PCA(5, svd_solver="full").fit(X[:, np.argsort(-X.std(axis=0))])
+    assert_allclose(model.explained_variance_, pooled.explained_variance_, rtol=1e-8)
+    assert_allclose(model.noise_variance_, pooled.noise_variance_, rtol=1e-8)
+    assert_allclose(np.cov(model.transform(X).T), np.eye(5), atol=1e-8)
+
+
+@pytest.mark.parametrize("solver", ["krylov", "projected"])
+@pytest.mark.parametrize("largest", [1e3, 1e4, 1e5, 1e6, 1e8, 1e12])
+def test_an_iterative_solver_is_right_about_unequal_variances_or_warns(solver, largest):
+    X = unequal_columns(largest)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = FederatedPCA(3, solver=solver, max_rounds=30).fit(X, sites=np.arange(100) % 3)
+    if model.converged_:
+        assert_allclose(model.components_, FederatedPCA(3).fit(X).components_, atol=1e-4)
+    else:
+        assert "scaling evens them out" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "krylov"])
+def test_components_beyond_the_rank_are_no_failure_and_are_not_whitened(solver):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(12, 40)) * np.logspace(-2, 2, 40), np.ones(12)]
+    model = FederatedPCA(solver=solver, whiten=True).fit(X, sites=np.arange(12) % 2)
+    assert model.converged_
+    assert_allclose(model.transform(X).std(axis=0, ddof=1), [1] * 11 + [0], atol=1e-4)
 
 
 @every_solver

@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fedspan
-from fedspan.algorithms.lowrank import AlternatingLeastSquares, FactorModel, MaskedLeastSquares
-from fedspan.algorithms.lowrank.factors import Prior
-from fedspan.algorithms.lowrank.masked import item_moments
+from fedspan.algorithms.lowrank.als import AlternatingLeastSquares
+from fedspan.algorithms.lowrank.factors import FactorModel, Prior
+from fedspan.algorithms.lowrank.masked import MaskedLeastSquares, item_moments
 from fedspan.algorithms.riemannian import ProjectedGradient, Stiefel, check_gradient
 from fedspan.experiments.papers import manifolds_problems as problems
 

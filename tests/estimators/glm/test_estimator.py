@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import statsmodels.formula.api as smf
 from sklearn.metrics import d2_log_loss_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.engines.local import LocalEngine
 from fedspan.estimators.glm import solving
 from tests.support.glm_cases import generated
@@ -119,3 +120,50 @@ def test_what_a_site_imports_is_light():
         "assert not {'sklearn', 'scipy', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("levels", [["unused", "low", "mid", "high"], [9, 3, 1, 2]])
+def test_a_categoricals_first_level_is_the_reference_as_in_statsmodels(levels, tmp_path):
+    case = generated("gaussian")
+    dose = pd.Categorical.from_codes(1 + np.arange(len(case.y)) % 3, levels)
+    X = pd.DataFrame({"dose": dose})
+    model = FederatedGLM().fit(X, case.y, sites=case.sites)
+    pooled = smf.ols("y ~ dose", X.assign(dose=dose.remove_unused_categories(), y=case.y)).fit()
+    ours = model.coef_table()["coef"][["intercept", *(f"dose={level}" for level in levels[2:])]]
+    np.testing.assert_allclose(ours, pooled.params)
+    model.save(tmp_path / "run")
+    np.testing.assert_allclose(fedspan.load(tmp_path / "run").predict(X), pooled.fittedvalues)
+    chosen = FederatedGLM(reference={"dose": levels[2]}).fit(X, case.y)
+    assert f"Reference levels: dose={levels[2]}." in chosen.summary()
+
+
+def test_a_column_of_ones_called_intercept_does_not_hide_the_intercept():
+    case = generated("gaussian")
+    with pytest.warns(FedspanWarning, match="'intercept' is constant"):
+        table = FederatedGLM().fit(case.X.assign(intercept=1), case.y).coef_table()
+    pd.testing.assert_frame_equal(table.dropna(), FederatedGLM().fit(case.X, case.y).coef_table())
+
+
+def test_one_exposure_can_stand_for_all_rows():
+    case = generated("poisson")
+    model = FederatedGLM("poisson").fit(case.X, case.y, exposure=10)
+    plain = FederatedGLM("poisson").fit(case.X, case.y)
+    np.testing.assert_allclose(model.predict(case.X, exposure=1000), 100 * plain.predict(case.X))
+
+
+@pytest.mark.parametrize("kind", [set, pd.Index, np.array])
+def test_categorical_may_be_any_collection_of_names(kind):
+    X = pd.DataFrame({"a": np.arange(12) % 2, "b": np.arange(12) % 3})
+    model = FederatedGLM(categorical=kind(["a", "b"])).fit(X, np.arange(12.0))
+    assert model.coef_names_ == ["a=1", "b=1", "b=2"]
+
+
+def test_inputs_of_the_wrong_form_are_named():
+    X, y = np.arange(8.0)[:, None], np.arange(8) % 2
+    for settings in ({"categorical": [0]}, {"reference": {0: 1}}):
+        with pytest.raises(SettingError, match="called x0, x1"):
+            FederatedGLM(**settings).fit(X, y)
+    with pytest.raises(DataError, match="trials as sample_weight"):
+        FederatedGLM("binomial").fit(X, np.c_[y, 3 - y])
+    with pytest.raises(DataError, match="sample_weight has 2 rows"):
+        FederatedGLM().fit(X, y).score(X, y, [1, 2])

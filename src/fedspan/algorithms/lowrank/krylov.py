@@ -15,7 +15,7 @@ from fedspan.core.types import Array, Arrays
 #: The basis restarts from its best half when it holds this many blocks.
 _MAX_BLOCKS = 12
 #: Rounding blurs eigenvalues below this share of the largest, so their errors are judged by it.
-_NEGLIGIBLE = 1e-6
+NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class BlockKrylov:
         if basis.shape[1] >= _MAX_BLOCKS * width:
             best = mixes[:, : _MAX_BLOCKS // 2 * width]
             basis, images = basis @ best, images @ best
-        sizes = np.maximum(values[:rank], _NEGLIGIBLE * values[0] or 1.0)
+        sizes = np.maximum(values[:rank], NEGLIGIBLE * values[0] or 1.0)
         return {
             "basis": basis,
             "images": images,

@@ -1,7 +1,9 @@
 """`MatrixCompletion`."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any, ClassVar, Self
@@ -26,6 +28,9 @@ from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_
 from fedspan.estimators.completion.roster import PRIVATE_NAMES
 from fedspan.estimators.completion.serving import Completed
 from fedspan.estimators.inputs import as_series
+
+#: Without leading zeros, which would make two ids one.
+_WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
 
 
 class MatrixCompletion(RegressorMixin, FederatedEstimator):
@@ -120,7 +125,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         """
         check_is_fitted(self)
         check_integer("n", n)
-        asked = pd.Series([users] if np.ndim(users) == 0 else list(users))
+        asked = pd.Series(list(users) if pd.api.types.is_list_like(users) else [users])
         found = self._completed.find_users(asked, sites, row_number)
         items, ratings = self._completed.top(found, n, exclude_rated)
         row, place = np.nonzero(~np.isnan(ratings))
@@ -200,6 +205,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 def _ids(labels: Any, whole: bool) -> Array:
     """Ids that came as whole numbers go back as whole numbers."""
     ids = np.array(labels, object)
-    if whole and all(label.removeprefix("-").isdecimal() for label in labels):
-        return ids.astype(np.int64)
+    if whole and all(map(_WHOLE_NUMBER.fullmatch, labels)):
+        with suppress(OverflowError):
+            return ids.astype(np.int64)
     return ids

@@ -50,7 +50,7 @@ def ratings_source(X: Any, y: Any, sites: Any) -> tuple[Source, dict[str, Json]]
     if y is None:
         raise DataError("fit needs the ratings, as y")
     pairs = as_pairs(X)
-    whole = [dtype.kind == "i" for dtype in pairs.dtypes]
+    whole = [np.asarray(column.head()).dtype.kind in "iuf" for _, column in pairs.items()]
     source = inputs.table_source(pairs, sites, {"y": y})
     return source, {"label_columns": list(pairs.columns), "whole_ids": whole}
 

@@ -4,12 +4,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedspan.algorithms.lowrank import (
-    AlternatingLeastSquares,
-    MaskedLeastSquares,
-    ProjectedCompletion,
-)
+from fedspan.algorithms.lowrank.als import AlternatingLeastSquares
 from fedspan.algorithms.lowrank.factors import Prior
+from fedspan.algorithms.lowrank.masked import MaskedLeastSquares
+from fedspan.algorithms.lowrank.projected import ProjectedCompletion
 from fedspan.algorithms.lowrank.users import UserRegression
 from fedspan.algorithms.riemannian import ProjectedGradient, Stiefel
 from fedspan.core.checks import check_choice, check_number

@@ -33,6 +33,8 @@ class Conditioned:
     collinear: dict[str, list[str]] = field(default_factory=dict)
     #: Of the standardised columns that were kept, if it was measured.
     condition_number: float | None = None
+    #: The positions of the collinear columns. A name may also be the intercept's.
+    left_out: tuple[int, ...] = ()
 
 
 def condition(
@@ -60,12 +62,12 @@ def condition(
         number = float(np.linalg.cond(lengths[kept, None] * chosen.basis[kept]))
     else:
         number = float(np.sqrt(_condition(sums["gram"])))
-    names = design.encoder.feature_names
+    names, left_out = design.encoder.feature_names, np.setdiff1d(np.arange(width), kept)
     collinear = {
         names[column]: [names[other] for other in _partners(first["gram"], kept, column, design)]
-        for column in np.setdiff1d(np.arange(width), kept)
+        for column in left_out
     }
-    return Conditioned(chosen, sums, collinear, number)
+    return Conditioned(chosen, sums, collinear, number, tuple(left_out))
 
 
 def _refine(

@@ -43,7 +43,7 @@ def describe(
 
     shared = _coefficients(design, x, matrices.get("covariance"), closing)
     names = design.encoder.feature_names
-    shared["estimated"] = np.array([name not in start.collinear for name in names])
+    shared["estimated"] = ~np.isin(np.arange(len(names)), start.left_out)
     undetermined, separation = ~shared["estimated"], None
     if solution.separation:
         diverging, culprits = _separated(design, solution.separation)

@@ -1,7 +1,7 @@
 """`FederatedGLM`."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import fields
 from functools import partial
 from os import PathLike
@@ -14,10 +14,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fedspan.core.engine import Engine
-from fedspan.core.errors import FedspanWarning, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Json
+from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.schema import Schema
@@ -27,8 +28,8 @@ from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.glm import inference
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
-from fedspan.estimators.glm.summary import as_text
-from fedspan.estimators.glm.training import Plan, train
+from fedspan.estimators.glm.summary import as_text, reference_levels
+from fedspan.estimators.glm.training import Orders, Plan, train
 
 ROLES = ("weight", "offset", "exposure")
 _STATISTICS = ("n_obs", "df_resid", "deviance", "dispersion", "log_likelihood", "aic")
@@ -106,11 +107,17 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         """
         _plan(self.get_params())
         given = dict(zip(ROLES, (sample_weight, offset, exposure), strict=True))
+        named = inputs.has_column_names(X)
+        self._orders: Orders = {}
         if isinstance(X, Sites):
             roles = dict(X.roles)
         elif y is None:
             raise SettingError("FederatedGLM requires y to be passed, but the target y is None")
         else:
+            _refuse_two_columns(self.family, y)
+            X = inputs.as_frame(X)
+            self._orders = _declared_levels(X)
+            given |= _by_row({"offset": offset, "exposure": exposure}, len(X))
             roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
         if unknown := sorted(set(roles) - set(ROLES)):
             raise SettingError(f"a GLM knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
@@ -118,7 +125,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
         source = inputs.table_source(X, sites, {"y": y, **given}, complete=True)
         self._roles = roles
-        self._fit(source, named=inputs.has_column_names(X), roles=roles)
+        self._fit(source, named=named, roles=roles)
         for message in cautions(self._record):
             warnings.warn(message, FedspanWarning, stacklevel=2)
         return self
@@ -177,13 +184,21 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         tags.target_tags.positive_only = self.family in ("poisson", "gamma")
         return tags
 
+    def _settings(self) -> dict[str, Json]:
+        settings = super()._settings()
+        if isinstance(self.categorical, Set):
+            settings["categorical"] = sorted(self.categorical)
+        elif not isinstance(self.categorical, str | None):
+            settings["categorical"] = list(self.categorical)
+        return settings
+
     def _train(self, federation: Federation) -> Trained:
-        return train(federation, _plan(self.get_params()), self._roles)
+        return train(federation, _plan(self.get_params()), self._roles, self._orders)
 
     def _expose(self, record: RunRecord) -> None:
         facts, shared = record.facts, record.shared
         schema = Schema.from_json(facts["schema"])
-        encoder = _plan(record.settings).encoder(schema)
+        encoder = _plan(record.settings).encoder(schema, reference_levels(record))
         self._predictor = Predictor(record, encoder)
         inputs.expose_columns(self, schema.names, facts["named"])
         first = int(encoder.intercept)
@@ -200,8 +215,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
     def _linear_predictor(self, X: Any, sites: Any, offset: Any, exposure: Any) -> Array:
         check_is_fitted(self)
         frame = inputs.frame_for_prediction(self, X, self._predictor.encoder.schema.names)
-        given = {"offset": offset, "exposure": exposure}
-        extras = {r: inputs.as_series(v, r) for r, v in given.items() if v is not None}
+        extras = _by_row({"offset": offset, "exposure": exposure}, len(frame))
         if self._record.training["columns"]:  # fitted on files, whose columns X may have too
             for role, name in self._record.facts["roles"].items():
                 if (column := match_column(frame.columns, name)) is not None:
@@ -220,3 +234,28 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
 
 def _plan(settings: Mapping[str, Any]) -> Plan:
     return Plan(**{field.name: settings[field.name] for field in fields(Plan)})
+
+
+def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
+    """Those that are not None, with a single number standing for every row."""
+    return {
+        role: inputs.as_series(np.full(n_rows, values) if np.isscalar(values) else values, role)
+        for role, values in given.items()
+        if values is not None
+    }
+
+
+def _declared_levels(frame: pd.DataFrame) -> Orders:
+    return {
+        str(name): [cells.label(level) for level in dtype.categories]
+        for name, dtype in frame.dtypes.items()
+        if isinstance(dtype, pd.CategoricalDtype)
+    }
+
+
+def _refuse_two_columns(family: str, y: Any) -> None:
+    if family == "binomial" and getattr(y, "shape", ())[1:] == (2,):
+        raise DataError(
+            "y has two columns: for successes and failures, give the share of successes as y "
+            "and the trials as sample_weight"
+        )

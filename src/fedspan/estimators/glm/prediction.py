@@ -71,8 +71,9 @@ class Predictor:
 
     def explained(self, predictor: Array, y: pd.Series, weight: pd.Series | None) -> float:
         """1 − deviance / the deviance of the weighted mean."""
-        if len(y) != len(predictor):
-            raise DataError(f"y has {len(y)} rows, but X has {len(predictor)}")
+        for name, column in (("y", y), ("sample_weight", weight)):
+            if column is not None and len(column) != len(predictor):
+                raise DataError(f"{name} has {len(column)} rows, but X has {len(predictor)}")
         w = np.ones(len(y)) if weight is None else weights(weight, row_number)
         used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
         if not len(used):

@@ -89,15 +89,19 @@ def printable_table(record: RunRecord, table: pd.DataFrame, level: float = 0.95)
     return pd.DataFrame(columns)
 
 
-def reference_sentence(record: RunRecord) -> list[str]:
-    """The level that each categorical column's coefficients compare with, if there are any."""
+def reference_levels(record: RunRecord) -> dict[str, str]:
+    """The level that each categorical column's coefficients compare with."""
     terms = set(record.facts["terms"])
-    references = [
-        f"{column['name']}={level}"
+    return {
+        column["name"]: level
         for column in record.facts["schema"]["columns"]
         for level in column["levels"]
         if f"{column['name']}={level}" not in terms
-    ]
+    }
+
+
+def reference_sentence(record: RunRecord) -> list[str]:
+    references = [f"{name}={level}" for name, level in reference_levels(record).items()]
     return [f"Reference levels: {', '.join(references)}."] if references else []
 
 

@@ -1,6 +1,6 @@
 """The coordinator's side of a fit, from the schema to the covariance."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from fedspan.core.types import Arrays
 from fedspan.data.agreement import agree_schema
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
+from fedspan.data.levels import find_levels
 from fedspan.data.schema import Schema
 from fedspan.estimators.base import Trained
 from fedspan.estimators.glm.conditioning import Conditioned, condition
@@ -31,6 +32,9 @@ MAX_NEWTON_WIDTH = 10_000
 #: The default tolerance and number of rounds. Without whitening, the gradient overstates the error.
 DENSE_LIMITS = 1e-7, 500
 WIDE_LIMITS = 1e-5, 5_000
+
+#: The levels of those columns whose type declares them, in its order.
+Orders = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,23 @@ class Plan:
                 raise SettingError(f"{name} must be True or False, not {value!r}")
         if not isinstance(self.reference, Mapping | None):
             raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
+        if not isinstance(self.categorical, Collection | None):
+            raise SettingError(f"categorical must list columns, not be {self.categorical!r}")
+        if odd := [name for name in self.label_columns if not isinstance(name, str)]:
+            raise SettingError(
+                f"categorical and reference take column names, not {odd[0]!r}; an array's columns "
+                "are called x0, x1 and so on"
+            )
 
-    def encoder(self, schema: Schema) -> Encoder:
-        reference = {
+    @property
+    def label_columns(self) -> list[str]:
+        """The columns that are categories even if they hold numbers."""
+        named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
+        return [*(() if named is None else named), *(self.reference or ())]
+
+    def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
+        """`usual` holds reference levels for columns that `reference` does not name."""
+        reference = dict(usual) | {
             find_column(schema.names, name, "the data"): level
             for name, level in (self.reference or {}).items()
         }
@@ -78,11 +96,11 @@ class Plan:
         )
 
 
-def train(federation: Federation, plan: Plan, roles: Collection[str]) -> Trained:
+def train(federation: Federation, plan: Plan, roles: Collection[str], orders: Orders) -> Trained:
     """`roles` says which of weight, offset and exposure the rows have."""
     if plan.cov_type == "cluster" and federation.size < 2:
         raise SettingError("standard errors clustered by site need at least two sites")
-    design = _design(federation, plan, roles)
+    design = _design(federation, plan, roles, orders)
     width = len(design.encoder.features)
     dense = width <= (MAX_NEWTON_WIDTH if plan.solver == "newton" else MAX_DENSE_WIDTH)
     _check_width(plan, width, dense, federation.n_rows)
@@ -117,9 +135,8 @@ def train(federation: Federation, plan: Plan, roles: Collection[str]) -> Trained
     return Trained(facts, shared, solution.result)
 
 
-def _design(federation: Federation, plan: Plan, roles: Collection[str]) -> Design:
-    named = [plan.categorical] if isinstance(plan.categorical, str) else plan.categorical or ()
-    categorical, weighted = [*named, *(plan.reference or ())], "weight" in roles
+def _design(federation: Federation, plan: Plan, roles: Collection[str], orders: Orders) -> Design:
+    categorical, weighted = [*plan.label_columns, *orders], "weight" in roles
     try:
         kind = "category" if plan.family == "binomial" else "number"
         schema = agree_schema(federation, kind, categorical)  # type: ignore[arg-type]
@@ -129,11 +146,21 @@ def _design(federation: Federation, plan: Plan, roles: Collection[str]) -> Desig
         # Shares of successes can take more values than a target may have classes.
         schema = agree_schema(federation, "number", categorical)
     assert schema.target is not None
-    encoder = plan.encoder(schema)
+    encoder = plan.encoder(schema, _first_levels(schema, orders))
     design = Design(encoder, Response.of(plan.family, schema.target, weighted), plan.site_effects)
     if plan.family == "gaussian" and encoder.center and "offset" not in roles:
         return replace(design, shift=schema.target.mean)
     return design
+
+
+def _first_levels(schema: Schema, orders: Orders) -> dict[str, str]:
+    """Of each column's declared levels, the first that some row has."""
+    first = {}
+    for column in schema.columns:
+        found = find_levels(column.levels, orders[column.name]) if column.name in orders else []
+        if present := [column.levels[level] for level in found if level >= 0]:
+            first[column.name] = present[0]
+    return first
 
 
 def _check_width(plan: Plan, width: int, dense: bool, rows: int) -> None:

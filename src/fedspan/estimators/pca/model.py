@@ -129,7 +129,8 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         encoder = Encoder(schema, intercept=False, scale=bool(self.scale))
         federation.prepare(encoder)
         rows, features = schema.rows, len(schema.columns)
-        total = rows * np.sum(([column.scale for column in schema.columns] / encoder.scales) ** 2)
+        lengths = np.sqrt(rows) * _column_spreads(encoder)
+        total = lengths @ lengths
 
         most = min(rows, features)
         rank = int(self.n_components) if isinstance(self.n_components, Integral) else most
@@ -147,6 +148,9 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         values = spectrum.values[:most]
         if wanted is not None:
             rank = min(len(values), 1 + int(np.searchsorted(values.cumsum(), wanted, "right")))
+        if solver != "covariance":
+            spectrum = solving.confirm(federation, spectrum, rank, lengths, self.tol)
+            values = np.r_[spectrum.values[:rank], values[rank:]]
 
         _, components = svd_flip(None, spectrum.vectors[:, :rank].T.copy(), u_based_decision=False)
         shared = {
@@ -184,15 +188,18 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         self.explained_variance_ratio_ = variances / (total or 1.0)
         self.singular_values_ = np.sqrt(variances * (schema.rows - 1))
         others = min(schema.rows, len(schema.columns)) - self.n_components_
-        self.noise_variance_ = max(0.0, total - variances.sum()) / others if others else 0.0
+        # Where the others are known, their sum has digits that the difference lacks.
+        known = record.shared["variances"][self.n_components_ :]
+        rest = known.sum() if len(known) == others else max(0.0, total - variances.sum())
+        self.noise_variance_ = rest / others if others else 0.0
+        self._rounding = solving.rounding_variances(self.components_, _column_spreads(encoder))
 
     @property
     def _spreads(self) -> Array | float:
         if not self.whiten:
             return 1.0
         # A component with no variance holds only rounding, which must not be blown up.
-        variances = self.explained_variance_
-        return np.sqrt(np.maximum(variances, np.finfo(float).eps * variances[0] or 1.0))
+        return np.sqrt(np.maximum(self.explained_variance_, self._rounding))
 
     def _scores(self, block: Array) -> Array:
         return np.asarray((block - self.mean_) @ (self.components_ / self.scale_).T / self._spreads)
@@ -202,3 +209,8 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
     ) -> Mapping[str, Array]:
         scores = self._scores(read_numbers(frame, self._schema, describe_row, where, fill=True))
         return {f"pc{number}": column for number, column in enumerate(scores.T, 1)}
+
+
+def _column_spreads(encoder: Encoder) -> Array:
+    """The standard deviation of each column as the solvers see it."""
+    return np.asarray([column.scale for column in encoder.schema.columns] / encoder.scales)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedspan.algorithms.lowrank import BlockKrylov, SummedCovariance
+from fedspan.algorithms.lowrank.covariance import SummedCovariance
+from fedspan.algorithms.lowrank.krylov import NEGLIGIBLE, BlockKrylov
 from fedspan.algorithms.riemannian import ProjectedGradient
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
@@ -12,7 +13,7 @@ from fedspan.core.types import Array
 
 #: The widest data whose scatter matrix, of 8 MB, "auto" has the sites send.
 MAX_NARROW_FEATURES = 1_000
-#: The projected solver judges progress by the largest variance. Each component must then meet
+#: The iterative solvers judge progress by the largest variance. Each component must then meet
 #: this multiple of the tolerance, judged by its own.
 _COMPONENT_SLACK = 1e3
 _FIRST_GUESS_AT_RANK = 16
@@ -84,3 +85,37 @@ def by_projection(
         advice = "; the auto solver copes with unequal variances, and scaling evens them out"
         result = replace(result, reason=result.reason + advice)
     return Spectrum.of(replace(result, state=state))
+
+
+def confirm(
+    federation: Federation, spectrum: Spectrum, rank: int, lengths: Array, tolerance: float
+) -> Spectrum:
+    """Check, in one more exchange, components too small beside the first for a solver to judge.
+
+    A solver's directions mix large and small components, so its products are blurred by the
+    rounding of the largest. Those of the separated components are not.
+    """
+    values, vectors = spectrum.values[:rank], spectrum.vectors[:, :rank]
+    if not spectrum.result.converged or values[-1] >= NEGLIGIBLE * values[0]:
+        return spectrum
+    images = federation.sum(BlockKrylov(len(vectors), rank).multiply, block=vectors)["product"]
+    within = np.triu(vectors.T @ images)
+    values = np.minimum.accumulate(np.maximum(within.diagonal(), 0))
+    # A component's overlap with a larger one is rounding, so it is not held against it.
+    residuals = np.linalg.norm(images - vectors @ within, axis=0)
+    error = (residuals / np.maximum(values, rounding_variances(vectors.T, lengths))).max()
+    result = spectrum.result
+    if error > _COMPONENT_SLACK * tolerance:
+        reason = (
+            f"the variances are too unequal for this solver, and a small component has the "
+            f"relative residual {error:.2g}; the covariance solver copes with that, and scaling "
+            "evens them out"
+        )
+        result = replace(result, converged=False, reason=reason)
+    return Spectrum(values, vectors, result)
+
+
+def rounding_variances(components: Array, spreads: Array) -> Array:
+    """The variance that each component may owe to rounding in columns with these spreads."""
+    least = spreads[spreads > 0].min() if spreads.any() else 1.0
+    return np.asarray(np.finfo(float).eps * (np.abs(components) @ spreads + least) ** 2)

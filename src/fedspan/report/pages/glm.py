@@ -41,8 +41,10 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 def page(record: RunRecord) -> Page:
     table, notes = coefficient_table(record), []
+    has_intercept = record.settings["fit_intercept"] and not record.settings["site_effects"]
+    slopes = table.iloc[1:] if has_intercept else table
     if record.settings["alpha"] and (zeros := table["coef"] == 0).any():
-        table = table[~zeros]
+        table, slopes = table[~zeros], slopes[slopes["coef"] != 0]
         notes = [f"The penalty set {counted(int(zeros.sum()), 'coefficient')} to 0 (not shown)."]
     lead: list[Block] = [
         _printed(record, table),
@@ -51,7 +53,6 @@ def page(record: RunRecord) -> Page:
         *words.fit_sentences(record),
         *(f"Warning: {message}." for message in cautions(record)),
     ]
-    slopes = table.drop(index="intercept", errors="ignore")
     found = [Section("Forest plot", _forest(slopes, record.facts["ratio"]))]
     if record.settings["site_effects"] and record.private.names:
         effects = site_table(record)
