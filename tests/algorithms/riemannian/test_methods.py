@@ -212,3 +212,9 @@ def test_factories_take_the_place_of_live_objects_on_real_sites():
     named = solve(ProjectedGradient(objective, manifold, step=STEP), 3, SoloEngine())
     live = solve(ProjectedGradient(KPCA(), STIEFEL, step=STEP), 3)
     assert_allclose(named.state["point"], live.state["point"], atol=1e-12)
+
+
+def test_a_manifold_that_does_not_fit_the_columns_is_refused():
+    data = fedspan.SiteData.from_sites({"a": {"X": np.eye(3)}})
+    with fedspan.connect(data) as federation, pytest.raises(SettingError, match="X has 3 columns"):
+        fedspan.run(ProjectedGradient(KPCA(), Stiefel(6, 1)), federation, rounds=1)

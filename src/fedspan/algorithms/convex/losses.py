@@ -9,6 +9,7 @@ import numpy as np
 
 from fedspan.algorithms.convex.expansion import DifferencedExpansion, Expansion, LinearExpansion
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 
 Terms = tuple[Array, Array, Array]
@@ -63,6 +64,8 @@ class LinearLoss(ConvexLoss):
     def expand(self, cohort: Cohort, x: Array) -> LinearExpansion:
         predictor = self.predictor(cohort, x)
         value, slope, curvature = self.terms(predictor, cohort.rows["y"])
+        if slope.shape != predictor.shape:
+            raise DataError("the loss must give one number for each row: is y a flat array?")
         if "weight" in cohort.rows:
             value, slope, curvature = (cohort.rows["weight"] * t for t in (value, slope, curvature))
         return LinearExpansion(cohort, predictor, value, slope, curvature, self.profiled)
@@ -85,11 +88,13 @@ class LeastSquares(LinearLoss):
 
 @dataclass(frozen=True)
 class Logistic(LinearLoss):
-    """fⱼ(x) = Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for a positive label and else −1."""
+    """fⱼ(x) = Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for the label 1, and −1 for 0 or −1."""
 
     thread_safe = True
 
     def terms(self, predictor: Array, y: Array) -> Terms:
+        if ((y != 0) & (np.abs(y) != 1)).any():
+            raise DataError("the logistic loss needs the labels 0 and 1, or −1 and 1")
         return logistic_terms(predictor, (y > 0).astype(float))
 
 

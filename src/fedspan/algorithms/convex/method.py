@@ -24,7 +24,9 @@ class ConvexMethod:
 
     @property
     def f(self) -> ConvexLoss:
-        loss: ConvexLoss = resolve(self.loss)
+        loss = resolve(self.loss)
+        if not isinstance(loss, ConvexLoss):
+            raise SettingError(f"loss must be a ConvexLoss, such as LeastSquares(), not {loss!r}")
         return loss
 
     @property

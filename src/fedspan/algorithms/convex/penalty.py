@@ -22,17 +22,26 @@ class ElasticNet:
             raise SettingError("the strengths l1 and l2 must be finite and at least 0")
 
     def value(self, x: Array) -> float:
-        return float(np.sum(self.l1 * np.abs(x) + self.l2 * x**2 / 2))
+        l1, l2 = self._strengths(x)
+        return float(np.sum(l1 * np.abs(x) + l2 * x**2 / 2))
 
     def prox(self, v: Array, step: float, guess: Array) -> Array:
         """argmin step·g(u) + ‖u − v‖²/2, which needs no guess."""
-        shrunk = np.sign(v) * np.maximum(np.abs(v) - step * self.l1, 0)
-        return np.asarray(shrunk / (1 + step * self.l2))
+        l1, l2 = self._strengths(v)
+        return np.asarray(np.sign(v) * np.maximum(np.abs(v) - step * l1, 0) / (1 + step * l2))
 
     def minimize(self, hessian: Array, gradient: Array, x: Array) -> Array:
         """The minimiser of g plus the quadratic that has this gradient and Hessian at x."""
-        l1, l2 = (np.broadcast_to(strength, x.shape) for strength in (self.l1, self.l2))
+        l1, l2 = self._strengths(x)
         return solve_lasso(hessian + np.diag(l2), gradient + l2 * x, x, l1)
+
+    def _strengths(self, x: Array) -> tuple[Array, Array]:
+        try:
+            return np.broadcast_to(self.l1, x.shape), np.broadcast_to(self.l2, x.shape)
+        except ValueError:
+            raise SettingError(
+                f"l1 and l2 must each be one number, or one for each of the {len(x)} coefficients"
+            ) from None
 
 
 @dataclass(frozen=True, eq=False)

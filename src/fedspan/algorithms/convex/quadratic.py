@@ -30,7 +30,7 @@ def solve_lasso(hessian: Array, gradient: Array, x: Array, l1: Array) -> Array:
     stop at the first that would change sign, and free more once none does. Unlike coordinate
     descent, it is not slowed by correlated columns.
     """
-    u, signs = x.copy(), np.sign(x)
+    u, signs = x.astype(float), np.sign(x)
     active = (x != 0) | (l1 == 0)
     for _ in range(100 + 20 * len(x)):
         slope = gradient + hessian @ (u - x) + l1 * signs

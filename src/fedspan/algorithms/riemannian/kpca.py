@@ -6,6 +6,7 @@ import numpy as np
 
 from fedspan.algorithms.riemannian.objective import Minibatch, Objective, by_site
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import SettingError
 from fedspan.core.types import Array
 
 
@@ -17,6 +18,10 @@ class KPCA(Objective):
         self, cohort: Cohort, points: Array, batch: Minibatch | None = None
     ) -> tuple[Array, Array]:
         rows = np.asarray(cohort.rows["X"], float)
+        if points.shape[1] != rows.shape[1]:
+            raise SettingError(
+                f"the manifold has d = {points.shape[1]}, but X has {rows.shape[1]} columns"
+            )
         matrices = points.reshape(len(points), rows.shape[1], -1)
         if batch is not None:
             used, chosen = batch.choose(cohort)

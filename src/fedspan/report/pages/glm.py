@@ -61,7 +61,7 @@ def page(record: RunRecord) -> Page:
         found.append(
             Section("Site effects", [about, *_forest(effects.sort_values("coef"), None), printed])
         )
-    curves = {"error": "distance from the optimum\n(standard errors)"}
+    curves = {"error": "scaled pooled gradient"}
     return Page(
         f"{record.settings['family'].capitalize()} regression",
         f"{words.model_sentence(record)} {sections.data_sentence(record)}",
