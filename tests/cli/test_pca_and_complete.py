@@ -111,3 +111,20 @@ def test_bad_arguments_get_one_line_and_leave_nothing(cli, tmp_path, arguments, 
     outcome = cli(*arguments, "--out", "run")
     assert (outcome.code, message in outcome.err) == (1, True)
     assert not (tmp_path / "run").exists()
+
+
+def test_pca_names_a_site_that_has_no_complete_row(cli):
+    wine = pd.read_csv("wine.csv")
+    wine.assign(ash=wine["ash"].where(wine["target"] != 2)).to_csv("wine.csv", index=False)
+    outcome = cli("pca", "wine.csv", "--site", "target", "--out", "run")
+    assert "take no part in the fit: '2'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("001,a,good", "row 2"), (",a,3", "row 2"), ("001,a,", "no ratings")]
+)
+def test_a_fault_in_the_test_file_shows_before_the_fit(cli, tmp_path, row, message):
+    (tmp_path / "test.csv").write_text(f"user,item,rating\n{row}\n")
+    with interrupted_after(1):
+        outcome = cli("complete", "train.csv", "--test", "test.csv", "--out", "run")
+    assert (outcome.code, message in outcome.err) == (1, True)

@@ -137,6 +137,21 @@ def test_a_categoricals_first_level_is_the_reference_as_in_statsmodels(levels, t
     assert f"Reference levels: dose={levels[2]}." in chosen.summary()
 
 
+def test_polars_orders_the_levels_of_an_enum_only():
+    pl = pytest.importorskip("polars")
+    X = pl.DataFrame(
+        {"enum": ["b", "a"] * 6, "seen": ["b", "b", "a"] * 4},
+        {"enum": pl.Enum(["b", "a"]), "seen": pl.Categorical},
+    )
+    assert FederatedGLM().fit(X, np.arange(12.0)).coef_names_ == ["enum=a", "seen=b"]
+
+
+@pytest.mark.parametrize("first", ["007", "1.0", "1e3", " a ", "A", "true", "2020-01-01", "a=b"])
+def test_predictions_use_the_reference_however_it_is_spelled(first):
+    X, y = pd.DataFrame({"g": [first, "y1", "z1"] * 4}), np.tile([1.0, 2.0, 4.0], 4)
+    np.testing.assert_allclose(FederatedGLM(categorical=["g"]).fit(X, y).predict(X), y)
+
+
 def test_a_column_of_ones_called_intercept_does_not_hide_the_intercept():
     case = generated("gaussian")
     with pytest.warns(FedspanWarning, match="'intercept' is constant"):

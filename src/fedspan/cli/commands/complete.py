@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedspan.cli import options, projection
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import DataError, SettingError
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -79,15 +79,12 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.cli.rows import read_rows
     from fedspan.data.columns import find_column
     from fedspan.data.sites import Sites
-    from fedspan.data.tables import read_table
     from fedspan.estimators.completion import MatrixCompletion
 
     table, test = arguments["table"], arguments["test"]
     if test:
-        # A fault in the test file must show before the fit, not after it.
-        columns = read_table(Path(test)).cells.columns
-        for name in (*table["features"], table["target"]):
-            find_column(columns, name, test)
+        user, item = table["features"]
+        _check_test(Path(test), user, item, table["target"])
     model = MatrixCompletion(**arguments["settings"], checkpoint=job.checkpoint, progress=True)
     model.fit(Sites(**table))
     if test:
@@ -95,6 +92,27 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
         y = rows.frame[find_column(rows.frame.columns, table["target"], test)]
         model._score_table(rows.frame, y, rows.sites, rows.describe_row, test)
     return model._record
+
+
+def _check_test(path: Path, user: str, item: str, rating: str) -> None:
+    """A fault in the test file must show before the fit, not after it."""
+    import numpy as np
+
+    from fedspan.cli.rows import NewRows
+    from fedspan.data.columns import find_column
+    from fedspan.data.ratings import read_ids
+    from fedspan.data.reading import number_column
+    from fedspan.data.tables import read_table
+
+    table = read_table(path)
+    user, item, rating = (
+        find_column(table.cells.columns, n, str(path)) for n in (user, item, rating)
+    )
+    rows = NewRows(table, table.typed(keep_text=[user, item]), None)
+    read_ids(rows.frame[user], "user", rows.describe_row)
+    read_ids(rows.frame[item], "item", rows.describe_row)
+    if np.isnan(number_column(rows.frame[rating], rows.describe_row)).all():
+        raise DataError(f"{path} has no ratings to score on")
 
 
 def _read_catalogue(path: Path, item: str) -> list[str]:

@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
-from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.storage import plain_json
@@ -183,11 +182,10 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     def _score_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> None:
-        """Note in the record how well the table's ratings are predicted."""
+        """Note in the record how well the table's ratings, of which it has some, are predicted."""
         ratings = number_column(y, describe_row)
         errors = self._predict_columns(frame, sites, describe_row, where)["prediction"] - ratings
-        if not (rated := ~np.isnan(ratings)).any():
-            raise DataError(f"{where} has no ratings to score on")
+        rated = ~np.isnan(ratings)
         scores = {
             "rmse": np.sqrt(np.mean(errors[rated] ** 2)),
             "rmse_of_mean": ratings[rated].std(),

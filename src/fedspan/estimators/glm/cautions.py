@@ -19,7 +19,7 @@ _UNCHECKED = (
 def cautions(record: RunRecord) -> list[str]:
     facts, settings, found = record.facts, record.settings, []
     if facts["empty_sites"]:
-        found.append(_empty_sites(facts["empty_sites"]))
+        found.append(empty_sites(facts["empty_sites"]))
     if facts["collinear"]:
         found.append(_collinear(facts["collinear"], settings["site_effects"]))
     if separation := facts["separation"]:
@@ -73,7 +73,7 @@ def _one_outcome(sites: Sequence[str]) -> str:
     )
 
 
-def _empty_sites(sites: Sequence[str]) -> str:
+def empty_sites(sites: Sequence[str]) -> str:
     return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
 
 

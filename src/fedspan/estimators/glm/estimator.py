@@ -115,8 +115,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             raise SettingError("FederatedGLM requires y to be passed, but the target y is None")
         else:
             _refuse_two_columns(self.family, y)
-            X = inputs.as_frame(X)
-            self._orders = _declared_levels(X)
+            from_pandas, X = isinstance(X, pd.DataFrame), inputs.as_frame(X)
+            self._orders = _declared_levels(X, from_pandas)
             given |= _by_row({"offset": offset, "exposure": exposure}, len(X))
             roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
         if unknown := sorted(set(roles) - set(ROLES)):
@@ -245,11 +245,12 @@ def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
     }
 
 
-def _declared_levels(frame: pd.DataFrame) -> Orders:
+def _declared_levels(frame: pd.DataFrame, from_pandas: bool) -> Orders:
+    """Polars declares an order only for an Enum: its other categories are listed as first seen."""
     return {
         str(name): [cells.label(level) for level in dtype.categories]
         for name, dtype in frame.dtypes.items()
-        if isinstance(dtype, pd.CategoricalDtype)
+        if isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
     }
 
 

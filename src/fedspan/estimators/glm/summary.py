@@ -56,7 +56,8 @@ def fit_sentences(record: RunRecord) -> list[str]:
     rounds = len(training["history"])
     solver = f"Solver: {_SOLVERS[facts['solver']]}"
     if settings["solver"] == "auto":
-        solver += f" (the cheaper for {len(facts['terms']):,} coefficients)"
+        width = len(facts["terms"])
+        solver += f" (the cheaper for {width:,} coefficient{'s' * (width != 1)})"
     if facts["finished_by"] != facts["solver"]:
         solver += ", then Newton where the loss became flat"
     outcome = "converged in" if training["converged"] else "did not converge in"
