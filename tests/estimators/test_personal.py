@@ -272,3 +272,10 @@ def test_settings_may_be_any_collection(rank, categorical):
     X = pd.DataFrame({"x": case.X[:, 0], "g": np.arange(24) % 2 + 5})
     model = PersonalizedRegressor(rank, categorical=categorical).fit(X, case.y, case.sites)
     assert model.terms_ == ["x", "g=6"]
+
+
+def test_a_site_with_no_target_at_all_is_named():
+    case = low_rank_case()
+    case.y[case.sites == 4] = np.nan
+    with pytest.warns(FedspanWarning, match="take no part in the fit: '4'"):
+        assert "4" not in fit(case).sites_

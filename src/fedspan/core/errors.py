@@ -1,5 +1,13 @@
 """Errors whose one-line message is meant for the user."""
 
+from collections.abc import Sequence
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    """Names for a message: quoted, and cut short if they are many or long."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(str(name)[:60]) for name in names[:most]) + more
+
 
 class FedspanError(Exception):
     """A failure with a known cause. The command prints it without a traceback."""

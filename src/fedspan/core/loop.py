@@ -105,12 +105,11 @@ def run(
 
     if tolerance is None:
         return Result(dict(state), list(history), True, f"ran all {rounds} rounds")
-    last = history[-1].get(criterion, np.inf) if history else np.inf
-    verdict = "within" if reached() else "still above"
-    reason = (
-        f"after {len(history)} rounds the {criterion} is {last:.2g}, "
-        f"{verdict} the tolerance {tolerance:.2g}"
-    )
+    after = f"after {len(history)} round{'' if len(history) == 1 else 's'} the {criterion}"
+    reason = f"{after} has not been measured, so it cannot meet the tolerance"
+    if history and criterion in history[-1]:
+        verdict = "within" if reached() else "still above"
+        reason = f"{after} is {history[-1][criterion]:.2g}, {verdict} the tolerance {tolerance:.2g}"
     return Result(dict(state), list(history), reached(), reason)
 
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, listed
 from fedspan.data.cells import fold, label
 
 
@@ -34,8 +34,7 @@ def find_column(columns: Iterable[str], name: str, where: str) -> str:
     known = list(columns)
     if close := difflib.get_close_matches(name, known, n=1):
         raise DataError(f"{where} has no column {name!r}; did you mean {close[0]!r}?")
-    listed = ", ".join(repr(column[:40]) for column in known[:12]) + ", ..." * (len(known) > 12)
-    raise DataError(f"{where} has no column {name!r}; it has {listed or 'none'}")
+    raise DataError(f"{where} has no column {name!r}; it has {listed(known, 12) or 'none'}")
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str], where: str) -> list[str]:

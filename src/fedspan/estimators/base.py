@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.messages import as_arrays
@@ -91,7 +91,7 @@ class FederatedEstimator(BaseEstimator):
         settings = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             settings["random_state"] = None
-        return {n: _listed(value) for n, value in settings.items() if n not in _RUNTIME_PARAMETERS}
+        return {n: _as_list(value) for n, value in settings.items() if n not in _RUNTIME_PARAMETERS}
 
     @classmethod
     def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
@@ -120,6 +120,9 @@ class FederatedEstimator(BaseEstimator):
             )
             federation.engine.deliver(record, self._private_names)
         self._adopt(record)
+        # A model that records them warns of them along with its other cautions.
+        if federation.empty_sites and "empty_sites" not in record.facts:
+            warnings.warn(empty_sites(federation.empty_sites), FedspanWarning, stacklevel=3)
         if not self.converged_:
             message = f"{kind} did not converge: {trained.result.reason}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -147,7 +150,11 @@ class FederatedEstimator(BaseEstimator):
         return int(self.random_state)
 
 
-def _listed(value: Any) -> Any:
+def empty_sites(sites: Sequence[str]) -> str:
+    return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
+
+
+def _as_list(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
     return list(value) if isinstance(value, range | pd.Index | pd.Series) else value

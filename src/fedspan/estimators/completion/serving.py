@@ -11,7 +11,7 @@ import pandas as pd
 from fedspan.algorithms.lowrank.factors import FactorModel, Prior
 from fedspan.algorithms.lowrank.observed import Observed
 from fedspan.algorithms.lowrank.users import predict
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, FedspanWarning, listed
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.data.grouping import site_codes
@@ -140,10 +140,9 @@ def _identify(users: pd.Series, sites: Any, describe_row: RowNamer) -> tuple[Arr
 def _warn_of_unknown(column: pd.Series, unknown: Array, role: str, outcome: str) -> None:
     if unknown.any():
         ids = column[unknown].unique()
-        listed = ", ".join(repr(str(name)) for name in ids[:5]) + (", ..." if len(ids) > 5 else "")
         warnings.warn(
             f"{unknown.sum():,} of {len(unknown):,} rows have {role}s that the model does not "
-            f"know ({listed}); {outcome}",
+            f"know ({listed(ids, 5)}); {outcome}",
             FedspanWarning,
             stacklevel=4,
         )

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from fedspan.core.errors import listed
 from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.base import empty_sites
 
 #: Below this many clusters, clustered standard errors are too small.
 FEW_SITES = 30
@@ -36,11 +38,6 @@ def cautions(record: RunRecord) -> list[str]:
     return found
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
 def _collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
     def cause(partners: Sequence[str]) -> str:
         if not partners:
@@ -71,10 +68,6 @@ def _one_outcome(sites: Sequence[str]) -> str:
         f"a site with only one outcome has an infinite effect, and says nothing about the other "
         f"coefficients: {listed(sites, 20)}"
     )
-
-
-def empty_sites(sites: Sequence[str]) -> str:
-    return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
 
 
 def _few_sites(sites: int) -> str:

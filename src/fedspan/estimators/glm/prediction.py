@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.convex.families import FAMILIES, Family
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.encoding import Encoder
 from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer, named_columns, row_number
-from fedspan.estimators.glm.cautions import listed
 from fedspan.estimators.glm.inference import centred_effects
 from fedspan.estimators.glm.response import Response, total_offset, weights
 

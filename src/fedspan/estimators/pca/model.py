@@ -1,6 +1,5 @@
 """`FederatedPCA`."""
 
-import warnings
 from collections.abc import Mapping
 from numbers import Integral
 from os import PathLike
@@ -15,7 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.engine import Engine
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
@@ -25,7 +24,6 @@ from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.schema import Schema
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.glm.cautions import empty_sites
 from fedspan.estimators.pca import solving
 from fedspan.estimators.pca.columns import numeric_schema, read_numbers
 from fedspan.estimators.projection import check_solver, projected_settings
@@ -128,8 +126,6 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
 
     def _train(self, federation: Federation) -> Trained:
         schema = numeric_schema(agree_schema(federation))
-        if federation.empty_sites:
-            warnings.warn(empty_sites(federation.empty_sites), FedspanWarning, stacklevel=4)
         encoder = Encoder(schema, intercept=False, scale=bool(self.scale))
         federation.prepare(encoder)
         rows, features = schema.rows, len(schema.columns)

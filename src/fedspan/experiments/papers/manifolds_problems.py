@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedspan.algorithms import riemannian
-from fedspan.algorithms.lowrank import MaskedLeastSquares
+from fedspan.algorithms.lowrank.masked import MaskedLeastSquares
 from fedspan.algorithms.subspace import principal_angle_distance
 from fedspan.core.federation import Federation
 from fedspan.core.loop import run
