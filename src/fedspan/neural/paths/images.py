@@ -5,6 +5,7 @@ register, such as the first of a small network.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,11 +56,17 @@ class PooledConvolutions(ChannelsLast):
             if func is functional.max_pool2d and _halves(*args, **kwargs):
                 return args[0].view_as(args[0])
             raise RuntimeError("a narrow convolution is not followed by pooling alone")
-        if func is not torch.conv2d:
+        if func is not torch.conv2d or not args:
             return super().__torch_function__(func, types, args, kwargs)
         if len(args) == 7 and _is_narrow_and_plain(*args):
             return self._stand_in(_convolve_and_pool(*args))
-        return super().lay_out(func(*args, **kwargs))
+        if not args[0].requires_grad:
+            return func(super().lay_out(args[0]), *args[1:], **kwargs)
+        # The gradient by the input is faster in the usual layout, which is restored just once.
+        output = func(*args, **kwargs)
+        if output.requires_grad and output.is_contiguous():
+            output.register_hook(Tensor.contiguous)  # type: ignore[no-untyped-call]
+        return super().lay_out(output)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         self._stand_ins[id(tensor)] = tensor
@@ -90,14 +97,43 @@ def _halves(x: Tensor, kernel_size: Any, stride: Any = None, *others: Any, **nam
 def _convolve_and_pool(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *_: Any
 ) -> Tensor:
+    outputs, inputs, height, width = weight.shape
+    shifted = weight.reshape(-1, height * width) @ _shifts(height, width, weight.dtype)
+    kernels = shifted.view(4 * outputs, inputs, height + 1, width + 1)
+    biases = None if bias is None else torch.cat([bias] * 4)
+    windows = torch.conv2d(x, kernels, biases, 2, padding).contiguous()
+    positions = windows.view(len(x), 4, -1)
+    if positions.requires_grad:
+        pooled: Tensor = _Largest.apply(positions)  # type: ignore[no-untyped-call]
+    else:
+        pooled = positions.amax(dim=1)
+    return pooled.view(len(x), outputs, *windows.shape[2:])
+
+
+class _Largest(torch.autograd.Function):
+    """The maximum over axis 1 of three. As in pooling, the first of a tie gets the gradient."""
+
+    @staticmethod
+    def forward(context: Any, positions: Tensor) -> Tensor:
+        # Pooling finds the winners fastest, but its backward pass would transpose the gradient.
+        stacked = positions.unsqueeze(1).permute(0, 3, 1, 2)
+        winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)[1]
+        context.save_for_backward(winners.view(len(positions), 1, -1).to(positions.dtype))
+        return positions.amax(dim=1)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> Tensor:
+        (winners,) = context.saved_tensors
+        won = slope.new_empty(len(slope), 4, slope.shape[1])
+        # Comparing floats into floats is vectorised, where scattering is not.
+        torch.eq(winners, torch.arange(4, dtype=winners.dtype)[:, None], out=won)
+        return won.mul_(slope[:, None])
+
+
+@cache
+def _shifts(height: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Four matrices that each move a flattened kernel to one corner of a kernel one larger."""
+    units = torch.eye(height * width, dtype=dtype).view(-1, height, width)
     # In the order in which pooling visits them, so that a tie goes to the same position.
-    shifted = [functional.pad(weight, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)]
-    biases = None if bias is None else bias.repeat(4)
-    windows = torch.conv2d(x, torch.cat(shifted), biases, 2, padding).contiguous()
-    positions, shape = windows.view(len(x), 4, -1), (len(x), len(weight), *windows.shape[2:])
-    if not positions.requires_grad:
-        return positions.amax(dim=1).view(shape)
-    # Pooling finds the winners fastest, but its backward pass would transpose the gradient.
-    stacked = positions.detach().unsqueeze(1).permute(0, 3, 1, 2)
-    winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)[1]
-    return positions.gather(1, winners.view(len(x), 1, -1)).view(shape)
+    corners = [functional.pad(units, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)]
+    return torch.stack(corners).flatten(2)
