@@ -16,7 +16,7 @@ from fedspan import Factory, FedspanWarning, NeuralClassifier, NeuralRegressor
 from fedspan.core.errors import DataError, NonFiniteError, SettingError
 from fedspan.neural import APFL, MLP, FedAvg, FedMTL, FedRep, Local
 from fedspan.neural.algorithm import Training
-from tests.support.networks import assert_same_models, built, mlp, normalised, site_rows
+from tests.support.networks import assert_same_models, built, mlp, normalised, site_rows, with_head
 from tests.support.solo_engine import SoloEngine
 
 X, Y, SITES = site_rows()
@@ -311,6 +311,30 @@ def test_sites_are_needed_only_by_a_personalised_model():
     torch.testing.assert_close(stranger, heads.mean(dim=0))
 
 
+def test_a_model_loads_predicts_and_trains_under_inference_mode(tmp_path):
+    def lifetime(path):
+        fitted(built(normalised)).save(path)
+        model = fedspan.load(path, module=built(normalised)).adapt(X, Y, "new")
+        return model.predict_proba(X, "new")
+
+    with torch.inference_mode():
+        inside = lifetime(tmp_path / "inside")
+    np.testing.assert_array_equal(inside, lifetime(tmp_path / "outside"))
+
+
+def test_torchs_binary_loss_is_the_default_for_one_logit():
+    module, rows = built(mlp, 4, 6, 1), (X, Y % 2, SITES)
+    own = fitted(module, rows=rows, loss=nn.BCEWithLogitsLoss())
+    assert_same_models(own, fitted(module, rows=rows))
+
+
+def test_a_token_beyond_the_embedding_is_named():
+    module = with_head(nn.Embedding(5, 3), nn.Flatten())
+    model = fitted(module, rows=(np.stack([Y, Y], axis=1), Y, SITES))
+    with pytest.raises(DataError, match="token for which the embedding has no row"):
+        model.predict([[0, 5]], "s1")
+
+
 def tied():
     module = mlp(3, 3, 3)
     module.head.weight = module.body.weight
@@ -336,6 +360,7 @@ def tied():
         ({"normalize": (0, 0)}, "std above 0"),
         ({"loss": "hinge"}, "loss must be"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
+        ({"loss": nn.BCELoss()}, r"loss cannot take outputs of shape \(\d+, 3\) with y of"),
         ({"augment": lambda x: x[:, :2]}, "same shape"),
         ({"engine": "flower"}, "a live Mlp cannot be sent"),
     ],

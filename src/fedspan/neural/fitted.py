@@ -25,7 +25,10 @@ Value = TypeVar("Value")
 
 @dataclass
 class Fitted:
-    """A site's model is the trainer's module, with the site's private arrays put over it."""
+    """A site's model is the trainer's module, with the site's private arrays put over it.
+
+    A caller's inference mode is lifted, since tensors made under it could never be trained.
+    """
 
     trainer: Trainer
     private: PrivateState
@@ -33,6 +36,7 @@ class Fitted:
     members: Collection[str]
     shared: Collection[str]
 
+    @torch.inference_mode(False)
     def outputs(self, data: SiteData) -> Array:
         """The module's output for each row, in the order of the data's columns."""
 
@@ -43,6 +47,7 @@ class Fitted:
         rows = np.concatenate([data.order[data.positions(sites)] for sites, _ in parts])
         return np.concatenate([part for _, part in parts])[np.argsort(rows)]
 
+    @torch.inference_mode(False)
     def scores(self, data: SiteData, metric: str) -> dict[str, dict[str, float]]:
         def work(group: Group, sites: Array, _: Weights, own: Weights) -> Arrays:
             return {"rows": group.sites.sizes} | site_scores(group, group.outputs(own), metric)
@@ -54,6 +59,7 @@ class Fitted:
         }
         return dict(sorted(scores.items()))
 
+    @torch.inference_mode(False)
     def adapted(self, data: SiteData, part: Part, epochs: int) -> PrivateState:
         """All private state, after these sites have trained a part of their models."""
         own = self._weights(data.names)
@@ -74,6 +80,7 @@ class Fitted:
             changed.write(name, np.arange(len(values)), values)
         return PrivateState.join([self.private, changed])
 
+    @torch.inference_mode(False)
     def module_for(self, site: str) -> nn.Module:
         own = {name: values[0] for name, values in self._weights([site]).items()}
         return loaded(self.trainer.module, own, partly=True).eval()
@@ -113,6 +120,7 @@ class Fitted:
         return with_weights(self.trainer, rows, {}, own, work)
 
 
+@torch.inference_mode(False)
 def with_state(trainer: Trainer, state: Arrays) -> Trainer:
     """The trainer, with a module of its own that starts from these weights."""
     return replace(trainer, module=loaded(build_module(trainer.module, trainer.seed), state))

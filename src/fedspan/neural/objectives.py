@@ -5,10 +5,11 @@ from contextlib import nullcontext
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedspan.core.errors import SettingError
+from fedspan.neural.network import first_line
 from fedspan.neural.threads import strict_vmap
 
 
@@ -73,10 +74,15 @@ class UserLoss:
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         self._function = function
+        self._wants_floats = isinstance(function, nn.BCEWithLogitsLoss) or (
+            function is functional.binary_cross_entropy_with_logits
+        )
         #: Whether the function runs under vmap; None until it has been tried.
         self._vmaps: bool | None = None
 
     def means(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if self._wants_floats:
+            y = y.to(outputs.dtype)
         if outputs.shape == (*y.shape, 1) and y.is_floating_point():
             y = y[..., None]  # or a column minus a row would broadcast to a square
         elif outputs.ndim == 1:
@@ -87,7 +93,7 @@ class UserLoss:
                     means = torch.vmap(self._mean)(outputs, y)
                 self._vmaps = True
                 return means
-            except (RuntimeError, UserWarning):
+            except (RuntimeError, SettingError, UserWarning):
                 self._vmaps = False
         return torch.stack([self._mean(*pair) for pair in zip(outputs, y, strict=True)])
 
@@ -101,7 +107,13 @@ class UserLoss:
         return slope.reshape(*y.shape[:2], -1)
 
     def _mean(self, outputs: Tensor, y: Tensor) -> Tensor:
-        loss = self._function(outputs, y)
+        try:
+            loss = self._function(outputs, y)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise SettingError(
+                f"loss cannot take outputs of shape {tuple(outputs.shape)} with y of shape "
+                f"{tuple(y.shape)} and type {y.dtype}: {first_line(error)}"
+            ) from error
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise SettingError("loss must return a tensor of one number: the minibatch's mean")
         return loss.reshape(())

@@ -138,7 +138,12 @@ class Trainer:
             group = Ragged(rows.sizes[sites])
             positions = rows.positions[group.spread(offsets[sites]) + group.row_numbers]
             x, y = self.inputs(rows.read(positions)), self.targets(rows.y[positions])
-            return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
+            try:
+                return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
+            except IndexError as error:
+                if not self.network.has(nn.Embedding) or "out of range in self" not in str(error):
+                    raise
+                raise DataError("X has a token for which the embedding has no row") from error
 
         return in_parallel(run, self._divide(rows, threads), threads)
 

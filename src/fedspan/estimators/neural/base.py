@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
@@ -97,10 +98,11 @@ class NeuralEstimator(FederatedEstimator):
 
         `test` is (X, y, sites) of rows to score the sites on as training goes.
         """
-        self._rehearse()
-        if test is not None and self.holdout:
-            raise SettingError("give test rows or holdout, not both")
-        return self._fit(training_source(X, y, sites, test, self._classifies))
+        with torch.inference_mode(False):
+            self._rehearse()
+            if test is not None and self.holdout:
+                raise SettingError("give test rows or holdout, not both")
+            return self._fit(training_source(X, y, sites, test, self._classifies))
 
     def adapt(
         self, X: Any, y: Any = None, sites: Any = None, epochs: int = 10, head: Names | None = None
