@@ -115,7 +115,7 @@ def _refuse_cell(
     if certain.any():
         problem = (
             f"holds {'dates' if form == 'date' else 'numbers'}, but this cell does not: correct "
-            "or empty it, or list the column with --categorical"
+            "or empty it, or for fit and glm list a feature of categories with --categorical"
         )
     elif form == "date":
         problem = "does not show whether the day or the month comes first: write 2024-01-31"
