@@ -13,9 +13,9 @@ from sklearn.utils.estimator_checks import check_estimator
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
 from fedspan.core.errors import DataError, SettingError
-from fedspan.engines.local import LocalEngine
 from fedspan.estimators.glm import solving
 from tests.support.glm_cases import generated
+from tests.support.recording_engine import Recording
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
@@ -94,16 +94,6 @@ def test_a_saved_model_is_the_fitted_one(tmp_path):
 
 @pytest.mark.parametrize(("solver", "stop"), [("newton", 6), ("fedsplit", 12)])
 def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch, solver, stop):
-    class Recording(LocalEngine):
-        def __init__(self, stop=None):
-            self.stop, self.seen = stop, []
-
-        def exchange(self, request):
-            if request.exchange == self.stop:
-                raise KeyboardInterrupt
-            self.seen.append(request.exchange)
-            return super().exchange(request)
-
     monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
     case, settings = generated("gamma"), {"solver": solver, "site_effects": True}
     with pytest.raises(KeyboardInterrupt):
