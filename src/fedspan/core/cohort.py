@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedspan.core import seeding
 from fedspan.core.ragged import Ragged
+from fedspan.core.release import Floors
 from fedspan.core.sitedata import take
 from fedspan.core.types import Array
 
@@ -74,6 +75,15 @@ class Cohort(Ragged):
     def permutation(self, purpose: str) -> Array:
         """Row positions that shuffle each site's rows among themselves."""
         return np.lexsort((self.uniform(purpose), self.spread(np.arange(len(self)))))
+
+    @property
+    def floors(self) -> Floors:
+        """The site's floors, for a step or preparer that can keep to them in a harmless way."""
+        return self._host.floors
+
+    def note(self, text: str) -> None:
+        """Tell a real site's own operator something. It never leaves the site."""
+        self._host.notes[text] = None
 
     def describe_row(self, row: int) -> str:
         """Where the user finds this row, such as "row 12 of north.csv"."""

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 from fedspan.core.messages import Answer, Request
 from fedspan.core.private import PrivateState
+from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import SiteData, Source
 from fedspan.core.storage import ArrayStore
@@ -43,6 +44,10 @@ class Engine(ABC):
     checkpoint_seconds: float = 5.0
     #: Whether a user's code must come as a `Factory`, because a live object cannot travel.
     portable_only: bool = False
+    #: Whether the coordinator gets totals alone, and nothing under a site's name unless listed.
+    secure: bool = False
+    #: The floors that the sites are taken to have, for a model that suppresses small cells.
+    floors: Floors = NO_FLOORS
 
     @abstractmethod
     def open(self, source: Source) -> Census:

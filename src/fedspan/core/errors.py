@@ -55,5 +55,21 @@ class SiteError(FedspanError):
     """A site or a worker failed, refused or stayed silent. The run can be resumed."""
 
 
+class Refusal(SiteError):
+    """A site will not answer. The `detail` is for its own operator, and never leaves."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message, detail)
+        self.message = message
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.detail})" if self.detail else self.message
+
+    @property
+    def public(self) -> str:
+        return self.message
+
+
 class FedspanWarning(UserWarning):
     """Something the user should know about a result that was still produced."""

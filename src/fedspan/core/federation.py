@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fedspan.core.checkpoint import Checkpoint, Entry
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError
-from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays
+from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json
@@ -41,6 +41,7 @@ class Federation:
         self.size = len(self.names)
         self.n_rows = sum(self.rows.values())
         self.engine = engine
+        self.secure, self.floors = engine.secure, engine.floors
         self.checkpoint = checkpoint
         self.progress = progress
         self.seed = seed
@@ -69,7 +70,7 @@ class Federation:
         """One exchange: sums, minima, maxima, tallies and facts together."""
         if self._in_transaction:
             return self._exchange(step, as_arrays(message))
-        label = step.__qualname__
+        label = find_step(step.__self__, step.__name__).step_info.id  # type: ignore[attr-defined]
         if self.checkpoint is not None and (entry := self.checkpoint.replay(label)):
             return copy.deepcopy(Answer.unpack(entry.details, entry.arrays))
         with self.transaction():

@@ -11,9 +11,11 @@ from fedspan.core import seeding
 from fedspan.core.cache import CohortCache
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, NonFiniteError
+from fedspan.core.gate import check_declared
 from fedspan.core.ledger import PrivateLedger
 from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
 from fedspan.core.private import PrivateState
+from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.sitedata import SiteData
 from fedspan.core.threads import in_order
 from fedspan.core.types import Array, Arrays
@@ -31,8 +33,11 @@ class SiteHost:
     If its `threaded` is true, several cohorts may run at once.
     """
 
-    def __init__(self, data: SiteData) -> None:
+    def __init__(self, data: SiteData, floors: Floors = NO_FLOORS) -> None:
         self.data = data
+        self.floors = floors
+        #: What steps have noted for the site's operator, each once and in order.
+        self.notes: dict[str, None] = {}
         self.ledger = PrivateLedger(data.names)
         self.prepared: Arrays = {}
         self.cache = CohortCache(0)
@@ -54,6 +59,7 @@ class SiteHost:
         cohorts = self._cut(self._sampled(request), request.algorithm)
         replies = in_order(partial(self._run, request), cohorts, _threaded(request.algorithm))
         for sites, reply in zip(cohorts, replies, strict=True):
+            check_declared(request.info, reply)
             if _non_finite(reply):
                 raise self._blame(request, sites, reply)
             self.ledger.keep(sites, as_arrays(reply.keep))

@@ -19,7 +19,10 @@ Monitor = Callable[[Federation, Arrays], Mapping[str, float]]
 
 
 class Algorithm(Protocol):
-    """All that the coordinator remembers between rounds is in the state, which is read-only."""
+    """All that the coordinator remembers between rounds is in the state, which is read-only.
+
+    Checkpoints know it by its class's name. A class that is renamed keeps the old one as `loop_id`.
+    """
 
     def start(self, federation: Federation) -> Arrays: ...
 
@@ -63,7 +66,7 @@ def run(
     """
     check_integer("rounds", rounds, minimum=0)
     check_number("participation", participation, above=0, maximum=1)
-    name = type(algorithm).__name__
+    name = vars(type(algorithm)).get("loop_id", type(algorithm).__name__)
     checkpoint = federation.checkpoint
     federation.begin_stage()
     if not keep_private:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedspan.core.errors import DataError
+from fedspan.core.release import Sends
 from fedspan.core.types import Arrays, Json
 
 if TYPE_CHECKING:
@@ -34,18 +35,44 @@ class Reply:
 Step = TypeVar("Step", bound=Callable[..., Reply])
 
 
-def site_step(method: Step) -> Step:
+@dataclass(frozen=True)
+class StepInfo:
+    """What `site_step` records of a step."""
+
+    id: str
+    about: str
+    #: None for a step that declares nothing.
+    sends: Sends | None
+
+
+@overload
+def site_step(id: Step, /) -> Step: ...
+@overload
+def site_step(id: str | None = None, *, sends: Sends | None = None) -> Callable[[Step], Step]: ...
+def site_step(id: Any = None, *, sends: Sends | None = None) -> Any:
     """Mark a method as one that sites run. It must be a pure function of its arguments.
 
     The first line of its docstring tells readers of the report what the sites send.
+
+    Args:
+        id: Its name in checkpoints, logs and reports, which must outlast a renaming of the code.
+            By default it is `Class.method`.
+        sends: Each entry that its reply may hold, as `Sum`, `Counts`, `Extreme` or `PerSite`.
+            Any other is stopped at the site. Without it, all that the step sends counts as sums.
     """
-    method.is_site_step = True  # type: ignore[attr-defined]
-    return method
+
+    def mark(method: Any) -> Any:
+        about = (method.__doc__ or "").strip().split("\n")[0]
+        method.step_info = StepInfo(name or method.__qualname__, about, sends)
+        return method
+
+    name = None if callable(id) else id
+    return mark(id) if callable(id) else mark
 
 
 def find_step(owner: object, name: str) -> Callable[..., Reply]:
     step: Callable[..., Reply] | None = getattr(owner, name, None)
-    if step is None or not getattr(step, "is_site_step", False):
+    if step is None or not hasattr(step, "step_info"):
         raise TypeError(f"{type(owner).__name__}.{name} is not marked with @site_step")
     return step
 
@@ -78,13 +105,13 @@ class Request:
     tolerant: bool = False
 
     @property
-    def label(self) -> str:
-        return f"{type(self.algorithm).__name__}.{self.step}"
+    def info(self) -> StepInfo:
+        info: StepInfo = find_step(self.algorithm, self.step).step_info  # type: ignore[attr-defined]
+        return info
 
     @property
-    def about(self) -> str:
-        """What the sites send, in the words of the step's docstring."""
-        return (find_step(self.algorithm, self.step).__doc__ or "").strip().split("\n")[0]
+    def label(self) -> str:
+        return self.info.id
 
     @property
     def when(self) -> str:

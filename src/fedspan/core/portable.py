@@ -5,7 +5,7 @@ This is for requests to sites, which trust the coordinator's code. Run folders n
 
 import dataclasses
 import importlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, reduce
@@ -93,24 +93,33 @@ def to_json(value: Any) -> Json:
             'fedspan.Factory("package.module:function", arguments)'
         )
     fields = {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(kind) if f.init}
-    return {"dataclass": f"{kind.__module__}:{kind.__qualname__}", "fields": fields}
+    return {"dataclass": class_name(kind), "fields": fields}
 
 
-def from_json(described: Json) -> Any:
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def from_json(described: Json, build: Callable[[str, Json], Any] | None = None) -> Any:
+    """The inverse of `to_json`. `build` makes each dataclass from its name and described fields."""
     match described:
         case list():
-            return [from_json(item) for item in described]
+            return [from_json(item, build) for item in described]
         case {"array": values, "dtype": dtype, "shape": shape}:
             return np.array(values, dtype).reshape(shape)
         case {"path": path}:
             return Path(path)
         case {"tuple": items}:
-            return tuple(from_json(item) for item in items)
+            return tuple(from_json(item, build) for item in items)
         case {"items": items}:
-            return {from_json(key): from_json(item) for key, item in items}
+            return {from_json(key, build): from_json(item, build) for key, item in items}
         case {"dataclass": name, "fields": fields}:
-            kind: Any = import_name(name)
-            if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-                raise SettingError(f"{name!r} is not a dataclass")
-            return kind(**{key: from_json(item) for key, item in fields.items()})
+            return (build or _imported)(name, fields)
     return described
+
+
+def _imported(name: str, fields: Json) -> Any:
+    kind: Any = import_name(name)
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        raise SettingError(f"{name!r} is not a dataclass")
+    return kind(**{key: from_json(item) for key, item in fields.items()})

@@ -28,6 +28,15 @@ class RunRecord:
     shared: Arrays
     private: PrivateState = field(default_factory=PrivateState)
 
+    @property
+    def site_rows(self) -> dict[str, int | None]:
+        """Usable rows by site; None where a secure study withheld the number."""
+        return dict(self.training["rows"])
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.training.get("n_rows") or sum(self.training["rows"].values()))
+
 
 def check_writable(folder: Path, overwrite: bool) -> None:
     """Refuse to write over a run unless told to, and over other files at all."""

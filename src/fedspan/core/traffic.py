@@ -37,7 +37,7 @@ class Traffic:
         if answer.facts:
             sent["facts"] = "per site"
             size += len(json.dumps(answer.facts))
-        self._count(request.label, request.about, sent, size)
+        self._count(request.label, request.info.about, sent, size)
         for site in answer.silent:
             if request.round not in (rounds := self.silent.setdefault(site, [])):
                 rounds.append(request.round)

@@ -12,12 +12,17 @@ import numpy as np
 
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.scope import Parts
 from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column
+from fedspan.data.encoding import Encoder
 from fedspan.data.levels import is_yes_no, merge_levels
 from fedspan.data.schema import Column, Kind, Schema
 from fedspan.data.survey import MAX_LEVELS, CellSurvey, SpreadSurvey
+
+#: What a request may hold to agree on a table's columns and to encode them; see `Scope`.
+TABLE_PARTS: Parts = {CellSurvey: {}, SpreadSurvey: {}, Encoder: {}, Schema: {}, Column: {}}
 
 MAX_CLASSES = 200
 #: Over all columns. Each level becomes a feature, so a small file could ask for a huge matrix.

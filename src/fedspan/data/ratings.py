@@ -18,6 +18,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
+from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.reading import RowNamer, number_column
@@ -62,7 +63,7 @@ class RatingSurvey:
 
     cohort_bytes: ClassVar[int] = _COHORT_BYTES
 
-    @site_step
+    @site_step("RatingSurvey.survey", sends=summed("sum", "squares") | {"items": Counts()})
     def survey(self, cohort: Cohort) -> Reply:
         """The sum and sum of squares of the ratings and, with no catalogue, each item's count."""
         ratings = number_column(cohort.rows["y"], cohort.describe_row)

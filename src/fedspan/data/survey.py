@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, reading
 from fedspan.data.cells import Cell
@@ -25,7 +26,7 @@ class CellSurvey:
     cohort_bytes: ClassVar[int] = COHORT_BYTES
     threaded: ClassVar[bool] = True
 
-    @site_step
+    @site_step("CellSurvey.count_cells", sends={"columns": Counts(), "target": Counts()})
     def count_cells(self, cohort: Cohort) -> Reply:
         """Column names, each with its counts of numbers and words and the sum of its numbers."""
         tally = {"columns": _count_frame(cohort, cohort.rows["X"])}
@@ -54,7 +55,11 @@ class SpreadSurvey:
         names = [*self.categories, *[self.target_name] * (self.target_kind == "category")]
         return [f"{number}:{name}" for number, name in enumerate(names)]
 
-    @site_step
+    @site_step(
+        "SpreadSurvey.measure_spread",
+        sends=summed("deviations", "squares")
+        | {"levels": Counts(floored=True), "crowded": Counts()},
+    )
     def measure_spread(self, cohort: Cohort, means: Array) -> Reply:
         """Sums of deviations from the pooled means, and the count of each category level."""
         frame, where = cohort.rows["X"], f"site {cohort.names[0]!r}"

@@ -1,9 +1,10 @@
 """What every estimator shares: connecting, recording a fit, saving and loading."""
 
 import secrets
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,13 +22,15 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.messages import as_arrays
 from fedspan.core.runfolder import RunRecord, write_run
+from fedspan.core.scope import Parts, Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Arrays, Json
+from fedspan.data.agreement import TABLE_PARTS
 from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
-from fedspan.estimators import ESTIMATORS
+from fedspan.estimators.registry import name_of, register
 
 #: Parameters that say where and how visibly a fit runs, and not what it computes.
 _RUNTIME_PARAMETERS = ("engine", "checkpoint", "progress")
@@ -67,6 +70,17 @@ class FederatedEstimator(BaseEstimator):
     def _train(self, federation: Federation) -> Trained:
         raise NotImplementedError
 
+    def _scope(self) -> Scope:
+        """All that a fit with these settings may ask of a site. It raises for a wrong setting.
+
+        By default: the agreement on columns, their encoding, and the dataclasses that the
+        estimator's own module holds.
+        """
+        members = vars(sys.modules[type(self).__module__]).values()
+        own = [part for part in members if isinstance(part, type) and is_dataclass(part)]
+        outside: Parts = {part: {} for part in own if not part.__module__.startswith("fedspan.")}
+        return Scope({**TABLE_PARTS, **outside}, exchanges=1_000)
+
     def _expose(self, record: RunRecord) -> None:
         """Set the fitted attributes from the record alone.
 
@@ -99,7 +113,7 @@ class FederatedEstimator(BaseEstimator):
 
     def _fit(self, source: Source, **facts: Json) -> Self:
         """Train on the source. `facts` are about the input, and are stored with the model's."""
-        kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in ESTIMATORS)
+        kind = name_of(type(self)) or register(type(self))
         settings = plain_json(self._settings())
         with connect(
             source,

@@ -1,13 +1,12 @@
 """Opening a saved model."""
 
-from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fedspan.core.errors import FedspanError, RunFolderError
 from fedspan.core.runfolder import read_run
-from fedspan.estimators import ESTIMATORS
+from fedspan.estimators.registry import MODELS, estimator_class
 
 
 def load(path: str | PathLike[str], **supplied: Any) -> Any:
@@ -16,9 +15,9 @@ def load(path: str | PathLike[str], **supplied: Any) -> Any:
     Code that a model needs, such as a neural `module`, is supplied by keyword.
     """
     record = read_run(Path(path))
-    if not isinstance(record.kind, str) or record.kind not in ESTIMATORS:
+    if not isinstance(record.kind, str) or record.kind not in MODELS:
         raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
-    kind = getattr(import_module(ESTIMATORS[record.kind]), record.kind)
+    kind = estimator_class(record.kind)
     try:
         model = kind._from_settings(record.settings, **supplied)
         model._adopt(record)

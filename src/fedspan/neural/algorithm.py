@@ -11,6 +11,7 @@ import torch
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import PerSite, Sum, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.datasets import reading_for
 from fedspan.neural.group import Group
@@ -79,7 +80,7 @@ class Training:
     def weights(self, state: Arrays) -> Arrays:
         return {name: state[name] for name in self.shared}
 
-    @site_step
+    @site_step("Training.train", sends={"*": Sum("each shared weight")})
     def train(self, cohort: Cohort, **message: Array) -> Reply:
         """The shared weights after local training, the number of rows, and the training loss."""
         drawn = {name: value for name, value in message.items() if name not in self.shared}
@@ -95,14 +96,14 @@ class Training:
             total = {name: total[name] + value for name, value in part.items()} if total else part
         return Reply(send=total, keep=private)
 
-    @site_step
+    @site_step("Training.test", sends=summed("sites", "loss", "accuracy", "rmse"))
     def test(self, cohort: Cohort, **shared: Array) -> Reply:
         """The site's loss and score on its held-out rows, and their number."""
         rows, scores = self._scores(cohort, shared, self._personalized(cohort, shared))
         sums = {name: values.sum() for name, values in scores.items()}
         return Reply(send={"sites": np.count_nonzero(rows), **sums})
 
-    @site_step
+    @site_step("Training.finish", sends={"scores": PerSite()})
     def finish(self, cohort: Cohort, **shared: Array) -> Reply:
         """Each site's final loss and score on its held-out rows, and their number."""
         personal = self._personalized(cohort, shared)

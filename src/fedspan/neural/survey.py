@@ -13,6 +13,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.neural.network import NOTHING, first_line
 from fedspan.neural.threads import seeded
@@ -50,7 +51,7 @@ class Survey:
             name: form[name] for name in ("row_shape", "columns")
         }
 
-    @site_step
+    @site_step("Survey.describe", sends={"forms": Counts(), "levels": Counts(floored=True)})
     def describe(self, cohort: Cohort) -> Reply:
         """The shape of a row, the names of any columns, and the number of rows of each class."""
         y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
@@ -115,7 +116,7 @@ class Preparation:
             held_out[cohort.permutation("holdout")] = cohort.row_numbers < cohort.spread(counts)
         return prepared | {"held_out": held_out}
 
-    @site_step
+    @site_step("Preparation.count", sends=summed("held_out"))
     def count(self, cohort: Cohort) -> Reply:
         """The number of rows held out for testing."""
         return Reply(send={"held_out": cohort.rows["held_out"].sum()})

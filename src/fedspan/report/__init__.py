@@ -5,22 +5,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fedspan.core.errors import RunFolderError
+from fedspan.estimators.registry import MODELS
 from fedspan.report.blocks import Page
 
 if TYPE_CHECKING:  # `--help` comes through here, and must not wait for NumPy
     from fedspan.core.runfolder import RunRecord
 
-#: By kind of run, the module in `pages` that has its `summary(record)` and `page(record)`.
-_PAGES = {
-    "PersonalizedRegressor": "personal",
-    "PersonalizedClassifier": "personal",
-    "NeuralClassifier": "neural",
-    "NeuralRegressor": "neural",
-    "NeuralExperiment": "experiment",
-    "FederatedGLM": "glm",
-    "FederatedPCA": "pca",
-    "MatrixCompletion": "completion",
-}
+#: The one kind of run that is no model's.
+_EXPERIMENT = "NeuralExperiment"
 
 
 def summary(record: "RunRecord") -> dict[str, Any]:
@@ -29,7 +21,7 @@ def summary(record: "RunRecord") -> dict[str, Any]:
     return {
         "model": record.kind,
         "sites": len(training["rows"]),
-        "rows": sum(training["rows"].values()),
+        "rows": record.n_rows,
         "dropped_rows": training["dropped"],
         "silent_sites": training["traffic"].get("silent", {}),
         "rounds": len(training["history"]),
@@ -45,6 +37,8 @@ def page(record: "RunRecord") -> Page:
 
 
 def _module(record: "RunRecord") -> ModuleType:
-    if record.kind not in _PAGES:
+    if record.kind == _EXPERIMENT:
+        return import_module("fedspan.report.pages.experiment")
+    if record.kind not in MODELS:
         raise RunFolderError(f"there is no report for a run of kind {record.kind!r}")
-    return import_module(f"fedspan.report.pages.{_PAGES[record.kind]}")
+    return import_module(MODELS[record.kind].page)

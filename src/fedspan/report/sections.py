@@ -12,7 +12,7 @@ MAX_LISTED_ARRAYS = 8
 
 def data_sentence(record: RunRecord) -> str:
     rows, dropped = record.training["rows"], record.training["dropped"]
-    text = f"Used {counted(sum(rows.values()), 'row')} from {counted(len(rows), 'site')}."
+    text = f"Used {counted(record.n_rows, 'row')} from {counted(len(rows), 'site')}."
     if dropped:
         reasons = (f"{counted(count, 'row')} for {why}" for why, count in dropped.items())
         text += f" Dropped {', '.join(reasons)}."

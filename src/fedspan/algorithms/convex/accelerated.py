@@ -23,6 +23,7 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: Keeps the mixing weights bounded once the residuals become linearly dependent.
@@ -76,7 +77,7 @@ class AcceleratedFedSplit(ConvexMethod):
         ahead = self.penalty.prox(mean, self.step / shares, x) if self.penalty else mean
         return state | {"x": ahead} | self._progress(state, total, x, shares)
 
-    @site_step
+    @site_step("AcceleratedFedSplit.settle", sends=summed("z", "share", "objective", "gradient"))
     def settle(self, cohort: Cohort, x: Array) -> Reply:
         """The site's mean curvature, and its loss and gradient at the starting point."""
         near = self.f.expand(cohort, x)
@@ -90,7 +91,9 @@ class AcceleratedFedSplit(ConvexMethod):
             send={"z": share @ z, "share": share.sum(), **near.sums()},
         )
 
-    @site_step
+    @site_step(
+        "AcceleratedFedSplit.reflect", sends=summed("z", "products", "objective", "gradient")
+    )
     def reflect(self, cohort: Cohort, x: Array, mix: Array, live: Array, slot: Array) -> Reply:
         """The site's point zⱼ, products of its last residuals, and its loss and gradient."""
         share = cohort.private("share", default=1.0)

@@ -13,6 +13,7 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -29,7 +30,7 @@ class FedGD(ConvexMethod):
         answer = federation.ask(self.descend, x=state["x"])
         return {"x": answer.total["x"] / answer.sites, **progress(federation, answer)}
 
-    @site_step
+    @site_step("FedGD.descend", sends=summed("x", "objective", "gradient"))
     def descend(self, cohort: Cohort, x: Array) -> Reply:
         """The site's point after its gradient steps, and its loss and gradient before them."""
         near = self.f.expand(cohort, x)

@@ -16,6 +16,7 @@ from fedspan.core.checks import check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -34,7 +35,7 @@ class FedProx(ConvexMethod):
         answer = federation.ask(self.approach, x=state["x"])
         return {"x": answer.total["x"] / answer.sites, **progress(federation, answer)}
 
-    @site_step
+    @site_step("FedProx.approach", sends=summed("x", "objective", "gradient"))
     def approach(self, cohort: Cohort, x: Array) -> Reply:
         """The site's proximal point, and its loss and gradient at the shared point."""
         near = self.f.expand(cohort, x)

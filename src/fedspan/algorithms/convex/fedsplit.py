@@ -21,6 +21,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory
+from fedspan.core.release import Extreme, summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -56,7 +57,7 @@ class FedSplit(ConvexMethod):
             **progress(federation, answer),
         }
 
-    @site_step
+    @site_step("FedSplit.reflect", sends=summed("change", "joined", "objective", "gradient"))
     def reflect(self, cohort: Cohort, x: Array, origin: Array | None = None) -> Reply:
         """The change in the site's point zⱼ, and its loss and gradient at the shared point."""
         z = cohort.private("z", default=x if origin is None else origin)
@@ -95,7 +96,7 @@ class _Spectrum(ConvexMethod):
     def site_bytes(self, width: int) -> int:
         return 16 * width**2
 
-    @site_step
+    @site_step("_Spectrum.bound_eigenvalues", sends={"smallest": Extreme(), "largest": Extreme()})
     def bound_eigenvalues(self, cohort: Cohort, x: Array | None = None) -> Reply:
         """The smallest and largest eigenvalue of the site's Hessian."""
         near = self.f.expand(cohort, np.zeros(self.f.width(cohort)) if x is None else x)

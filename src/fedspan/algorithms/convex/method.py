@@ -12,6 +12,7 @@ from fedspan.core.errors import FedspanError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Answer, Reply, site_step
 from fedspan.core.portable import Factory, resolve
+from fedspan.core.release import Extreme
 from fedspan.core.types import Array, Arrays
 
 #: Sums of losses agree to about this share of their size, so a smaller rise proves nothing.
@@ -36,7 +37,7 @@ class ConvexMethod:
     def start(self, federation: Federation) -> Arrays:
         return {"x": np.zeros(int(federation.ask(self.count_unknowns).high["width"]))}
 
-    @site_step
+    @site_step("ConvexMethod.count_unknowns", sends={"width": Extreme()})
     def count_unknowns(self, cohort: Cohort) -> Reply:
         """The number of coefficients."""
         return Reply(high={"width": self.f.width(cohort)})

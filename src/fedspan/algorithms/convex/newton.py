@@ -18,6 +18,7 @@ from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -43,7 +44,7 @@ class FederatedNewton(ConvexMethod):
             "forecast": np.asarray(decrement * shrinkage**2),
         }
 
-    @site_step
+    @site_step("FederatedNewton.differentiate", sends=summed("hessian", "objective", "gradient"))
     def differentiate(self, cohort: Cohort, x: Array) -> Reply:
         """The site's loss, gradient and Hessian at the shared point."""
         near = self.f.expand(cohort, x)

@@ -10,6 +10,7 @@ from fedspan.core import seeding
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -54,7 +55,9 @@ class AlternatingLeastSquares(UserRegression):
             after["residual"] = residual(model, state, after, equations.gram, federation.n_rows)
         return after
 
-    @site_step
+    @site_step(
+        "AlternatingLeastSquares.regress", sends=summed("moments", "weighted", "users", "squares")
+    )
     def regress(
         self, cohort: Cohort, items: Array, mean: Array, ridge: Array, noise: Array
     ) -> Reply:

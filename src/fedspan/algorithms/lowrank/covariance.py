@@ -8,6 +8,7 @@ import numpy as np
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: Up to this ratio between the columns' variances, `eigh` leaves the least one ten digits.
@@ -30,7 +31,7 @@ class SummedCovariance:
         values, vectors = _eigenpairs(federation.sum(self.scatter)["scatter"])
         return {"values": values, "vectors": vectors, "residual": np.zeros(())}
 
-    @site_step
+    @site_step("SummedCovariance.scatter", sends=summed("scatter"))
     def scatter(self, cohort: Cohort) -> Reply:
         """Sums of the products of each pair of centred columns."""
         rows = np.asarray(cohort.rows["X"], float)

@@ -10,6 +10,7 @@ from fedspan.core.checks import check_integer
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: The basis restarts from its best half when it holds this many blocks.
@@ -79,7 +80,7 @@ class BlockKrylov:
             "residual": np.linalg.norm(residuals[:, :rank] / sizes, axis=0).max(),
         }
 
-    @site_step
+    @site_step("BlockKrylov.multiply", sends=summed("product"))
     def multiply(self, cohort: Cohort, block: Array) -> Reply:
         """The site's scatter matrix times a few shared directions."""
         rows = np.asarray(cohort.rows["X"], float)

@@ -11,6 +11,7 @@ from fedspan.algorithms.riemannian.projected import ProjectedGradient
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: The entries of the state from which a site builds its cost.
@@ -79,7 +80,12 @@ class ProjectedCompletion(UserRegression):
         # Strides are uneven, and one short stride is not convergence.
         return state | {"residual": np.maximum(change, 0.7 * before.get("residual", 1.0))}
 
-    @site_step
+    @site_step(
+        "ProjectedCompletion.descend",
+        sends=summed(
+            "move", "squares", "weight", "cost", "sites", "users", "error", "counts", "slopes"
+        ),
+    )
     def descend(self, cohort: Cohort, **message: Array) -> Reply:
         """The site's move of the item factors, each item's count and error, and sums over users."""
         model, context = self.model, {name: message.pop(name) for name in _CONTEXT}

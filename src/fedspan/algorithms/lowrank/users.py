@@ -10,6 +10,7 @@ from fedspan.algorithms.lowrank.observed import CohortRatings
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
+from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array
 
 
@@ -32,7 +33,7 @@ class UserRegression:
         equations = ratings.observed.user_equations(self.model, items)
         return ratings, self.model.solve(equations, prior)
 
-    @site_step
+    @site_step("UserRegression.keep_users", sends=summed("users", "error") | {"counts": Counts()})
     def keep_users(
         self, cohort: Cohort, items: Array, mean: Array, ridge: Array, noise: Array
     ) -> Reply:

@@ -10,6 +10,7 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -39,7 +40,7 @@ class FedAvg:
         model = total["models"] / total["rows"]
         return {"model": model, "residual": np.asarray(np.linalg.norm(model - state["model"]))}
 
-    @site_step
+    @site_step("FedAvg.descend", sends=summed("models", "rows"))
     def descend(self, cohort: Cohort, model: Array) -> Reply:
         """The site's model after its local steps, weighted by its rows."""
         batch = Batch.draw(cohort, self.batch_size)

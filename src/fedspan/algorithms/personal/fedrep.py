@@ -10,6 +10,7 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -50,7 +51,7 @@ class FedRep:
             "residual": np.asarray(np.linalg.norm(gradient)),
         }
 
-    @site_step
+    @site_step("FedRep.update", sends=summed("gradient", "loss", "sites"))
     def update(self, cohort: Cohort, basis: Array) -> Reply:
         """The loss, and its gradient by the representation."""
         batch = Batch.draw(cohort, self.batch_size)

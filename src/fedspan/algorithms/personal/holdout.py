@@ -7,6 +7,7 @@ import numpy as np
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Preparer, Reply, site_step
+from fedspan.core.release import PerSite
 from fedspan.core.types import Array, Arrays
 
 BASELINES = ("alone", "pooled")
@@ -38,7 +39,7 @@ class Scoring:
 
     outcome: Outcome
 
-    @site_step
+    @site_step("Scoring.score", sends={"site_scores": PerSite()})
     def score(self, cohort: Cohort, **means: Array) -> Reply:
         """Each site's number of held-out rows, and the three models' summed errors on them."""
         X, y = cohort.rows["X"], cohort.rows["y"]

@@ -8,6 +8,7 @@ from fedspan.algorithms.personal.batches import Batch
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Arrays
 
 
@@ -25,7 +26,7 @@ class Local:
         total = federation.sum(self.solve)
         return {"loss": total["loss"] / total["sites"], "residual": np.zeros(())}
 
-    @site_step
+    @site_step("Local.solve", sends=summed("loss", "sites"))
     def solve(self, cohort: Cohort) -> Reply:
         """The loss of the site's own model."""
         batch = Batch.draw(cohort)

@@ -11,6 +11,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Extreme, summed
 from fedspan.core.types import Array
 
 STARTS = ("moments", "projected", "random")
@@ -25,7 +26,7 @@ def orthonormalise(basis: Array) -> Array:
 
 @dataclass(frozen=True)
 class Width:
-    @site_step
+    @site_step("Width.measure", sends={"features": Extreme()})
     def measure(self, cohort: Cohort) -> Reply:
         """The number of features."""
         return Reply(high={"features": cohort.rows["X"].shape[1]})
@@ -63,13 +64,13 @@ class Start:
             federation.sum(self.project, basis=basis)
         return basis
 
-    @site_step
+    @site_step("Start.moments", sends=summed("moments"))
     def moments(self, cohort: Cohort) -> Reply:
         """The mean of y²xxᵀ."""
         scaled = cohort.rows["X"] * (cohort.rows["y"] / cohort.spread(cohort.sizes**0.5))[:, None]
         return Reply(send={"moments": scaled.T @ scaled})
 
-    @site_step
+    @site_step("Start.descend", sends=summed("scatter"))
     def descend(self, cohort: Cohort, basis: Array) -> Reply:
         """The outer product of each site's model after a gradient step."""
         batch = Batch.draw(cohort)
@@ -79,7 +80,7 @@ class Start:
         models -= steps[:, None] * batch.gradients(models)
         return Reply(keep={"model": models}, send={"scatter": models.T @ models})
 
-    @site_step
+    @site_step("Start.project", sends={})
     def project(self, cohort: Cohort, basis: Array) -> Reply:
         """Nothing: each site keeps its first head."""
         return Reply(keep={"head": cohort.private("model", default=np.zeros(len(basis))) @ basis})

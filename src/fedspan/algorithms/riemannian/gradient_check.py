@@ -13,6 +13,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory
+from fedspan.core.release import summed
 from fedspan.core.types import Array
 
 _DIRECTIONS = 5
@@ -52,7 +53,7 @@ def check_gradient(
 
 @dataclass(frozen=True)
 class _Slopes(ManifoldMethod):
-    @site_step
+    @site_step("_Slopes.compare", sends=summed("claimed", "measured"))
     def compare(self, cohort: Cohort, point: Array, directions: Array) -> Reply:
         """Slopes of the site's cost, from its gradient and from differences."""
 

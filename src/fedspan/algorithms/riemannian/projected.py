@@ -12,6 +12,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import resolve
+from fedspan.core.release import Extreme, summed
 from fedspan.core.types import Array, Arrays
 
 #: The part of a site's weight that does not depend on its curvature, which may be zero.
@@ -50,7 +51,7 @@ class ProjectedGradient(ManifoldMethod):
         point = super().start(federation)["point"]
         if self.step is None:
             answer = federation.ask(self.measure_curvature, point=point)
-            total, largest = answer.total["curvature"], answer.high["curvature"]
+            total, largest = answer.total["curvature"], answer.high["sharpest"]
             steps = step_control.begin(total, largest, federation.size, self.local_steps)
         else:
             steps = {"step": np.asarray(self.step, float), "server_step": np.asarray(1.0)}
@@ -68,7 +69,9 @@ class ProjectedGradient(ManifoldMethod):
             return message | {"mean_gradient": state["mean_gradient"]}
         return message | {"stride": state.get("stride", np.asarray(1.0))}
 
-    @site_step
+    @site_step(
+        "ProjectedGradient.descend", sends=summed("move", "squares", "weight", "cost", "sites")
+    )
     def descend(
         self,
         cohort: Cohort,
@@ -144,14 +147,16 @@ class ProjectedGradient(ManifoldMethod):
             stride = step_control.noisy_stride(state, direction, span, share)
         return step_control.within_reach(stride, state["point"], direction)
 
-    @site_step
+    @site_step(
+        "ProjectedGradient.measure_curvature", sends=summed("curvature") | {"sharpest": Extreme()}
+    )
     def measure_curvature(self, cohort: Cohort, point: Array) -> Reply:
         """How sharply the site's cost bends, as one number."""
         curvature = resolve(self.objective).curvature(cohort, at_each_site(cohort, point))
         return Reply(
             keep={"curvature": curvature},
             send={"curvature": curvature.sum()},
-            high={"curvature": curvature.max()},
+            high={"sharpest": curvature.max()},
         )
 
     @staticmethod

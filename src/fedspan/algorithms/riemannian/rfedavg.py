@@ -11,6 +11,7 @@ from fedspan.core.checks import check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: What a method adds to the gradients, given the sites' points and their batch.
@@ -35,7 +36,7 @@ class RFedAvg(ManifoldMethod):
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         return self._average(state["point"], federation.sum(self.descend, point=state["point"]))
 
-    @site_step
+    @site_step("RFedAvg.descend", sends=summed("move", "cost", "sites"))
     def descend(self, cohort: Cohort, point: Array) -> Reply:
         """The move that the site's local steps made, and its cost before them."""
         return self._walk(cohort, point, lambda points, batch: 0.0)

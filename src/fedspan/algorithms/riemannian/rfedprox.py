@@ -7,6 +7,7 @@ from fedspan.algorithms.riemannian.rfedavg import RFedAvg
 from fedspan.core.checks import check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array
 
 
@@ -25,7 +26,7 @@ class RFedProx(RFedAvg):
         super().__post_init__()
         check_number("pull", self.pull, minimum=0)
 
-    @site_step
+    @site_step("RFedProx.descend", sends=summed("move", "cost", "sites"))
     def descend(self, cohort: Cohort, point: Array) -> Reply:
         """The move that the site's local steps made, and its cost before them."""
 

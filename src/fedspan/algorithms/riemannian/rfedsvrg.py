@@ -8,6 +8,7 @@ from fedspan.algorithms.riemannian.rfedavg import RFedAvg
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 
@@ -27,14 +28,14 @@ class RFedSVRG(RFedAvg):
         mean = total["gradient"] / total["sites"]
         return self._average(point, federation.sum(self.correct, point=point, mean_gradient=mean))
 
-    @site_step
+    @site_step("RFedSVRG.differentiate", sends=summed("gradient", "sites"))
     def differentiate(self, cohort: Cohort, point: Array) -> Reply:
         """The site's gradient at the shared point."""
         _, gradients = self.gradients(cohort, at_each_site(cohort, point), None)
         send = {"gradient": gradients.sum(axis=0), "sites": len(cohort)}
         return Reply(keep={"gradient": gradients}, send=send)
 
-    @site_step
+    @site_step("RFedSVRG.correct", sends=summed("move", "cost", "sites"))
     def correct(self, cohort: Cohort, point: Array, mean_gradient: Array) -> Reply:
         """The move that the site's corrected local steps made, and its cost before them."""
         full = cohort.private("gradient", default=mean_gradient)

@@ -92,7 +92,7 @@ class Site:
             heading["about"] = "That the result was stored."
             return self._store_result(letter)
         request = self._request(letter)
-        heading |= {"step": request.label, "round": request.round, "about": request.about}
+        heading |= {"step": request.label, "round": request.round, "about": request.info.about}
         return self._step(host, request, details)
 
     def _load(self, source: Json) -> SiteData:

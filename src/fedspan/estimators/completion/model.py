@@ -18,6 +18,7 @@ from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
@@ -140,6 +141,9 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 
     def _settings(self) -> dict[str, Json]:
         return super()._settings() | {"items": as_catalogue(self.items)}
+
+    def _scope(self) -> Scope:
+        return training.scope(self)
 
     def _train(self, federation: Federation) -> Trained:
         return training.train(self, federation)

@@ -1,6 +1,6 @@
 """The coordinator's side of fitting a completion."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from fedspan.core.checks import check_choice, check_number
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import run
-from fedspan.data.ratings import agree_ratings
+from fedspan.core.scope import Scope
+from fedspan.data.ratings import RatingEncoder, RatingSurvey, agree_ratings
 from fedspan.estimators.base import Trained
 from fedspan.estimators.completion.pairs import as_catalogue
 from fedspan.estimators.completion.serving import factor_model
@@ -37,6 +38,21 @@ def check_settings(estimator: "MatrixCompletion") -> None:
             raise SettingError(f"bounds must be the lowest and the highest rating, not {bounds!r}")
         check_number("the lower bound", bounds[0])
         check_number("the upper bound", bounds[1], above=bounds[0])
+
+
+def scope(estimator: "MatrixCompletion") -> Scope:
+    check_settings(estimator)
+    model = {"model": factor_model(estimator.get_params())}
+    listing = {"list_items": estimator.items is None}
+    parts: dict[type, Any] = {RatingSurvey: listing, RatingEncoder: {}}
+    if _solver(estimator) == "als":
+        parts[AlternatingLeastSquares] = model
+    else:
+        parts |= {ProjectedGradient: projected_settings(estimator), ProjectedCompletion: model}
+        parts |= {MaskedLeastSquares: {}, Stiefel: {}}
+    parts[UserRegression] = model
+    unused = ["ProjectedGradient.descend"]
+    return Scope(parts, 2 * estimator.max_rounds + 10, unused, identifiers=True)
 
 
 def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:

@@ -17,6 +17,7 @@ from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
@@ -191,6 +192,9 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         elif not isinstance(self.categorical, str | None):
             settings["categorical"] = list(self.categorical)
         return settings
+
+    def _scope(self) -> Scope:
+        return _plan(self.get_params()).scope()
 
     def _train(self, federation: Federation) -> Trained:
         return train(federation, _plan(self.get_params()), self._roles, self._orders)

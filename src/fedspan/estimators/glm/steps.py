@@ -9,6 +9,7 @@ from fedspan.algorithms.convex.expansion import LinearExpansion
 from fedspan.algorithms.convex.families import Family
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Extreme, PerSite, summed
 from fedspan.core.types import Array, Arrays
 
 #: A row with less curvature than this, for its weight, no longer influences a Newton step.
@@ -26,7 +27,11 @@ class GLMSteps:
 
     threaded: ClassVar[bool] = True
 
-    @site_step
+    @site_step(
+        "GLMSteps.weigh_columns",
+        sends=summed("gram", "moments", "curvature", "squares", "weight", "rows", "sites", "sides")
+        | {"one_outcome": PerSite(group="effects")},
+    )
     def weigh_columns(self, cohort: Cohort) -> Reply:
         """Weighted cross-products of the columns and the outcome, to scale them and to start."""
         rows, family = cohort.rows, self.family
@@ -51,12 +56,17 @@ class GLMSteps:
         facts = {cohort.names[site]: True for site in np.flatnonzero(escapes)}
         return Reply(send=sums, facts=facts)
 
-    @site_step
+    @site_step("GLMSteps.keep_whitener", sends={})
     def keep_whitener(self, cohort: Cohort, whitener: Array) -> Reply:
         """Nothing: the sites receive the matrix that whitens their columns."""
         return Reply(keep={"whitener": np.broadcast_to(whitener, (len(cohort), *whitener.shape))})
 
-    @site_step
+    @site_step(
+        "GLMSteps.inform",
+        sends=summed(
+            "objective", "gradient", "pearson", "likelihood", "hessian", "information", "scores"
+        ),
+    )
     def inform(self, cohort: Cohort, x: Array) -> Reply:
         """The deviance, gradient and information matrix at the estimate, for standard errors."""
         near = self.family.expand(cohort, x)
@@ -75,7 +85,9 @@ class GLMSteps:
                 sums["scores"] = scores.T @ scores
         return Reply(send=sums)
 
-    @site_step
+    @site_step(
+        "GLMSteps.probe", sends=summed("unseparated") | {"with": Extreme(), "against": Extreme()}
+    )
     def probe(self, cohort: Cohort, x: Array, step: Array) -> Reply:
         """How far a step moves the predictions with and against the outcomes, for separation."""
         near, weight = self.family.expand(cohort, x), cohort.rows["weight"]
@@ -89,7 +101,7 @@ class GLMSteps:
             send={"unseparated": np.count_nonzero((margins <= 0) & (weight > 0))},
         )
 
-    @site_step
+    @site_step("GLMSteps.conclude", sends=summed("likelihood", "effects", "weight"))
     def conclude(self, cohort: Cohort, x: Array, scale: Array, **matrices: Array) -> Reply:
         """The log-likelihood at the estimated dispersion. Site effects stay at their sites."""
         near = self.family.expand(cohort, x)

@@ -2,17 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from fedspan.algorithms.convex import ElasticNet
+from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
 from fedspan.algorithms.convex.families import FAMILIES
 from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays
-from fedspan.data.agreement import agree_schema
+from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.levels import find_levels
@@ -81,6 +84,19 @@ class Plan:
         """The columns that are categories even if they hold numbers."""
         named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         return [*(() if named is None else named), *(self.reference or ())]
+
+    def scope(self) -> Scope:
+        parts: dict[type, Any] = {
+            **TABLE_PARTS,
+            Design: {"site_effects": self.site_effects},
+            Response: {"family": self.family},
+            FAMILIES[self.family]: {},
+            GLMSteps: {"cov_type": self.cov_type},
+        }
+        solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * (self.solver != "newton")
+        parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
+        rounds = self.max_rounds or WIDE_LIMITS[1]
+        return Scope(parts, 3 * rounds + 50, unused=["ConvexMethod.count_unknowns"])
 
     def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
         """`usual` holds reference levels for columns that `reference` does not name."""

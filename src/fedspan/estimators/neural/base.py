@@ -18,6 +18,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.portable import to_json
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Parts, Scope
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
@@ -36,9 +37,11 @@ from fedspan.estimators.neural.settings import (
     to_settings,
 )
 from fedspan.estimators.neural.training import Rounds, train
+from fedspan.neural.algorithm import Training
 from fedspan.neural.fitted import Fitted, with_state
 from fedspan.neural.methods.base import Method, Names
 from fedspan.neural.network import Part
+from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer
 
 _TRAINER_PARAMETERS = (
@@ -179,6 +182,16 @@ class NeuralEstimator(FederatedEstimator):
                 check_integer(name, getattr(self, name))
         last = self.last_rounds or min(10, -(-self.rounds // 10))
         return Rounds(self.rounds, self.participation, self.holdout, self.evaluate_every, last)
+
+    def _scope(self) -> Scope:
+        self._rehearse()
+        method, trainer = as_method(self.method), self._trainer(self._seed())
+        parts: Parts = {
+            Survey: {"trainer": trainer, "classify": self._classifies},
+            Preparation: {"holdout": self.holdout},
+            Training: {"method": method, "trainer": trainer},
+        }
+        return Scope(parts, exchanges=2 * self.rounds + 10)
 
     def _train(self, federation: Federation) -> Trained:
         method, trainer = as_method(self.method), self._trainer(federation.seed)

@@ -11,14 +11,17 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.extmath import svd_flip
 from sklearn.utils.validation import check_array, check_is_fitted
 
+from fedspan.algorithms.lowrank.covariance import SummedCovariance
+from fedspan.algorithms.lowrank.krylov import BlockKrylov
 from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
 from fedspan.core.types import Array
-from fedspan.data.agreement import agree_schema
+from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.encoding import Encoder
 from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.schema import Schema
@@ -123,6 +126,18 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
             check_number("n_components, as a share,", self.n_components, above=0, below=1)
             if self.solver == "projected":
                 raise SettingError("the projected solver needs n_components as a count")
+
+    def _scope(self) -> Scope:
+        self._check_settings()
+        parts: dict[type, Any] = {**TABLE_PARTS}
+        if self.solver in ("auto", "covariance"):
+            parts[SummedCovariance] = {}
+        if self.solver != "covariance":
+            parts[BlockKrylov] = {}
+        if self.solver == "projected":
+            parts |= {ProjectedGradient: projected_settings(self), KPCA: {}, Stiefel: {}}
+        # A share of the variance is sought by doubling the rank, with a fit for each.
+        return Scope(parts, exchanges=12 * self.max_rounds + 10)
 
     def _train(self, federation: Federation) -> Trained:
         schema = numeric_schema(agree_schema(federation))

@@ -19,6 +19,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
@@ -33,7 +34,7 @@ from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.personal.coefficients import Coefficients
 from fedspan.estimators.personal.comparison import summarise
-from fedspan.estimators.personal.training import Training, encoder_for, outcome_for
+from fedspan.estimators.personal.training import Training, encoder_for, outcome_for, scope
 
 
 class PersonalizedModel(FederatedEstimator):
@@ -87,10 +88,7 @@ class PersonalizedModel(FederatedEstimator):
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
         """Fit on X, y and each row's site, or on one `Sites`. `sites=None` means one site."""
-        check_integer("max_rounds", self.max_rounds, minimum=2)
-        check_number("tol", self.tol, above=0)
-        if self.holdout is not None:
-            check_number("holdout", self.holdout, above=0, below=1)
+        self._scope()
         if y is None and not isinstance(X, Sites):
             raise DataError("fit requires y to be passed, but the target y is None")
         y = None if y is None else inputs.as_series(y, "y")
@@ -119,6 +117,13 @@ class PersonalizedModel(FederatedEstimator):
 
     def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
         return {}
+
+    def _scope(self) -> Scope:
+        check_integer("max_rounds", self.max_rounds, minimum=2)
+        check_number("tol", self.tol, above=0)
+        if self.holdout is not None:
+            check_number("holdout", self.holdout, above=0, below=1)
+        return scope(self.rank, self.holdout, self.max_rounds)
 
     def _train(self, federation: Federation) -> Trained:
         named = [self.categorical] if isinstance(self.categorical, str) else self.categorical

@@ -11,11 +11,14 @@ from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.race import Race
+from fedspan.algorithms.personal.shrunk.steps import ShrunkSteps
 from fedspan.core.checks import check_integer
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
+from fedspan.core.scope import Scope
 from fedspan.core.types import Json
+from fedspan.data.agreement import TABLE_PARTS
 from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Schema
 from fedspan.estimators.base import Trained
@@ -32,6 +35,25 @@ def encoder_for(schema: Schema) -> Encoder:
 def outcome_for(schema: Schema) -> Outcome:
     assert schema.target is not None
     return Outcome(len(schema.target.levels))
+
+
+def scope(rank: Any, holdout: float | None, max_rounds: int) -> Scope:
+    _given_ranks(rank)
+    parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}}
+    if holdout is not None:
+        parts |= {Holdout: {"share": holdout}, Scoring: {}}
+    # Three models, on the training rows and on all, each with pilot fits of its own.
+    return Scope(parts, exchanges=6 * (2 * max_rounds + 100))
+
+
+def _given_ranks(rank: Any) -> tuple[int, ...] | None:
+    """The ranks to choose from, or None for "auto"."""
+    if isinstance(rank, str) and rank == "auto":
+        return None
+    ranks = list(rank) if is_list_like(rank) else [rank]
+    for each in ranks or [rank]:
+        check_integer('rank, unless "auto",', each, minimum=0)
+    return tuple(sorted({int(each) for each in ranks}))
 
 
 @dataclass(frozen=True)
@@ -98,7 +120,7 @@ class Training:
 
     def _ranks(self) -> tuple[int, ...]:
         features = len(encoder_for(self.schema).features)
-        if isinstance(self.rank, str) and self.rank == "auto":
+        if (ranks := _given_ranks(self.rank)) is None:
             outputs = outcome_for(self.schema).outputs
             most = min(
                 features - 1,
@@ -108,11 +130,8 @@ class Training:
                 0.5 * self.federation.n_rows / features - 1,
             )
             return tuple(rank for rank in AUTO_RANKS if rank <= max(most, 0))
-        ranks = list(self.rank) if is_list_like(self.rank) else [self.rank]
-        for rank in ranks or [self.rank]:
-            check_integer('rank, unless "auto",', rank, minimum=0)
         if max(ranks) > features:
             raise SettingError(
                 f"rank {max(ranks)} exceeds the {features} features, counting the intercept"
             )
-        return tuple(sorted({int(rank) for rank in ranks}))
+        return ranks

@@ -27,7 +27,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
 def page(record: RunRecord) -> Page:
     facts, (spreads, loadings) = record.facts, _factors(record)
     users, items = counted(facts["users"], "user"), counted(len(facts["items"]), "item")
-    filled = sum(record.training["rows"].values()) / (facts["users"] * len(facts["items"]))
+    filled = record.n_rows / (facts["users"] * len(facts["items"]))
     verdict = f"Fitted {users} and {items}"
     if test := facts.get("test"):
         verdict += (

@@ -17,6 +17,7 @@ from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.spectrum import Spectrum
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: Above this many features, only the diagonal of the Gram matrix is sent.
@@ -40,14 +41,16 @@ class ShrunkSteps:
     def site_bytes(self, width: int) -> int:
         return 8 * 4 * width * self.outcome.outputs
 
-    @site_step
+    @site_step("ShrunkSteps.survey", sends=summed("rows", "targets", "gram", "shares"))
     def survey(self, cohort: Cohort, intercept_spread: Array) -> Reply:
         """The features' cross products, the number of rows and the sum of the targets."""
         rows = self._rows(cohort)
         sums = {"rows": rows.weights.sum(), "targets": rows.weights @ rows.targets}
         return Reply(send=sums | self._gram(rows, self._level_scores(rows), intercept_spread))
 
-    @site_step
+    @site_step(
+        "ShrunkSteps.close_pilot", sends=summed("gram", "shares", "flattening", "scatter", "misfit")
+    )
     def close_pilot(self, cohort: Cohort, pilot: Array, probes: Array) -> Reply:
         """Cross products of the features, and of the directions in which sites differ."""
         rows, shared = self._rows(cohort), self._shared(cohort, pilot)
@@ -63,7 +66,9 @@ class ShrunkSteps:
             keep={self._pilot(self.pilots + 1): coefficients} if self.outcome.classes else {},
         )
 
-    @site_step
+    @site_step(
+        "ShrunkSteps.fit_heads", sends=summed("*/totals", "*/pulls", "*/pull_heads", "*/spread")
+    )
     def fit_heads(self, cohort: Cohort, **candidates: Array) -> Reply:
         """For each candidate rank: the loss, and its gradient by the shared part."""
         send: dict[str, Any] = {}
@@ -84,7 +89,7 @@ class ShrunkSteps:
                 keep[f"{self.name}/{candidate}"] = shared.mean.T + heads.offsets
         return Reply(send=send, keep=keep)
 
-    @site_step
+    @site_step("ShrunkSteps.settle", sends=summed("misfit", "offsets"))
     def settle(self, cohort: Cohort, chosen: Array) -> Reply:
         """The final loss, and the sum of the sites' offsets. Each site keeps its own."""
         shared = self._shared(cohort, chosen)

@@ -1,0 +1,60 @@
+"""All that one analysis may ask of a site."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedspan.core.errors import Refusal
+from fedspan.core.messages import StepInfo
+from fedspan.core.portable import class_name, from_json, to_json
+from fedspan.core.storage import plain_json
+from fedspan.core.types import Json
+
+#: By dataclass, the fields that the plan fixes, with their values.
+Parts = Mapping[type, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A site works this out from its own copy of the plan, and refuses whatever lies outside it.
+
+    Args:
+        parts: Every dataclass that a request may hold: owners of steps, preparers, and what they
+            contain. A field that is not fixed carries what the sites agreed, such as a schema.
+        exchanges: The most that the analysis can need.
+        unused: The ids of steps that the parts have, but that the analysis never runs.
+        identifiers: Whether X holds ids, which the floors on columns do not cover.
+    """
+
+    parts: Parts
+    exchanges: int
+    unused: Collection[str] = ()
+    identifiers: bool = False
+
+    @property
+    def steps(self) -> dict[str, StepInfo]:
+        """By id, in the order of the parts and then of their definitions."""
+        found = (
+            member.step_info
+            for part in self.parts
+            for owner in reversed(part.__mro__)
+            for name in vars(owner)
+            if hasattr(member := inspect.getattr_static(part, name), "step_info")
+        )
+        return {step.id: step for step in found if step.id not in self.unused}
+
+    def build(self, described: Json) -> Any:
+        """As `from_json`, but it imports nothing, and takes the fixed fields from the plan."""
+        return from_json(described, self._build_part)
+
+    def _build_part(self, name: str, fields: Mapping[str, Json]) -> Any:
+        part = next((part for part in self.parts if class_name(part) == name), None)
+        if part is None:
+            raise Refusal(f"it refuses {str(name)[:100]!r}, which is no part of the approved plan")
+        fixed = self.parts[part]
+        for field, value in fixed.items():
+            if field not in fields or fields[field] != plain_json(to_json(value)):
+                raise Refusal(f"it refuses another setting of {field!r} than the approved plan's")
+        free = {field: self.build(value) for field, value in fields.items() if field not in fixed}
+        return part(**free, **fixed)

@@ -1,0 +1,54 @@
+"""Each model, listed once. A run folder's kind and a plan's `model` are looked up here."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Model:
+    """Where a model's parts are. They are imported on first use."""
+
+    #: The module of its estimator.
+    module: str
+    #: The module that has its report's `summary(record)` and `page(record)`.
+    page: str
+    #: What it is, for a data steward.
+    about: str
+
+
+def _own(package: str, about: str) -> Model:
+    return Model(f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}", about)
+
+
+MODELS = {
+    "PersonalizedRegressor": _own("personal", "a regression with a model for each site"),
+    "PersonalizedClassifier": _own("personal", "a classifier with a model for each site"),
+    "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
+    "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
+    "FederatedGLM": _own("glm", "one regression for all sites together"),
+    "FederatedPCA": _own("pca", "the principal components of all sites together"),
+    "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
+}
+
+
+def estimator_class(name: str) -> Any:
+    """The class of a listed model. One from another package is listed as `module:Class`."""
+    return getattr(import_module(MODELS[name].module), name.rpartition(":")[2])
+
+
+def name_of(kind: type) -> str | None:
+    """The name under which this class, or the nearest that it inherits from, is listed."""
+    names = (n for c in kind.__mro__ for n in (f"{c.__module__}:{c.__name__}", c.__name__))
+    return next((name for name in names if name in MODELS), None)
+
+
+def register(kind: type, page: str = "fedspan.report.pages.generic") -> str:
+    """List an estimator from another package, and return the name by which a plan asks for it.
+
+    `page` names the module that draws its report; by default its arrays are shown as tables.
+    """
+    name = f"{kind.__module__}:{kind.__name__}"
+    about = (kind.__doc__ or name).strip().splitlines()[0].rstrip(".")
+    MODELS[name] = Model(kind.__module__, page, about[:1].lower() + about[1:])
+    return name

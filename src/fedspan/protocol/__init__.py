@@ -1,0 +1,1 @@
+"""A coordinator and real sites, over any `Transport`."""
