@@ -35,7 +35,9 @@ class Checkpoint:
     recorded outcomes in place of asking the sites, until it reaches the point where it stopped.
     """
 
-    def __init__(self, folder: Path, settings: Json) -> None:
+    def __init__(self, folder: Path, settings: Json, defaults: Json = None) -> None:
+        """`defaults` stand for the settings that an earlier release did not have."""
+        self._defaults = plain_json(defaults or {})
         self._folder = folder
         self._store = ArrayStore(folder)
         self._settings = plain_json(settings)
@@ -105,8 +107,8 @@ class Checkpoint:
         self._due = ended + pause
 
     def _restore(self, saved: Json) -> None:
-        if saved["settings"] != self._settings:
-            before, now = saved["settings"], self._settings
+        before, now = self._defaults | saved["settings"], self._defaults | self._settings
+        if before != now:
             changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
             raise RunFolderError(
                 f"the checkpoint in {self._folder} was made with other settings "

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from fedspan.core.messages import Answer, Request
@@ -19,24 +19,30 @@ from fedspan.core.types import Json
 class Census:
     """Who takes part: usable rows by site, and rows left out by reason."""
 
-    about: ClassVar[str] = "Each site's name, its number of rows, and how many it dropped."
+    about: ClassVar[str] = "The site's number of usable rows, and how many it left out and why."
 
-    rows: Mapping[str, int]
+    #: None where a secure study withholds a site's number.
+    rows: Mapping[str, int | None]
     dropped: Mapping[str, int]
+    dropped_by_site: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: The rows of all sites, if any site's are withheld.
+    total: int | None = None
 
     @classmethod
     def of(cls, data: SiteData) -> Self:
         rows = dict(zip(data.names, data.sizes.tolist(), strict=True))
-        return cls(dict.fromkeys(data.empty, 0) | rows, data.dropped)
+        return cls(dict.fromkeys(data.empty, 0) | rows, data.dropped, data.dropped_by_site)
 
     @classmethod
     def join(cls, parts: Iterable["Census"]) -> Self:
-        rows: dict[str, int] = {}
+        rows: dict[str, int | None] = {}
         dropped: Counter[str] = Counter()
+        by_site: dict[str, Mapping[str, int]] = {}
         for part in parts:
             rows.update(part.rows)
             dropped.update(part.dropped)
-        return cls(rows, dict(dropped))
+            by_site.update(part.dropped_by_site)
+        return cls(rows, dict(dropped), by_site)
 
 
 class Engine(ABC):

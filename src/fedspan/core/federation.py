@@ -29,17 +29,20 @@ class Federation:
         progress: bool = False,
     ) -> None:
         census = engine.open(source)
-        #: Usable rows by site, sorted by name.
-        self.rows = {name: rows for name, rows in sorted(census.rows.items()) if rows}
+        #: Usable rows by site, sorted by name; None where a secure study withholds the number.
+        self.rows = {name: rows for name, rows in sorted(census.rows.items()) if rows != 0}
         #: The sites that take no part, because none of their rows can be used.
-        self.empty_sites = tuple(sorted(name for name, rows in census.rows.items() if not rows))
+        self.empty_sites = tuple(sorted(census.rows.keys() - self.rows.keys()))
         self.dropped = {why: rows for why, rows in sorted(census.dropped.items()) if rows}
+        self.dropped_by_site = {
+            name: dict(reasons) for name, reasons in sorted(census.dropped_by_site.items())
+        }
         if not self.rows:
             reasons = "".join(f"; {rows:,} dropped for {why}" for why, rows in self.dropped.items())
             raise DataError(f"there are no usable rows{reasons}")
         self.names = tuple(self.rows)
         self.size = len(self.names)
-        self.n_rows = sum(self.rows.values())
+        self.n_rows = census.total or sum(filter(None, self.rows.values()))
         self.engine = engine
         self.secure, self.floors = engine.secure, engine.floors
         self.checkpoint = checkpoint

@@ -5,8 +5,9 @@ This is for requests to sites, which trust the coordinator's code. Run folders n
 
 import dataclasses
 import importlib
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, reduce
 from pathlib import Path, PurePath
@@ -16,6 +17,9 @@ import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
+
+#: The only code of fedspan's own that a plan or a saved run may name as a `Factory`.
+LISTED_FACTORIES = ("fedspan.neural:CNN", "fedspan.neural:MLP", "fedspan.neural:LSTM")
 
 _allowed: ContextVar[set[str] | None] = ContextVar("allowed", default=None)
 
@@ -32,15 +36,29 @@ class Factory:
         return import_name(self.name)(**self.arguments)
 
 
+def check_permitted(name: str, allow: Collection[str]) -> None:
+    """Refuse code that is neither a listed factory nor from a package that the site allows."""
+    package = re.split("[.:]", name)[0]
+    if name in LISTED_FACTORIES or (package in allow and package != "fedspan"):
+        return
+    if package == "fedspan":
+        raise SettingError(
+            f"{name!r} is not among the factories that a site runs: {', '.join(LISTED_FACTORIES)}"
+        )
+    raise SettingError(
+        f"{name!r} is code from outside fedspan: a site runs it only with --allow {package}"
+    )
+
+
 def resolve(value: Any) -> Any:
     """The object behind a `Factory`, built once; any other value as it is."""
     return value.built if isinstance(value, Factory) else value
 
 
 @contextmanager
-def only_from(packages: Collection[str]) -> Iterator[None]:
-    """Within this, names are imported from fedspan and these packages alone."""
-    token = _allowed.set({"fedspan", *packages})
+def only_from(packages: Collection[str] | None) -> Iterator[None]:
+    """Within this, a name must be a listed factory, or lie in one of these packages."""
+    token = _allowed.set(None if packages is None else set(packages))
     try:
         yield
     finally:
@@ -51,22 +69,17 @@ def import_name(name: str) -> Any:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SettingError(f"{name!r} is not of the form package.module:function")
-    _check_allowed(module, name)
+    if (allowed := _allowed.get()) is not None:
+        check_permitted(name, allowed)
     try:
         found = reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (ImportError, AttributeError) as error:
         raise SettingError(f"cannot import {name!r}: {error}") from None
-    # A module's own imports are among its attributes.
-    _check_allowed(getattr(found, "__module__", None) or "builtins", name)
+    if allowed is not None and name not in LISTED_FACTORIES:
+        # A module's own imports are among its attributes, so a name can lead out of its package.
+        home = getattr(found, "__module__", None) or "builtins"
+        check_permitted(f"{home}:{attribute.rpartition('.')[2]}", allowed)
     return found
-
-
-def _check_allowed(module: str, name: str) -> None:
-    package = module.partition(".")[0]
-    if (allowed := _allowed.get()) is not None and package not in allowed:
-        raise SettingError(
-            f"{name!r} is code from outside fedspan: a site runs it only with --allow {package}"
-        )
 
 
 def to_json(value: Any) -> Json:
@@ -119,7 +132,8 @@ def from_json(described: Json, build: Callable[[str, Json], Any] | None = None) 
 
 
 def _imported(name: str, fields: Json) -> Any:
-    kind: Any = import_name(name)
+    with only_from(None) if name.startswith("fedspan.") else nullcontext():
+        kind: Any = import_name(name)
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         raise SettingError(f"{name!r} is not a dataclass")
     return kind(**{key: from_json(item) for key, item in fields.items()})

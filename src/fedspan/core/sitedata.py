@@ -52,6 +52,8 @@ class SiteData:
     lines: Array | None = None
     #: The sites that were named, but have no usable row.
     empty: tuple[str, ...] = ()
+    #: By site, the rows left out for each reason, which may name a column.
+    dropped_by_site: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     @classmethod
     def group(
@@ -103,7 +105,8 @@ class SiteData:
         """
         rows = self.order[self.positions(sites)]
         names = tuple(self.names[site] for site in sites)
-        own = replace(self, names=names, sizes=self.sizes[sites], order=rows, dropped={}, empty=())
+        own = replace(self, names=names, sizes=self.sizes[sites], order=rows)
+        own = replace(own, dropped={}, empty=(), dropped_by_site={})
         if any(hasattr(column, "row_digests") for column in self.columns.values()):
             return own
         return replace(

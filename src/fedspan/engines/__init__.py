@@ -28,18 +28,20 @@ def connect(
     seed: int = 0,
     checkpoint: str | PathLike[str] | None = None,
     settings: dict[str, Json] | None = None,
+    defaults: dict[str, Json] | None = None,
     progress: bool = False,
 ) -> Iterator[Federation]:
     """Open a federation over the sites of `source`.
 
     With a `checkpoint` folder, the work done inside is saved as it goes, and doing it again
-    takes up where it stopped, provided that the data and `settings` are the same.
+    takes up where it stopped, provided that the data and `settings` are the same. A setting
+    that the checkpoint lacks counts as its value in `defaults`.
     """
     with ExitStack() as stack:
         journal = None
         if checkpoint is not None:
             stack.enter_context(locked(Path(checkpoint)))
-            journal = Checkpoint(Path(checkpoint), settings or {})
+            journal = Checkpoint(Path(checkpoint), settings or {}, defaults)
         opened = engine if isinstance(engine, Engine) else _named(engine)
         stack.callback(opened.close)
         yield Federation(opened, source, seed, journal, progress)

@@ -1,5 +1,6 @@
 """What every estimator shares: connecting, recording a fit, saving and loading."""
 
+import inspect
 import secrets
 import sys
 import warnings
@@ -108,6 +109,20 @@ class FederatedEstimator(BaseEstimator):
         return {n: _as_list(value) for n, value in settings.items() if n not in _RUNTIME_PARAMETERS}
 
     @classmethod
+    def _default_settings(cls) -> dict[str, Json]:
+        """Each parameter that has a default, and says what a fit computes."""
+        parameters = inspect.signature(cls).parameters.values()
+        given = (p for p in parameters if p.default is not p.empty)
+        return {p.name: p.default for p in given if p.name not in _RUNTIME_PARAMETERS}
+
+    @classmethod
+    def _own_facts(
+        cls, facts: dict[str, Json], site: str, name: str, value: Json
+    ) -> dict[str, Json]:
+        """What a site adds to its own record's facts, from a value that it withheld."""
+        return {name: {site: value}}
+
+    @classmethod
     def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
         return cls(**settings | supplied)
 
@@ -121,6 +136,7 @@ class FederatedEstimator(BaseEstimator):
             seed=self._seed(),
             checkpoint=self.checkpoint,
             settings={"estimator": kind, **settings},
+            defaults=self._default_settings(),
             progress=self.progress,
         ) as federation:
             trained = self._train(federation)
@@ -184,7 +200,10 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
         "seed": federation.seed,
         "columns": columns,
         "rows": federation.rows,
+        "n_rows": federation.n_rows,
         "dropped": federation.dropped,
+        "dropped_by_site": federation.dropped_by_site,
+        "secure": federation.secure,
         "converged": result.converged,
         "reason": result.reason,
         "traffic": asdict(federation.traffic),
