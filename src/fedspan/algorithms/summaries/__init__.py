@@ -1,0 +1,1 @@
+"""Summaries of the pooled rows that need only sums."""

@@ -1,0 +1,83 @@
+"""Quantiles of the pooled rows, from summed histograms."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedspan.algorithms.summaries.histograms import Search, blurred, histogram
+from fedspan.core.cohort import Cohort
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Counts
+from fedspan.core.scope import Parts
+from fedspan.core.types import Array
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    """Finds quantiles of the columns of a prepared matrix, in which NaN is a gap.
+
+    One exchange finds quartiles to 2% of a standard deviation, and a second to 0.01%, which is
+    exact for values of up to four digits.
+
+    A site with floors counts its `blurred` values, so that whichever bins are asked for, each
+    holds no row or at least the floor. Its share of a quantile is then off by fewer ranks than
+    the floor. Without floors, the histograms show the values near the quantiles one by one.
+
+    Args:
+        matrix: The name of the prepared array.
+        rows: The name of a prepared mask or weight. Only rows where it is not 0 count, once each.
+    """
+
+    matrix: str = "X"
+    rows: str | None = None
+
+    @property
+    def parts(self) -> Parts:
+        """What to add to the `Scope` of an estimator that uses it."""
+        return {Quantiles: asdict(self)}
+
+    def find(
+        self,
+        federation: Federation,
+        columns: Sequence[int] | Array,
+        probabilities: ArrayLike,
+        means: ArrayLike,
+        scales: ArrayLike,
+        exchanges: int = 1,
+    ) -> Array:
+        """(columns, probabilities), as `numpy.nanquantile` gives them on the pooled rows.
+
+        `means` and `scales` are the columns' pooled moments as the matrix has them, so 0 and 1
+        if it is standardised. They only place the first bins, and need not be exact.
+        """
+        columns = np.asarray(columns, np.int64)
+        if not len(columns):
+            return np.empty((0, np.size(probabilities)))
+        moments = (np.broadcast_to(np.asarray(m, float), columns.shape) for m in (means, scales))
+        search = Search.start(probabilities, next(moments), next(moments), federation.n_rows)
+        for _ in range(exchanges):
+            total = federation.sum(self.count, columns=columns, intervals=search.intervals)
+            search = search.narrowed(total["histograms"])
+        return search.quantiles
+
+    @site_step("Quantiles.count", sends={"histograms": Counts()})
+    def count(self, cohort: Cohort, columns: Array, intervals: Array) -> Reply:
+        """Histograms of some columns, in which a site's bins hold no row or at least its floor."""
+        values = np.asarray(cohort.rows[self.matrix][:, columns], float)
+        if self.rows is not None:
+            values[cohort.rows[self.rows] == 0] = np.nan
+        histograms = [
+            histogram(countable(cohort, column), ranges)
+            for column, ranges in zip(values.T, intervals, strict=True)
+        ]
+        return Reply(send={"histograms": np.array(histograms)})
+
+
+def countable(cohort: Cohort, values: Array) -> Array:
+    """A column of the cohort as its sites' floors let it be counted in bins."""
+    if (floor := cohort.floors.level_count) <= 1:
+        return values
+    return np.concatenate([blurred(own, floor) for own in np.split(values, cohort.offsets[1:-1])])
