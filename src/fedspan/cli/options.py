@@ -1,5 +1,16 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take.
 
+A command that reads tables takes all their options as one parameter:
+
+    @options.grouped()
+    def command(data: options.Data, target: options.Target, table: options.Table):
+        Sites(**table.arguments(data, target))
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,20 +45,75 @@ def split_names(texts: list[str] | None) -> list[str]:
     return [name.strip() for text in texts or [] for name in text.split(",") if name.strip()]
 
 
-def table_arguments(
-    data: list[Path],
-    site: str | None,
-    target: str | None,
-    features: list[str] | None = None,
-    drop: list[str] | None = None,
-    categorical: list[str] | None = None,
-) -> dict[str, Any]:
-    """The keywords of `Sites`, as JSON that holds from any working directory."""
-    return {
-        "paths": [str(path.absolute()) for path in data],
-        "site": site,
-        "target": target,
-        "features": split_names(features) if features else None,
-        "drop": split_names(drop),
-        "categorical": split_names(categorical),
-    }
+def _reading_option(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="For what a file does not show")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options that say how a file is written. Each is a field of `Sites` too."""
+
+    encoding: Annotated[str | None, _reading_option("The text's encoding, such as cp1250.")] = None
+    separator: Annotated[
+        str | None, _reading_option("What separates cells: a character, tab or space.")
+    ] = None
+    decimal: Annotated[
+        str | None, _reading_option("The decimal mark, point or comma, for numbers like 1,234.")
+    ] = None
+    date_format: Annotated[
+        str | None, _reading_option("dmy, mdy or a pattern such as %d%m%Y, for dates like 1/2/24.")
+    ] = None
+
+    def given(self) -> dict[str, str]:
+        """The reading options that were given, as keywords of `Sites` or of `Dialect`."""
+        values = {field.name: getattr(self, field.name) for field in fields(Reading)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Table(Reading):
+    """The options of a command that reads sites' tables. Each is a field of `Sites` too."""
+
+    site: Site = None
+    features: Features = None
+    drop: Drop = None
+    categorical: Categorical = None
+
+    def arguments(self, data: list[Path], target: str | None = None) -> dict[str, Any]:
+        """The keywords of `Sites`, as JSON that holds from any working directory."""
+        return asdict(self) | {
+            "paths": [str(path.absolute()) for path in data],
+            "target": target,
+            "features": split_names(self.features) if self.features else None,
+            "drop": split_names(self.drop),
+            "categorical": split_names(self.categorical),
+        }
+
+
+def grouped(without: Collection[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turn a command's `Table` or `Reading` parameter into an option for each of its fields.
+
+    The fields named in `without` are not offered, and keep their defaults.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = list(inspect.signature(command).parameters.values())
+        (group,) = [parameter for parameter in own if parameter.annotation in (Table, Reading)]
+        offered = inspect.signature(group.annotation).parameters
+        members = [offered[name] for name in offered if name not in without]
+        # The columns come before the options that are seldom needed.
+        members.sort(key=lambda member: hasattr(Reading, member.name))
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            chosen = {member.name: values.pop(member.name) for member in members}
+            command(**values, **{group.name: group.annotation(**chosen)})
+
+        position = own.index(group)
+        spread = [*own[:position], *members, *own[position + 1 :]]
+        signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in spread])
+        run.__signature__ = signature  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+        return run
+
+    return decorate

@@ -13,7 +13,7 @@ from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites, site_of_file
-from fedspan.data.tables import Table, read_table
+from fedspan.data.tables import Dialect, Table, read_table
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,17 @@ class NewRows:
         return f"row {self.table.lines[row]} of {self.table.path}"
 
 
-def read_rows(path: Path, record: RunRecord, site: str | None, site_name: str | None) -> NewRows:
+def read_rows(
+    path: Path,
+    record: RunRecord,
+    dialect: Dialect,
+    site: str | None = None,
+    site_name: str | None = None,
+) -> NewRows:
     """Sites come from the options, the column used in fitting, the run's own site, or the file."""
     if site is not None and site_name is not None:
         raise SettingError("give --site or --site-name, not both")
-    table = read_table(path)
+    table = read_table(path, dialect)
     names = table.cells.columns
     fitted = record.training["columns"]
     column: Any = None
@@ -71,12 +77,12 @@ def check_test_files(paths: Sequence[str], sites: Sites) -> None:
 
 
 def read_test_rows(
-    paths: Sequence[str], record: RunRecord
+    paths: Sequence[str], record: RunRecord, dialect: Dialect
 ) -> tuple[pd.DataFrame, pd.Series, Any, RowNamer, str]:
     """Several labelled tables as one: features, target, sites, a row's name, and the files'."""
     schema = Schema.from_json(record.facts["schema"])
     assert schema.target is not None
-    parts = [read_rows(Path(path), record, None, None) for path in paths]
+    parts = [read_rows(Path(path), record, dialect) for path in paths]
     wanted = [*schema.names, schema.target.name]
     frames = [named_columns(part.frame, wanted, str(part.table.path)) for part in parts]
     sites = None

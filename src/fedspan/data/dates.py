@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from fedspan.core.errors import SettingError
 from fedspan.core.types import Array
 
 _MONTHS = "january february march april may june july august september october november december"
@@ -33,6 +37,43 @@ _EITHER_ORDER = re.compile(
     r"(?P<first>\d\d?)(?P<mark>[-/]|\.(?=\d\d\.))(?P<second>\d\d?)(?P=mark)" + _YEAR + _TIME,
     re.IGNORECASE | re.ASCII,
 )
+
+
+@dataclass(frozen=True)
+class DateFormat:
+    """An order of day and month and, if a user gave one, a pattern for `strptime`."""
+
+    day_first: bool | None = None
+    pattern: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """From "dmy", "mdy", or a pattern like "%d/%m/%Y" or "DD/MM/YYYY"."""
+        if text.lower() in ("dmy", "mdy"):
+            return cls(text.lower() == "dmy")
+        pattern = text
+        if "%" not in text:
+            for letters, code in {"YYYY": "%Y", "YY": "%y", "MM?": "%m", "DD?": "%d"}.items():
+                pattern = re.sub(letters, code, pattern, count=1, flags=re.IGNORECASE)
+        with suppress(ValueError, re.error):
+            sample = datetime(2001, 2, 1)
+            if datetime.strptime(sample.strftime(pattern), pattern) == sample:
+                order = re.match(r"%([dm]).%[dm]", pattern)
+                return cls(order[1] == "d" if order else None, pattern)
+        raise SettingError(
+            f"the date format must be dmy, mdy or a pattern such as %d/%m/%Y, not {text!r}"
+        )
+
+    def parse(self, text: str) -> float | None:
+        """Days from 1970, or None."""
+        with suppress(ValueError):
+            moment = datetime.strptime(text, self.pattern or "")
+            # `strptime` would take the number 202411 for 1 January 2024.
+            if self.pattern and not (text.isdigit() and moment.strftime(self.pattern) != text):
+                if "%y" in self.pattern:
+                    moment = moment.replace(year=_full_year(moment.year % 100))
+                return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
+        return parse(text, self.day_first)
 
 
 def days(column: pd.Series) -> Array:
@@ -67,11 +108,15 @@ def find_order(texts: Iterable[str]) -> bool | None:
     return shown.pop() if len(shown) == 1 else None
 
 
+def _full_year(two_digits: int) -> int:
+    """By the rule of spreadsheets."""
+    return two_digits + (2000 if two_digits < 30 else 1900)
+
+
 def _days(match: re.Match[str], month: str, day: str) -> float | None:
     year, hour = int(match["year"]), int(match["hour"] or 0)
     if len(match["year"]) == 2:
-        # The rule of spreadsheets.
-        year += 2000 if year < 30 else 1900
+        year = _full_year(year)
     if match["half"]:
         hour = hour % 12 + 12 * (match["half"].upper() == "PM")
     number = int(month) if month.isdigit() else _MONTH_NUMBERS.get(month.lower(), 0)

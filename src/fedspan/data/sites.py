@@ -15,7 +15,7 @@ from fedspan.core.sitedata import SiteData
 from fedspan.data import cells
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.grouping import group_table
-from fedspan.data.tables import ROW_LABELS, Table, read_table, table_name
+from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 
 FilePath = str | PathLike[str]
 
@@ -34,6 +34,10 @@ class Sites:
         roles: Further columns by the part they play, such as `{"weight": "w"}`.
         complete: Drop rows with a missing feature.
         names: Without `site`, each file's site name; by default the file's own name.
+        encoding: The encoding of text that is not Unicode, such as "cp1250".
+        separator: What separates cells: a character, "tab" or "space".
+        decimal: The decimal mark, "." or ",", of columns that do not show theirs.
+        date_format: "dmy", "mdy" or a pattern such as "%d%m%Y", for dates that do not show theirs.
     """
 
     paths: FilePath | Sequence[FilePath]
@@ -45,12 +49,17 @@ class Sites:
     roles: Mapping[str, str] = field(default_factory=dict)
     complete: bool = False
     names: Sequence[str] | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("paths", "features", "drop", "categorical", "names"):
             if (value := getattr(self, name)) is not None:
                 items = [value] if isinstance(value, str | PathLike) else value
                 object.__setattr__(self, name, tuple(map(fspath, items)))
+        _ = self.dialect
         if not self.files:
             raise SettingError("give at least one data file")
         if len({file.resolve() for file in self.files}) < len(self.files):
@@ -62,6 +71,10 @@ class Sites:
     def files(self) -> list[Path]:
         assert isinstance(self.paths, tuple)
         return [Path(path) for path in self.paths]
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.encoding, self.separator, self.decimal, self.date_format)
 
     @property
     def named_by_folder(self) -> bool:
@@ -93,7 +106,7 @@ class Sites:
         unseen = list(self.drop)
         for file in files:
             # One file's text at a time is held.
-            table = read_table(file)
+            table = read_table(file, self.dialect)
             unseen = [name for name in unseen if match_column(table.cells.columns, name) is None]
             if unseen and file == files[-1]:
                 find_column(table.cells.columns, unseen[0], str(file))

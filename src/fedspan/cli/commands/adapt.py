@@ -10,10 +10,12 @@ from fedspan.cli.output import print_blocks, print_json
 from fedspan.core.errors import SettingError
 
 
+@options.grouped()
 def command(
     run: options.Run,
     data: Annotated[Path, typer.Argument(help="Rows of the new sites, with their targets.")],
     out: options.Out,
+    reading: options.Reading,
     site: Annotated[
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
@@ -31,6 +33,7 @@ def command(
     from fedspan.cli.rows import read_rows
     from fedspan.core.runfolder import check_writable
     from fedspan.data.columns import find_column
+    from fedspan.data.tables import Dialect
     from fedspan.report.blocks import counted
     from fedspan.report.html import REPORT, write_html
 
@@ -39,7 +42,7 @@ def command(
     target = target or (model._record.training["columns"] or {}).get("target")
     if target is None:
         raise SettingError(f"{run} does not say which column is the target: give --target")
-    rows = read_rows(data, model._record, site, site_name)
+    rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
     y = rows.frame[find_column(rows.frame.columns, target, str(data))]
     adapted = model._adapt_table(rows.frame, y, rows.sites, rows.describe_row, str(data))
     model.save(out, overwrite)

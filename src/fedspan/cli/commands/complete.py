@@ -11,11 +11,14 @@ from fedspan.core.errors import DataError, SettingError
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
     from fedspan.core.runfolder import RunRecord
+    from fedspan.data.tables import Dialect
 
 
+@options.grouped(without=["site", "features", "drop", "categorical"])
 def command(
     data: options.Data,
     out: options.Out,
+    table: options.Table,
     user: Annotated[str, typer.Option(help="The column that names the user.")] = "user",
     item: Annotated[str, typer.Option(help="The column that names the item.")] = "item",
     rating: Annotated[
@@ -54,15 +57,14 @@ def command(
     """Learn to predict ratings from (user, item, rating) rows. Users stay at their sites."""
     from fedspan.cli import job
 
-    table = options.table_arguments(data, site, rating) | {"features": [user, item]}
     arguments = {
-        "table": table,
+        "table": table.arguments(data, rating) | {"site": site, "features": [user, item]},
         "test": test and str(test.absolute()),
         "settings": {
             "rank": rank,
             "biases": biases,
             "ridge": ridge if ridge == "auto" else _number("--ridge", ridge),
-            "items": items and _read_catalogue(items, item),
+            "items": items and _read_catalogue(items, item, table),
             "bounds": bounds and [_number("--bounds", x) for x in bounds.split(",")],
             "solver": solver,
             **projection.settings(local_steps, batch_size, step, server_step, participation),
@@ -82,19 +84,20 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.estimators.completion import MatrixCompletion
 
     table, test = arguments["table"], arguments["test"]
+    sites = Sites(**table)
     if test:
         user, item = table["features"]
-        _check_test(Path(test), user, item, table["target"])
+        _check_test(Path(test), user, item, table["target"], sites.dialect)
     model = MatrixCompletion(**arguments["settings"], checkpoint=job.checkpoint, progress=True)
-    model.fit(Sites(**table))
+    model.fit(sites)
     if test:
-        rows = read_rows(Path(test), model._record, None, None)
+        rows = read_rows(Path(test), model._record, sites.dialect)
         y = rows.frame[find_column(rows.frame.columns, table["target"], test)]
         model._score_table(rows.frame, y, rows.sites, rows.describe_row, test)
     return model._record
 
 
-def _check_test(path: Path, user: str, item: str, rating: str) -> None:
+def _check_test(path: Path, user: str, item: str, rating: str, dialect: "Dialect") -> None:
     """A fault in the test file must show before the fit, not after it."""
     import numpy as np
 
@@ -104,7 +107,7 @@ def _check_test(path: Path, user: str, item: str, rating: str) -> None:
     from fedspan.data.reading import number_column
     from fedspan.data.tables import read_table
 
-    table = read_table(path)
+    table = read_table(path, dialect)
     user, item, rating = (
         find_column(table.cells.columns, n, str(path)) for n in (user, item, rating)
     )
@@ -115,11 +118,11 @@ def _check_test(path: Path, user: str, item: str, rating: str) -> None:
         raise DataError(f"{path} has no ratings to score on")
 
 
-def _read_catalogue(path: Path, item: str) -> list[str]:
+def _read_catalogue(path: Path, item: str, reading: options.Reading) -> list[str]:
     from fedspan.data.columns import find_column
-    from fedspan.data.tables import read_table
+    from fedspan.data.tables import Dialect, read_table
 
-    cells = read_table(path).cells
+    cells = read_table(path, Dialect(**reading.given())).cells
     return list(cells[find_column(cells.columns, item, str(path))])
 
 

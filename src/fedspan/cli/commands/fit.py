@@ -19,14 +19,12 @@ class Task(StrEnum):
     classification = "classification"
 
 
+@options.grouped()
 def command(
     data: options.Data,
     target: options.Target,
     out: options.Out,
-    site: options.Site = None,
-    features: options.Features = None,
-    drop: options.Drop = None,
-    categorical: options.Categorical = None,
+    table: options.Table,
     task: Annotated[
         Task, typer.Option(help="Auto: classes if the target is text or has two values.")
     ] = Task.auto,
@@ -48,7 +46,7 @@ def command(
     from fedspan.cli import job
 
     arguments = {
-        "table": options.table_arguments(data, site, target, features, drop, categorical),
+        "table": table.arguments(data, target),
         "task": task.value,
         "test": [str(path.absolute()) for path in test or []],
         "settings": {
@@ -76,5 +74,5 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     kind = PersonalizedClassifier if classes else PersonalizedRegressor
     model = kind(**arguments["settings"], checkpoint=job.checkpoint, progress=True).fit(sites)
     if arguments["test"]:
-        model._compare_table(*read_test_rows(arguments["test"], model._record))
+        model._compare_table(*read_test_rows(arguments["test"], model._record, sites.dialect))
     return model._record

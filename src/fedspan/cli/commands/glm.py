@@ -12,15 +12,13 @@ if TYPE_CHECKING:
     from fedspan.core.runfolder import RunRecord
 
 
+@options.grouped()
 def command(
     data: options.Data,
     target: options.Target,
     out: options.Out,
-    site: options.Site = None,
+    table: options.Table,
     family: Annotated[str, typer.Option(help="gaussian, binomial, poisson or gamma.")] = "gaussian",
-    features: options.Features = None,
-    drop: options.Drop = None,
-    categorical: options.Categorical = None,
     reference: Annotated[
         list[str] | None,
         typer.Option(help="COLUMN=LEVEL: the level to compare with. Repeat it for each column."),
@@ -55,9 +53,9 @@ def command(
     from fedspan.cli import job
 
     roles = {"weight": weight, "offset": offset, "exposure": exposure}
-    table = options.table_arguments(data, site, target, features, drop, categorical)
     arguments = {
-        "table": table | {"roles": {role: name for role, name in roles.items() if name}},
+        "table": table.arguments(data, target)
+        | {"roles": {role: name for role, name in roles.items() if name}},
         "model": {
             "family": family.lower(),
             "alpha": alpha,

@@ -12,12 +12,11 @@ if TYPE_CHECKING:
     from fedspan.core.runfolder import RunRecord
 
 
+@options.grouped(without=["categorical"])
 def command(
     data: options.Data,
     out: options.Out,
-    site: options.Site = None,
-    features: options.Features = None,
-    drop: options.Drop = None,
+    table: options.Table,
     components: Annotated[
         str,
         typer.Option(
@@ -50,7 +49,7 @@ def command(
     from fedspan.cli import job
 
     arguments = {
-        "table": options.table_arguments(data, site, None, features, drop),
+        "table": table.arguments(data),
         "settings": {
             "n_components": _count_or_share(components),
             "scale": scale,

@@ -10,10 +10,12 @@ from fedspan.cli.output import print_blocks, print_json
 from fedspan.core.errors import DataError, SettingError
 
 
+@options.grouped()
 def command(
     run: options.Run,
     data: Annotated[Path, typer.Argument(help="The table to predict for.")],
     out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV, xlsx or Parquet.")],
+    reading: options.Reading,
     site: Annotated[
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
@@ -24,12 +26,12 @@ def command(
     """Copy a table with a `prediction` column added."""
     from fedspan.cli.models import load_model
     from fedspan.cli.rows import read_rows
-    from fedspan.data.tables import write_table
+    from fedspan.data.tables import Dialect, write_table
 
     if out.exists() and data.exists() and out.samefile(data):
         raise SettingError(f"--out would replace the input {data}: choose another file")
     model = load_model(run, module)
-    rows = read_rows(data, model._record, site, site_name)
+    rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
     added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
     if taken := [name for name in added if name in rows.table.cells.columns]:
         raise DataError(f"{data} already has a column {taken[0]!r}: rename or remove it")

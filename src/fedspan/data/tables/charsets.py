@@ -19,7 +19,12 @@ _WESTERN = {0xDC00 + b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in
 _SAMPLE_BYTES = 1 << 16
 
 
-def to_utf8(content: bytes, path: Path) -> bytes:
+def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
+    if encoding is not None:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff").encode()
+        except UnicodeError:
+            raise DataError(f"{path} is not {encoding}: give another --encoding") from None
     head = content[:_SAMPLE_BYTES]
     wide = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
     even, odd = head[::2].count(0), head[1::2].count(0)

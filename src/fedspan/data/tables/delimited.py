@@ -16,6 +16,7 @@ import pyarrow.csv
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data.tables.charsets import to_utf8
+from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header, is_numeral
 from fedspan.data.tables.table import Table
 
@@ -27,14 +28,14 @@ _HEAD_BYTES = 1 << 20
 _REMARK = re.compile(r"#([ #!]|[^,;\t|]*$)|```|\x1a")
 
 
-def read_delimited(content: bytes, path: Path) -> Table:
-    content = to_utf8(content, path)
+def read_delimited(content: bytes, path: Path, dialect: Dialect) -> Table:
+    content = to_utf8(content, path, dialect.encoding)
     head = _head(content, path)
     if not head.strip():
         raise DataError(f"{path} is empty")
     if re.match(r"\s*(<(\?xml|!doctype|html|table)|\{\s*\"|\[\s*[\[{])", head, re.IGNORECASE):
         raise DataError(f"{path} holds JSON, XML or HTML: save it as CSV, xlsx or Parquet")
-    separator = _find_separator(head, path)
+    separator = dialect.separator or _find_separator(head, path)
     records = list(islice(_records(head, separator), HEAD_ROWS))
     rows = [row for row, _ in records]
     width = _usual_width(rows)

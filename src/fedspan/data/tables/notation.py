@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from fedspan.core.errors import FedspanWarning
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
+from fedspan.data.tables.dialect import Dialect
 
 _OTHER_MARK = {".": ",", ",": "."}
 _CURRENCY = "[$€£¥]"
@@ -28,7 +29,11 @@ _WITH_MARK = {
 
 
 def convert_columns(
-    text: Mapping[str, Any], wanted: Collection[str], separator: str | None, where: str
+    text: Mapping[str, Any],
+    wanted: Collection[str],
+    separator: str | None,
+    dialect: Dialect,
+    where: str,
 ) -> dict[str, Any]:
     """Those wanted columns of Arrow strings that hold numbers or dates, as such.
 
@@ -38,11 +43,15 @@ def convert_columns(
 
     @cache
     def file_marks() -> set[str]:
+        if dialect.decimal is not None:
+            return {dialect.decimal}
         heads = (_Numerals.of(column[:_CELLS_TO_JUDGE_BY]) for column in text.values())
         return {mark for head in heads if head.are_numbers for mark in head.marks}
 
     @cache
     def points_may_group() -> bool:
+        if dialect.decimal is not None:
+            return dialect.decimal == ","
         if separator != ",":
             return separator is not None
         heads = (column[:_CELLS_TO_JUDGE_BY] for column in text.values())
@@ -54,8 +63,12 @@ def convert_columns(
         return dates.find_order(cell for head in heads for cell in head)
 
     converted = {}
+    told = dates.DateFormat.of(dialect.date_format) if dialect.date_format else dates.DateFormat()
     for name, column in text.items():
         if name not in wanted:
+            continue
+        if told.pattern and _are_dates(column, told):
+            converted[name] = _as_dates(column, told)
             continue
         values = cells.plain_numbers(column)
         if values is not None and not (_may_be_thousands(column, values) and points_may_group()):
@@ -72,7 +85,10 @@ def convert_columns(
                 converted[name] = numerals.convert(mark)
         elif any(map(_is_unsure_date, _distinct(column[:_CELLS_TO_JUDGE_BY]))):
             order = dates.find_order(_distinct(column))
-            converted[name] = _as_dates(column, file_order() if order is None else order)
+            order = told.day_first if order is None else order
+            converted[name] = _as_dates(
+                column, dates.DateFormat(file_order() if order is None else order)
+            )
     return converted
 
 
@@ -194,12 +210,17 @@ def _is_unsure_date(text: str) -> bool:
     return text[:1].isdigit() and dates.parse(text) is None and dates.needs_order(text)
 
 
-def _as_dates(column: Any, day_first: bool | None) -> pd.Series:
+def _are_dates(column: Any, written: dates.DateFormat) -> bool:
+    head = set(_distinct(column.drop_null()[:_CELLS_TO_JUDGE_BY])) - cells.MISSING_MARKS
+    return bool(head) and all(written.parse(text) is not None for text in head)
+
+
+def _as_dates(column: Any, written: dates.DateFormat) -> pd.Series:
     """The column with the dates that can now be read spelled as in ISO 8601."""
     codes, distinct = pd.factorize(column.to_pandas())
     spelled = []
     for text in distinct:
-        day = dates.parse(text.strip(), day_first)
+        day = written.parse(text.strip())
         spelled.append(text if day is None else str(np.datetime64(round(day * 86_400_000), "ms")))
     return pd.Series(np.array([*spelled, None], object)[codes])
 

@@ -1,13 +1,14 @@
 """A table as its file has it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
 from fedspan.core.types import Array
+from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.notation import convert_columns
 
 #: What R and pandas call a column of row labels, which is a feature only if asked for.
@@ -25,6 +26,7 @@ class Table:
     lines: Array
     #: Of a delimited file.
     separator: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
 
     def typed(
         self, keep_text: Collection[str] = (), only: Collection[str] | None = None
@@ -35,7 +37,7 @@ class Table:
         if only is not None:
             columns = {name: column for name, column in columns.items() if name in only}
         wanted = (text.keys() & columns.keys()) - set(keep_text)
-        converted = convert_columns(text, wanted, self.separator, str(self.path))
+        converted = convert_columns(text, wanted, self.separator, self.dialect, str(self.path))
         return pd.DataFrame(columns | converted, index=self.cells.index)
 
 

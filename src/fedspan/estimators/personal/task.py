@@ -25,7 +25,7 @@ def has_classes(sites: Sites) -> bool:
     for file in sites.files:
         # The fit reads the file again, and gives its warnings.
         with warnings.catch_warnings(action="ignore", category=FedspanWarning):
-            table = read_table(file)
+            table = read_table(file, sites.dialect)
             name = find_column(table.cells.columns, sites.target, str(file))
             values, kinds = cells.read(table.typed(only=[name])[name])
         is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
