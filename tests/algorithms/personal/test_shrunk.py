@@ -8,9 +8,9 @@ from scipy.special import log_softmax
 from fedspan import SiteData, connect
 from fedspan.algorithms.personal.shrunk.evidence import Evidence
 from fedspan.algorithms.personal.shrunk.fedrep import adapt_heads
+from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
-from fedspan.algorithms.personal.shrunk.search import Search
 from fedspan.algorithms.personal.shrunk.steps import ShrunkSteps
 from tests.support.personal_cases import low_rank_case
 
@@ -84,11 +84,11 @@ def test_the_sums_give_the_objective_s_gradient(classes):
 
 
 def test_the_search_minimises_rosenbrock_s_function():
-    search = Search.starting_at(np.array([-1.2, 1.0, 0.5]))
+    search = LBFGS.starting_at(np.array([-1.2, 1.0, 0.5]))
     for _ in range(120):
-        search = search.told(
+        search = search.update(
             rosen(search.trial), rosen_der(search.trial), lambda v: v / 500, np.inf
         )
-        if search.outlook < 1e-12:
+        if search.recent_gain < 1e-12:
             break
     np.testing.assert_allclose(search.point, 1, atol=1e-5)

@@ -10,7 +10,7 @@ from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring
 from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
-from fedspan.algorithms.personal.shrunk.race import Race
+from fedspan.algorithms.personal.shrunk.ranks import RankSelection
 from fedspan.algorithms.personal.shrunk.steps import ShrunkSteps
 from fedspan.core.checks import check_integer
 from fedspan.core.errors import DataError, SettingError
@@ -115,8 +115,8 @@ class Training:
             keep_private=True,
             label=label,
         )
-        race = Race.from_state(result.state)
-        return _Fit(*algorithm.finish(self.federation, race), race.scores(), result)
+        selection = RankSelection.from_state(result.state)
+        return _Fit(*algorithm.finish(self.federation, selection), selection.scores(), result)
 
     def _ranks(self) -> tuple[int, ...]:
         features = len(encoder_for(self.schema).features)

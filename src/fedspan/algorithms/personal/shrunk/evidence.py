@@ -34,8 +34,8 @@ class Evidence:
     shares: Array
     #: The summed curvature of the rows' losses.
     mass: float
-    #: t: see `_temper`.
-    temper: float
+    #: t: see `_determinant_weight`.
+    determinant_weight: float
     sites: int
     rows: float
     has_noise: bool
@@ -50,7 +50,7 @@ class Evidence:
         values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
         # B's entries are expected to be as large as the spread that they are to explain.
         variance = pilot.residual_spread**2 + 0.05 / len(gram)
-        scalars = (mass, _temper(mass, sums.get("flattening")), sites, rows, has_noise)
+        scalars = (mass, _determinant_weight(mass, sums.get("flattening")), sites, rows, has_noise)
         return cls(axes, np.maximum(values, 0), sums["shares"] / mass, *scalars, 1 / variance)
 
     def unflatten(self, vector: Array) -> Shared:
@@ -75,18 +75,19 @@ class Evidence:
         information, count = self._information()
         value = (
             (self.rows / 2 * np.log(noise) if self.has_noise else misfit + penalty)
-            + self.temper * log_determinant / 2
+            + self.determinant_weight * log_determinant / 2
             + count * np.log1p(information / ridge).sum() / 2
             + RIDGE_PRIOR * ridge
             + shared.basis.size / 2 * np.log(self.basis_ridge / basis_ridge)
         )
-        by_factors = self.temper * sums["spread"] - sums["pull_heads"] / noise
+        by_factors = self.determinant_weight * sums["spread"] - sums["pull_heads"] / noise
         determined = count * (information / (information + ridge)).sum()
         gradient = Shared(
             mean=(ridge * slopes - sums["pulls"]) / noise,
             basis=by_factors[:, 1:] + basis_ridge * shared.basis,
             intercept_spread=by_factors[0, 0],
-            residual_spread=shared.residual_spread * (self.temper * trace - pull_squares / noise),
+            residual_spread=shared.residual_spread
+            * (self.determinant_weight * trace - pull_squares / noise),
             log_ridge=penalty / noise - determined / 2 + RIDGE_PRIOR * ridge,
         )
         return float(value), gradient, noise
@@ -153,7 +154,7 @@ class Evidence:
         features = len(self.eigenvalues)
         # A diagonal hides that fewer rows than features span only so many directions.
         spanned = 1.0 if self.axes.size else min(1.0, self.rows / features)
-        return information / spanned, self.temper * spanned * (features - 1) / features
+        return information / spanned, self.determinant_weight * spanned * (features - 1) / features
 
     def _curvature(self, shared: Shared, share: float) -> Array:
         gram = share * self.eigenvalues
@@ -176,7 +177,7 @@ class Evidence:
         return self.axes @ vectors if self.axes.size else vectors
 
 
-def _temper(mass: float, flattening: Array | None) -> float:
+def _determinant_weight(mass: float, flattening: Array | None) -> float:
     """Corrects for holding the curvature fixed; 1 for a regression.
 
     A weaker prior lengthens the scores, and longer scores flatten a class loss, so the

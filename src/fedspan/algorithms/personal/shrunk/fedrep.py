@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from fedspan.algorithms.personal.shrunk.evidence import NOISE_FLOOR, Evidence
+from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
-from fedspan.algorithms.personal.shrunk.race import Race
-from fedspan.algorithms.personal.shrunk.search import Search
+from fedspan.algorithms.personal.shrunk.ranks import RankSelection
 from fedspan.algorithms.personal.shrunk.steps import MAX_DENSE_FEATURES, ShrunkSteps
 from fedspan.core import seeding
 from fedspan.core.federation import Federation
@@ -57,35 +57,37 @@ class ShrunkFedRep:
         residual = 0.0 if self.variant == "pooled" else 0.5 / np.sqrt(features)
         pilot = Shared(mean, np.zeros((features, 0)), spread, residual, log_ridge=0.0)
         evidence = Evidence.of(sums, pilot, federation.size, rows, not self.outcome.classes)
-        return Race(evidence, {0: Search.starting_at(pilot.flatten())}).to_state()
+        return RankSelection(evidence, {0: LBFGS.starting_at(pilot.flatten())}).to_state()
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        race = Race.from_state(state)
-        racing = [rank for rank, gain in race.outlooks().items() if gain > self.tolerance]
-        trials = {f"rank {rank}": race.searches[rank].trial for rank in racing}
-        sums = federation.sum(self._steps(race.pilots).fit_heads, **trials)
-        for rank in racing:
+        selection = RankSelection.from_state(state)
+        active = [rank for rank, gain in selection.recent_gains().items() if gain > self.tolerance]
+        trials = {f"rank {rank}": selection.searches[rank].trial for rank in active}
+        sums = federation.sum(self._steps(selection.pilots).fit_heads, **trials)
+        for rank in active:
             own = {key.removeprefix(f"rank {rank}/"): value for key, value in sums.items()}
-            race.searches[rank] = self._shared_step(race.evidence, race.searches[rank], own)
-        if not race.final:
-            overdue = federation.round - race.started >= MAX_PILOT_ROUNDS
-            if overdue or race.outlooks()[0] <= 30 * self.tolerance:
-                race = self._after_pilot(federation, race)
-        return race.to_state()
+            selection.searches[rank] = self._shared_step(
+                selection.evidence, selection.searches[rank], own
+            )
+        if not selection.final:
+            overdue = federation.round - selection.started >= MAX_PILOT_ROUNDS
+            if overdue or selection.recent_gains()[0] <= 30 * self.tolerance:
+                selection = self._after_pilot(federation, selection)
+        return selection.to_state()
 
-    def finish(self, federation: Federation, race: Race) -> tuple[Shared, float]:
+    def finish(self, federation: Federation, selection: RankSelection) -> tuple[Shared, float]:
         """Have the sites keep θᵢ − β as `variant`. Returns the shared part and the noise."""
-        settle = self._steps(race.pilots).settle
-        shared = race.evidence.unflatten(race.searches[race.leader()].point)
-        sums = federation.sum(settle, chosen=shared.flatten())
-        noise = race.evidence.noise(shared, float(sums["misfit"]))
+        keep_heads = self._steps(selection.pilots).keep_heads
+        shared = selection.evidence.unflatten(selection.searches[selection.best_rank()].point)
+        sums = federation.sum(keep_heads, chosen=shared.flatten())
+        noise = selection.evidence.noise(shared, float(sums["misfit"]))
         if self.variant == "personal":
             # A strong ridge on β leaves a common effect to the heads. New sites should have it too.
             shared = replace(shared, mean=shared.mean + sums["offsets"] / (federation.size + 1))
-            federation.sum(settle, chosen=shared.flatten())
+            federation.sum(keep_heads, chosen=shared.flatten())
         return shared, noise
 
-    def _shared_step(self, evidence: Evidence, search: Search, sums: Arrays) -> Search:
+    def _shared_step(self, evidence: Evidence, search: LBFGS, sums: Arrays) -> LBFGS:
         shared = evidence.unflatten(search.trial)
         value, gradient, noise = evidence.evaluate(shared, sums)
         has_mean, has_heads = self.variant != "alone", self.variant != "pooled"
@@ -103,14 +105,14 @@ class ShrunkFedRep:
             return np.asarray(free * by_curvature(evidence.unflatten(vector)).flatten())
 
         # Once the noise has fallen by a fifth, the curvature seen before no longer holds.
-        upheaval = 0.1 * evidence.rows if evidence.has_noise else np.inf
-        search = search.told(value, free * gradient.flatten(), precondition, upheaval)
+        reset_above = 0.1 * evidence.rows if evidence.has_noise else np.inf
+        search = search.update(value, free * gradient.flatten(), precondition, reset_above)
         # With no noise left the rows are fitted exactly, and the evidence has no more to say.
         return search.stopped() if noise < 2 * NOISE_FLOOR else search
 
-    def _after_pilot(self, federation: Federation, race: Race) -> Race:
+    def _after_pilot(self, federation: Federation, selection: RankSelection) -> RankSelection:
         """Start each rank on the top eigenvectors of the sites' whitened pulls, Σᵢ sᵢsᵢᵀ."""
-        old, point = race.evidence, race.searches[0].point
+        old, point = selection.evidence, selection.searches[0].point
         pilot = old.unflatten(point)
         features, top = len(pilot.mean), max(self.ranks)
         sketched = top and features > MAX_DENSE_FEATURES
@@ -118,16 +120,14 @@ class ShrunkFedRep:
         if sketched:
             draws = seeding.generator(federation.seed, "probes").normal(size=(features, top + 8))
             block = np.linalg.qr(draws).Q
-        close = self._steps(race.pilots).close_pilot
+        close = self._steps(selection.pilots).close_pilot
         sums = federation.sum(close, pilot=point, probes=(probes := old.whiten(pilot, block)))
 
         evidence = Evidence.of(sums, pilot, old.sites, old.rows, old.has_noise)
         start = self._restarted(pilot, evidence)
-        following = Race(evidence, {}, race.pilots + 1, federation.round, final=True)
+        following = RankSelection(evidence, {}, selection.pilots + 1, federation.round, final=True)
         if evidence.mass < 0.8 * old.mass and following.pilots < MAX_PILOTS:
-            return replace(
-                following, searches={0: Search.starting_at(start.flatten())}, final=False
-            )
+            return replace(following, searches={0: LBFGS.starting_at(start.flatten())}, final=False)
 
         for _ in range(POWER_ITERATIONS - 1 if sketched else 0):
             probes = old.whiten(pilot, np.linalg.qr(old.whiten(pilot, sums["scatter"])).Q)
@@ -139,7 +139,7 @@ class ShrunkFedRep:
         directions = (probes @ vectors * np.sqrt(federation.size * excess))[:, ::-1]
         for rank in self.ranks:
             candidate = replace(start, basis=directions[:, :rank])
-            following.searches[rank] = Search.starting_at(candidate.flatten())
+            following.searches[rank] = LBFGS.starting_at(candidate.flatten())
         return following
 
     def _restarted(self, pilot: Shared, evidence: Evidence) -> Shared:
@@ -159,4 +159,4 @@ class ShrunkFedRep:
 
 def adapt_heads(federation: Federation, outcome: Outcome, shared: Shared) -> None:
     """The head step alone, for new sites. They keep θᵢ − β as "personal"."""
-    federation.sum(ShrunkSteps(outcome, "personal", pilots=0).settle, chosen=shared.flatten())
+    federation.sum(ShrunkSteps(outcome, "personal", pilots=0).keep_heads, chosen=shared.flatten())

@@ -38,8 +38,8 @@ class Posterior:
         self.spectrum, self.shared = spectrum, shared
         self.layout = layout = spectrum.layout
         self._shares = layout.spread(shares)
-        swell = shared.residual_spread**2 * self._shares * spectrum.eigenvalues[:, None]
-        self.D = self._shares / (1 + swell)
+        inflation = shared.residual_spread**2 * self._shares * spectrum.eigenvalues[:, None]
+        self.D = self._shares / (1 + inflation)
         self.P = spectrum.rows @ shared.factors
         self.DP = self.D[:, :, None] * self.P[:, None, :]
         outputs, width = self.DP.shape[1:]
@@ -47,7 +47,7 @@ class Posterior:
         precision = products.reshape(-1, outputs, width, width) + np.eye(width)
         self.S = np.linalg.inv(precision)
         #: log det(I + ΣH), summed over sites and outputs.
-        self.log_determinant = np.log1p(swell).sum() + np.linalg.slogdet(precision)[1].sum()
+        self.log_determinant = np.log1p(inflation).sum() + np.linalg.slogdet(precision)[1].sum()
 
     def solve(self, residuals: Array) -> tuple[Array, Array]:
         """The ridge solve for residuals r of the rows Z: the heads w, and r − Pw."""

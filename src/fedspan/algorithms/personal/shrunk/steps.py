@@ -34,7 +34,7 @@ class ShrunkSteps:
     """
 
     outcome: Outcome
-    #: The private array that `settle` writes, and the prefix of the others.
+    #: The private array that `keep_heads` writes, and the prefix of the others.
     name: str
     pilots: int
 
@@ -90,7 +90,7 @@ class ShrunkSteps:
         return Reply(send=send, keep=keep)
 
     @site_step("ShrunkSteps.settle", sends=summed("misfit", "offsets"))
-    def settle(self, cohort: Cohort, chosen: Array) -> Reply:
+    def keep_heads(self, cohort: Cohort, chosen: Array) -> Reply:
         """The final loss, and the sum of the sites' offsets. Each site keeps its own."""
         shared = self._shared(cohort, chosen)
         heads = self._heads(cohort, shared, f"rank {shared.basis.shape[1]}")[0]

@@ -1,4 +1,4 @@
-"""L-BFGS, turned inside out: it proposes one point a round and is told the value there.
+"""L-BFGS, one step at a time: it proposes one point a round and is told the value there.
 
 SciPy's version owns its loop, so it could neither be checkpointed nor run several problems
 in the same exchanges.
@@ -16,7 +16,7 @@ MEMORY = 30
 
 
 @dataclass(frozen=True)
-class Search:
+class LBFGS:
     #: Stands for progress not yet seen; the round loop refuses infinity.
     UNKNOWN: ClassVar[float] = 1e30
 
@@ -33,22 +33,26 @@ class Search:
     progress: Array
 
     @classmethod
-    def starting_at(cls, point: Array) -> "Search":
+    def starting_at(cls, point: Array) -> "LBFGS":
         none = np.empty((0, len(point)))
         progress = np.full(3, cls.UNKNOWN)
         return cls(point, point, np.empty(0), np.zeros_like(point), none, none, progress)
 
     @property
-    def outlook(self) -> float:
+    def recent_gain(self) -> float:
         """Roughly how much the value is still falling by in a round."""
         return float(self.progress.max())
 
-    def told(
-        self, value: float, gradient: Array, precondition: Callable[[Array], Array], upheaval: float
-    ) -> "Search":
+    def update(
+        self,
+        value: float,
+        gradient: Array,
+        precondition: Callable[[Array], Array],
+        reset_above: float,
+    ) -> "LBFGS":
         """Take in the trial's outcome. `precondition` approximates the inverse Hessian there.
 
-        A decrease of more than `upheaval` clears the memory.
+        A decrease of more than `reset_above` clears the memory.
         """
         step, change = self.trial - self.point, gradient - self.gradient
         slope = self.gradient @ step
@@ -59,7 +63,7 @@ class Search:
                 shorter = np.clip(slope / (2 * (decrease + slope)), 0.1, 0.5)
                 progress = np.minimum(self.progress, -100 * slope)
                 return replace(self, trial=self.point + shorter * step, progress=progress)
-            if decrease > upheaval:
+            if decrease > reset_above:
                 steps, changes = steps[:0], changes[:0]
             elif step @ change > -1e-3 * slope:
                 steps = np.vstack([steps, step])[-MEMORY:]
@@ -70,16 +74,16 @@ class Search:
             direction = direction + step
         progress = np.array([self.progress[1], decrease, -(gradient @ direction) / 2])
         here = self.trial
-        return Search(here + direction, here, np.array([value]), gradient, steps, changes, progress)
+        return LBFGS(here + direction, here, np.array([value]), gradient, steps, changes, progress)
 
-    def stopped(self) -> "Search":
+    def stopped(self) -> "LBFGS":
         return replace(self, progress=np.zeros(3))
 
     def to_arrays(self, prefix: str) -> Arrays:
         return {f"{prefix}/{field.name}": getattr(self, field.name) for field in fields(self)}
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, prefix: str) -> "Search":
+    def from_arrays(cls, arrays: Arrays, prefix: str) -> "LBFGS":
         return cls(**{field.name: arrays[f"{prefix}/{field.name}"] for field in fields(cls)})
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms.personal.shrunk.evidence import Evidence
-from fedspan.algorithms.personal.shrunk.search import Search
+from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
 from fedspan.core.types import Arrays
 
 #: What a direction must gain in log-probability for each of its numbers. Pure noise gains 1.
@@ -18,38 +18,38 @@ PATIENCE = 10
 
 
 @dataclass(frozen=True)
-class Race:
+class RankSelection:
     evidence: Evidence
-    searches: dict[int, Search]
+    searches: dict[int, LBFGS]
     #: How many pilot fits have ended, and in which round the last one did.
     pilots: int = 0
     started: int = 0
-    #: Whether this is the race itself, and not a pilot.
+    #: Whether the pilot fits are over, and the ranks are being compared.
     final: bool = False
 
     def scores(self) -> dict[int, float]:
         """By rank: the objective plus the charge for B. Lower is better."""
         return {
-            rank: search.value[0] + self._charge(rank)
+            rank: search.value[0] + self._penalty(rank)
             for rank, search in self.searches.items()
             if search.value.size
         }
 
-    def leader(self) -> int:
+    def best_rank(self) -> int:
         scores = self.scores()
         return min(scores, key=scores.__getitem__, default=min(self.searches))
 
-    def outlooks(self) -> dict[int, float]:
+    def recent_gains(self) -> dict[int, float]:
         """For each rank that can still win, its gain in a round per 10,000 rows."""
         scores, scale = self.scores(), max(1.0, self.evidence.rows / 1e4)
         best = min(scores.values(), default=0.0)
         return {
-            rank: search.outlook / scale
+            rank: search.recent_gain / scale
             for rank, search in self.searches.items()
-            if scores.get(rank, best) - best <= PATIENCE * search.outlook
+            if scores.get(rank, best) - best <= PATIENCE * search.recent_gain
         }
 
-    def _charge(self, rank: int) -> float:
+    def _penalty(self, rank: int) -> float:
         numbers = max(1, self.evidence.dimensions - (rank - 1) / 2)
         return rank * (
             COST_OF_A_PARAMETER * numbers + SURCHARGE * min(numbers, SURCHARGED_PARAMETERS)
@@ -64,13 +64,13 @@ class Race:
         if scores := self.scores():
             state["objective"] = np.array(min(scores.values()))
         if scores and self.final:
-            state["rank"] = np.array(self.leader())
-            if (residual := max(self.outlooks().values())) < Search.UNKNOWN / 1e9:
+            state["rank"] = np.array(self.best_rank())
+            if (residual := max(self.recent_gains().values())) < LBFGS.UNKNOWN / 1e9:
                 state["residual"] = np.array(residual)
         return state
 
     @classmethod
-    def from_state(cls, state: Arrays) -> "Race":
+    def from_state(cls, state: Arrays) -> "RankSelection":
         ranks, (pilots, started, final) = state["ranks"].tolist(), state["phase"].tolist()
-        searches = {rank: Search.from_arrays(state, f"rank {rank}") for rank in ranks}
+        searches = {rank: LBFGS.from_arrays(state, f"rank {rank}") for rank in ranks}
         return cls(Evidence.from_arrays(state), searches, pilots, started, bool(final))
