@@ -12,6 +12,7 @@ from torch import Tensor
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays, Json
@@ -112,8 +113,8 @@ class Preparation:
             return prepared | {"held_out": np.asarray(cohort.rows["held_out"], bool)}
         held_out = np.zeros(cohort.n_rows, bool)
         if self.holdout:
-            counts = np.minimum(np.rint(self.holdout * cohort.sizes), cohort.sizes - 1)
-            held_out[cohort.permutation("holdout")] = cohort.row_numbers < cohort.spread(counts)
+            counts = np.rint(self.holdout * cohort.sizes)
+            held_out = hold_out(cohort, cohort.permutation("holdout"), counts)
         return prepared | {"held_out": held_out}
 
     @site_step("Preparation.count", sends=summed("held_out"))

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
+from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Preparer, Reply, site_step
 from fedspan.core.release import PerSite
 from fedspan.core.types import Array, Arrays
@@ -27,10 +28,9 @@ class Holdout:
     def prepare(self, cohort: Cohort) -> Arrays:
         # Rounded at random, so that small sites are tested in the same proportion.
         rounding = cohort.uniform("holdout size")[cohort.offsets[:-1]]
-        counts = np.minimum(np.floor(self.share * cohort.sizes + rounding), cohort.sizes - 1)
-        training = np.empty(cohort.n_rows)
-        training[cohort.permutation("holdout")] = cohort.row_numbers >= cohort.spread(counts)
-        return self.inner.prepare(cohort) | {"training": training}
+        counts = np.floor(self.share * cohort.sizes + rounding)
+        held = hold_out(cohort, cohort.permutation("holdout"), counts)
+        return self.inner.prepare(cohort) | {"training": 1.0 - held}
 
 
 @dataclass(frozen=True)

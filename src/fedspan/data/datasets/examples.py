@@ -10,6 +10,8 @@ import numpy as np
 from fedspan.core import seeding
 from fedspan.core.checks import check_number
 from fedspan.core.errors import DataError
+from fedspan.core.holdout import hold_out
+from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 
 #: Class numbers index a model's outputs, so a stray large one would size the model.
@@ -81,11 +83,8 @@ class Dataset:
         if groups is not None:
             codes = np.unique(groups, return_inverse=True)[1]
         sizes = np.bincount(codes)
-        wanted = np.minimum(np.maximum(1, np.round(share * sizes)), sizes - 1)
         order = np.lexsort((rng.random(len(codes)), codes))
-        place = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        held = np.zeros(len(codes), bool)
-        held[order] = place < np.repeat(wanted, sizes)
+        held = hold_out(Ragged(sizes), order, np.maximum(1, np.round(share * sizes)))
         return replace(self, train=self.train.select(~held), test=self.train.select(held))
 
 
