@@ -75,6 +75,11 @@ class Encoder:
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.features]
 
+    @property
+    def optional_columns(self) -> list[int]:
+        """The flags for missing cells, which a site's gate may make constant."""
+        return list(range(len(self.features) - len(self._flagged), len(self.features)))
+
     @cached_property
     def centers(self) -> Array:
         return np.array([feature.center for feature in self.features])
@@ -93,6 +98,8 @@ class Encoder:
     def prepare(self, cohort: Cohort) -> Arrays:
         where = f"site {cohort.names[0]!r}"
         rows = {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
+        if cohort.floors.level_count > 1:
+            self._hide_rare_gaps(cohort, rows["X"])
         if self.schema.target is not None:
             rows["y"] = self.transform_target(cohort.rows["y"], cohort.describe_row)
         return rows
@@ -130,7 +137,7 @@ class Encoder:
         gappy = [numeric.names[position] for position in np.flatnonzero(holes)]
         self._warn_of_new_gaps([*gappy, *(name for name, gap in gaps.items() if gap.any())])
         positions = {name: position for position, name in enumerate(numeric.names)}
-        for place, column in enumerate(self._flagged, len(self.features) - len(self._flagged)):
+        for place, column in zip(self.optional_columns, self._flagged, strict=True):
             name = column.name
             gap = gaps[name] if name in gaps else np.isnan(block[:, positions[name]])
             matrix[:, place] = gap - self.centers[place]
@@ -176,6 +183,27 @@ class Encoder:
     @cached_property
     def _flagged(self) -> list[Column]:
         return [column for column in self.schema.columns if column.missing]
+
+    def _hide_rare_gaps(self, cohort: Cohort, matrix: Array) -> None:
+        """Where a site has too few gaps in a column, leave no feature that singles them out."""
+        floor = cohort.floors.level_count
+        for flag, column in zip(self.optional_columns, self._flagged, strict=True):
+            gaps = matrix[:, flag] + self.centers[flag] > 0.5
+            counts = cohort.totals(gaps.astype(int))
+            width = 1 if column.kind == "number" else len(self._indicated(column))
+            places = slice(self._starts[column.name], self._starts[column.name] + width)
+            for site in np.flatnonzero((counts > 0) & (counts < np.minimum(floor, cohort.sizes))):
+                rows = slice(*cohort.offsets[site : site + 2])
+                gap, own = gaps[rows], matrix[rows, places]
+                values, repeats = np.unique(own[~gap], axis=0, return_counts=True)
+                filler = "the pooled mean"
+                if column.kind == "category" or len(values) == 1:
+                    own[gap], filler = values[repeats.argmax()], "this site's commonest value"
+                matrix[rows, flag] = 0 - self.centers[flag]
+                cohort.note(
+                    f"column {column.name!r} has gaps in fewer than {floor} rows, so they take "
+                    f"{filler} and are not flagged"
+                )
 
     def _warn_of_new_gaps(self, gappy: list[str]) -> None:
         flagged = {column.name for column in self._flagged}

@@ -8,7 +8,7 @@ from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
 from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Preparer, Reply, site_step
-from fedspan.core.release import PerSite
+from fedspan.core.release import PerSite, summed
 from fedspan.core.types import Array, Arrays
 
 BASELINES = ("alone", "pooled")
@@ -25,6 +25,14 @@ class Holdout:
     inner: Preparer
     share: float
 
+    @property
+    def feature_names(self) -> list[str] | None:
+        return getattr(self.inner, "feature_names", None)
+
+    @property
+    def optional_columns(self) -> list[int]:
+        return getattr(self.inner, "optional_columns", [])
+
     def prepare(self, cohort: Cohort) -> Arrays:
         # Rounded at random, so that small sites are tested in the same proportion.
         rounding = cohort.uniform("holdout size")[cohort.offsets[:-1]]
@@ -39,9 +47,9 @@ class Scoring:
 
     outcome: Outcome
 
-    @site_step("Scoring.score", sends={"site_scores": PerSite()})
+    @site_step("Scoring.score", sends=summed("totals", "sites") | {"site_scores": PerSite()})
     def score(self, cohort: Cohort, **means: Array) -> Reply:
-        """Each site's number of held-out rows, and the three models' summed errors on them."""
+        """The number of held-out rows, and the three models' summed errors on them."""
         X, y = cohort.rows["X"], cohort.rows["y"]
         scores = {}
         for model, mean in means.items():
@@ -49,7 +57,8 @@ class Scoring:
             scores[model] = cohort.matmul(X, mean + offsets.mT)
         held_out = 1 - cohort.rows["training"]
         totals = cohort.totals(held_out[:, None] * self.row_terms(scores, y))
-        return Reply(facts=dict(zip(cohort.names, totals.tolist(), strict=True)))
+        by_site = dict(zip(cohort.names, totals.tolist(), strict=True))
+        return Reply(send=add_sites(totals), facts=by_site)
 
     def row_terms(self, scores: Arrays, y: Array) -> Array:
         """By row: 1, each model's loss, the squared gain over each baseline, each model's hit."""
@@ -60,3 +69,10 @@ class Scoring:
         gains = [(loss - losses[0]) ** 2 for loss in losses[1:]]
         hits = [outcome.most_likely(scores[model]) == y for model in MODELS if outcome.classes]
         return np.column_stack([np.ones(len(y)), *losses, *gains, *hits])
+
+
+def add_sites(totals: Array) -> Arrays:
+    """From each site's sums of `row_terms`: their total, and how many sites were tested and
+    gained over each baseline."""
+    gained = totals[:, 2:4] > totals[:, [1]]
+    return {"totals": totals.sum(axis=0), "sites": np.append((totals[:, 0] > 0).sum(), gained.sum(axis=0))}
