@@ -95,7 +95,7 @@ def test_messages_hold_only_the_declared_names_and_shapes():
                 sums | dict.fromkeys(["pull_heads", "spread"], (d, rank + 1))
             ).items()
         },
-        "settle": {"misfit": (), "offsets": (d, 1)},
+        "keep_heads": {"misfit": (), "offsets": (d, 1)},
     }
     engine = SoloEngine()
     fit(low_rank_case(sites=3, rows=np.array([7, 11, 13]), features=3), rank=k, engine=engine)

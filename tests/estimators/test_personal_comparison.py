@@ -4,13 +4,17 @@ from scipy import stats
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 
-from fedspan import PersonalizedClassifier, PersonalizedRegressor, SiteData
-from fedspan.algorithms.personal.holdout import Holdout
+from fedspan import PersonalizedClassifier, PersonalizedRegressor, SiteData, report
+from fedspan.algorithms.personal.holdout import Holdout, add_sites
 from fedspan.core.cohort import Cohort
 from fedspan.core.host import SiteHost
-from fedspan.estimators.personal.comparison import summarise
+from fedspan.data.schema import Column
+from fedspan.engines.local import LocalEngine
+from fedspan.estimators.personal.comparison import compare
 from fedspan.report.verdict import verdict
 from tests.support.personal_cases import low_rank_case
+
+CLASSES = Column("y", "category", levels=("no", "yes"))
 
 
 class Unchanged:
@@ -58,8 +62,8 @@ def test_the_interval_is_scipy_s_paired_one():
     ours, alone, pooled = np.random.default_rng(0).exponential([1, 1.3, 2], size=(50, 3)).T
     terms = [np.ones(50), ours, alone, pooled, (alone - ours) ** 2, (pooled - ours) ** 2]
     terms = np.column_stack([*terms, np.zeros((50, 3))])
-    totals = {"a": terms[:20].sum(axis=0), "b": terms[20:].sum(axis=0)}
-    gain = summarise(totals, 2, 1.0, "test")["comparison"]["gain_over"]["alone"]
+    totals = add_sites(np.array([terms[:20].sum(axis=0), terms[20:].sum(axis=0)]))
+    gain = compare(totals, CLASSES, "test")["gain_over"]["alone"]
     assert gain["interval"] == pytest.approx(stats.ttest_rel(alone, ours).confidence_interval())
 
 
@@ -98,5 +102,33 @@ def test_it_says_when_personalising_does_not_help(seed):
 def test_a_baseline_s_lead_is_a_share_of_the_personalised_error():
     # Over 50 rows, losses of 4 against 1 for training alone and 5 for the global model.
     sums = 50 * np.array([1, 4, 1, 5, 9, 1, 0, 0, 0])
-    comparison = summarise({"a": sums}, 2, 1.0, "test")["comparison"]
+    comparison = compare(add_sites(sums[None]), CLASSES, "test")
     assert "75.0% lower with training alone" in verdict(comparison)
+
+
+class Altered(LocalEngine):
+    """Hands the coordinator each answer without one of its fields."""
+
+    def __init__(self, field):
+        super().__init__()
+        self.field = field
+
+    def exchange(self, request):
+        answer = super().exchange(request)
+        if request.label == "Scoring.score":
+            self.facts = answer.facts
+            setattr(answer, self.field, {})
+        return answer
+
+
+@pytest.mark.parametrize("missing", ["facts", "total"])
+def test_the_comparison_needs_either_the_total_or_the_sites_sums(missing):
+    case, engine = low_rank_case(sites=5), Altered(missing)
+    whole, part = (
+        PersonalizedRegressor(holdout=0.25, engine=each).fit(case.X, case.y, sites=case.sites)
+        for each in ("local", engine)
+    )
+    assert part.comparison_ == whole.comparison_
+    assert report.page(part._record).verdict == report.page(whole._record).verdict
+    own = part._own_facts(part._record.facts, "3", "site_scores", engine.facts["3"])
+    assert own == {"site_scores": {"3": whole.site_scores_["3"]}}

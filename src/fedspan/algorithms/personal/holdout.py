@@ -75,4 +75,7 @@ def add_sites(totals: Array) -> Arrays:
     """From each site's sums of `row_terms`: their total, and how many sites were tested and
     gained over each baseline."""
     gained = totals[:, 2:4] > totals[:, [1]]
-    return {"totals": totals.sum(axis=0), "sites": np.append((totals[:, 0] > 0).sum(), gained.sum(axis=0))}
+    return {
+        "totals": totals.sum(axis=0),
+        "sites": np.append((totals[:, 0] > 0).sum(), gained.sum(axis=0)),
+    }

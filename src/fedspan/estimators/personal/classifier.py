@@ -48,7 +48,7 @@ class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
         table = super().site_coefficients()
         if len(self.classes_) == 2:
             return -table if self._order[0] else table
-        levels = np.array(self._coefficients.target.levels)[self._order]
+        levels = np.array(self._fitted.target.levels)[self._order]
         return table.rename(index=dict(zip(levels, self.classes_, strict=True)), level="class")
 
     def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
@@ -69,9 +69,9 @@ class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
 
     def _expose(self, record: RunRecord) -> None:
         super()._expose(record)
-        levels = self._coefficients.target.levels
-        if "classes" in record.facts:
-            values = np.array([record.facts["classes"][level] for level in levels])
+        levels = self._fitted.target.levels
+        if self._fitted.classes:
+            values = np.array([self._fitted.classes[level] for level in levels])
         elif all(re.fullmatch(r"0|-?[1-9][0-9]*", level) for level in levels):
             values = np.array([int(level) for level in levels])
         else:

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.algorithms.personal.holdout import Scoring
+from fedspan.algorithms.personal.holdout import Scoring, add_sites
 from fedspan.algorithms.personal.shrunk.fedrep import adapt_heads
-from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.core.checks import check_integer, check_number
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
@@ -27,14 +26,14 @@ from fedspan.data import cells
 from fedspan.data.agreement import agree_schema
 from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer, row_number
-from fedspan.data.schema import Kind, Schema
+from fedspan.data.schema import Column, Kind
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.personal.coefficients import Coefficients
-from fedspan.estimators.personal.comparison import summarise
-from fedspan.estimators.personal.training import Training, encoder_for, outcome_for, scope
+from fedspan.estimators.personal.comparison import compare, site_scores
+from fedspan.estimators.personal.fitted import FittedPersonal
+from fedspan.estimators.personal.training import Training, scope
 
 
 class PersonalizedModel(FederatedEstimator):
@@ -108,7 +107,7 @@ class PersonalizedModel(FederatedEstimator):
     def site_coefficients(self) -> pd.DataFrame:
         """Each site's intercept and slopes in the columns' own units; by class if over two."""
         check_is_fitted(self)
-        return self._coefficients.by_site(self._record.private)
+        return self._fitted.by_site(self._record.private)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -132,17 +131,21 @@ class PersonalizedModel(FederatedEstimator):
         return training.run(self.holdout, self.baselines)
 
     def _expose(self, record: RunRecord) -> None:
-        self.schema_ = Schema.from_json(record.facts["schema"])
-        self._encoder, self._outcome = encoder_for(self.schema_), outcome_for(self.schema_)
-        self._coefficients = Coefficients.of(record)
-        inputs.expose_columns(self, self.schema_.names, record.facts["named"])
-        self.sites_ = sorted({*record.training["rows"], *record.facts["adapted"]})
-        self.terms_ = self._encoder.feature_names[1:]
-        self.intercept_, self.coef_ = self._coefficients.population
-        self.components_ = self._coefficients.directions[0]
+        self._fitted = fitted = FittedPersonal.of(record)
+        self.schema_ = fitted.schema
+        inputs.expose_columns(self, self.schema_.names, fitted.named)
+        self.sites_ = sorted({*record.site_rows, *fitted.adapted})
+        self.terms_ = fitted.encoder.feature_names[1:]
+        self.intercept_, self.coef_ = fitted.population
+        self.components_ = fitted.directions[0]
         self.rank_ = len(self.components_)
-        self.comparison_ = record.facts["comparison"]
-        self.site_scores_: dict[str, dict[str, float]] = record.facts["site_scores"]
+        self.comparison_, self.site_scores_ = fitted.comparison, fitted.site_scores
+
+    @classmethod
+    def _own_facts(
+        cls, facts: dict[str, Json], site: str, name: str, value: Json
+    ) -> dict[str, Json]:
+        return {name: site_scores({site: value}, Column.from_json(facts["schema"]["target"]))}
 
     def _frame(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
@@ -162,7 +165,7 @@ class PersonalizedModel(FederatedEstimator):
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"
     ) -> Array:
         codes, names = self._site_codes(sites, len(frame))
-        X = self._encoder.transform(frame, describe_row, where)
+        X = self._fitted.encoder.transform(frame, describe_row, where)
         return self._personal_scores(X, codes, names)
 
     def _personal_scores(self, X: Array, codes: Array, names: list[str]) -> Array:
@@ -176,18 +179,18 @@ class PersonalizedModel(FederatedEstimator):
                 FedspanWarning,
                 stacklevel=4,
             )
-        return np.asarray(X @ self._record.shared["mean"] + offsets)
+        return np.asarray(X @ self._fitted.mean + offsets)
 
     def _offsets(self, model: str, X: Array, codes: Array, names: list[str]) -> tuple[Array, Array]:
         """What each row's site adds to its scores, and which rows' sites have a head."""
         private = self._record.private
         entries = np.array([*(private.index.get(name, -1) for name in names), -1])[codes]
         known = entries >= 0
-        offsets = np.zeros((len(X), self._outcome.outputs))
+        offsets = np.zeros((len(X), self._fitted.outcome.outputs))
         if model not in private.values:
             return offsets, np.zeros_like(known)
         known &= private.written[model][entries]
-        for output in range(self._outcome.outputs):
+        for output in range(self._fitted.outcome.outputs):
             offsets[:, output] = np.einsum("rd,rd->r", X, private.values[model][entries, output])
         return offsets * known[:, None], known
 
@@ -205,8 +208,8 @@ class PersonalizedModel(FederatedEstimator):
         def describe(row: int) -> str:
             return describe_row(int(used[row]))
 
-        X = self._encoder.transform(frame.iloc[used], describe, where)
-        return X, self._encoder.transform_target(y.iloc[used], describe), codes[used], names
+        X = self._fitted.encoder.transform(frame.iloc[used], describe, where)
+        return X, self._fitted.encoder.transform_target(y.iloc[used], describe), codes[used], names
 
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
@@ -218,32 +221,34 @@ class PersonalizedModel(FederatedEstimator):
         X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
         record = self._record
         with connect(SiteData.group({"X": X, "y": targets}, codes, names)) as federation:
-            adapt_heads(federation, self._outcome, Shared.from_arrays(record.shared))
+            adapt_heads(federation, self._fitted.outcome, self._fitted.shared)
             private = PrivateState.join([record.private, federation.collect(["personal"])])
-        facts = record.facts | {"adapted": record.facts["adapted"] | federation.rows}
+        facts = record.facts | {"adapted": self._fitted.adapted | federation.rows}
         self._adopt(replace(record, facts=facts, private=private))
         return federation.rows
 
     def _compare_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> dict[str, Json]:
-        record, target = self._record, self.schema_.target
-        assert target is not None
-        if "pooled_mean" not in record.shared:
+        record, fitted = self._record, self._fitted
+        if fitted.pooled_mean is None:
             raise SettingError("compare needs a model that was fitted with baselines=True")
         X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
-        pooled = X @ record.shared["pooled_mean"]
+        pooled = X @ fitted.pooled_mean
         alone, trained = self._offsets("alone", X, codes, names)
         scores = {
             "personal": self._personal_scores(X, codes, names),
             # A site with no training rows has no model of its own, and takes the global one.
-            "alone": np.where(trained[:, None], X @ record.shared["alone_mean"] + alone, pooled),
+            "alone": np.where(trained[:, None], X @ fitted.alone_mean + alone, pooled),
             "pooled": pooled,
         }
-        terms = Scoring(self._outcome).row_terms(scores, targets)
+        terms = Scoring(self._fitted.outcome).row_terms(scores, targets)
         totals = np.column_stack([np.bincount(codes, term, len(names)) for term in terms.T])
         by_site = dict(zip(names, totals.tolist(), strict=True))
-        facts = summarise(by_site, self._outcome.classes, target.scale or 1.0, "test")
+        facts = {
+            "comparison": compare(add_sites(totals), fitted.target, "test"),
+            "site_scores": site_scores(by_site, fitted.target),
+        }
         facts["comparison"]["dropped_rows"] = len(frame) - len(X)
         self._adopt(replace(record, facts=record.facts | plain_json(facts)))
         return dict(self.comparison_)

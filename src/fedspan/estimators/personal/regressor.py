@@ -29,6 +29,6 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
-        target = self._coefficients.target
+        target = self._fitted.target
         scores = self._scores(frame, sites, describe_row, where)[:, 0]
         return {"prediction": np.asarray(target.mean + target.scale * scores)}

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pandas.api.types import is_list_like
 
-from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring
+from fedspan.algorithms.personal.holdout import BASELINES, Holdout, Scoring, add_sites
 from fedspan.algorithms.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
@@ -17,24 +18,14 @@ from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.scope import Scope
-from fedspan.core.types import Json
 from fedspan.data.agreement import TABLE_PARTS
-from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Schema
 from fedspan.estimators.base import Trained
-from fedspan.estimators.personal.comparison import NO_COMPARISON, summarise
+from fedspan.estimators.personal.comparison import compare, site_scores
+from fedspan.estimators.personal.fitted import FittedPersonal, encoder_for, outcome_for
 
 AUTO_RANKS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16)
 _LABELS = {"personal": "Personalised", "alone": "Each site alone", "pooled": "One global model"}
-
-
-def encoder_for(schema: Schema) -> Encoder:
-    return Encoder(schema, standardize_target=True)
-
-
-def outcome_for(schema: Schema) -> Outcome:
-    assert schema.target is not None
-    return Outcome(len(schema.target.levels))
 
 
 def scope(rank: Any, holdout: float | None, max_rounds: int) -> Scope:
@@ -77,26 +68,33 @@ class Training:
         assert target is not None
         if target.kind == "category" and len(target.levels) < 2:
             raise DataError(f"the target {target.name!r} has only one class, at all sites together")
-        encoder, comparison = encoder_for(self.schema), NO_COMPARISON
+        encoder, comparison, by_site = encoder_for(self.schema), None, {}
         if holdout is not None:
             self.federation.prepare(Holdout(encoder, holdout))
             fits = self._fit_all(BASELINES, " (held out)")
             means = {model: fit.shared.mean for model, fit in fits.items()}
-            totals = self.federation.facts(Scoring(outcome_for(self.schema)).score, **means)
-            comparison = summarise(totals, len(target.levels), target.scale or 1.0, "holdout")
+            answer = self.federation.ask(Scoring(outcome_for(self.schema)).score, **means)
+            # Older checkpoints hold each site's sums, and not their total.
+            sums = answer.total or add_sites(np.array(list(answer.facts.values())))
+            comparison, by_site = (
+                compare(sums, target, "holdout"),
+                site_scores(answer.facts, target),
+            )
         self.federation.prepare(encoder)
         fits = self._fit_all(BASELINES if baselines else (), "")
         fit = fits.pop("personal")
-        facts: dict[str, Json] = {
-            "schema": self.schema.to_json(),
-            "noise": fit.noise,
-            "rank_scores": sorted(fit.scores.items()),
-            "per_site": ["site_scores"],
-            **comparison,
-            "adapted": {},
-        }
-        shared = {f"{model}_mean": baseline.shared.mean for model, baseline in fits.items()}
-        return Trained(facts, shared | fit.shared.to_arrays(), fit.result)
+        arrays: Any = {f"{model}_mean": baseline.shared.mean for model, baseline in fits.items()}
+        fitted = FittedPersonal(
+            schema=self.schema,
+            noise=fit.noise,
+            rank_scores=sorted(fit.scores.items()),
+            comparison=comparison,
+            site_scores=by_site,
+            adapted={},
+            per_site=["site_scores"],
+            **arrays | fit.shared.to_arrays(),
+        )
+        return Trained(*fitted.stored(), fit.result)
 
     def _fit_all(self, baselines: Sequence[Any], note: str) -> dict[str, _Fit]:
         self.federation.forget()

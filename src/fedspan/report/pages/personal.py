@@ -7,7 +7,7 @@ import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
-from fedspan.estimators.personal.coefficients import Coefficients
+from fedspan.estimators.personal.fitted import FittedPersonal
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
 from fedspan.report.verdict import BASELINE_PHRASES, metric_name, unbeaten, verdict
@@ -23,45 +23,46 @@ MAX_PLOTTED_DIRECTIONS = 3
 
 
 def summary(record: RunRecord) -> dict[str, Json]:
-    comparison = record.facts["comparison"]
+    fitted = FittedPersonal.of(record)
     return {
-        "target": record.facts["schema"]["target"]["name"],
-        "rank": record.shared["basis"].shape[1],
-        "imputed": _imputed(record),
-        "verdict": _verdict(record),
-        "beats_both": comparison and not unbeaten(comparison),
-        "comparison": comparison,
+        "target": fitted.target.name,
+        "rank": fitted.basis.shape[1],
+        "imputed": _imputed(fitted),
+        "verdict": _verdict(record, fitted),
+        "beats_both": fitted.comparison and not unbeaten(fitted.comparison),
+        "comparison": fitted.comparison,
     }
 
 
 def page(record: RunRecord) -> Page:
-    coefficients = Coefficients.of(record)
-    lead = [*_comparison_blocks(record), _fit_sentence(record, coefficients)]
+    fitted = FittedPersonal.of(record)
+    lead = [*_comparison_blocks(fitted.comparison), _fit_sentence(record, fitted)]
     parts = [
-        *_gain_sections(record),
-        _site_section(record),
+        *_gain_sections(record, fitted),
+        _site_section(record, fitted),
         sections.convergence_section(record, CURVES),
-        _direction_section(coefficients),
+        _direction_section(fitted),
         sections.traffic_section(record),
     ]
-    return Page(f"Personalised models of {coefficients.target.name}", _verdict(record), lead, parts)
+    return Page(
+        f"Personalised models of {fitted.target.name}", _verdict(record, fitted), lead, parts
+    )
 
 
-def _verdict(record: RunRecord) -> str:
-    if len(record.training["rows"]) == 1:
+def _verdict(record: RunRecord, fitted: FittedPersonal) -> str:
+    if len(record.site_rows) == 1:
         return "There is only one site, so there is nothing to join: this is a ridge fit."
-    if comparison := record.facts["comparison"]:
-        return verdict(comparison)
+    if fitted.comparison:
+        return verdict(fitted.comparison)
     return "No rows were held out, so this run does not say whether joining helped."
 
 
-def _imputed(record: RunRecord) -> dict[str, int]:
-    columns = record.facts["schema"]["columns"]
-    return {column["name"]: column["missing"] for column in columns if column["missing"]}
+def _imputed(fitted: FittedPersonal) -> dict[str, int]:
+    return {column.name: column.missing for column in fitted.schema.columns if column.missing}
 
 
-def _comparison_blocks(record: RunRecord) -> list[Block]:
-    if not (comparison := record.facts["comparison"]):
+def _comparison_blocks(comparison: Json) -> list[Block]:
+    if not comparison:
         return []
     accuracy = comparison["accuracy"]
     rows = []
@@ -85,25 +86,25 @@ def _comparison_blocks(record: RunRecord) -> list[Block]:
     return [Table(["Model", *figures], rows, right=figures), method]
 
 
-def _fit_sentence(record: RunRecord, coefficients: Coefficients) -> str:
+def _fit_sentence(record: RunRecord, fitted: FittedPersonal) -> str:
     text = sections.data_sentence(record)
-    if imputed := _imputed(record):
+    if imputed := _imputed(fitted):
         listed = ", ".join(f"{name} ({count:,})" for name, count in list(imputed.items())[:8])
         text += (
             f" Imputed and flagged {counted(sum(imputed.values()), 'missing cell')}: "
             f"{listed}{', ...' if len(imputed) > 8 else ''}."
         )
-    target = coefficients.target
+    target = fitted.target
     kind = f"{len(target.levels)} classes" if target.levels else "a number"
-    rank = coefficients.shared.basis.shape[1]
+    rank = fitted.shared.basis.shape[1]
     return f"{text} Modelled {target.name} as {kind}, with {counted(rank, 'shared direction')}."
 
 
-def _gain_sections(record: RunRecord) -> list[Section]:
-    scores, rows = record.facts["site_scores"], record.training["rows"]
-    if not scores:
+def _gain_sections(record: RunRecord, fitted: FittedPersonal) -> list[Section]:
+    scores, rows = fitted.site_scores, record.site_rows
+    if not scores or None in rows.values():
         return []
-    metric = metric_name(record.facts["comparison"])
+    metric = metric_name(fitted.comparison)
     sizes = np.array([rows.get(site, 0) for site in scores])
     weights = np.array([score["test_rows"] for score in scores.values()])
 
@@ -130,9 +131,9 @@ def _gain_sections(record: RunRecord) -> list[Section]:
     return [Section("Gain against site size", [Plot(caption, draw)])]
 
 
-def _site_section(record: RunRecord) -> Section:
-    scores = record.facts["site_scores"]
-    rows = record.training["rows"] | record.facts["adapted"]
+def _site_section(record: RunRecord, fitted: FittedPersonal) -> Section:
+    scores = fitted.site_scores
+    rows = record.site_rows | fitted.adapted
     sites = sorted({*rows, *scores}, key=_natural_order)
     if not scores:
         return Section("Sites", [Table(("Site", "Rows"), [(site, rows[site]) for site in sites])])
@@ -154,11 +155,11 @@ def _natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
 
 
-def _direction_section(coefficients: Coefficients) -> Section:
-    names = coefficients.encoder.feature_names
-    directions, lengths = coefficients.directions
-    spreads, mean = coefficients.spreads, coefficients.shared.mean
-    target = coefficients.target
+def _direction_section(fitted: FittedPersonal) -> Section:
+    names = fitted.encoder.feature_names
+    directions, lengths = fitted.directions
+    spreads, mean = fitted.spreads, fitted.shared.mean
+    target = fitted.target
     unit = "log-odds" if target.levels else f"units of {target.name}"
     if len(target.levels) == 2:
         unit += f" of {target.name} = {target.levels[1]}"

@@ -2,33 +2,67 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.personal.shrunk.model import Shared
+from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.private import PrivateState
-from fedspan.core.runfolder import RunRecord
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Json
 from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Column, Schema
-from fedspan.estimators.personal.training import encoder_for
+from fedspan.estimators.results import Fitted
 
 
-@dataclass(frozen=True)
-class Coefficients:
-    encoder: Encoder
-    target: Column
-    shared: Shared
+def encoder_for(schema: Schema) -> Encoder:
+    return Encoder(schema, standardize_target=True)
+
+
+def outcome_for(schema: Schema) -> Outcome:
+    assert schema.target is not None
+    return Outcome(len(schema.target.levels))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedPersonal(Fitted):
+    schema: Schema
+    #: The fields of `Shared`, and the noise variance of the standardised target.
+    mean: Array
+    basis: Array
+    intercept_spread: Array
+    residual_spread: Array
+    log_ridge: Array
     noise: float
+    rank_scores: list[tuple[int, float]]
+    comparison: Json
+    site_scores: dict[str, dict[str, float]]
+    #: The rows that `adapt` used, by site.
+    adapted: dict[str, int]
+    per_site: list[str]
+    #: The baselines' β, if they were fitted on all rows.
+    pooled_mean: Array | None = None
+    alone_mean: Array | None = None
+    #: Whether X had column names, and the value behind each class's label.
+    named: bool = False
+    classes: Json = None
 
-    @classmethod
-    def of(cls, record: RunRecord) -> Self:
-        schema = Schema.from_json(record.facts["schema"])
-        assert schema.target is not None
-        shared = Shared.from_arrays(record.shared)
-        return cls(encoder_for(schema), schema.target, shared, record.facts["noise"])
+    @cached_property
+    def encoder(self) -> Encoder:
+        return encoder_for(self.schema)
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_for(self.schema)
+
+    @property
+    def target(self) -> Column:
+        assert self.schema.target is not None
+        return self.schema.target
+
+    @cached_property
+    def shared(self) -> Shared:
+        return Shared.from_arrays(vars(self))
 
     @property
     def unit(self) -> float:
