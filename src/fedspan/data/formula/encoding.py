@@ -1,0 +1,331 @@
+"""From a table to the matrix that a formula describes, the same way at every site."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, reduce
+from itertools import product
+from math import prod
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError, SettingError, listed
+from fedspan.core.host import COHORT_BYTES
+from fedspan.core.types import Array, Arrays, Json
+from fedspan.data import cells
+from fedspan.data.columns import find_column
+from fedspan.data.encoding import Encoder, Feature
+from fedspan.data.formula.grammar import Expression, Factor, evaluate
+from fedspan.data.formula.splines import spline_basis
+from fedspan.data.formula.terms import Block, Formula
+from fedspan.data.levels import find_levels, is_yes_no
+from fedspan.data.reading import MAX_MAGNITUDE, RowNamer, row_number
+from fedspan.data.schema import Column, Schema
+
+MAX_WIDTH = 10_000
+
+
+@dataclass(frozen=True)
+class FormulaEncoder:
+    """As `Encoder`, for a formula's terms. A feature's `column` is the label of its term.
+
+    Args:
+        schema: The columns that the formula reads, as the table has them.
+        intercept: Begin with a column of ones.
+        center: Centre the columns. They are then coded as beside an intercept, even without one.
+        reference: Reference levels of the columns whose level the formula does not name.
+        knots: By a spline's label, its knots from the lower boundary to the upper.
+        moments: The pooled mean and deviation of each column after the intercept.
+        computed_target: The pooled facts of an outcome that the formula computes.
+    """
+
+    formula: Formula
+    schema: Schema
+    intercept: bool = True
+    center: bool = True
+    scale: bool = True
+    reference: Mapping[str, str] = field(default_factory=dict)
+    knots: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    moments: tuple[tuple[float, float], ...] = ()
+    computed_target: Column | None = None
+
+    @property
+    def target(self) -> Column | None:
+        """The outcome as the model sees it: see `outcome`."""
+        return self.computed_target or self.schema.target
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        widths = (prod(len(self._names(*coded)) for coded in block) for _, block in self._blocks)
+        if (width := sum(widths)) > MAX_WIDTH:
+            raise DataError(f"the formula makes {width:,} columns, and the limit is {MAX_WIDTH:,}")
+        named = [
+            (":".join(reversed(names)), term)
+            for term, block in self._blocks
+            # As in R, the first factor varies fastest.
+            for names in product(*(self._names(*coded) for coded in reversed(block)))
+        ]
+        if twice := [name for name, n in Counter(name for name, _ in named).items() if n > 1]:
+            raise SettingError(f"the formula gives the column {twice[0]!r} twice")
+        return [Feature("intercept", None)] * self.intercept + [
+            Feature(name, term, self.center * mean, (self.scale and deviation) or 1.0)
+            for (name, term), (mean, deviation) in zip(
+                named, self.moments or [(0.0, 1.0)] * len(named), strict=True
+            )
+        ]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def centers(self) -> Array:
+        return np.array([feature.center for feature in self.features])
+
+    @cached_property
+    def scales(self) -> Array:
+        return np.array([feature.scale for feature in self.features])
+
+    @property
+    def terms(self) -> dict[str, list[int]]:
+        """By term, its columns in the matrix. The intercept is no term."""
+        terms: dict[str, list[int]] = {}
+        for place, feature in enumerate(self.features):
+            if feature.column is not None:
+                terms.setdefault(feature.column, []).append(place)
+        return terms
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The level that each category's coefficients compare with."""
+        compared = (factor for _, block in self._blocks for factor, reduced in block if reduced)
+        return {
+            column.name: column.levels[self._reference(factor)]
+            for factor in compared
+            if (column := self._category(factor))
+        }
+
+    @property
+    def cohort_bytes(self) -> int:
+        """Cohorts are cut by their raw rows, which the terms may widen many times over."""
+        return COHORT_BYTES * (len(self.schema.columns) + 1) // (len(self.features) + 1) + 1
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        where = f"site {cohort.names[0]!r}"
+        return {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
+
+    def transform(
+        self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
+    ) -> Array:
+        """Encode a frame that has the schema's columns, in any order and among any others."""
+        table = _Table(self.schema, frame, describe_row, where)
+        factors = dict.fromkeys(factor for _, block in self._blocks for factor, _ in block)
+        values = {factor: self._values(factor, table) for factor in factors}
+        matrix = np.empty((len(frame), len(self.features)))
+        matrix[:, : self.intercept] = 1
+        place = int(self.intercept)
+        for term, block in self._blocks:
+            parts = (
+                np.delete(values[factor], self._reference(factor), 1) if reduced else values[factor]
+                for factor, reduced in block
+            )
+            with np.errstate(over="ignore", invalid="ignore"):
+                columns = reduce(_interact, parts)
+            if len(block) > 1 or block[0][0].width > 1:
+                table.check(columns, term)
+            matrix[:, place : (place := place + columns.shape[1])] = columns
+        matrix -= self.centers
+        matrix /= self.scales
+        return matrix
+
+    def offset(
+        self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
+    ) -> Array:
+        """For each row, the sum of the formula's offsets."""
+        if not self.formula.offsets:
+            return np.zeros(len(frame))
+        return np.asarray(self.arguments(self.formula.offsets, frame, describe_row, where).sum(1))
+
+    def arguments(
+        self, factors: list[Factor], frame: pd.DataFrame, describe_row: RowNamer, where: str
+    ) -> Array:
+        """(rows, factors): what stands between the brackets of these offsets or splines."""
+        table = _Table(self.schema, frame, describe_row, where)
+        return np.column_stack([table.compute(factor) for factor in factors])
+
+    def outcome(self, column: pd.Series, describe_row: RowNamer = row_number) -> pd.Series:
+        """The target's column as it is, or what the formula computes from it."""
+        if not self.formula.computes_outcome:
+            return column
+        assert self.schema.target is not None
+        factor = self.formula.outcome[-1]
+        target = replace(self.schema.target, name=self.formula.target or "")
+        schema = replace(self.schema, columns=(target,), target=None)
+        table = _Table(schema, column.to_frame(target.name), describe_row, "y")
+        return pd.Series(table.compute(factor), name=factor.label)
+
+    def schema_moments(self) -> tuple[tuple[float, float], ...] | None:
+        """The columns' moments, if each is a table's column or level, so that the schema has it."""
+        moments: list[tuple[float, float]] = []
+        for _, ((factor, reduced), *others) in self._blocks:
+            if others or (column := self._column(factor)) is None:
+                return None
+            if column.kind == "number":
+                moments.append((column.mean, column.scale))
+                continue
+            shares = np.array(column.counts) / sum(column.counts)
+            shares = np.delete(shares, self._reference(factor)) if reduced else shares
+            moments += [(share, (share * (1 - share)) ** 0.5) for share in shares.tolist()]
+        return tuple(moments)
+
+    def typical_row(self) -> pd.DataFrame:
+        """One row, with each number at its mean and each category at its commonest level."""
+        return pd.DataFrame({column.name: [_typical(column)] for column in self.schema.columns})
+
+    def to_json(self) -> Json:
+        plain = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return plain | {
+            "formula": {"text": self.formula.text, "specials": self.formula.specials},
+            "schema": self.schema.to_json(),
+            "computed_target": self.computed_target and asdict(self.computed_target),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        computed = stored["computed_target"]
+        return cls(
+            **stored
+            | {
+                "formula": Formula(stored["formula"]["text"], tuple(stored["formula"]["specials"])),
+                "schema": Schema.from_json(stored["schema"]),
+                "knots": {label: tuple(knots) for label, knots in stored["knots"].items()},
+                "moments": tuple(map(tuple, stored["moments"])),
+                "computed_target": computed and Column.from_json(computed),
+            }
+        )
+
+    @cached_property
+    def _blocks(self) -> list[tuple[str, Block]]:
+        """Each block with the label of its term."""
+        categories = [factor for factor in self.formula.factors if self._levels(factor)]
+        blocks = self.formula.blocks(categories, self.intercept or self.center)
+        return [
+            (":".join(map(self._label, term)), block)
+            for term, of_term in zip(self.formula.terms, blocks, strict=True)
+            for block in of_term
+        ]
+
+    def _column(self, factor: Factor) -> Column | None:
+        """The table's column, if the factor is no more than that."""
+        if factor.column is None or factor.kind not in ("value", "category"):
+            return None
+        return _find(self.schema, factor.column)
+
+    def _category(self, factor: Factor) -> Column | None:
+        column = self._column(factor)
+        return column if column and column.kind == "category" else None
+
+    def _label(self, factor: Factor) -> str:
+        return column.name if (column := self._column(factor)) else factor.label
+
+    def _levels(self, factor: Factor) -> tuple[str, ...]:
+        if factor.is_condition:
+            return "FALSE", "TRUE"
+        return column.levels if (column := self._category(factor)) else ()
+
+    def _reference(self, factor: Factor) -> int:
+        if (column := self._category(factor)) is None:
+            return 0
+        level = self.reference.get(column.name) if factor.reference is None else factor.reference
+        return 0 if level is None else _level(column, cells.label(level))
+
+    def _names(self, factor: Factor, reduced: bool) -> list[str]:
+        label = self._label(factor)
+        if levels := self._levels(factor):
+            left_out = self._reference(factor) if reduced else None
+            return [f"{label}={level}" for n, level in enumerate(levels) if n != left_out]
+        if factor.kind == "value":
+            return [label]
+        return [f"{label}{number}" for number in range(1, factor.width + 1)]
+
+    def _values(self, factor: Factor, table: "_Table") -> Array:
+        if column := self._category(factor):
+            return table.indicators(column)
+        x = table.compute(factor)
+        if factor.kind in ("ns", "bs"):
+            return spline_basis(factor.kind, x, self.knots[factor.label])
+        if factor.kind == "poly":
+            with np.errstate(over="ignore"):
+                return np.vander(x, factor.width + 1, increasing=True)[:, 1:]
+        return np.column_stack([1 - x, x]) if factor.is_condition else x[:, None]
+
+
+class _Table:
+    """A frame's columns as numbers and indicators, read and filled in as `Encoder` does."""
+
+    def __init__(
+        self, schema: Schema, frame: pd.DataFrame, describe_row: RowNamer, where: str
+    ) -> None:
+        encoder = Encoder(schema, intercept=False, center=False, scale=False, reference={})
+        self._schema, self._describe_row = schema, describe_row
+        self._matrix = encoder.transform(frame, describe_row, where)
+        self._starts = {f.column: n for n, f in reversed(list(enumerate(encoder.features)))}
+
+    def indicators(self, column: Column) -> Array:
+        later = self._matrix[:, self._starts.get(column.name, 0) :][:, : len(column.levels) - 1]
+        return np.column_stack([1 - later.sum(axis=1), later])
+
+    def compute(self, factor: Factor) -> Array:
+        with np.errstate(all="ignore"):
+            values = np.broadcast_to(evaluate(factor.expression, self._read), len(self._matrix))
+        if factor.column is None:
+            self.check(values[:, None], factor.label)
+        return values
+
+    def check(self, columns: Array, label: str) -> None:
+        if (bad := ~(np.abs(columns) <= MAX_MAGNITUDE)).any():
+            raise DataError(
+                f"{self._describe_row(int(bad.any(axis=1).argmax()))}: {label} is undefined or "
+                "too large here: correct the row, leave it out, or change the term"
+            )
+
+    def _read(self, leaf: Expression) -> Array:
+        column = _find(self._schema, leaf[1])
+        if leaf[0] == "is":
+            return self.indicators(column)[:, _level(column, leaf[2])]
+        if column.kind == "number":
+            values = self._matrix[:, self._starts[column.name]]
+            if leaf[0] != "scale":
+                return values
+            present = self._schema.rows - column.missing
+            return np.asarray((values - column.mean) / column.scale * (1 - 1 / present) ** 0.5)
+        countable = is_yes_no(column.levels) or all(map(cells.is_number, column.levels))
+        if leaf[0] == "scale" or not countable:
+            raise DataError(f"the formula computes with {column.name!r}, which is a category")
+        return np.asarray(self.indicators(column) @ [cells.meaning(x)[0] for x in column.levels])
+
+
+def _find(schema: Schema, name: str) -> Column:
+    return schema.columns[schema.names.index(find_column(schema.names, name, "the data"))]
+
+
+def _level(column: Column, level: str) -> int:
+    if (found := find_levels(column.levels, [level])[0]) < 0:
+        raise SettingError(
+            f"column {column.name!r} has no level {level!r}; it has {listed(column.levels, 12)}"
+        )
+    return found
+
+
+def _typical(column: Column) -> object:
+    if column.kind == "category":
+        return column.levels[int(np.argmax(column.counts))]
+    return pd.Timestamp(round(column.mean), unit="D") if column.dates else column.mean
+
+
+def _interact(left: Array, right: Array) -> Array:
+    products = right[:, :, None] * left[:, None, :]
+    return np.asarray(products.reshape(len(left), left.shape[1] * right.shape[1]))

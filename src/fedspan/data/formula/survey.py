@@ -1,0 +1,69 @@
+"""What the sites are asked so that all of them encode a formula alike."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.federation import Federation
+from fedspan.core.host import COHORT_BYTES
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
+from fedspan.core.types import Array, Arrays
+from fedspan.data.formula.encoding import FormulaEncoder
+from fedspan.data.formula.grammar import Factor
+
+
+@dataclass(frozen=True)
+class FormulaSurvey:
+    """As a preparer, "X" is the formula's columns, or with `splines` the splines' arguments.
+
+    "y" is the outcome, where the formula computes one.
+    """
+
+    encoder: FormulaEncoder
+    splines: bool = False
+
+    @property
+    def unplaced(self) -> list[Factor]:
+        """The splines that still need knots."""
+        splines = (f for f in self.encoder.formula.factors if f.kind in ("ns", "bs"))
+        return [f for f in splines if f.knots is None or f.boundary is None]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [f.label for f in self.unplaced] if self.splines else self.encoder.feature_names
+
+    @property
+    def cohort_bytes(self) -> int:
+        return COHORT_BYTES if self.splines else self.encoder.cohort_bytes
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        encoder, describe = self.encoder, cohort.describe_row
+        if self.splines:
+            where = f"site {cohort.names[0]!r}"
+            return {"X": encoder.arguments(self.unplaced, cohort.rows["X"], describe, where)}
+        rows = encoder.prepare(cohort)
+        if self._with_outcome:
+            rows["y"] = encoder.outcome(cohort.rows["y"], describe).to_numpy(float)
+        return rows
+
+    def moments(self, federation: Federation, near: Array) -> tuple[Array, Array]:
+        """The pooled means and deviations of X and then y. `near` guesses the means."""
+        federation.prepare(self)
+        total = federation.sum(self.measure_terms, near=near)
+        shift = total["deviations"] / federation.n_rows
+        variance = total["squares"] / federation.n_rows - shift**2
+        return near + shift, np.sqrt(np.where(variance > 1e-14 * shift**2, variance, 0))
+
+    @site_step("FormulaSurvey.measure_terms", sends=summed("deviations", "squares"))
+    def measure_terms(self, cohort: Cohort, near: Array) -> Reply:
+        """The sum and the sum of squares of each column that the formula computes."""
+        columns = [cohort.rows["X"], *([cohort.rows["y"]] if self._with_outcome else [])]
+        deviations = np.column_stack(columns) - near
+        squares = np.einsum("ij,ij->j", deviations, deviations)
+        return Reply(send={"deviations": deviations.sum(axis=0), "squares": squares})
+
+    @property
+    def _with_outcome(self) -> bool:
+        return self.encoder.formula.computes_outcome and not self.splines

@@ -1,0 +1,142 @@
+"""How an estimator takes a formula: the columns it reads, and the agreement on its encoding.
+
+X, y = select(formula, X, y)                    in `fit`
+formula_parts(formula), FORMULA_EXCHANGES       in `_scope`
+schema = agree_schema(federation, formula.target_kind(...), formula.categorical)
+encoder = agree_formula(federation, formula, schema)
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedspan.algorithms.summaries.quantiles import Quantiles
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.scope import Parts
+from fedspan.core.types import Array
+from fedspan.data.columns import find_column, find_columns, match_column
+from fedspan.data.formula import Formula, FormulaEncoder
+from fedspan.data.formula.grammar import Factor
+from fedspan.data.formula.splines import knot_shares
+from fedspan.data.formula.survey import FormulaSurvey
+from fedspan.data.schema import Column, Schema
+from fedspan.data.sites import Sites
+from fedspan.estimators import inputs
+
+#: The most that `agree_formula` needs: three for knots, and one for the columns' moments.
+FORMULA_EXCHANGES = 4
+
+
+def formula_parts(formula: Formula) -> Parts:
+    """What a `Scope` needs beside `TABLE_PARTS`. A site takes the formula from its own plan."""
+    parts = {FormulaEncoder: {"formula": formula}, FormulaSurvey: {}}
+    splines = any(factor.kind in ("ns", "bs") for factor in formula.factors)
+    return {**parts, **Quantiles().parts} if splines else parts
+
+
+def select(formula: Formula, X: Any, y: Any = None) -> tuple[Any, Any]:
+    """X with only the formula's columns, and y, which is taken from X if the formula names it.
+
+    A `Sites` is told to read only those columns, so that no other's gaps cost rows.
+    """
+    target = formula.target
+    if isinstance(X, Sites):
+        if X.features is not None and set(X.features) != set(formula.columns):
+            raise SettingError("give a formula or a list of features, not both")
+        if target and X.target and not match_column([X.target], target):
+            raise SettingError(f"the formula's outcome is {target!r}, but the target {X.target!r}")
+        if dropped := [name for name in formula.columns if match_column(X.drop, name)]:
+            raise SettingError(f"the formula uses {dropped[0]!r}, which is also dropped")
+        return replace(X, features=formula.columns, target=X.target or target), y
+    frame = inputs.as_frame(X)
+    if target is not None and y is None:
+        y = frame[find_column(frame.columns, target, "X")]
+    return frame[find_columns(frame.columns, formula.columns, "X")], y
+
+
+def agree_formula(
+    federation: Federation,
+    formula: Formula,
+    schema: Schema,
+    *,
+    intercept: bool | None = None,
+    center: bool | None = None,
+    reference: Mapping[str, str] | None = None,
+) -> FormulaEncoder:
+    """Place the splines' knots, and pool the moments of the columns that the formula computes.
+
+    Plain columns cost no exchange. `intercept` and `center` follow the formula unless given.
+    """
+    named = {find_column(schema.names, n, "the formula"): v for n, v in (reference or {}).items()}
+    encoder = FormulaEncoder(formula, schema, False, True, reference=named)
+    encoder = replace(encoder, knots=_knots(federation, encoder))
+    encoder = replace(
+        encoder,
+        intercept=formula.intercept if intercept is None else intercept,
+        center=formula.intercept if center is None else center,
+    )
+    moments = encoder.schema_moments()
+    if moments is not None and not formula.computes_outcome:
+        return replace(encoder, moments=moments)
+
+    raw = replace(encoder, intercept=False, center=encoder.intercept or encoder.center)
+    near = np.zeros(len(raw.features) + formula.computes_outcome)
+    near[: len(raw.features)] = _typical_values(raw)
+    means, scales = (part.tolist() for part in FormulaSurvey(raw).moments(federation, near))
+    if formula.computes_outcome:
+        target = _computed_target(formula.outcome[-1], means.pop(), scales.pop(), schema.rows)
+        encoder = replace(encoder, computed_target=target)
+    return replace(encoder, moments=tuple(zip(means, scales, strict=True)))
+
+
+def _typical_values(encoder: FormulaEncoder) -> Array | float:
+    try:
+        return np.asarray(encoder.transform(encoder.typical_row())[0])
+    except DataError:  # as for 1/x where the mean of x is 0
+        return 0.0
+
+
+def _computed_target(outcome: Factor, mean: float, scale: float, rows: int) -> Column:
+    if not outcome.is_condition:
+        return Column(outcome.label, "number", mean=mean, scale=scale)
+    counts = {"0": rows - round(mean * rows), "1": round(mean * rows)}
+    levels = tuple(level for level in counts if counts[level])
+    return Column(outcome.label, "category", 0, mean, scale, levels, tuple(map(counts.get, levels)))  # type: ignore[arg-type]
+
+
+def _knots(federation: Federation, encoder: FormulaEncoder) -> dict[str, tuple[float, ...]]:
+    survey = FormulaSurvey(encoder, splines=True)
+    quantiles = _pooled_quantiles(federation, survey) if survey.unplaced else {}
+    placed = {}
+    for spline in (f for f in encoder.formula.factors if f.kind in ("ns", "bs")):
+        found = quantiles.get(spline, [])
+        inner = found[1:-1] if spline.knots is None else spline.knots
+        low, high = spline.boundary or (found[0], found[-1])
+        placed[spline.label] = knots = (low, *inner, high)
+        if not (np.diff(knots) > 0).all():
+            raise DataError(
+                f"{spline.label} has knots at {', '.join(f'{knot:g}' for knot in knots)}, which "
+                "must rise from the first to the last: use fewer df, or give knots=c(...) and "
+                "Boundary.knots=c(...)"
+            )
+    return placed
+
+
+def _pooled_quantiles(federation: Federation, survey: FormulaSurvey) -> dict[Factor, list[float]]:
+    splines, schema = survey.unplaced, survey.encoder.schema
+    columns = {column.name: column for column in schema.columns if column.kind == "number"}
+    plain = [columns.get(match_column(columns, f.column or "") or "") for f in splines]
+    if all(plain):
+        means, scales = np.array([(column.mean, column.scale) for column in plain if column]).T
+    else:
+        means, scales = survey.moments(federation, np.zeros(len(splines)))
+    shares = np.unique(np.concatenate([knot_shares(spline) for spline in splines]))
+    federation.prepare(survey)
+    found = Quantiles().find(federation, np.arange(len(splines)), shares, means, scales, 2)
+    return {
+        spline: row[np.searchsorted(shares, knot_shares(spline))].tolist()
+        for spline, row in zip(splines, found, strict=True)
+    }
