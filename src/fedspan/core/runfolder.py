@@ -34,6 +34,12 @@ class RunRecord:
         return dict(self.training["rows"])
 
     @property
+    def default_site(self) -> str | None:
+        """The site of rows that name none: the one whose own run this is, or the only one."""
+        sites = self.training["rows"]
+        return self.training.get("site") or (next(iter(sites)) if len(sites) == 1 else None)
+
+    @property
     def n_rows(self) -> int:
         return int(self.training.get("n_rows") or sum(self.training["rows"].values()))
 

@@ -12,8 +12,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
+from fedspan.algorithms.glm import solving
 from fedspan.core.errors import DataError, SettingError
-from fedspan.estimators.glm import solving
 from tests.support.glm_cases import generated
 from tests.support.recording_engine import Recording
 
@@ -106,7 +106,7 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch, solv
 
 def test_what_a_site_imports_is_light():
     code = (
-        "import sys, fedspan.estimators.glm.design, fedspan.estimators.glm.steps;"
+        "import sys, fedspan.estimators.glm.design, fedspan.algorithms.glm.steps;"
         "assert not {'sklearn', 'scipy', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

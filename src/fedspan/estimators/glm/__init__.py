@@ -1,6 +1,6 @@
 """The pooled generalised linear model, fitted without pooling.
 
-Sites import `design` and `steps` at every message, so scikit-learn is loaded only on demand.
+Sites import `design` at every message, so scikit-learn is loaded only on demand.
 """
 
 from typing import Any

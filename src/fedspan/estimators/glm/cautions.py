@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fedspan.core.errors import listed
-from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.base import empty_sites
+from fedspan.estimators.glm.result import FittedGLM
+from fedspan.estimators.glm.settings import GLMSettings
 
 #: Below this many clusters, clustered standard errors are too small.
 FEW_SITES = 30
@@ -18,23 +19,22 @@ _UNCHECKED = (
 )
 
 
-def cautions(record: RunRecord) -> list[str]:
-    facts, settings, found = record.facts, record.settings, []
-    if facts["empty_sites"]:
-        found.append(empty_sites(facts["empty_sites"]))
-    if facts["collinear"]:
-        found.append(_collinear(facts["collinear"], settings["site_effects"]))
-    if separation := facts["separation"]:
-        target = facts["schema"]["target"]["name"]
-        found.append(_separation(target, separation["by"], separation["complete"]))
-    if settings["alpha"] == 0 and facts["condition_number"] is None:
+def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
+    found = []
+    if fit.empty_sites:
+        found.append(empty_sites(fit.empty_sites))
+    if fit.collinear:
+        found.append(_collinear(fit.collinear, settings.site_effects))
+    if separation := fit.separation:
+        found.append(_separation(fit.target.name, separation["by"], separation["complete"]))
+    if settings.alpha == 0 and fit.condition_number is None:
         found.append(_UNCHECKED)
-    if facts["one_outcome"]:
-        found.append(_one_outcome(list(facts["one_outcome"])))
-    if facts["cov_type"] == "cluster" and facts["clusters"] < FEW_SITES:
-        found.append(_few_sites(facts["clusters"]))
-    if (facts["condition_number"] or 0) > ILL_CONDITIONED:
-        found.append(_ill_conditioned(facts["condition_number"]))
+    if fit.one_outcome or fit.one_outcome_sites:
+        found.append(_one_outcome(list(fit.one_outcome), fit.one_outcome_sites))
+    if fit.cov_type == "cluster" and fit.clusters < FEW_SITES:
+        found.append(_few_sites(fit.clusters))
+    if fit.condition_number and fit.condition_number > ILL_CONDITIONED:
+        found.append(_ill_conditioned(fit.condition_number))
     return found
 
 
@@ -63,10 +63,11 @@ def _separation(target: str, culprits: Sequence[str], complete: bool) -> str:
     )
 
 
-def _one_outcome(sites: Sequence[str]) -> str:
+def _one_outcome(sites: Sequence[str], count: int) -> str:
+    which = listed(sites, 20) if len(sites) >= count else f"that holds for {count:,} of the sites"
     return (
         f"a site with only one outcome has an infinite effect, and says nothing about the other "
-        f"coefficients: {listed(sites, 20)}"
+        f"coefficients: {which}"
     )
 
 

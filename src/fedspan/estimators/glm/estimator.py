@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Set
-from dataclasses import fields
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -13,6 +12,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from fedspan.algorithms.glm.steps import KEPT_SIGN
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
@@ -22,15 +22,15 @@ from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, row_number
-from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.glm import inference
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
-from fedspan.estimators.glm.summary import as_text, reference_levels
-from fedspan.estimators.glm.training import Orders, Plan, train
+from fedspan.estimators.glm.result import FittedGLM, site_table
+from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.glm.summary import as_text
+from fedspan.estimators.glm.training import Orders, scope, train
 
 ROLES = ("weight", "offset", "exposure")
 _STATISTICS = ("n_obs", "df_resid", "deviance", "dispersion", "log_likelihood", "aic")
@@ -51,7 +51,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         max_rounds: By default 500. Very wide data gets 5,000, and a `tol` of 1e-5.
     """
 
-    _private_names = ("effect", "escape", "weighed", "variance")
+    _private_names = ("effect", KEPT_SIGN, "weighed", "variance")
     __metadata_request__fit = {"sites": True}  # noqa: RUF012
     __metadata_request__predict = {"sites": True}  # noqa: RUF012
     __metadata_request__predict_proba = {"sites": True}  # noqa: RUF012
@@ -106,7 +106,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
 
         A `Sites` names its own target, and its weight, offset and exposure in `roles`.
         """
-        _plan(self.get_params())
+        settings = GLMSettings.of(self.get_params())
         given = dict(zip(ROLES, (sample_weight, offset, exposure), strict=True))
         named = inputs.has_column_names(X)
         self._orders: Orders = {}
@@ -127,7 +127,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         source = inputs.table_source(X, sites, {"y": y, **given}, complete=True)
         self._roles = roles
         self._fit(source, named=named, roles=roles)
-        for message in cautions(self._record):
+        for message in cautions(self._predictor.fit, settings):
             warnings.warn(message, FedspanWarning, stacklevel=2)
         return self
 
@@ -165,14 +165,14 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         of the coefficient and its interval.
         """
         check_is_fitted(self)
-        return inference.coefficient_table(self._record, level)
+        return self._predictor.fit.table(level)
 
     def site_table(self, level: float = 0.95) -> pd.DataFrame:
         """Each site's own intercept, in the columns of `coef_table`."""
         check_is_fitted(self)
-        if not self._record.settings["site_effects"]:
+        if not self._predictor.settings.site_effects:
             raise SettingError("this model has no site effects: fit it with site_effects=True")
-        return inference.site_table(self._record, level)
+        return site_table(self._record, level)
 
     def summary(self, level: float = 0.95) -> str:
         """The coefficient table as text, under the facts of the fit."""
@@ -194,26 +194,25 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         return settings
 
     def _scope(self) -> Scope:
-        return _plan(self.get_params()).scope()
+        return scope(GLMSettings.of(self.get_params()))
 
     def _train(self, federation: Federation) -> Trained:
-        return train(federation, _plan(self.get_params()), self._roles, self._orders)
+        return train(federation, GLMSettings.of(self.get_params()), self._roles, self._orders)
 
     def _expose(self, record: RunRecord) -> None:
-        facts, shared = record.facts, record.shared
-        schema = Schema.from_json(facts["schema"])
-        encoder = _plan(record.settings).encoder(schema, reference_levels(record))
-        self._predictor = Predictor(record, encoder)
-        inputs.expose_columns(self, schema.names, facts["named"])
+        fit, settings = FittedGLM.of(record), GLMSettings.of(record.settings)
+        encoder = settings.encoder(fit.schema, fit.reference_levels)
+        self._predictor = Predictor(record, fit, settings, encoder)
+        inputs.expose_columns(self, fit.schema.names, fit.named)
         first = int(encoder.intercept)
-        self.coef_ = shared["coefficients"][first:]
+        self.coef_ = fit.coefficients[first:]
         self.coef_names_ = encoder.feature_names[first:]
-        self.intercept_ = float(shared["baseline"] - shared["centers"][first:] @ self.coef_)
-        self.covariance_ = shared.get("covariance")
-        self.solver_ = facts["solver"]
+        self.intercept_ = float(fit.baseline - fit.centers[first:] @ self.coef_)
+        self.covariance_ = fit.covariance
+        self.solver_ = fit.solver
         for name in _STATISTICS:
-            setattr(self, f"{name}_", np.nan if facts[name] is None else facts[name])
-        if record.settings["family"] == "binomial":
+            setattr(self, f"{name}_", np.nan if (value := getattr(fit, name)) is None else value)
+        if settings.family == "binomial":
             self.classes_ = self._predictor.classes
 
     def _linear_predictor(self, X: Any, sites: Any, offset: Any, exposure: Any) -> Array:
@@ -221,7 +220,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         frame = inputs.frame_for_prediction(self, X, self._predictor.encoder.schema.names)
         extras = _by_row({"offset": offset, "exposure": exposure}, len(frame))
         if self._record.training["columns"]:  # fitted on files, whose columns X may have too
-            for role, name in self._record.facts["roles"].items():
+            for role, name in self._predictor.fit.roles.items():
                 if (column := match_column(frame.columns, name)) is not None:
                     extras.setdefault(role, frame[column])
         return self._predictor.linear(frame, sites, extras, row_number, "X")
@@ -230,14 +229,10 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
         find = partial(find_column, frame.columns, where=where)
-        roles = self._record.facts["roles"]
+        roles = self._predictor.fit.roles
         extras = {role: frame[find(name)] for role, name in roles.items() if role != "weight"}
         predictor = self._predictor.linear(frame, sites, extras, describe_row, where)
         return {"prediction": self._predictor.family.mean(predictor)}
-
-
-def _plan(settings: Mapping[str, Any]) -> Plan:
-    return Plan(**{field.name: settings[field.name] for field in fields(Plan)})
 
 
 def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:

@@ -16,23 +16,26 @@ from fedspan.data import cells
 from fedspan.data.encoding import Encoder
 from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer, named_columns, row_number
-from fedspan.estimators.glm.inference import centred_effects
 from fedspan.estimators.glm.response import Response, total_offset, weights
+from fedspan.estimators.glm.result import FittedGLM, centred_effects
+from fedspan.estimators.glm.settings import GLMSettings
 
 
 @dataclass(frozen=True)
 class Predictor:
     record: RunRecord
+    fit: FittedGLM
+    settings: GLMSettings
     encoder: Encoder
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.record.settings["family"]]()
+        return FAMILIES[self.settings.family]()
 
     @property
     def classes(self) -> Array:
         """A binomial model's two outcomes, as numbers or booleans if that is what they spell."""
-        labels = list(self.record.facts["classes"] or ("0", "1"))
+        labels = list(self.fit.classes or ("0", "1"))
         if labels == ["False", "True"]:
             return np.array([False, True])
         values, words = cells.numbers(pd.Series(labels, dtype=object))
@@ -55,7 +58,7 @@ class Predictor:
         if "exposure" in extras and self.family.link_name != "log":
             raise SettingError("an exposure needs a log link, which this model does not have")
         encoder, first = self.encoder, int(self.encoder.intercept)
-        slopes = (self.record.shared["coefficients"] * encoder.scales)[first:]
+        slopes = (self.fit.coefficients * encoder.scales)[first:]
         with warnings.catch_warnings():
             # What the encoder fills in is discarded below.
             warnings.filterwarnings("ignore", "there are missing cells", FedspanWarning)
@@ -77,9 +80,7 @@ class Predictor:
         used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
         if not len(used):
             raise DataError("there is no complete row to score")
-        target, shares = self.encoder.schema.target, not self.record.facts["classes"]
-        assert target is not None
-        response = Response.of(self.record.settings["family"], target, shares)
+        response = Response.of(self.settings.family, self.fit.target, not self.fit.classes)
         outcomes, w = response.outcomes(y.iloc[used], lambda row: row_number(used[row])), w[used]
         with np.errstate(all="ignore"):
             null = self.family.link(np.full(len(used), np.average(outcomes, weights=w)))
@@ -90,20 +91,18 @@ class Predictor:
         return float(1 - fitted / baseline) if baseline > 0 else float(fitted == 0)
 
     def _baselines(self, sites: Any, n_rows: int) -> Array:
-        record = self.record
-        baseline = record.shared["baseline"]
-        if not record.settings["site_effects"]:
+        record, baseline = self.record, self.fit.baseline
+        if not self.settings.site_effects:
             return baseline
-        fitted = list(record.training["rows"])
-        if sites is None:
-            sites = record.training.get("site") or (fitted[0] if len(fitted) == 1 else None)
-        if sites is None:
+        if sites is None and (sites := record.default_site) is None:
             raise SettingError(
                 "this model has site effects: say which site each row is from, with sites= "
                 "(--site or --site-name on the command line)"
             )
         codes, names = site_codes(sites, n_rows)
-        known = dict(zip(record.private.names, centred_effects(record), strict=True))
+        known = dict(
+            zip(record.private.names, centred_effects(record, self.fit.shift), strict=True)
+        )
         effects = np.array([*(known.get(name, np.nan) for name in names), np.nan])
         if unknown := [names[k] for k in np.flatnonzero(np.isnan(effects[:-1]))]:
             message = f"this model holds no effect for {listed(unknown)}: using the sites' average"

@@ -1,33 +1,28 @@
 """The coordinator's side of a fit, from the schema to the covariance."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
 from fedspan.algorithms.convex.families import FAMILIES
 from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
-from fedspan.core.checks import check_choice, check_integer, check_number
+from fedspan.algorithms.glm.conditioning import Conditioned, condition
+from fedspan.algorithms.glm.estimates import estimate
+from fedspan.algorithms.glm.solving import Solver, cheaper_solver
+from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
-from fedspan.data.columns import find_column
-from fedspan.data.encoding import Encoder
 from fedspan.data.levels import find_levels
 from fedspan.data.schema import Schema
 from fedspan.estimators.base import Trained
-from fedspan.estimators.glm.conditioning import Conditioned, condition
-from fedspan.estimators.glm.design import Design
-from fedspan.estimators.glm.estimates import describe
-from fedspan.estimators.glm.inference import COV_TYPES
+from fedspan.estimators.glm.design import TableDesign
 from fedspan.estimators.glm.response import Response
-from fedspan.estimators.glm.solving import Solver, cheaper_solver
-from fedspan.estimators.glm.steps import GLMSteps
+from fedspan.estimators.glm.result import FittedGLM
+from fedspan.estimators.glm.settings import GLMSettings
 
 #: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
 MAX_DENSE_WIDTH = 2_000
@@ -40,133 +35,77 @@ WIDE_LIMITS = 1e-5, 5_000
 Orders = Mapping[str, Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The checked settings of `FederatedGLM`."""
-
-    family: str
-    alpha: float
-    l1_ratio: float
-    fit_intercept: bool
-    categorical: Collection[str] | None
-    reference: Mapping[str, str] | None
-    site_effects: bool
-    cov_type: str
-    solver: str
-    tol: float | None
-    max_rounds: int | None
-
-    def __post_init__(self) -> None:
-        check_choice("family", self.family, FAMILIES)
-        check_number("alpha", self.alpha, minimum=0)
-        check_number("l1_ratio", self.l1_ratio, minimum=0, maximum=1)
-        check_choice("cov_type", self.cov_type, COV_TYPES)
-        check_choice("solver", self.solver, ("auto", "fedsplit", "newton"))
-        if self.tol is not None:
-            check_number("tol", self.tol, above=0, below=1)
-        if self.max_rounds is not None:
-            check_integer("max_rounds", self.max_rounds)
-        for name in ("fit_intercept", "site_effects"):
-            if not isinstance(value := getattr(self, name), bool | np.bool_):
-                raise SettingError(f"{name} must be True or False, not {value!r}")
-        if not isinstance(self.reference, Mapping | None):
-            raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
-        if not isinstance(self.categorical, Collection | None):
-            raise SettingError(f"categorical must list columns, not be {self.categorical!r}")
-        if odd := [name for name in self.label_columns if not isinstance(name, str)]:
-            raise SettingError(
-                f"categorical and reference take column names, not {odd[0]!r}; an array's columns "
-                "are called x0, x1 and so on"
-            )
-
-    @property
-    def label_columns(self) -> list[str]:
-        """The columns that are categories even if they hold numbers."""
-        named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
-        return [*(() if named is None else named), *(self.reference or ())]
-
-    def scope(self) -> Scope:
-        parts: dict[type, Any] = {
-            **TABLE_PARTS,
-            Design: {"site_effects": self.site_effects},
-            Response: {"family": self.family},
-            FAMILIES[self.family]: {},
-            GLMSteps: {"cov_type": self.cov_type},
-        }
-        solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * (self.solver != "newton")
-        parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
-        rounds = self.max_rounds or WIDE_LIMITS[1]
-        return Scope(parts, 3 * rounds + 50, unused=["ConvexMethod.count_unknowns"])
-
-    def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
-        """`usual` holds reference levels for columns that `reference` does not name."""
-        reference = dict(usual) | {
-            find_column(schema.names, name, "the data"): level
-            for name, level in (self.reference or {}).items()
-        }
-        return Encoder(
-            schema,
-            intercept=self.fit_intercept and not self.site_effects,
-            center=bool(self.fit_intercept or self.site_effects),
-            reference=reference,
-        )
+def scope(settings: GLMSettings) -> Scope:
+    parts: dict[type, Any] = {
+        **TABLE_PARTS,
+        TableDesign: {},
+        Response: {"family": settings.family},
+        FAMILIES[settings.family]: {"site_effects": settings.site_effects},
+        GLMSteps: {"cov_type": settings.cov_type},
+    }
+    solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * (settings.solver != "newton")
+    parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
+    rounds = settings.max_rounds or WIDE_LIMITS[1]
+    return Scope(parts, 3 * rounds + 50, unused=["ConvexMethod.count_unknowns"])
 
 
-def train(federation: Federation, plan: Plan, roles: Collection[str], orders: Orders) -> Trained:
+def train(
+    federation: Federation, settings: GLMSettings, roles: Collection[str], orders: Orders
+) -> Trained:
     """`roles` says which of weight, offset and exposure the rows have."""
-    if plan.cov_type == "cluster" and federation.size < 2:
+    if settings.cov_type == "cluster" and federation.size < 2:
         raise SettingError("standard errors clustered by site need at least two sites")
-    design = _design(federation, plan, roles, orders)
-    width = len(design.encoder.features)
-    dense = width <= (MAX_NEWTON_WIDTH if plan.solver == "newton" else MAX_DENSE_WIDTH)
-    _check_width(plan, width, dense, federation.n_rows)
-    solver = plan.solver if plan.solver != "auto" else cheaper_solver(width)
+    design = _design(federation, settings, roles, orders)
+    width, classes = len(design.encoder.features), design.response.classes
+    dense = width <= (MAX_NEWTON_WIDTH if settings.solver == "newton" else MAX_DENSE_WIDTH)
+    _check_width(settings, width, dense, federation.n_rows)
+    solver = settings.solver if settings.solver != "auto" else cheaper_solver(width)
 
-    steps = GLMSteps(design.family, design.response.average, plan.cov_type, dense)
+    steps = GLMSteps(design.family, design.response.average, settings.cov_type, dense)
     federation.prepare(design)
     first = ask_all(federation, steps.weigh_columns)
     _check_outcomes(design, first.total)
-    penalty = _penalty(plan, design, float(first.total["weight"]))
+    penalty = _penalty(settings, design, float(first.total["weight"]))
     if dense and penalty is None:
         start = condition(federation, steps, design, first.total)
     else:
         start = Conditioned(design, first.total)
     tolerance, rounds = DENSE_LIMITS if dense else WIDE_LIMITS
-    limits = plan.tol or tolerance, plan.max_rounds or rounds
-    solution = Solver(federation, steps, start, penalty, *limits).solve(solver)
-
-    facts, shared = describe(federation, steps, start, solution, penalized=penalty is not None)
-    facts |= {
-        "schema": design.encoder.schema.to_json(),
-        "classes": design.response.classes,
-        "solver": solver,
-        "finished_by": solution.finished_by,
-        "solver_error": solution.error,
-        "collinear": start.collinear,
-        "condition_number": start.condition_number,
-        "empty_sites": federation.empty_sites,
-        "one_outcome": first.facts,
-        "per_site": ["one_outcome"],
-    }
-    return Trained(facts, shared, solution.result)
+    limits = settings.tol or tolerance, settings.max_rounds or rounds
+    solution = Solver(federation, steps, start, penalty, *limits, bool(classes)).solve(solver)
+    fitted = FittedGLM(
+        **vars(estimate(federation, steps, start, solution, penalized=penalty is not None)),
+        schema=design.encoder.schema,
+        classes=classes,
+        solver=solver,
+        empty_sites=federation.empty_sites,
+        one_outcome=first.facts,
+        one_outcome_sites=int(first.total.get("one-outcome sites", 0)),
+        per_site=["one_outcome"],
+    )
+    return Trained(*fitted.stored(), solution.result)
 
 
-def _design(federation: Federation, plan: Plan, roles: Collection[str], orders: Orders) -> Design:
-    categorical, weighted = [*plan.label_columns, *orders], "weight" in roles
+def _design(
+    federation: Federation, settings: GLMSettings, roles: Collection[str], orders: Orders
+) -> TableDesign:
+    categorical, weighted = [*settings.label_columns, *orders], "weight" in roles
     try:
-        kind = "category" if plan.family == "binomial" else "number"
+        kind = "category" if settings.family == "binomial" else "number"
         schema = agree_schema(federation, kind, categorical)  # type: ignore[arg-type]
     except DataError:
-        if not (plan.family == "binomial" and weighted):
+        if not (settings.family == "binomial" and weighted):
             raise
         # Shares of successes can take more values than a target may have classes.
         schema = agree_schema(federation, "number", categorical)
     assert schema.target is not None
-    encoder = plan.encoder(schema, _first_levels(schema, orders))
-    design = Design(encoder, Response.of(plan.family, schema.target, weighted), plan.site_effects)
-    if plan.family == "gaussian" and encoder.center and "offset" not in roles:
-        return replace(design, shift=schema.target.mean)
-    return design
+    encoder = settings.encoder(schema, _first_levels(schema, orders))
+    response = Response.of(settings.family, schema.target, weighted)
+    family = FAMILIES[settings.family](settings.site_effects)
+    shift = (
+        schema.target.mean if family.quadratic and encoder.center and "offset" not in roles else 0.0
+    )
+    return TableDesign(encoder=encoder, response=response, family=family, shift=shift)
 
 
 def _first_levels(schema: Schema, orders: Orders) -> dict[str, str]:
@@ -179,19 +118,19 @@ def _first_levels(schema: Schema, orders: Orders) -> dict[str, str]:
     return first
 
 
-def _check_width(plan: Plan, width: int, dense: bool, rows: int) -> None:
+def _check_width(settings: GLMSettings, width: int, dense: bool, rows: int) -> None:
     if width == 0:
         raise DataError("there is no column to fit a coefficient for")
-    if not dense and plan.solver == "newton":
+    if not dense and settings.solver == "newton":
         raise SettingError(
             f"Newton's method would send {width:,} × {width:,} matrices, and its limit is "
             f"{MAX_NEWTON_WIDTH:,} coefficients: use the solver fedsplit"
         )
-    if not dense and plan.alpha == 0 and width >= rows:
+    if not dense and settings.alpha == 0 and width >= rows:
         raise DataError(f"{rows:,} rows cannot determine {width:,} coefficients: set alpha above 0")
 
 
-def _check_outcomes(design: Design, sums: Arrays) -> None:
+def _check_outcomes(design: TableDesign, sums: Arrays) -> None:
     if sums["rows"] == 0:
         raise DataError("every weight is zero, so there is nothing to fit")
     if abs(sums["sides"]) == sums["rows"]:
@@ -200,10 +139,12 @@ def _check_outcomes(design: Design, sums: Arrays) -> None:
         raise DataError("every site has only one outcome, so site effects leave nothing to fit")
 
 
-def _penalty(plan: Plan, design: Design, weight: float) -> ElasticNet | None:
+def _penalty(settings: GLMSettings, design: TableDesign, weight: float) -> ElasticNet | None:
     """glum's penalty, which is on the original columns and beside a mean deviance."""
-    if plan.alpha == 0:
+    if settings.alpha == 0:
         return None
     slopes = design.to_slopes * [f.column is not None for f in design.encoder.features]
-    strength = plan.alpha * weight
-    return ElasticNet(strength * plan.l1_ratio * slopes, strength * (1 - plan.l1_ratio) * slopes**2)
+    strength = settings.alpha * weight
+    return ElasticNet(
+        strength * settings.l1_ratio * slopes, strength * (1 - settings.l1_ratio) * slopes**2
+    )

@@ -1,4 +1,8 @@
-"""Running a solver until the pooled gradient and Hessian confirm its answer."""
+"""Running a solver until the pooled gradient and Hessian confirm its answer.
+
+Each stage is one `run` of Newton's method or FedSplit, and then the exchange that gathers the
+standard errors. Another follows only if that shows the answer to be off, or the loss to be flat.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -10,12 +14,12 @@ from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.newton import newton_step
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.algorithms.convex.quadratic import cholesky
+from fedspan.algorithms.glm.conditioning import Conditioned
+from fedspan.algorithms.glm.separation import FLAT, Separation, find_separation, has_flattened
+from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Algorithm, Result, run
 from fedspan.core.types import Array, Arrays
-from fedspan.estimators.glm.conditioning import Conditioned
-from fedspan.estimators.glm.separation import FLAT, Separation, find_separation, has_flattened
-from fedspan.estimators.glm.steps import GLMSteps
 
 #: After this many rounds FedSplit whitens again, by the Hessian where it then stands.
 STAGE_ROUNDS = 50
@@ -59,6 +63,8 @@ class Solver:
     penalty: ElasticNet | None
     tolerance: float
     max_rounds: int
+    #: Whether the outcome is only ever 0 or 1.
+    binary: bool
     history: list[dict[str, float]] = field(default_factory=list)
 
     def solve(self, method: str) -> Solution:
@@ -94,10 +100,10 @@ class Solver:
         sums, design = self.start.sums, self.start.design
         gram, moments = sums["gram"], sums["moments"]
         x = newton_step(gram, -moments, np.zeros(len(gram)), self.penalty)[0]
-        if design.response.classes and design.encoder.intercept and self.penalty is None:
+        if self.binary and design.encoder.intercept and self.penalty is None:
             # Its slopes are too flat by 1 − R², as discriminant analysis shows. With a
             # rare outcome they already overshoot, so the correction fades.
-            balance = 4 * design.response.average * (1 - design.response.average)
+            balance = 4 * self.steps.average * (1 - self.steps.average)
             level = moments[0] / gram[0, 0]
             explained, total = (s - level * moments[0] for s in (x @ moments, sums["squares"]))
             flat = np.eye(len(x))[0] * level

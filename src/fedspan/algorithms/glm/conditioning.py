@@ -11,11 +11,11 @@ import numpy as np
 
 from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
+from fedspan.algorithms.glm.design import Design
+from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
-from fedspan.estimators.glm.design import Design
-from fedspan.estimators.glm.steps import GLMSteps
 
 #: A Gram matrix with this condition number still gives standard errors to ten digits.
 MAX_GRAM_CONDITION = 1e6
@@ -41,7 +41,7 @@ def condition(
     federation: Federation, steps: GLMSteps, design: Design, first: Arrays
 ) -> Conditioned:
     """`first` is the sites' answer in `design`, which has no basis yet."""
-    width = len(design.encoder.features)
+    width = len(design.encoder.scales)
     kept = np.arange(width)
     while True:
         if not len(kept):
@@ -97,17 +97,8 @@ def _refine(
 def _rounding(design: Design, sums: Arrays) -> Array:
     """(features, k): how much of each of the design's columns may be one feature's rounding."""
     slopes = design.to_slopes if design.to_slopes.ndim == 2 else np.diag(design.to_slopes)
-    noise = CELL_ROUNDING * np.sqrt(sums["curvature"]) * magnitudes(design)
+    noise = CELL_ROUNDING * np.sqrt(sums["curvature"]) * design.magnitudes
     return np.asarray(noise[:, None] * slopes)
-
-
-def magnitudes(design: Design) -> Array:
-    """The size of each feature's cells before centring."""
-    columns = {column.name: column for column in design.encoder.schema.columns}
-    sources = [columns.get(feature.column) for feature in design.encoder.features]  # type: ignore[arg-type]
-    return np.array(
-        [np.hypot(c.mean, c.scale) if c and c.kind == "number" else 1.0 for c in sources]
-    )
 
 
 def _orthonormalise(gram: Array, noise: Array) -> tuple[Array, Array]:
@@ -139,4 +130,4 @@ def _partners(gram: Array, kept: Array, column: int, design: Design) -> list[int
         return []
     shares = np.abs(solve_definite(gram[np.ix_(earlier, earlier)], gram[earlier, column]))
     involved = earlier[shares * lengths[earlier] > 1e-5 * lengths[column]]
-    return [other for other in involved if design.encoder.features[other].column is not None]
+    return list(involved[involved >= design.encoder.intercept])

@@ -9,11 +9,15 @@ from fedspan.algorithms.convex.expansion import LinearExpansion
 from fedspan.algorithms.convex.families import Family
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Extreme, PerSite, summed
+from fedspan.core.release import PerSite, summed
 from fedspan.core.types import Array, Arrays
 
 #: A row with less curvature than this, for its weight, no longer influences a Newton step.
 NEGLIGIBLE_CURVATURE = 1e-20
+#: The sum of this power stands for a maximum, which it overstates 2.4 times at a million rows.
+PROBE_POWER = 16
+#: The private array that holds the sign of an infinite site effect, as run folders name it.
+KEPT_SIGN = "escape"
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,11 @@ class GLMSteps:
     @site_step(
         "GLMSteps.weigh_columns",
         sends=summed("gram", "moments", "curvature", "squares", "weight", "rows", "sites", "sides")
-        | {"one_outcome": PerSite(group="effects")},
+        | summed("one-outcome sites")
+        | {"one_outcome": PerSite("whether all its rows have one outcome", group="effects")},
     )
     def weigh_columns(self, cohort: Cohort) -> Reply:
-        """Weighted cross-products of the columns and the outcome, to scale them and to start."""
+        """Weighted cross-products of the columns and the outcome, and counts of rows."""
         rows, family = cohort.rows, self.family
         guess = family.link(family.first_guess(rows["y"], self.average))
         losses, slope, curvature = family.terms(guess, rows["y"])
@@ -52,9 +57,9 @@ class GLMSteps:
         }
         if not family.site_effects:
             return Reply(send=sums)
-        escapes = cohort.totals(rows["escape"])
-        facts = {cohort.names[site]: True for site in np.flatnonzero(escapes)}
-        return Reply(send=sums, facts=facts)
+        idle = np.flatnonzero(cohort.totals(rows["separation sign"]))
+        facts = {cohort.names[site]: True for site in idle}
+        return Reply(send=sums | {"one-outcome sites": len(idle)}, facts=facts)
 
     @site_step("GLMSteps.keep_whitener", sends={})
     def keep_whitener(self, cohort: Cohort, whitener: Array) -> Reply:
@@ -68,7 +73,7 @@ class GLMSteps:
         ),
     )
     def inform(self, cohort: Cohort, x: Array) -> Reply:
-        """The deviance, gradient and information matrix at the estimate, for standard errors."""
+        """The deviance, likelihood, gradient, information and squared scores at the estimate."""
         near = self.family.expand(cohort, x)
         expected = self._expected(near)
         sums: Arrays = near.sums()
@@ -85,33 +90,32 @@ class GLMSteps:
                 sums["scores"] = scores.T @ scores
         return Reply(send=sums)
 
-    @site_step(
-        "GLMSteps.probe", sends=summed("unseparated") | {"with": Extreme(), "against": Extreme()}
-    )
+    @site_step("GLMSteps.probe", sends=summed("unseparated", "with", "against"))
     def probe(self, cohort: Cohort, x: Array, step: Array) -> Reply:
-        """How far a step moves the predictions with and against the outcomes, for separation."""
+        """A count of wrong predictions, and how far a step moves predictions either way."""
         near, weight = self.family.expand(cohort, x), cohort.rows["weight"]
         sides = self.family.open_sides(cohort.rows["y"])
-        felt = near.curvature > NEGLIGIBLE_CURVATURE * weight
-        moves = (near.design @ step) * felt
+        influential = near.curvature > NEGLIGIBLE_CURVATURE * weight
+        moves = (near.design @ step) * influential
         against = np.where(sides == 0, np.abs(moves), -sides * moves)
         margins = sides * (near.predictor - cohort.rows["offset"])
-        return Reply(
-            high={"with": (sides * moves).max(), "against": against.max()},
-            send={"unseparated": np.count_nonzero((margins <= 0) & (weight > 0))},
-        )
+        send = {
+            name: np.sum(move.clip(0, 1e15) ** PROBE_POWER)
+            for name, move in {"with": sides * moves, "against": against}.items()
+        }
+        return Reply(send=send | {"unseparated": np.count_nonzero((margins <= 0) & (weight > 0))})
 
     @site_step("GLMSteps.conclude", sends=summed("likelihood", "effects", "weight"))
     def conclude(self, cohort: Cohort, x: Array, scale: Array, **matrices: Array) -> Reply:
-        """The log-likelihood at the estimated dispersion. Site effects stay at their sites."""
+        """The log-likelihood and, with site effects, the site's weight and effect × weight."""
         near = self.family.expand(cohort, x)
         send = {"likelihood": self._likelihood(near, float(scale))}
         if not self.family.site_effects:
             return Reply(send=send)
         shared = cohort.rows["X"] @ x + cohort.rows["offset"]
         effects, weights = self.family.effects(cohort, shared), cohort.totals(cohort.rows["weight"])
-        escapes = np.sign(cohort.totals(cohort.rows["escape"]))
-        keep = {"effect": effects, "escape": escapes, "weighed": weights > 0}
+        signs = np.sign(cohort.totals(cohort.rows["separation sign"]))
+        keep = {"effect": effects, KEPT_SIGN: signs, "weighed": weights > 0}
         if matrices:
             variances = self._effect_variances(near, matrices)
             keep["variance"] = np.where(weights > 0, variances, 0)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.glm.steps import PROBE_POWER, GLMSteps
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
-from fedspan.estimators.glm.steps import GLMSteps
 
 #: On its way past a far outlier, Newton's step is one-sided too, but never as short as this.
 FLAT = 1e-5
@@ -39,7 +39,11 @@ def find_separation(
     answer = ask_all(federation, steps.probe, x=x, step=step)
     if answer.total["unseparated"] == 0:
         return Separation(True, x)
-    towards, against = float(answer.high["with"]), float(answer.high["against"])
+    # Older checkpoints hold the maxima themselves.
+    moves = answer.high or {
+        name: power ** (1 / PROBE_POWER) for name, power in answer.total.items()
+    }
+    towards, against = float(moves["with"]), float(moves["against"])
     one_sided = error <= FLAT and against <= 1e-6 * towards
     if towards > 0.3 and (one_sided or error <= FLAT / 100):
         return Separation(False, step)

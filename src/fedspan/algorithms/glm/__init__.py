@@ -1,0 +1,1 @@
+"""The pooled generalised linear model from sums: conditioning, solving and inference."""

@@ -1,0 +1,194 @@
+"""A solution in the user's units: coefficients, their covariance, and the fit's statistics."""
+
+from dataclasses import dataclass, replace
+from typing import TypedDict
+
+import numpy as np
+
+from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.convex.quadratic import solve_definite
+from fedspan.algorithms.glm.conditioning import Conditioned
+from fedspan.algorithms.glm.design import Design, apply
+from fedspan.algorithms.glm.separation import Separation, involved
+from fedspan.algorithms.glm.solving import Solution
+from fedspan.algorithms.glm.steps import GLMSteps
+from fedspan.core.federation import Federation
+from fedspan.core.types import Array, Arrays
+
+COV_TYPES = ("classical", "robust", "cluster")
+
+
+class Separated(TypedDict):
+    complete: bool
+    by: list[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Estimate:
+    terms: list[str]
+    coefficients: Array
+    #: False for a collinear column, whose coefficient is held at 0.
+    estimated: Array
+    covariance: Array | None = None
+    #: The predictor where the columns are at their `centers`; from there no digits are lost.
+    baseline: Array
+    centers: Array
+    shift: float
+    link: str
+    #: What exp(coefficient) is called, if anything.
+    ratio: str | None
+    n_obs: int
+    df_resid: int
+    clusters: int
+    #: Of the t distribution; None for the normal.
+    degrees_of_freedom: int | None
+    cov_type: str | None
+    #: Why there are none.
+    no_standard_errors: str | None
+    deviance: float
+    dispersion: float | None
+    pearson_ratio: float | None
+    log_likelihood: float | None
+    aic: float | None
+    separation: Separated | None
+    collinear: dict[str, list[str]]
+    condition_number: float | None
+    finished_by: str
+    solver_error: float
+
+
+def estimate(
+    federation: Federation, steps: GLMSteps, start: Conditioned, solution: Solution, penalized: bool
+) -> Estimate:
+    """Sites with effects are left holding them."""
+    design, family, sums, x = start.design, steps.family, solution.sums, solution.x
+    rows, sites = int(start.sums["rows"]), int(start.sums["sites"])
+    parameters = (int(np.count_nonzero(x)) if penalized else len(x)) + sites * family.site_effects
+    freedom = int(rows - parameters)
+    deviance = max(0.0, 2 * float(sums["objective"]))
+    pearson = float(sums["pearson"]) / freedom if freedom > 0 else None
+    scale = pearson if family.has_dispersion else 1.0
+
+    withheld = _why_no_errors(steps, penalized, freedom, sites, solution)
+    matrices: Arrays = {}
+    if withheld is None:
+        assert scale is not None
+        matrices = _covariance(sums, steps.cov_type, scale, rows, parameters, sites)
+
+    closing = sums
+    if family.has_dispersion or family.site_effects:
+        # As in statsmodels, a Gaussian likelihood takes the variance that maximises it.
+        likely = deviance / rows if family.quadratic else scale
+        closing = _conclude(federation, steps, design, solution, likely, scale, matrices)
+    likelihood = float(closing["likelihood"]) if scale else None
+
+    coefficients, baseline = _coefficients(design, x, closing)
+    estimated = ~np.isin(np.arange(len(coefficients)), start.left_out)
+    undetermined, separation, covariance = ~estimated, None, None
+    if solution.separation:
+        diverging, culprits = _separated(design, solution.separation)
+        undetermined = undetermined | diverging
+        separation = Separated(complete=solution.separation.complete, by=culprits)
+    if matrices:
+        mapping = design.to_coefficients
+        covariance = mapping @ matrices["covariance"] @ mapping.T
+        covariance[undetermined] = covariance[:, undetermined] = np.nan
+
+    t_freedom = freedom if family.has_dispersion else None
+    return Estimate(
+        terms=design.encoder.feature_names,
+        coefficients=coefficients,
+        estimated=estimated,
+        covariance=covariance,
+        baseline=np.asarray(baseline),
+        centers=design.encoder.centers,
+        shift=design.shift,
+        link=family.link_name,
+        ratio=family.ratio_name,
+        n_obs=rows,
+        df_resid=freedom,
+        clusters=sites,
+        degrees_of_freedom=sites - 1 if steps.cov_type == "cluster" else t_freedom,
+        cov_type=None if withheld else steps.cov_type,
+        no_standard_errors=withheld,
+        deviance=deviance,
+        dispersion=scale,
+        pearson_ratio=pearson,
+        log_likelihood=likelihood,
+        aic=None if penalized or likelihood is None else 2 * (parameters - likelihood),
+        separation=separation,
+        collinear=start.collinear,
+        condition_number=start.condition_number,
+        finished_by=solution.finished_by,
+        solver_error=solution.error,
+    )
+
+
+def _covariance(
+    sums: Arrays, cov_type: str, scale: float, rows: int, parameters: int, sites: int
+) -> Arrays:
+    """The covariance of x, and the inverse of the information that it was built from."""
+    information = sums.get("information", sums["hessian"])
+    bread = solve_definite(information, np.eye(len(information)))
+    covariance = scale * bread if cov_type == "classical" else bread @ sums["scores"] @ bread
+    if cov_type == "cluster":
+        covariance *= sites / (sites - 1) * (rows - 1) / (rows - parameters)
+    return {"covariance": covariance, "bread": bread}
+
+
+def _why_no_errors(
+    steps: GLMSteps, penalized: bool, freedom: int, sites: int, solution: Solution
+) -> str | None:
+    needs_residuals = steps.family.has_dispersion or steps.cov_type != "classical"
+    reasons = {
+        "a penalty biases the coefficients": penalized,
+        "there are too many features to form their covariance matrix": not steps.dense,
+        "there are no more rows than coefficients": needs_residuals and freedom <= 0,
+        "only one site carries weight": steps.cov_type == "cluster" and sites < 2,
+        "the outcome is completely separated": solution.separation and solution.separation.complete,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _conclude(
+    federation: Federation,
+    steps: GLMSteps,
+    design: Design,
+    solution: Solution,
+    likely: float | None,
+    scale: float | None,
+    matrices: Arrays,
+) -> Arrays:
+    message: Arrays = {}
+    if design.family.site_effects:
+        federation.prepare(replace(design, within=False))
+        # A site is its own cluster, so clustering gives its effect no standard error.
+        if matrices and steps.cov_type != "cluster" and not solution.separation:
+            origin = -design.encoder.centers @ design.to_coefficients
+            message = matrices | {"origin": origin, "dispersion": np.asarray(scale)}
+    return ask_all(federation, steps.conclude, x=solution.x, scale=likely or 1.0, **message).total
+
+
+def _coefficients(design: Design, x: Array, closing: Arrays) -> tuple[Array, float]:
+    encoder, slopes = design.encoder, apply(design.to_slopes, x)
+    baseline = design.shift
+    if design.family.site_effects:
+        baseline += float(closing["effects"] / closing["weight"])
+    elif encoder.intercept:
+        baseline += slopes[0]
+        slopes[0] = baseline - encoder.centers @ slopes
+    return slopes, baseline
+
+
+def _separated(design: Design, separation: Separation) -> tuple[Array, list[str]]:
+    """Which coefficients diverge, and the names of the columns to blame."""
+    encoder, slopes = design.encoder, apply(design.to_slopes, separation.direction)
+    if encoder.intercept:
+        slopes[0] = 0 if separation.complete else slopes[0] - encoder.centers @ slopes
+    sizes = slopes * encoder.scales
+    if encoder.intercept and not separation.complete:
+        # Far from the origin, the intercept's size says nothing about the others'.
+        limit = np.abs(sizes[1:]).max(initial=0) or 1.0
+        sizes[0] = np.clip(sizes[0], -limit, limit)
+    diverging, culprits = involved(separation, sizes)
+    return diverging, [encoder.feature_names[k] for k in culprits if k >= encoder.intercept]

@@ -1,0 +1,72 @@
+"""The coefficient table that every regression gives, as numbers and as text."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.checks import check_number
+from fedspan.core.types import Array
+
+
+def coefficient_table(
+    index: pd.Index,
+    estimates: Array,
+    errors: Array,
+    level: float = 0.95,
+    freedom: float | Array | None = None,
+    ratio: bool = False,
+) -> pd.DataFrame:
+    """Wald tests and intervals: by t with `freedom`, else by z. `ratio` adds their exponentials."""
+    from scipy import stats
+
+    check_number("level", level, above=0, below=1)
+    distribution = stats.norm() if freedom is None else stats.t(freedom)
+    with np.errstate(all="ignore"):
+        statistics = estimates / errors
+        reach = distribution.isf((1 - level) / 2) * errors
+        table = {
+            "coef": estimates,
+            "std_err": errors,
+            "statistic": statistics,
+            "p_value": 2 * distribution.sf(np.abs(statistics)),
+            "ci_low": estimates - reach,
+            "ci_high": estimates + reach,
+        }
+        if ratio:
+            sources = {"ratio": "coef", "ratio_low": "ci_low", "ratio_high": "ci_high"}
+            table |= {name: np.exp(table[source]) for name, source in sources.items()}
+    return pd.DataFrame(table, index=index)
+
+
+def printable_table(
+    table: pd.DataFrame, ratio: str | None = None, statistic: str = "z", level: float = 0.95
+) -> pd.DataFrame:
+    """A coefficient table as text, without empty columns. `ratio` is what exp(coef) is called."""
+    interval = f"{100 * level:g}% interval"
+
+    def between(low: str, high: str) -> list[str]:
+        pairs = zip(table[low], table[high], strict=True)
+        return ["–" if math.isnan(a) else f"{number(a)} to {number(b)}" for a, b in pairs]
+
+    columns = {table.index.name: list(table.index), "coef": [number(x, 5) for x in table["coef"]]}
+    if inferred := table["std_err"].notna().any():
+        columns |= {
+            "std err": [number(x) for x in table["std_err"]],
+            statistic: [f"{x:.2f}" if abs(x) < 1e6 else number(x, 3) for x in table["statistic"]],
+            "p": [p_value(p) for p in table["p_value"]],
+            interval: between("ci_low", "ci_high"),
+        }
+    if ratio:
+        columns[ratio] = [number(x) for x in table["ratio"]]
+        if inferred:
+            columns[f"its {interval}"] = between("ratio_low", "ratio_high")
+    return pd.DataFrame(columns)
+
+
+def number(value: float, digits: int = 4) -> str:
+    return "–" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+
+
+def p_value(p: float) -> str:
+    return "<1e-300" if p < 1e-300 else number(p, 3)
