@@ -19,7 +19,7 @@ def model_sentence(fit: FittedGLM, settings: GLMSettings) -> str:
     extras = [f"{role} {name!r}" for role, name in fit.roles.items()]
     extras += ["site effects"] * settings.site_effects
     if settings.alpha:
-        kind = {0: "ridge", 1: "lasso"}.get(settings.l1_ratio, "elastic net")
+        kind = {0.0: "ridge", 1.0: "lasso"}.get(settings.l1_ratio, "elastic net")
         share = f", l1_ratio {settings.l1_ratio:g}" * (kind == "elastic net")
         extras.append(f"{kind} penalty (alpha {settings.alpha:g}{share})")
     text = f"{settings.family.capitalize()} regression of {outcome}, {fit.link} link"

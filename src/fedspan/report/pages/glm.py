@@ -42,7 +42,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
 def page(record: RunRecord) -> Page:
     fit, settings = FittedGLM.of(record), GLMSettings.of(record.settings)
     table, notes = fit.table(), []
-    slopes = table.iloc[settings.intercept :]
+    slopes = table.iloc[1:] if settings.intercept else table
     if settings.alpha and (zeros := table["coef"] == 0).any():
         table, slopes = table[~zeros], slopes[slopes["coef"] != 0]
         notes = [f"The penalty set {counted(int(zeros.sum()), 'coefficient')} to 0 (not shown)."]
