@@ -14,7 +14,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Json
-from fedspan.data import cells
+from fedspan.data import cells, numerals
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.levels import is_yes_no, merge_levels
@@ -30,7 +30,9 @@ MAX_INDICATORS = 10_000
 #: A column that mixes words with more distinct numbers than this is a measurement.
 MAX_NUMBERS_AMONG_WORDS = 20
 
-_NUMBER_WITH_UNIT = re.compile(r"[$€£¥]?\s*[+-]?\d[\d.,]*(\s+\w+|\s*[%°$€£¥]\w?)|[$€£¥]\s*[\d.,]+")
+_NUMBER_WITH_UNIT = re.compile(
+    rf"[$€£¥]?\s*{numerals.ANY}(\s+\w+|\s*[%°$€£¥]\w?)|[$€£¥]\s*{numerals.ANY}"
+)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
-from fedspan.data import dates
+from fedspan.data import dates, numerals
 
 MISSING_MARKS = frozenset(
     {"", "?", ".", "NA", "N/A", "N/a", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT"}
@@ -29,8 +29,7 @@ STRAY_SHARE = 0.05
 #: What starts a formula when a spreadsheet opens a CSV file.
 FORMULA = r"[\t\r]| *[=+\-@]"
 
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE | re.ASCII)
-_GROUPED_NUMBER = re.compile(r"[+-]?(\d*,\d+|\d{1,3}([., ']\d{3})+([.,]\d+)?)", re.ASCII)
+_NUMBER = re.compile(numerals.PLAIN + "|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _INVISIBLE = "\0\u200b\ufeff"
@@ -120,7 +119,7 @@ def meaning(text: str) -> tuple[float, Cell]:
             return float(text), Cell.NUMBER
     if (answer := truth(text)) is not None:
         return float(answer), Cell.YES_NO
-    if _GROUPED_NUMBER.fullmatch(text):
+    if numerals.is_written(text):
         return np.nan, Cell.UNSURE_NUMBER
     if (day := dates.parse(text)) is not None:
         return day, Cell.DATE

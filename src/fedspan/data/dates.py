@@ -98,6 +98,10 @@ def needs_order(text: str) -> bool:
     return any(parse(text, day_first) is not None for day_first in (True, False))
 
 
+def is_date(text: str) -> bool:
+    return parse(text) is not None or needs_order(text)
+
+
 def find_order(texts: Iterable[str]) -> bool | None:
     """Whether the day comes first, if some of these dates show it and none contradict it."""
     shown = set()

@@ -6,10 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 
 from fedspan.core.errors import FedspanWarning
-from fedspan.data import cells
-
-#: Not 1,000, whose comma may group thousands.
-_DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
+from fedspan.data import cells, numerals
 
 
 def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[str, int]:
@@ -86,7 +83,7 @@ def _alike(labels: Sequence[str]) -> list[list[str]]:
 
 
 def _key(label: str) -> str:
-    if _DECIMAL_COMMA.fullmatch(label):
+    if numerals.decimal_mark(label) == "," and not re.fullmatch(numerals.AMBIGUOUS, label):
         return cells.label(label.replace(",", "."))
     return cells.fold(label).removesuffix(".")
 

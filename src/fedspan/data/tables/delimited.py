@@ -15,6 +15,7 @@ import pyarrow.csv
 
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
+from fedspan.data import numerals
 from fedspan.data.tables.charsets import to_utf8
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header, is_numeral
@@ -98,7 +99,7 @@ def _find_separator(head: str, path: Path) -> str:
 
 
 def _are_decimal_commas(rows: list[list[str]]) -> bool:
-    return all(re.fullmatch(r"-?[\d.]+(,\d+)?", ",".join(row)) for row in rows)
+    return all(numerals.is_written(",".join(row)) for row in rows)
 
 
 def _usual_width(rows: list[list[str]]) -> int:

@@ -13,14 +13,13 @@ import pyarrow.compute as pc
 
 from fedspan.core.errors import DataError, FedspanWarning
 from fedspan.core.types import Array
-from fedspan.data import cells
+from fedspan.data import cells, dates, numerals
 from fedspan.data.tables.table import Table, as_frame
 
 MAX_COLUMNS = 1_000_000
 #: The header is looked for among this many rows.
 HEAD_ROWS = 100
 
-_NUMERAL = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum|summe|gesamt|insgesamt|totaal|totale|mean|average|median|sd):?",
     re.IGNORECASE,
@@ -33,7 +32,9 @@ def check_width(columns: int, path: Path) -> None:
 
 
 def is_numeral(cell: str) -> bool:
-    return _NUMERAL.fullmatch(cell.strip()) is not None
+    """Whether the cell is a number, or a date like 31.01.2024."""
+    text = cell.strip()
+    return numerals.is_written(text) or (text.replace(".", "").isdigit() and dates.is_date(text))
 
 
 def find_header(rows: Sequence[Sequence[str]]) -> int:

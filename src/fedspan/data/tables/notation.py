@@ -14,18 +14,11 @@ import pyarrow.compute as pc
 from fedspan.core.errors import FedspanWarning
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
+from fedspan.data.numerals import AMBIGUOUS, OTHER_MARK, pattern
 from fedspan.data.tables.dialect import Dialect
 
-_OTHER_MARK = {".": ",", ",": "."}
 _CURRENCY = "[$€£¥]"
 _CELLS_TO_JUDGE_BY = 1000
-#: Reads as a number with either decimal mark, but not as the same one.
-_EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
-_WITH_MARK = {
-    mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}((,\d\d)*[{other} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
-    r"([eE][+-]?\d+)?$"
-    for mark, other in _OTHER_MARK.items()
-}
 
 
 def convert_columns(
@@ -124,7 +117,7 @@ class _Numerals:
     @cached_property
     def fits(self) -> dict[str, Any]:
         """Which cells are numbers, by decimal mark."""
-        return {m: pc.match_substring_regex(self.text, p) for m, p in _WITH_MARK.items()}
+        return {m: pc.match_substring_regex(self.text, f"^{pattern(m)}$") for m in OTHER_MARK}
 
     @cached_property
     def are_numbers(self) -> bool:
@@ -137,17 +130,17 @@ class _Numerals:
     def marks(self) -> set[str]:
         """The decimal marks that some cell proves."""
         fits = self.fits
-        return {m for m in fits if pc.any(pc.and_not(fits[m], fits[_OTHER_MARK[m]])).as_py()}
+        return {m for m in fits if pc.any(pc.and_not(fits[m], fits[OTHER_MARK[m]])).as_py()}
 
     @cached_property
     def undecided(self) -> list[str]:
         """Some of the cells whose value depends on the decimal mark."""
-        found = pc.filter(self.text, pc.match_substring_regex(self.text, _EITHER))
+        found = pc.filter(self.text, pc.match_substring_regex(self.text, f"^{AMBIGUOUS}$"))
         return list(found[:_CELLS_TO_JUDGE_BY].to_pylist())
 
     def convert(self, mark: str) -> Any:
         """Floats, or where stray words remain, text in which only they are not plain numbers."""
-        plain = pc.replace_substring_regex(self.text, f"[{_OTHER_MARK[mark]} ']", "")
+        plain = pc.replace_substring_regex(self.text, f"[{OTHER_MARK[mark]} ']", "")
         plain = pc.if_else(self.fits[mark], pc.replace_substring(plain, ",", "."), None)
         values = pc.divide(pc.cast(plain, pa.float64()), self.divisor)
         if _all(self.fits[mark]):
@@ -233,8 +226,8 @@ def _holds(text: Any, mark: str) -> bool:
     return bool(pc.any(pc.greater(pc.find_substring(text, mark), -1)).as_py())
 
 
-def _count(text: Any, pattern: str) -> int:
-    return int(pc.sum(pc.match_substring_regex(text, pattern)).as_py() or 0)
+def _count(text: Any, regex: str) -> int:
+    return int(pc.sum(pc.match_substring_regex(text, regex)).as_py() or 0)
 
 
 def _all(mask: Any) -> bool:

@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.storage import write_atomically
-from fedspan.data import cells
+from fedspan.data import cells, numerals
 from fedspan.data.tables.table import TEXT, Table
 
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
@@ -22,7 +21,7 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".xz": lzma.compress,
 }
 #: These start like a formula, but are harmless.
-_SIGNED_NUMBER = r" *[+-][\d.,' ]*([eE][+-]?\d+)? ?%? *$"
+_SIGNED_NUMBER = rf" *(?:[+-]|(?:[+-] )?{numerals.ANY}) ?%? *$"
 _MAX_SHEET = (1_048_575, 16_384)
 
 
@@ -74,9 +73,8 @@ def _has_return(column: pd.Series) -> bool:
 def _has_decimal_commas(table: Table) -> bool:
     if table.separator not in (";", "\t"):
         return False
-    text = "\n".join(table.cells.head(100).to_numpy().ravel())
-    commas, points = (len(re.findall(rf"\d[{mark}]\d+$", text, re.MULTILINE)) for mark in ",.")
-    return commas > points
+    marks = [numerals.decimal_mark(cell) for cell in table.cells.head(100).to_numpy().ravel()]
+    return marks.count(",") > marks.count(".")
 
 
 def _write_workbook(frame: pd.DataFrame, content: io.BytesIO) -> None:
