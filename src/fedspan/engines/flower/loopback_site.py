@@ -1,0 +1,44 @@
+"""The program of a site on loopback. It reads its settings from standard input."""
+
+import json
+import math
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+from fedspan.core.errors import FedspanError
+from fedspan.core.portable import Factory
+from fedspan.engines.flower.client import serve
+
+#: The exit status of a failure that a new process would meet again.
+GAVE_UP = 3
+
+
+def _end_with_parent(scratch: str) -> None:
+    # Not through sys.stdin, whose lock a thread must not hold when Python exits.
+    while os.read(0, 1):
+        pass
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _quiet(line: str) -> None:
+    """Progress is the coordinator's to show."""
+
+
+def main() -> None:
+    given = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, args=[given["scratch"]], daemon=True).start()
+    key, folder = Path(given["key"]), Path(given["folder"])
+    try:
+        respond = Factory(*given["responder"]).built
+        serve(respond, given["address"], given["authority"], key, folder, math.inf, _quiet)
+    except FedspanError as error:
+        print(*str(error).split(), flush=True)
+        sys.exit(GAVE_UP)
+
+
+if __name__ == "__main__":
+    main()
