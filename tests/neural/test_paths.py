@@ -237,7 +237,7 @@ def test_pooling_is_fused_only_where_that_is_exact_even_with_ties(between, size,
 
     X, y, sites = site_rows(sizes=(2, 5), shape=(1, size, size))
     fast, _ = both_paths(built(make), FedAvg(), (X > 0, y, sites), rounds=1)
-    plan = fast._fitted.trainer.plan(EVERYTHING, (), torch.tensor(X))
+    plan = fast._models.trainer.plan(EVERYTHING, (), torch.tensor(X))
     assert plan.runner.images.__name__ == layout
 
 

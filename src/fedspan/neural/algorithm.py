@@ -29,7 +29,7 @@ ROWS, LOSS, LOSS_ROWS = "training rows", "loss sum", "rows in the loss"
 
 @dataclass(frozen=True)
 class Training:
-    """The state holds the shared weights by name, and the round's `train_loss`."""
+    """A method's rounds. The state holds the shared weights by name, and `train_loss`."""
 
     method: Method
     trainer: Trainer
@@ -80,7 +80,7 @@ class Training:
     def weights(self, state: Arrays) -> Arrays:
         return {name: state[name] for name in self.shared}
 
-    @site_step("Training.train", sends={"*": Sum("each shared weight")})
+    @site_step("Training.train", sends={"*": Sum("a shared weight, row count or loss")})
     def train(self, cohort: Cohort, **message: Array) -> Reply:
         """The shared weights after local training, the number of rows, and the training loss."""
         drawn = {name: value for name, value in message.items() if name not in self.shared}
@@ -98,12 +98,12 @@ class Training:
 
     @site_step("Training.test", sends=summed("sites", "loss", "accuracy", "rmse"))
     def test(self, cohort: Cohort, **shared: Array) -> Reply:
-        """The site's loss and score on its held-out rows, and their number."""
+        """The site's loss and score on its held-out rows, and whether it has any."""
         rows, scores = self._scores(cohort, shared, self._personalized(cohort, shared))
         sums = {name: values.sum() for name, values in scores.items()}
         return Reply(send={"sites": np.count_nonzero(rows), **sums})
 
-    @site_step("Training.finish", sends={"scores": PerSite()})
+    @site_step("Training.finish", sends={"scores": PerSite("its test rows, loss and score")})
     def finish(self, cohort: Cohort, **shared: Array) -> Reply:
         """Each site's final loss and score on its held-out rows, and their number."""
         personal = self._personalized(cohort, shared)

@@ -34,7 +34,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Sites stand in ascending size, so those with rows left at any step are neighbours."""
+    """The minibatches of sites in ascending size, so that those with rows left are adjacent."""
 
     sites: Ragged
     keys: Array

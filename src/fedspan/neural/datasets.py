@@ -21,7 +21,7 @@ _ROUND = ContextVar("round", default=0)
 
 @contextmanager
 def reading_for(round: int) -> Iterator[None]:
-    """A Dataset's random transform is drawn anew in each round, and repeatably."""
+    """Within this, a Dataset's random transform is seeded by the round and the row."""
     token = _ROUND.set(round)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The one trainer that every method uses: some sites, their rows, and local steps on them."""
+"""Local training at a group of sites, which every method uses."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -156,11 +156,11 @@ class Group:
 
     @property
     def _block_rows(self) -> int:
-        rows = BLOCK_BYTES * self.trainer.roominess // max(1, self.x[0].nbytes)
-        return max(1, min(rows, MAX_BLOCK_ROWS * self.trainer.roominess))
+        rows = BLOCK_BYTES * self.trainer.block_scale // max(1, self.x[0].nbytes)
+        return max(1, min(rows, MAX_BLOCK_ROWS * self.trainer.block_scale))
 
     def _width(self, site_bytes: int) -> int:
-        return max(1, BATCH_WEIGHT_BYTES * self.trainer.roominess // max(1, site_bytes))
+        return max(1, BATCH_WEIGHT_BYTES * self.trainer.block_scale // max(1, site_bytes))
 
     def _gradient(
         self, path: Path, weights: Weights, batch: Batch, names: Sequence[str], track: bool

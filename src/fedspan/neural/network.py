@@ -202,7 +202,7 @@ def _can_average(buffer: Tensor) -> bool:
 
 
 def _batch_norm(layer: Any, x: Tensor) -> Any:
-    """One value a channel has no variance, so it is normalised by the running statistics."""
+    """BatchNorm's forward pass, by the running statistics if a channel has only one value."""
     forward = type(layer).forward
     if x.numel() > layer.num_features:
         return forward(layer, x)

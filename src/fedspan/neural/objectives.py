@@ -43,7 +43,7 @@ class RowLoss:
 
 
 class CrossEntropy(RowLoss):
-    """On one logit a class, or on a single logit for the second of two classes."""
+    """The cross-entropy of one logit a class, or of one logit for the second of two classes."""
 
     def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         if outputs.shape[-1] == 1:
@@ -68,7 +68,7 @@ class SquaredError(RowLoss):
 
 
 class UserLoss:
-    """`function(outputs, y)` is a minibatch's mean loss. It only ever sees real rows."""
+    """A user's `function(outputs, y)` of a minibatch's mean loss. It never sees padding."""
 
     pads: ClassVar[bool] = False
 

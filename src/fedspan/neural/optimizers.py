@@ -10,7 +10,7 @@ from fedspan.neural.weights import ALL, Outer, Weights, dense
 
 
 class Optimizer(ABC):
-    """Changes the weights in place. Its own state starts at zero in every round."""
+    """Steps that change stacked weights in place. Its state starts at zero in every round."""
 
     def __init__(self, weights: Weights, lr: float, momentum: float, weight_decay: float) -> None:
         self.weights = weights

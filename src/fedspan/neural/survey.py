@@ -24,14 +24,25 @@ MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
+class Form:
+    """What all sites' rows have in common. See `FittedNetwork`."""
+
+    row_shape: Sequence[int]
+    columns: Sequence[str] | None
+    classes: Sequence[Any] | None
+    metric: str
+
+
+@dataclass(frozen=True)
 class Survey:
+    """The first exchange, in which each site tries the module on its rows."""
+
     trainer: Trainer
     classify: bool
 
     cohort_bytes: ClassVar[int] = 1 << 40  # only two rows of X are read
 
-    def agree(self, federation: Federation) -> dict[str, Json]:
-        """The facts `row_shape`, `columns`, `classes` and `metric`."""
+    def agree(self, federation: Federation) -> Form:
         tally = federation.ask(self.describe).tally
         forms = [json.loads(form) for form in sorted(tally["forms"])]
         if len({json.dumps(f | {"columns": sorted(f["columns"] or [])}) for f in forms}) > 1:
@@ -48,11 +59,15 @@ class Survey:
             )
         else:
             metric = "loss"
-        return {"classes": classes, "metric": metric} | {
-            name: form[name] for name in ("row_shape", "columns")
-        }
+        return Form(form["row_shape"], form["columns"], classes, metric)
 
-    @site_step("Survey.describe", sends={"forms": Counts(), "levels": Counts(floored=True)})
+    @site_step(
+        "Survey.describe",
+        sends={
+            "forms": Counts("the shape of a row, and the names of its columns"),
+            "levels": Counts("the rows of each class", floored=True),
+        },
+    )
     def describe(self, cohort: Cohort) -> Reply:
         """The shape of a row, the names of any columns, and the number of rows of each class."""
         y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
@@ -174,7 +189,7 @@ def _number_or_nan(value: Any) -> float:
 
 
 def _classes(labels: list[Any], outputs: int) -> list[Any]:
-    """Labels that can number the outputs do so, even if some are absent. Others are sorted."""
+    """The class of each output: 0 to K − 1 if the labels are among those, or else sorted."""
     count = max(outputs, 2)
     if all(type(label) is int and 0 <= label < count for label in labels):
         return list(range(count))

@@ -1,4 +1,4 @@
-"""Sites on separate cores, and turns at what a process has only one of."""
+"""A pool of threads, and locks around torch's global random state and warning filters."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ _SHARED = threading.RLock()
 def in_parallel(
     work: Callable[[Item], Value], items: Sequence[Item], threads: int
 ) -> Iterator[Value]:
-    """The results in the items' order, so that sums do not depend on who finishes first."""
+    """Run `work` on each item. Results come in order, so that sums do not depend on timing."""
     if threads == 1 or len(items) == 1:
         yield from map(work, items)
         return

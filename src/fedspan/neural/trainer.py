@@ -45,7 +45,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Trainer:
-    """See `NeuralClassifier` for the settings."""
+    """A module and how sites train it. See `NeuralClassifier` for the settings."""
 
     module: nn.Module | Factory
     loss: Any
@@ -94,12 +94,12 @@ class Trainer:
         return None if self.augment is None else _function("augment", self.augment)
 
     @property
-    def roominess(self) -> int:
-        """An accelerator wants far larger pieces of work than a processor's cache holds."""
+    def block_scale(self) -> int:
+        """The factor on sizes of blocks: a GPU wants far more than a processor's cache holds."""
         return 1 if self.network.device.type == "cpu" else 32
 
     def inputs(self, x: Array) -> Tensor:
-        """Whole numbers stay whole for a module that embeds them. Bytes in a grid are pixels."""
+        """Rows as the module takes them: token numbers if it embeds them, or else floats."""
         network = self.network
         given = torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), ["C", "W"]))
         tokens = x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2)
@@ -157,7 +157,7 @@ class Trainer:
         sizes, network = rows.sizes[sites], self.network
         row_bytes = rows.read(rows.positions[:1]).size * network.dtype.itemsize
         memory = sizes * row_bytes + 2 * network.bytes_of(network.variables)
-        count = threads * -(-int(memory.sum()) // (GROUP_BYTES * self.roominess * threads))
+        count = threads * -(-int(memory.sum()) // (GROUP_BYTES * self.block_scale * threads))
         # Time goes by rows, but many small sites must not outgrow a group's memory.
         cost = sizes / sizes.sum() + memory / memory.sum()
         bins = ((np.cumsum(cost) - cost / 2) * count / 2).astype(int)

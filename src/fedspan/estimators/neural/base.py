@@ -25,6 +25,7 @@ from fedspan.data import cells
 from fedspan.data.reading import RowNamer
 from fedspan.engines import is_portable_only
 from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.neural.result import FittedNetwork, SiteScores
 from fedspan.estimators.neural.rows import new_rows, training_source
 from fedspan.estimators.neural.settings import (
     CODE,
@@ -38,9 +39,9 @@ from fedspan.estimators.neural.settings import (
 )
 from fedspan.estimators.neural.training import Rounds, train
 from fedspan.neural.algorithm import Training
-from fedspan.neural.fitted import Fitted, with_state
 from fedspan.neural.methods.base import Method, Names
 from fedspan.neural.network import Part
+from fedspan.neural.site_models import SiteModels, with_state
 from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer
 
@@ -102,7 +103,7 @@ class NeuralEstimator(FederatedEstimator):
         `test` is (X, y, sites) of rows to score the sites on as training goes.
         """
         with torch.inference_mode(False):
-            self._rehearse()
+            self._check_settings()
             if test is not None and self.holdout:
                 raise SettingError("give test rows or holdout, not both")
             return self._fit(training_source(X, y, sites, test, self._classifies))
@@ -118,13 +119,13 @@ class NeuralEstimator(FederatedEstimator):
         """A site's model as a new, plain module in evaluation mode."""
         name = cells.label(self._sites_or_default(site))
         self._warn_of_missing([name])
-        return self._fitted.module_for(name)
+        return self._models.module_for(name)
 
     def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
         """Each site's rows, loss, and accuracy or RMSE, on these rows."""
         self._require("loss")
         data = self._rows(X, y, sites, labelled=True)
-        return _score_table(self._fitted.scores(data, self.metric_))
+        return _score_table(self._models.scores(data, self.metric_))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         parameters: dict[str, Any] = super().get_params(deep)
@@ -140,6 +141,12 @@ class NeuralEstimator(FederatedEstimator):
             self.method = changed(as_method(self.method), changes)
         return self
 
+    @classmethod
+    def _own_facts(
+        cls, facts: dict[str, Json], site: str, name: str, value: Json
+    ) -> dict[str, Json]:
+        return {name: {site: value} if value else {}}  # a site may have no test rows
+
     def _settings(self) -> dict[str, Json]:
         return to_settings(super()._settings())
 
@@ -147,7 +154,7 @@ class NeuralEstimator(FederatedEstimator):
     def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
         return cls(**from_settings(settings, supplied))
 
-    def _rehearse(self) -> None:
+    def _check_settings(self) -> None:
         """Raise for any wrong setting, before data is read or an engine starts."""
         self._require(*CODE)
         self._rounds()
@@ -184,7 +191,7 @@ class NeuralEstimator(FederatedEstimator):
         return Rounds(self.rounds, self.participation, self.holdout, self.evaluate_every, last)
 
     def _scope(self) -> Scope:
-        self._rehearse()
+        self._check_settings()
         method, trainer = as_method(self.method), self._trainer(self._seed())
         parts: Parts = {
             Survey: {"trainer": trainer, "classify": self._classifies},
@@ -198,23 +205,22 @@ class NeuralEstimator(FederatedEstimator):
         return train(federation, method, trainer, self._rounds(), self._classifies)
 
     def _expose(self, record: RunRecord) -> None:
-        facts = record.facts
-        self.metric_: str = facts["metric"]
-        self.score_: float | None = facts["score"]
-        self.site_scores_ = _score_table(facts["scores"])
-        self.sites_ = np.array(list(record.training["rows"]), dtype=object)
-        self.n_features_in_ = facts["row_shape"][0]
-        if facts["columns"] is not None:
-            self.feature_names_in_ = np.array(facts["columns"], dtype=object)
+        self._result = result = FittedNetwork.of(record)
+        self.metric_, self.score_ = result.metric, result.score
+        self.site_scores_ = _score_table(result.scores)
+        self.sites_ = np.array(list(record.site_rows), dtype=object)
+        self.n_features_in_ = result.row_shape[0]
+        if result.columns is not None:
+            self.feature_names_in_ = np.array(result.columns, dtype=object)
         if self._classifies:
-            self.classes_ = np.array(facts["classes"])
+            self.classes_ = np.array(result.classes)
         self._model = None
         if not isinstance(self.module, NotSupplied):
             trainer = with_state(self._trainer(record.training["seed"]), record.shared)
-            self._model = Fitted(trainer, record.private, record.training["rows"], facts["shared"])
+            self._model = SiteModels(trainer, record.private, record.site_rows, result.shared)
 
     @property
-    def _fitted(self) -> Fitted:
+    def _models(self) -> SiteModels:
         check_is_fitted(self)
         self._require("module")
         assert self._model is not None
@@ -229,7 +235,7 @@ class NeuralEstimator(FederatedEstimator):
                 )
 
     def _outputs(self, X: Any, sites: Any, describe_row: RowNamer | None = None) -> Array:
-        return self._fitted.outputs(self._rows(X, None, sites, describe_row=describe_row))
+        return self._models.outputs(self._rows(X, None, sites, describe_row=describe_row))
 
     def _rows(
         self,
@@ -241,7 +247,7 @@ class NeuralEstimator(FederatedEstimator):
         describe_row: RowNamer | None = None,
     ) -> SiteData:
         sites = self._sites_or_default(sites, required=adapting)
-        data = new_rows(X, y, sites, self._record.facts, labelled, describe_row)
+        data = new_rows(X, y, sites, self._result, labelled, describe_row)
         if not adapting:
             self._warn_of_missing(data.names)
         return data
@@ -252,18 +258,18 @@ class NeuralEstimator(FederatedEstimator):
             return sites
         if len(self.sites_) == 1 or "site" in self._record.training:
             return self._record.training.get("site", self.sites_[0])
-        if required or self._record.facts["personal"]:
+        if required or self._result.personal:
             raise DataError(
                 "each site has its own model: say which site the rows are from (sites=)"
             )
         return None
 
     def _warn_of_missing(self, sites: Any) -> None:
-        if not self._record.facts["personal"]:
+        if not self._result.personal:
             return
-        lacking = [site for site in sites if not self._fitted.has_private(site)]
-        unknown = [site for site in lacking if site not in self._fitted.members]
-        untrained = [site for site in lacking if site in self._fitted.members]
+        lacking = [site for site in sites if not self._models.has_private(site)]
+        unknown = [site for site in lacking if site not in self._models.members]
+        untrained = [site for site in lacking if site in self._models.members]
         for names, what in (
             (unknown, "are unknown, and get the population model"),
             (untrained, "were never sampled or keep their weights elsewhere, and get initial ones"),
@@ -275,10 +281,10 @@ class NeuralEstimator(FederatedEstimator):
     def _adapt(self, data: SiteData, epochs: int, head: Names | None) -> None:
         check_integer("epochs", epochs)
         self._require("loss", "augment")
-        stored = self._record.facts["adapted"]
+        stored = self._result.adapted
         part = Part(tuple(stored["modules"]), stored["inverted"]) if head is None else Part.of(head)
-        self._fitted.private = self._fitted.adapted(data, part, epochs)
-        self._record = replace(self._record, private=self._fitted.private)
+        self._models.private = self._models.adapted(data, part, epochs)
+        self._record = replace(self._record, private=self._models.private)
 
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
@@ -288,5 +294,5 @@ class NeuralEstimator(FederatedEstimator):
         return dict(zip(data.names, data.sizes.tolist(), strict=True))
 
 
-def _score_table(scores: Mapping[str, Mapping[str, float]]) -> pd.DataFrame:
+def _score_table(scores: SiteScores) -> pd.DataFrame:
     return pd.DataFrame.from_dict(scores, orient="index").rename_axis("site")

@@ -1,6 +1,5 @@
 """Arrays, tensors, frames and torch Datasets, as the rows of sites."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,16 @@ from torch.utils.data import Dataset
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData, Source
-from fedspan.core.types import Array, Json
+from fedspan.core.types import Array
 from fedspan.data.grouping import site_codes
 from fedspan.estimators.inputs import as_frame, has_column_names
+from fedspan.estimators.neural.result import FittedNetwork
 from fedspan.neural.datasets import DatasetRows, as_array
 from fedspan.neural.survey import encode_targets, table_array
 
 
 def training_source(X: Any, y: Any, sites: Any, test: Any, classify: bool) -> Source:
-    """Test rows stay at their sites, marked `held_out`."""
+    """The arguments of `fit` as sites' rows, with any test rows marked `held_out`."""
     if hasattr(X, "load"):
         if not (y is None and sites is None and test is None):
             raise SettingError("a Sites names its own columns: pass it to fit alone")
@@ -49,22 +49,22 @@ def training_source(X: Any, y: Any, sites: Any, test: Any, classify: bool) -> So
 
 
 def new_rows(
-    X: Any, y: Any, sites: Any, facts: Mapping[str, Json], labelled: bool, describe_row: Any = None
+    X: Any, y: Any, sites: Any, fitted: FittedNetwork, labelled: bool, describe_row: Any = None
 ) -> SiteData:
-    """Rows for a fitted model, checked against the `facts` of its fit."""
+    """Rows for a fitted model, checked against those of its fit."""
     describe_row = describe_row or "row {}".format
     x = _inputs(X)
     if isinstance(x, pd.DataFrame):
-        x = table_array(x, facts["columns"] or list(x.columns), describe_row)
-    if list(x.shape[1:]) != facts["row_shape"]:
+        x = table_array(x, fitted.columns or list(x.columns), describe_row)
+    if list(x.shape[1:]) != list(fitted.row_shape):
         raise DataError(
             f"X has rows of shape {x.shape[1:]}, but the model was fitted on "
-            f"{tuple(facts['row_shape'])}"
+            f"{tuple(fitted.row_shape)}"
         )
     columns = {"X": x}
     if labelled:
-        targets = _targets(x, y, classify=facts["classes"] is not None)
-        columns["y"] = encode_targets(targets, facts["classes"], describe_row)
+        targets = _targets(x, y, classify=fitted.classes is not None)
+        columns["y"] = encode_targets(targets, fitted.classes, describe_row)
     codes, names = _sites(sites, len(x))
     if (codes < 0).any():
         if labelled:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
-from fedspan.core.portable import Factory
+from fedspan.core.portable import LISTED_FACTORIES, Factory
 from fedspan.core.types import Json
 from fedspan.neural import METHODS, FedAvg
 from fedspan.neural.methods.base import Method
@@ -16,8 +16,6 @@ from fedspan.neural.objectives import LOSSES
 
 #: Parameters that hold the user's code.
 CODE = ("module", "loss", "augment")
-#: The only factories that a saved model is given without being asked.
-_OWN_MODELS = ("fedspan.neural:CNN", "fedspan.neural:MLP", "fedspan.neural:LSTM")
 
 
 class NotSupplied:
@@ -88,7 +86,9 @@ def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[s
         stored: Json = settings.get(name)
         given = supplied.get(name)
         factory = stored.get("factory") if isinstance(stored, dict) else None
-        if factory is not None and (given == factory or (given is None and factory in _OWN_MODELS)):
+        if factory is not None and (
+            given == factory or (given is None and factory in LISTED_FACTORIES)
+        ):
             parameters[name] = Factory(factory, dict(stored["arguments"]))
         elif given is None and stored not in (None, *LOSSES):
             parameters[name] = NotSupplied(stored)

@@ -58,7 +58,7 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
     def score(self, X: Any, y: Any = None, sites: Any = None, sample_weight: Any = None) -> float:
         """The accuracy over all rows."""
         data = self._rows(X, y, sites, labelled=True)
-        best = _probabilities(self._fitted.outputs(data)).argmax(axis=1)
+        best = _probabilities(self._models.outputs(data)).argmax(axis=1)
         return float(accuracy_score(data.columns["y"], best, sample_weight=sample_weight))
 
     def _predict_columns(
@@ -85,7 +85,7 @@ class NeuralRegressor(RegressorMixin, NeuralEstimator):
     def score(self, X: Any, y: Any = None, sites: Any = None, sample_weight: Any = None) -> float:
         """R² over all rows."""
         data = self._rows(X, y, sites, labelled=True)
-        pair = (v.reshape(len(v), -1) for v in (data.columns["y"], self._fitted.outputs(data)))
+        pair = (v.reshape(len(v), -1) for v in (data.columns["y"], self._models.outputs(data)))
         return float(r2_score(*pair, sample_weight=sample_weight))
 
     def _predict_columns(

@@ -1,6 +1,6 @@
 """The coordinator's side of a neural fit."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from torch import nn
@@ -10,16 +10,19 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import run
 from fedspan.core.types import Arrays
 from fedspan.estimators.base import Trained
+from fedspan.estimators.neural.result import FittedNetwork
 from fedspan.neural.algorithm import Training
-from fedspan.neural.fitted import state_of, with_state
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
+from fedspan.neural.site_models import state_of, with_state
 from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Rounds:
+    """How many rounds run, on which sites, and when they are tested."""
+
     rounds: int
     participation: float
     holdout: float
@@ -36,10 +39,10 @@ def train(
 ) -> Trained:
     if federation.checkpoint is not None and isinstance(trainer.module, nn.Module):
         trainer = _as_first_started(federation, method, trainer)
-    facts = Survey(trainer, classify).agree(federation)
-    preparation = Preparation(facts["columns"], facts["classes"], plan.holdout)
+    form = Survey(trainer, classify).agree(federation)
+    preparation = Preparation(form.columns, form.classes, plan.holdout)
     federation.prepare(preparation)
-    training = Training(method, trainer, facts["metric"])
+    training = Training(method, trainer, form.metric)
     held_out = int(federation.sum(preparation.count)["held_out"])
 
     def test(federation: Federation, state: Arrays) -> dict[str, float]:
@@ -63,24 +66,25 @@ def train(
             scores = federation.facts(training.finish, **shared)
     except NonFiniteError as error:
         raise NonFiniteError(f"{error}: lower lr, or scale the inputs") from None
-    key, last = f"test_{facts['metric']}", result.history[-plan.last_rounds :]
+    key, last = f"test_{form.metric}", result.history[-plan.last_rounds :]
     tested = [line[key] for line in last if key in line]
-    facts |= {
-        "method": type(method).__name__,
-        "shared": training.shared,
-        "personal": training.personal,
-        "adapted": {"modules": method.adapted.modules, "inverted": method.adapted.inverted},
-        "held_out_rows": held_out,
-        "score": float(np.mean(tested)) if tested else None,
-        "last_rounds": len(tested),
-        "scores": scores,
-        "per_site": ["scores"],
-    }
-    return Trained(facts, state_of(trainer.network.module) | shared, result)
+    fitted = FittedNetwork(
+        **asdict(form),
+        method=type(method).__name__,
+        shared=training.shared,
+        personal=training.personal,
+        adapted=asdict(method.adapted),
+        held_out_rows=held_out,
+        score=float(np.mean(tested)) if tested else None,
+        last_rounds=len(tested),
+        scores=scores,
+        per_site=["scores"],
+    )
+    return Trained(fitted.stored()[0], state_of(trainer.network.module) | shared, result)
 
 
 def _as_first_started(federation: Federation, method: Method, trainer: Trainer) -> Trainer:
-    """A resumed script makes its module afresh, so the first start is kept in the checkpoint."""
+    """The trainer with the checkpoint's initial weights: a resumed script draws others."""
     state = state_of(trainer.network.module)
     start = {name: values for name, values in state.items() if np.isfinite(values).all()}
     first = run(Training(method, trainer), federation, rounds=0, start=start).state

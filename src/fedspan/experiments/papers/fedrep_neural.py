@@ -29,9 +29,9 @@ def tables(setup: Setup) -> pd.DataFrame:
     lines = []
     for name in _chosen(setup, settings):
         setting = settings[name]
-        material = cache(partial(setting.material, setup))
+        split = cache(partial(setting.split, setup))
         try:
-            material(setup.seed)
+            split(setup.seed)
         except DataError as error:
             if name in setup.only:
                 raise
@@ -39,7 +39,7 @@ def tables(setup: Setup) -> pd.DataFrame:
             continue
         for method in _chosen(setup, setting.methods()):
             scores = [
-                _trained(setup, setting, material, setting.methods()[method], seed, name)["score"]
+                _trained(setup, setting, split, setting.methods()[method], seed, name)["score"]
                 for seed in _seeds(setup)
             ]
             paper = setting.paper if method == "FedRep" else None
@@ -53,14 +53,14 @@ def tables(setup: Setup) -> pd.DataFrame:
 def local_epochs(setup: Setup) -> pd.DataFrame:
     setting = setup.size(SETTINGS["cifar10-100-2"], QUICK)
     setting = replace(setting, training=setting.training | {"evaluate_every": setup.size(10, 1)})
-    material = cache(partial(setting.material, setup))
+    split = cache(partial(setting.split, setup))
     counts = [str(count) for count in setup.size([1, 10, 20, 40], [1, 3])]
     methods = {"FedRep": "head_epochs", "FedAvg": "epochs"}
     _check_only(setup, [*methods, *counts])
     lines = []
     for name, count in product(_chosen(setup, methods), _chosen(setup, counts)):
         method = setting.methods()[name] | {methods[name]: int(count)}
-        curve = _trained(setup, setting, material, method, setup.seed, "epochs")["curve"]
+        curve = _trained(setup, setting, split, method, setup.seed, "epochs")["curve"]
         lines += [(name, int(count), round, 100 * accuracy) for round, accuracy in curve]
     return pd.DataFrame(lines, columns=["method", "epochs", "round", "accuracy"])
 
@@ -74,11 +74,11 @@ def letters_to_digits(setup: Setup) -> pd.DataFrame:
         letters = np.isin(dataset.train.y, range(36, 46)).sum()
         sites = int(np.clip(letters // IMAGES_A_SITE, 10, 150))
         setting = replace(setting, partitioner=FemnistLetters(sites))
-    material = setting.material(setup, setup.seed)
+    split = setting.split(setup, setup.seed)
     tuning, testing = _digit_sites(dataset, *setup.size((100, 500, 100), (3, 50, 20)), setup.seed)
 
     def transfer(method: str) -> list[float]:
-        model = setting.fit(setup, material, setting.methods()[method], setup.seed, method)
+        model = setting.fit(setup, split, setting.methods()[method], setup.seed, method)
         accuracies = []
         for _ in range(setup.size(10, 2)):
             model.adapt(tuning.X, tuning.y, tuning.groups, epochs=1, head="head")
@@ -111,12 +111,12 @@ def _digit_sites(
 
 
 def _trained(
-    setup: Setup, setting: Setting, material: Any, method: Json, seed: int, name: str
+    setup: Setup, setting: Setting, split: Any, method: Json, seed: int, name: str
 ) -> Json:
     trial = f"{name}, seed {seed}: " + " ".join(map(str, method.values()))
 
     def train() -> Json:
-        model = setting.fit(setup, material(seed), method, seed, trial)
+        model = setting.fit(setup, split(seed), method, seed, trial)
         tested = [line for line in model.history_ if "test_accuracy" in line]
         return {"score": model.score_, "curve": [(x["round"], x["test_accuracy"]) for x in tested]}
 

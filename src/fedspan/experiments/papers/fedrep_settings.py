@@ -14,7 +14,7 @@ from fedspan.data.partition import ByColumn, FemnistLetters, Shards, partition
 from fedspan.experiments.reproduction import Setup
 
 if TYPE_CHECKING:
-    from fedspan.experiments.train.material import Material
+    from fedspan.experiments.train.split_data import SplitData
 
 #: Where each data set's path may begin in the data folder, unless it is in a subfolder of its name.
 _PATTERNS = {
@@ -62,28 +62,28 @@ class Setting:
             "Per-FedAvg": {"name": "PerFedAvg", "epochs": 10},
         }
 
-    def material(self, setup: Setup, seed: int) -> "Material":
-        from fedspan.experiments.train.material import Material
+    def split(self, setup: Setup, seed: int) -> "SplitData":
+        from fedspan.experiments.train.split_data import SplitData
 
         dataset = find_dataset(self.dataset, setup.data)
         if self.dataset == "sent140":
-            return Material.of_text(
-                partition(_talkative(dataset, seed), ByColumn(), seed), _glove(setup)
+            return SplitData.of_text(
+                partition(_frequent_users(dataset, seed), ByColumn(), seed), _glove(setup)
             )
-        return Material(partition(dataset, self.partitioner, seed))
+        return SplitData(partition(dataset, self.partitioner, seed))
 
-    def fit(self, setup: Setup, material: "Material", method: Json, seed: int, trial: str) -> Any:
+    def fit(self, setup: Setup, split: "SplitData", method: Json, seed: int, trial: str) -> Any:
         from fedspan.estimators.neural import NeuralClassifier
 
-        train, test = material.dataset.train, material.dataset.test
+        train, test = split.dataset.train, split.dataset.test
         assert test is not None
         return NeuralClassifier(
-            material.module(self.model, seed),
+            split.module(self.model, seed),
             method,
             **_TRAINING | self.training,
             batch_size=self.batch_size,
             momentum=0.5,
-            normalize=material.normalization,
+            normalize=split.normalization,
             random_state=seed,
             checkpoint=setup.scratch(trial),
             progress=True,
@@ -138,7 +138,7 @@ def find_dataset(name: str, folder: Path | None) -> Dataset:
     raise DataError(f"{folder} holds no file or folder whose name begins with {name}")
 
 
-def _talkative(dataset: Dataset, seed: int) -> Dataset:
+def _frequent_users(dataset: Dataset, seed: int) -> Dataset:
     """183 of the users who have at least 50 tweets."""
     tweets = Examples.join([part for part in (dataset.train, dataset.test) if part is not None])
     groups = np.asarray(tweets.groups, str)

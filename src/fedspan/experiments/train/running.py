@@ -11,8 +11,9 @@ from typing import Any
 
 from fedspan.core.runfolder import MANIFEST, RunRecord, read_run, write_run
 from fedspan.estimators.neural import NeuralClassifier, NeuralRegressor
+from fedspan.estimators.neural.result import Comparison, FittedNetwork
 from fedspan.experiments.train.description import Contender, Experiment
-from fedspan.experiments.train.material import Material
+from fedspan.experiments.train.split_data import SplitData
 
 
 @dataclass(frozen=True)
@@ -37,22 +38,22 @@ def run_trials(
     With `work`, each model is saved there under its trial's name, and running again resumes.
     `notify` is told of each result, and turns on the progress bars.
     """
-    material = Material.load(experiment, progress=notify is not None)
-    facts = {"partition": material.describe() | {"rule": repr(experiment.partitioner)}}
-    if material.glove is not None:
-        facts["words"] = list(material.glove.words)
-    train, test = material.dataset.train, material.dataset.test
+    split = SplitData.load(experiment, progress=notify is not None)
+    facts = {"partition": split.describe() | {"rule": repr(experiment.partitioner)}}
+    if split.glove is not None:
+        facts["words"] = list(split.glove.words)
+    train, test = split.dataset.train, split.dataset.test
     assert test is not None
-    kind = NeuralClassifier if material.dataset.classes else NeuralRegressor
-    common = {"normalize": material.normalization, "engine": engine, "progress": bool(notify)}
+    kind = NeuralClassifier if split.dataset.classes else NeuralRegressor
+    common = {"normalize": split.normalization, "engine": engine, "progress": bool(notify)}
 
     def estimator(contender: Contender, seed: int) -> Any:
         settings: dict[str, Any] = common | dict(contender.training) | {"random_state": seed}
-        return kind(material.module(experiment.model, seed), contender.method, **settings)
+        return kind(split.module(experiment.model, seed), contender.method, **settings)
 
     with _importing_from(experiment.folder):
         for contender in experiment.contenders:  # the last one's mistake must not cost hours
-            estimator(contender, experiment.seeds[0])._rehearse()
+            estimator(contender, experiment.seeds[0])._check_settings()
         for number, contender in enumerate(experiment.contenders, start=1):
             for seed in experiment.seeds:
                 name = f"{number}-{type(contender.method).__name__}-seed{seed}"
@@ -76,7 +77,7 @@ def as_record(trials: Iterable[Trial]) -> RunRecord:
     """The model itself if there is one trial, and otherwise the comparison, with no weights."""
     results, traffic = [], {"exchanges": 0, "bytes_up": 0, "bytes_down": 0}
     for trial in trials:
-        record = trial.record
+        record, fitted = trial.record, FittedNetwork.of(trial.record)
         traffic = {name: sum_ + record.training["traffic"][name] for name, sum_ in traffic.items()}
         results.append(
             {
@@ -85,19 +86,24 @@ def as_record(trials: Iterable[Trial]) -> RunRecord:
                 "name": trial.name,
                 "settings": record.settings,
                 "history": record.training["history"],
-                **{name: record.facts[name] for name in ("score", "last_rounds", "scores")},
+                **{name: getattr(fitted, name) for name in ("score", "last_rounds", "scores")},
             }
         )
     if len(results) == 1:
         return record
-    facts = {name: record.facts[name] for name in ("metric", "partition", "held_out_rows")}
+    facts, shared = Comparison(
+        metric=fitted.metric,
+        held_out_rows=fitted.held_out_rows,
+        partition=fitted.partition,
+        trials=results,
+    ).stored()
     training: dict[str, Any] = record.training | {"traffic": traffic | {"steps": {}}}
-    return RunRecord("NeuralExperiment", {}, facts | {"trials": results}, training, shared={})
+    return RunRecord("NeuralExperiment", {}, facts, training, shared)
 
 
 def _outcome(record: RunRecord) -> str:
-    score = record.facts["score"]
-    return "done" if score is None else f"{record.facts['metric']} {score:.4g}"
+    fitted = FittedNetwork.of(record)
+    return "done" if fitted.score is None else f"{fitted.metric} {fitted.score:.4g}"
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from fedspan.neural.weights import Weights
 
 @dataclass
 class Path(ABC):
-    """Its methods take the weights of the batch's sites only."""
+    """A way to compute a batch's outputs and gradients, from the weights of its sites."""
 
     #: A batch's inputs, as (sites, slots, ...).
     inputs: Callable[[Batch], Tensor]

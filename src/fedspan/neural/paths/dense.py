@@ -17,7 +17,7 @@ Backward = Callable[[Tensor], Tensor]
 
 
 class Layer(Protocol):
-    """Works on (sites, slots, width), row by row."""
+    """A function of each row of (sites, slots, width), with its backward pass."""
 
     def forward(
         self, x: Tensor, weights: Mapping[str, Tensor], batch: Batch

@@ -47,7 +47,7 @@ class Plan:
 
 
 def make_plan(network: Network, training: Part, varying: Collection[str], x: Tensor) -> Plan:
-    """`varying` are the weights that are trained, or else those that differ between sites."""
+    """The fastest plan, given the weights that are trained or differ by site (`varying`)."""
     with seeded(0, x.device) as generator:
         before = generator.get_state()
         trace = _Trace(network, training, x)
@@ -133,7 +133,7 @@ def _dense_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Tensor) 
 
 
 def _head_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Tensor) -> Plan:
-    """A head of any kind can work on fixed features, if it is the last thing that runs."""
+    """The plan that runs the head alone on fixed features, if it is the last thing to run."""
     if not trace.head or len(trace.head_calls) != 1:
         return plan
     ((place, inputs, keywords, output),) = trace.head_calls
@@ -164,7 +164,7 @@ def _is_fixed(runner: Runner, entry: str, x: Tensor, traced: Tensor) -> bool:
 
 
 def _image_layout(runner: Runner, x: Tensor, branches: bool) -> type[ChannelsLast] | None:
-    """The fastest one under which the module runs and gives the same outputs."""
+    """The fastest layout under which the module runs and gives the same outputs."""
     network = runner.network
 
     def outputs(training: Part, images: type[ChannelsLast] | None) -> Tensor:

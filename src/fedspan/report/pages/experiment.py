@@ -7,38 +7,41 @@ from scipy.special import stdtrit
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
+from fedspan.estimators.neural.result import Comparison
 from fedspan.report.blocks import Block, Page, Section, Table, counted, format_bytes
 from fedspan.report.pages import neural_parts as parts
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
-    metric = record.facts["metric"]
-    methods = {label: _outcome(trials, metric) for label, trials in _by_method(record).items()}
+    compared = Comparison.of(record)
+    metric = compared.metric
+    methods = {label: _outcome(trials, metric) for label, trials in _by_method(compared).items()}
     return {"metric": metric, "methods": methods}
 
 
 def page(record: RunRecord) -> Page:
-    metric, by_method = record.facts["metric"], _by_method(record)
+    compared = Comparison.of(record)
+    metric, by_method = compared.metric, _by_method(compared)
     outcomes = summary(record)["methods"]
     histories = {label: [t["history"] for t in trials] for label, trials in by_method.items()}
     sections = [Section("Training", [parts.curves(histories, metric)])]
-    if record.facts["held_out_rows"]:
+    if compared.held_out_rows:
         scores = {label: _site_scores(trials, metric) for label, trials in by_method.items()}
         sections.append(Section("Sites", [parts.spread(scores, metric)]))
-    sections += [parts.partition_section(record.facts["partition"]), _models(record)]
+    sections += [parts.partition_section(compared.partition), _models(compared)]
     lead: list[Block] = [
         _table(outcomes, metric),
         "A score is the mean over sites, averaged over the last rounds and then the seeds. The "
         "interval is Student's over the seeds, on this one split. A tenth of the sites score "
         "worse than the figure under “Worst tenth”.",
-        parts.rows_sentence(record),
+        parts.rows_sentence(record, compared.held_out_rows),
     ]
     return Page("Neural methods compared", _verdict(outcomes, metric), lead, sections)
 
 
-def _by_method(record: RunRecord) -> dict[str, list[Json]]:
+def _by_method(compared: Comparison) -> dict[str, list[Json]]:
     methods: dict[str, list[Json]] = {}
-    for trial in record.facts["trials"]:
+    for trial in compared.trials:
         methods.setdefault(trial["label"], []).append(trial)
     return methods
 
@@ -93,12 +96,12 @@ def _table(outcomes: dict[str, Json], metric: str) -> Table:
     return Table(("Method", "Seeds", *columns), rows, right=columns)
 
 
-def _models(record: RunRecord) -> Section:
+def _models(compared: Comparison) -> Section:
     def settings(trial: Json) -> str:
         common = {name: trial["settings"][name] for name in ("rounds", "lr")}
         given = trial["settings"]["method"] | common
         return ", ".join(f"{n} {v}" for n, v in given.items() if n != "name" and v is not None)
 
-    rows = [(t["label"], settings(t), f"models/{t['name']}") for t in record.facts["trials"]]
+    rows = [(t["label"], settings(t), f"models/{t['name']}") for t in compared.trials]
     advice = "Each folder is a run of its own, for fedspan.load and fedspan report."
     return Section("Models", [advice, Table(("Method", "Settings", "Folder"), rows)])

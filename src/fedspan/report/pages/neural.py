@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.neural.result import FittedNetwork
 from fedspan.report.blocks import Page, Section, Table, counted
 from fedspan.report.pages import neural_parts as parts
 from fedspan.report.sections import traffic_section
@@ -16,27 +17,29 @@ _SETTINGS = (
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
-    facts = record.facts
+    fitted = FittedNetwork.of(record)
     names = ("method", "metric", "score", "last_rounds", "held_out_rows")
-    return {name: facts[name] for name in names} | {"site_scores": facts["scores"]}
+    return {name: getattr(fitted, name) for name in names} | {"site_scores": fitted.scores}
 
 
 def page(record: RunRecord) -> Page:
-    facts, history = record.facts, record.training["history"]
-    method, metric = facts["method"], facts["metric"]
+    fitted, history = FittedNetwork.of(record), record.training["history"]
+    method, metric = fitted.method, fitted.metric
     verdict = f"{method} ran {counted(len(history), 'round')}. No test rows were scored."
-    if facts["score"] is not None:
+    if fitted.score is not None:
         verdict = (
             f"{method} reached a test {parts.METRICS[metric]} of "
-            f"{parts.format_score(facts['score'], metric)}: the mean over sites, averaged over "
-            f"the last {facts['last_rounds']} of {counted(len(history), 'round')}."
+            f"{parts.format_score(fitted.score, metric)}: the mean over sites, averaged over "
+            f"the last {fitted.last_rounds} of {counted(len(history), 'round')}."
         )
     sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
-    if facts["scores"]:
-        sections.append(_sites(record))
-    if "partition" in facts:
-        sections.append(parts.partition_section(facts["partition"]))
-    lead = [parts.rows_sentence(record)]
+    if fitted.scores:
+        sections.append(_sites(fitted))
+    elif fitted.score is not None:
+        sections.append(Section("Sites", ["Each site's own score stayed at the site."]))
+    if fitted.partition is not None:
+        sections.append(parts.partition_section(fitted.partition))
+    lead = [parts.rows_sentence(record, fitted.held_out_rows)]
     return Page(f"Neural network by {method}", verdict, lead, [*sections, traffic_section(record)])
 
 
@@ -46,8 +49,8 @@ def _settings(record: RunRecord) -> Table:
     return Table(("Setting", "Value"), rows)
 
 
-def _sites(record: RunRecord) -> Section:
-    scores, metric = record.facts["scores"], record.facts["metric"]
+def _sites(fitted: FittedNetwork) -> Section:
+    scores, metric = fitted.scores, fitted.metric
     worst_first = sorted(scores, key=lambda s: scores[s][metric], reverse=metric != "accuracy")
     rows = [
         (site, scores[site]["rows"], parts.format_score(scores[site][metric], metric))
@@ -58,7 +61,7 @@ def _sites(record: RunRecord) -> Section:
     return Section(
         "Sites",
         [
-            parts.spread({record.facts["method"]: values}, metric),
+            parts.spread({fitted.method: values}, metric),
             f"{len(rows):,} of the {counted(len(scores), 'site')}, worst first:",
             Table(("Site", "Test rows", column), rows, right=(column,)),
         ],

@@ -18,14 +18,13 @@ def format_score(value: float | None, metric: str) -> str:
     return f"{value:.1%}" if metric == "accuracy" and value is not None else format_cell(value)
 
 
-def rows_sentence(record: RunRecord) -> str:
-    held_out = record.facts["held_out_rows"]
+def rows_sentence(record: RunRecord, held_out: int) -> str:
     tested = f" Of the rows used, {held_out:,} were held out for testing." if held_out else ""
     return data_sentence(record) + tested
 
 
 def curves(runs: Mapping[str, Sequence[History]], metric: str) -> Plot:
-    """`runs` has each method's histories, one a seed."""
+    """The score and loss by round. `runs` has each method's histories, one a seed."""
     panels = {f"test_{metric}": f"mean test {METRICS[metric]}", "train_loss": "training loss"}
     lines = [line for histories in runs.values() for history in histories for line in history]
     shown = [key for key in panels if any(key in line for line in lines)] or ["train_loss"]

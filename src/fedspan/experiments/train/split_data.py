@@ -25,14 +25,14 @@ _PICTURED_SITES = 200
 
 
 @dataclass(frozen=True)
-class Material:
+class SplitData:
     """A data set whose rows have their sites, with any text as token numbers."""
 
     dataset: Dataset
     glove: Glove | None = None
 
     @classmethod
-    def load(cls, experiment: Experiment, progress: bool = False) -> "Material":
+    def load(cls, experiment: Experiment, progress: bool = False) -> "SplitData":
         options = dict(experiment.data)
         path, glove = (
             experiment.folder / _path(options.pop(key)) if key in options else None for key in PATHS
@@ -54,7 +54,7 @@ class Material:
         return cls.of_text(dataset, glove, length)
 
     @classmethod
-    def of_text(cls, dataset: Dataset, glove: Path, length: int = 25) -> "Material":
+    def of_text(cls, dataset: Dataset, glove: Path, length: int = 25) -> "SplitData":
         """Each text as `length` token numbers, by the word vectors in the file `glove`."""
         check_integer("length", length)
         parts = [part for part in (dataset.train, dataset.test) if part is not None]

@@ -24,8 +24,8 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class Fitted:
-    """A site's model is the trainer's module, with the site's private arrays put over it.
+class SiteModels:
+    """Every site's model: the trainer's module, with the site's private arrays put over it.
 
     A caller's inference mode is lifted, since tensors made under it could never be trained.
     """
@@ -90,7 +90,7 @@ class Fitted:
         return place is not None and any(w[place] for w in self.private.written.values())
 
     def _weights(self, sites: Sequence[str]) -> Arrays:
-        """A member with no entry has the initial weights, and a stranger the population's."""
+        """Each site's private weights: initial if it never trained, the mean if it is unknown."""
         private, weights = self.private, {}
         places = np.array([private.index.get(site, -1) for site in sites])
         strangers = np.array([site not in self.members for site in sites])

@@ -1,0 +1,47 @@
+"""What a neural run stores beside its weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedspan.core.types import Json
+from fedspan.estimators.results import Fitted
+
+#: By site: its number of test rows as "rows", its "loss", and each metric.
+SiteScores = Mapping[str, Mapping[str, float]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedNetwork(Fitted):
+    #: The method's name.
+    method: str
+    row_shape: Sequence[int]
+    #: None unless X was a table, and unless y held classes.
+    columns: Sequence[str] | None
+    classes: Sequence[Any] | None
+    #: The names of the weights that the coordinator held, and of those that differ by site.
+    shared: Sequence[str]
+    personal: Sequence[str]
+    #: The fields of the `Part` that a new site trains.
+    adapted: Mapping[str, Any]
+    held_out_rows: int
+    #: "accuracy", "rmse" or "loss", and its mean over the sites and the `last_rounds`.
+    metric: str
+    score: float | None
+    last_rounds: int
+    #: Empty where a secure study withheld them.
+    scores: SiteScores
+    per_site: Sequence[str] = ()
+    #: How `fedspan train` split the rows over the sites.
+    partition: Json = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison(Fitted):
+    """What `fedspan train` stores of several methods or seeds."""
+
+    metric: str
+    held_out_rows: int
+    partition: Json
+    #: For each: its label, seed, name, settings, history, score, last_rounds and scores.
+    trials: Sequence[Json]
