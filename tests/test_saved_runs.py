@@ -5,7 +5,7 @@ import pytest
 
 import fedspan
 from fedspan.estimators import ESTIMATORS
-from tests.fixtures.saved_runs import CASES, RUNS, STOPPED, fit, output
+from tests.fixtures.saved_runs import CASES, RUNS, STOPPED, VARIANTS, fit, output
 
 
 def assert_as_recorded(name, model):
@@ -22,7 +22,9 @@ def test_a_saved_run_opens_whole(name, cli, tmp_path):
     assert cli("report", RUNS / name, "--out", tmp_path / "report.html").code == 0
 
 
-@pytest.mark.parametrize("name", STOPPED)
+@pytest.mark.parametrize("name", [*STOPPED, *VARIANTS])
 def test_a_saved_checkpoint_resumes(name, tmp_path):
     shutil.copytree(RUNS / f"{name}-checkpoint", tmp_path / "checkpoint")
-    assert_as_recorded(name, fit(name, checkpoint=tmp_path / "checkpoint"))
+    case, settings = VARIANTS.get(name, (name, {}))
+    model = fit(case, checkpoint=tmp_path / "checkpoint", **settings)
+    np.testing.assert_allclose(output(case, model), np.loadtxt(RUNS / f"{name}.txt"), atol=1e-5)

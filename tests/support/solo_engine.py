@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import safetensors.numpy
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census, Engine
 from fedspan.core.host import SiteHost
-from fedspan.core.messages import Answer, as_arrays
+from fedspan.core.messages import as_arrays
 from fedspan.core.portable import from_json, to_json
 from fedspan.core.private import PrivateState
 
