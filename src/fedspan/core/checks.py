@@ -1,5 +1,6 @@
 """Checks of settings, with errors that quote the bad value."""
 
+import difflib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -33,4 +34,13 @@ def check_number(
 def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
     choices = list(choices)
     if not isinstance(value, str) or value not in choices:
-        raise SettingError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        hint = nearest(str(value), choices)
+        raise SettingError(f"{name} must be one of {', '.join(choices)}, not {value!r}{hint}")
+
+
+def nearest(given: str, choices: Iterable[str]) -> str:
+    """The end of a message that offers the closest spelling, or nothing if none is close."""
+    folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(given.casefold(), folded, n=1)
+    close = close or [key for key in folded if len(given) > 2 and given.casefold() in key]
+    return f"; did you mean {folded[close[0]]!r}?" if close else ""

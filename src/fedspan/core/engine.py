@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
-from fedspan.core.messages import Answer, Request
+from fedspan.core.aggregate import Answer
+from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.runfolder import RunRecord

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 from numpy.typing import ArrayLike
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.checkpoint import Checkpoint, Entry
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError
-from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
+from fedspan.core.messages import Preparer, Reply, Request, as_arrays, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json

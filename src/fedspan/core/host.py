@@ -8,12 +8,12 @@ import numpy as np
 import psutil
 
 from fedspan.core import seeding
+from fedspan.core.aggregate import Answer
 from fedspan.core.cache import CohortCache
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, NonFiniteError
-from fedspan.core.gate import check_declared
 from fedspan.core.ledger import PrivateLedger
-from fedspan.core.messages import Answer, Preparer, Reply, Request, as_arrays, find_step
+from fedspan.core.messages import Preparer, Reply, Request, as_arrays, check_declared, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.sitedata import SiteData
@@ -54,7 +54,7 @@ class SiteHost:
 
     def answer(self, request: Request) -> Answer:
         """Run the step. What it keeps is pending until `ledger.commit()`."""
-        self._catch_up(request)
+        self.catch_up(request)
         answer = Answer()
         cohorts = self._cut(self._sampled(request), request.algorithm)
         replies = in_order(partial(self._run, request), cohorts, _threaded(request.algorithm))
@@ -66,7 +66,8 @@ class SiteHost:
             answer.add(Answer.of(reply, len(sites)))
         return answer
 
-    def _catch_up(self, request: Request) -> None:
+    def catch_up(self, request: Request) -> None:
+        """Prepare the rows as the request says, unless they are so prepared."""
         self.ledger.enter(request.generation)
         # A sample's cohorts never recur, so their cache lasts one round.
         scope = (request.stage, None if request.sample is None else request.round)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedspan.core.errors import DataError
-from fedspan.core.release import Sends
+from fedspan.core.errors import Refusal
+from fedspan.core.release import Sends, declared, per_site
 from fedspan.core.types import Arrays, Json
 
 if TYPE_CHECKING:
@@ -70,6 +70,18 @@ def site_step(id: Any = None, *, sends: Sends | None = None) -> Any:
     return mark(id) if callable(id) else mark
 
 
+def check_declared(step: StepInfo, reply: Reply) -> None:
+    """Stop a reply that holds anything that its step does not declare."""
+    if step.sends is None:
+        return
+    for part in ("send", "low", "high", "tally"):
+        for name in getattr(reply, part):
+            if declared(step.sends, part, name) is None:
+                raise Refusal(f"step {step.id} would send {name!r}, which it does not declare")
+    if reply.facts and per_site(step.sends) is None:
+        raise Refusal(f"step {step.id} would send values by site, which it does not declare")
+
+
 def find_step(owner: object, name: str) -> Callable[..., Reply]:
     step: Callable[..., Reply] | None = getattr(owner, name, None)
     if step is None or not hasattr(step, "step_info"):
@@ -118,68 +130,6 @@ class Request:
         return f"in round {self.round}" if self.round else f"in step {self.step!r}"
 
 
-@dataclass
-class Answer:
-    """The replies of several sites, combined."""
-
-    total: Arrays = field(default_factory=dict)
-    low: Arrays = field(default_factory=dict)
-    high: Arrays = field(default_factory=dict)
-    tally: dict[str, Json] = field(default_factory=dict)
-    facts: dict[str, Json] = field(default_factory=dict)
-    #: How many sites answered.
-    sites: int = 0
-    #: The real sites that were asked and gave no answer.
-    silent: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, reply: Reply, sites: int) -> "Answer":
-        total, low, high = map(as_arrays, (reply.send, reply.low, reply.high))
-        return cls(total, low, high, dict(reply.tally), dict(reply.facts), sites)
-
-    def add(self, other: "Answer") -> None:
-        _combine(self.total, other.total, np.add)
-        _combine(self.low, other.low, np.minimum)
-        _combine(self.high, other.high, np.maximum)
-        _add_tally(self.tally, other.tally)
-        self.facts.update(other.facts)
-        self.sites += other.sites
-
-    def pack(self) -> tuple[Json, Arrays]:
-        arrays = {
-            f"{part}/{name}": array
-            for part in ("total", "low", "high")
-            for name, array in getattr(self, part).items()
-        }
-        return {"tally": self.tally, "facts": self.facts, "sites": self.sites}, arrays
-
-    @classmethod
-    def unpack(cls, details: Json, arrays: Arrays) -> "Answer":
-        answer = cls(tally=details["tally"], facts=details["facts"], sites=details["sites"])
-        for key, array in arrays.items():
-            part, _, name = key.partition("/")
-            {"total": answer.total, "low": answer.low, "high": answer.high}[part][name] = array
-        return answer
-
-
 def as_arrays(values: Mapping[str, ArrayLike]) -> Arrays:
     """In C order, as they come back from a file or a network: BLAS rounds by layout."""
     return {name: np.asarray(value, order="C") for name, value in values.items()}
-
-
-def _combine(into: Arrays, arrays: Arrays, operation: np.ufunc) -> None:
-    for name, array in arrays.items():
-        if name not in into:
-            into[name] = array
-        elif into[name].shape == array.shape:
-            into[name] = np.asarray(operation(into[name], array))
-        else:
-            raise DataError(f"sites sent {name!r} as both {into[name].shape} and {array.shape}")
-
-
-def _add_tally(into: dict[str, Json], tally: Mapping[str, Json]) -> None:
-    for key, value in tally.items():
-        if isinstance(value, Mapping):
-            _add_tally(into.setdefault(key, {}), value)
-        else:
-            into[key] = into.get(key, 0) + value

@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass, field
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.types import Json
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census, Engine
 from fedspan.core.host import SiteHost
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedspan.algorithms.convex.losses import ConvexLoss
+from fedspan.core.aggregate import Answer
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import FedspanError, SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.messages import Answer, Reply, site_step
+from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory, resolve
 from fedspan.core.release import Extreme
 from fedspan.core.types import Array, Arrays

@@ -6,9 +6,10 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census, Engine
 from fedspan.core.errors import DataError, FedspanError, FedspanWarning, NonFiniteError, SiteError
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.portable import to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord

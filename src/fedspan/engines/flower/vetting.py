@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import NonFiniteError, SiteError
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.types import Json
 from fedspan.engines.flower.letters import Letter
 

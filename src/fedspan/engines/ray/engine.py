@@ -12,10 +12,11 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Census, Engine
 from fedspan.core.errors import SettingError
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import FINGERPRINT_MODULUS, FileSource, SiteData, Source
 from fedspan.core.storage import ArrayStore

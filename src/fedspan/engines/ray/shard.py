@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import FedspanWarning, SiteError
-from fedspan.core.messages import Answer
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore

@@ -11,9 +11,10 @@ from typing import Any
 import ray
 from threadpoolctl import threadpool_limits
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.host import SiteHost
-from fedspan.core.messages import Answer, Request
+from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Arrays

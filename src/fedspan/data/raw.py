@@ -1,0 +1,35 @@
+"""A site's own columns in the form in which the gate holds them to the floors."""
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.floors import RawColumn
+from fedspan.core.sitedata import SiteData, take
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.cells import Cell
+
+#: Roles that only say which rows belong together. Their values never enter a sum.
+_GROUPINGS = ("cluster",)
+
+
+def raw_columns(data: SiteData, identifiers: bool) -> tuple[list[RawColumn], Array | None]:
+    """Every column that the sums cover, and the weights. With `identifiers`, X holds only ids."""
+    columns, weights = [], None
+    for role, held in data.columns.items():
+        if (role == "X" and identifiers) or role in _GROUPINGS:
+            continue
+        if isinstance(held, pd.DataFrame | pd.Series):
+            columns += [_raw(column) for _, column in pd.DataFrame(take(held, data.order)).items()]
+            weights = cells.numbers(take(held, data.order))[0] if role == "weight" else weights
+    return columns, weights
+
+
+def _raw(column: pd.Series) -> RawColumn:
+    values, kinds = cells.read(column)
+    words = np.count_nonzero(kinds >= Cell.YES_NO)
+    # A stray word among numbers is an error, which the agreement on columns reports by its row.
+    if column.dtype != "category" and 2 * words <= np.count_nonzero(kinds != Cell.MISSING):
+        return RawColumn(str(column.name), np.asarray(values, float))
+    codes, levels = cells.labels(column)
+    return RawColumn(str(column.name), np.where(codes < 0, np.nan, codes), levels)
