@@ -6,6 +6,7 @@ Names are imported on first use, so that `import fedspan` is quick and loads no 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fedspan.core.provenance import VERSION
 from fedspan.estimators import ESTIMATORS
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
     from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 _EXPORTS = {
     **ESTIMATORS,

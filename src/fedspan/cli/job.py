@@ -12,6 +12,7 @@ from typing import Any
 from fedspan import report
 from fedspan.cli import commands
 from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.core import provenance
 from fedspan.core.errors import DataError, RunFolderError, SettingError
 from fedspan.core.runfolder import (
     MANIFEST,
@@ -49,6 +50,7 @@ def start(
     _check_checkpoint_is_ours(out / UNFINISHED)
     created = not out.exists()
     note = plain_json({"format_version": FORMAT_VERSION, "command": command, "with": arguments})
+    note["typed"] = provenance.current()["command"]
     with locked(out):
         if (out / UNFINISHED / _JOB).exists() and not overwrite:
             raise RunFolderError(
@@ -94,7 +96,8 @@ def _complete(note: dict[str, Any], out: Path, as_json: bool) -> None:
         raise RunFolderError(f"{out / UNFINISHED / _JOB} names no command of this fedspan")
     try:
         execute = import_module(f"{commands.__name__}.{note['command']}").execute
-        record = execute(note["with"], Job(out))
+        with provenance.running(note.get("typed") or provenance.current()["command"]):
+            record = execute(note["with"], Job(out))
         write_run(out, record, overwrite=True)
         write_html(report.page(record), out / REPORT)
     except KeyboardInterrupt:

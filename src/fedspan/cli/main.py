@@ -11,6 +11,7 @@ import typer
 import fedspan
 from fedspan.cli import commands
 from fedspan.cli.output import notify, show_warning
+from fedspan.core import provenance
 from fedspan.core.errors import FedspanError
 
 
@@ -46,7 +47,8 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    command = provenance.command_line(sys.argv[1:] if arguments is None else arguments)
+    with warnings.catch_warnings(), provenance.running(command):
         warnings.showwarning = show_warning
         try:
             build_app()(arguments, prog_name="fedspan")

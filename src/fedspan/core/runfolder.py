@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedspan.core.errors import RunFolderError
 from fedspan.core.private import PrivateState
+from fedspan.core.provenance import current
 from fedspan.core.storage import ArrayStore, is_array_file, locked, read_versioned, write_json
 from fedspan.core.types import Arrays, Json
 
@@ -27,6 +28,8 @@ class RunRecord:
     training: dict[str, Json]
     shared: Arrays
     private: PrivateState = field(default_factory=PrivateState)
+    #: fedspan's version, the date and the command. An older run has none.
+    provenance: dict[str, str | None] = field(default_factory=current, compare=False)
 
     @property
     def site_rows(self) -> dict[str, int | None]:
@@ -76,6 +79,7 @@ def write_run(folder: Path, record: RunRecord, overwrite: bool = False) -> None:
             "settings": record.settings,
             "facts": record.facts,
             "training": record.training,
+            "provenance": record.provenance,
         }
         write_json(folder / MANIFEST, manifest)
         store.prune([shared, *private])
@@ -100,6 +104,7 @@ def read_run(folder: Path) -> RunRecord:
             private=PrivateState.join(
                 PrivateState.unpack(store.read(name)) for name in manifest["private"]
             ),
+            provenance=dict(manifest.get("provenance", {})),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise RunFolderError(f"{folder / MANIFEST} is damaged: {error!r}") from None

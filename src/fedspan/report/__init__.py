@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedspan.core.errors import RunFolderError
 from fedspan.estimators.registry import MODELS
 from fedspan.report.blocks import Page
+from fedspan.report.methods import with_methods
 
 if TYPE_CHECKING:  # `--help` comes through here, and must not wait for NumPy
     from fedspan.core.runfolder import RunRecord
@@ -32,8 +33,7 @@ def summary(record: "RunRecord") -> dict[str, Any]:
 
 
 def page(record: "RunRecord") -> Page:
-    built: Page = _module(record).page(record)
-    return built
+    return with_methods(_module(record).page(record), record)
 
 
 def _module(record: "RunRecord") -> ModuleType:

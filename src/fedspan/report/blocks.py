@@ -17,6 +17,8 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
     right: Sequence[str] = ()
+    #: Where `rows` are rounded text, the figures in full, which a spreadsheet gets instead.
+    exact: "Table | None" = None
 
     def is_right_aligned(self, position: int) -> bool:
         numeric = any(isinstance(row[position], Real) for row in self.rows)
@@ -25,7 +27,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
-    """`draw` gets a Matplotlib figure, and is called only for the HTML report."""
+    """`draw` gets a Matplotlib figure, and is called only when the plot is written."""
 
     caption: str
     draw: Callable[[Any], None]
@@ -39,6 +41,8 @@ Block = str | Table | Plot
 class Section:
     heading: str
     blocks: Sequence[Block]
+    #: About the computation and not the findings, so a paper leaves it out.
+    technical: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,10 @@ class Page:
     verdict: str
     lead: Sequence[Block]
     sections: Sequence[Section]
+    #: The model of this run, in a paper's words. `report.page` adds the rows, sites and software.
+    methods: str = ""
+    #: Which fedspan made the run, when and by what command. `report.page` fills it in.
+    provenance: str = ""
 
 
 def format_cell(value: object) -> str:

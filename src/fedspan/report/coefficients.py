@@ -10,9 +10,16 @@ from fedspan.report.blocks import PALETTE, Block, Plot, Table, plot_label
 MAX_FOREST_ROWS = 60
 
 
-def text_table(text: pd.DataFrame) -> Table:
-    """A frame of formatted figures, whose first column names the rows."""
-    return Table(list(text.columns), text.to_numpy().tolist(), right=list(text.columns[1:]))
+def text_table(text: pd.DataFrame, exact: pd.DataFrame | None = None) -> Table:
+    """A frame of formatted figures, whose first column names the rows.
+
+    `exact` holds the same figures as numbers, for a spreadsheet. Its index names the rows.
+    """
+    numbers = None
+    if exact is not None:
+        split = exact.reset_index().to_dict("split")
+        numbers = Table(split["columns"], split["data"])
+    return Table(list(text.columns), text.to_numpy().tolist(), list(text.columns[1:]), numbers)
 
 
 def forest(table: pd.DataFrame, ratio: str | None, label: str | None = None) -> list[Block]:

@@ -54,7 +54,7 @@ def convergence_section(
     blocks: list[Block] = [f"{outcome}: {training['reason']}."]
     if shown and len(history) > 1:
         blocks.append(Plot("Progress by round.", draw, (7.5, 3.0)))
-    return Section("Convergence", blocks)
+    return Section("Convergence", blocks, technical=True)
 
 
 def traffic_section(record: RunRecord) -> Section:
@@ -72,6 +72,7 @@ def traffic_section(record: RunRecord) -> Section:
             "coordinator of real sites sees each site's own term, which can reveal that site's "
             "model and, for a site with very few rows, the rows themselves.",
         ],
+        technical=True,
     )
 
 

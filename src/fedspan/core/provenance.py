@@ -1,0 +1,33 @@
+"""Which fedspan made a run, when, and by what command."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date
+
+VERSION = "0.1.0"
+
+#: Not a context variable: the analyses of a plan finish in threads of their own.
+_commands: list[str | None] = [None]
+
+
+def command_line(arguments: Sequence[str]) -> str:
+    """The command as it could be typed again, less any password in an address."""
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", shlex.join(["fedspan", *arguments]))
+
+
+@contextmanager
+def running(command: str | None) -> Iterator[None]:
+    """Runs that are made within this record the command."""
+    _commands.append(command)
+    try:
+        yield
+    finally:
+        _commands.pop()
+
+
+def current() -> dict[str, str | None]:
+    """The command is None for a fit that was started from Python."""
+    today = date.today().isoformat()
+    return {"version": VERSION, "date": today, "command": _commands[-1]}

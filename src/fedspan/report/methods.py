@@ -1,0 +1,50 @@
+"""The sentences of a methods paragraph that do not depend on the model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fedspan.report.blocks import Page, counted
+
+if TYPE_CHECKING:
+    from fedspan.core.runfolder import RunRecord
+
+
+def with_methods(page: Page, record: "RunRecord") -> Page:
+    """A model's own page, with its methods completed and its provenance."""
+    sentences = page.methods, rows_sentence(record), software_sentence(record)
+    return replace(page, methods=" ".join(filter(None, sentences)), provenance=provenance(record))
+
+
+def rows_sentence(record: "RunRecord") -> str:
+    training = record.training
+    text = (
+        f"The analysis used {counted(record.n_rows, 'row')} from "
+        f"{counted(len(training['rows']), 'site')}"
+    )
+    if dropped := training["dropped"]:
+        reasons = [f"{counted(count, 'row')} for {why}" for why, count in dropped.items()]
+        text += f", after leaving out {joined(reasons)}"
+    if silent := training["traffic"].get("silent"):
+        text += f"; {counted(len(silent), 'site')} missed at least one round"
+    return text + "."
+
+
+def software_sentence(record: "RunRecord") -> str:
+    name = f"fedspan {record.provenance.get('version') or ''}".strip()
+    text = f"It was computed with {name}, from summaries of each site's rows"
+    if record.training.get("secure"):
+        text += ", which were masked so that the coordinator learned only their totals"
+    return text + "."
+
+
+def provenance(record: "RunRecord") -> str:
+    if not (made := record.provenance):
+        return "This run does not record its version, date or command."
+    text = f"Made by fedspan {made.get('version')} on {made.get('date')}"
+    return f"{text} with: {made['command']}" if made.get("command") else f"{text}, from Python."
+
+
+def joined(words: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
