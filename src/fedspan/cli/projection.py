@@ -1,6 +1,6 @@
 """The options of the commands that offer the projected solver."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,19 +13,3 @@ ServerStep = Annotated[float | None, typer.Option(help="Projected: a fixed coord
 Participation = Annotated[float, typer.Option(help="Projected: the share of sites in each round.")]
 MaxRounds = Annotated[int, typer.Option(help="The most rounds.")]
 Tolerance = Annotated[float, typer.Option(help="The residual at which to stop.")]
-
-
-def settings(
-    local_steps: int,
-    batch_size: int | None,
-    step: float | None,
-    server_step: float | None,
-    participation: float,
-) -> dict[str, Any]:
-    return {
-        "local_steps": local_steps,
-        "batch_size": batch_size,
-        "step": step,
-        "server_step": server_step,
-        "participation": participation,
-    }

@@ -1,5 +1,6 @@
 """A fitted model on disk: a JSON manifest, shared arrays, and private arrays apart."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,11 +37,10 @@ class RunRecord:
         """Usable rows by site; None where a secure study withheld the number."""
         return dict(self.training["rows"])
 
-    @property
-    def default_site(self) -> str | None:
+    def default_site(self, adapted: Iterable[str] = ()) -> str | None:
         """The site of rows that name none: the one whose own run this is, or the only one."""
-        sites = self.training["rows"]
-        return self.training.get("site") or (next(iter(sites)) if len(sites) == 1 else None)
+        sites = {*self.training["rows"], *adapted}
+        return self.training.get("site") or (sites.pop() if len(sites) == 1 else None)
 
     @property
     def n_rows(self) -> int:

@@ -5,22 +5,17 @@ from typing import Any
 from fedspan.core.checks import check_integer, check_number
 from fedspan.core.errors import SettingError
 
-_DEFAULTS = {
-    "local_steps": 5,
-    "batch_size": None,
-    "step": None,
-    "server_step": None,
-    "participation": 1.0,
-}
+_METHOD_SETTINGS = ("local_steps", "batch_size", "step", "server_step")
 
 
 def projected_settings(model: Any) -> dict[str, Any]:
     """The model's keywords for `ProjectedGradient`."""
-    return {name: getattr(model, name) for name in _DEFAULTS if name != "participation"}
+    return {name: getattr(model, name) for name in _METHOD_SETTINGS}
 
 
 def changed_settings(model: Any) -> list[str]:
-    return [name for name, default in _DEFAULTS.items() if getattr(model, name) != default]
+    defaults = model._default_settings()
+    return [n for n in (*_METHOD_SETTINGS, "participation") if getattr(model, n) != defaults[n]]
 
 
 def check_solver(model: Any, solver: str) -> None:

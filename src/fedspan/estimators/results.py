@@ -1,7 +1,6 @@
 """Typed results: a model's part of a run record, as a dataclass."""
 
 from dataclasses import MISSING, Field, dataclass, fields
-from functools import cache
 from types import UnionType
 from typing import Any, Self, get_args, get_type_hints
 
@@ -50,7 +49,6 @@ class Fitted:
         return facts, shared
 
 
-@cache
 def _layout(kind: type[Fitted]) -> list[tuple[Field[Any], str, Any]]:
     """Each field, the key under which it is stored, and its type without `| None`."""
     hints = get_type_hints(kind)

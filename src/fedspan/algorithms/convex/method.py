@@ -13,7 +13,7 @@ from fedspan.core.errors import FedspanError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory, resolve
-from fedspan.core.release import Extreme
+from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: Sums of losses agree to about this share of their size, so a smaller rise proves nothing.
@@ -36,12 +36,13 @@ class ConvexMethod:
         return self.f.thread_safe
 
     def start(self, federation: Federation) -> Arrays:
-        return {"x": np.zeros(int(federation.ask(self.count_unknowns).high["width"]))}
+        answer = federation.ask(self.count_unknowns)
+        return {"x": np.zeros(int(answer.total["width"]) // answer.sites)}
 
-    @site_step("ConvexMethod.count_unknowns", sends={"width": Extreme()})
+    @site_step("ConvexMethod.count_unknowns", sends=summed("width"))
     def count_unknowns(self, cohort: Cohort) -> Reply:
         """The number of coefficients."""
-        return Reply(high={"width": self.f.width(cohort)})
+        return Reply(send={"width": len(cohort) * self.f.width(cohort)})
 
 
 def ask_all(federation: Federation, step: Callable[..., Reply], /, **message: ArrayLike) -> Answer:

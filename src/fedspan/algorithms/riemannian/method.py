@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.algorithms.riemannian.manifolds import Manifold
 from fedspan.algorithms.riemannian.objective import Minibatch, Objective
 from fedspan.core import seeding
@@ -31,7 +32,7 @@ class ManifoldMethod:
     manifold: Manifold | Factory
     _: KW_ONLY
     step: float | None = None
-    local_steps: int = 5
+    local_steps: int = LOCAL_STEPS
     batch_size: int | None = None
     initial: Array | None = None
 

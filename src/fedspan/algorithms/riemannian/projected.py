@@ -50,8 +50,10 @@ class ProjectedGradient(ManifoldMethod):
     def start(self, federation: Federation) -> Arrays:
         point = super().start(federation)["point"]
         if self.step is None:
-            answer = federation.ask(self.measure_curvature, point=point)
-            total, largest = answer.total["curvature"], answer.high["sharpest"]
+            # Only sampling needs the largest, and a secure study never samples.
+            answer = federation.ask(self.measure_curvature, point=point, top=not federation.secure)
+            total = answer.total["curvature"]
+            largest = answer.high.get("sharpest", total)
             steps = step_control.begin(total, largest, federation.size, self.local_steps)
         else:
             steps = {"step": np.asarray(self.step, float), "server_step": np.asarray(1.0)}
@@ -150,13 +152,13 @@ class ProjectedGradient(ManifoldMethod):
     @site_step(
         "ProjectedGradient.measure_curvature", sends=summed("curvature") | {"sharpest": Extreme()}
     )
-    def measure_curvature(self, cohort: Cohort, point: Array) -> Reply:
+    def measure_curvature(self, cohort: Cohort, point: Array, top: Array) -> Reply:
         """How sharply the site's cost bends, as one number."""
         curvature = resolve(self.objective).curvature(cohort, at_each_site(cohort, point))
         return Reply(
             keep={"curvature": curvature},
             send={"curvature": curvature.sum()},
-            high={"sharpest": curvature.max()},
+            high={"sharpest": curvature.max()} if top else {},
         )
 
     @staticmethod

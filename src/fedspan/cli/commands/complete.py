@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.cli import options, projection
 from fedspan.core.errors import DataError, SettingError
 
@@ -42,7 +43,7 @@ def command(
         str | None, typer.Option(help="Clip predictions to LOW,HIGH, such as 1,5.")
     ] = None,
     solver: Annotated[str, typer.Option(help="auto, als or projected.")] = "auto",
-    local_steps: projection.LocalSteps = 5,
+    local_steps: projection.LocalSteps = LOCAL_STEPS,
     batch_size: projection.BatchSize = None,
     step: projection.Step = None,
     server_step: projection.ServerStep = None,
@@ -67,7 +68,11 @@ def command(
             "items": items and _read_catalogue(items, item, table),
             "bounds": bounds and [_number("--bounds", x) for x in bounds.split(",")],
             "solver": solver,
-            **projection.settings(local_steps, batch_size, step, server_step, participation),
+            "local_steps": local_steps,
+            "batch_size": batch_size,
+            "step": step,
+            "server_step": server_step,
+            "participation": participation,
             "max_rounds": max_rounds,
             "tol": tol,
             "random_state": seed,

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.cli import options, projection
 from fedspan.core.errors import SettingError
 
@@ -33,7 +34,7 @@ def command(
         bool, typer.Option("--whiten", help="Give the scores unit variance.")
     ] = False,
     solver: Annotated[str, typer.Option(help="auto, covariance, krylov or projected.")] = "auto",
-    local_steps: projection.LocalSteps = 5,
+    local_steps: projection.LocalSteps = LOCAL_STEPS,
     batch_size: projection.BatchSize = None,
     step: projection.Step = None,
     server_step: projection.ServerStep = None,
@@ -55,7 +56,11 @@ def command(
             "scale": scale,
             "whiten": whiten,
             "solver": solver,
-            **projection.settings(local_steps, batch_size, step, server_step, participation),
+            "local_steps": local_steps,
+            "batch_size": batch_size,
+            "step": step,
+            "server_step": server_step,
+            "participation": participation,
             "max_rounds": max_rounds,
             "tol": tol,
             "random_state": seed,

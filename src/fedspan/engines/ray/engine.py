@@ -22,7 +22,7 @@ from fedspan.core.sitedata import FINGERPRINT_MODULUS, FileSource, SiteData, Sou
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Json
 from fedspan.engines.ray.cluster import ensure_ray
-from fedspan.engines.ray.hiring import Hiring
+from fedspan.engines.ray.pool import WorkerPool
 from fedspan.engines.ray.shard import Piece, Shard
 from fedspan.engines.ray.worker import Shipped
 
@@ -61,7 +61,7 @@ class RayEngine(Engine):
             return self._open_files(source)
         data = source.load()
         census = Census.of(data)
-        if rows := {name: census.rows[name] for name in data.names}:
+        if rows := dict(zip(data.names, data.sizes.tolist(), strict=True)):
             groups = deal(rows, self._start_workers(len(rows)))
             self._open([partial(_select, data, names) for names in groups])
         return census
@@ -123,8 +123,8 @@ class RayEngine(Engine):
         ensure_ray(self.address)
         processors = ray.cluster_resources().get("CPU", 1) // (self.options.get("num_cpus") or 1)
         count = min(sites, self.workers or max(1, int(processors)))
-        hiring = Hiring(count, self.options)
-        self.shards = [Shard(hiring) for _ in range(count)]
+        pool = WorkerPool(count, self.options)
+        self.shards = [Shard(pool) for _ in range(count)]
         return count
 
     def _open(self, sources: list[Callable[[], Source]]) -> Census:
@@ -143,7 +143,7 @@ class RayEngine(Engine):
         sizes = {name: path.stat().st_size if path.exists() else 1 for name, path in files.items()}
         by_size = deal(sizes, self._start_workers(len(files)))
         census = open_groups(by_size)
-        rows = {name: census.rows.get(name, 0) for name in files}
+        rows = {name: census.rows.get(name) or 0 for name in files}
         by_rows = deal(rows, len(by_size))
         if _fullest(by_size, rows) > REBALANCE_GAIN * _fullest(by_rows, rows):
             census = open_groups(by_rows)

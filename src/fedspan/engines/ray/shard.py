@@ -15,7 +15,7 @@ from fedspan.core.errors import FedspanWarning, SiteError
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore
-from fedspan.engines.ray.hiring import Hiring
+from fedspan.engines.ray.pool import WorkerPool
 
 Value = TypeVar("Value")
 
@@ -39,9 +39,9 @@ class Shard:
     Steps are pure, so replaying them gives the same bits. The other workers are not disturbed.
     """
 
-    def __init__(self, hiring: Hiring) -> None:
-        self._hiring = hiring
-        self.actor = hiring.hire()
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+        self.actor = pool.acquire()
         self._fingerprint: int | None = None
         self.generation = 0
         self._snapshot: list[Piece] = []
@@ -105,7 +105,7 @@ class Shard:
         return state
 
     def close(self) -> None:
-        self._hiring.release(self.actor, busy=self._call is not None)
+        self._pool.release(self.actor, busy=self._call is not None)
 
     def _take_settlement(self) -> str | None:
         how, self._settle = self._settle, None
@@ -129,7 +129,7 @@ class Shard:
 
     def _replace(self) -> None:
         warnings.warn("a Ray worker was lost, and is being replaced", FedspanWarning, stacklevel=2)
-        self.actor = self._hiring.replace(self.actor)
+        self.actor = self._pool.replace(self.actor)
         _get(self.actor.open.remote(self._source()))
         if self._fingerprint is not None and (
             self._fingerprint != _get(self.actor.fingerprint.remote())

@@ -14,6 +14,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
 from fedspan.core.federation import Federation
@@ -25,8 +26,9 @@ from fedspan.data.reading import RowNamer, named_columns, number_column, row_num
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.completion import training
 from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_source
-from fedspan.estimators.completion.roster import PRIVATE_NAMES
+from fedspan.estimators.completion.result import FittedCompletion
 from fedspan.estimators.completion.serving import Completed
+from fedspan.estimators.completion.users import PRIVATE_NAMES
 from fedspan.estimators.inputs import as_series
 
 #: Without leading zeros, which would make two ids one.
@@ -68,7 +70,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         ridge: float | str = "auto",
         items: Sequence[Any] | None = None,
         bounds: tuple[float, float] | None = None,
-        local_steps: int = 5,
+        local_steps: int = LOCAL_STEPS,
         batch_size: int | None = None,
         step: float | None = None,
         server_step: float | None = None,
@@ -149,14 +151,14 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         return training.train(self, federation)
 
     def _expose(self, record: RunRecord) -> None:
-        self._completed = completed = Completed(record)
-        roster, encoder = completed.roster, completed.encoder
-        whole_users, whole_items = record.facts["whole_ids"]
-        self.solver_: str = record.facts["solver"]
+        self._completed = completed = Completed(record, fit := FittedCompletion.of(record))
+        user_table, encoder = completed.user_table, completed.encoder
+        whole_users, whole_items = fit.whole_ids
+        self.solver_: str = fit.solver
         self.n_features_in_ = 2
         self.intercept_ = encoder.center
         self.item_ids_ = _ids(encoder.items, whole_items)
-        self.user_ids_, self.user_sites_ = _ids(roster.ids, whole_users), roster.sites
+        self.user_ids_, self.user_sites_ = _ids(user_table.ids, whole_users), user_table.sites
         self.item_biases_ = encoder.scale * completed.items[:-1, 1]
         self.user_biases_ = encoder.scale * completed.users[:-1, 1]
         self.item_factors_ = completed.items[:-1, 2:]
@@ -164,20 +166,20 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 
     def _pairs(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        return as_pairs(X, self._record.facts["label_columns"])
+        return as_pairs(X, self._completed.fit.label_columns)
 
     def _adapt(
         self, pairs: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer
     ) -> Mapping[str, int]:
         fitted = self._completed.fit_users(pairs, y, sites, describe_row)
-        roster = self._completed.roster.updated(fitted)
-        self._adopt(replace(self._record, private=roster.to_private()))
+        user_table = self._completed.user_table.updated(fitted)
+        self._adopt(replace(self._record, private=user_table.to_private()))
         return Counter(fitted.sites[fitted.rated[:, 0]])
 
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
-        pairs = named_columns(frame, self._record.facts["label_columns"], where)
+        pairs = named_columns(frame, self._completed.fit.label_columns, where)
         # A file's name stands for a site only if there is such a site.
         if isinstance(sites, str) and sites not in self._record.private.index:
             sites = None
@@ -200,7 +202,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, int]:
-        pairs = named_columns(frame, self._record.facts["label_columns"], where)
+        pairs = named_columns(frame, self._completed.fit.label_columns, where)
         return self._adapt(pairs, y, sites, describe_row)
 
 

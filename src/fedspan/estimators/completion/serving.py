@@ -17,7 +17,8 @@ from fedspan.core.types import Array
 from fedspan.data.grouping import site_codes
 from fedspan.data.ratings import RatingEncoder, read_ids
 from fedspan.data.reading import RowNamer, number_column
-from fedspan.estimators.completion.roster import Roster
+from fedspan.estimators.completion.result import FittedCompletion
+from fedspan.estimators.completion.users import UserTable
 
 #: The scores that `top` holds at once.
 _SCORES_AT_ONCE = 4_000_000
@@ -28,6 +29,7 @@ class Completed:
     """The vectors z of both sides end with that of an average member, so -1 means unknown."""
 
     record: RunRecord
+    fit: FittedCompletion
 
     @cached_property
     def model(self) -> FactorModel:
@@ -35,20 +37,19 @@ class Completed:
 
     @cached_property
     def encoder(self) -> RatingEncoder:
-        facts = self.record.facts
-        return RatingEncoder(tuple(facts["items"]), facts["center"], facts["scale"])
+        return RatingEncoder(tuple(self.fit.item_ids), self.fit.center, self.fit.scale)
 
     @cached_property
-    def roster(self) -> Roster:
-        return Roster.from_private(self.record.private, self.model.rank)
+    def user_table(self) -> UserTable:
+        return UserTable.from_private(self.record.private, self.model.rank)
 
     @cached_property
     def items(self) -> Array:
-        return self._with_average(self.record.shared["items"][:, 1 : self.model.width], "item")
+        return _with_average(self.fit.items[:, 1 : self.model.width], self.fit.item_average)
 
     @cached_property
     def users(self) -> Array:
-        return self._with_average(self.roster.factors, "user")
+        return _with_average(self.user_table.factors, self.fit.user_average)
 
     def predict(self, pairs: pd.DataFrame, sites: Any, describe_row: RowNamer) -> Array:
         user = self.find_users(pairs.iloc[:, 0], sites, describe_row)
@@ -57,9 +58,9 @@ class Completed:
         return self._as_ratings(predict(self.users, self.items, user, item))
 
     def find_users(self, column: pd.Series, sites: Any, describe_row: RowNamer) -> Array:
-        found = self.roster.find(*_identify(column, sites, describe_row))
+        found = self.user_table.find(*_identify(column, sites, describe_row))
         advice = "they count as an average user until adapt has their ratings"
-        if not len(self.roster.ids):
+        if not len(self.user_table.ids):
             advice += ". A coordinator's model holds no users: use a site's own run folder"
         _warn_of_unknown(column, found < 0, "user", advice)
         return found
@@ -74,7 +75,7 @@ class Completed:
             part = slice(start, start + stride)
             losses = -self.users[users[part]] @ partner
             if exclude_rated:
-                losses[self.roster.rated_by(users[part], len(items)).nonzero()] = np.nan
+                losses[self.user_table.rated_by(users[part], len(items)).nonzero()] = np.nan
             chosen = np.sort(np.argpartition(losses, count - 1)[:, :count])
             order = np.argsort(np.take_along_axis(losses, chosen, 1), kind="stable")
             best[part] = np.take_along_axis(chosen, order, 1)
@@ -83,7 +84,7 @@ class Completed:
 
     def fit_users(
         self, pairs: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer
-    ) -> Roster:
+    ) -> UserTable:
         """The users of these ratings, fitted as those in training were."""
         if len(y) != len(pairs):
             raise DataError(f"y has {len(y)} rows, but X has {len(pairs)}")
@@ -96,24 +97,19 @@ class Completed:
         _warn_of_unknown(pairs.iloc[:, 1], item < 0, "item", "their ratings are left out")
 
         user, members = pd.MultiIndex.from_arrays([homes[usable], ids[usable]]).factorize()
-        shared, model = self.record.shared, self.model
-        observed = Observed.of(user, item[usable], ratings[usable], len(shared["items"]))
-        equations = observed.user_equations(model, shared["items"])
-        factors = model.solve(equations, Prior.among(shared, "user"))[:, 1 : model.width]
+        fit, model = self.fit, self.model
+        observed = Observed.of(user, item[usable], ratings[usable], len(fit.items))
+        equations = observed.user_equations(model, fit.items)
+        prior = Prior(fit.user_mean, fit.user_ridge, fit.user_noise)
+        factors = model.solve(equations, prior)[:, 1 : model.width]
         homes, ids = (members.get_level_values(level).to_numpy(object) for level in (0, 1))
-        return Roster(homes, ids, factors, np.c_[user, item[usable]])
+        return UserTable(homes, ids, factors, np.c_[user, item[usable]])
 
     def _homes(self, ids: Array) -> Array:
         """A known user's site; for a new one the only site, or else a site of their own."""
-        training = self.record.training
-        only = training.get("site") or (len(training["rows"]) == 1 and next(iter(training["rows"])))
-        known = self.roster.find(ids, None)
-        homes = np.append(self.roster.sites, only)[known]
+        only, known = self.record.default_site(), self.user_table.find(ids, None)
+        homes = np.append(self.user_table.sites, only or "")[known]
         return np.asarray(homes if only else np.where(known < 0, ids, homes))
-
-    def _with_average(self, factors: Array, side: str) -> Array:
-        members = np.vstack([factors, self.record.shared[f"{side}_average"]])
-        return np.column_stack([np.ones(len(members)), members])
 
     def _as_ratings(self, scaled: Array) -> Array:
         ratings = self.encoder.center + self.encoder.scale * scaled
@@ -124,6 +120,10 @@ class Completed:
 def factor_model(settings: dict[str, Any]) -> FactorModel:
     ridge = None if settings["ridge"] == "auto" else settings["ridge"]
     return FactorModel(settings["rank"], bool(settings["biases"]), ridge)
+
+
+def _with_average(factors: Array, average: Array) -> Array:
+    return np.column_stack([np.ones(len(factors) + 1), np.vstack([factors, average])])
 
 
 def _identify(users: pd.Series, sites: Any, describe_row: RowNamer) -> tuple[Array, Array | None]:

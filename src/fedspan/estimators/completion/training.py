@@ -18,6 +18,7 @@ from fedspan.core.scope import Scope
 from fedspan.data.ratings import RatingEncoder, RatingSurvey, agree_ratings
 from fedspan.estimators.base import Trained
 from fedspan.estimators.completion.pairs import as_catalogue
+from fedspan.estimators.completion.result import FittedCompletion
 from fedspan.estimators.completion.serving import factor_model
 from fedspan.estimators.projection import changed_settings, check_solver, projected_settings
 
@@ -86,23 +87,23 @@ def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
     total = federation.sum(final, items=state["items"], **vars(prior))
     n_users = int(total["users"][0, 0])
     moments = total["users"] / n_users
-    facts = {
-        "solver": solver,
-        "items": encoder.items,
-        "center": encoder.center,
-        "scale": encoder.scale,
-        "users": n_users,
-        "training_rmse": encoder.scale * np.sqrt(total["error"] / federation.n_rows),
-    }
-    shared = {
-        "items": state["items"],
-        "item_average": state["items"][total["counts"] > 0, 1 : model.width].mean(axis=0),
-        "item_counts": total["counts"],
-        "user_average": moments[0, 1:],
-        "user_covariance": moments[2:, 2:] - np.outer(moments[0, 2:], moments[0, 2:]),
-        **prior.arrays("user"),
-    }
-    return Trained(facts, shared, result)
+    fit = FittedCompletion(
+        solver=solver,
+        item_ids=encoder.items,
+        center=encoder.center,
+        scale=encoder.scale,
+        users=n_users,
+        training_rmse=encoder.scale * float(np.sqrt(total["error"] / federation.n_rows)),
+        items=state["items"],
+        item_average=state["items"][total["counts"] > 0, 1 : model.width].mean(axis=0),
+        item_counts=total["counts"],
+        user_average=moments[0, 1:],
+        user_covariance=moments[2:, 2:] - np.outer(moments[0, 2:], moments[0, 2:]),
+        user_mean=prior.mean,
+        user_ridge=prior.ridge,
+        user_noise=prior.noise,
+    )
+    return Trained(*fit.stored(), result)
 
 
 def _solver(estimator: "MatrixCompletion") -> str:

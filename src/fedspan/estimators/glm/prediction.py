@@ -94,7 +94,7 @@ class Predictor:
         record, baseline = self.record, self.fit.baseline
         if not self.settings.site_effects:
             return baseline
-        if sites is None and (sites := record.default_site) is None:
+        if sites is None and (sites := record.default_site()) is None:
             raise SettingError(
                 "this model has site effects: say which site each row is from, with sites= "
                 "(--site or --site-name on the command line)"

@@ -254,10 +254,8 @@ class NeuralEstimator(FederatedEstimator):
 
     def _sites_or_default(self, sites: Any, required: bool = False) -> Any:
         check_is_fitted(self)
-        if sites is not None:
+        if sites is not None or (sites := self._record.default_site()) is not None:
             return sites
-        if len(self.sites_) == 1 or "site" in self._record.training:
-            return self._record.training.get("site", self.sites_[0])
         if required or self._result.personal:
             raise DataError(
                 "each site has its own model: say which site the rows are from (sites=)"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, FedspanWarning, listed
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.reading import RowNamer, named_columns, number_block
@@ -21,7 +21,7 @@ def numeric_schema(schema: Schema) -> Schema:
     if words := [column.name for column in schema.columns if column.kind != "number"]:
         raise DataError(
             f"principal components need numbers, and there are categories in "
-            f"{', '.join(map(repr, words[:10]))}: encode them, or leave them out with --drop"
+            f"{listed(words, 10)}: encode them, or leave them out with --drop"
         )
     if gappy := next((column for column in schema.columns if column.missing), None):
         raise DataError(

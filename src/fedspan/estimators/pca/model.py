@@ -11,6 +11,8 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.extmath import svd_flip
 from sklearn.utils.validation import check_array, check_is_fitted
 
+from fedspan.algorithms.defaults import LOCAL_STEPS
+from fedspan.algorithms.lowrank import spectrum as solving
 from fedspan.algorithms.lowrank.covariance import SummedCovariance
 from fedspan.algorithms.lowrank.krylov import BlockKrylov
 from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
@@ -24,11 +26,10 @@ from fedspan.core.types import Array
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.encoding import Encoder
 from fedspan.data.reading import RowNamer, row_number
-from fedspan.data.schema import Schema
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.pca import solving
 from fedspan.estimators.pca.columns import numeric_schema, read_numbers
+from fedspan.estimators.pca.result import FittedPCA
 from fedspan.estimators.projection import check_solver, projected_settings
 
 SOLVERS = ("auto", "covariance", "krylov", "projected")
@@ -62,7 +63,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         solver: str = "auto",
         scale: bool = False,
         whiten: bool = False,
-        local_steps: int = 5,
+        local_steps: int = LOCAL_STEPS,
         batch_size: int | None = None,
         step: float | None = None,
         server_step: float | None = None,
@@ -168,12 +169,14 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
             values = np.r_[spectrum.values[:rank], values[rank:]]
 
         _, components = svd_flip(None, spectrum.vectors[:, :rank].T.copy(), u_based_decision=False)
-        shared = {
-            "components": components,
-            "variances": values / (rows - 1),
-            "total_variance": total / (rows - 1),
-        }
-        return Trained({"schema": schema.to_json(), "solver": solver}, shared, spectrum.result)
+        fit = FittedPCA(
+            schema=schema,
+            solver=solver,
+            components=components,
+            variances=values / (rows - 1),
+            total_variance=total / (rows - 1),
+        )
+        return Trained(*fit.stored(), spectrum.result)
 
     def _solve(
         self, federation: Federation, solver: str, features: int, rank: int, wanted: float | None
@@ -189,22 +192,22 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         return solving.by_projection(federation, method, *limits, self.participation)
 
     def _expose(self, record: RunRecord) -> None:
-        schema = Schema.from_json(record.facts["schema"])
+        fit = FittedPCA.of(record)
+        self._schema = schema = fit.schema
         encoder = Encoder(schema, intercept=False, scale=bool(record.settings["scale"]))
-        self._schema = schema
-        inputs.expose_columns(self, schema.names, record.facts["named"])
-        self.solver_: str = record.facts["solver"]
+        inputs.expose_columns(self, schema.names, fit.named)
+        self.solver_: str = fit.solver
         self.n_samples_ = schema.rows
         self.mean_, self.scale_ = encoder.centers, encoder.scales
-        self.components_ = record.shared["components"]
+        self.components_ = fit.components
         self.n_components_ = self._n_features_out = len(self.components_)
-        self.explained_variance_ = variances = record.shared["variances"][: self.n_components_]
-        total = float(record.shared["total_variance"])
-        self.explained_variance_ratio_ = variances / (total or 1.0)
+        self.explained_variance_ = variances = fit.variances[: self.n_components_]
+        total = float(fit.total_variance)
+        self.explained_variance_ratio_ = fit.shares[: self.n_components_]
         self.singular_values_ = np.sqrt(variances * (schema.rows - 1))
         others = min(schema.rows, len(schema.columns)) - self.n_components_
         # Where the others are known, their sum has digits that the difference lacks.
-        known = record.shared["variances"][self.n_components_ :]
+        known = fit.variances[self.n_components_ :]
         rest = known.sum() if len(known) == others else max(0.0, total - variances.sum())
         self.noise_variance_ = rest / others if others else 0.0
         self._rounding = solving.rounding_variances(self.components_, _column_spreads(encoder))

@@ -152,14 +152,12 @@ class PersonalizedModel(FederatedEstimator):
         return inputs.frame_for_prediction(self, X, self.schema_.names)
 
     def _site_codes(self, sites: Any, n_rows: int) -> tuple[Array, list[str]]:
-        if sites is None:
-            sites = self._record.training.get("site")
-        if sites is None and len(self.sites_) > 1:
+        if sites is None and (sites := self._record.default_site(self.sites_)) is None:
             raise DataError(
                 f"this model differs over {len(self.sites_):,} sites, so it needs the site of each "
                 "row: pass sites=, or give --site or --site-name"
             )
-        return site_codes(self.sites_[0] if sites is None else sites, n_rows)
+        return site_codes(sites, n_rows)
 
     def _scores(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedspan.algorithms import riemannian
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.algorithms.lowrank.masked import MaskedLeastSquares
 from fedspan.algorithms.subspace import principal_angle_distance
 from fedspan.core.federation import Federation
@@ -114,7 +115,7 @@ def race(
     return [{name: line[name] for name in kept} for line in result.history]
 
 
-def candidates(method: str, local_steps: int = 5, coarse: bool = False) -> list[Settings]:
+def candidates(method: str, local_steps: int = LOCAL_STEPS, coarse: bool = False) -> list[Settings]:
     """The fixed steps to try."""
     grid: dict[str, Sequence[float]] = {"reach": (1, 2) if coarse else _REACHES}
     if method == "RFedProx":

@@ -6,6 +6,7 @@ import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
+from fedspan.estimators.completion.result import FittedCompletion
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, format_cell
 
@@ -14,33 +15,34 @@ _LISTED = 10
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
-    facts = record.facts
+    fit = FittedCompletion.of(record)
     return {
-        **{name: facts[name] for name in ("solver", "users", "training_rmse")},
-        "items": len(facts["items"]),
+        **{name: getattr(fit, name) for name in ("solver", "users", "training_rmse")},
+        "items": len(fit.item_ids),
         "rank": record.settings["rank"],
-        "factor_spreads": _factors(record)[0].tolist(),
-        **({"test": facts["test"]} if "test" in facts else {}),
+        "factor_spreads": _factors(fit)[0].tolist(),
+        **({"test": fit.test} if fit.test else {}),
     }
 
 
 def page(record: RunRecord) -> Page:
-    facts, (spreads, loadings) = record.facts, _factors(record)
-    users, items = counted(facts["users"], "user"), counted(len(facts["items"]), "item")
-    filled = record.n_rows / (facts["users"] * len(facts["items"]))
+    fit = FittedCompletion.of(record)
+    spreads, loadings = _factors(fit)
+    users, items = counted(fit.users, "user"), counted(len(fit.item_ids), "item")
+    filled = record.n_rows / (fit.users * len(fit.item_ids))
     verdict = f"Fitted {users} and {items}"
-    if test := facts.get("test"):
+    if test := fit.test:
         verdict += (
             f". On {counted(test['rows'], 'test rating')} the RMSE is {format_cell(test['rmse'])}, "
             f"against {format_cell(test['rmse_of_mean'])} for the test ratings' own mean."
         )
     else:
         verdict += "; give --test to learn the error on new ratings."
-    used = int(np.sum(spreads > 0.05 * facts["training_rmse"]))
+    used = int(np.sum(spreads > 0.05 * fit.training_rmse))
     lead = [
         f"{sections.data_sentence(record)} They fill {100 * filled:.3g}% of the matrix.",
-        f"The RMSE on the training rows is {format_cell(facts['training_rmse'])}. The ratings "
-        f"support {used} of the {counted(len(spreads), 'factor')}. Solver: {facts['solver']}.",
+        f"The RMSE on the training rows is {format_cell(fit.training_rmse)}. The ratings "
+        f"support {used} of the {counted(len(spreads), 'factor')}. Solver: {fit.solver}.",
     ]
     if not record.training["converged"]:
         lead.append(f"The solver did not converge: {record.training['reason']}.")
@@ -50,8 +52,8 @@ def page(record: RunRecord) -> Page:
         verdict,
         lead,
         [
-            Section("Factors", [_scree(spreads), *_loadings(record, loadings[:, :used])]),
-            Section("Items", [_favourites(record)]),
+            Section("Factors", [_scree(spreads), *_loadings(fit, loadings[:, :used])]),
+            Section("Items", [_favourites(fit)]),
             sections.convergence_section(record, curves),
             sections.traffic_section(record),
             Section(
@@ -66,17 +68,17 @@ def page(record: RunRecord) -> Page:
     )
 
 
-def _items(record: RunRecord) -> Array:
+def _items(fit: FittedCompletion) -> Array:
     """Each item's bias and factors."""
-    return record.shared["items"][:, 1 : record.settings["rank"] + 2]
+    return fit.items[:, 1 : len(fit.user_average) + 1]
 
 
-def _factors(record: RunRecord) -> tuple[Array, Array]:
+def _factors(fit: FittedCompletion) -> tuple[Array, Array]:
     """The factors, turned to be uncorrelated: the spread of ratings from each, and its loadings."""
-    values, axes = np.linalg.eigh(record.shared["user_covariance"])
-    effects = _items(record)[:, 1:] @ (axes * np.sqrt(np.maximum(values, 0)))
-    weights = record.shared["item_counts"] / record.shared["item_counts"].sum()
-    effects = record.facts["scale"] * (effects - weights @ effects)
+    values, axes = np.linalg.eigh(fit.user_covariance)
+    effects = _items(fit)[:, 1:] @ (axes * np.sqrt(np.maximum(values, 0)))
+    weights = fit.item_counts / fit.item_counts.sum()
+    effects = fit.scale * (effects - weights @ effects)
     variances, turn = np.linalg.eigh((effects.T * weights) @ effects)
     return np.sqrt(np.maximum(variances[::-1], 0)), effects @ turn[:, ::-1]
 
@@ -92,10 +94,10 @@ def _scree(spreads: Array) -> Plot:
     return Plot(caption, draw, (7.5, 2.8))
 
 
-def _loadings(record: RunRecord, loadings: Array) -> list[Block]:
+def _loadings(fit: FittedCompletion, loadings: Array) -> list[Block]:
     if not loadings.size:
         return []
-    names = record.facts["items"]
+    names = fit.item_ids
     count = max(1, min(4, len(names) // 2))
 
     def ends(column: Array) -> list[str]:
@@ -115,12 +117,12 @@ def _loadings(record: RunRecord, loadings: Array) -> list[Block]:
     ]
 
 
-def _favourites(record: RunRecord) -> Table:
-    facts, items, average = record.facts, _items(record), record.shared["user_average"]
+def _favourites(fit: FittedCompletion) -> Table:
+    items, average = _items(fit), fit.user_average
     ratings = items[:, 0] + average[0] + items[:, 1:] @ average[1:]
-    ratings = facts["center"] + facts["scale"] * ratings
+    ratings = fit.center + fit.scale * ratings
     rows = [
-        (facts["items"][i], record.shared["item_counts"][i], ratings[i])
+        (fit.item_ids[i], fit.item_counts[i], ratings[i])
         for i in np.argsort(-ratings, kind="stable")[:_LISTED]
     ]
     return Table(("Best-liked item", "Ratings", "An average user would give"), rows)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.pca.result import FittedPCA
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
 
@@ -14,19 +15,21 @@ _MAX_COLUMNS = 25
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
-    count = len(record.shared["components"])
+    fit = FittedPCA.of(record)
+    count = len(fit.components)
     return {
-        "solver": record.facts["solver"],
-        "features": len(_names(record)),
+        "solver": fit.solver,
+        "features": len(fit.schema.names),
         "components": count,
-        "explained_variance": record.shared["variances"][:count].tolist(),
-        "explained_variance_ratio": _shares(record)[:count].tolist(),
+        "explained_variance": fit.variances[:count].tolist(),
+        "explained_variance_ratio": fit.shares[:count].tolist(),
     }
 
 
 def page(record: RunRecord) -> Page:
-    components, names = record.shared["components"], _names(record)
-    shares = _shares(record)[: len(components)]
+    fit = FittedPCA.of(record)
+    components, names = fit.components, fit.schema.names
+    shares = fit.shares[: len(components)]
     columns = counted(len(names), "scaled column" if record.settings["scale"] else "column")
     verdict = (
         f"{shares.sum():.1%} of the variance of {columns} lies in "
@@ -36,45 +39,37 @@ def page(record: RunRecord) -> Page:
         verdict += " The solver did not converge, so they may differ from the pooled ones."
     rows = [
         (f"pc{j + 1}", variance, f"{shares[j]:.1%}", f"{shares[: j + 1].sum():.1%}", leaders)
-        for j, variance in enumerate(record.shared["variances"][: len(components)])
+        for j, variance in enumerate(fit.variances[: len(components)])
         for leaders in [", ".join(names[i] for i in np.argsort(-abs(components[j]))[:3])]
     ]
     heads = ("Component", "Variance", "Share", "Together", "Largest loadings")
     lead: list[Block] = [
         Table(heads, rows, right=("Share", "Together")),
-        f"{sections.data_sentence(record)} Solver: {record.facts['solver']}.",
+        f"{sections.data_sentence(record)} Solver: {fit.solver}.",
     ]
-    if not record.settings["scale"] and (giant := _dominant_column(record)):
+    if not record.settings["scale"] and (giant := _dominant_column(fit)):
         lead.append(f"{giant!r} alone holds most of the variance. If units differ, use --scale.")
     return Page(
         "Principal components",
         verdict,
         lead,
         [
-            Section("Variance", [_scree(record)]),
-            Section("Loadings", _loadings(record)),
+            Section("Variance", [_scree(fit)]),
+            Section("Loadings", _loadings(fit)),
             sections.convergence_section(record, {"residual": "residual"}),
             sections.traffic_section(record),
         ],
     )
 
 
-def _names(record: RunRecord) -> list[str]:
-    return [column["name"] for column in record.facts["schema"]["columns"]]
-
-
-def _shares(record: RunRecord) -> Any:
-    return record.shared["variances"] / (record.shared["total_variance"] or 1.0)
-
-
-def _dominant_column(record: RunRecord) -> str | None:
-    variances = np.array([column["scale"] for column in record.facts["schema"]["columns"]]) ** 2
+def _dominant_column(fit: FittedPCA) -> str | None:
+    variances = np.array([column.scale for column in fit.schema.columns]) ** 2
     dominant = len(variances) > 2 and variances.max() > 0.7 * variances.sum()
-    return _names(record)[variances.argmax()] if dominant else None
+    return fit.schema.names[variances.argmax()] if dominant else None
 
 
-def _scree(record: RunRecord) -> Plot:
-    shares, kept = 100 * _shares(record)[:_MAX_SCREE], len(record.shared["components"])
+def _scree(fit: FittedPCA) -> Plot:
+    shares, kept = 100 * fit.shares[:_MAX_SCREE], len(fit.components)
     numbers = np.arange(1, len(shares) + 1)
 
     def draw(figure: Any) -> None:
@@ -90,8 +85,8 @@ def _scree(record: RunRecord) -> Plot:
     return Plot("Scree plot: each component's share of the variance.", draw, (7.5, 3.0))
 
 
-def _loadings(record: RunRecord) -> list[Block]:
-    components, names = record.shared["components"][:_MAX_COMPONENTS], _names(record)
+def _loadings(fit: FittedPCA) -> list[Block]:
+    components, names = fit.components[:_MAX_COMPONENTS], fit.schema.names
     shown = np.sort(np.argsort(-abs(components).max(axis=0), kind="stable")[:_MAX_COLUMNS])
     labels = [f"pc{j + 1}" for j in range(len(components))]
 

@@ -14,7 +14,7 @@ _RemoteWorker: Any = ray.remote(Worker)
 _idle: dict[str, list[Any]] = defaultdict(list)
 
 
-class Hiring:
+class WorkerPool:
     """On a Ray that fedspan started, workers wait for the next fit. On another, they end."""
 
     def __init__(self, count: int, options: Mapping[str, Any]) -> None:
@@ -26,7 +26,7 @@ class Hiring:
         self._options = {"num_cpus": int(reserve), "scheduling_strategy": "SPREAD", **options}
         self._threads = max(1, int(self._options["num_cpus"]))
 
-    def hire(self) -> Any:
+    def acquire(self) -> Any:
         if self._idle:
             return self._idle.pop()
         return _RemoteWorker.options(**self._options).remote(self._threads)

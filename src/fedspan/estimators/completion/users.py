@@ -17,7 +17,7 @@ PRIVATE_NAMES = ("ids", "users", "rated")
 
 
 @dataclass(frozen=True)
-class Roster:
+class UserTable:
     """A user is an id at a site: the same id at two sites is two users."""
 
     sites: Array
@@ -61,12 +61,12 @@ class Roster:
             private.write(name, np.arange(len(names)), ragged(values))
         return private
 
-    def updated(self, newer: "Roster") -> "Roster":
+    def updated(self, newer: "UserTable") -> "UserTable":
         """With these users added, or put in the place of those of the same site and id."""
         kept = newer.find(self.ids, self.sites) < 0
         rated = self.rated[kept[self.rated[:, 0]]]
         rated[:, 0] = (np.cumsum(kept) - 1)[rated[:, 0]]
-        return Roster(
+        return UserTable(
             np.concatenate([self.sites[kept], newer.sites]),
             np.concatenate([self.ids[kept], newer.ids]),
             np.concatenate([self.factors[kept], newer.factors]),
