@@ -174,11 +174,12 @@ def test_a_folder_of_the_user_s_called_checkpoint_is_kept(cli, tmp_path):
     assert weights.read_text() == "weeks of work"
 
 
-def test_a_report_replaces_only_html(cli, tmp_path):
+def test_a_report_replaces_no_other_file(cli, tmp_path):
     cli(*FIT, "data.csv", "--holdout", 0)
     before = snapshot(tmp_path / "run")
-    for path in ("run", "run/manifest.json", "data.csv"):
-        assert "is not an HTML file" in cli("report", "run", "--out", path).err
+    refusals = {"run": "is a folder", "run/manifest.json": "cannot tell", "data.csv": "--overwrite"}
+    for path, words in refusals.items():
+        assert words in cli("report", "run", "--out", path).err
     assert snapshot(tmp_path / "run") == before
     assert cli("report", "run", "--out", "new/page.html").code == 0
 

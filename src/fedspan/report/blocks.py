@@ -19,6 +19,8 @@ class Table:
     right: Sequence[str] = ()
     #: Where `rows` are rounded text, the figures in full, which a spreadsheet gets instead.
     exact: "Table | None" = None
+    #: Its title in a paper; by default the heading that it stands under.
+    caption: str = ""
 
     def is_right_aligned(self, position: int) -> bool:
         numeric = any(isinstance(row[position], Real) for row in self.rows)

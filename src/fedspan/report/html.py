@@ -12,6 +12,10 @@ REPORT = "report.html"
 
 
 def write_html(page: Page, path: Path) -> None:
+    write_atomically(path, as_html(page))
+
+
+def as_html(page: Page) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedspan.report", "."),
         autoescape=True,
@@ -24,10 +28,10 @@ def write_html(page: Page, path: Path) -> None:
         "plot": lambda block: isinstance(block, Plot),
     }
     text = environment.get_template("report.html.jinja").render(page=page)
-    write_atomically(path, text.encode(errors="replace"))
+    return text.encode(errors="replace")
 
 
 def _data_address(plot: Plot) -> str:
-    from fedspan.report.plots import render_png  # Matplotlib is slow to import
+    from fedspan.report.plots import render  # Matplotlib is slow to import
 
-    return "data:image/png;base64," + base64.b64encode(render_png(plot)).decode()
+    return "data:image/png;base64," + base64.b64encode(render([plot], "png")).decode()

@@ -6,24 +6,52 @@ from typing import Annotated
 import typer
 
 from fedspan.cli import options
-from fedspan.core.errors import SettingError
+from fedspan.cli.output import notify, print_blocks
 
 
 def command(
     run: options.Run,
-    out: Annotated[Path | None, typer.Option(help="The HTML file; by default in the run.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            help="The file to write: .html or .docx for the report; .csv, .xlsx or .tex for "
+            "tables; .svg, .pdf or .png for figures. By default report.html in the run."
+        ),
+    ] = None,
+    table: Annotated[
+        list[str] | None,
+        typer.Option(help="Write this table, by number or words of its caption. Repeatable."),
+    ] = None,
+    figure: Annotated[
+        list[str] | None,
+        typer.Option(help="Write this figure, by number or words of its caption. Repeatable."),
+    ] = None,
+    listing: Annotated[
+        bool, typer.Option("--list", help="List the tables and figures, and write nothing.")
+    ] = False,
+    overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a run's HTML report, and print its summary."""
+    """Write a run's report, tables or figures, and print its summary."""
     from fedspan import report
     from fedspan.cli.job import show
     from fedspan.core.runfolder import read_run
-    from fedspan.report.html import REPORT, write_html
+    from fedspan.report.blocks import Plot, Table
+    from fedspan.report.export import write_page
+    from fedspan.report.export.contents import numbered
+    from fedspan.report.html import REPORT
 
     record = read_run(run)
-    path = out or run / REPORT
-    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
-        raise SettingError(f"{path} exists and is not an HTML file: choose another --out")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_html(report.page(record), path)
-    show(record, run, as_json, path)
+    page, path = report.page(record), out or run / REPORT
+    if listing:
+        return print_blocks(*map(str, [*numbered(page, Table), *numbered(page, Plot)]))
+    written, left_out = write_page(page, path, table or (), figure or (), overwrite or not out)
+    if left_out:
+        option = written[0].label.split()[0].lower()
+        notify(
+            f"{path} holds only the first of {1 + len(left_out)} {option}s: choose another with "
+            f"--{option}, and see them all with --list."
+        )
+    if as_json or not written:
+        return show(record, run, as_json, path)
+    return print_blocks(*map(str, written), f"Written to {path}")

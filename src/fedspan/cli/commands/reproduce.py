@@ -31,7 +31,7 @@ def command(
     from fedspan.core.storage import locked, write_atomically
     from fedspan.data.tables import write_table
     from fedspan.experiments.reproduction import Setup, catalogue
-    from fedspan.report.plots import render_png
+    from fedspan.report.plots import render
 
     known = catalogue()
     if name is None:
@@ -48,7 +48,7 @@ def command(
         files = {"table": out / f"{stem}.csv", "figure": out / f"{stem}.png"}
         write_table(results, files["table"])
         plot = Plot(name, lambda figure: reproduction.draw(figure, results), reproduction.size)
-        write_atomically(files["figure"], render_png(plot))
+        write_atomically(files["figure"], render([plot], "png"))
     shutil.rmtree(work)
     if as_json:
         return print_json({part: str(path) for part, path in files.items()})

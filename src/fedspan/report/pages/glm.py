@@ -46,14 +46,14 @@ def page(record: RunRecord) -> Page:
     if settings.alpha and (zeros := table["coef"] == 0).any():
         table, slopes = table[~zeros], slopes[slopes["coef"] != 0]
         notes = [f"The penalty set {counted(int(zeros.sum()), 'coefficient')} to 0 (not shown)."]
-    printed = text_table(printable_table(table, fit.ratio, fit.statistic))
+    printed = text_table(printable_table(table, fit.ratio, fit.statistic), table)
     lead: list[Block] = [printed, *notes, *words.remarks(record)]
     found = [Section("Forest plot", forest(slopes, fit.ratio))]
     if settings.site_effects and record.private.names:
         effects = site_table(record)
         about = "Each site's intercept: its linear predictor where every column is 0."
         plot = forest(effects.sort_values("coef"), None, "intercept")
-        printed = text_table(printable_table(effects, None, fit.statistic))
+        printed = text_table(printable_table(effects, None, fit.statistic), effects)
         found.append(Section("Site effects", [about, *plot, printed]))
     return Page(
         f"{settings.family.capitalize()} regression",

@@ -1,0 +1,58 @@
+"""A page's tables and figures, numbered as in a paper."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fedspan.core.errors import SettingError
+from fedspan.report.blocks import Page, Plot, Section, Table
+
+Shown = TypeVar("Shown", Table, Plot)
+
+
+@dataclass(frozen=True)
+class Item(Generic[Shown]):
+    block: Shown
+    number: int
+    caption: str
+    technical: bool
+
+    @property
+    def label(self) -> str:
+        return f"{'Table' if isinstance(self.block, Table) else 'Figure'} {self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.label}. {self.caption}"
+
+
+def numbered(page: Page, kind: type[Shown]) -> list[Item[Shown]]:
+    """The findings come first, so that a paper which leaves out the rest has no gaps."""
+    sections = [Section(page.title, page.lead), *sorted(page.sections, key=lambda s: s.technical)]
+    found = [(s, block) for s in sections for block in s.blocks if isinstance(block, kind)]
+    return [
+        Item(block, number, block.caption or section.heading, section.technical)
+        for number, (section, block) in enumerate(found, 1)
+    ]
+
+
+def chosen(page: Page, kind: type[Shown], wanted: Sequence[int | str]) -> list[Item[Shown]]:
+    """Those wanted, each by its number or by words of its caption. By default, the findings."""
+    noun, items = "table" if kind is Table else "figure", numbered(page, kind)
+    if not items:
+        raise SettingError(f"this report has no {noun}")
+    if not wanted:
+        return [item for item in items if not item.technical] or items
+    picked: dict[int, Item[Shown]] = {}
+    for name in wanted:
+        words = str(name).strip().casefold()
+        matches = [item for item in items if words in (str(item.number), item.caption.casefold())]
+        if not (matches or words.isdigit()):
+            matches = [item for item in items if words in item.caption.casefold()]
+        if len(matches) != 1:
+            among = "; ".join(f"{item.number} ({item.caption[:60]})" for item in matches or items)
+            trouble = (
+                f"{name!r} names several {noun}s" if matches else f"there is no {noun} {name!r}"
+            )
+            raise SettingError(f"{trouble}: choose from {among}")
+        picked[matches[0].number] = matches[0]
+    return list(picked.values())
