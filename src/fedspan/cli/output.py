@@ -35,15 +35,32 @@ def print_blocks(*blocks: Block) -> None:
         if isinstance(block, str):
             console.print(printable(block), soft_wrap=not console.is_terminal)
         elif isinstance(block, Table):
-            grid = table.Table(box=box.SIMPLE_HEAD)
-            for position, name in enumerate(block.columns):
-                justify: Any = "right" if block.is_right_aligned(position) else "left"
-                grid.add_column(printable(name), justify=justify, overflow="fold")
-            for row in block.rows[:MAX_TERMINAL_ROWS]:
-                grid.add_row(*map(format_cell, row))
-            console.print(grid)
+            cells = [list(map(format_cell, row)) for row in block.rows[:MAX_TERMINAL_ROWS]]
+            for part in _parts(block, cells, console.width):
+                grid = table.Table(box=box.SIMPLE_HEAD)
+                for position in part:
+                    justify: Any = "right" if block.is_right_aligned(position) else "left"
+                    name = printable(block.columns[position])
+                    grid.add_column(name, justify=justify, overflow="fold")
+                for row in cells:
+                    grid.add_row(*(row[position] for position in part))
+                console.print(grid)
             if (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
                 console.print(f"... and {more:,} more rows in the report.")
+
+
+def _parts(block: Table, cells: list[list[str]], width: int) -> list[list[int]]:
+    """The columns in groups that fit the terminal, each after the first, so no figure is broken."""
+    positions = range(len(block.columns))
+    if not all(map(block.is_right_aligned, positions[1:])):
+        return [list(positions)]
+    needed = [3 + max(len(row[p]) for row in [block.columns, *cells]) for p in positions]
+    parts = [[0]]
+    for position in positions[1:]:
+        if parts[-1][1:] and sum(needed[p] for p in [*parts[-1], position]) >= width:
+            parts.append([0])
+        parts[-1].append(position)
+    return parts
 
 
 def _finite(value: Any) -> Any:

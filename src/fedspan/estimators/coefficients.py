@@ -1,6 +1,7 @@
 """The coefficient table that every regression gives, as numbers and as text."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -37,6 +38,51 @@ def coefficient_table(
             sources = {"ratio": "coef", "ratio_low": "ci_low", "ratio_high": "ci_high"}
             table |= {name: np.exp(table[source]) for name, source in sources.items()}
     return pd.DataFrame(table, index=index)
+
+
+def joint_tests(
+    estimates: Array,
+    covariance: Array | None,
+    terms: Mapping[str, Sequence[int]],
+    freedom: float | None = None,
+    test: Callable[[Array], tuple[float, float]] | None = None,
+) -> pd.DataFrame:
+    """For each term of several columns, Wald's test that all its coefficients are 0.
+
+    It is by χ², or with `freedom` by F. A coefficient that is NaN is left out. `test` may give
+    the F statistic and its denominator's degrees of freedom for the columns at some positions.
+    """
+    from scipy import stats
+
+    rows = {}
+    for term, columns in terms.items():
+        places = np.array([place for place in columns if not np.isnan(estimates[place])], int)
+        if covariance is None or len(columns) < 2 or not len(places):
+            continue
+        df, block = len(places), covariance[np.ix_(places, places)]
+        statistic, denominator = np.nan, freedom or np.inf
+        if (block.diagonal() > 0).all():
+            errors = np.sqrt(block.diagonal())
+            correlations, z = block / np.outer(errors, errors), estimates[places] / errors
+            # Fewer clusters than columns leave the covariance singular.
+            if np.linalg.eigvalsh(correlations)[0] > 1e-13:
+                own = z @ np.linalg.solve(correlations, z) / df, denominator
+                statistic, denominator = test(places) if test else own
+        if np.isinf(denominator):
+            rows[term] = df, np.nan, df * statistic, stats.chi2.sf(df * statistic, df)
+        else:
+            rows[term] = df, denominator, statistic, stats.f.sf(statistic, df, denominator)
+    names = ["df", "df_denominator", "statistic", "p_value"]
+    return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="term"), names)
+
+
+def joint_sentences(tests: pd.DataFrame) -> list[str]:
+    def test(df: int, denominator: float, statistic: float, p: float) -> str:
+        name = f"χ²({df})" if math.isnan(denominator) else f"F({df}, {denominator:.0f})"
+        return f"{name} {number(statistic)}, p {p_value(p)}"
+
+    found = tests.dropna(subset="statistic").itertuples()
+    return [f"Joint test of {term!r}: {test(*figures)}." for term, *figures in found]
 
 
 def printable_table(

@@ -1,11 +1,15 @@
 """The blocks that every regression's report has."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedspan.report.blocks import PALETTE, Block, Plot, Table, plot_label
+from fedspan.algorithms.heterogeneity import Heterogeneity
+from fedspan.estimators.by_site import SiteEstimates, by_site_table, heterogeneity_sentences
+from fedspan.estimators.coefficients import coefficient_table, printable_table
+from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, plot_label
 
 MAX_FOREST_ROWS = 60
 
@@ -22,10 +26,44 @@ def text_table(text: pd.DataFrame, exact: pd.DataFrame | None = None) -> Table:
     return Table(list(text.columns), text.to_numpy().tolist(), list(text.columns[1:]), numbers)
 
 
-def forest(table: pd.DataFrame, ratio: str | None, label: str | None = None) -> list[Block]:
+def by_site_sections(
+    pooled: pd.DataFrame,
+    estimates: SiteEstimates,
+    found: Mapping[str, Heterogeneity],
+    ratio: str | None,
+    n_sites: int,
+) -> list[Section]:
+    """For each coefficient in `found`: the sites' own estimates, above its row of `pooled`."""
+    sections = []
+    for name, spread in found.items():
+        own = by_site_table(estimates, name, ratio=bool(ratio))
+        mean, error = np.array([[spread["mean"]], [spread["std_err"]]], float)
+        average = coefficient_table(pd.Index(["sites' mean"]), mean, error, ratio=bool(ratio))
+        totals = pd.concat([average, pooled.loc[[name]].iloc[-1:].set_axis(["pooled"])])
+        table = pd.concat([own, totals]).rename_axis("site")
+        about = (
+            "Each site fits the whole model to its own rows. The sites' mean weighs them by "
+            "1/variance, and the pooled estimate is the one fit to all rows."
+        )
+        if len(own) < n_sites:
+            about += " This study withholds the estimates of sites that are not shown."
+        blocks = [
+            *heterogeneity_sentences({name: spread}, n_sites),
+            about,
+            *forest(table, ratio, totals=len(totals.dropna(subset="std_err"))),
+            text_table(printable_table(table, ratio, "statistic"), table),
+        ]
+        sections.append(Section(f"{name} by site", blocks))
+    return sections
+
+
+def forest(
+    table: pd.DataFrame, ratio: str | None, label: str | None = None, totals: int = 0
+) -> list[Block]:
     """Estimates and their intervals, on a ratio scale if `ratio` names one.
 
     A `label` names the axis of estimates, such as intercepts, that have no line of no effect.
+    The last `totals` rows sum up the others, and are drawn as diamonds.
     """
     with_intervals = table["std_err"].notna().any()
     shown = table[np.isfinite(table["std_err" if with_intervals else "coef"])]
@@ -34,8 +72,12 @@ def forest(table: pd.DataFrame, ratio: str | None, label: str | None = None) -> 
     caption = "Estimates with their 95% intervals." if with_intervals else "Estimates."
     if len(shown) > MAX_FOREST_ROWS:
         strength = shown["statistic" if with_intervals else "coef"].abs()
-        shown = shown[strength.rank(ascending=False, method="first") <= MAX_FOREST_ROWS]
-        caption += f" The {MAX_FOREST_ROWS} strongest of {len(table):,} are shown."
+        # Among sites, the strongest would exaggerate how much they differ.
+        strength = -shown["std_err"] if totals else strength
+        kept = strength.rank(ascending=False, method="first") <= MAX_FOREST_ROWS
+        shown = shown[kept | (np.arange(len(shown)) >= len(shown) - totals)]
+        best = "most precise" if totals else "strongest"
+        caption += f" The {len(shown) - totals} {best} of {len(table) - totals:,} are shown."
     values = shown[["coef", "ci_low", "ci_high"]].to_numpy().T
     if np.nanmax(np.abs(values)) > 50:  # such ratios would overflow the axis
         ratio = None
@@ -48,9 +90,13 @@ def forest(table: pd.DataFrame, ratio: str | None, label: str | None = None) -> 
         if label is None:
             axes.axvline(1 if ratio else 0, color=PALETTE[6], linewidth=0.8)
         axes.hlines(places, lows, highs, color=PALETTE[0])
-        axes.plot(estimates, places, "s", color=PALETTE[0], markersize=5)
+        cut = len(shown) - totals
+        axes.plot(estimates[:cut], places[:cut], "s", color=PALETTE[0], markersize=5)
+        if totals:
+            axes.plot(estimates[cut:], places[cut:], "D", color=PALETTE[1], markersize=7)
+            axes.axvline(estimates[-1], color=PALETTE[1], linewidth=0.8, linestyle=":")
         axes.set_yticks(places, [plot_label(name) for name in shown.index])
-        axes.set_xlabel(label or f"{ratio or 'coefficient'} for one unit")
+        axes.set_xlabel(label or f"{ratio or 'coefficient'}{' for one unit' * (not totals)}")
         axes.set_ylim(len(shown) - 0.4, -0.6)
         if ratio:
             axes.set_xscale("log")

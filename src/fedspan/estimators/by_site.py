@@ -1,0 +1,63 @@
+"""An effect at each site beside the pooled one, for any regression."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedspan.algorithms.heterogeneity import Heterogeneity
+from fedspan.data.columns import find_column
+from fedspan.estimators.coefficients import coefficient_table, number, p_value
+
+#: By site and then by coefficient, the site's own estimate and standard error.
+SiteEstimates = Mapping[str, Mapping[str, Sequence[float]]]
+
+
+def find_coefficients(
+    wanted: str | Sequence[str], names: Sequence[str], terms: Mapping[str, Sequence[int]]
+) -> list[int]:
+    """The positions of coefficients that are asked for by their own name or by their term's."""
+    known = {name: [place] for place, name in enumerate(names)} | dict(terms)
+    asked = [wanted] if isinstance(wanted, str) else wanted
+    found = (known[find_column(list(known), name, "the model")] for name in asked)
+    return list(dict.fromkeys(place for places in found for place in places))
+
+
+def by_site_table(
+    estimates: SiteEstimates, name: str, level: float = 0.95, ratio: bool = False
+) -> pd.DataFrame:
+    """One coefficient at each site that is not withheld; NaN where it has no estimate."""
+    pairs = np.array([own.get(name, (np.nan, np.nan)) for own in estimates.values()], float)
+    values, errors = pairs.reshape(-1, 2).T
+    index = pd.Index(list(estimates), name="site")
+    return coefficient_table(index, values, errors, level, ratio=ratio)
+
+
+def heterogeneity_table(found: Mapping[str, Heterogeneity]) -> pd.DataFrame:
+    """One row a coefficient: sites, mean, std_err, q, df, p_value and i_squared."""
+    from scipy import stats
+
+    table = pd.DataFrame.from_dict(dict(found), orient="index").rename_axis("term")
+    table = table.astype({"mean": float, "std_err": float})
+    table["q"] = table["q"].where(table["sites"] > 1)
+    table["df"] = (table["sites"] - 1).clip(lower=0)
+    table["p_value"] = stats.chi2.sf(table["q"], table["df"])
+    table["i_squared"] = (1 - table["df"] / table["q"]).clip(lower=0)
+    return table
+
+
+def heterogeneity_sentences(found: Mapping[str, Heterogeneity], n_sites: int) -> list[str]:
+    if not found:
+        return []
+    sentences = []
+    for row in heterogeneity_table(found).itertuples():
+        if row.sites < 2:
+            sentences.append(f"Fewer than two sites can estimate {row.Index!r} alone.")
+            continue
+        among = f"the {row.sites:,} of {n_sites:,} sites that can estimate it alone"
+        sentences.append(
+            f"Heterogeneity of {row.Index!r} over "
+            f"{among if row.sites < n_sites else f'{n_sites:,} sites'}: Q {number(row.q)} on "
+            f"{row.df:,} df, p {p_value(row.p_value)}, I² {row.i_squared:.0%}."
+        )
+    return sentences
