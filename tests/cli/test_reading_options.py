@@ -45,3 +45,18 @@ def test_fitting_and_predicting_take_the_same_options(cli, path, tmp_path):
 def test_a_wrong_option_is_refused_before_any_file_is_read(wrong):
     with pytest.raises(SettingError, match="must"):
         Sites("absent.csv", **wrong)
+
+
+def test_codes_are_read_for_predicting_as_they_were_for_fitting(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("c,y\nEU,1\nEU,3\nNA,7\nNA,9\n")
+    (tmp_path / "new.csv").write_text("c\nNA\n")
+    cli("glm", tmp_path / "t.csv", "--target=y", "--categorical=c", "--out", tmp_path / "run")
+    cli("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "p.csv")
+    assert float((tmp_path / "p.csv").read_text().split(",")[-1]) == pytest.approx(8)
+
+
+@pytest.mark.parametrize("command", ["fit --target=y", "glm --target=y", "pca", "complete"])
+def test_every_command_notices_a_missing_header(command, cli, tmp_path):
+    (tmp_path / "t.csv").write_text("196,242,3\n186,302,4\n22,377,1\n244,51,2\n")
+    done = cli(*command.split(), tmp_path / "t.csv", "--out", tmp_path / "run")
+    assert "seems to have no header" in done.err

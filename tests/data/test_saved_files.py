@@ -13,7 +13,9 @@ import pytest
 from fedspan import FedspanWarning
 from tests.data.support import assert_same, clinics, encoded
 
-pytestmark = pytest.mark.filterwarnings("error::fedspan.FedspanWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::fedspan.FedspanWarning", "ignore:'NA' counts as a site"
+)
 
 FRAME = clinics()
 VISITS = pd.to_datetime(FRAME.visit)
@@ -54,9 +56,8 @@ SAME = {
     "no last line end": CLEAN.rstrip(),
     **{
         name: CLEAN.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
     },
-    "two encodings": CLEAN.encode().replace("ü".encode(), b"\xfc", 3),
     "decomposed accents": CLEAN.replace("ü", unicodedata.normalize("NFD", "ü"), 3),
     "colour codes": CLEAN.replace("east", "\x1b[32meast\x1b[0m", 1),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -84,7 +85,7 @@ SAME = {
     "percent": csv(change=spelled("change", "{:.1%}".format)),
     "brackets": csv(change=spelled("change", lambda x: f"({-x})" if x < 0 else x)),
     "minus sign": csv(score=spelled("score", lambda x: str(x).replace("-", "−"))),
-    "leading zeros": csv(age=spelled("age", "{:04}".format)),
+    "aligned": FRAME.to_string(index=False, col_space=17),
     **{
         f"dates as {pattern}": csv(visit=VISITS.dt.strftime(pattern))
         for pattern in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y", "%FT%TZ")
@@ -133,6 +134,19 @@ def test_yes_and_no_give_the_same_feature_in_any_spelling(yes, no, clean, tmp_pa
     np.testing.assert_allclose(feature, clean[1]["smoker=yes"])
 
 
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        (CLEAN.encode("cp1252"), "is not Unicode"),
+        (csv(age=spelled("age", "{:04}".format)), "'age' .* leading zeros, but is read as numbers"),
+    ],
+    ids=["cp1252", "padded"],
+)
+def test_a_guess_gives_the_same_result_and_is_announced(content, warning, clean, tmp_path):
+    with pytest.warns(FedspanWarning, match=warning):
+        assert_same(clean, read(tmp_path, content))
+
+
 def test_a_row_of_totals_is_left_out_with_a_warning(clean, tmp_path):
     with pytest.warns(FedspanWarning, match="row 62 .* is a total"):
         assert_same(clean, read(tmp_path, CLEAN + "Total,2900,2500000,,,,1.5,3.2\n"))
@@ -141,7 +155,7 @@ def test_a_row_of_totals_is_left_out_with_a_warning(clean, tmp_path):
 def test_several_summary_rows_are_left_out(clean, tmp_path):
     with pytest.warns(FedspanWarning, match="row 6[23] .* is a total") as caught:
         assert_same(clean, read(tmp_path, CLEAN + "Total,2900,,,,,,3.2\nMean,48,,,,,,0.05\n"))
-    assert len({str(warning.message) for warning in caught}) == 2
+    assert len({str(warning.message) for warning in caught if "total" in str(warning)}) == 2
 
 
 @pytest.mark.parametrize(

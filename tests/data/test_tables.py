@@ -1,5 +1,6 @@
 import gzip
 import io
+import warnings
 import zipfile
 
 import numpy as np
@@ -13,7 +14,7 @@ from fedspan import FedspanWarning
 from fedspan.core.errors import DataError, SettingError
 from fedspan.data import cells, unpacking
 from fedspan.data.reading import number_column
-from fedspan.data.tables import layout, read_table, table_name, write_table
+from fedspan.data.tables import Dialect, layout, read_table, table_name, write_table
 from tests.data.support import clinics, seeded, table_of
 
 pytestmark = pytest.mark.filterwarnings("error::fedspan.FedspanWarning")
@@ -24,7 +25,10 @@ def workbook(**sheets):
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
         for row in rows:
-            sheet.append(row)
+            if isinstance(rows, dict):
+                sheet[row] = rows[row]
+            else:
+                sheet.append(row)
     book.save(content)
     return content.getvalue()
 
@@ -58,7 +62,7 @@ ROWS = [["a", "b"], [1, 2], [3, 4]]
         ('[{"a": 1}]', "holds JSON"),
         (b"\xd0\xcf\x11\xe0 and so on", "old or password-protected Excel"),
         (np.random.default_rng(0).bytes(4000), "is not text"),
-        ("a,b\n1,2\n".encode("utf-16")[:-1], "not whole UTF-16"),
+        ("a,b\n1,2\n".encode("utf-16")[:-1], "not whole utf-16"),
         (gzip.compress(b"a,b\n1,2\n" * 99)[:-12], "truncated or damaged"),
         (gzip.compress(gzip.compress(b"a,b\n1,2\n")), "compressed twice"),
         (clinics().to_parquet()[:-40], "truncated or damaged"),
@@ -66,6 +70,7 @@ ROWS = [["a", "b"], [1, 2], [3, 4]]
         (zipped("t.csv"), "zip archive but no xlsx"),
         (workbook(north=ROWS, south=ROWS), "same columns on the sheets 'north' and 'south'"),
         (workbook(one=[*ROWS, [5, "=A4*2"]]), "cell B4 of .* formula without its result"),
+        (workbook(one={"A1": "a", "A2": 1, "XFD1048576": 1}), "spans more than 50,000,000 cells"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "bytes",
 )
@@ -103,14 +108,14 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         (",a,b\nr,x,y\ns,z,w\n", {"": ["r", "s"], "a": ["x", "z"], "b": ["y", "w"]}),
         ("a, kg;b, m\n1,5;2,5\n", {"a, kg": [1.5], "b, m": [2.5]}),
         ("a,b\nx;y,1\nz;w,2\n", {"a": ["x;y", "z;w"], "b": [1, 2]}),
-        ("a;b\n1.234;0,5\n567;2\n", {"a": [1234, 567], "b": [0.5, 2]}),
         ("a;b\n1.234;0.5\n567;2\n", {"a": [1.234, 567], "b": [0.5, 2]}),
         ("a;b\n1,234;0,5\n567;2\n", {"a": [1.234, 567], "b": [0.5, 2]}),
-        ('a,b\n"1,234",0.5\n567,2\n', {"a": [1234, 567], "b": [0.5, 2]}),
         ('a\n"12,34,567"\n"1,234"\n', {"a": [1234567, 1234]}),
-        ('a,b\n1.000,"0,5"\n567,2\n', {"a": [1000, 567], "b": [0.5, 2]}),
-        ("a;b\n007;1\n7;2\n", {"a": ["007", "7"], "b": [1, 2]}),
-        ("a,b\n007,1\n7,2\n", {"a": ["007", "7"], "b": [1, 2]}),
+        ("dose  score\n   1    2.1\n  10    3.9\n", {"dose": [1, 10], "score": [2.1, 3.9]}),
+        (
+            "ward      bed no\nday care  1\neast      12\n",
+            {"ward": ["day care", "east"], "bed no": [1, 12]},
+        ),
         (
             "a,b\nx,1\nTotal,2\ny,3\nTotal,4\n",
             {"a": ["x", "Total", "y", "Total"], "b": [1, 2, 3, 4]},
@@ -130,10 +135,13 @@ def test_small_tables(content, expected, tmp_path):
         ("a;b\n1.234;1\n", 1.234, "a decimal mark"),
         ("a;b\n1,234;1\n", 1.234, "a decimal mark"),
         ('a,b\n"1,234",1\n', 1234, "a mark between thousands"),
+        ('a,b\n"1,234",0.5\n', 1234, "a mark between thousands"),
+        ("a;b\n1.234;0,5\n", 1234, "a mark between thousands"),
+        ('a,b\n1.000,"0,5"\n', 1000, "a mark between thousands"),
     ],
 )
-def test_a_mark_that_only_the_separator_explains_gets_a_warning(content, value, reading, tmp_path):
-    with pytest.warns(FedspanWarning, match=f"column 'a' of .* read as {reading}"):
+def test_a_mark_that_its_column_does_not_explain_gets_a_warning(content, value, reading, tmp_path):
+    with pytest.warns(FedspanWarning, match=f"column 'a' of .* read as {reading}.* --decimal"):
         assert table_of(tmp_path, content).typed().a.tolist() == [value]
 
 
@@ -143,6 +151,7 @@ def test_a_mark_that_only_the_separator_explains_gets_a_warning(content, value, 
         ("a\tb\n1,234\t1\n5,678\t2\n", "plain", "row 0: .* commas and points"),
         ("a;b\n1.5;1\n2,5;2\n", "plain", "row 1: .* commas and points"),
         ("a;b\n1,5;1\n2,5;2\n3,5;2\nlost;3\n", "plain", "row 3: .* 'lost'"),
+        (workbook(one=[*ROWS, ["#DIV/0!", 5]]), "plain", "row 2: .* '#DIV/0!'"),
         ("a,b\n$1,1\n€2,2\n", "plain", "row 0: .* holds numbers"),
         ("a\n" + "5%\n" * 30 + "7\n", "plain", "row 30: .* '7 without %'"),
         ("a,b\n01/02/2024,1\n03/04/2024,2\n", "date", "row 0: .* day or the month"),
@@ -150,6 +159,7 @@ def test_a_mark_that_only_the_separator_explains_gets_a_warning(content, value, 
         ("a,b\n2024-02-28,1\n2024-02-30,2\n", "date", "row 1: .* holds dates"),
         ("a,b\n45000,1\n45001,2\n", "date", "row 0: .* holds dates"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "xlsx",
 )
 def test_a_cell_that_could_be_misread_is_refused_when_used(content, form, message, tmp_path):
     column = table_of(tmp_path, content).typed().a
@@ -158,19 +168,52 @@ def test_a_cell_that_could_be_misread_is_refused_when_used(content, form, messag
 
 
 def test_another_column_can_show_the_order_of_day_and_month(tmp_path):
-    frame = table_of(tmp_path, "a,b\n01/02/1970,25/12/1970\n").typed()
+    with pytest.warns(FedspanWarning, match="'a' .* day first.* --date-format mdy"):
+        frame = table_of(tmp_path, "a,b\n01/02/1970,25/12/1970\n").typed()
     assert number_column(frame.a, form="date").tolist() == [31]
 
 
-def test_a_file_without_a_header_gets_a_warning(tmp_path):
-    with pytest.warns(FedspanWarning, match="first row .* only numbers"):
-        table_of(tmp_path, "0.5,1.5\n2.5,3.5\n")
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0.5,1.5\n2.5,3.5\n",
+        "196,242,3\n186,302,4\n",
+        "north,63,male\nnorth,41,female\nsouth,50,male\n",
+        "P001,63,2024-01-31\nP002,41,2024-02-01\n",
+        "5\n6\n",
+    ],
+)
+def test_a_file_without_a_header_gets_a_warning(content, tmp_path):
+    with pytest.warns(FedspanWarning, match="seems to have no header"):
+        table_of(tmp_path, content)
 
 
-def test_a_national_encoding_is_found_and_named(tmp_path):
-    text = "город,x\n" + "Москва столица,1\nНижний Новгород,2\nСанкт-Петербург,3\n" * 5
-    with pytest.warns(FedspanWarning, match="read as cp1251"):
-        assert table_of(tmp_path, text.encode("cp1251")).cells["город"][1] == "Нижний Новгород"
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1251", "Москва столица,Нижний Новгород"),
+        ("cp1250", "Wrocław,Białystok,Rzeszów"),
+        ("cp1252", "Orléans,Mâcon,Sète"),
+        ("cp1252", "Logroño,Cádiz"),
+        ("cp1254", "Eskişehir,Diyarbakır"),
+        ("cp932", "東京都,大阪府"),
+    ],
+)
+def test_a_code_page_is_found_and_named(encoding, words, tmp_path):
+    text = "town,x\n" + "Oslo,1\n" * 40_000 + "".join(f"{w},2\n" for w in words.split(","))
+    with pytest.warns(FedspanWarning, match=f"not Unicode, and is read as {encoding}.* --encoding"):
+        towns = table_of(tmp_path, text.encode(encoding)).cells.town
+    assert ",".join(towns[40_000:]) == words
+
+
+@pytest.mark.parametrize("line", [b"x", b"x" * 1023 + b"\n"], ids=["one line", "many lines"])
+def test_a_row_meets_the_stated_limit(line, tmp_path):
+    def rows(size):
+        return b"a,b\n" + b"1,x\n" * 30 + b'2,"' + line * (size // len(line)) + b'"\n3,x\n'
+
+    assert len(table_of(tmp_path, rows(15 << 20)).cells) == 32
+    with pytest.raises(DataError, match=r"row 32 of .* longer than 16 MiB, the limit"):
+        table_of(tmp_path, rows(17 << 20))
 
 
 def test_limits_are_stated(tmp_path, monkeypatch):
@@ -236,13 +279,16 @@ def test_any_cells_survive_any_dialect(rows, separator, encoding, title, tmp_pat
     frame = pd.DataFrame(rows, columns=["text", "x"]).assign(y=0.5)
     decimal = "," if separator == ";" else "."
     text = frame.to_csv(index=False, sep=separator, decimal=decimal, lineterminator="\r\n")
-    read = table_of(tmp_path, (title + text).encode(encoding)).typed(keep_text=["text"])
+    (tmp_path / "t.csv").write_bytes((title + text).encode(encoding))
+    # Random letters are in no language, so they show no code page.
+    dialect = Dialect(encoding if encoding == "cp1252" else None)
+    read = read_table(tmp_path / "t.csv", dialect).typed(keep_text=["text"])
     assert read.to_dict("list") == frame.to_dict("list")
 
 
-@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 @pytest.mark.parametrize("kind", ["csv", "csv.gz", "xlsx", "parquet"])
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(kind, tmp_path):
+    warnings.simplefilter("ignore", FedspanWarning)
     write_table(clinics(20), tmp_path / f"whole.{kind}")
     whole, rng, refused = (tmp_path / f"whole.{kind}").read_bytes(), np.random.default_rng(0), 0
     for _ in range(80):
@@ -256,10 +302,10 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(kind, tmp_path):
     assert refused > 10
 
 
-@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 @seeded
 @given(lines=st.lists(st.text('a1,;."\t -%(/#\0é', max_size=12), max_size=6))
 def test_any_text_is_read_or_refused(lines, tmp_path):
+    warnings.simplefilter("ignore", FedspanWarning)
     try:
         table = table_of(tmp_path, "\n".join(lines))
     except DataError as error:

@@ -1,6 +1,6 @@
 """A table of new rows for a saved model, with the site of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ import pandas as pd
 
 from fedspan.core.errors import SettingError
 from fedspan.core.runfolder import RunRecord
-from fedspan.data.columns import find_column, match_column
+from fedspan.data.cells import GAP_CODES, is_missing
+from fedspan.data.columns import find_column, match_column, match_columns
 from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites, site_of_file
@@ -49,17 +50,30 @@ def read_rows(
         own = site_of_file(path, record.training["rows"], fitted.get("named_by_folder", False))
         site_name = record.training.get("site", own)
     site_name = site_name or record.training.get("site")
-    frame = table.typed(keep_text=[column, *_label_columns(record, names)])
+    frame = _typed(table, record, column)
     return NewRows(table, frame, site_name if column is None else frame[column])
 
 
-def _label_columns(record: RunRecord, names: Any) -> list[Any]:
-    """The columns whose cells are labels, so that "007" must not become 7."""
-    labels = record.facts.get("label_columns", [])
-    if schema := record.facts.get("schema"):
-        columns = [*schema["columns"], schema["target"]]
-        labels = [*labels, *(c["name"] for c in columns if c and c["kind"] == "category")]
-    return [match_column(names, name) for name in labels]
+def _typed(table: Table, record: RunRecord, site: str | None) -> pd.DataFrame:
+    """The columns as the fit read them: where they were labels, "007" must not become 7."""
+    schema = record.facts.get("schema") or {"columns": [], "target": None}
+    columns = [column for column in (*schema["columns"], schema["target"]) if column]
+    levels = {c["name"]: c["levels"] for c in columns if c["kind"] == "category"}
+    fitted = record.training["columns"] or {"target": None, "roles": {}}
+
+    def present(names: Iterable[str | None]) -> list[str]:
+        return [n for n in match_columns(table.cells.columns, filter(None, names)) if n is not None]
+
+    outcomes = [fitted["target"], *fitted["roles"].values()]
+    coded = present(name for name in levels if GAP_CODES.intersection(levels[name]))
+    frame = table.typed(
+        keep_text=present([site, *record.facts.get("label_columns", []), *levels]),
+        categorical=coded,
+        outcomes=present(name for name in outcomes if set(levels.get(name, "")) <= {"0", "1"}),
+    )
+    # With no other code beside it, only the model can tell that NA is a level.
+    alone = [name for name in coded if table.quoted is None and is_missing(frame[name]).all()]
+    return frame.astype(dict.fromkeys(alone, "category"))
 
 
 def check_test_files(paths: Sequence[str], sites: Sites) -> None:

@@ -96,7 +96,8 @@ def agree_schema(
     for entry in counted:
         # Refused before the labels, which may be people's names, leave their sites.
         is_unique = entry.counts["distinct"] > 0.9 * entry.counts["sampled"] > 0
-        if is_unique and entry.kind == "category" and entry.counts["words"] > entry.values:
+        has_words = entry.kind == "category" and entry.counts["words"] > entry.values
+        if is_unique and has_words and not entry.declared:
             _refuse_identifier(entry.name)
     if target is not None:
         if "target" not in tally:

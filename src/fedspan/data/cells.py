@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Collection, Iterable
 from datetime import datetime
+from decimal import Decimal
 from enum import IntEnum
 from typing import Any
 
@@ -19,11 +21,14 @@ MISSING_MARKS = frozenset(
     {"", "?", ".", "NA", "N/A", "N/a", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT"}
     | {"NULL", "Null", "null", "#NULL!", "\\N"}
 )
+#: The marks that may also be codes, as of North America and of Nadi's airport.
+GAP_CODES = frozenset({"NA", "NAN"})
 #: Each word for no, with its word for yes.
 OPPOSITES = {"0": "1", "no": "yes", "n": "y", "false": "true", "f": "t", "nein": "ja"}
 OPPOSITES |= {"non": "oui", "não": "sim", "falsch": "wahr", "faux": "vrai"}
+OPPOSITES |= {"unchecked": "checked", "unticked": "ticked", "unselected": "selected"}
 YES_WORDS = frozenset({*OPPOSITES.values(), "sí", "si"})
-NO_WORDS = frozenset({*OPPOSITES, "nee"})
+NO_WORDS = frozenset({*OPPOSITES, "nee", "not checked", "not ticked", "not selected"})
 #: In a column of numbers, up to this share of words are mistakes rather than categories.
 STRAY_SHARE = 0.05
 #: What starts a formula when a spreadsheet opens a CSV file.
@@ -31,6 +36,8 @@ FORMULA = r"[\t\r]| *[=+\-@]"
 
 _NUMBER = re.compile(numerals.PLAIN + "|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
+#: How R and spreadsheets write a round or long number. Without its sign, 1E5 is a code.
+_WITH_EXPONENT = re.compile(r"-?[1-9]([.,]\d+)?[eE]\+\d\d?", re.ASCII)
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _INVISIBLE = "\0\u200b\ufeff"
 
@@ -76,14 +83,69 @@ def truth(text: str) -> bool | None:
     return False if word in NO_WORDS else None
 
 
+def identifier(value: Any) -> str:
+    """The one spelling of a site, user or item: 100000, 1e+05 and 100,000 agree."""
+    text = label(value)
+    if text.isdigit() or not numerals.is_written(text):
+        return text
+    if _WITH_EXPONENT.fullmatch(text):
+        number = Decimal(text.replace(",", "."))
+        return str(int(number)) if number == int(number) else text
+    for mark in numerals.OTHER_MARK:
+        whole, _, fraction = text.partition(mark)
+        digits = re.sub("[.,' ]", "", whole)
+        # One point may part a code, such as 250.100.
+        is_code = whole.count(".") == 1 and not fraction
+        fits = re.fullmatch(numerals.pattern(mark), text) and re.fullmatch(
+            r"-?(0|[1-9]\d*)", digits
+        )
+        if fits and not (fraction.strip("0") or is_code or text.endswith(mark)):
+            return digits
+    return text
+
+
 def site_labels(values: Any) -> tuple[Array, list[str]]:
     """Codes into distinct names, -1 where empty. Any text is a name, even "NA"."""
-    return _factorize(values, frozenset({""}))
+    codes, distinct = _factorize(values)
+    return _recode(codes, list(map(identifier, distinct)), {""})
 
 
-def labels(values: Any) -> tuple[Array, list[str]]:
-    """Codes into distinct labels, -1 where missing."""
-    return _factorize(values, MISSING_MARKS)
+def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]:
+    """Codes into distinct labels, -1 where missing.
+
+    A label stays as it is written if it is among the `levels`, or among a category's own codes.
+    """
+    kept = set(levels) - MISSING_MARKS
+    if isinstance(dtype := getattr(values, "dtype", None), pd.CategoricalDtype):
+        kept |= own_codes(dtype)
+    codes, distinct = _factorize(values)
+    written = (value.strip() if isinstance(value, str) else None for value in distinct)
+    spellings = [w if w in kept else label(v) for w, v in zip(written, distinct, strict=True)]
+    return _recode(codes, spellings, MISSING_MARKS - kept)
+
+
+def own_codes(dtype: pd.CategoricalDtype) -> set[str]:
+    """The categories that are codes, and so neither another spelling of a number nor a gap."""
+    texts = [value for value in dtype.categories.tolist() if isinstance(value, str)]
+    if are_number_codes(texts):
+        return set(filter(_WHOLE_NUMBER.fullmatch, texts))
+    return set(GAP_CODES) if are_letter_codes(texts) else set()
+
+
+def are_number_codes(texts: Iterable[str]) -> bool:
+    """Whether whole numbers differ in their decimals, like 250 and 250.0: no program writes so."""
+    whole = (text for text in texts if text.isdigit() or _WHOLE_NUMBER.fullmatch(text))
+    return len({text.partition(".")[2] for text in whole}) > 1
+
+
+def are_letter_codes(texts: Collection[str]) -> bool:
+    """Whether NA or NAN stands among a few capitals each, like EU and APAC."""
+    others = set(texts) - MISSING_MARKS
+    return (
+        not GAP_CODES.isdisjoint(texts)
+        and all(re.fullmatch("[A-Z]{2,5}", text) for text in others)
+        and (not others or any(len(text) <= 3 and truth(text) is None for text in others))
+    )
 
 
 def in_order(names: list[str]) -> list[str]:
@@ -170,7 +232,7 @@ def is_number_type(dtype: Any) -> bool:
     return bool(dtype.kind in "fiub")
 
 
-def _factorize(values: Any, missing: frozenset[str]) -> tuple[Array, list[str]]:
+def _factorize(values: Any) -> tuple[Array, Array]:
     column = pd.Series(values, copy=False)
     try:
         codes, distinct = pd.factorize(column)
@@ -179,7 +241,12 @@ def _factorize(values: Any, missing: frozenset[str]) -> tuple[Array, list[str]]:
             f"column {column.name!r} holds lists or other nested values: give each cell one "
             "value, or leave the column out"
         ) from None
-    spellings = [label(value) for value in np.asarray(distinct)]
-    names = sorted(set(spellings) - missing)
+    return codes, np.asarray(distinct)
+
+
+def _recode(
+    codes: Array, spellings: list[str], missing: Collection[str]
+) -> tuple[Array, list[str]]:
+    names = sorted(set(spellings).difference(missing))
     position = {name: number for number, name in enumerate(names)}
     return np.array([*(position.get(text, -1) for text in spellings), -1])[codes], names

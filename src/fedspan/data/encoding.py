@@ -222,7 +222,8 @@ class Encoder:
             return list(levels if len(levels) > 2 else levels[1:])
         if column.name not in self.reference:
             return list(levels[1:])
-        reference = cells.label(self.reference[column.name])
+        given = self.reference[column.name]
+        reference = given if given in column.levels else cells.label(given)
         if (left_out := find_levels(column.levels, [reference])[0]) < 0:
             raise SettingError(
                 f"column {column.name!r} has no level {reference!r} to take as its reference; "
@@ -264,7 +265,7 @@ class _NumericColumns(NamedTuple):
 
 def _level_codes(column: Column, values: pd.Series) -> tuple[Array, Array, list[str]]:
     """Indices into the column's levels or -1, which cells are missing, and the unknown labels."""
-    codes, names = cells.labels(values)
+    codes, names = cells.labels(values, column.levels)
     known = find_levels(column.levels, names)
     unknown = [name for name, level in zip(names, known, strict=True) if level < 0]
     return np.array([*known, -1])[codes], codes < 0, unknown

@@ -19,7 +19,9 @@ SINGLE_SITE = "all"
 def site_codes(sites: Any, n_rows: int) -> tuple[Array, list[str]]:
     """Each row's code into the site names, or -1. `sites` is None, one name, or one a row."""
     if sites is None or np.isscalar(sites):
-        return np.zeros(n_rows, np.intp), [SINGLE_SITE if sites is None else cells.label(sites)]
+        return np.zeros(n_rows, np.intp), [
+            SINGLE_SITE if sites is None else cells.identifier(sites)
+        ]
     values = sites if isinstance(sites, pd.Series) else np.asarray(sites, _dtype_of(sites))
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -60,6 +62,18 @@ def group_table(
         usable &= ~gap
     columns = {"X": features, **others}
     return SiteData.group(columns, np.where(usable, codes, -1), names, dropped=dropped, **origin)
+
+
+def check_not_empty(data: SiteData) -> None:
+    """If no site has a usable row, name a column that is to blame."""
+    if data.names or not data.dropped.get("missing features"):
+        return
+    for _, column in data.columns["X"].items():
+        if cells.is_missing(column).all():
+            raise DataError(
+                f"column {column.name!r} is empty, so no row is complete: fill it in, or leave it "
+                "out with --drop"
+            )
 
 
 def _dtype_of(values: Any) -> type | None:

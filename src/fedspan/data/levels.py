@@ -25,6 +25,9 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
         outcome = "they count as two levels" if meant else "they count as one level"
         fix = "spell them alike to join them" if meant else "--categorical keeps them apart"
         _warn(f"column {name!r} has both {first!r} and {second!r}: {outcome}; {fix}")
+    if twins := [label for label in tally if label != cells.label(label) in tally]:
+        first, second = cells.label(min(twins)), min(twins)
+        _warn(f"column {name!r} has both {first!r} and {second!r}: they count as two levels")
     if as_written or meant:
         alike = [[label] for group in alike for label in group]
     said = [[label for label in answers if answers[label] is answer] for answer in (False, True)]

@@ -38,7 +38,7 @@ class RatingEncoder:
 
     @cached_property
     def _index(self) -> pd.Index:
-        return pd.Index(self.items, dtype=object)
+        return pd.Index(_respelled(self.items), dtype=object)
 
     def find_items(self, column: pd.Series, describe_row: RowNamer) -> Array:
         """Each row's place in `items`, or -1."""
@@ -104,7 +104,15 @@ def pack_ids(ids: Sequence[str]) -> Array:
 
 
 def unpack_ids(packed: Array) -> list[str]:
-    return list(json.loads(packed.tobytes()))
+    return _respelled(json.loads(packed.tobytes()))
+
+
+def _respelled(ids: Sequence[str]) -> list[str]:
+    """Stored ids as they are read today: an older run may hold 1e+05 for 100000."""
+    if all(map(str.isdigit, ids)):
+        return list(ids)
+    spelled = list(map(cells.identifier, ids))
+    return spelled if len(set(spelled)) == len(ids) else list(ids)
 
 
 def _number_users(cohort: Cohort) -> tuple[Array, list[list[str]]]:

@@ -118,7 +118,13 @@ def _refuse_cell(
             "or empty it, or for fit and glm list a feature of categories with --categorical"
         )
     elif form == "date":
-        problem = "does not show whether the day or the month comes first: write 2024-01-31"
+        problem = (
+            "does not show whether the day or the month comes first: give --date-format dmy or "
+            "mdy, or write 2024-01-31"
+        )
     else:
-        problem = "does not show what its commas and points mean: write numbers like 1234.5"
+        problem = (
+            "does not show what its commas and points mean: give --decimal point or comma, and "
+            "write all its numbers in that way"
+        )
     raise DataError(f"{describe_row(row)}: column {column.name!r} {problem}", column.iloc[row])

@@ -1,21 +1,21 @@
 """Tables on disk, described so that each site or worker can read its own."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData
-from fedspan.data import cells
+from fedspan.data import cautions, cells
 from fedspan.data.columns import find_column, find_columns, match_column
-from fedspan.data.grouping import group_table
+from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
+from fedspan.data.tables.marks import Unsettled, settle_marks
 
 FilePath = str | PathLike[str]
 
@@ -54,6 +54,9 @@ class Sites:
     decimal: str | None = None
     date_format: str | None = None
 
+    #: Whether it holds the files of all sites, so that a guess can be checked against them.
+    _is_whole: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         for name in ("paths", "features", "drop", "categorical", "names"):
             if (value := getattr(self, name)) is not None:
@@ -86,7 +89,7 @@ class Sites:
     def site_names(self) -> list[str]:
         """The site that each file stands for, when there is no site column."""
         if self.names is not None:
-            names = list(map(cells.label, self.names))
+            names = list(map(cells.identifier, self.names))
         else:
             names = list(map(_folder_name if self.named_by_folder else table_name, self.files))
         if not len(set(names) - {""}) == len(names) == len(self.files):
@@ -97,9 +100,10 @@ class Sites:
         """Each site's own file; empty when a column names the sites."""
         return {} if self.site is not None else dict(zip(self.site_names, self.files, strict=True))
 
-    def with_files(self, files: Mapping[str, Path]) -> Self:
-        """The same columns, read from these files, by site name."""
-        return replace(self, paths=list(files.values()), names=list(files))
+    def with_files(self, files: Mapping[str, Path]) -> "Sites":
+        """The same columns, read from these files, by site name. Other sites read their own."""
+        given: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
+        return OwnFiles(**given | {"paths": list(files.values()), "names": list(files)})
 
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []
@@ -113,9 +117,11 @@ class Sites:
             parts.append(self._select(table))
             lines.append(table.lines)
             del table
-        features = _concatenate([frame for frame, _ in parts], files)
+        settle_marks([p.frame for p in parts], [p.unsettled for p in parts], guess=self._is_whole)
+        _share_codes(parts)
+        features = _concatenate([part.frame[part.features] for part in parts], files)
         others = {
-            role: pd.concat([columns[role] for _, columns in parts], ignore_index=True).rename(name)
+            role: pd.concat([p.frame[p.roles[role]] for p in parts], ignore_index=True).rename(name)
             for role, name in self._named_roles.items()
         }
         for name in self.categorical:
@@ -128,6 +134,7 @@ class Sites:
             sites = pd.Series(pd.Categorical.from_codes(file_of_row, self.site_names))
         else:
             sites = others.pop("site")
+        cautions.warn_of_features(features)
         data = group_table(
             features,
             sites,
@@ -136,7 +143,9 @@ class Sites:
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
         )
-        _warn_of_like_names(data.names)
+        if self._is_whole:
+            check_not_empty(data)
+        cautions.warn_of_site_names(data.names)
         return data
 
     @property
@@ -144,9 +153,7 @@ class Sites:
         roles = {"site": self.site, "y": self.target, **self.roles}
         return {role: name for role, name in roles.items() if name is not None}
 
-    def _select(self, table: Table) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
-        """One file's features, and its other columns by role."""
-
+    def _select(self, table: Table) -> "_Part":
         def find(name: str) -> str:
             return find_column(table.cells.columns, name, str(table.path))
 
@@ -164,9 +171,31 @@ class Sites:
         features = [name for name in dict.fromkeys(columns) if name not in left_out]
         if roles.get("y") in features:
             raise SettingError(f"the target {self.target!r} cannot also be a feature")
-        text = {find(name) for name in (*self.categorical, self.site) if name is not None}
-        frame = table.typed(keep_text=text, only={*features, *roles.values()})
-        return frame[features], {role: frame[name] for role, name in roles.items()}
+        ids, levels = [roles["site"]] if "site" in roles else [], list(map(find, self.categorical))
+        for name in (*ids, *levels):
+            cautions.warn_of_cut_ids(table.cells[name])
+        outcomes = set(roles.values()) - {*ids, *levels}
+        frame, unsettled = table.convert(ids, {*features, *roles.values()}, levels, outcomes)
+        coded = [n for n in frame.select_dtypes("category") if table.cells[n].dtype != "category"]
+        return _Part(frame, unsettled, coded, features, roles)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The columns of one file that are used, and their parts."""
+
+    frame: pd.DataFrame
+    unsettled: dict[str, Unsettled]
+    #: The columns that the reader found to hold codes.
+    coded: list[str]
+    features: list[str]
+    roles: dict[str, str]
+
+
+class OwnFiles(Sites):
+    """Some sites' files, read with no guess, since it might differ from another site's."""
+
+    _is_whole = False
 
 
 def site_of_file(file: Path, known: Collection[str], named_by_folder: bool) -> str:
@@ -176,7 +205,7 @@ def site_of_file(file: Path, known: Collection[str], named_by_folder: bool) -> s
 
 
 def _folder_name(file: Path) -> str:
-    return cells.label(file.resolve().parent.name)
+    return cells.identifier(file.resolve().parent.name)
 
 
 def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:
@@ -199,14 +228,15 @@ def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:
     return pd.concat(aligned, ignore_index=True)
 
 
+def _share_codes(parts: list[_Part]) -> None:
+    """Make a column that holds codes in one file a category with the same levels in all."""
+    for name in {name for part in parts for name in part.coded}:
+        found = [(p.frame, own) for p in parts if (own := match_column(p.frame, name)) is not None]
+        columns = [_as_category(frame[own]) for frame, own in found]
+        levels = sorted({level for column in columns for level in column.cat.categories})
+        for (frame, own), column in zip(found, columns, strict=True):
+            frame[own] = column.cat.set_categories(levels)
+
+
 def _as_category(column: pd.Series) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(*cells.labels(column)), name=column.name)
-
-
-def _warn_of_like_names(names: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in names:
-        if (other := seen.setdefault(cells.fold(name), name)) != name:
-            message = f"{other!r} and {name!r} count as two sites: spell them alike if they are one"
-            warnings.warn(message, FedspanWarning, stacklevel=3)
-            return

@@ -1,5 +1,6 @@
 """What users pass as X, y and sites, turned into frames and sources."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_array, column_or_1d
 
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.sitedata import Source
-from fedspan.data.grouping import group_table
+from fedspan.data import cautions
+from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.sites import Sites
 
 
@@ -58,10 +60,29 @@ def check_not_column_name(sites: Any, X: Any) -> None:
         )
 
 
-def table_source(X: Any, sites: Any, others: Mapping[str, Any], complete: bool = False) -> Source:
+def check_order(X: Any, **others: Any) -> None:
+    """Rows are paired by position, which is wrong if an index has X's labels in another order."""
+    if not isinstance(X, pd.DataFrame | pd.Series):
+        return
+    for name, values in others.items():
+        if isinstance(values, pd.DataFrame | pd.Series) and not values.index.equals(X.index):
+            same_labels = values.index.isin(X.index).all() and X.index.isin(values.index).all()
+            if len(values) == len(X) and same_labels:
+                warnings.warn(
+                    f"{name} has the index of X in another order, but rows are paired by position: "
+                    f"pass {name}.loc[X.index] to pair them by label",
+                    FedspanWarning,
+                    stacklevel=4,
+                )
+
+
+def table_source(
+    X: Any, sites: Any, others: Mapping[str, Any], complete: bool = False, ids: bool = False
+) -> Source:
     """The source for `fit`: a `Sites` as it stands, or X with `others` ("y", ...) by site.
 
     An entry of `others` that is None is left out. With `complete`, so are incomplete rows.
+    With `ids`, the columns of X are meant to be ids.
     """
     given = {role: values for role, values in others.items() if values is not None}
     if isinstance(X, Sites):
@@ -69,8 +90,14 @@ def table_source(X: Any, sites: Any, others: Mapping[str, Any], complete: bool =
             raise SettingError("a Sites names its own columns: pass it to fit alone")
         return replace(X, complete=True) if complete else X
     check_not_column_name(sites, X)
+    check_order(X, sites=sites, **given)
     series = {role: as_series(values, role) for role, values in given.items()}
-    return group_table(as_frame(X), sites, series, complete)
+    data = group_table(frame := as_frame(X), sites, series, complete)
+    check_not_empty(data)
+    cautions.warn_of_site_names(data.names)
+    if has_column_names(X) and not ids:
+        cautions.warn_of_features(frame)
+    return data
 
 
 def frame_for_prediction(model: Any, X: Any, names: Sequence[str]) -> pd.DataFrame:

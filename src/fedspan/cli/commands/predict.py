@@ -21,10 +21,12 @@ def command(
     ] = None,
     site_name: options.SiteName = None,
     module: options.Module = None,
+    overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Copy a table with a `prediction` column added."""
     from fedspan.cli.models import load_model
+    from fedspan.cli.outfile import check_replaceable, column_names
     from fedspan.cli.rows import read_rows
     from fedspan.data.tables import Dialect, write_table
 
@@ -35,8 +37,15 @@ def command(
     added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
     if taken := [name for name in added if name in rows.table.cells.columns]:
         raise DataError(f"{data} already has a column {taken[0]!r}: rename or remove it")
+    own, new = list(rows.table.cells.columns), list(added)
+    check_replaceable(out, overwrite, lambda path: _is_prediction(column_names(path), own, new))
     write_table(rows.table.cells.assign(**added), out, like=rows.table)
     if as_json:
         print_json({"rows": len(rows.frame), "columns": list(added), "out": str(out)})
     else:
         print_blocks(f"Wrote {len(rows.frame):,} rows to {out}, adding {', '.join(added)}.")
+
+
+def _is_prediction(found: list[str], own: list[str], added: list[str]) -> bool:
+    """Whether a table has these columns added, or is the same input with another model's."""
+    return found[-len(added) :] == added or found[: len(own) + 1] == [*own, added[0]]

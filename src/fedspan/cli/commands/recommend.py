@@ -25,9 +25,11 @@ def command(
         bool, typer.Option("--include-rated", help="Also offer items that the user has rated.")
     ] = False,
     out: Annotated[Path | None, typer.Option(help="A table to write: CSV, TSV or Parquet.")] = None,
+    overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
     """List the items that users would rate highest, from a run of `fedspan complete`."""
+    from fedspan.cli.outfile import check_replaceable, column_names
     from fedspan.data.tables import write_table
     from fedspan.estimators.completion import MatrixCompletion
     from fedspan.estimators.loading import load
@@ -48,6 +50,7 @@ def command(
         table = model.recommend(users, top, model.user_sites_[held], not include_rated)
 
     if out is not None:
+        check_replaceable(out, overwrite, lambda path: column_names(path) == list(table.columns))
         write_table(table, out)
     if as_json:
         listed = {"recommendations": table.to_dict("records")}

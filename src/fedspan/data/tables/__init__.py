@@ -1,4 +1,4 @@
-"""Reading and writing one table: delimited text, xlsx or Parquet."""
+"""Reading and writing one table: delimited text, xlsx, Parquet, Stata, SPSS or SAS."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from fedspan.data import cells
 from fedspan.data.tables.delimited import read_delimited
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.parquet import read_parquet
+from fedspan.data.tables.statistical import is_statistical, read_statistical
 from fedspan.data.tables.table import ROW_LABELS, Table
 from fedspan.data.tables.workbook import read_workbook
 from fedspan.data.tables.writing import write_table
@@ -17,8 +18,6 @@ __all__ = ["ROW_LABELS", "Dialect", "Table", "read_table", "table_name", "write_
 
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
-    b"$FL2": "an SPSS file",
-    b"<stata_dta>": "a Stata file",
     b"%PDF-": "a PDF file",
     b"ARROW1": "a Feather file",
     b"SQLite format": "a database",
@@ -37,6 +36,8 @@ def _read_any(content: bytes, path: Path, dialect: Dialect) -> Table:
         return read_parquet(content, path)
     if content.startswith(b"PK\x03\x04"):
         return read_workbook(content, path)
+    if is_statistical(content):
+        return read_statistical(content, path, dialect.encoding)
     for magic, name in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise DataError(f"{path} is {name}: save it as CSV, xlsx or Parquet")
@@ -47,4 +48,4 @@ def table_name(path: Path) -> str:
     """The name of the site that a file stands for."""
     if path.suffix.lower() in COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
-    return cells.label(path.stem)
+    return cells.identifier(path.stem)

@@ -5,21 +5,32 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import numerals
-from fedspan.data.tables.charsets import to_utf8
+from fedspan.data.cells import GAP_CODES
+from fedspan.data.tables import spacing
 from fedspan.data.tables.dialect import Dialect
-from fedspan.data.tables.layout import HEAD_ROWS, build_table, check_width, find_header, is_numeral
+from fedspan.data.tables.layout import (
+    HEAD_ROWS,
+    build_table,
+    check_width,
+    column_name,
+    find_header,
+    is_numeral,
+)
 from fedspan.data.tables.table import Table
+from fedspan.data.tables.text import to_utf8
 
 #: Of two that fit equally well the earlier wins, since commas also stand inside numbers.
 SEPARATORS = "\t;|,"
@@ -31,12 +42,16 @@ _REMARK = re.compile(r"#([ #!]|[^,;\t|]*$)|```|\x1a")
 
 def read_delimited(content: bytes, path: Path, dialect: Dialect) -> Table:
     content = to_utf8(content, path, dialect.encoding)
-    head = _head(content, path)
+    _check_lines(content, path)
+    head = _head(content)
     if not head.strip():
         raise DataError(f"{path} is empty")
     if re.match(r"\s*(<(\?xml|!doctype|html|table)|\{\s*\"|\[\s*[\[{])", head, re.IGNORECASE):
         raise DataError(f"{path} holds JSON, XML or HTML: save it as CSV, xlsx or Parquet")
     separator = dialect.separator or _find_separator(head, path)
+    if separator == " " and (gap := _find_gap(head)) is not None:
+        content, separator = spacing.with_tabs(content, gap), "\t"
+        head = _head(content)
     records = list(islice(_records(head, separator), HEAD_ROWS))
     rows = [row for row, _ in records]
     width = _usual_width(rows)
@@ -50,19 +65,53 @@ def read_delimited(content: bytes, path: Path, dialect: Dialect) -> Table:
         spaced = re.escape(separator.encode()) + rb' +"(?!")'
         content = content[:start] + re.sub(spaced, separator.encode() + b'"', content[start:])
     body, lines = _read_body(content, start, separator, len(header), number + 2, path)
-    return build_table(path, header, body, lines, separator)
+    _check_rows(body, lines, len(content), path)
+    table = build_table(path, header, body, lines, separator)
+    # As R does, a file that quotes text but not numbers tells the code "NA" from a gap.
+    first_rows = head[records[number][1] :]
+    if not re.search(rf"(^|{re.escape(separator)})-?\d", re.sub('"[^"]*"', '""', first_rows), re.M):
+        return table
+    if not any(f'"{code}"'.encode() in content for code in GAP_CODES):
+        return replace(table, quoted={}) if f'"{header[-1]}"' in head else table
+    marked = re.sub(b'"NAN?"', b'"\x01"', content[start:])
+    body, _ = _read_body(marked, 0, separator, len(header), number + 2, path)
+    found = (lines[pc.equal(column, "\x01").to_numpy()] for column in body)
+    quoted = zip(map(column_name, header), found, strict=True)
+    return replace(table, quoted={name: rows for name, rows in quoted if len(rows)})
 
 
-def _head(content: bytes, path: Path) -> str:
+def _check_lines(content: bytes, path: Path) -> None:
+    """Refuse a line past the limit before any of it is parsed."""
+    start = 0
+    while len(content) - start > MAX_ROW_BYTES:
+        last = max(content.rfind(end, start, start + MAX_ROW_BYTES + 1) for end in (b"\n", b"\r"))
+        if last < 0:
+            raise _too_long(path, 1 + max(content.count(end, 0, start) for end in (b"\n", b"\r")))
+        start = last + 1
+
+
+def _check_rows(body: list[Any], lines: Array, size: int, path: Path) -> None:
+    """A row with quotes may have many lines."""
+    if size > MAX_ROW_BYTES and len(lines):
+        lengths = sum(pc.binary_length(column).to_numpy() for column in body)
+        if np.max(lengths) > MAX_ROW_BYTES:
+            raise _too_long(path, lines[np.argmax(lengths)])
+
+
+def _too_long(path: Path, line: int | None = None) -> DataError:
+    row = "a row" if line is None else f"row {line}"
+    return DataError(f"{row} of {path} is longer than {MAX_ROW_BYTES >> 20} MiB, the limit")
+
+
+def _head(content: bytes) -> str:
     """The first whole lines."""
-    for size in (_HEAD_BYTES // 16, _HEAD_BYTES, MAX_ROW_BYTES):
+    for size in (_HEAD_BYTES // 16, _HEAD_BYTES, MAX_ROW_BYTES + 1):
         head = content[:size]
         if len(content) <= size:
             return head.decode()
         if max(head.count(b"\n"), head.count(b"\r")) >= 20:
             break
-    if not (end := max(head.rfind(b"\n"), head.rfind(b"\r")) + 1):
-        raise DataError(f"{path} has a row of more than {MAX_ROW_BYTES >> 20} MiB, the limit")
+    end = max(head.rfind(b"\n"), head.rfind(b"\r")) + 1
     return content[: end + (content[end - 1 : end + 1] == b"\r\n")].decode()
 
 
@@ -79,23 +128,45 @@ def _find_separator(head: str, path: Path) -> str:
     """The one that gives the most rows the same number of cells."""
     if told := re.match(r'"?sep=([ -~\t])"?[,;]*[\r\n]', head, re.IGNORECASE):
         return told[1] if told[1] != '"' else ","
-
-    def agreement(separator: str) -> float:
-        rows = [row for row, _ in islice(_records(head, separator), HEAD_ROWS) if _has_cells(row)]
-        width = _usual_width(rows)
-        if width < 2 or not rows:
-            return 0
-        # Numbers like 1,5 under a one-word header are one column.
-        if separator == "," and len(rows[0]) == 1 and _are_decimal_commas(rows[1:]):
-            return 0
-        return sum(len(row) == width for row in rows) / len(rows)
-
-    scores = {separator: agreement(separator) for separator in SEPARATORS if separator in head}
-    if path.suffix.lower() != ".csv" and max(scores.values(), default=0) < 0.6 <= agreement(" "):
+    scores = {
+        separator: _agreement(head, separator) for separator in SEPARATORS if separator in head
+    }
+    others = max(scores.values(), default=0)
+    # Single spaces in a .csv file are more likely a column of words.
+    spaced = path.suffix.lower() != ".csv" or "  " in head.strip().partition("\n")[0]
+    if spaced and others < 0.6 <= max(_spaced_agreements(head).values()):
         return " "
     if any(scores.values()):
         return max(scores, key=scores.__getitem__)
     return "," if "," in head.partition("\n")[0] or "," not in head else "\t"
+
+
+def _find_gap(head: str) -> bytes | None:
+    """Which of `spacing.GAPS` parts the cells, or None if each single space does."""
+    scores = _spaced_agreements(head)
+    return max(scores, key=scores.__getitem__)
+
+
+def _spaced_agreements(head: str) -> dict[bytes | None, float]:
+    """Of those that agree equally, the earlier is meant."""
+    if not re.search("  |^ | $", head, re.MULTILINE):
+        return {None: _agreement(head, " ")}
+    gaps = {gap: spacing.with_tabs(head.encode(), gap).decode() for gap in spacing.GAPS}
+    return {gap: _agreement(text, "\t") for gap, text in gaps.items()} | {
+        None: _agreement(head, " ")
+    }
+
+
+def _agreement(head: str, separator: str) -> float:
+    """The share of rows that have the usual number of cells, if that is two or more."""
+    rows = [row for row, _ in islice(_records(head, separator), HEAD_ROWS) if _has_cells(row)]
+    width = _usual_width(rows)
+    if width < 2 or not rows:
+        return 0
+    # Numbers like 1,5 under a one-word header are one column.
+    if separator == "," and len(rows[0]) == 1 and _are_decimal_commas(rows[1:]):
+        return 0
+    return sum(len(row) == width for row in rows) / len(rows)
 
 
 def _are_decimal_commas(rows: list[list[str]]) -> bool:
@@ -168,7 +239,7 @@ def _read_body(
             pa.BufferReader(pa.py_buffer(content)[start:]),
             # Only without threads does Arrow number the odd rows.
             pyarrow.csv.ReadOptions(
-                column_names=names, use_threads=False, block_size=MAX_ROW_BYTES
+                column_names=names, use_threads=False, block_size=MAX_ROW_BYTES + 2
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
@@ -183,7 +254,7 @@ def _read_body(
     except pa.ArrowInvalid:
         _check_quotes(content[start:], separator, first_line, path)
         if not ragged:
-            raise DataError(f"{path} has a row of more than {MAX_ROW_BYTES >> 20} MiB") from None
+            raise _too_long(path) from None
         row = ragged[0]
         advice = f"put quotes around text that holds {separator!r}"
         if row.actual_columns < width:

@@ -4,10 +4,12 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,6 +31,14 @@ _TOTAL = re.compile(
 def check_width(columns: int, path: Path) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(f"{path} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def check_memory(size: int, path: Path) -> None:
+    if size > psutil.virtual_memory().total:
+        raise DataError(
+            f"{path} unpacks to {size / 2**30:,.0f} GiB, which is more than this machine's "
+            "memory: keep fewer rows or columns"
+        )
 
 
 def is_numeral(cell: str) -> bool:
@@ -58,7 +68,7 @@ def build_table(
     path: Path, header: Sequence[str], body: Sequence[Any], lines: Array, separator: str | None
 ) -> Table:
     """From the header and the columns of Arrow strings below it."""
-    names = [_name(cell) for cell in header]
+    names = [column_name(cell) for cell in header]
     kept = [j for j, name in enumerate(names) if name or _filled(body[j]).any()]
     if unnamed := [j for j in kept[1:] if not names[j]]:
         row = lines[_filled(body[unnamed[0]]).argmax()]
@@ -69,8 +79,11 @@ def build_table(
     names = [names[j] for j in kept]
     if not names:
         raise DataError(f"{path} is empty")
-    if len(names) > 1 and all(map(is_numeral, names)) and not all(map(str.isdigit, names)):
-        _warn(f"the first row of {path} holds only numbers, and is read as the column names")
+    if _looks_like_data([header[j].strip() for j in kept], [body[j] for j in kept]):
+        _warn(
+            f"{path} seems to have no header: its first row looks like data, but is read as the "
+            "column names; if so, add a row of names"
+        )
     check_names(names, path)
     grid = pa.table([body[j] for j in kept], names=names)
     empty = np.arange(len(lines))
@@ -92,12 +105,28 @@ def check_names(names: Sequence[str], path: Path) -> None:
         )
 
 
+def _looks_like_data(header: Sequence[str], body: Sequence[Any]) -> bool:
+    """Whether most names are numbers, dates or gaps, or recur in their own columns."""
+    names = header[:HEAD_ROWS]
+    numbers = [int(name) for name in names if name.isascii() and name.isdigit() and len(name) < 9]
+    # Names may count, as 0, 1, 2 and as years do.
+    counting = len(numbers) > 1 and len({b - a for a, b in pairwise(numbers)}) == 1
+    counting = counting and (numbers[1] - numbers[0] == 1 or len(numbers) > 3 or numbers[0] > 1900)
+    values = 0
+    for name, column in zip(names, body, strict=False):
+        if is_numeral(name) or dates.is_date(name):
+            values += not (counting and name.isdigit())
+        elif name:
+            values += name in cells.MISSING_MARKS or pc.index(column[:1000], name).as_py() >= 0
+    return 2 * values >= len(names)
+
+
 def _top(filled: list[set[int]], number: int) -> int:
     """A one-column table has no title that could be told from its header."""
     return number if len(filled[number]) > 1 else next(i for i, row in enumerate(filled) if row)
 
 
-def _name(cell: str) -> str:
+def column_name(cell: str) -> str:
     name = " ".join(cell.replace("\ufeff", "").split())
     return name if cells.is_number(name) else cells.label(name)
 

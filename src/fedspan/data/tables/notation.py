@@ -1,9 +1,10 @@
-"""How one file writes numbers and dates, judged by whole columns."""
+"""How one file writes numbers, dates and codes, judged by whole columns."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,163 +15,203 @@ import pyarrow.compute as pc
 from fedspan.core.errors import FedspanWarning
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
-from fedspan.data.numerals import AMBIGUOUS, OTHER_MARK, pattern
+from fedspan.data.tables import codes
+from fedspan.data.tables.codes import distinct
 from fedspan.data.tables.dialect import Dialect
+from fedspan.data.tables.marks import MARK_NAMES, Numerals, Unsettled
 
-_CURRENCY = "[$€£¥]"
 _CELLS_TO_JUDGE_BY = 1000
 
 
-def convert_columns(
-    text: Mapping[str, Any],
-    wanted: Collection[str],
-    separator: str | None,
-    dialect: Dialect,
-    where: str,
-) -> dict[str, Any]:
-    """Those wanted columns of Arrow strings that hold numbers or dates, as such.
+@dataclass(frozen=True)
+class Notation:
+    """Reads a column by what it shows, then by the user's options, then by the other columns."""
 
-    A column that leaves its decimal mark or its order of day and month open follows the file's
-    other columns. If they do too it stays text, which is refused by row if it is used.
-    """
+    path: Path
+    #: The file's columns of Arrow strings.
+    text: Mapping[str, Any]
+    #: None unless the file is delimited text.
+    separator: str | None
+    dialect: Dialect
+    #: If quotes tell text from gaps in this file: by column, which cells are a quoted NA or NAN.
+    quoted: Mapping[str, Array] | None
 
-    @cache
-    def file_marks() -> set[str]:
-        if dialect.decimal is not None:
-            return {dialect.decimal}
-        heads = (_Numerals.of(column[:_CELLS_TO_JUDGE_BY]) for column in text.values())
+    def convert(self, name: str) -> Any:
+        """The column as numbers, dates, a category of codes, text, or `Unsettled`."""
+        column = self.text[name]
+        if self._told.pattern and _are_dates(column, self._told):
+            return _as_dates(column, self._told)
+        values = cells.plain_numbers(column)
+        if values is None and (gapped := codes.without_lettered_gaps(column)) is not column:
+            column, values = gapped, cells.plain_numbers(gapped)
+        if values is not None and not (
+            _may_be_thousands(column, values) and self._points_may_group
+        ):
+            if (
+                np.isnan(values).all()
+                and (category := self._letter_codes(name, column)) is not None
+            ):
+                return category
+            return self._padded(name, column) if _has_leading_zeros(column, values) else values
+        head = column.drop_null()[:_CELLS_TO_JUDGE_BY]
+        if _lists_answers(head) and _lists_answers(column) and self._commas_list(name, column):
+            return codes.as_category(column)
+        if (numerals := Numerals.of(head)).are_numbers:
+            if numerals.marks == {","} and (values := _with_decimal_commas(column)) is not None:
+                return values
+            whole = Numerals.of(column)
+            numbers = self._numbers(name, whole) if whole.are_numbers else None
+            return column if numbers is None else numbers
+        if any(map(_is_unsure_date, distinct(head))):
+            return _as_dates(column, dates.DateFormat(self._day_first(name, column)))
+        category = self._letter_codes(name, column)
+        return column if category is None else category
+
+    def labels(self, name: str, declared: bool) -> Any:
+        """A column of ids or, if `declared`, of levels: text, or a category if it holds codes."""
+        column = codes.without_lettered_gaps(self.text[name])
+        if self.separator not in (None, ","):
+            column = codes.without_grouping(column)
+        if not declared:
+            return column
+        if cells.are_number_codes(distinct(column)):
+            return codes.as_category(column)
+        category = self._letter_codes(name, column, declared=True)
+        return column if category is None else category
+
+    def _numbers(self, name: str, numerals: Numerals) -> Any:
+        written = numerals.written
+        # A workbook's own numbers have a decimal point, whatever its text cells have.
+        if len(numerals.marks) > 1 or (self.separator is None and "." in written):
+            return numerals.convert(".") if written == {"."} and not numerals.marks else None
+        if numerals.marks or not written:
+            return numerals.convert(min(numerals.marks, default="."))
+        told, shown = self.dialect.decimal, self._file_marks
+        if len(written) == 1 and written == shown:
+            if told and told not in written:
+                self._warn(
+                    name,
+                    f"is read with a decimal {MARK_NAMES[min(shown)]}, like the rest of its "
+                    "file, in spite of --decimal",
+                )
+            return numerals.convert(min(shown))
+        if told is not None:
+            if told == self.separator == "," and written == {"."}:
+                self._warn(name, "has numbers like 1.234, which --decimal makes thousands")
+            return numerals.convert(told)
+        guess = None
+        if len(shown) == 1:
+            guess = min(shown)
+        elif written == {"."} or (written == {","} and self.separator in (",", ";")):
+            guess = "," if written == {","} and self.separator == ";" else "."
+        return Unsettled(numerals, guess, self._where(name))
+
+    def _commas_list(self, name: str, column: Any) -> bool:
+        """Whether cells like 1,3 list answers, and are no decimals."""
+        if any(text.count(",") > 1 for text in distinct(column)):
+            return True
+        if self.dialect.decimal is not None:
+            return self.dialect.decimal == "."
+        lists = self._file_marks == {"."} if self._file_marks else self.separator == ","
+        self._warn(
+            name,
+            "has cells like 1,2, which are read as "
+            f"{'lists of answers' if lists else 'decimals'}; if that is wrong, "
+            f"{'give --decimal comma' if lists else 'list it with --categorical'}",
+        )
+        return lists
+
+    def _padded(self, name: str, column: Any) -> Any:
+        """Whole numbers with leading zeros. Even as numbers they stay text, since 007 is not 7."""
+        if codes.are_padded_codes(distinct(column), len(column)):
+            self._warn(name, "has leading zeros, so it is read as codes: remove them from numbers")
+            return codes.as_category(column)
+        self._warn(name, "has leading zeros, but is read as numbers: list codes with --categorical")
+        return column
+
+    def _letter_codes(self, name: str, column: Any, declared: bool = False) -> pd.Series | None:
+        """The column as a category if NA or NAN is one of its codes, and else None."""
+        if not self._looks_like_codes(column[:_CELLS_TO_JUDGE_BY]):
+            return None
+        texts = distinct(column)
+        if not cells.are_letter_codes(texts):
+            return None
+        marks = cells.GAP_CODES.intersection(texts)
+        is_mark = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(marks, column.type))
+        if self.quoted is not None:
+            if name not in self.quoted or not self._other_columns.isdisjoint(self.quoted):
+                return None
+            bare = pc.and_(is_mark, pa.array(~self.quoted[name]))
+            return codes.as_category(pc.if_else(bare, None, column))
+        if cells.MISSING_MARKS.issuperset(texts):
+            return None
+        elsewhere = not marks.isdisjoint(self._gap_codes)
+        if not elsewhere and (declared or marks == {"NAN"}):
+            self._warn(name, f"has {min(marks)} among its codes, so it is a level: empty any gaps")
+            return codes.as_category(column)
+        advice = "put it in quotes" if elsewhere else "list the column with --categorical"
+        self._warn(name, f"has {min(marks)} among codes, read as a gap: for a level, {advice}")
+        return None
+
+    def _day_first(self, name: str, column: Any) -> bool | None:
+        for order in (dates.find_order(distinct(column)), self._told.day_first):
+            if order is not None:
+                return order
+        order = dates.find_order(cell for head in self._heads.values() for cell in distinct(head))
+        if order is not None:
+            self._warn(
+                name,
+                f"is read with the {'day' if order else 'month'} first, like the file's other "
+                f"dates; if that is wrong, give --date-format {'mdy' if order else 'dmy'}",
+            )
+        return order
+
+    @staticmethod
+    def _looks_like_codes(head: Any) -> bool:
+        return cells.are_letter_codes([*distinct(head), *cells.GAP_CODES])
+
+    @cached_property
+    def _told(self) -> dates.DateFormat:
+        given = self.dialect.date_format
+        return dates.DateFormat.of(given) if given else dates.DateFormat()
+
+    @cached_property
+    def _heads(self) -> dict[str, Any]:
+        return {name: column[:_CELLS_TO_JUDGE_BY] for name, column in self.text.items()}
+
+    @cached_property
+    def _other_columns(self) -> set[str]:
+        """Those that hold no letter codes, so that an NA in them is surely a gap."""
+        return {name for name, head in self._heads.items() if not self._looks_like_codes(head)}
+
+    @cached_property
+    def _gap_codes(self) -> frozenset[str]:
+        heads = (self._heads[name] for name in self._other_columns)
+        return cells.GAP_CODES.intersection(text for head in heads for text in distinct(head))
+
+    @cached_property
+    def _file_marks(self) -> set[str]:
+        """The decimal marks that the file's columns prove."""
+        heads = (Numerals.of(head) for head in self._heads.values() if not _lists_answers(head))
         return {mark for head in heads if head.are_numbers for mark in head.marks}
 
-    @cache
-    def points_may_group() -> bool:
-        if dialect.decimal is not None:
-            return dialect.decimal == ","
-        if separator != ",":
-            return separator is not None
-        heads = (column[:_CELLS_TO_JUDGE_BY] for column in text.values())
-        return any(_holds(head, ",") for head in heads) and file_marks() == {","}
-
-    @cache
-    def file_order() -> bool | None:
-        heads = (_distinct(column[:_CELLS_TO_JUDGE_BY]) for column in text.values())
-        return dates.find_order(cell for head in heads for cell in head)
-
-    converted = {}
-    told = dates.DateFormat.of(dialect.date_format) if dialect.date_format else dates.DateFormat()
-    for name, column in text.items():
-        if name not in wanted:
-            continue
-        if told.pattern and _are_dates(column, told):
-            converted[name] = _as_dates(column, told)
-            continue
-        values = cells.plain_numbers(column)
-        if values is not None and not (_may_be_thousands(column, values) and points_may_group()):
-            if not _has_leading_zeros(column, values):
-                converted[name] = values
-        elif (head := _Numerals.of(column.drop_null()[:_CELLS_TO_JUDGE_BY])).are_numbers:
-            if head.marks == {","} and (values := _with_decimal_commas(column)) is not None:
-                converted[name] = values
-                continue
-            numerals = head if len(column) <= _CELLS_TO_JUDGE_BY else _Numerals.of(column)
-            marks = numerals.marks or (file_marks() if numerals.undecided else {"."})
-            mark = _choose_mark(numerals, marks, separator, f"column {name!r} of {where}")
-            if mark is not None and numerals.are_numbers:
-                converted[name] = numerals.convert(mark)
-        elif any(map(_is_unsure_date, _distinct(column[:_CELLS_TO_JUDGE_BY]))):
-            order = dates.find_order(_distinct(column))
-            order = told.day_first if order is None else order
-            converted[name] = _as_dates(
-                column, dates.DateFormat(file_order() if order is None else order)
-            )
-    return converted
-
-
-@dataclass(frozen=True)
-class _Numerals:
-    """A column with signs made plain and currency and percent signs removed; null if missing."""
-
-    original: Any
-    text: Any
-    divisor: int
-
-    @classmethod
-    def of(cls, column: Any) -> "_Numerals":
-        text = column
-        if not _all(pc.string_is_ascii(text)):
-            text = pc.utf8_normalize(text, "NFKC")
-            text = pc.replace_substring(pc.replace_substring_regex(text, "[−–]", "-"), "’", "'")
-        text = pc.utf8_trim_whitespace(text)
-        text = pc.if_else(pc.is_in(text, pa.array(sorted(cells.MISSING_MARKS))), None, text)
-        divisor = 1
-        if _count(text, rf"{_CURRENCY}|[%)-]$"):
-            symbols = pc.unique(pc.replace_substring_regex(text, f"[^{_CURRENCY[1:]}", ""))
-            if len(set(symbols.to_pylist()) - {"", None}) == 1:
-                text = pc.replace_substring_regex(text, rf" ?{_CURRENCY} ?", "")
-            if _count(text, "%$") >= (1 - cells.STRAY_SHARE) * (len(text) - text.null_count):
-                # A number without its percent sign must stay a stray word.
-                signed = pc.ends_with(text, "%")
-                text = pc.if_else(signed, pc.utf8_rtrim(text, "% "), "no percent sign")
-                divisor = 100
-            text = pc.replace_substring_regex(text, r"^\(([\d., ']+)\)$|^([\d., ']+)-$", r"-\1\2")
-        return cls(column, text, divisor)
-
     @cached_property
-    def fits(self) -> dict[str, Any]:
-        """Which cells are numbers, by decimal mark."""
-        return {m: pc.match_substring_regex(self.text, f"^{pattern(m)}$") for m in OTHER_MARK}
+    def _points_may_group(self) -> bool:
+        if self.separator is None or self.dialect.decimal == ".":
+            return False
+        if self.separator != "," or self.dialect.decimal == ",":
+            return True
+        return any(_holds(head, ",") for head in self._heads.values()) and self._file_marks == {","}
 
-    @cached_property
-    def are_numbers(self) -> bool:
-        """But for a few stray words."""
-        numbers = pc.sum(pc.or_(*self.fits.values())).as_py() or 0
-        words = len(self.text) - self.text.null_count - numbers
-        return bool(words < numbers and words <= max(1, cells.STRAY_SHARE * numbers))
+    def _where(self, name: str) -> str:
+        return f"column {name!r} of {self.path}"
 
-    @cached_property
-    def marks(self) -> set[str]:
-        """The decimal marks that some cell proves."""
-        fits = self.fits
-        return {m for m in fits if pc.any(pc.and_not(fits[m], fits[OTHER_MARK[m]])).as_py()}
-
-    @cached_property
-    def undecided(self) -> list[str]:
-        """Some of the cells whose value depends on the decimal mark."""
-        found = pc.filter(self.text, pc.match_substring_regex(self.text, f"^{AMBIGUOUS}$"))
-        return list(found[:_CELLS_TO_JUDGE_BY].to_pylist())
-
-    def convert(self, mark: str) -> Any:
-        """Floats, or where stray words remain, text in which only they are not plain numbers."""
-        plain = pc.replace_substring_regex(self.text, f"[{OTHER_MARK[mark]} ']", "")
-        plain = pc.if_else(self.fits[mark], pc.replace_substring(plain, ",", "."), None)
-        values = pc.divide(pc.cast(plain, pa.float64()), self.divisor)
-        if _all(self.fits[mark]):
-            return values.to_numpy(zero_copy_only=False)
-        words = self.original
-        if self.divisor != 1:
-            words = pc.replace_substring_regex(words, r"(\d)$", r"\1 without %")
-        return pc.if_else(self.fits[mark], pc.cast(values, words.type), words).to_pandas()
+    def _warn(self, name: str, message: str) -> None:
+        warnings.warn(f"{self._where(name)} {message}", FedspanWarning, stacklevel=6)
 
 
-def _choose_mark(
-    numerals: _Numerals, marks: set[str], separator: str | None, where: str
-) -> str | None:
-    written = {cell[-4] for cell in numerals.undecided} if marks != {"."} else set()
-    # A workbook's own numbers have a decimal point, whatever its text cells have.
-    if len(numerals.marks) > 1 or (separator is None and "." in written):
-        return "." if written == {"."} and not numerals.marks else None
-    if len(marks) == 1:
-        return next(iter(marks))
-    if written == {"."} or (written == {","} and separator in (",", ";")):
-        mark = "," if written == {","} and separator == ";" else "."
-        warnings.warn(
-            f"{where} does not show what the {'point' if '.' in written else 'comma'} in numbers "
-            f"like 1{min(written)}234 means: it is read as "
-            f"{'a decimal mark' if mark in written else 'a mark between thousands'}",
-            FedspanWarning,
-            stacklevel=4,
-        )
-        return mark
-    return None
+def _lists_answers(column: Any) -> bool:
+    return _holds(column, ",") and codes.are_answer_lists(distinct(column))
 
 
 def _with_decimal_commas(column: Any) -> Array | None:
@@ -191,7 +232,6 @@ def _may_be_thousands(column: Any, values: Array) -> bool:
 
 
 def _has_leading_zeros(column: Any, values: Array) -> bool:
-    """Such a column stays text, in case it is a category at another site: 007 is not 7."""
     head = values[:_CELLS_TO_JUDGE_BY]
     if not (np.isnan(head) | (head == np.round(head))).all():
         return False
@@ -204,7 +244,7 @@ def _is_unsure_date(text: str) -> bool:
 
 
 def _are_dates(column: Any, written: dates.DateFormat) -> bool:
-    head = set(_distinct(column.drop_null()[:_CELLS_TO_JUDGE_BY])) - cells.MISSING_MARKS
+    head = set(distinct(column.drop_null()[:_CELLS_TO_JUDGE_BY])) - cells.MISSING_MARKS
     return bool(head) and all(written.parse(text) is not None for text in head)
 
 
@@ -218,17 +258,5 @@ def _as_dates(column: Any, written: dates.DateFormat) -> pd.Series:
     return pd.Series(np.array([*spelled, None], object)[codes])
 
 
-def _distinct(column: Any) -> list[str]:
-    return [text.strip() for text in pc.unique(column).drop_null().to_pylist()]
-
-
 def _holds(text: Any, mark: str) -> bool:
     return bool(pc.any(pc.greater(pc.find_substring(text, mark), -1)).as_py())
-
-
-def _count(text: Any, regex: str) -> int:
-    return int(pc.sum(pc.match_substring_regex(text, regex)).as_py() or 0)
-
-
-def _all(mask: Any) -> bool:
-    return pc.all(mask).as_py() is not False

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 
 from fedspan.core.errors import DataError
-from fedspan.data.tables.layout import check_names, check_width
+from fedspan.data.tables.layout import check_memory, check_names, check_width
 from fedspan.data.tables.table import Table, as_frame
 
 
@@ -19,12 +18,7 @@ def read_parquet(content: bytes, path: Path) -> Table:
         facts = file.metadata
         check_width(facts.num_columns, path)
         stored = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
-        size = max(stored, 8 * facts.num_rows * facts.num_columns)
-        if size > psutil.virtual_memory().total:
-            raise DataError(
-                f"{path} unpacks to {size / 2**30:,.0f} GiB, which is more than this machine's "
-                "memory: keep fewer rows or columns"
-            )
+        check_memory(max(stored, 8 * facts.num_rows * facts.num_columns), path)
         # pandas stores an index without a name under this one.
         kept = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
         check_names([name.strip() for name in kept], path)

@@ -1,15 +1,19 @@
 """A table as its file has it."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedspan.core.errors import FedspanWarning
 from fedspan.core.types import Array
 from fedspan.data.tables.dialect import Dialect
-from fedspan.data.tables.notation import convert_columns
+from fedspan.data.tables.marks import Unsettled, settle_marks
+from fedspan.data.tables.notation import Notation
 
 #: What R and pandas call a column of row labels, which is a feature only if asked for.
 ROW_LABELS = ("", "Unnamed: 0")
@@ -20,25 +24,68 @@ TEXT = pd.StringDtype("pyarrow")
 @dataclass(frozen=True)
 class Table:
     path: Path
-    #: As the file has them: text, except that Parquet has its own types.
+    #: As the file has them: text, except that Parquet, Stata, SPSS and SAS have types.
     cells: pd.DataFrame
     #: The number that a spreadsheet shows beside each row.
     lines: Array
     #: Of a delimited file.
     separator: str | None = None
     dialect: Dialect = field(default_factory=Dialect)
+    #: If quotes tell text from gaps in this file: by column, the `lines` of a quoted NA or NAN.
+    quoted: Mapping[str, Array] | None = None
+    #: The zeros and ones behind the columns that `cells` has as their value labels.
+    binary_codes: Mapping[str, pd.Series] = field(default_factory=dict)
+    #: By column, a warning for whoever uses it.
+    notes: Mapping[str, str] = field(default_factory=dict)
 
     def typed(
-        self, keep_text: Collection[str] = (), only: Collection[str] | None = None
+        self,
+        keep_text: Collection[str] = (),
+        only: Collection[str] | None = None,
+        categorical: Collection[str] = (),
+        outcomes: Collection[str] = (),
     ) -> pd.DataFrame:
-        """The table, or `only` some columns, with those of numbers and of dates converted."""
+        """The table, or `only` some columns, with those of numbers and of dates converted.
+
+        Columns in `keep_text` hold ids, and those in `categorical` levels. Those in `outcomes`
+        keep the codes 0 and 1 in place of their labels, so that 1 stays the event.
+        """
+        frame, unsettled = self.convert(keep_text, only, categorical, outcomes)
+        settle_marks([frame], [unsettled])
+        return frame
+
+    def convert(
+        self,
+        keep_text: Collection[str],
+        only: Collection[str] | None,
+        categorical: Collection[str],
+        outcomes: Collection[str],
+    ) -> tuple[pd.DataFrame, dict[str, Unsettled]]:
+        """As `typed`, but columns that need a guess stay text, listed for `settle_marks`."""
         columns = dict(self.cells.items())
+        columns |= {name: self.binary_codes[name] for name in self.binary_codes if name in outcomes}
         text = {name: pa.array(column) for name, column in columns.items() if column.dtype == TEXT}
+        quoted = self.quoted and {n: np.isin(self.lines, lines) for n, lines in self.quoted.items()}
+        notation = Notation(self.path, text, self.separator, self.dialect, quoted)
         if only is not None:
             columns = {name: column for name, column in columns.items() if name in only}
-        wanted = (text.keys() & columns.keys()) - set(keep_text)
-        converted = convert_columns(text, wanted, self.separator, self.dialect, str(self.path))
-        return pd.DataFrame(columns | converted, index=self.cells.index)
+        unsettled = {}
+        for name in columns:
+            if name in self.notes:
+                warnings.warn(self.notes[name], FedspanWarning, stacklevel=3)
+            if name not in text:
+                continue
+            is_label = name in keep_text or name in categorical
+            read = (
+                notation.labels(name, name in categorical) if is_label else notation.convert(name)
+            )
+            if isinstance(read, Unsettled):
+                unsettled[name] = read
+            elif not isinstance(read, pa.Array | pa.ChunkedArray):
+                columns[name] = read
+            elif read is not text[name]:
+                columns[name] = pd.array(read, TEXT)
+        return pd.DataFrame(columns, index=self.cells.index), unsettled
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:

@@ -1,10 +1,9 @@
-"""Excel's xlsx files."""
+"""Excel's xlsx files, read by calamine."""
 
 import io
 import re
 import warnings
 import zipfile
-from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,11 @@ MAX_SHEET_CELLS = 50_000_000
 _NO_RESULT = re.compile(
     rb'<c r="(\w+)"(?![^>]*t="str")[^>/]*><f(?:[^>]*/>|[^>]*>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
 )
+#: The start of a row or a cell: its name, the letters and digits of its place, and "/" if empty.
+_PLACE = re.compile(
+    rb"""<(?:\w+:)?(row|c)\b(?:[^<>]*?\sr\s*=\s*["']([A-Za-z]*)(\d+))?[^<>]*?(/?)>"""
+)
+_ERROR_TYPE = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
 
 #: The rows that hold anything, by number.
 Sheet = dict[int, list[str]]
@@ -31,11 +35,16 @@ Sheet = dict[int, list[str]]
 
 def read_workbook(content: bytes, path: Path) -> Table:
     """The visible sheet with the most cells."""
-    _check_archive(content, path)
-    sheets = sorted(_sheets(content, path).items(), key=lambda item: -_filled(item[1]))
+    try:
+        sheets = _sheets(_checked(content, path))
+    except (DataError, KeyboardInterrupt, MemoryError, SystemExit):
+        raise
+    except BaseException as error:
+        # Many kinds are raised for a malformed file, and a panic in calamine is no `Exception`.
+        raise DataError(f"{path} is truncated or damaged: {type(error).__name__}") from None
     if not sheets:
         raise DataError(f"{path} is empty")
-    (title, sheet), *others = sheets
+    (title, sheet), *others = sorted(sheets.items(), key=lambda item: -_filled(item[1]))
     number = _header_number(sheet)
     for other_title, other in others:
         if _names(other[_header_number(other)]) == _names(sheet[number]):
@@ -43,72 +52,91 @@ def read_workbook(content: bytes, path: Path) -> Table:
                 f"{path} has the same columns on the sheets {title!r} and {other_title!r}: "
                 "put the rows on one sheet, or save each as its own file"
             )
-    if any(sum(len(row) > 1 for row in other.values()) > 2 for _, other in others):
+    if any(sum(any(row[1:]) for row in other.values()) > 2 for _, other in others):
         message = f"{path} has tables on several sheets; only the largest, {title!r}, is read"
         warnings.warn(message, FedspanWarning, stacklevel=3)
     lines = [line for line in sheet if line > number]
-    width = max(len(sheet[line]) for line in (number, *lines))
-    header, *rows = (sheet[line] + [""] * (width - len(sheet[line])) for line in (number, *lines))
-    body = [pa.array([row[j] for row in rows], pa.large_string()) for j in range(width)]
-    return build_table(path, header, body, np.array(lines, int), None)
+    body = [
+        pa.array([sheet[line][j] for line in lines], pa.large_string())
+        for j in range(len(sheet[number]))
+    ]
+    return build_table(path, sheet[number], body, np.array(lines, int), None)
 
 
-def _check_archive(content: bytes, path: Path) -> None:
+def _checked(content: bytes, path: Path) -> bytes:
+    """Refuse what calamine would misread, and make errors such as #DIV/0! text, not gaps."""
     with reading(path), zipfile.ZipFile(io.BytesIO(content)) as archive:
-        if not any(name.startswith("xl/workbook.xml") for name in archive.namelist()):
+        if not any(name.endswith("workbook.xml") for name in archive.namelist()):
             raise DataError(f"{path} is a zip archive but no xlsx file: unpack it, or save as xlsx")
         check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), path)
+        changed = {}
         for name in archive.namelist():
-            if name.startswith("xl/worksheets/") and (
-                cell := _NO_RESULT.search(archive.read(name))
-            ):
+            if b"sheetData" not in (part := archive.read(name)):
+                continue
+            if cell := _NO_RESULT.search(part):
                 raise DataError(
                     f"cell {cell[1].decode()} of {path} holds a formula without its result: "
                     "open the file in a spreadsheet and save it"
                 )
+            _check_extent(part, path)
+            if b't="e"' in part or b"t='e'" in part:
+                changed[name] = _ERROR_TYPE.sub(rb'\1"str"', part)
+        if not changed:
+            return content
+        with zipfile.ZipFile(copy := io.BytesIO(), "w") as rewritten:
+            for name in archive.namelist():
+                rewritten.writestr(name, changed.get(name) or archive.read(name))
+        return copy.getvalue()
 
 
-def _sheets(content: bytes, path: Path) -> dict[str, Sheet]:
-    import openpyxl
+def _check_extent(sheet: bytes, path: Path) -> None:
+    """calamine takes memory for every cell up to the last row and column that hold a value."""
+    row = column = height = width = 0
+    numbers: dict[bytes, int] = {}
+    for place in _PLACE.finditer(sheet):
+        name, letters, digits, empty = place.groups()
+        if name == b"row":
+            row, column = int(digits[:12]) if digits else row + 1, 0
+            continue
+        if letters and letters not in numbers:
+            numbers[letters] = sum((c & 31) * 26**n for n, c in enumerate(letters[:12][::-1]))
+        column = numbers[letters] if letters else column + 1
+        if not empty:
+            height, width = max(height, int(digits[:12]) if digits else row), max(width, column)
+            if height * width > MAX_SHEET_CELLS:
+                raise DataError(
+                    f"{path} has a sheet that spans more than {MAX_SHEET_CELLS:,} cells, which is "
+                    "the limit: remove stray cells far from the table, or save it as CSV"
+                )
 
-    try:
-        with warnings.catch_warnings():
-            # About styles and extensions, which are not read.
-            warnings.simplefilter("ignore", UserWarning)
-            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-            with closing(book):
-                visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-                sheets = {sheet.title: _rows(sheet, path) for sheet in visible}
-    except DataError:
-        raise
-    except Exception as error:
-        # openpyxl has no error of its own for a malformed file.
-        raise DataError(f"{path} is truncated or damaged: {type(error).__name__}") from None
+
+def _sheets(content: bytes) -> dict[str, Sheet]:
+    from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    sheets = {
+        about.name: _rows(book.get_sheet_by_name(about.name))
+        for about in book.sheets_metadata
+        if about.visible == SheetVisibleEnum.Visible and about.typ == SheetTypeEnum.WorkSheet
+    }
     return {title: sheet for title, sheet in sheets.items() if sheet}
 
 
-def _rows(sheet: Any, path: Path) -> Sheet:
-    # The size that a sheet states for itself is often wrong.
-    sheet.reset_dimensions()
-    rows: Sheet = {}
-    width = 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        row = [_text(value) for value in values]
-        while row and not row[-1].strip():
-            row.pop()
-        if row:
-            rows[number], width = row, max(width, len(row))
-        if max(number, len(rows) * width) > MAX_SHEET_CELLS:
-            raise DataError(
-                f"{path} has a sheet of more than {MAX_SHEET_CELLS:,} cells, which is the limit: "
-                "save it as CSV"
-            )
+def _rows(sheet: Any) -> Sheet:
+    values = sheet.to_python(skip_empty_area=False)
+    rows = {n: list(map(_text, row)) for n, row in enumerate(values, 1) if row.count("") < len(row)}
+    rows = {number: row for number, row in rows.items() if any(map(str.strip, row))}
+    # A merged cell's value is stored once, and belongs to each of its rows.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        if left < len(first := rows.get(top + 1, ())):
+            for number in rows.keys() & range(top + 2, min(bottom + 1, len(values)) + 1):
+                rows[number][left] = rows[number][left] or first[left]
     return rows
 
 
 def _text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
+    if isinstance(value, str):
+        return value
     return cells.label(value / timedelta(days=1) if isinstance(value, timedelta) else value)
 
 

@@ -31,7 +31,7 @@ def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> N
     suffix = (path.with_suffix("") if compress else path).suffix.lower()
     if path.is_dir():
         raise SettingError(f"{path} is a folder: name the file to write")
-    if suffix in (".xls", ".ods", ".json", ".zip", ".feather"):
+    if suffix in (".xls", ".ods", ".json", ".zip", ".feather", ".dta", ".sav", ".xpt", ".sas7bdat"):
         raise SettingError(f"cannot write {path}: name a CSV, TSV, xlsx or Parquet file")
     content = io.BytesIO()
     if suffix in (".parquet", ".pq"):

@@ -51,7 +51,7 @@ def ratings_source(X: Any, y: Any, sites: Any) -> tuple[Source, dict[str, Json]]
         raise DataError("fit needs the ratings, as y")
     pairs = as_pairs(X)
     whole = [np.asarray(column.head()).dtype.kind in "iuf" for _, column in pairs.items()]
-    source = inputs.table_source(pairs, sites, {"y": y})
+    source = inputs.table_source(pairs, sites, {"y": y}, ids=True)
     return source, {"label_columns": list(pairs.columns), "whole_ids": whole}
 
 

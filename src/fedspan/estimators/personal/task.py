@@ -7,7 +7,7 @@ import numpy as np
 from fedspan.core.errors import FedspanWarning
 from fedspan.data import cells
 from fedspan.data.cells import Cell
-from fedspan.data.columns import find_column, match_column
+from fedspan.data.columns import match_column
 from fedspan.data.sites import Sites
 from fedspan.data.tables import read_table
 
@@ -26,8 +26,10 @@ def has_classes(sites: Sites) -> bool:
         # The fit reads the file again, and gives its warnings.
         with warnings.catch_warnings(action="ignore", category=FedspanWarning):
             table = read_table(file, sites.dialect)
-            name = find_column(table.cells.columns, sites.target, str(file))
-            values, kinds = cells.read(table.typed(only=[name])[name])
+            if (name := match_column(table.cells.columns, sites.target)) is None:
+                # The fit says so, after any warning that explains it.
+                return False
+            values, kinds = cells.read(table.typed(only=[name], outcomes=[name])[name])
         is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
         present = values[~is_word & (kinds != Cell.MISSING)]
         words, numbers = words + int(is_word.sum()), numbers + len(present)

@@ -1,0 +1,59 @@
+"""A file's bytes as UTF-8."""
+
+import io
+import re
+import warnings
+from itertools import filterfalse, islice
+from pathlib import Path
+
+from fedspan.core.errors import DataError, FedspanWarning
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+_ENCODINGS += [*(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5"]
+#: A word or two fit several code pages about equally, and then the commonest is the best guess.
+_WESTERN_PRIOR = 0.012
+
+
+def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
+    head = content[: 1 << 16]
+    is_wide = head.count(0) > len(head) / 8
+    if encoding is None and not is_wide and content.isascii():
+        name = "ascii"
+    else:
+        name = encoding or _encoding(head if is_wide else _accented_words(content))
+    try:
+        if name != "ascii":
+            content = content.decode(name).removeprefix("\ufeff").encode()
+    except UnicodeError:
+        raise DataError(
+            f"{path} is not text, or not whole {name}: give its --encoding, or save it as UTF-8"
+        ) from None
+    head = content[: 1 << 16]
+    if len(re.findall(rb"[\x01-\x08\x0e-\x19]", head)) > len(head) / 50 or head[:1] == b"\0":
+        raise DataError(f"{path} is not text: save it as CSV, xlsx or Parquet")
+    if encoding is None and not name.startswith(("ascii", "utf")):
+        warnings.warn(
+            f"{path} is not Unicode, and is read as {name}: if names look wrong, give its "
+            "--encoding",
+            FedspanWarning,
+            stacklevel=5,
+        )
+    return content
+
+
+def _accented_words(content: bytes) -> bytes:
+    """A table is mostly digits, which would drown the few words that show its encoding."""
+    lines = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000))[: 1 << 22]
+    words = filterfalse(bytes.isascii, re.findall(rb"[@-\xff]+", lines))
+    return b" ".join(dict.fromkeys(words))
+
+
+def _encoding(sample: bytes) -> str:
+    from chardet import detect_all
+
+    guesses = detect_all(
+        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
+    )
+    scores = {guess["encoding"] or "utf-8": guess["confidence"] for guess in guesses}
+    scores["cp1252"] = scores.get("cp1252", 0) + _WESTERN_PRIOR
+    return max(scores, key=scores.__getitem__)
