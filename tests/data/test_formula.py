@@ -96,6 +96,12 @@ def test_other_spellings_of_a_reference(spelling):
     assert agreed(f"y ~ {spelling}")[0].feature_names[1:] == ["k=0", "k=1", "k=3"]
 
 
+def test_a_dot_stands_for_all_other_columns():
+    names = agreed("y ~ . - z + C(k, ref=1)")[0].feature_names
+    assert names == ["intercept", "x", "g=b", "g=c", "h=v", "k=0", "k=2", "k=3"]
+    assert agreed("y ~ .^2", TABLE[["x", "z", "y"]])[0].feature_names[1:] == ["x", "z", "x:z"]
+
+
 def test_plain_columns_cost_no_exchange():
     assert agreed("y ~ x + g + C(k) + offset(log(x))")[1] == 0
     assert agreed("y ~ 1")[0].transform(TABLE).tolist() == [[1.0]] * 40
@@ -192,7 +198,7 @@ def test_specials():
         ("y ~ x +", "out of place"),
         ("y ~ (x", "never closed"),
         ("y ~ x)", "out of place"),
-        ("y ~ .", "all other columns"),
+        ("y ~ log(.)", "all other columns"),
         ("y ~", "one ~"),
         ("y ~ x ~ z", "one ~"),
         ("y ~ log(y)", "both sides"),

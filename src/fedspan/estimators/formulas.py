@@ -44,16 +44,22 @@ def select(formula: Formula, X: Any, y: Any = None) -> tuple[Any, Any]:
     """
     target = formula.target
     if isinstance(X, Sites):
-        if X.features is not None and set(X.features) != set(formula.columns):
+        if not formula.dotted and X.features and set(X.features) != set(formula.columns):
             raise SettingError("give a formula or a list of features, not both")
         if target and X.target and not match_column([X.target], target):
             raise SettingError(f"the formula's outcome is {target!r}, but the target {X.target!r}")
         if dropped := [name for name in formula.columns if match_column(X.drop, name)]:
             raise SettingError(f"the formula uses {dropped[0]!r}, which is also dropped")
-        return replace(X, features=formula.columns, target=X.target or target), y
+        features = X.features if formula.dotted else formula.columns
+        return replace(X, features=features, target=X.target or target), y
     frame = inputs.as_frame(X)
     if target is not None and y is None:
         y = frame[find_column(frame.columns, target, "X")]
+    if formula.dotted:
+        others = [target, *(factor.column for factor in formula.outcome)]
+        others += [name for special in formula.specials for name in formula.named(special)]
+        found = [match_column(frame.columns, name) for name in others if name is not None]
+        return frame.drop(columns=[name for name in found if name is not None]), y
     return frame[find_columns(frame.columns, formula.columns, "X")], y
 
 

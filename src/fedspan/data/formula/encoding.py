@@ -16,7 +16,7 @@ from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.host import COHORT_BYTES
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.data import cells
-from fedspan.data.columns import find_column
+from fedspan.data.columns import find_column, match_column
 from fedspan.data.encoding import Encoder, Feature
 from fedspan.data.formula.grammar import Expression, Factor, evaluate
 from fedspan.data.formula.splines import spline_basis
@@ -210,11 +210,13 @@ class FormulaEncoder:
     @cached_property
     def _blocks(self) -> list[tuple[str, Block]]:
         """Each block with the label of its term."""
-        categories = [factor for factor in self.formula.factors if self._levels(factor)]
-        blocks = self.formula.blocks(categories, self.intercept or self.center)
+        declared = [factor.label for factor in self.formula.factors if factor.kind == "category"]
+        formula = self.formula.over([n for n in self.schema.names if not match_column(declared, n)])
+        categories = [factor for factor in formula.factors if self._levels(factor)]
+        blocks = formula.blocks(categories, self.intercept or self.center)
         return [
             (":".join(map(self._label, term)), block)
-            for term, of_term in zip(self.formula.terms, blocks, strict=True)
+            for term, of_term in zip(formula.terms, blocks, strict=True)
             for block in of_term
         ]
 
@@ -309,7 +311,8 @@ class _Table:
 
 
 def _find(schema: Schema, name: str) -> Column:
-    return schema.columns[schema.names.index(find_column(schema.names, name, "the data"))]
+    names = schema.names
+    return schema.columns[names.index(find_column(names, name, "the data"))]
 
 
 def _level(column: Column, level: str) -> int:

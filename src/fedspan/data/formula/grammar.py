@@ -174,9 +174,7 @@ class _Reader:
         if token.text in _TRUTHS:
             return str(_TRUTHS[token.text])
         if token.text == ".":
-            raise invalid(
-                "has '.' for all other columns, but each site reads only those that it lists"
-            )
+            raise self._invalid("but '.', for all other columns, must stand as a term")
         self.names[stand_in := f"n{len(self.names)}"] = token.name
         return stand_in
 

@@ -5,7 +5,7 @@ so it is given only the signs between the factors, which are named f0, f1 and so
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,8 @@ Term = tuple[Factor, ...]
 #: out its reference level.
 Block = tuple[tuple[Factor, bool], ...]
 
+#: A term that is taken away again, and leaves the intercept as it was.
+_NO_TERM = "none - none"
 _ELSEWHERE = {
     "Surv": "has Surv(), which is for a Cox model",
     "strata": "has strata(), which is for a Cox model",
@@ -43,11 +45,15 @@ _ELSEWHERE = {
 @dataclass
 class _Parsed:
     outcome: list[Factor] = field(default_factory=list)
-    factors: list[Factor] = field(default_factory=list)
+    factors: dict[Factor, int] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
     intercept: bool = False
     named: dict[str, list[str]] = field(default_factory=dict)
     random: str | None = None
+    dotted: bool = False
+
+    def stand_in(self, factor: Factor) -> str:
+        return f"f{self.factors.setdefault(factor, len(self.factors))}"
 
 
 @dataclass(frozen=True)
@@ -56,10 +62,12 @@ class Formula:
 
     Args:
         specials: What the model accepts beyond plain terms: "Surv", "strata", "cluster", "|".
+        others: The columns that "." stands for, once they are known: see `over`.
     """
 
     text: str
     specials: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -68,6 +76,15 @@ class Formula:
             raise invalid(f"is longer than {MAX_LENGTH:,} characters, which is the limit")
         if self.target is not None and self.target in self.columns:
             raise invalid(f"has {self.target!r} on both sides")
+
+    @property
+    def dotted(self) -> bool:
+        """Whether it has "." for all columns that play no other part."""
+        return self._parsed.dotted
+
+    def over(self, columns: Sequence[str]) -> "Formula":
+        """The formula with any "." standing for these columns."""
+        return replace(self, others=tuple(columns)) if self.dotted else self
 
     @property
     def outcome(self) -> list[Factor]:
@@ -158,6 +175,7 @@ class Formula:
             raise invalid("needs one ~ with terms after it, as in 'y ~ age + sex'")
         parsed = _Parsed(outcome=self._outcome(sides[0]) if len(sides) == 2 and sides[0] else [])
         signs = " ".join(self._signs(sides[-1], parsed))
+        factors = list(parsed.factors)
         for names in _expand(signs):
             if names == ["1"]:
                 parsed.intercept = True
@@ -166,7 +184,7 @@ class Formula:
                 raise invalid(
                     "has a number as a term: arithmetic goes inside I(), as in I(2 * dose)"
                 )
-            term = [parsed.factors[n] for n in sorted(int(name[1:]) for name in names)]
+            term = [factors[n] for n in sorted(int(name[1:]) for name in names)]
             if len(term) > MAX_ORDER:
                 raise invalid(
                     f"has an interaction of more than {MAX_ORDER} factors, which is the limit"
@@ -207,14 +225,15 @@ class Formula:
                 if depth or not (beside[0] in ("", "+") and beside[1] in ("", "+", "-")):
                     raise invalid(f"must add {spell(tokens[start : end + 1])!r} on its own, with +")
                 self._special("|" if barred else token.text, inner, parsed)
-                # A term that is taken away again, and leaves the intercept as it was.
-                yield "( none - none )"
+                yield f"( {_NO_TERM} )"
+            elif token.text == "." and not called:
+                parsed.dotted = True
+                others = [Factor(name, "value", ("column", name)) for name in self.others]
+                yield f"( {_balanced_sum([parsed.stand_in(factor) for factor in others])} )"
             elif token.kind in ("name", "quoted"):
-                if (factor := parse_factor(tokens[start : end + 1])) not in parsed.factors:
-                    parsed.factors.append(factor)
-                yield f"f{parsed.factors.index(factor)}"
+                yield parsed.stand_in(parse_factor(tokens[start : end + 1]))
             elif token.text in ("**", "%in%", *"+-*/:^()") or token.text.isdigit():
-                if token.text in ("^", "**") and tokens[start - 1].text != ")":
+                if token.text in ("^", "**") and tokens[start - 1].text not in (")", "."):
                     raise invalid("has a power of one column, which is that column: write I(age^2)")
                 depth += (token.text == "(") - (token.text == ")")
                 end = start
@@ -250,6 +269,14 @@ def _split(tokens: list[Token], sign: str) -> list[list[Token]]:
         else:
             parts[-1].append(token)
     return parts
+
+
+def _balanced_sum(names: list[str]) -> str:
+    """Bracketed by halves, since a long run of + is too deep a tree to walk."""
+    if len(names) < 2:
+        return names[0] if names else _NO_TERM
+    half = len(names) // 2
+    return f"( {_balanced_sum(names[:half])} ) + ( {_balanced_sum(names[half:])} )"
 
 
 def _closing(tokens: list[Token], opening: int) -> int:
