@@ -81,6 +81,11 @@ class Cohort(Ragged):
         """The site's floors, for a step or preparer that can keep to them in a harmless way."""
         return self._host.floors
 
+    @property
+    def secure(self) -> bool:
+        """Whether this is a real site whose terms are masked, so that only totals are seen."""
+        return self._host.secure
+
     def note(self, text: str) -> None:
         """Tell a real site's own operator something. It never leaves the site."""
         self._host.notes[text] = None

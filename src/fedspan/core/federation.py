@@ -44,6 +44,8 @@ class Federation:
         self.names = tuple(self.rows)
         self.size = len(self.names)
         self.n_rows = census.total or sum(filter(None, self.rows.values()))
+        #: What the checks across sites found, for the record.
+        self.findings: list[Json] = []
         self.engine = engine
         self.secure, self.floors = engine.secure, engine.floors
         self.checkpoint = checkpoint

@@ -76,7 +76,8 @@ class Gate:
         weights: Array | None = None,
         refuse: Callable[[Refusal], None] = _raise,
     ) -> None:
-        self.host, self.policy, self._refuse = SiteHost(data, policy.floors), policy, refuse
+        self.host = SiteHost(data, policy.floors, policy.secure)
+        self.policy, self._refuse = policy, refuse
         self.rows = int(data.sizes[0])
         #: What a steward should judge. `Floors.strict` refuses it.
         self.cautions: dict[str, None] = {}

@@ -33,9 +33,9 @@ class SiteHost:
     If its `threaded` is true, several cohorts may run at once.
     """
 
-    def __init__(self, data: SiteData, floors: Floors = NO_FLOORS) -> None:
+    def __init__(self, data: SiteData, floors: Floors = NO_FLOORS, secure: bool = False) -> None:
         self.data = data
-        self.floors = floors
+        self.floors, self.secure = floors, secure
         #: What steps have noted for the site's operator, each once and in order.
         self.notes: dict[str, None] = {}
         self.ledger = PrivateLedger(data.names)

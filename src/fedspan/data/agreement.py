@@ -15,6 +15,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Json
 from fedspan.data import cells, numerals
+from fedspan.data.checks.reporting import warn_of_findings
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.levels import is_yes_no, merge_levels
@@ -56,6 +57,11 @@ class _Counted:
     @property
     def mean(self) -> float:
         return self.counts["sum"] / max(1, self.present)
+
+    @property
+    def rough_scale(self) -> float:
+        """The standard deviation, less exact than the second exchange will give it."""
+        return float(max(0.0, self.counts["squares"] / max(1, self.present) - self.mean**2) ** 0.5)
 
     @cached_property
     def form(self) -> str:
@@ -109,8 +115,9 @@ def agree_schema(
         counted.append(_Counted(min(tally["target"]), counts, counts["declared"] > 0, target))
 
     survey = _survey(counted)
-    means = [entry.mean for entry in counted if entry.kind == "number"]
-    answer = federation.ask(survey.measure_spread, means=np.array(means, float))
+    numbers = [entry for entry in counted if entry.kind == "number"]
+    means, scales = [entry.mean for entry in numbers], [entry.rough_scale for entry in numbers]
+    answer = federation.ask(survey.measure_spread, means=np.array(means), scales=np.array(scales))
     moments = zip(answer.total["deviations"], answer.total["squares"], strict=True)
     keys = iter(survey.level_keys)
     columns = [
@@ -121,6 +128,9 @@ def agree_schema(
     ]
     features = tuple(columns[: len(merged)])
     _check_indicators(features)
+    by_kind = {"number": iter(survey.number_keys), "category": iter(survey.level_keys)}
+    keyed = {next(by_kind[column.kind]): column for column in columns}
+    warn_of_findings(federation, keyed, answer.facts, answer.tally.get("gap_codes", {}))
     return Schema(federation.n_rows, features, columns[-1] if target else None)
 
 

@@ -1,6 +1,7 @@
 """From a table in memory to sites' rows, leaving out and counting those that cannot be used."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.accounting import NOT_SELECTED, missing_reason, reasons_by_site
 from fedspan.data.reading import plain_columns
 
 #: The name of the only site when none is given.
@@ -37,19 +39,27 @@ def group_table(
     sites: Any,
     others: Mapping[str, pd.Series],
     complete: bool = False,
+    unselected: Mapping[str, Array] | None = None,
     **origin: Any,
 ) -> SiteData:
     """Sites whose rows hold the frame "X" and a named series for each of `others`, such as "y".
 
     Rows with no site, or lacking one of `others`, are dropped; if `complete`, so are rows
-    with a missing feature. `origin` gives `SiteData.files` and `SiteData.lines`.
+    with a missing feature, and those in a mask of `unselected`, which are keyed by reason.
+    `origin` gives `SiteData.files` and `SiteData.lines`.
     """
     codes, names = site_codes(sites, len(features))
     gaps = {"missing site": codes < 0}
+    masks = dict(unselected or {})
+    if masks:
+        gaps[NOT_SELECTED] = np.any(list(masks.values()), axis=0)
+        # A site that the filter leaves out whole is not one that lacks usable rows.
+        selected = np.bincount(codes[(codes >= 0) & ~gaps[NOT_SELECTED]], minlength=len(names))
     for role, column in others.items():
         if len(column) != len(features):
             raise DataError(f"{role} has {len(column)} rows, but X has {len(features)}")
-        gaps[f"missing {'target' if role == 'y' else role}"] = cells.is_missing(column)
+        gap = gaps[f"missing {'target' if role == 'y' else role}"] = cells.is_missing(column)
+        masks[missing_reason(column.name)] = gap
     if complete:
         plain = plain_columns(features)
         numbers = features if plain.all() else features.iloc[:, plain]
@@ -61,7 +71,11 @@ def group_table(
         dropped[reason] = int((gap & usable).sum())
         usable &= ~gap
     columns = {"X": features, **others}
-    return SiteData.group(columns, np.where(usable, codes, -1), names, dropped=dropped, **origin)
+    data = SiteData.group(columns, np.where(usable, codes, -1), names, dropped=dropped, **origin)
+    if unselected:
+        wanted = {name for name, rows in zip(names, selected, strict=True) if rows}
+        data = replace(data, empty=tuple(name for name in data.empty if name in wanted))
+    return replace(data, dropped_by_site=reasons_by_site(codes, names, usable, masks, features))
 
 
 def check_not_empty(data: SiteData) -> None:

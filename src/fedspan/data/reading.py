@@ -89,7 +89,7 @@ def plain_block(frame: pd.DataFrame) -> Array:
 
 def pieces(block: Array) -> Iterator[slice]:
     """Runs of rows. They depend on the shape alone, so sums repeat to the bit."""
-    step = max(16, _PIECE_VALUES // max(1, block.shape[1]))
+    step = max(16 if block.ndim == 2 else 1, _PIECE_VALUES // max(1, block[:1].size))
     return (slice(start, start + step) for start in range(0, len(block), step))
 
 

@@ -1,6 +1,6 @@
 """The two site steps behind a schema: what kind of cells the columns hold, then their spread."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,10 +9,11 @@ import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts, summed
+from fedspan.core.release import Counts, PerSite, summed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, reading
 from fedspan.data.cells import Cell
+from fedspan.data.checks.screening import SiteMoments, level_profiles, number_profiles
 
 MAX_LEVELS = 2_000
 #: Large, since each cohort pays for every column, and the steps work through it in pieces.
@@ -28,7 +29,7 @@ class CellSurvey:
 
     @site_step("CellSurvey.count_cells", sends={"columns": Counts(), "target": Counts()})
     def count_cells(self, cohort: Cohort) -> Reply:
-        """Column names, each with its counts of numbers and words and the sum of its numbers."""
+        """Column names, each with its counts of numbers and words and its numbers' sums."""
         tally = {"columns": _count_frame(cohort, cohort.rows["X"])}
         if "y" in cohort.rows:
             tally["target"] = _count_frame(cohort, cohort.rows["y"].to_frame())
@@ -51,6 +52,11 @@ class SpreadSurvey:
     target_name: str = "y"
 
     @property
+    def number_keys(self) -> list[str]:
+        names = [*self.numbers, *[self.target_name] * (self.target_kind == "number")]
+        return [f"number {number}:{name}" for number, name in enumerate(names)]
+
+    @property
     def level_keys(self) -> list[str]:
         names = [*self.categories, *[self.target_name] * (self.target_kind == "category")]
         return [f"{number}:{name}" for number, name in enumerate(names)]
@@ -58,10 +64,14 @@ class SpreadSurvey:
     @site_step(
         "SpreadSurvey.measure_spread",
         sends=summed("deviations", "squares")
-        | {"levels": Counts(floored=True), "crowded": Counts()},
+        | {"levels": Counts(floored=True), "crowded": Counts()}
+        | {
+            "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
+            "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
+        },
     )
-    def measure_spread(self, cohort: Cohort, means: Array) -> Reply:
-        """Sums of deviations from the pooled means, and the count of each category level."""
+    def measure_spread(self, cohort: Cohort, means: Array, scales: Array | None = None) -> Reply:
+        """Sums of deviations from the pooled means, counts of levels, and signs of odd coding."""
         frame, where = cohort.rows["X"], f"site {cohort.names[0]!r}"
         numeric = [(reading.named_columns(frame, self.numbers, where), self.forms)]
         labelled = [c for _, c in reading.named_columns(frame, self.categories, where).items()]
@@ -70,42 +80,44 @@ class SpreadSurvey:
             numeric.append((target, {self.target_name: self.target_form}))
         elif self.target_kind == "category":
             labelled.append(cohort.rows["y"])
-        moments = np.hstack(
-            [
-                _moments(cohort, *part, centers)
-                for part, centers in zip(
-                    numeric, np.split(means, [len(self.numbers)]), strict=False
-                )
-            ]
-        )
         tally: dict[str, Json] = {}
+        profiles: dict[str, Json] = {}
+        sums, start, keys = [], 0, self.number_keys
+        for part, forms in numeric:
+            places = slice(start, start := start + part.shape[1])
+            block = reading.unchecked_block(part, cohort.describe_row, forms)
+            moments = SiteMoments.of(cohort, block, means[places])
+            sums.append(_pooled(moments, block, part.columns, cohort.describe_row))
+            if scales is None:
+                continue
+            for site, j, profile in number_profiles(cohort, block, moments, scales[places]):
+                key = keys[places.start + j]
+                profiles.setdefault(site, {})[key] = profile.to_json()
+                for code, rows in profile.codes.items():
+                    counts = tally.setdefault("gap_codes", {}).setdefault(key, {})
+                    counts[code] = counts.get(code, 0) + rows
         for key, column in zip(self.level_keys, labelled, strict=True):
             codes, names = cells.labels(column)
             if len(names) > MAX_LEVELS:
                 # The column will be refused, so its labels need not leave.
                 tally.setdefault("crowded", {})[key] = len(names)
-            else:
-                counts = np.bincount(codes[codes >= 0]).tolist()
-                tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
-        return Reply(send={"deviations": moments[0], "squares": moments[1]}, tally=tally)
+                continue
+            counts = np.bincount(codes[codes >= 0]).tolist()
+            tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
+            for site, profile in level_profiles(cohort, codes, names):
+                profiles.setdefault(site, {})[key] = profile.to_json()
+        send = dict(zip(("deviations", "squares"), np.hstack(sums), strict=True))
+        return Reply(send=send, tally=tally, facts=profiles)
 
 
-def _moments(cohort: Cohort, frame: pd.DataFrame, forms: Mapping[str, str], means: Array) -> Array:
-    block = reading.unchecked_block(frame, cohort.describe_row, forms)
-    moments = np.zeros((2, len(means)))
-    for rows in reading.pieces(block):
-        deviations = np.subtract(block[rows], means, order="C")
-        if np.isnan(sums := np.einsum("ij->j", deviations)).any():
-            deviations[np.isnan(deviations)] = 0
-            sums = np.einsum("ij->j", deviations)
-        moments[0] += sums
-        moments[1] += np.einsum("ij,ij->j", deviations, deviations)
-    if (
-        not (moments[1] < (reading.MAX_MAGNITUDE / 2) ** 2).all()
-        or not (np.abs(means) < reading.MAX_MAGNITUDE / 2).all()
-    ):
-        reading.check_magnitudes(block, frame.columns, cohort.describe_row)
-    return moments
+def _pooled(
+    moments: SiteMoments, block: Array, names: Sequence[str], describe_row: reading.RowNamer
+) -> Array:
+    sums = np.array([moments.deviations.sum(axis=0), moments.squares.sum(axis=0)])
+    limit = reading.MAX_MAGNITUDE / 2
+    if not ((sums[1] < limit**2).all() and (np.abs(moments.means) < limit).all()):
+        reading.check_magnitudes(block, names, describe_row)
+    return sums
 
 
 def _count_frame(cohort: Cohort, frame: pd.DataFrame) -> Json:
@@ -122,22 +134,24 @@ def _count_frame(cohort: Cohort, frame: pd.DataFrame) -> Json:
 
 
 def _count_numbers(block: Array) -> list[dict[str, float]]:
-    sums, counts = np.zeros(block.shape[1]), np.full(block.shape[1], len(block))
+    (sums, squares), counts = np.zeros((2, block.shape[1])), np.full(block.shape[1], len(block))
     for rows in reading.pieces(block):
         piece = np.ascontiguousarray(block[rows], float)
-        if not (np.abs(part := np.einsum("ij->j", piece)) <= reading.MAX_MAGNITUDE).all():
+        if not ((part := np.einsum("ij,ij->j", piece, piece)) <= reading.MAX_MAGNITUDE**2).all():
             counts -= np.isnan(piece).sum(axis=0)
             # Infinities are reported, by row, in the next step.
-            part = np.einsum("ij->j", np.where(np.abs(piece) <= reading.MAX_MAGNITUDE, piece, 0))
-        sums += part
-    return [{"numbers": n, "sum": s} for n, s in zip(counts.tolist(), sums.tolist(), strict=True)]
+            piece = np.where(np.abs(piece) <= reading.MAX_MAGNITUDE, piece, 0)
+            part = np.einsum("ij,ij->j", piece, piece)
+        sums += np.einsum("ij->j", piece)
+        squares += part
+    columns = zip(counts.tolist(), sums.tolist(), squares.tolist(), strict=True)
+    return [{"numbers": n, "sum": total, "squares": square} for n, total, square in columns]
 
 
 def _count_text(cohort: Cohort, column: pd.Series) -> dict[str, float]:
     values, kinds = cells.read(column)
     found = np.bincount(kinds, minlength=len(Cell)).tolist()
-    counts = {
-        "sum": _count_numbers(values[:, None])[0]["sum"],
+    counts = _count_numbers(values[:, None])[0] | {
         "numbers": found[Cell.NUMBER] + found[Cell.UNSURE_NUMBER],
         "dates": found[Cell.DATE] + found[Cell.UNSURE_DATE],
         "answers": found[Cell.YES_NO],

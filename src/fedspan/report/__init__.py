@@ -8,6 +8,7 @@ from fedspan.core.errors import RunFolderError
 from fedspan.estimators.registry import MODELS
 from fedspan.report.blocks import Page
 from fedspan.report.methods import with_methods
+from fedspan.report.rows import with_rows
 
 if TYPE_CHECKING:  # `--help` comes through here, and must not wait for NumPy
     from fedspan.core.runfolder import RunRecord
@@ -24,6 +25,8 @@ def summary(record: "RunRecord") -> dict[str, Any]:
         "sites": len(training["rows"]),
         "rows": record.n_rows,
         "dropped_rows": training["dropped"],
+        "dropped_by_site": training.get("dropped_by_site", {}),
+        "data_warnings": training.get("findings", []),
         "silent_sites": training["traffic"].get("silent", {}),
         "rounds": len(training["history"]),
         "converged": training["converged"],
@@ -33,7 +36,7 @@ def summary(record: "RunRecord") -> dict[str, Any]:
 
 
 def page(record: "RunRecord") -> Page:
-    return with_methods(_module(record).page(record), record)
+    return with_methods(with_rows(_module(record).page(record), record), record)
 
 
 def _module(record: "RunRecord") -> ModuleType:

@@ -24,7 +24,8 @@ class Quantiles:
 
     A site with floors counts its `blurred` values, so that whichever bins are asked for, each
     holds no row or at least the floor. Its share of a quantile is then off by fewer ranks than
-    the floor. Without floors, the histograms show the values near the quantiles one by one.
+    the floor. With secure sums the counts are exact, and their total shows the values near the
+    quantiles one by one, but not whose they are or at which site.
 
     Args:
         matrix: The name of the prepared array.
@@ -65,7 +66,7 @@ class Quantiles:
 
     @site_step("Quantiles.count", sends={"histograms": Counts()})
     def count(self, cohort: Cohort, columns: Array, intervals: Array) -> Reply:
-        """Histograms of some columns, in which a site's bins hold no row or at least its floor."""
+        """Histograms of columns. Unless masked, a bin holds no row or at least the site's floor."""
         values = np.asarray(cohort.rows[self.matrix][:, columns], float)
         if self.rows is not None:
             values[cohort.rows[self.rows] == 0] = np.nan
@@ -78,6 +79,6 @@ class Quantiles:
 
 def countable(cohort: Cohort, values: Array) -> Array:
     """A column of the cohort as its sites' floors let it be counted in bins."""
-    if (floor := cohort.floors.level_count) <= 1:
+    if cohort.secure or (floor := cohort.floors.level_count) <= 1:
         return values
     return np.concatenate([blurred(own, floor) for own in np.split(values, cohort.offsets[1:-1])])

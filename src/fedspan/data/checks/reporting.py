@@ -1,0 +1,115 @@
+"""Who is told of the findings: the coordinator by warnings, a real site's operator by notes."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+
+import numpy as np
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import FedspanWarning, listed
+from fedspan.core.federation import Federation
+from fedspan.core.types import Json
+from fedspan.data import cells
+from fedspan.data.accounting import is_for_a_gap, missing_reason
+from fedspan.data.checks.findings import (
+    DECLARE_GAP,
+    SPELL_ALIKE,
+    Comparison,
+    Finding,
+    alike_levels,
+    at_sites,
+    rows_text,
+)
+from fedspan.data.checks.profiles import Profile
+from fedspan.data.checks.screening import (
+    MAX_COMPARED_COLUMNS,
+    MAX_COMPARED_LEVELS,
+    MIN_ROWS,
+    level_profiles,
+)
+from fedspan.data.columns import find_columns
+from fedspan.data.schema import Column, Schema
+
+#: Any more are only in the report.
+MAX_WARNINGS = 20
+
+
+def warn_of_findings(
+    federation: Federation,
+    columns: Mapping[str, Column],
+    profiles: Mapping[str, Json],
+    gap_codes: Mapping[str, Mapping[str, int]],
+) -> None:
+    """Judge the sites' profiles, and keep the findings for the record.
+
+    `profiles` are by site and then by the keys of `columns`. Where they are withheld, the pooled
+    `gap_codes` and levels can still show a fault, though not whose it is.
+    """
+    sent: dict[str, dict[str, Profile]] = {}
+    for site, own in profiles.items():
+        for key, profile in own.items():
+            sent.setdefault(key, {})[site] = Profile(**profile)
+    size = sum(rows is None or rows >= MIN_ROWS for rows in federation.rows.values())
+    findings: list[Finding] = []
+    for key, column in columns.items():
+        found = []
+        if key in sent:
+            comparison = Comparison(column, federation.n_rows, size, sent[key], federation.names)
+            found = list(comparison.findings())
+        findings += found or _from_totals(column, gap_codes.get(key, {}))
+    findings += _lost_to_gaps(federation, [column.name for column in columns.values()])
+    federation.findings = [asdict(finding) for finding in findings]
+    texts = [finding.text for finding in findings[:MAX_WARNINGS]]
+    if len(findings) > MAX_WARNINGS:
+        texts.append(f"the report has {len(findings) - MAX_WARNINGS:,} more warnings about columns")
+    for text in texts:
+        warnings.warn(text, FedspanWarning, stacklevel=4)
+
+
+def note_findings(cohort: Cohort, schema: Schema) -> None:
+    """With secure sums, have a site compare itself with the totals, and tell its operator."""
+    if not cohort.secure or len(schema.columns) > MAX_COMPARED_COLUMNS:
+        return
+    frame, site = cohort.rows["X"], cohort.names[0]
+    names = find_columns(frame.columns, schema.names, f"site {site!r}")
+    own = [(column, frame[name]) for column, name in zip(schema.columns, names, strict=True)]
+    if schema.target is not None:
+        own.append((schema.target, cohort.rows["y"]))
+    for column, values in own:
+        if column.kind == "category":
+            sent = dict(level_profiles(cohort, *cells.labels(values)))
+        else:
+            sent = {site: Profile.of_numbers(np.asarray(cells.read(values)[0], float))}
+        if sent and (cohort.n_rows >= MIN_ROWS or sent[site].values):
+            for finding in Comparison(column, schema.rows, 2, sent).findings():
+                cohort.note(finding.text)
+
+
+def _lost_to_gaps(federation: Federation, names: list[str]) -> Iterator[Finding]:
+    """The columns for which a fit of complete rows loses nearly all of a site."""
+    columns = {cells.fold(missing_reason(name)): name for name in names}
+    losers: dict[str, list[str]] = {}
+    for site, reasons in federation.dropped_by_site.items():
+        gaps = {why: rows for why, rows in reasons.items() if is_for_a_gap(why)}
+        rows = sum(gaps.values()) + (federation.rows.get(site) or 0)
+        for why, lost in gaps.items():
+            if lost >= max(MIN_ROWS, 0.9 * rows) and cells.fold(why) in columns:
+                losers.setdefault(columns[cells.fold(why)], []).append(site)
+    for name, sites in losers.items():
+        text = f"is empty, or nearly so, at {at_sites(sites)}, whose rows are dropped for it"
+        yield Finding(name, "empty", sites, f"column {name!r} {text}: leave it out to keep them")
+
+
+def _from_totals(column: Column, gap_codes: Mapping[str, int]) -> Iterator[Finding]:
+    for code, rows in gap_codes.items():
+        text = f"holds {code} in {rows_text(rows)}, far from its other values: {DECLARE_GAP}"
+        yield Finding(column.name, "gap code", [], f"column {column.name!r} {text}")
+    if len(column.levels) > MAX_COMPARED_LEVELS:
+        return
+    # One level that starts another is common enough, but not every level with its initial.
+    pairs = [pair for pair in alike_levels(column.levels) if len(pair[0]) == 1]
+    initials, words = ([pair[side] for pair in pairs] for side in (0, 1))
+    if len(set(initials)) == len(pairs) >= max(2, len(column.levels) // 2):
+        text = f"has both {listed(initials)} and {listed(words)}: if they mean the same, "
+        yield Finding(column.name, "spelling", [], f"column {column.name!r} {text}{SPELL_ALIKE}")
