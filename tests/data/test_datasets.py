@@ -98,6 +98,21 @@ def test_leaf_images_and_tweets(tmp_path):
     assert (sent140.train.X.tolist(), sent140.train.y.tolist()) == (["So good"], [1])
 
 
+@pytest.mark.parametrize("last", ["train", "sampled_data"])
+def test_leafs_own_folder_gives_its_last_output_and_not_its_raw_images(tmp_path, last):
+    files = {
+        "femnist/data/all_data/all_data_0.json": leaf(ann=([[1.0], [2.0]], [0, 1])),
+        f"femnist/data/{last}/all_data_0_niid_05.json": leaf(ann=([[2.0]], [1])),
+        "femnist/data/raw_data/by_class/30/hsf_0/a.png": png(PIXELS[0]),
+    }
+    write(tmp_path, files)
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        archive.add(tmp_path / "femnist", "femnist")
+    for path in ("femnist", "femnist/data", "all.tar"):
+        assert read_dataset(tmp_path / path).train.X.tolist() == [[2.0]]
+    assert load_dataset("femnist", tmp_path).train.X.tolist() == [[2.0]]
+
+
 def test_folders_of_images(tmp_path):
     colour = np.full((2, 3, 3), (1, 2, 3), np.uint8)
     files = {"train/10/a.png": png(colour), "train/9/b.PNG": png(PIXELS[0])}

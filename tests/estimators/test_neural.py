@@ -75,7 +75,7 @@ def test_the_module_and_the_data_passed_in_are_not_changed():
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert not module.training and all(p.requires_grad for p in module.parameters())
     np.testing.assert_array_equal(rows, X)
-    own = model.module_for("s1")
+    own = model.module_for("s1", normalize=False)
     assert type(own) is type(module) and not own.training and "forward" not in vars(own.body[1])
     expected = own(torch.tensor((X - 1) / 2)).softmax(dim=1).detach()
     np.testing.assert_allclose(model.predict_proba(X, "s1"), expected)
@@ -233,7 +233,7 @@ def test_a_saved_model_is_whole(method, tmp_path):
     for other in (loaded, pickle.loads(pickle.dumps(model))):
         for sites in (SITES, "new"):
             np.testing.assert_allclose(other.predict_proba(X, sites), model.predict_proba(X, sites))
-    assert loaded.module_for("s4").body[1].num_batches_tracked.dtype == torch.int64
+    assert loaded.module_for("s4", False).body[1].num_batches_tracked.dtype == torch.int64
 
 
 def test_loading_needs_the_right_module_and_imports_no_name_from_the_folder(tmp_path):

@@ -5,13 +5,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Array, Arrays
@@ -19,7 +20,7 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class Part:
-    """Some submodules, by their exact names. `~part` is the rest of the module."""
+    """Some submodules, by name or by a pattern with `*`. `~part` is the rest of the module."""
 
     modules: tuple[str, ...] = ()
     inverted: bool = False
@@ -34,13 +35,15 @@ class Part:
 
 NOTHING = Part()
 EVERYTHING = ~NOTHING
+_RECURRENT = (nn.RNN, nn.LSTM, nn.GRU)
 
 
 class Network:
     """A copy of the module, whose weights fall into three kinds.
 
     `parameters` are trained. `statistics` are the buffers that a forward pass may move, such as
-    BatchNorm's. The rest, frozen parameters included, never change and are never sent.
+    BatchNorm's. The rest never change and are never sent: the frozen parameters, and the buffers
+    of the `frozen_layers`, which stay in evaluation mode.
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
@@ -55,9 +58,15 @@ class Network:
         parameters = dict(self.module.named_parameters())
         buffers = {name: value for name, value in self.module.named_buffers() if name in saved}
         self.parameters = tuple(name for name, value in parameters.items() if value.requires_grad)
-        self.statistics = tuple(name for name, value in buffers.items() if _can_average(value))
+        self.frozen_layers = _frozen_layers(self.module)
+        frozen = map(self.module.get_submodule, self.frozen_layers)
+        fixed = {id(value) for layer in frozen for value in layer.buffers(recurse=False)}
+        self.statistics = tuple(
+            name for name, v in buffers.items() if id(v) not in fixed and _can_average(v)
+        )
+        self.has_frozen = len(self.parameters) < len(parameters)
         self.variables = self.parameters + self.statistics
-        self._names = {id(value): name for name, value in (parameters | buffers).items()}
+        self.name_of = {id(value): name for name, value in (parameters | buffers).items()}
         self._parts: dict[Part, tuple[str, ...]] = {}
         self.initial = {name: value.detach() for name, value in (parameters | buffers).items()}
         types = {self.initial[name].dtype for name in self.parameters}
@@ -67,14 +76,30 @@ class Network:
             raise SettingError("the module's parameters must all be float32, or all float64")
         self.dtype = types.pop()
         self.module.requires_grad_(False)
+        self._layers = dict(list(self.module.named_modules(remove_duplicate=False))[1:])
         self._threads = threading.local()
 
     def names(self, part: Part) -> tuple[str, ...]:
         """The parameters and statistics of a part."""
         if part not in self._parts:
-            inside = self._inside(part.modules)
+            inside = self._inside(self.submodules(part))
             self._parts[part] = tuple(n for n in self.variables if (n in inside) != part.inverted)
         return self._parts[part]
+
+    def submodules(self, part: Part) -> tuple[str, ...]:
+        """The exact names behind a part's names and patterns."""
+        known, found = self._layers, []
+        for pattern in part.modules:
+            matches = [pattern] if pattern in known else _outermost(known, pattern)
+            if not matches:
+                right = [name for name, layer in known.items() if list(layer.parameters())]
+                right = right if len(right) <= 20 else ["...", *right[-20:]]
+                raise SettingError(
+                    f"the module has no submodule {pattern!r}; those with parameters are "
+                    f"{', '.join(map(repr, right)) or 'none'}"
+                )
+            found += matches
+        return tuple(found)
 
     def trained(self, part: Part) -> list[str]:
         """The parameters of a part."""
@@ -90,6 +115,10 @@ class Network:
         """Initial values. None has zero dimensions: the round loop would take it for a measure."""
         return {name: np.array(self.initial[name].cpu().numpy(), ndmin=1) for name in names}
 
+    def fresh_weights(self) -> dict[str, Tensor]:
+        """A copy of the initial parameters and statistics."""
+        return {name: self.initial[name].clone() for name in self.variables}
+
     def tensor(self, name: str, array: Array, *leading: int) -> Tensor:
         """The inverse of `arrays`, as a copy, after any leading axes."""
         like = self.initial[name]
@@ -99,24 +128,16 @@ class Network:
     def replica(self) -> "Replica":
         """The calling thread's own copy of the module."""
         if not hasattr(self._threads, "replica"):
-            self._threads.replica = Replica(self.module, self._names, self.statistics)
+            self._threads.replica = Replica(self)
         replica: Replica = self._threads.replica
         return replica
 
     def _inside(self, modules: tuple[str, ...]) -> set[str]:
-        known = dict(self.module.named_modules(remove_duplicate=False))
-        for name in modules:
-            if not name or name not in known:
-                right = [n for n, layer in known.items() if n and list(layer.parameters())]
-                raise SettingError(
-                    f"the module has no submodule {name!r}; those with parameters are "
-                    f"{', '.join(map(repr, right)) or 'none'}"
-                )
         prefixes = tuple(f"{name}." for name in modules)
         sides: dict[bool, set[str]] = {True: set(), False: set()}
         for path, value in self.module.state_dict(keep_vars=True).items():
-            if id(value) in self._names:
-                sides[path.startswith(prefixes)].add(self._names[id(value)])
+            if id(value) in self.name_of:
+                sides[path.startswith(prefixes)].add(self.name_of[id(value)])
         if tied := sorted(sides[True] & sides[False] & set(self.parameters)):
             raise SettingError(f"{tied[0]!r} is tied between {', '.join(modules)} and the rest")
         if modules and not sides[True] & set(self.parameters):
@@ -130,11 +151,11 @@ class Replica:
     The slots are found once, which makes a swap some twenty times cheaper.
     """
 
-    def __init__(
-        self, module: nn.Module, names: Mapping[int, str], statistics: Iterable[str]
-    ) -> None:
+    def __init__(self, network: Network) -> None:
+        module, names = network.module, network.name_of
         self.module = copy.deepcopy(module, {id(value): value for value in module.parameters()})
-        self._statistics = tuple(statistics)
+        self._network, self._statistics = network, network.statistics
+        self._recurrent = [(m, m.dropout) for m in self.module.modules() if type(m) in _RECURRENT]
         self._mode: Part | None = None
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         for original, layer in zip(module.modules(), self.module.modules(), strict=True):
@@ -150,10 +171,7 @@ class Replica:
     def run(self, weights: Mapping[str, Tensor], x: Tensor, training: Part, entry: str = "") -> Any:
         """The output of the submodule `entry`, with only `training` in training mode."""
         if training != self._mode:
-            self.module.train(training.inverted)
-            for name in training.modules:
-                self.module.get_submodule(name).train(not training.inverted)
-            self._mode = training
+            self._set_mode(training)
         for name, value in weights.items():
             for table, key in self._slots[name]:
                 table[key] = value
@@ -178,6 +196,18 @@ class Replica:
                 return features
         raise SettingError(f"the module calls {entry!r} for some rows only: use path='loop'")
 
+    def _set_mode(self, training: Part) -> None:
+        self.module.train(training.inverted)
+        for name in self._network.submodules(training):
+            self.module.get_submodule(name).train(not training.inverted)
+        for name in self._network.frozen_layers:
+            self.module.get_submodule(name).training = False
+        # cuDNN has no backward pass in evaluation mode, which only turns the dropout off.
+        for layer, dropout in self._recurrent:
+            layer.dropout = dropout if layer.training else 0.0
+            layer.training = training != NOTHING
+        self._mode = training
+
 
 def copy_module(module: nn.Module) -> nn.Module:
     # Hooks such as weight_norm's leave a computed tensor behind, which deepcopy refuses.
@@ -195,6 +225,29 @@ def first_line(error: Exception) -> str:
 
 class _Reached(Exception):
     pass
+
+
+def _outermost(names: Iterable[str], pattern: str) -> list[str]:
+    """The submodules that match, without those that lie inside another match."""
+    matches = [name for name in names if fnmatchcase(name, pattern)]
+    inside = tuple(f"{name}." for name in matches)
+    return [name for name in matches if not name.startswith(inside)]
+
+
+def _frozen_layers(module: nn.Module) -> list[str]:
+    """The layers that never go into training mode.
+
+    Within a submodule that has nothing to train, they are those with buffers and those that came
+    in evaluation mode. Elsewhere, they are normalisations that alone were put in evaluation mode.
+    """
+    frozen: set[nn.Module] = set()
+    for parent in module.modules():
+        trains = [value.requires_grad for value in parent.parameters()]
+        if trains and not any(trains):
+            frozen |= {m for m in parent.modules() if not m.training or m._buffers}
+        elif parent.training:
+            frozen |= {m for m in parent.children() if isinstance(m, _NormBase) and not m.training}
+    return [name for name, layer in module.named_modules() if layer in frozen]
 
 
 def _can_average(buffer: Tensor) -> bool:

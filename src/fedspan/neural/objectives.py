@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedspan.core.errors import SettingError
-from fedspan.neural.network import first_line
+from fedspan.neural.network import copy_module, first_line
 from fedspan.neural.threads import strict_vmap
 
 
@@ -72,7 +72,9 @@ class UserLoss:
 
     pads: ClassVar[bool] = False
 
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> None:
+        if isinstance(function, nn.Module):  # it may hold tensors, such as class weights
+            function = copy_module(function).to(device)
         self._function = function
         self._wants_floats = isinstance(function, nn.BCEWithLogitsLoss) or (
             function is functional.binary_cross_entropy_with_logits
@@ -98,7 +100,14 @@ class UserLoss:
         return torch.stack([self._mean(*pair) for pair in zip(outputs, y, strict=True)])
 
     def total(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
-        return self.means(outputs, y).sum() * y.shape[1]
+        with torch.enable_grad():
+            means = self.means(outputs.detach(), y)
+        if means.requires_grad:
+            raise SettingError(
+                "the loss has parameters of its own, which would never be trained: move them into "
+                "the module and return them with its output, or set requires_grad=False on them"
+            )
+        return means.sum() * y.shape[1]
 
     def slope(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
         with torch.enable_grad():

@@ -1,5 +1,6 @@
 """A trained network: every site's model, for predicting and for adapting to new sites."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from fedspan.neural.group import Group
 from fedspan.neural.network import Part, copy_module
 from fedspan.neural.scores import site_scores
 from fedspan.neural.trainer import Rows, Trainer, build_module
+from fedspan.neural.transforms import Normalize
 from fedspan.neural.weights import Weights
 
 Value = TypeVar("Value")
@@ -81,9 +83,14 @@ class SiteModels:
         return PrivateState.join([self.private, changed])
 
     @torch.inference_mode(False)
-    def module_for(self, site: str) -> nn.Module:
+    def module_for(self, site: str, normalize: bool) -> nn.Module:
         own = {name: values[0] for name, values in self._weights([site]).items()}
-        return loaded(self.trainer.module, own, partly=True).eval()
+        module = loaded(self.trainer.module, own, partly=True)
+        if normalize and self.trainer.normalize is not None:
+            like = next(value for value in module.parameters() if value.is_floating_point())
+            first = Normalize(*self.trainer.normalize).to(like)
+            module = nn.Sequential(OrderedDict(normalize=first, module=module))
+        return module.eval()
 
     def has_private(self, site: str) -> bool:
         place = self.private.index.get(site)

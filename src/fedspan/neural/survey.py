@@ -16,6 +16,7 @@ from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays, Json
+from fedspan.neural.devices import check_present
 from fedspan.neural.network import NOTHING, first_line
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Trainer
@@ -70,6 +71,7 @@ class Survey:
     )
     def describe(self, cohort: Cohort) -> Reply:
         """The shape of a row, the names of any columns, and the number of rows of each class."""
+        check_present(self.trainer.device)
         y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
         if y is None:
             raise SettingError("name the column to predict: Sites(..., target=...)")
@@ -95,10 +97,9 @@ class Survey:
 
     def _count_outputs(self, x: Array) -> int:
         network, inputs = self.trainer.network, self.trainer.inputs(x)
-        weights = {name: network.initial[name].clone() for name in network.variables}
         try:
             with seeded(0, network.device):
-                outputs = network.replica.run(weights, inputs.clone(), NOTHING)
+                outputs = network.replica.run(network.fresh_weights(), inputs.clone(), NOTHING)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise SettingError(
                 f"the module cannot take rows of shape {x.shape[1:]} and type {inputs.dtype}: "

@@ -15,13 +15,15 @@ from fedspan.core.errors import DataError, SettingError
 from fedspan.core.portable import Factory, import_name, resolve
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
+from fedspan.neural.devices import check_present, deterministic, is_present, parse_device
 from fedspan.neural.group import Group
-from fedspan.neural.network import Network, Part, first_line
+from fedspan.neural.network import NOTHING, Network, Part, first_line
 from fedspan.neural.objectives import LOSSES, Objective, UserLoss
 from fedspan.neural.optimizers import OPTIMIZERS
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.plan import PROBE_ROWS, Plan, make_plan
 from fedspan.neural.threads import in_parallel, seeded
+from fedspan.neural.transforms import Normalize
 
 Value = TypeVar("Value")
 
@@ -80,14 +82,16 @@ class Trainer:
 
     @cached_property
     def network(self) -> Network:
-        return Network(build_module(self.module, self.seed), _device(self.device))
+        """On the processor at a coordinator that lacks the sites' GPU."""
+        device = parse_device(self.device if is_present(self.device) else "cpu")
+        return Network(build_module(self.module, self.seed), device)
 
     @cached_property
     def objective(self) -> Objective:
         if isinstance(self.loss, str):
             check_choice("loss", self.loss, LOSSES)
             return LOSSES[self.loss]
-        return UserLoss(_function("loss", self.loss))
+        return UserLoss(_function("loss", self.loss), self.network.device)
 
     @cached_property
     def augmentation(self) -> Any:
@@ -105,11 +109,11 @@ class Trainer:
         tokens = x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2)
         if tokens and self.normalize is None and network.has(nn.Embedding, nn.EmbeddingBag):
             return given.to(network.device, torch.int64)
-        rows = given.to(network.device).to(network.dtype, copy=self.normalize is not None)
-        if self.normalize is None:
-            return rows
-        mean, spread = (_by_channel(values, rows) for values in self.normalize)
-        return rows.sub_(mean).div_(spread)
+        if x.dtype.kind == "f" and self.normalize is None and self._needs_tokens(x.shape[1:]):
+            if (x % 1).any():
+                raise DataError("the module takes token numbers, but X holds a fraction")
+            return given.to(network.device, torch.int64)
+        return self._floats(given.to(network.device))
 
     def targets(self, y: Array) -> Tensor:
         dtype = self.network.dtype if y.dtype.kind == "f" else torch.int64
@@ -129,6 +133,7 @@ class Trainer:
         self, rows: Rows, work: Callable[[Group, Array], Value]
     ) -> Iterator[tuple[Array, Value]]:
         """Run `work(group, its sites)` on all cores. Yields the sites and results in order."""
+        check_present(self.device)
         if not len(rows.positions):
             return iter(())
         offsets = Ragged(rows.sizes).offsets
@@ -139,7 +144,8 @@ class Trainer:
             positions = rows.positions[group.spread(offsets[sites]) + group.row_numbers]
             x, y = self.inputs(rows.read(positions)), self.targets(rows.y[positions])
             try:
-                return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
+                with deterministic(self.network.device):
+                    return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
             except IndexError as error:
                 if not self.network.has(nn.Embedding) or "out of range in self" not in str(error):
                     raise
@@ -150,6 +156,33 @@ class Trainer:
     @cached_property
     def _plans(self) -> dict[Any, Plan]:
         return {}
+
+    @cached_property
+    def _token_shapes(self) -> dict[tuple[int, ...], bool]:
+        return {}
+
+    def _needs_tokens(self, shape: tuple[int, ...]) -> bool:
+        """Whether the module runs on whole numbers and not on floats, as which a table is read."""
+        network = self.network
+
+        def runs(dtype: torch.dtype) -> bool:
+            x = torch.zeros((2, *shape), dtype=dtype, device=network.device)
+            try:
+                with seeded(0, network.device):
+                    network.replica.run(network.fresh_weights(), x, NOTHING)
+            except (RuntimeError, ValueError, IndexError, TypeError):
+                return False
+            return True
+
+        if shape not in self._token_shapes:
+            embeds = network.has(nn.Embedding, nn.EmbeddingBag)
+            self._token_shapes[shape] = embeds and not runs(network.dtype) and runs(torch.int64)
+        return self._token_shapes[shape]
+
+    def _floats(self, x: Tensor) -> Tensor:
+        if self.normalize is None:
+            return x.to(self.network.dtype)
+        return Normalize(*self.normalize).to(x.device, self.network.dtype).forward(x)
 
     def _divide(self, rows: Rows, threads: int) -> list[Array]:
         """Groups of similar sites with about equal work, a whole number of them a thread."""
@@ -186,22 +219,3 @@ def _function(name: str, value: Any) -> Any:
     if not callable(function := resolve(value)):
         raise SettingError(f"{name} must be callable, or a Factory that builds a callable")
     return function
-
-
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise SettingError(f"device must be cpu, cuda or cuda:N, not {name!r}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SettingError(f"device is {name!r}, but torch finds no such GPU on this machine")
-    return device
-
-
-def _by_channel(values: Any, rows: Tensor) -> Tensor:
-    vector = torch.tensor(values, dtype=rows.dtype, device=rows.device).reshape(-1)
-    if len(vector) not in (1, rows.shape[1]):
-        raise DataError(f"normalize has {len(vector)} values, but X has {rows.shape[1]} channels")
-    return vector.view(-1, *[1] * (rows.ndim - 2))

@@ -13,7 +13,7 @@ from fedspan.data.datasets.cifar import CIFAR_FILE, PICKLED_FILE, read_cifar
 from fedspan.data.datasets.examples import Dataset
 from fedspan.data.datasets.idx import IDX_FILE, read_idx
 from fedspan.data.datasets.images import IMAGE_SUFFIXES, read_images
-from fedspan.data.datasets.leaf import is_json, read_leaf
+from fedspan.data.datasets.leaf import OUTPUT_PREFIX, is_json, leaf_folders, read_leaf
 from fedspan.data.datasets.npz import read_npz
 from fedspan.data.datasets.sentences import read_sentences
 from fedspan.data.unpacking import members
@@ -45,7 +45,11 @@ def read_dataset(path: str | PathLike[str], format: str | None = None, **options
 
 
 def detect_format(path: Path) -> str:
+    if leaf_folders(path):
+        return "leaf"
     names = [name for name, _ in islice(members(path), _NAMES_TO_JUDGE_BY)]
+    if any(is_json(name) and name.name.startswith(OUTPUT_PREFIX) for name in names):
+        return "leaf"
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]} if path.is_file() else set()
     signs = {
         "npz": ".npz" in suffixes,

@@ -1,6 +1,7 @@
 """LEAF's JSON (Caldas et al. 2018), as for FEMNIST and Sent140."""
 
 import json
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,21 +14,54 @@ from fedspan.data.unpacking import members
 
 #: Where the text stands among the fields of a tweet.
 _TWEET_TEXT = 4
+#: LEAF's scripts begin each file's name with this, and keep each stage's copy, here last first.
+OUTPUT_PREFIX = "all_data"
+_STAGES = ("rem_user_data", "sampled_data", "all_data")
 
 
 def read_leaf(path: Path) -> Dataset:
     """One file, or a folder of them. With `train` and `test` folders, only those are read."""
-    divided = any(part_of(name) == "train" for name, _ in members(path))
     parts: dict[str, list[Examples]] = {"train": [], "test": []}
-    for name, read in members(path):
-        part = part_of(name) if divided else "train"
-        if is_json(name) and part in parts:
-            where = str(path) if path.name == str(name) else f"{name} in {path}"
-            parts[part] += _parse(read(), where)
+    if folders := leaf_folders(path):
+        for part, folder in folders.items():
+            parts[part] = [e for _, found in _files(folder, is_json) for e in found]
+    else:
+        names = [name for name, _ in members(path) if is_json(name)]
+        divided = any(part_of(name) == "train" for name in names)
+        stage = next((s for s in _STAGES if any(name.parent.name == s for name in names)), None)
+
+        def wanted(name: PurePosixPath) -> bool:
+            chosen = part_of(name) in parts if divided else stage in (None, name.parent.name)
+            return chosen and is_json(name)
+
+        for name, found in _files(path, wanted):
+            parts[str(part_of(name)) if divided else "train"] += found
     if not parts["train"]:
         raise DataError(f"{path} has no LEAF JSON file with examples in it")
     test = Examples.join(parts["test"]) if parts["test"] else None
     return Dataset.numbered(Examples.join(parts["train"]), test)
+
+
+def leaf_folders(path: Path) -> dict[str, Path]:
+    """Where LEAF's scripts left their last output, beside the raw images that they began with."""
+
+    def holds_output(folder: Path) -> bool:
+        return folder.is_dir() and any(folder.glob(f"{OUTPUT_PREFIX}*.json*"))
+
+    for root in (path, path / "data", path / "femnist" / "data"):
+        if holds_output(root / "train"):
+            return {part: root / part for part in ("train", "test") if holds_output(root / part)}
+        if stage := next((s for s in _STAGES if holds_output(root / s)), None):
+            return {"train": root / stage}
+    return {}
+
+
+def _files(
+    path: Path, wanted: Callable[[PurePosixPath], bool]
+) -> Iterator[tuple[PurePosixPath, list[Examples]]]:
+    for name, read in members(path):
+        if wanted(name):
+            yield name, _parse(read(), str(path) if path.name == str(name) else f"{name} in {path}")
 
 
 def is_json(name: PurePosixPath) -> bool:

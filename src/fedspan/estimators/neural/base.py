@@ -39,8 +39,9 @@ from fedspan.estimators.neural.settings import (
 )
 from fedspan.estimators.neural.training import Rounds, train
 from fedspan.neural.algorithm import Training
+from fedspan.neural.devices import is_present
 from fedspan.neural.methods.base import Method, Names
-from fedspan.neural.network import Part
+from fedspan.neural.network import NOTHING, Part
 from fedspan.neural.site_models import SiteModels, with_state
 from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer
@@ -115,11 +116,21 @@ class NeuralEstimator(FederatedEstimator):
         self._adapt(self._rows(X, y, sites, labelled=True, adapting=True), epochs, head)
         return self
 
-    def module_for(self, site: Any = None) -> nn.Module:
-        """A site's model as a new, plain module in evaluation mode."""
+    def module_for(self, site: Any = None, normalize: bool | None = None) -> nn.Module:
+        """A site's model as a new module in evaluation mode.
+
+        If the estimator normalises its inputs, `normalize=True` gives a module that does so too,
+        and `False` the plain one. The default is the plain one, with a warning.
+        """
         name = cells.label(self._sites_or_default(site))
         self._warn_of_missing([name])
-        return self._models.module_for(name)
+        if normalize is None and self.normalize is not None:
+            message = (
+                "this module expects normalised inputs: module_for(site, normalize=True) predicts "
+                "as the estimator does, and normalize=False turns this warning off"
+            )
+            warnings.warn(message, FedspanWarning, stacklevel=2)
+        return self._models.module_for(name, bool(normalize))
 
     def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
         """Each site's rows, loss, and accuracy or RMSE, on these rows."""
@@ -162,6 +173,12 @@ class NeuralEstimator(FederatedEstimator):
         for part in (method.shared, method.adapted):
             trainer.network.names(part)
         _ = trainer.objective, trainer.augmentation
+        if method.shared != NOTHING and not trainer.network.trained(method.shared):
+            message = (
+                f"all that {type(method).__name__} would share is frozen, so each site trains "
+                "alone, as under Local: unfreeze some of the body, or use FedAvg to share the head"
+            )
+            warnings.warn(message, FedspanWarning, stacklevel=3)
         if is_portable_only(self.engine):
             to_json([trainer, method])
 
@@ -217,6 +234,8 @@ class NeuralEstimator(FederatedEstimator):
         self._model = None
         if not isinstance(self.module, NotSupplied):
             trainer = with_state(self._trainer(record.training["seed"]), record.shared)
+            if self.engine != "local" and not is_present(trainer.device):
+                trainer = replace(trainer, device="cpu")  # only the sites had a GPU
             self._model = SiteModels(trainer, record.private, record.site_rows, result.shared)
 
     @property

@@ -13,7 +13,7 @@ from fedspan.neural.group import Group
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
 from fedspan.neural.weights import Weights
 
-#: One submodule's exact name, or several.
+#: One submodule's name or pattern, or several.
 Names = str | Sequence[str]
 
 

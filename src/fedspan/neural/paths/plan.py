@@ -71,13 +71,14 @@ class _Trace:
     """One recorded forward pass."""
 
     def __init__(self, network: Network, training: Part, x: Tensor) -> None:
-        weights = _fresh_weights(network)
+        weights = network.fresh_weights()
         for name in network.trained(training):
             weights[name].requires_grad_()
         self.recorder, given = Recorder(), x.clone()
         #: For each call of the one submodule in training: its place, arguments and output.
         self.head_calls: list[tuple[Any, ...]] = []
-        self.head = "" if training.inverted or len(training.modules) != 1 else training.modules[0]
+        modules = network.submodules(training)
+        self.head = "" if training.inverted or len(modules) != 1 else modules[0]
         head, places = network.replica.module.get_submodule(self.head), []
         chance = _other_generators()
         with (
@@ -155,7 +156,7 @@ def _is_fixed(runner: Runner, entry: str, x: Tensor, traced: Tensor) -> bool:
     with seeded(1, x.device) as generator:
         before = generator.get_state()
         try:
-            weights = _fresh_weights(runner.network)
+            weights = runner.network.fresh_weights()
             apart = torch.cat([runner.features(weights, rows, entry) for rows in torch.split(x, 2)])
         except (RuntimeError, ValueError, IndexError):
             return False
@@ -168,7 +169,7 @@ def _image_layout(runner: Runner, x: Tensor, branches: bool) -> type[ChannelsLas
     network = runner.network
 
     def outputs(training: Part, images: type[ChannelsLast] | None) -> Tensor:
-        return Runner(network, training, images=images).outputs(_fresh_weights(network), x.clone())
+        return Runner(network, training, images=images).outputs(network.fresh_weights(), x.clone())
 
     may_pool = network.device.type == "cpu" and has_narrow_convolution(network.module)
     expected = outputs(NOTHING, None)
@@ -193,7 +194,7 @@ def _vmap_pays(network: Network, entry: str) -> bool:
 
 
 def _vmap_runs(plan: Plan, x: Tensor) -> bool:
-    runner, weights = plan.runner, _fresh_weights(plan.runner.network)
+    runner, weights = plan.runner, plan.runner.network.fresh_weights()
     if plan.entry:
         x = runner.features(weights, x, plan.entry)
     pair = {name: torch.stack([value, value]) for name, value in weights.items()}
@@ -211,10 +212,6 @@ def _vmap_runs(plan: Plan, x: Tensor) -> bool:
 def _other_generators() -> str:
     """Changes when code draws from Python's or NumPy's global stream, as to skip a layer."""
     return repr((random.getstate(), np.random.get_state(legacy=True)))  # noqa: NPY002
-
-
-def _fresh_weights(network: Network) -> dict[str, Tensor]:
-    return {name: network.initial[name].clone() for name in network.variables}
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

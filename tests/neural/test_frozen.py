@@ -1,0 +1,120 @@
+"""What is frozen stays as it came, and what cannot be trained is not passed over."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedspan import FedspanWarning, NeuralClassifier, Sites
+from fedspan.core.errors import DataError, SettingError
+from fedspan.neural import FedAvg, FedRep
+from fedspan.neural.devices import deterministic
+from fedspan.neural.network import EVERYTHING, Network
+from fedspan.neural.objectives import UserLoss
+from tests.support.networks import assert_same_models, built, mlp, site_rows, with_head
+from tests.support.solo_engine import SoloEngine
+
+X, Y, SITES = site_rows()
+
+
+def pretrained():
+    module = with_head(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.5), nn.ReLU())
+    module.body[1].running_mean.fill_(0.7)
+    module.body.requires_grad_(False).eval()
+    return module
+
+
+@pytest.mark.parametrize("path", ["auto", "loop"])
+def test_a_frozen_body_in_evaluation_mode_trains_as_in_a_plain_loop(path):
+    module = built(pretrained)
+    settings = {"rounds": 3, "batch_size": 30, "lr": 0.1, "path": path}
+    model = NeuralClassifier(module, **settings).fit(X, Y, SITES)
+    optimizer = torch.optim.SGD(module.head.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        cross_entropy(module(torch.tensor(X)), torch.tensor(Y)).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.module_for().state_dict(), module.state_dict())
+    assert not any("body" in name for name in model.traffic_["steps"]["Training.train"]["sent"])
+
+
+@pytest.mark.parametrize(
+    ("change", "moves"),
+    [
+        (lambda module: module.train(), False),
+        (lambda module: module.requires_grad_().train().body[1].eval(), False),
+        (lambda module: module.requires_grad_().eval(), True),
+    ],
+    ids=["frozen in training mode", "the layer alone in evaluation mode", "all in evaluation mode"],
+)
+def test_statistics_move_unless_their_layer_is_frozen(change, moves):
+    module = built(pretrained)
+    change(module)
+    mean = NeuralClassifier(module, rounds=1).fit(X, Y, SITES).module_for().body[1].running_mean
+    assert bool((mean != 0.7).any()) == moves
+
+
+def test_a_method_with_nothing_to_share_says_so():
+    with pytest.warns(FedspanWarning, match="each site trains alone"):
+        NeuralClassifier(built(pretrained), FedRep("head"), rounds=1).fit(X, Y, SITES)
+
+
+def test_a_loss_with_parameters_is_refused():
+    temperature = nn.Parameter(torch.ones(()))
+    model = NeuralClassifier(mlp(), loss=lambda out, y: cross_entropy(out / temperature, y))
+    with pytest.raises(SettingError, match="parameters of its own"):
+        model.fit(X, Y, SITES)
+
+
+def test_a_module_can_normalise_as_the_estimator_does():
+    rows = (np.abs(X) * 50).astype(np.uint8)
+    model = NeuralClassifier(mlp(), rounds=1, normalize=([9, 20, 30, 40], 25)).fit(rows, Y, SITES)
+    found = model.module_for(normalize=True)(torch.tensor(rows)).softmax(dim=1)
+    np.testing.assert_allclose(found.detach(), model.predict_proba(rows))
+    with pytest.warns(FedspanWarning, match="expects normalised inputs"):
+        assert type(model.module_for()) is type(mlp())
+
+
+def test_tokens_from_a_table_stay_whole(tmp_path):
+    module, tokens = built(with_head, nn.Embedding(5, 3), nn.Flatten()), np.stack([Y, 4 - Y], 1)
+    table = pd.DataFrame(tokens, columns=["a", "b"])
+    table.assign(y=Y, site=SITES).to_csv(tmp_path / "rows.csv", index=False)
+    model = NeuralClassifier(module, rounds=2)
+    expected = copy.deepcopy(model).fit(tokens, Y, SITES)
+    model.fit(Sites(tmp_path / "rows.csv", site="site", target="y"))
+    assert_same_models(model, expected, tolerance=0)
+    with pytest.raises(DataError, match="holds a fraction"):
+        model.predict(table + 0.5)
+
+
+def test_a_frozen_lstm_is_in_training_mode_for_cudnn_and_drops_nothing():
+    lstm = nn.LSTM(2, 2, num_layers=2, dropout=0.5).requires_grad_(False).eval()
+    network = Network(nn.ModuleDict({"lstm": lstm, "head": nn.Linear(2, 2)}), torch.device("cpu"))
+    network.replica._set_mode(EVERYTHING)
+    x, own = torch.rand(9, 2), network.replica.module["lstm"]
+    assert own.training and own(x)[0].equal(lstm(x)[0])
+
+
+def test_a_loss_goes_to_the_device_as_a_copy():
+    loss = nn.CrossEntropyLoss(torch.ones(3))
+    assert UserLoss(loss, torch.device("meta"))._function.weight.is_meta and loss.weight.is_cpu
+
+
+def test_a_gpu_is_asked_to_repeat_itself(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with deterministic(torch.device("cuda")):
+        assert torch.are_deterministic_algorithms_enabled()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_only_the_sites_need_the_gpu(monkeypatch):
+    for module in ("survey", "trainer"):  # the sites' checks
+        monkeypatch.setattr(f"fedspan.neural.{module}.check_present", lambda name: None)
+    settings = {"rounds": 1, "device": "cuda:99", "engine": SoloEngine()}
+    model = NeuralClassifier("tests.support.networks:mlp", FedAvg(), **settings).fit(X, Y, SITES)
+    monkeypatch.undo()
+    assert model.predict(X).shape == Y.shape
