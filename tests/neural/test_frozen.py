@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from fedspan import FedspanWarning, NeuralClassifier, Sites
+from fedspan import FedspanWarning, NeuralClassifier, Sites, load
 from fedspan.core.errors import DataError, SettingError
-from fedspan.neural import FedAvg, FedRep
+from fedspan.neural import SCAFFOLD, FedAvg, FedRep
 from fedspan.neural.devices import deterministic
 from fedspan.neural.network import EVERYTHING, Network
 from fedspan.neural.objectives import UserLoss
-from tests.support.networks import assert_same_models, built, mlp, site_rows, with_head
+from tests.support.networks import assert_same_models, built, fixed_body, mlp, site_rows, with_head
 from tests.support.solo_engine import SoloEngine
 
 X, Y, SITES = site_rows()
@@ -56,6 +56,75 @@ def test_statistics_move_unless_their_layer_is_frozen(change, moves):
     change(module)
     mean = NeuralClassifier(module, rounds=1).fit(X, Y, SITES).module_for().body[1].running_mean
     assert bool((mean != 0.7).any()) == moves
+
+
+class Counting(nn.Linear):
+    rows = 0
+
+    def forward(self, x):
+        Counting.rows += len(x)
+        return super().forward(x).tanh()
+
+
+class Flat(nn.Module):
+    """A frozen body, and then dropout, a neck and a head side by side."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.body, self.dropout = Counting(4, 5).requires_grad_(False), nn.Dropout(dropout)
+        self.neck, self.head = nn.Linear(5, 6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.neck(self.dropout(self.body(x))).relu())
+
+
+def norm_head():
+    head = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 3))
+    return with_head(Counting(4, 6).requires_grad_(False), head=head)
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (lambda: Flat(0), FedRep("head", 2)),
+        (lambda: Flat(0), SCAFFOLD()),
+        (lambda: Flat(0.5), FedAvg()),
+        (norm_head, FedAvg()),
+    ],
+)
+def test_a_frozen_bodys_features_are_computed_once(make, method):
+    def fit(rounds, **settings):
+        Counting.rows, settings = 0, settings | {"holdout": 0.3, "evaluate_every": 1}
+        model = NeuralClassifier(module, method, rounds=rounds, **settings).fit(X, Y, SITES)
+        return model, Counting.rows
+
+    module = built(make).double()
+    (_, once), (model, rows) = fit(1), fit(5)
+    assert rows == once
+    if not any(getattr(layer, "p", 0) for layer in module.modules()):
+        assert_same_models(model, fit(5, path="loop")[0])
+
+
+def test_features_of_randomly_transformed_rows_are_never_stale():
+    class Noisy(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            return self.tensors[0][row] + torch.randn(4), self.tensors[1][row]
+
+    module, rows = built(norm_head), Noisy(torch.tensor(X), torch.tensor(Y))
+    fits = (NeuralClassifier(module, rounds=3, path=path) for path in ("auto", "loop"))
+    assert_same_models(*(model.fit(rows, sites=SITES) for model in fits))
+
+
+def test_a_run_leaves_out_the_frozen_weights_that_its_factory_rebuilds(tmp_path):
+    name = "tests.support.networks:fixed_body"
+    model = NeuralClassifier(name, rounds=2).fit(X, Y, SITES)
+    model.save(tmp_path)
+    assert set(model._record.shared) == {"body.2.weight", "body.2.bias", "head.weight", "head.bias"}
+    for module in (name, fixed_body()):
+        assert_same_models(load(tmp_path, module=module), model, tolerance=0)
+    module.body[0].weight.data[0, 0] += 1e-9
+    with pytest.raises(SettingError, match="frozen weights are not those"):
+        load(tmp_path, module=module)
 
 
 def test_a_method_with_nothing_to_share_says_so():

@@ -1,14 +1,17 @@
 """Each method against its published rule, written as a plain loop with torch's own optimisers."""
 
 import copy
+import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from fedspan import Factory, NeuralClassifier, neural
+from fedspan import Factory, NeuralClassifier, load, neural
 from fedspan.core import seeding
+from fedspan.core.errors import SettingError
 from tests.support.networks import assert_same_models, built, mlp, site_rows
 from tests.support.solo_engine import SoloEngine
 
@@ -115,6 +118,17 @@ def apfl():
     return {site: blend([own[site], w], [0.75, 0.25]) for site, w in averaging(update).items()}
 
 
+def ditto():
+    own = {site: copy.deepcopy(START) for site in NAMES}
+
+    def update(w, site):
+        train(own[site], site, 3, pull=0.7, anchor=w)
+        return train(w, site, 2)
+
+    averaging(update)
+    return own
+
+
 def two_epochs(model, site):
     return train(model, site, 2)
 
@@ -139,6 +153,7 @@ CASES = {
     neural.L2GD(epochs=2, probability=0.4, penalty=2): lambda: mean_of_all(l2gd),
     neural.PerFedAvg(epochs=2, alpha=0.05): per_fedavg,
     neural.APFL(epochs=2): apfl,
+    neural.Ditto(epochs=2, personal_epochs=3, penalty=0.7): ditto,
 }
 
 
@@ -157,13 +172,72 @@ def test_a_method_follows_its_rule(method, path):
         torch.testing.assert_close(found, expected.state_dict(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("path", ["auto", "loop"])
+def test_scaffold_is_the_papers_option_two(path):
+    as_vector, model = torch.nn.utils.parameters_to_vector, copy.deepcopy(START)
+    x = as_vector(START.parameters()).detach()
+    c, own = torch.zeros_like(x), dict.fromkeys(NAMES, torch.zeros_like(x))
+    for _, sample in samples():
+        moves, changes = [], []
+        for site in sample:
+            y, steps = x, batches(site, 2)
+            for batch in steps:
+                torch.nn.utils.vector_to_parameters(y, model.parameters())
+                y = y - LR * (as_vector(gradient(model, batch)) - own[site] + c)
+            moves.append(y - x)
+            changes.append((x - y) / (len(steps) * LR) - c)
+            own[site] = own[site] + changes[-1]
+        x, c = x + 0.8 * sum(moves) / 3, c + sum(changes) / 5
+    settings = {"rounds": ROUNDS, "participation": 0.6, "batch_size": BATCH, "shuffle": False}
+    found = NeuralClassifier(START, neural.SCAFFOLD(2, 0.8), lr=LR, path=path, **settings)
+    found = found.fit(X, Y, SITES).module_for()
+    torch.testing.assert_close(as_vector(found.parameters()), x, rtol=0, atol=1e-12)
+
+
+@dataclass(frozen=True)
+class HalfSteps(neural.Method):
+    share: float = 0.5
+
+    def update(self, sites, shared, private):
+        return sites.train(shared, epochs=1), private
+
+    def aggregate(self, before, mean, sampled):
+        return before.toward(mean, self.share)
+
+
+def test_a_users_method_is_named_and_a_run_folder_never_imports_it(tmp_path):
+    name, settings = "tests.neural.test_methods:HalfSteps", {"rounds": 2, "batch_size": 30}
+    model = NeuralClassifier(START, {"name": name, "share": 0.25}, lr=0.4, **settings)
+    expected = NeuralClassifier(START, lr=0.1, **settings).fit(X, Y, SITES)
+    assert_same_models(model.fit(X, Y, SITES), expected)
+    model.save(tmp_path)
+    with pytest.raises(SettingError, match="trained by HalfSteps"):
+        load(tmp_path, module=START).continue_fit(X, Y, SITES, rounds=1)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["settings"]["method"] = {"name": name}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(SettingError, match="method must be"):
+        load(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*never sampled")
+@pytest.mark.parametrize("method", [neural.FedRep("head", 2), neural.SCAFFOLD(), neural.FedMTL()])
+def test_a_loaded_model_goes_on_as_one_longer_fit_would(method, tmp_path):
+    settings = {"participation": 0.6, "holdout": 0.3, "last_rounds": 1, **SETTINGS}
+    whole = NeuralClassifier(START, method, rounds=5, **settings).fit(X, Y, SITES)
+    NeuralClassifier(START, method, rounds=2, **settings).fit(X, Y, SITES).save(tmp_path)
+    model = load(tmp_path, module=mlp(30)).continue_fit(X, Y, SITES, rounds=3)
+    assert_same_models(model, whole, tolerance=0)
+    assert (model.score_, model.rounds, model.n_rounds_) == (whole.score_, 5, 5)
+
+
 def test_l2gd_both_learns_and_mixes_in_the_case_above():
     history = fit(neural.L2GD(probability=0.4)).history_
     assert {"train_loss" in line for line in history} == {True, False}
 
 
 @pytest.mark.filterwarnings("ignore:.*never sampled")
-@pytest.mark.parametrize("method", CASES, ids=repr)
+@pytest.mark.parametrize("method", [*CASES, neural.SCAFFOLD()], ids=repr)
 def test_sites_on_their_own_from_json_reach_the_same_models(method):
     module = Factory("tests.support.networks:mlp", {"inputs": 30})
     together = fit(method, module, holdout=0.3)

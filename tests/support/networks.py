@@ -29,6 +29,21 @@ def normalised():
     return with_head(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU())
 
 
+def fixed_body():
+    """Its first layer is the same under any seed, as if pretrained. Its second is frozen too."""
+    module = with_head(nn.Linear(4, 5, bias=False), nn.Tanh(), nn.Linear(5, 6))
+    module.body[0].weight.data = torch.arange(20.0).double().view(5, 4).sin()
+    module.body.requires_grad_(False)
+    return module
+
+
+def read_pairs(path, scale=1):
+    with np.load(path) as arrays:
+        return torch.utils.data.TensorDataset(
+            *map(torch.tensor, (scale * arrays["x"], arrays["y"]))
+        )
+
+
 def built(make, *arguments):
     torch.manual_seed(0)
     return make(*arguments)

@@ -1,6 +1,6 @@
 """The one round loop: sampling, stopping, progress, history, finiteness and checkpoints."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -56,13 +56,14 @@ def run(
     monitor: Monitor | None = None,
     keep_private: bool = False,
     label: str | None = None,
+    earlier: Sequence[dict[str, float]] = (),
 ) -> Result:
     """Run at most `rounds` rounds, each on a fresh sample of `participation` of the sites.
 
     The loop stops early once `criterion`, a scalar of the state or the monitor, is at most
     `tolerance`. With no tolerance, running every round counts as converged. `start` replaces
     `algorithm.start`. The monitor runs after each round and can ask all sites. Sites begin
-    with no private state, unless `keep_private`.
+    with no private state, unless `keep_private`. Rounds are counted on from an `earlier` history.
     """
     check_integer("rounds", rounds, minimum=0)
     check_number("participation", participation, above=0, maximum=1)
@@ -83,7 +84,7 @@ def run(
         if checkpoint is not None:
             checkpoint.record(Entry(name, history, state, finished=not unfinished()))
 
-    history: list[dict[str, float]] = []
+    history = list(earlier)
     if checkpoint is not None and (entry := checkpoint.replay(name)):
         state, history = entry.arrays, entry.details
     else:

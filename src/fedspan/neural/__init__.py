@@ -7,7 +7,10 @@ from fedspan.core.errors import FedspanError
 if find_spec("torch") is None:
     raise FedspanError("neural models need PyTorch: pip install 'fedspan[torch]'")
 
+from fedspan.neural.group import Group
 from fedspan.neural.methods.apfl import APFL
+from fedspan.neural.methods.base import Method
+from fedspan.neural.methods.ditto import Ditto
 from fedspan.neural.methods.fedavg import FedAvg
 from fedspan.neural.methods.fedmtl import FedMTL
 from fedspan.neural.methods.fedper import FedPer
@@ -17,26 +20,40 @@ from fedspan.neural.methods.l2gd import L2GD
 from fedspan.neural.methods.lgfedavg import LGFedAvg
 from fedspan.neural.methods.local import Local
 from fedspan.neural.methods.perfedavg import PerFedAvg
+from fedspan.neural.methods.scaffold import SCAFFOLD
 from fedspan.neural.models import CNN, LSTM, MLP
+from fedspan.neural.network import EVERYTHING, NOTHING, Part
+from fedspan.neural.weights import Weights
 
-#: A method named in a run folder or an experiment file is looked up here, never imported.
+#: A method named in a run folder is looked up here, never imported.
 METHODS = {
     method.__name__: method
-    for method in (FedRep, FedPer, FedAvg, FedProx, LGFedAvg, FedMTL, PerFedAvg, L2GD, APFL, Local)
+    for method in (
+        *(FedRep, FedPer, FedAvg, FedProx, LGFedAvg, FedMTL, PerFedAvg, L2GD, APFL),
+        *(Local, Ditto, SCAFFOLD),
+    )
 }
 
 __all__ = [
     "APFL",
     "CNN",
+    "EVERYTHING",
     "L2GD",
     "LSTM",
     "MLP",
+    "NOTHING",
+    "SCAFFOLD",
+    "Ditto",
     "FedAvg",
     "FedMTL",
     "FedPer",
     "FedProx",
     "FedRep",
+    "Group",
     "LGFedAvg",
     "Local",
+    "Method",
+    "Part",
     "PerFedAvg",
+    "Weights",
 ]

@@ -1,6 +1,6 @@
 """A method and a trainer as an algorithm for the round loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -9,22 +9,25 @@ import numpy as np
 import torch
 
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
+from fedspan.core.private import PrivateState
 from fedspan.core.release import PerSite, Sum, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.datasets import reading_for
 from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
-from fedspan.neural.scores import site_scores
+from fedspan.neural.scores import as_score, site_scores
 from fedspan.neural.trainer import Rows, Trainer
-from fedspan.neural.weights import Weights, dense, weighted_total
+from fedspan.neural.weights import Weights, dense, state_key, weighted_total
 
 Value = TypeVar("Value")
 
 # These have a space, so that no weight can have the same name.
 ROWS, LOSS, LOSS_ROWS = "training rows", "loss sum", "rows in the loss"
+METRIC = "metric "
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Training:
     trainer: Trainer
     #: "accuracy", "rmse" or "loss".
     metric: str = "loss"
+    #: Each round's factor on the learning rate; 1 if there are none.
+    rates: Sequence[float] = ()
 
     #: The trainer cuts a cohort further, into groups for the cores.
     cohort_bytes: ClassVar[int] = 256 << 20
@@ -57,50 +62,77 @@ class Training:
         personalized = self.trainer.network.names(self.method.personal)
         return tuple(dict.fromkeys([*self.private, *personalized]))
 
+    @cached_property
+    def sent(self) -> tuple[str, ...]:
+        """The shared weights, and the coordinator's part of the method's state."""
+        return (*self.shared, *self._state_keys(self.method.shared_state))
+
+    @cached_property
+    def kept(self) -> tuple[str, ...]:
+        """The private weights, and a site's part of the method's state."""
+        return (*self.private, *self._state_keys(self.method.private_state))
+
     def site_bytes(self, width: int) -> int:
-        return 2 * self.trainer.network.bytes_of(self.personal)
+        return 2 * self.trainer.network.bytes_of({*self.personal, *self.kept})
 
     def start(self, federation: Federation) -> Arrays:
-        return self.trainer.network.arrays(self.shared)
+        return self.trainer.network.arrays(self.sent)
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         before = self.weights(state)
-        total = federation.sum(self.train, **before, **self.method.draw(federation))
-        after = {}
-        for name, old in before.items():
-            if self.method.tracks_mean:
-                new = old + total[name] / federation.size
-            else:
-                new = total[name] / int(total[ROWS])
-            after[name] = (new if old.dtype.kind == "f" else np.rint(new)).astype(old.dtype)
+        answer = federation.ask(self.train, **before, **self.method.draw(federation))
+        total = answer.total
+        count = int(total[ROWS]) if self.method.by_rows else answer.sites
+        mean = Weights({name: torch.from_numpy(total[name] / count) for name in before})
+        old = Weights({name: torch.tensor(before[name]).to(mean[name]) for name in before})
+        stepped, after = self.method.aggregate(old, mean, answer.sites / federation.size), {}
+        for name, like in before.items():
+            new = stepped[name].numpy()
+            after[name] = (new if like.dtype.kind == "f" else np.rint(new)).astype(like.dtype)
         if total[LOSS_ROWS]:
             after["train_loss"] = total[LOSS] / total[LOSS_ROWS]
         return after
 
     def weights(self, state: Arrays) -> Arrays:
-        return {name: state[name] for name in self.shared}
+        return {name: state[name] for name in self.sent}
+
+    def mean_scores(self, federation: Federation, state: Arrays) -> dict[str, float]:
+        """One exchange: each score's mean over the sites that have it."""
+        total = federation.sum(self.test, **self.weights(state))
+        sites = total.pop("sites")
+        pairs = {n: v if n.startswith(METRIC) else (v, sites) for n, v in total.items()}
+        return {f"test_{n.removeprefix(METRIC)}": float(v / k) for n, (v, k) in pairs.items() if k}
 
     @site_step("Training.train", sends={"*": Sum("a shared weight, row count or loss")})
     def train(self, cohort: Cohort, **message: Array) -> Reply:
         """The shared weights after local training, the number of rows, and the training loss."""
-        drawn = {name: value for name, value in message.items() if name not in self.shared}
+        drawn = {name: value for name, value in message.items() if name not in self.sent}
         private = self._private(cohort)
 
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
+            group.lr *= self.rates[cohort.round - 1] if self.rates else 1
             sent, kept = self.method.update(group, shared, own, **drawn)
+            _check_complete(self.method, [(sent, self.sent), (kept, self.kept)])
             store(private, sites, kept)
             return self._sum(group, sent)
 
         total: Arrays = {}
-        for _, part in self._each(cohort, message, private, work, held_out=False):
+        for _, part in self._each(cohort, message, private, work, self._training_rows(cohort)):
             total = {name: total[name] + value for name, value in part.items()} if total else part
         return Reply(send=total, keep=private)
 
-    @site_step("Training.test", sends=summed("sites", "loss", "accuracy", "rmse"))
+    @site_step(
+        "Training.test",
+        sends=summed("sites", "loss", "accuracy", "rmse") | {f"{METRIC}*": Sum("a user's metric")},
+    )
     def test(self, cohort: Cohort, **shared: Array) -> Reply:
         """The site's loss and score on its held-out rows, and whether it has any."""
         rows, scores = self._scores(cohort, shared, self._personalized(cohort, shared))
         sums = {name: values.sum() for name, values in scores.items()}
+        for name in self.trainer.metrics:
+            defined = scores[name][(rows > 0) & np.isfinite(scores[name])]
+            sums[METRIC + name] = np.array([defined.sum(), len(defined)])
+            del sums[name]
         return Reply(send={"sites": np.count_nonzero(rows), **sums})
 
     @site_step("Training.finish", sends={"scores": PerSite("its test rows, loss and score")})
@@ -109,13 +141,19 @@ class Training:
         personal = self._personalized(cohort, shared)
         rows, scores = self._scores(cohort, shared, personal)
         facts = {
-            cohort.names[site]: {n: v[site].item() for n, v in ({"rows": rows} | scores).items()}
+            cohort.names[site]: {n: as_score(v[site]) for n, v in ({"rows": rows} | scores).items()}
             for site in np.flatnonzero(rows)
         }
         return Reply(keep={} if self.method.personal == NOTHING else personal, facts=facts)
 
+    def _state_keys(self, states: Sequence[str]) -> list[str]:
+        return [state_key(s, name) for s in states for name in self.trainer.network.parameters]
+
+    def _training_rows(self, cohort: Cohort) -> Array:
+        return np.asarray(~cohort.rows["held_out"])
+
     def _private(self, cohort: Cohort) -> Arrays:
-        initial = self.trainer.network.arrays(self.private)
+        initial = self.trainer.network.arrays(self.kept)
         return {name: cohort.private(name, default) for name, default in initial.items()}
 
     def _personalized(self, cohort: Cohort, shared: Arrays) -> Arrays:
@@ -126,17 +164,21 @@ class Training:
         personal = private | {n: np.repeat(shared[n][None], len(cohort), axis=0) for n in added}
 
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> None:
-            store(personal, sites, self.method.personalize(group, shared, own))
+            store(personal, sites, own | self.method.personalize(group, shared, own))
 
-        list(self._each(cohort, shared, private, work, held_out=False))
+        list(self._each(cohort, shared, private, work, self._training_rows(cohort)))
         return personal
 
     def _scores(self, cohort: Cohort, shared: Arrays, personal: Arrays) -> tuple[Array, Arrays]:
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
             return site_scores(group, group.outputs(shared | own), self.metric)
 
-        scores = {name: np.zeros(len(cohort)) for name in ("loss", self.metric)}
-        for sites, part in self._each(cohort, shared, personal, work, held_out=True):
+        scores = {
+            name: np.zeros(len(cohort)) for name in ("loss", self.metric, *self.trainer.metrics)
+        }
+        for sites, part in self._each(
+            cohort, shared, personal, work, cohort.rows["held_out"], False
+        ):
             for name, values in part.items():
                 scores[name][sites] = values
         return cohort.totals(cohort.rows["held_out"].astype(np.int64)), scores
@@ -147,14 +189,15 @@ class Training:
         message: Arrays,
         private: Arrays,
         work: Callable[[Group, Array, Weights, Weights], Value],
-        held_out: bool,
+        used: Array,
+        augmented: bool = True,
     ) -> Iterator[tuple[Array, Value]]:
-        used = cohort.rows["held_out"] == held_out
+        """Run `work` on the `used` rows of each group of sites."""
         keys = (cohort.uniform("neural")[cohort.offsets[:-1]] * 2.0**53).astype(np.uint64)
         sizes = cohort.totals(used.astype(np.int64))
 
         def read(positions: Array) -> Any:
-            with reading_for(0 if held_out else cohort.round):
+            with reading_for(cohort.round if augmented else None):
                 return cohort.take("X", positions)
 
         rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys)
@@ -162,18 +205,40 @@ class Training:
 
     def _sum(self, group: Group, sent: Weights) -> Arrays:
         network, loss = group.network, group.loss
-        sizes = np.ones(len(group)) if self.method.tracks_mean else group.sites.sizes
+        sizes = group.sites.sizes if self.method.by_rows else np.ones(len(group))
         counts = torch.tensor(sizes, dtype=torch.float64, device=network.device)
         total = {
             ROWS: np.array(group.sites.n_rows),
             LOSS: np.array(0.0 if loss is None else float(loss)),
             LOSS_ROWS: np.array(0 if loss is None else group.sites.n_rows),
         }
-        for name in self.shared:
+        for name in self.sent:
             # In float64, a statistic that no site moved averages to exactly itself.
             typed = counts if name in network.statistics else counts.to(network.dtype)
             total[name] = np.atleast_1d(weighted_total(sent[name], typed).cpu().numpy())
         return total
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """Puts a fitted model's private weights back at its simulated sites."""
+
+    training: Training
+    private: PrivateState
+
+    @site_step("Restoration.restore", sends={})
+    def restore(self, cohort: Cohort) -> Reply:
+        """Nothing: the site takes up its private weights again."""
+        own = PrivateState(cohort.names)
+        own.update(self.private)
+        initial = self.training.trainer.network.arrays(self.training.kept)
+        return Reply(keep={n: own.read(n, np.arange(len(cohort)), v) for n, v in initial.items()})
+
+
+def _check_complete(method: Method, parts: list[tuple[Weights, Sequence[str]]]) -> None:
+    for verb, (weights, names) in zip(("send", "keep"), parts, strict=True):
+        if missing := [name for name in names if name not in weights]:
+            raise SettingError(f"{type(method).__name__}.update does not {verb} {missing[0]!r}")
 
 
 def with_weights(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +28,10 @@ class Batch:
     keys: Array
     in_last_epoch: bool
 
-    def take(self, per_row: Tensor) -> Tensor:
-        """(rows, ...) → (sites, slots, ...)"""
+    def take(self, per_row: Any) -> Any:
+        """A tensor or `Items` of (rows, ...), as (sites, slots, ...)."""
+        if not isinstance(per_row, Tensor):
+            return per_row[self.rows]
         return torch.unflatten(per_row.index_select(0, self.rows.view(-1)), 0, self.rows.shape)
 
 

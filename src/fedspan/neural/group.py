@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.neural.batches import Batch, Schedule
+from fedspan.neural.items import Inputs, Items, blocks
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
 from fedspan.neural.optimizers import OPTIMIZERS, Optimizer
 from fedspan.neural.paths.base import Path
@@ -35,13 +36,15 @@ MAX_BLOCK_ROWS = 512
 
 
 class Group:
-    """Sites in ascending size, whose rows `x` and `y` lie site after site."""
+    """Some sites that train side by side. They stand in ascending size, as do their rows."""
 
-    def __init__(self, trainer: "Trainer", x: Tensor, y: Tensor, sizes: Array, keys: Array) -> None:
+    def __init__(self, trainer: "Trainer", x: Inputs, y: Tensor, sizes: Array, keys: Array) -> None:
         self.trainer, self.network = trainer, trainer.network
         self.x, self.y, self.sites = x, y, Ragged(sizes)
         self._schedule = Schedule(self.sites, keys, trainer.batch_size, trainer.shuffle, x.device)
         self._losses: list[Tensor] = []
+        #: The learning rate of this round.
+        self.lr = trainer.lr
 
     def __len__(self) -> int:
         return len(self.sites)
@@ -52,7 +55,8 @@ class Group:
         return torch.stack(self._losses).sum() if self._losses else None
 
     def model(self, weights: Weights) -> Weights:
-        """These weights, and the module's initial ones for any that they lack."""
+        """These weights, and the module's initial ones for any that they lack, with no state."""
+        weights = weights.only(name for name in weights if name in self.network.initial)
         missing = (name for name in self.network.variables if name not in weights)
         return self.common({name: self.network.initial[name] for name in missing}) | weights.dense()
 
@@ -102,14 +106,20 @@ class Group:
         """Minibatches for a method that writes its own steps. Each purpose has its own order."""
         return self._schedule.batches(epochs, purpose, self._whole.width, self._whole.pads)
 
+    def steps(self, epochs: int) -> Tensor:
+        """Each site's number of minibatches in these epochs."""
+        counts = epochs * -(-self.sites.sizes // self.trainer.batch_size)
+        return torch.tensor(counts, dtype=self.network.dtype, device=self.network.device)
+
     def gradient(self, weights: Weights, batch: Batch, track: bool = False) -> Weights:
         """g(w; batch), given the batch's sites' weights. `track` counts it in `loss`."""
         return self._gradient(self._whole, weights, batch, self.network.parameters, track).dense()
 
     def optimizer(self, weights: Weights, speed: float = 1.0) -> Optimizer:
-        settings = self.trainer
-        kind = OPTIMIZERS[settings.optimizer]
-        return kind(weights, speed * settings.lr, settings.momentum, settings.weight_decay)
+        """The estimator's optimiser. Its `step(batch.sites, gradient)` changes these weights."""
+        own = self.trainer
+        kind = OPTIMIZERS[own.optimizer]
+        return kind(weights, speed * self.lr, own.momentum, own.weight_decay, own.clip_norm)
 
     def outputs(self, weights: Weights) -> Tensor:
         """Each row's output under its site's weights, in evaluation mode."""
@@ -129,19 +139,24 @@ class Group:
         assert outputs is not None
         return outputs
 
+    def features(self, weights: Weights, entry: str) -> Tensor:
+        """What reaches the submodule `entry` for each row, in evaluation mode."""
+        weights = self.model(weights)
+        plan = self.trainer.plan(NOTHING, self.network.variables, self.x)
+        if plan.entry != entry:
+            plan = Plan(plan.runner, entry, trunk=self.network.variables)
+        return self._features(plan, weights, self.x, self.sites)
+
     def path(
         self, weights: Weights, training: Part, varying: Sequence[str]
     ) -> tuple[Path, Tensor | None]:
         """The fastest path for these weights, and its inputs if they are computed only once."""
-        plan = self.trainer.plan(training, tuple(varying), self.x)
-        has_trunk = bool(plan.entry)
-        inputs: Callable[[Batch], Tensor]
+        plan = self._plan(training, tuple(varying))
         features = None
+        inputs: Callable[[Batch], Tensor] = partial(self._augmented, plan, weights)
         if training == NOTHING or self.trainer.augmentation is None:
-            fixed = self._features(plan, weights, self.x, self.sites) if has_trunk else self.x
-            inputs, features = (lambda batch: batch.take(fixed)), fixed
-        else:
-            inputs = lambda batch: self._augmented(plan, weights, batch)  # noqa: E731
+            features = self._features(plan, weights, self.x, self.sites) if plan.entry else None
+            inputs = partial(Batch.take, per_row=self.x if features is None else features)
         objective, width = self.trainer.objective, self._width(self.network.bytes_of(varying))
         if plan.layers:
             path = Dense(inputs, objective, width, plan.layers, plan.row_shape, plan.frozen)
@@ -150,12 +165,22 @@ class Group:
             return Vmapped(inputs, objective, width, plan.runner, plan.entry), features
         return Loop(inputs, objective, 1, plan.runner, plan.entry), features
 
+    def _plan(self, training: Part, varying: tuple[str, ...]) -> Plan:
+        """The plan that starts where a frozen body ends, or else the part's own."""
+        if self.network.has_frozen:
+            plan = self.trainer.plan(training, self.network.variables, self.x)
+            if plan.entry and not plan.only_flattens:
+                return plan
+        return self.trainer.plan(training, varying, self.x)
+
     @cached_property
     def _whole(self) -> Path:
         return self.path(self.model(Weights()), EVERYTHING, self.network.variables)[0]
 
     @property
     def _block_rows(self) -> int:
+        if isinstance(self.x, Items):
+            return self.trainer.batch_size
         rows = BLOCK_BYTES * self.trainer.block_scale // max(1, self.x[0].nbytes)
         return max(1, min(rows, MAX_BLOCK_ROWS * self.trainer.block_scale))
 
@@ -176,6 +201,8 @@ class Group:
     ) -> Span | None:
         if not isinstance(path, Dense) or x is None or self.trainer.optimizer != "sgd":
             return None
+        if self.trainer.clip_norm is not None:
+            return None
         first = path.layers[0]
         if not isinstance(first, Linear) or first.weight not in names:
             return None
@@ -185,20 +212,31 @@ class Group:
         pays = span_pays(int(self.sites.sizes[-1]), *start.shape[1:])
         return Span(path, weights, x, self.sites) if pays else None
 
-    def _features(self, plan: Plan, weights: Weights, x: Tensor, sites: Ragged) -> Tensor:
-        """What the fixed start of the network makes of each row."""
-        if plan.only_flattens:
+    def _features(
+        self, plan: Plan, weights: Weights, x: Inputs, sites: Ragged, recur: bool = True
+    ) -> Tensor:
+        """What the network's fixed start makes of each row, which may `recur` in later rounds."""
+        if plan.only_flattens and isinstance(x, Tensor):
             return x.reshape(len(x), -1)
-        together = all(is_common(value) for name, value in weights.items() if name in plan.trunk)
-        blocks = []
+        trunk, runner = (
+            [value for name, value in weights.items() if name in plan.trunk],
+            plan.runner,
+        )
+        cache = self.trainer.features if recur and self.network.has_frozen and not trunk else None
+        together = cache is None and all(map(is_common, trunk))
+        parts = []
         for site, (start, stop) in enumerate(pairwise([0, len(x)] if together else sites.offsets)):
             own = {name: value[site] for name, value in weights.items()}
-            for rows in torch.split(x[start:stop], self._block_rows):
-                blocks.append(plan.runner.features(own, rows, plan.entry))
-        return torch.cat(blocks)
+            for rows in blocks(x[start:stop], self._block_rows):
+                compute = partial(runner.features, own, rows, plan.entry)
+                body = plan.entry, runner.training
+                parts.append(compute() if cache is None else cache.get(body, rows, compute))
+        return torch.cat(parts)
 
     def _augmented(self, plan: Plan, weights: Weights, batch: Batch) -> Tensor:
-        x = batch.take(self.x)
+        if isinstance(self.x, Items):
+            raise SettingError("augment takes one tensor: augment in the Dataset, or in collate")
+        x: Tensor = batch.take(self.x)
         counts = [x.shape[1]] * len(x) if batch.real is None else batch.real.sum(dim=1).tolist()
         for rows, count, key in zip(x, counts, batch.keys.tolist(), strict=True):
             with seeded(key + 1, x.device):  # dropout has the key itself
@@ -209,5 +247,5 @@ class Group:
         if not plan.entry:
             return x
         sites = Ragged(torch.full((len(x),), x.shape[1]).numpy())
-        features = self._features(plan, weights.at(batch.sites), x.flatten(0, 1), sites)
+        features = self._features(plan, weights.at(batch.sites), x.flatten(0, 1), sites, False)
         return torch.unflatten(features, 0, x.shape[:2])

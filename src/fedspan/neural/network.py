@@ -16,6 +16,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Array, Arrays
+from fedspan.neural.items import Inputs, Key, call, chosen_output
+from fedspan.neural.weights import weight_of
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,15 @@ class Network:
     of the `frozen_layers`, which stay in evaluation mode.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device, output_key: Key | None = None
+    ) -> None:
         if any(map(nn.parameter.is_lazy, module.parameters())):
             raise SettingError("the module has lazy layers: call it once on a batch before fitting")
         layers = module.modules()
         if any(isinstance(m, torch.jit.ScriptModule) or hasattr(m, "_orig_mod") for m in layers):
             raise SettingError("the module is scripted or compiled: pass the plain one")
-        self.device = device
+        self.device, self.output_key = device, output_key
         self.module = copy_module(module).to(device)
         saved = self.module.state_dict(keep_vars=True)
         parameters = dict(self.module.named_parameters())
@@ -109,11 +113,12 @@ class Network:
         return any(isinstance(layer, kinds) for layer in self.module.modules())
 
     def bytes_of(self, names: Iterable[str]) -> int:
-        return sum(self.initial[name].nbytes for name in names)
+        return sum(self.initial[weight_of(name)].nbytes for name in names)
 
     def arrays(self, names: Iterable[str]) -> Arrays:
-        """Initial values. None has zero dimensions: the round loop would take it for a measure."""
-        return {name: np.array(self.initial[name].cpu().numpy(), ndmin=1) for name in names}
+        """Initial values, zero for a method's state. The loop takes no dimensions for a measure."""
+        arrays = {n: np.array(self.initial[weight_of(n)].cpu().numpy(), ndmin=1) for n in names}
+        return {n: v if n in self.initial else np.zeros_like(v) for n, v in arrays.items()}
 
     def fresh_weights(self) -> dict[str, Tensor]:
         """A copy of the initial parameters and statistics."""
@@ -121,7 +126,7 @@ class Network:
 
     def tensor(self, name: str, array: Array, *leading: int) -> Tensor:
         """The inverse of `arrays`, as a copy, after any leading axes."""
-        like = self.initial[name]
+        like = self.initial[weight_of(name)]
         return torch.from_numpy(np.array(array)).view((*leading, *like.shape)).to(like)
 
     @property
@@ -168,21 +173,21 @@ class Replica:
             elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 layer.sparse = False
 
-    def run(self, weights: Mapping[str, Tensor], x: Tensor, training: Part, entry: str = "") -> Any:
+    def run(self, weights: Mapping[str, Tensor], x: Inputs, training: Part, entry: str = "") -> Any:
         """The output of the submodule `entry`, with only `training` in training mode."""
         if training != self._mode:
             self._set_mode(training)
         for name, value in weights.items():
             for table, key in self._slots[name]:
                 table[key] = value
-        output = self.module.get_submodule(entry)(x)
+        output = chosen_output(call(self.module.get_submodule(entry), x), self._network.output_key)
         for name in self._statistics:
             table, key = self._slots[name][0]
             if table[key] is not weights[name]:  # assigned to, and not changed in place
                 weights[name].copy_(table[key].detach())
         return output
 
-    def input_of(self, entry: str, weights: Mapping[str, Tensor], x: Tensor, mode: Part) -> Tensor:
+    def input_of(self, entry: str, weights: Mapping[str, Tensor], x: Inputs, mode: Part) -> Tensor:
         """What reaches the submodule `entry`. Nothing after it is run."""
 
         def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -1,7 +1,7 @@
-"""torch's SGD and Adam, for stacked sites of which only some take each step."""
+"""torch's SGD, Adam and AdamW, for stacked sites of which only some take each step."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,19 +12,33 @@ from fedspan.neural.weights import ALL, Outer, Weights, dense
 class Optimizer(ABC):
     """Steps that change stacked weights in place. Its state starts at zero in every round."""
 
-    def __init__(self, weights: Weights, lr: float, momentum: float, weight_decay: float) -> None:
-        self.weights = weights
+    #: Whether weight decay shrinks the weights directly, and is no part of the gradient.
+    decoupled: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        weights: Weights,
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.weights, self.clip_norm = weights, clip_norm
         self.lr, self.momentum, self.weight_decay = lr, momentum, weight_decay
         self._state: dict[str, list[Tensor]] = {}
 
     def step(self, sites: slice, gradient: Weights) -> None:
+        if self.clip_norm is not None and gradient:
+            gradient = _clipped(gradient.dense(), self.clip_norm)
         for name, slope in gradient.items():
             if name not in self._state:
                 self._state[name] = [self.weights[name], *self._start(self.weights[name])]
             state = self._state[name]
             if sites is not ALL:
                 state = [value[sites] for value in state]
-            if self.weight_decay:
+            if self.weight_decay and self.decoupled:
+                state[0].mul_(1 - self.lr * self.weight_decay)
+            elif self.weight_decay:
                 slope = dense(slope).add(state[0], alpha=self.weight_decay)
             self._update(slope, state)
 
@@ -73,4 +87,14 @@ class Adam(Optimizer):
         weight.addcdiv_(mean, spread, value=-self.lr)
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam}
+class AdamW(Adam):
+    decoupled = True
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+
+
+def _clipped(gradient: Weights, limit: float) -> Weights:
+    """Each site's whole gradient, shortened to the limit as by `clip_grad_norm_`."""
+    norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradient.values()]).norm(dim=0)
+    return gradient.times((limit / (norms + 1e-6)).clamp(max=1))

@@ -10,21 +10,28 @@ from fedspan.neural.objectives import RowLoss, SquaredError, class_logits
 
 
 def site_scores(group: Group, outputs: Tensor, metric: str) -> Arrays:
-    """The "loss" and the metric, which is "accuracy", "rmse" or again "loss"."""
+    """The "loss", the `metric` ("accuracy", "rmse" or again "loss"), and the user's own."""
     objective, y, sites = group.trainer.objective, group.y, group.sites
 
     def means(per_row: Tensor) -> Array:
         return np.asarray(sites.totals(per_row.double().cpu().numpy()) / sites.sizes)
 
+    sizes = sites.sizes.tolist()
+    pairs = list(zip(torch.split(outputs, sizes), torch.split(y, sizes), strict=True))
     flat = outputs.reshape(1, len(outputs), -1)
     if isinstance(objective, RowLoss):
         scores = {"loss": means(objective.of_rows(flat, y[None])[0])}
     else:
-        sizes = sites.sizes.tolist()
-        pairs = zip(torch.split(outputs, sizes), torch.split(y, sizes), strict=True)
         scores = {"loss": np.array([float(objective.means(a[None], b[None])) for a, b in pairs])}
     if metric == "accuracy":
         scores[metric] = means(class_logits(outputs).argmax(dim=1) == y)
     elif metric == "rmse":
         scores[metric] = np.sqrt(means(SquaredError().of_rows(flat, y[None])[0]))
+    for name, function in group.trainer.metric_functions.items():
+        scores[name] = np.array([float(function(a.cpu(), b.cpu())) for a, b in pairs])
     return scores
+
+
+def as_score(value: Array) -> float | None:
+    """A number for JSON; None where a metric is undefined, such as AUC on one class."""
+    return value.item() if np.isfinite(value) else None

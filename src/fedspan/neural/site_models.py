@@ -3,22 +3,24 @@
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedspan.core import seeding
-from fedspan.core.errors import NonFiniteError, SettingError
+from fedspan.core.errors import NonFiniteError
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.algorithm import store, with_weights
 from fedspan.neural.group import Group
-from fedspan.neural.network import Part, copy_module
+from fedspan.neural.network import Part
+from fedspan.neural.saving import loaded
 from fedspan.neural.scores import site_scores
-from fedspan.neural.trainer import Rows, Trainer, build_module
+from fedspan.neural.trainer import Rows, Trainer
 from fedspan.neural.transforms import Normalize
 from fedspan.neural.weights import Weights
 
@@ -101,7 +103,10 @@ class SiteModels:
         private, weights = self.private, {}
         places = np.array([private.index.get(site, -1) for site in sites])
         strangers = np.array([site not in self.members for site in sites])
-        for name, start in self.trainer.network.arrays(private.values).items():
+        network = self.trainer.network
+        for name, start in network.arrays(
+            n for n in private.values if n in network.initial
+        ).items():
             weights[name] = values = np.repeat(start[None], len(sites), axis=0)
             if strangers.any() and name not in self.shared:
                 values[strangers] = self._population(name, start)
@@ -115,6 +120,10 @@ class SiteModels:
         trained = self.private.values[name][self.private.written[name] & members]
         return trained.mean(axis=0, dtype=np.float64) if len(trained) else start
 
+    @cached_property
+    def _looping(self) -> Trainer:
+        return replace(self.trainer, path="loop")
+
     def _each(
         self,
         data: SiteData,
@@ -124,38 +133,7 @@ class SiteModels:
         x, y = data.columns["X"], data.columns.get("y", np.zeros(len(data.order)))
         keys = seeding.site_keys(data.names) ^ np.uint64(seeding.stream_key(self.trainer.seed))
         rows = Rows(x.__getitem__, y, data.order, data.sizes, keys)
-        return with_weights(self.trainer, rows, {}, own, work)
-
-
-@torch.inference_mode(False)
-def with_state(trainer: Trainer, state: Arrays) -> Trainer:
-    """The trainer, with a module of its own that starts from these weights."""
-    return replace(trainer, module=loaded(build_module(trainer.module, trainer.seed), state))
-
-
-def state_of(module: nn.Module) -> Arrays:
-    """Copies of all that the module would save, with tied tensors once."""
-    return {name: np.array(v.numpy(force=True), ndmin=1) for name, v in _tensors(module).items()}
-
-
-def loaded(module: Any, state: Arrays, partly: bool = False) -> nn.Module:
-    """A copy of the module that holds these weights."""
-    copied = copy_module(module)
-    tensors = _tensors(copied)
-    if not partly and (differing := sorted(set(tensors) ^ set(state))):
-        owner = "module" if differing[0] in tensors else "run"
-        raise SettingError(f"the module is not the run's: only the {owner} has {differing[0]!r}")
-    for name, values in state.items():
-        tensor = tensors[name]
-        if values.shape != (tuple(tensor.shape) or (1,)):
-            raise SettingError(
-                f"the module is not the run's: its {name} has shape {tuple(tensor.shape)}, "
-                f"and the run's {values.shape}"
-            )
-        tensor.detach().copy_(torch.tensor(values).view(tensor.shape))
-    return copied
-
-
-def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    saved = module.state_dict(keep_vars=True)
-    return {n: v for n, v in (*module.named_parameters(), *module.named_buffers()) if n in saved}
+        trainer = self.trainer
+        if not set(own) <= set(trainer.network.variables):
+            trainer = self._looping  # a fast path takes what is frozen to be alike at all sites
+        return with_weights(trainer, rows, {}, own, work)

@@ -10,13 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, FedspanError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.neural.devices import check_present
+from fedspan.neural.items import Items
 from fedspan.neural.network import NOTHING, first_line
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Trainer
@@ -43,15 +44,16 @@ class Survey:
 
     cohort_bytes: ClassVar[int] = 1 << 40  # only two rows of X are read
 
-    def agree(self, federation: Federation) -> Form:
+    def agree(self, federation: Federation, classes: Sequence[Any] | None = None) -> Form:
+        """The form of the rows. A fit that goes on has its `classes` already."""
         tally = federation.ask(self.describe).tally
         forms = [json.loads(form) for form in sorted(tally["forms"])]
         if len({json.dumps(f | {"columns": sorted(f["columns"] or [])}) for f in forms}) > 1:
             raise DataError(f"the sites' rows differ in form: {forms[0]} and {forms[-1]}")
-        form, classes = forms[0], None
+        form = forms[0]
         if self.classify:
             labels = [json.loads(label) for label in tally["levels"]["target"]]
-            classes, metric = _classes(labels, form["outputs"]), "accuracy"
+            classes, metric = classes or _classes(labels, form["outputs"]), "accuracy"
         elif form["outputs"] == form["targets"]:
             metric = "rmse"
         elif isinstance(self.trainer.loss, str):
@@ -95,18 +97,20 @@ class Survey:
             tally["levels"] = {"target": counts}
         return Reply(tally=tally)
 
-    def _count_outputs(self, x: Array) -> int:
+    def _count_outputs(self, x: Array | Items) -> int:
         network, inputs = self.trainer.network, self.trainer.inputs(x)
         try:
             with seeded(0, network.device):
                 outputs = network.replica.run(network.fresh_weights(), inputs.clone(), NOTHING)
-        except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            raise SettingError(
-                f"the module cannot take rows of shape {x.shape[1:]} and type {inputs.dtype}: "
-                f"{first_line(error)}"
-            ) from error
+        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+            if isinstance(error, FedspanError):
+                raise
+            rows = "these items (input_keys picks their parts)"
+            if isinstance(inputs, Tensor):
+                rows = f"rows of shape {x.shape[1:]} and type {inputs.dtype}"
+            raise SettingError(f"the module cannot take {rows}: {first_line(error)}") from error
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(x),):
-            raise SettingError("the module must return one tensor, with an entry for each row")
+            raise SettingError("the module must return a tensor with an entry for each row")
         return outputs[0].numel()
 
 
@@ -120,6 +124,10 @@ class Preparation:
     holdout: float
 
     cohort_bytes: ClassVar[int] = 256 << 20
+
+    @property
+    def feature_names(self) -> Sequence[str]:
+        return self.columns or ()
 
     def prepare(self, cohort: Cohort) -> Arrays:
         prepared = {"y": encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)}

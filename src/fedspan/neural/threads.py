@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -54,6 +54,10 @@ def seeded(key: int, device: torch.device = _CPU) -> Iterator[torch.Generator]:
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+def one_at_a_time() -> AbstractContextManager[bool]:
+    return _SHARED
 
 
 @contextmanager

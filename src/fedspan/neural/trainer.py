@@ -1,8 +1,8 @@
 """The settings of local training, and the division of a cohort's sites among the cores."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -16,13 +16,15 @@ from fedspan.core.portable import Factory, import_name, resolve
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.neural.devices import check_present, deterministic, is_present, parse_device
+from fedspan.neural.features import FeatureCache
 from fedspan.neural.group import Group
+from fedspan.neural.items import Inputs, Items, Key, as_array, map_arrays
 from fedspan.neural.network import NOTHING, Network, Part, first_line
 from fedspan.neural.objectives import LOSSES, Objective, UserLoss
 from fedspan.neural.optimizers import OPTIMIZERS
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.plan import PROBE_ROWS, Plan, make_plan
-from fedspan.neural.threads import in_parallel, seeded
+from fedspan.neural.threads import in_parallel, one_at_a_time, seeded
 from fedspan.neural.transforms import Normalize
 
 Value = TypeVar("Value")
@@ -36,7 +38,7 @@ class Rows:
     """Some rows of each of several sites, read only when their group's turn comes."""
 
     #: X at given positions, and y at all positions.
-    read: Callable[[Array], Array]
+    read: Callable[[Array], Array | Items]
     y: Array
     #: The positions in use, site after site, and how many of them each site has.
     positions: Array
@@ -64,6 +66,11 @@ class Trainer:
     path: str = "auto"
     #: Seeds a factory, so that every site builds the same initial weights.
     seed: int = 0
+    clip_norm: float | None = None
+    output_key: Key | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether a frozen body's features are kept from round to round.
+    keeps_features: bool = True
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
@@ -73,37 +80,68 @@ class Trainer:
         check_integer("batch_size", self.batch_size)
         check_choice("statistics", self.statistics, ["average", "private"])
         check_choice("path", self.path, ["auto", "loop"])
-        if self.optimizer == "adam" and self.momentum:
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, above=0)
+        if self.optimizer != "sgd" and self.momentum:
             raise SettingError("momentum is a setting of SGD: leave it at 0 with Adam")
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker in another process builds its own network."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     @cached_property
     def network(self) -> Network:
         """On the processor at a coordinator that lacks the sites' GPU."""
         device = parse_device(self.device if is_present(self.device) else "cpu")
-        return Network(build_module(self.module, self.seed), device)
+        return Network(build_module(self.module, self.seed), device, self.output_key)
 
     @cached_property
     def objective(self) -> Objective:
         if isinstance(self.loss, str):
             check_choice("loss", self.loss, LOSSES)
             return LOSSES[self.loss]
-        return UserLoss(_function("loss", self.loss), self.network.device)
+        return UserLoss(as_function("loss", self.loss), self.network.device)
 
     @cached_property
     def augmentation(self) -> Any:
-        return None if self.augment is None else _function("augment", self.augment)
+        return None if self.augment is None else as_function("augment", self.augment)
+
+    @cached_property
+    def metric_functions(self) -> dict[str, Callable[[Tensor, Tensor], Any]]:
+        return {name: as_function(f"the metric {name}", f) for name, f in self.metrics.items()}
+
+    @cached_property
+    def features(self) -> FeatureCache | None:
+        return FeatureCache() if self.keeps_features else None
 
     @property
     def block_scale(self) -> int:
         """The factor on sizes of blocks: a GPU wants far more than a processor's cache holds."""
         return 1 if self.network.device.type == "cpu" else 32
 
-    def inputs(self, x: Array) -> Tensor:
-        """Rows as the module takes them: token numbers if it embeds them, or else floats."""
+    def inputs(self, x: Array | Items) -> Inputs:
+        """Rows as the module takes them, on its device."""
+        if isinstance(x, Items):
+            return Items(x.items, partial(self._collated, x.batch), self.network.device)
+        return self._tensor(x)
+
+    def _collated(self, batch: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+        def on_device(array: Array) -> Tensor:
+            dtype = self.network.dtype if array.dtype.kind == "f" else None
+            return torch.tensor(array, dtype=dtype, device=self.network.device)
+
+        with one_at_a_time():  # a tokenizer cannot serve two threads
+            given = batch(items)
+        if isinstance(given, Tensor | np.ndarray):
+            return self._tensor(as_array(given))
+        if self.normalize is not None:
+            raise SettingError(
+                "normalize takes one tensor: normalise in the Dataset, or in collate"
+            )
+        return map_arrays(on_device, given)
+
+    def _tensor(self, x: Array) -> Tensor:
+        """Token numbers if the module embeds them, or else floats."""
         network = self.network
         given = torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), ["C", "W"]))
         tokens = x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2)
@@ -119,7 +157,7 @@ class Trainer:
         dtype = self.network.dtype if y.dtype.kind == "f" else torch.int64
         return torch.from_numpy(np.array(y)).to(self.network.device, dtype)
 
-    def plan(self, training: Part, varying: tuple[str, ...], x: Tensor) -> Plan:
+    def plan(self, training: Part, varying: tuple[str, ...], x: Inputs) -> Plan:
         if self.path == "loop":
             return Plan(Runner(self.network, training))
         # Too few rows cannot show that rows affect each other, so their plan is kept apart.
@@ -215,7 +253,7 @@ def build_module(module: Any, seed: int) -> nn.Module:
     return module
 
 
-def _function(name: str, value: Any) -> Any:
+def as_function(name: str, value: Any) -> Any:
     if not callable(function := resolve(value)):
         raise SettingError(f"{name} must be callable, or a Factory that builds a callable")
     return function

@@ -9,6 +9,7 @@ from torch import Tensor
 
 #: A batch that holds every site of its group has this slice, which needs no views.
 ALL = slice(None)
+_OF = " for "
 
 
 class Weights(dict[str, Any]):
@@ -35,8 +36,23 @@ class Weights(dict[str, Any]):
         """(1 − share) · self + share · other. Entries that `other` lacks stay as they are."""
         return self | {n: torch.lerp(self[n], value, share) for n, value in other.items()}
 
-    def times(self, scale: float) -> "Weights":
-        return Weights({name: scale * value for name, value in self.items()})
+    def times(self, scale: float | Tensor) -> "Weights":
+        """Scaled by one number, or by one for each site."""
+        return Weights({name: by_site(scale, value) * value for name, value in self.items()})
+
+    def add(self, other: "Weights") -> None:
+        """self += other, in place."""
+        for name, value in other.items():
+            self[name].add_(value)
+
+    def state(self, name: str) -> "Weights":
+        """The entries of one of a method's states, by the parameters that they belong to."""
+        prefix = state_key(name, "")
+        return Weights({n.removeprefix(prefix): v for n, v in self.items() if n.startswith(prefix)})
+
+    def as_state(self, name: str) -> "Weights":
+        """The inverse of `state`."""
+        return Weights({state_key(name, weight): value for weight, value in self.items()})
 
     def copies(self) -> "Weights":
         """A copy for each site, which may be changed in place."""
@@ -75,6 +91,19 @@ class Spanned:
         weighted = (self.coefficients.mT * counts[:, None, None]).flatten(0, 1)
         start = self.start * (counts @ self.scale.flatten())
         return start.addmm_(weighted.T, self.rows.flatten(0, 1))
+
+
+def state_key(state: str, weight: str) -> str:
+    return f"{state}{_OF}{weight}"
+
+
+def weight_of(key: str) -> str:
+    """The weight that an entry is, or that it holds a method's state for."""
+    return key.rpartition(_OF)[2]
+
+
+def by_site(scale: float | Tensor, like: Tensor) -> float | Tensor:
+    return scale.view(-1, *[1] * (like.ndim - 1)) if isinstance(scale, Tensor) else scale
 
 
 def dense(value: Tensor | Outer | Spanned) -> Tensor:

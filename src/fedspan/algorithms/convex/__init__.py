@@ -8,6 +8,7 @@ from fedspan.algorithms.convex.accelerated import AcceleratedFedSplit
 from fedspan.algorithms.convex.fedgd import FedGD
 from fedspan.algorithms.convex.fedprox import FedProx
 from fedspan.algorithms.convex.fedsplit import FedSplit, curvature_bounds, paper_step
+from fedspan.algorithms.convex.gradient_check import check_gradient
 from fedspan.algorithms.convex.losses import ConvexLoss, LeastSquares, LinearLoss, Logistic
 from fedspan.algorithms.convex.newton import FederatedNewton
 from fedspan.algorithms.convex.penalty import ElasticNet
@@ -26,6 +27,7 @@ __all__ = [
     "LeastSquares",
     "LinearLoss",
     "Logistic",
+    "check_gradient",
     "curvature_bounds",
     "paper_step",
 ]

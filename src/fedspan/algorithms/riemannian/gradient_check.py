@@ -4,21 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedspan.algorithms.differences import DIRECTIONS, central_differences, compare_slopes
 from fedspan.algorithms.riemannian.manifolds import Manifold
 from fedspan.algorithms.riemannian.method import ManifoldMethod, at_each_site
 from fedspan.algorithms.riemannian.objective import Objective
 from fedspan.core import seeding
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory
 from fedspan.core.release import summed
 from fedspan.core.types import Array
-
-_DIRECTIONS = 5
-#: Too long a difference meets curvature and too short a one rounding, so the best one counts.
-_DISTANCES = np.array([1e-3, 1e-4, 1e-5, 1e-6, 1e-7])
 
 
 def check_gradient(
@@ -33,22 +29,12 @@ def check_gradient(
     """
     probe = _Slopes(objective, manifold)
     point, geometry = probe.start(federation)["point"], probe.geometry
-    draws = seeding.generator(federation.seed, "check").standard_normal((_DIRECTIONS, *point.shape))
+    draws = seeding.generator(federation.seed, "check").standard_normal((DIRECTIONS, *point.shape))
     directions = geometry.project_tangent(point, draws)
     directions *= np.linalg.norm(point) / np.linalg.norm(directions)
     total = federation.sum(probe.compare, point=point, directions=directions)
-    claimed, measured = total["claimed"], total["measured"]
-    misses = np.linalg.norm(measured - claimed, axis=1)
-    best = measured[misses.argmin()]
-    size = max(np.linalg.norm(claimed), np.linalg.norm(best), np.finfo(float).tiny)
-    if (error := float(misses.min() / size)) > tolerance:
-        worst = np.abs(best - claimed).argmax()
-        raise SettingError(
-            f"the gradient does not match the cost: along a tangent direction it gives the slope "
-            f"{claimed[worst]:.6g} where the cost has {best[worst]:.6g}. Check the gradient, and "
-            "the tangent projection of a custom manifold"
-        )
-    return error
+    advice = "Check the gradient, and the tangent projection of a custom manifold"
+    return compare_slopes(total["claimed"], total["measured"], tolerance, advice)
 
 
 @dataclass(frozen=True)
@@ -63,7 +49,5 @@ class _Slopes(ManifoldMethod):
 
         gradient = self.gradients(cohort, at_each_site(cohort, point), None)[1].sum(axis=0)
         claimed = [np.vdot(gradient, direction) for direction in directions]
-        measured = [
-            [(cost(h * d) - cost(-h * d)) / (2 * h) for d in directions] for h in _DISTANCES
-        ]
+        measured = central_differences(cost, directions)
         return Reply(send={"claimed": claimed, "measured": measured})

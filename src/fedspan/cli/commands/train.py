@@ -55,7 +55,9 @@ def command(
 
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
+    from fedspan.data.tables import write_table
     from fedspan.experiments.train import Experiment, as_record, run_trials
+    from fedspan.experiments.train.running import history_table
 
     path = Path(arguments["experiment"])
     if _digest(path) != arguments["digest"]:
@@ -66,6 +68,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
         shutil.rmtree(earlier)
     for trial in record.facts.get("trials", []):
         shutil.copytree(job.checkpoint / trial["name"], job.out / MODELS / trial["name"])
+    write_table(history_table(record), job.out / "history.csv")
     return record
 
 

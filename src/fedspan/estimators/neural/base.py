@@ -1,37 +1,39 @@
-"""What the neural classifier and regressor share."""
+"""The settings and the fit that the neural classifier and regressor share."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-import pandas as pd
 import torch
-from sklearn.utils.validation import check_is_fitted
-from torch import nn
+from torch.utils.data import Dataset
 
 from fedspan.core.checks import check_integer, check_number
 from fedspan.core.engine import Engine
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.portable import to_json
+from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Parts, Scope
-from fedspan.core.sitedata import SiteData
-from fedspan.core.types import Array, Json
-from fedspan.data import cells
-from fedspan.data.reading import RowNamer
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Json
 from fedspan.engines import is_portable_only
-from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.neural.result import FittedNetwork, SiteScores
-from fedspan.estimators.neural.rows import new_rows, training_source
+from fedspan.estimators.base import Trained
+from fedspan.estimators.neural.rows import (
+    SiteDatasets,
+    training_rows,
+    warn_if_augmented,
+)
+from fedspan.estimators.neural.serving import NeuralModel
 from fedspan.estimators.neural.settings import (
     CODE,
-    NotSupplied,
     as_code,
     as_method,
+    as_metrics,
     as_normalization,
     changed,
     from_settings,
@@ -39,23 +41,22 @@ from fedspan.estimators.neural.settings import (
 )
 from fedspan.estimators.neural.training import Rounds, train
 from fedspan.neural.algorithm import Training
-from fedspan.neural.devices import is_present
-from fedspan.neural.methods.base import Method, Names
-from fedspan.neural.network import NOTHING, Part
-from fedspan.neural.site_models import SiteModels, with_state
+from fedspan.neural.methods.base import Method
+from fedspan.neural.network import NOTHING
+from fedspan.neural.schedules import rate_factors
 from fedspan.neural.survey import Preparation, Survey
-from fedspan.neural.trainer import Trainer
+from fedspan.neural.trainer import Trainer, as_function
 
 _TRAINER_PARAMETERS = (
     *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
-    *("shuffle", "statistics", "path"),
+    *("shuffle", "statistics", "path", "clip_norm", "output_key"),
 )
 
 
-class NeuralEstimator(FederatedEstimator):
-    _private_names = None
-    _classifies: ClassVar[bool]
+class NeuralEstimator(NeuralModel):
     _default_loss: ClassVar[str]
+    #: The fit that the one under way goes on from.
+    _earlier: RunRecord | None = None
 
     __metadata_request__fit: ClassVar = {"sites": True}
     __metadata_request__predict: ClassVar = {"sites": True}
@@ -73,7 +74,17 @@ class NeuralEstimator(FederatedEstimator):
         lr: float = 0.01,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        schedule: Any = "constant",
+        warmup: int = 0,
         loss: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        callback: Any = None,
+        dataset: Any = None,
+        collate: Any = None,
+        input_keys: Any = None,
+        target_key: int | str | None = None,
+        output_key: int | str | None = None,
         shuffle: bool = True,
         augment: Any = None,
         normalize: Any = None,
@@ -92,51 +103,66 @@ class NeuralEstimator(FederatedEstimator):
         self.rounds, self.participation = rounds, participation
         self.batch_size, self.optimizer, self.lr = batch_size, optimizer, lr
         self.momentum, self.weight_decay, self.loss = momentum, weight_decay, loss
+        self.clip_norm, self.schedule, self.warmup = clip_norm, schedule, warmup
+        self.metrics, self.callback = metrics, callback
+        self.dataset, self.collate = dataset, collate
+        self.input_keys, self.target_key, self.output_key = input_keys, target_key, output_key
         self.shuffle, self.augment, self.normalize = shuffle, augment, normalize
         self.statistics, self.holdout = statistics, holdout
         self.evaluate_every, self.last_rounds = evaluate_every, last_rounds
         self.device, self.path, self.engine = device, path, engine
         self.random_state, self.checkpoint, self.progress = random_state, checkpoint, progress
 
-    def fit(self, X: Any, y: Any = None, sites: Any = None, test: Any = None) -> Self:
-        """Train on an array, tensor, data frame or torch Dataset, or on one `Sites`.
+    def fit(
+        self, X: Any, y: Any = None, sites: Any = None, test: Any = None, unaugmented: Any = None
+    ) -> Self:
+        """Train on an array, tensor, data frame, Dataset or `{site: Dataset}`, or on one `Sites`.
 
-        `test` is (X, y, sites) of rows to score the sites on as training goes.
+        `test` is (X, y, sites), or `{site: Dataset}`, of rows to score the sites on as training
+        goes. `unaugmented` is X without its random transform, from which `holdout` then reads.
         """
         with torch.inference_mode(False):
             self._check_settings()
             if test is not None and self.holdout:
                 raise SettingError("give test rows or holdout, not both")
-            return self._fit(training_source(X, y, sites, test, self._classifies))
+            if hasattr(X, "load") and not isinstance(X, Dataset):
+                if any(given is not None for given in (y, sites, test, unaugmented)):
+                    raise SettingError("a Sites names its own columns: pass it to fit alone")
+                return self._fit(self._source(X))
+            if self.dataset is not None:
+                raise SettingError("dataset reads each site's path: fit on fedspan.Sites(paths)")
+            rows = training_rows((X, y, sites), test, unaugmented, self._layout(), self._classifies)
+            if self.holdout:
+                warn_if_augmented(rows.columns["X"])
+            return self._fit(rows)
 
-    def adapt(
-        self, X: Any, y: Any = None, sites: Any = None, epochs: int = 10, head: Names | None = None
+    def continue_fit(
+        self, X: Any, y: Any = None, sites: Any = None, *, rounds: int, **rows: Any
     ) -> Self:
-        """Train these sites' private parts in place, or `head` if given. Nothing shared moves."""
-        self._adapt(self._rows(X, y, sites, labelled=True, adapting=True), epochs, head)
-        return self
+        """Train a fitted or loaded model for more `rounds`. The other arguments are `fit`'s.
 
-    def module_for(self, site: Any = None, normalize: bool | None = None) -> nn.Module:
-        """A site's model as a new module in evaluation mode.
-
-        If the estimator normalises its inputs, `normalize=True` gives a module that does so too,
-        and `False` the plain one. The default is the plain one, with a warning.
+        The sites start from their private weights, and `rounds` and `history_` grow.
         """
-        name = cells.label(self._sites_or_default(site))
-        self._warn_of_missing([name])
-        if normalize is None and self.normalize is not None:
-            message = (
-                "this module expects normalised inputs: module_for(site, normalize=True) predicts "
-                "as the estimator does, and normalize=False turns this warning off"
-            )
-            warnings.warn(message, FedspanWarning, stacklevel=2)
-        return self._models.module_for(name, bool(normalize))
-
-    def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
-        """Each site's rows, loss, and accuracy or RMSE, on these rows."""
-        self._require("loss")
-        data = self._rows(X, y, sites, labelled=True)
-        return _score_table(self._models.scores(data, self.metric_))
+        check_integer("rounds", rounds)
+        self._require(*CODE)
+        models, record, method = self._models, self._record, as_method(self.method)
+        if type(method).__name__ != self._result.method:
+            raise SettingError(f"it was trained by {self._result.method}: give that as method=")
+        training = Training(method, models.trainer)
+        if list(training.shared) != list(self._result.shared):
+            raise SettingError("other weights are shared than in the fit: restore head, and freeze")
+        if training.kept and is_portable_only(self.engine):
+            raise SettingError("real sites cannot be given back the private weights of a past run")
+        more = copy.copy(self).set_params(
+            rounds=self.n_rounds_ + rounds, random_state=record.training["seed"]
+        )
+        if self.checkpoint is not None:
+            more.checkpoint = Path(self.checkpoint, f"after-round-{self.n_rounds_}")
+        more._earlier = record
+        after = more.fit(X, y, sites, **rows)._record
+        self.rounds = more.rounds
+        self._adopt(replace(after, private=PrivateState.join([record.private, after.private])))
+        return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         parameters: dict[str, Any] = super().get_params(deep)
@@ -152,12 +178,6 @@ class NeuralEstimator(FederatedEstimator):
             self.method = changed(as_method(self.method), changes)
         return self
 
-    @classmethod
-    def _own_facts(
-        cls, facts: dict[str, Json], site: str, name: str, value: Json
-    ) -> dict[str, Json]:
-        return {name: {site: value} if value else {}}  # a site may have no test rows
-
     def _settings(self) -> dict[str, Json]:
         return to_settings(super()._settings())
 
@@ -172,7 +192,7 @@ class NeuralEstimator(FederatedEstimator):
         method, trainer = as_method(self.method), self._trainer(seed=0)
         for part in (method.shared, method.adapted):
             trainer.network.names(part)
-        _ = trainer.objective, trainer.augmentation
+        _ = trainer.objective, trainer.augmentation, trainer.metric_functions
         if method.shared != NOTHING and not trainer.network.trained(method.shared):
             message = (
                 f"all that {type(method).__name__} would share is frozen, so each site trains "
@@ -190,6 +210,7 @@ class NeuralEstimator(FederatedEstimator):
             normalize=as_normalization(self.normalize),
             device=str(self.device),
             seed=seed,
+            metrics=as_metrics(self.metrics),
             **{name: getattr(self, name) for name in _TRAINER_PARAMETERS},
         )
 
@@ -205,7 +226,21 @@ class NeuralEstimator(FederatedEstimator):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
         last = self.last_rounds or min(10, -(-self.rounds // 10))
-        return Rounds(self.rounds, self.participation, self.holdout, self.evaluate_every, last)
+        rates = rate_factors(self.schedule, self.warmup, self.rounds)
+        return Rounds(
+            *(self.rounds, self.participation, self.holdout, self.evaluate_every, last),
+            rates=tuple(rates) if set(rates) != {1} else (),
+            callback=self.callback and as_function("callback", as_code(self.callback)),
+        )
+
+    def _source(self, sites: Any) -> Source:
+        """What reads the sites' rows from the paths of a `Sites`."""
+        if self.dataset is not None:
+            return SiteDatasets(sites, as_code(self.dataset), self._layout(), self._classifies)
+        if self.collate is not None:
+            raise SettingError("collate needs items: give dataset, which reads them from a path")
+        source: Source = sites
+        return source
 
     def _scope(self) -> Scope:
         self._check_settings()
@@ -213,103 +248,12 @@ class NeuralEstimator(FederatedEstimator):
         parts: Parts = {
             Survey: {"trainer": trainer, "classify": self._classifies},
             Preparation: {"holdout": self.holdout},
-            Training: {"method": method, "trainer": trainer},
+            Training: {"method": method, "trainer": trainer, "rates": self._rounds().rates},
         }
         return Scope(parts, exchanges=2 * self.rounds + 10)
 
     def _train(self, federation: Federation) -> Trained:
         method, trainer = as_method(self.method), self._trainer(federation.seed)
-        return train(federation, method, trainer, self._rounds(), self._classifies)
-
-    def _expose(self, record: RunRecord) -> None:
-        self._result = result = FittedNetwork.of(record)
-        self.metric_, self.score_ = result.metric, result.score
-        self.site_scores_ = _score_table(result.scores)
-        self.sites_ = np.array(list(record.site_rows), dtype=object)
-        self.n_features_in_ = result.row_shape[0]
-        if result.columns is not None:
-            self.feature_names_in_ = np.array(result.columns, dtype=object)
-        if self._classifies:
-            self.classes_ = np.array(result.classes)
-        self._model = None
-        if not isinstance(self.module, NotSupplied):
-            trainer = with_state(self._trainer(record.training["seed"]), record.shared)
-            if self.engine != "local" and not is_present(trainer.device):
-                trainer = replace(trainer, device="cpu")  # only the sites had a GPU
-            self._model = SiteModels(trainer, record.private, record.site_rows, result.shared)
-
-    @property
-    def _models(self) -> SiteModels:
-        check_is_fitted(self)
-        self._require("module")
-        assert self._model is not None
-        return self._model
-
-    def _require(self, *code: str) -> None:
-        for name in code:
-            if isinstance(getattr(self, name), NotSupplied):
-                raise SettingError(
-                    f"a run folder holds no code: supply its {name} with "
-                    f"fedspan.load(run, {name}=...)" + (", or --module" if name == "module" else "")
-                )
-
-    def _outputs(self, X: Any, sites: Any, describe_row: RowNamer | None = None) -> Array:
-        return self._models.outputs(self._rows(X, None, sites, describe_row=describe_row))
-
-    def _rows(
-        self,
-        X: Any,
-        y: Any,
-        sites: Any,
-        labelled: bool = False,
-        adapting: bool = False,
-        describe_row: RowNamer | None = None,
-    ) -> SiteData:
-        sites = self._sites_or_default(sites, required=adapting)
-        data = new_rows(X, y, sites, self._result, labelled, describe_row)
-        if not adapting:
-            self._warn_of_missing(data.names)
-        return data
-
-    def _sites_or_default(self, sites: Any, required: bool = False) -> Any:
-        check_is_fitted(self)
-        if sites is not None or (sites := self._record.default_site()) is not None:
-            return sites
-        if required or self._result.personal:
-            raise DataError(
-                "each site has its own model: say which site the rows are from (sites=)"
-            )
-        return None
-
-    def _warn_of_missing(self, sites: Any) -> None:
-        if not self._result.personal:
-            return
-        lacking = [site for site in sites if not self._models.has_private(site)]
-        unknown = [site for site in lacking if site not in self._models.members]
-        untrained = [site for site in lacking if site in self._models.members]
-        for names, what in (
-            (unknown, "are unknown, and get the population model"),
-            (untrained, "were never sampled or keep their weights elsewhere, and get initial ones"),
-        ):
-            if names:
-                message = f"{len(names):,} site(s), such as {names[0]!r}, {what}: call adapt first"
-                warnings.warn(message, FedspanWarning, stacklevel=5)
-
-    def _adapt(self, data: SiteData, epochs: int, head: Names | None) -> None:
-        check_integer("epochs", epochs)
-        self._require("loss", "augment")
-        stored = self._result.adapted
-        part = Part(tuple(stored["modules"]), stored["inverted"]) if head is None else Part.of(head)
-        self._models.private = self._models.adapted(data, part, epochs)
-        self._record = replace(self._record, private=self._models.private)
-
-    def _adapt_table(
-        self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
-    ) -> Mapping[str, int]:
-        data = self._rows(frame, y, sites, labelled=True, adapting=True, describe_row=describe_row)
-        self._adapt(data, epochs=10, head=None)
-        return dict(zip(data.names, data.sizes.tolist(), strict=True))
-
-
-def _score_table(scores: SiteScores) -> pd.DataFrame:
-    return pd.DataFrame.from_dict(scores, orient="index").rename_axis("site")
+        if self._earlier is not None and isinstance(trainer.module, torch.nn.Module):
+            trainer = replace(trainer, module=self._models.trainer.module)
+        return train(federation, method, trainer, self._rounds(), self._classifies, self._earlier)

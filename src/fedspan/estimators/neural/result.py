@@ -32,6 +32,8 @@ class FittedNetwork(Fitted):
     #: Empty where a secure study withheld them.
     scores: SiteScores
     per_site: Sequence[str] = ()
+    #: The digest of the frozen weights that the run leaves to the module's factory.
+    rebuilt: str | None = None
     #: How `fedspan train` split the rows over the sites.
     partition: Json = None
 

@@ -1,39 +1,80 @@
 """Arrays, tensors, frames and torch Datasets, as the rows of sites."""
 
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from torch.utils.data import Dataset
 
-from fedspan.core.errors import DataError, SettingError
-from fedspan.core.sitedata import SiteData, Source
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.portable import Factory, import_name
+from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
 from fedspan.data.grouping import site_codes
+from fedspan.data.sites import Sites
 from fedspan.estimators.inputs import as_frame, has_column_names
 from fedspan.estimators.neural.result import FittedNetwork
-from fedspan.neural.datasets import DatasetRows, as_array
+from fedspan.neural.datasets import DatasetRows, NamedArrays
+from fedspan.neural.items import Layout, as_array
 from fedspan.neural.survey import encode_targets, table_array
 
 
-def training_source(X: Any, y: Any, sites: Any, test: Any, classify: bool) -> Source:
-    """The arguments of `fit` as sites' rows, with any test rows marked `held_out`."""
-    if hasattr(X, "load"):
-        if not (y is None and sites is None and test is None):
-            raise SettingError("a Sites names its own columns: pass it to fit alone")
-        source: Source = X
-        return source
-    x = _inputs(X)
+@dataclass(frozen=True)
+class SiteDatasets:
+    """A source whose sites each make a Dataset from their own path, by calling `read(path)`."""
+
+    sites: Sites
+    read: Any
+    layout: Layout
+    classify: bool
+
+    def site_files(self) -> dict[str, Path]:
+        return self.sites.site_files()
+
+    def with_files(self, files: Mapping[str, Path]) -> Self:
+        return replace(self, sites=self.sites.with_files(files))
+
+    def load(self) -> SiteData:
+        if not (files := self.site_files()):
+            raise SettingError("with dataset, each path is a site: leave out the site column")
+        read = self.read
+        if isinstance(read, Factory):
+            read = partial(import_name(read.name), **read.arguments)
+        datasets = {name: read(path) for name, path in files.items()}
+        x = DatasetRows(list(datasets.values()), self.layout)
+        columns = {"X": _inputs(x, self.layout), "y": _targets(x, None, self.classify)}
+        return SiteData.group(columns, *site_codes(np.repeat(list(files), x.sizes), len(x)))
+
+
+def training_rows(
+    rows: tuple[Any, Any, Any], test: Any, unaugmented: Any, layout: Layout, classify: bool
+) -> SiteData:
+    """The (X, y, sites) of `fit` as sites' rows, with any test rows marked `held_out`."""
+    X, y, sites = rows
+    x = _inputs(X, layout)
+    if unaugmented is not None:
+        plain = _inputs(unaugmented, layout)
+        if not isinstance(x, DatasetRows) or not isinstance(plain, DatasetRows):
+            raise SettingError("unaugmented is for a Dataset, and must be one too")
+        x = DatasetRows(x.datasets, layout, plain.datasets)
     columns = {"X": x, "y": _targets(x, y, classify)}
-    codes, names = _sites(sites, len(x))
+    codes, names = _sites(X, x, sites)
     dropped = {"missing site": int((codes < 0).sum())}
     if test is not None:
+        test = (test, None, None) if is_by_site(test) else test
         if not isinstance(test, tuple | list) or len(test) != 3:
             raise SettingError("test must be (X, y, sites), in the forms that fit takes")
-        if test[2] is None and len(names) > 1:
+        unnamed = test[2] is None and not is_by_site(test[0])
+        if unnamed and len(names) > 1:
             raise DataError("the test rows need their sites too")
-        extra = _inputs(test[0])
-        test_codes, test_names = _sites(names[0] if test[2] is None else test[2], len(extra))
+        extra = _inputs(test[0], layout)
+        warn_if_augmented(extra)
+        test_codes, test_names = _sites(test[0], extra, names[0] if unnamed else test[2])
         known = {name: code for code, name in enumerate(names)}
         test_codes = np.array([*(known.get(name, -1) for name in test_names), -1])[test_codes]
         if (test_codes < 0).all():
@@ -49,11 +90,15 @@ def training_source(X: Any, y: Any, sites: Any, test: Any, classify: bool) -> So
 
 
 def new_rows(
-    X: Any, y: Any, sites: Any, fitted: FittedNetwork, labelled: bool, describe_row: Any = None
+    rows: tuple[Any, Any, Any],
+    fitted: FittedNetwork,
+    layout: Layout,
+    labelled: bool,
+    describe_row: Any = None,
 ) -> SiteData:
-    """Rows for a fitted model, checked against those of its fit."""
-    describe_row = describe_row or "row {}".format
-    x = _inputs(X)
+    """(X, y, sites) for a fitted model, checked against the rows of its fit."""
+    (X, y, sites), describe_row = rows, describe_row or "row {}".format
+    x = _inputs(X, layout)
     if isinstance(x, pd.DataFrame):
         x = table_array(x, fitted.columns or list(x.columns), describe_row)
     if list(x.shape[1:]) != list(fitted.row_shape):
@@ -65,7 +110,7 @@ def new_rows(
     if labelled:
         targets = _targets(x, y, classify=fitted.classes is not None)
         columns["y"] = encode_targets(targets, fitted.classes, describe_row)
-    codes, names = _sites(sites, len(x))
+    codes, names = _sites(X, x, sites)
     if (codes < 0).any():
         if labelled:
             raise DataError(f"{describe_row(int(np.argmin(codes)))} has no site")
@@ -73,33 +118,62 @@ def new_rows(
     return SiteData.group(columns, codes, names)
 
 
-def _inputs(X: Any) -> Any:
-    if isinstance(X, Dataset):
-        x: Any = DatasetRows([X])
+def warn_if_augmented(x: Any) -> None:
+    if isinstance(x, DatasetRows) and x.is_tested_at_random():
+        message = (
+            "the Dataset transforms its rows at random, so those held out are scored after that "
+            "augmentation: give the same rows without it, as fit(..., unaugmented=) or test="
+        )
+        warnings.warn(message, FedspanWarning, stacklevel=2)
+
+
+def is_by_site(X: Any) -> bool:
+    """Whether X is `{site: Dataset}`."""
+    return isinstance(X, Mapping) and bool(X) and all(map(_is_dataset, X.values()))
+
+
+def _is_dataset(X: Any) -> bool:
+    """Hugging Face's are not torch's by class, and are known by how they give a minibatch."""
+    return isinstance(X, Dataset) or hasattr(X, "__getitems__")
+
+
+def _inputs(X: Any, layout: Layout) -> Any:
+    x: Any
+    if isinstance(X, DatasetRows):
+        x = X
+    elif is_by_site(X):
+        x = DatasetRows(list(X.values()), layout)
+    elif isinstance(X, Mapping):
+        x = DatasetRows([NamedArrays(X)], layout)
+    elif _is_dataset(X):
+        x = DatasetRows([X], layout)
+    elif layout.collate is not None:
+        x = DatasetRows(
+            [as_frame(X).to_dict("records") if has_column_names(X) else list(X)], layout
+        )
     elif has_column_names(X):
         x = as_frame(X)
     else:
-        try:
-            x = as_array(X)
-        except (ValueError, TypeError):
-            raise DataError(
-                "X must be an array, tensor or Dataset with rows of one shape"
-            ) from None
-        if x.dtype.kind not in "fiub" or x.ndim < 2:
-            raise DataError(
-                "X must hold numbers, with rows along the first of at least two axes, "
-                f"but has type {x.dtype} and shape {x.shape}"
-            )
-        _check_finite(x)
+        x = _numbers(X)
     if not len(x):
         raise DataError("X has no rows")
     return x
 
 
-def _check_finite(x: Array) -> None:
+def _numbers(X: Any) -> Array:
+    try:
+        x = as_array(X)
+    except (ValueError, TypeError):
+        raise DataError("X must be an array, tensor or Dataset with rows of one shape") from None
+    if x.dtype.kind not in "fiub" or x.ndim < 2:
+        raise DataError(
+            "X must hold numbers, with rows along the first of at least two axes, "
+            f"but has type {x.dtype} and shape {x.shape}. Other rows need a collate function"
+        )
     if x.dtype.kind == "f" and x.size and not np.isfinite([x.min(), x.max()]).all():
         row = next(row for row, values in enumerate(x) if not np.isfinite(values).all())
         raise DataError(f"X has NaN or infinity in row {row}")
+    return x
 
 
 def _targets(x: Any, y: Any, classify: bool) -> Array:
@@ -115,8 +189,12 @@ def _targets(x: Any, y: Any, classify: bool) -> Array:
     return targets.reshape(-1) if classify else targets
 
 
-def _sites(sites: Any, n_rows: int) -> tuple[Array, list[str]]:
-    return site_codes(as_array(sites) if hasattr(sites, "detach") else sites, n_rows)
+def _sites(X: Any, x: Any, sites: Any) -> tuple[Array, list[str]]:
+    if is_by_site(X):
+        if sites is not None:
+            raise SettingError("X has a Dataset for each site, so leave out sites")
+        sites = np.repeat(np.fromiter(X, object, len(X)), x.sizes)
+    return site_codes(as_array(sites) if hasattr(sites, "detach") else sites, len(x))
 
 
 def _joined(train: Any, test: Any) -> Any:
@@ -126,7 +204,8 @@ def _joined(train: Any, test: Any) -> Any:
             f"training rows ({type(train).__name__} of shape {train.shape})"
         )
     if isinstance(train, DatasetRows):
-        return DatasetRows([*train.datasets, *test.datasets])
+        plain = [*train.unaugmented, *test.datasets]
+        return DatasetRows([*train.datasets, *test.datasets], train.layout, plain)
     if isinstance(train, pd.DataFrame):
         return pd.concat([train, test], ignore_index=True)
     return np.concatenate([train, test])

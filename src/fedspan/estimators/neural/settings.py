@@ -1,21 +1,21 @@
 """A neural estimator's settings as JSON, and back. The way back never takes code from the JSON."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import MISSING, asdict, fields, replace
 from typing import Any
 
 import numpy as np
 
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
-from fedspan.core.portable import LISTED_FACTORIES, Factory
+from fedspan.core.portable import LISTED_FACTORIES, Factory, import_name
 from fedspan.core.types import Json
 from fedspan.neural import METHODS, FedAvg
 from fedspan.neural.methods.base import Method
 from fedspan.neural.objectives import LOSSES
 
 #: Parameters that hold the user's code.
-CODE = ("module", "loss", "augment")
+CODE = ("module", "loss", "augment", "collate", "dataset")
 
 
 class NotSupplied:
@@ -29,24 +29,45 @@ class NotSupplied:
 
 
 def as_code(value: Any) -> Any:
-    """A "package:function" as its `Factory`; anything else as it is."""
+    """A "package:function" or {"factory", "arguments"} as a `Factory`; anything else as it is."""
+    if isinstance(value, Mapping) and set(value) - {"arguments"} == {"factory"}:
+        return Factory(value["factory"], value.get("arguments", {}))
     return Factory(value) if isinstance(value, str) and value not in LOSSES else value
 
 
 def as_method(value: Any) -> Method:
-    """From a method, its name, `{"name": ..., settings}`, or None for FedAvg."""
+    """From a method, its name, `{"name": ..., settings}`, or None for FedAvg.
+
+    A user's own method is named as "package.module:Class".
+    """
     if value is None or isinstance(value, Method):
         return value or FedAvg()
     if not isinstance(value, str | Mapping):
         raise SettingError(f"method must be such as fedspan.neural.FedRep(head=...), not {value!r}")
     settings: dict[str, Any] = {"name": value} if isinstance(value, str) else dict(value)
     name = settings.pop("name", None)
-    check_choice("method", name, METHODS)
-    _check_settings(METHODS[name], settings)
-    try:
-        return METHODS[name](**settings)
-    except TypeError:
-        raise SettingError(f"{name} needs head, the name of the module's last part") from None
+    if isinstance(name, str) and ":" in name:
+        kind = import_name(name)
+        if not (isinstance(kind, type) and issubclass(kind, Method)):
+            raise SettingError(f"{name} is not a subclass of fedspan.neural.Method")
+    else:
+        check_choice("method", name, METHODS)
+        kind = METHODS[name]
+    _check_settings(kind, settings)
+    required = (f.name for f in fields(kind) if f.default is f.default_factory is MISSING)
+    if missing := [setting for setting in required if setting not in settings]:
+        about = ", the name of the module's last part" if missing[0] == "head" else ""
+        raise SettingError(f"{name} needs {missing[0]}{about}")
+    return kind(**settings)
+
+
+def as_metrics(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise SettingError(f"metrics must be a dict of functions by name, not {value!r}")
+    for name in value or ():
+        if not isinstance(name, str) or name in ("rows", "sites", "loss", "accuracy", "rmse"):
+            raise SettingError(f"a metric cannot be called {name!r}: give it another name")
+    return {name: as_code(function) for name, function in (value or {}).items()}
 
 
 def changed(method: Method, settings: Mapping[str, Any]) -> Method:
@@ -71,7 +92,9 @@ def to_settings(parameters: dict[str, Any]) -> dict[str, Json]:
     method = as_method(parameters["method"])
     name = type(method).__name__
     own = {} if METHODS.get(name) is type(method) else {"own": True}
-    return parameters | {
+    metrics = {name: _described(f) for name, f in as_metrics(parameters["metrics"]).items()}
+    return {name: value for name, value in parameters.items() if name != "callback"} | {
+        "metrics": metrics or None,
         "method": {"name": name, **asdict(method), **own},
         "normalize": as_normalization(parameters["normalize"]),
         "device": str(parameters["device"]),
@@ -81,7 +104,7 @@ def to_settings(parameters: dict[str, Any]) -> dict[str, Json]:
 
 def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[str, Any]:
     # A model trained on a GPU must open on a machine without one.
-    parameters = settings | {"device": "cpu"} | supplied
+    parameters = settings | {"device": "cpu", "metrics": None, "callback": None} | supplied
     for name in CODE:
         stored: Json = settings.get(name)
         given = supplied.get(name)
@@ -93,8 +116,10 @@ def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[s
         elif given is None and stored not in (None, *LOSSES):
             parameters[name] = NotSupplied(stored)
     method = parameters.get("method")
-    if isinstance(method, dict) and method.get("own"):
+    if "method" not in supplied and isinstance(method, dict) and method.get("own"):
         method = None  # the user's own class; a fitted model does not need it
+    elif "method" not in supplied and method is not None:
+        check_choice("method", method["name"] if isinstance(method, dict) else method, METHODS)
     return {"module": NotSupplied(None)} | parameters | {"method": as_method(method)}
 
 

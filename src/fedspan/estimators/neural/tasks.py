@@ -25,8 +25,18 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
         rounds: How many rounds to run.
         participation: The share of sites that is sampled in a round.
         batch_size: Rows in a minibatch. A site's last one may be smaller.
-        optimizer: "sgd" or "adam", with `lr`, `momentum` and `weight_decay` as in torch.
+        optimizer: "sgd", "adam" or "adamw", with `lr`, `momentum` and `weight_decay` as in torch.
+        clip_norm: The longest that a minibatch's whole gradient may be.
+        schedule: "constant", "linear", "cosine", or a factor on `lr` for each round.
+        warmup: The rounds over which the rate first rises to `lr`.
         loss: A function from a minibatch's outputs and targets to its mean loss.
+        metrics: By name, functions from a site's test outputs and targets to a number.
+        callback: Called with each round's line of the history. Returning True stops the fit.
+        dataset: A function from a site's path to its Dataset, for `fit(Sites(paths))`.
+        collate: A function from a list of items to a minibatch, as a DataLoader takes.
+        input_keys: The positions or names in an item that the module takes.
+        target_key: The target's position or name. By default a pair's second, or "labels".
+        output_key: The position or name of the output to use; by default "logits".
         shuffle: Whether a site shuffles its rows for each epoch.
         augment: A function from a training minibatch to another of the same shape.
         normalize: (mean, std) to standardise inputs by, each one number or one a channel.

@@ -1,8 +1,11 @@
 """An experiment file, read and checked."""
 
 import inspect
+import os
+import sys
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -18,7 +21,10 @@ from fedspan.neural.methods.base import Method
 
 #: The entries of [data] that are paths.
 PATHS = ("path", "glove")
-_SET_ELSEWHERE = ("module", "method", "holdout", "engine", "random_state", "checkpoint", "progress")
+_SET_ELSEWHERE = (
+    *("module", "method", "holdout", "engine", "random_state", "checkpoint", "progress"),
+    *("dataset", "collate", "input_keys", "target_key"),
+)
 _TRAINING = [n for n in inspect.signature(NeuralClassifier).parameters if n not in _SET_ELSEWHERE]
 
 
@@ -67,8 +73,9 @@ class Experiment:
         _check_known("[training]", training, [*_TRAINING, "seeds"])
         seeds = _seeds(training.pop("seeds", [0]))
         partition_seed = partition.pop("seed", 0)
-        contenders = _contenders(document.get("method"), training)
         partitioner, folder = _partitioner(partition), folder or Path.cwd()
+        with importing_from(folder):
+            contenders = _contenders(document.get("method"), training)
         return cls(data, partitioner, partition_seed, model, contenders, seeds, folder)
 
 
@@ -109,8 +116,22 @@ def _contenders(tables: Json, training: dict[str, Json]) -> tuple[Contender, ...
     for table in tables:
         own = {name: value for name, value in table.items() if name in _TRAINING}
         method = as_method({n: v for n, v in table.items() if n not in (*own, "label")})
-        label = str(table.get("label", table["name"]))
+        label = str(table.get("label", table["name"].rpartition(":")[2]))
         if label in contenders:
             raise SettingError(f"two methods are called {label!r}: give each its own label")
         contenders[label] = Contender(label, method, training | own)
     return tuple(contenders.values())
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Modules beside the experiment file can be imported, here and in workers started here."""
+    before = os.environ.get("PYTHONPATH")
+    sys.path.append(str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [before, str(folder)]))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        os.environ.pop("PYTHONPATH")
+        os.environ.update({} if before is None else {"PYTHONPATH": before})

@@ -1,18 +1,17 @@
 """Running each method with each seed, and gathering the results."""
 
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shutil import rmtree
 from typing import Any
 
+import pandas as pd
+
 from fedspan.core.runfolder import MANIFEST, RunRecord, read_run, write_run
 from fedspan.estimators.neural import NeuralClassifier, NeuralRegressor
 from fedspan.estimators.neural.result import Comparison, FittedNetwork
-from fedspan.experiments.train.description import Contender, Experiment
+from fedspan.experiments.train.description import Contender, Experiment, importing_from
 from fedspan.experiments.train.split_data import SplitData
 
 
@@ -51,7 +50,7 @@ def run_trials(
         settings: dict[str, Any] = common | dict(contender.training) | {"random_state": seed}
         return kind(split.module(experiment.model, seed), contender.method, **settings)
 
-    with _importing_from(experiment.folder):
+    with importing_from(experiment.folder):
         for contender in experiment.contenders:  # the last one's mistake must not cost hours
             estimator(contender, experiment.seeds[0])._check_settings()
         for number, contender in enumerate(experiment.contenders, start=1):
@@ -106,15 +105,10 @@ def _outcome(record: RunRecord) -> str:
     return "done" if fitted.score is None else f"{fitted.metric} {fitted.score:.4g}"
 
 
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Modules beside the experiment file can be imported, here and in workers started here."""
-    before = os.environ.get("PYTHONPATH")
-    sys.path.append(str(folder))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [before, str(folder)]))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        os.environ.pop("PYTHONPATH")
-        os.environ.update({} if before is None else {"PYTHONPATH": before})
+def history_table(record: RunRecord) -> pd.DataFrame:
+    """A row for each round, and in a comparison for each method and seed."""
+    if record.kind != "NeuralExperiment":
+        return pd.DataFrame(record.training["history"])
+    trials = Comparison.of(record).trials
+    named = (({"method": t["label"], "seed": t["seed"]}, t["history"]) for t in trials)
+    return pd.DataFrame([names | line for names, history in named for line in history])

@@ -1,9 +1,9 @@
-"""What a neural method says: which weights are shared, and what a sampled site does."""
+"""What a neural method says: which weights are shared, and what sites and coordinator do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from fedspan.core.checks import check_integer
 from fedspan.core.errors import SettingError
@@ -19,17 +19,31 @@ Names = str | Sequence[str]
 
 @dataclass(frozen=True)
 class Method(ABC):
-    #: False: the coordinator averages the weights that the sampled sites send, by their rows.
-    #: True: sites send changes, from which it keeps the plain mean of all sites' private models.
-    tracks_mean: ClassVar[bool] = False
+    """A federated method for networks. A subclass is a frozen dataclass that writes `update`.
+
+    Attributes:
+        shared_state: Names of further tensors that the coordinator holds, each shaped like the
+            parameters and zero at first. Sites read them with `shared.state(name)`, and send
+            their terms with `weights.as_state(name)`.
+        private_state: The same, for tensors that each site keeps between its rounds.
+        by_rows: Whether the mean of what sites send is weighted by their rows, or plain.
+
+    Example:
+        >>> @dataclass(frozen=True)
+        ... class HalfSteps(Method):
+        ...     def update(self, sites, shared, private):
+        ...         return sites.train(shared, epochs=1), private
+        ...
+        ...     def aggregate(self, before, mean, sampled):
+        ...         return before.toward(mean, 0.5)
+    """
+
+    shared_state: ClassVar[tuple[str, ...]] = ()
+    private_state: ClassVar[tuple[str, ...]] = ()
+    by_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name.endswith("epochs"):
-                check_integer(field.name, value, minimum=0 if "_" in field.name else 1)
-            elif field.name == "head" and not (value is None and field.default is None):
-                object.__setattr__(self, "head", _checked_names(value))
+        check_fields(self)
 
     @property
     def shared(self) -> Part:
@@ -62,9 +76,37 @@ class Method(ABC):
         Only the shared part of the first is sent, and only the private part of the second kept.
         """
 
+    def aggregate(self, before: Weights, mean: Weights, sampled: float) -> Weights:
+        """The coordinator's step, from the mean of what a `sampled` share of the sites sent."""
+        return mean
+
     def personalize(self, sites: Group, shared: Weights, private: Weights) -> Weights:
         """The model that a site is tested with, and is left with at the end."""
         return shared | private
+
+
+@dataclass(frozen=True)
+class MeanTracking(Method):
+    """Private models, whose plain mean over all sites the coordinator keeps from their changes."""
+
+    by_rows = False
+
+    @property
+    def private(self) -> Part:
+        return EVERYTHING
+
+    def aggregate(self, before: Weights, mean: Weights, sampled: float) -> Weights:
+        return before.plus(sampled, mean)
+
+
+def check_fields(method: Any) -> None:
+    """Check the settings that many methods have: numbers of epochs, and `head`."""
+    for field in fields(method):
+        value = getattr(method, field.name)
+        if field.name.endswith("epochs"):
+            check_integer(field.name, value, minimum=0 if "_" in field.name else 1)
+        elif field.name == "head" and not (value is None and field.default is None):
+            object.__setattr__(method, "head", _checked_names(value))
 
 
 def _checked_names(names: object) -> Names:

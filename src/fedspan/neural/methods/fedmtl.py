@@ -1,17 +1,15 @@
 """Fed-MTL: Smith, Chiang, Sanjabi and Talwalkar 2017, with a fixed relationship matrix."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from fedspan.core.checks import check_number
 from fedspan.neural.group import Group
-from fedspan.neural.methods.base import Method
-from fedspan.neural.network import EVERYTHING, Part
+from fedspan.neural.methods.base import MeanTracking
 from fedspan.neural.weights import Weights
 
 
 @dataclass(frozen=True)
-class FedMTL(Method):
+class FedMTL(MeanTracking):
     """Private models whose steps use g + λ(vᵢ − mean v), with λ the `penalty`.
 
     The mean is over all sites' stored models, sampled or not, so a site sends its change.
@@ -20,15 +18,9 @@ class FedMTL(Method):
     epochs: int = 1
     penalty: float = 0.1
 
-    tracks_mean: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("penalty", self.penalty, minimum=0)
-
-    @property
-    def private(self) -> Part:
-        return EVERYTHING
 
     def update(self, sites: Group, shared: Weights, private: Weights) -> tuple[Weights, Weights]:
         v = sites.train(private, self.epochs, pull=self.penalty, anchor=shared).dense()

@@ -1,7 +1,6 @@
 """L2GD: Hanzely and Richtárik 2020."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -10,13 +9,12 @@ from fedspan.core.checks import check_number
 from fedspan.core.federation import Federation
 from fedspan.core.types import Arrays
 from fedspan.neural.group import Group
-from fedspan.neural.methods.base import Method
-from fedspan.neural.network import EVERYTHING, Part
+from fedspan.neural.methods.base import MeanTracking
 from fedspan.neural.weights import Weights
 
 
 @dataclass(frozen=True)
-class L2GD(Method):
+class L2GD(MeanTracking):
     """Private models that either learn or mix in a round, by one coin for all sites.
 
     With probability 1 − p, local epochs at the rate η/(1 − p). Otherwise
@@ -30,16 +28,10 @@ class L2GD(Method):
     probability: float = 0.5
     penalty: float = 1.0
 
-    tracks_mean: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("probability", self.probability, above=0, below=1)
         check_number("penalty", self.penalty, minimum=0)
-
-    @property
-    def private(self) -> Part:
-        return EVERYTHING
 
     def draw(self, federation: Federation) -> Arrays:
         coin = seeding.generator(federation.seed, "coin", federation.round).random()
@@ -50,7 +42,7 @@ class L2GD(Method):
     ) -> tuple[Weights, Weights]:
         if mix:
             mean = shared.only(sites.network.parameters)
-            v = private.toward(mean, sites.trainer.lr * self.penalty / self.probability)
+            v = private.toward(mean, sites.lr * self.penalty / self.probability)
         else:
             v = sites.train(private, self.epochs, speed=1 / (1 - self.probability)).dense()
         return v.plus(-1, private), v

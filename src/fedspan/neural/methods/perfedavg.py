@@ -51,4 +51,4 @@ class PerFedAvg(Method):
         return w
 
     def _alpha(self, sites: Group) -> float:
-        return sites.trainer.lr if self.alpha is None else self.alpha
+        return sites.lr if self.alpha is None else self.alpha

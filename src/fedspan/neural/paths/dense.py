@@ -81,7 +81,6 @@ class Dropout:
 
 @dataclass
 class Dense(Path):
-    #: The first is a `Linear`.
     layers: Sequence[Layer]
     #: The shape that the module gives one row's output.
     row_shape: tuple[int, ...]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedspan.neural.batches import Batch
+from fedspan.neural.items import Inputs
 from fedspan.neural.network import Network, Part
 from fedspan.neural.paths.base import Path
 from fedspan.neural.paths.images import ChannelsLast
@@ -26,19 +27,19 @@ class Runner:
     #: How images go through it, if not in the usual way.
     images: type[ChannelsLast] | None = None
 
-    def outputs(self, weights: Mapping[str, Tensor], x: Tensor, entry: str = "") -> Tensor:
+    def outputs(self, weights: Mapping[str, Tensor], x: Inputs, entry: str = "") -> Tensor:
         with self._layout(x) as x:
             output: Tensor = self.network.replica.run(weights, x, self.training, entry)
         # A module that ends in squeeze() also squeezes away a batch of one row.
         return output[None] if len(x) == 1 and output.shape[:1] != (1,) else output
 
-    def features(self, weights: Mapping[str, Tensor], x: Tensor, entry: str) -> Tensor:
+    def features(self, weights: Mapping[str, Tensor], x: Inputs, entry: str) -> Tensor:
         with self._layout(x) as x:
             return self.network.replica.input_of(entry, weights, x, self.training)
 
     @contextmanager
-    def _layout(self, x: Tensor) -> Iterator[Tensor]:
-        if self.images is not None and x.ndim == 4:
+    def _layout(self, x: Inputs) -> Iterator[Inputs]:
+        if self.images is not None and isinstance(x, Tensor) and x.ndim == 4:
             mode = self.images()
             with mode:
                 yield mode.lay_out(x)

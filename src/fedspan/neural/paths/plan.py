@@ -4,18 +4,20 @@ The choice never depends on a clock, so a run gives the same bits every time.
 """
 
 import random
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedspan.neural.items import Inputs, Items, blocks
 from fedspan.neural.network import NOTHING, Network, Part
-from fedspan.neural.paths.dense import Layer, Linear
+from fedspan.neural.paths.dense import Dropout, Layer, Linear
 from fedspan.neural.paths.images import ChannelsLast, PooledConvolutions, has_narrow_convolution
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.tracing import Recorder, dense_tail, is_reshape
@@ -46,14 +48,14 @@ class Plan:
     frozen: Weights = field(default_factory=Weights)
 
 
-def make_plan(network: Network, training: Part, varying: Collection[str], x: Tensor) -> Plan:
+def make_plan(network: Network, training: Part, varying: Collection[str], x: Inputs) -> Plan:
     """The fastest plan, given the weights that are trained or differ by site (`varying`)."""
     with seeded(0, x.device) as generator:
         before = generator.get_state()
-        trace = _Trace(network, training, x)
+        trace = _Trace(network, training, x, _enclosing(network.parameters, varying))
         drew = not torch.equal(before, generator.get_state())
         runner = Runner(network, training, random=drew or trace.branches)
-        if x.ndim == 4 and network.has(nn.Conv2d):
+        if isinstance(x, Tensor) and x.ndim == 4 and network.has(nn.Conv2d):
             runner = replace(runner, images=_image_layout(runner, x, trace.branches))
         if training != NOTHING:
             varying = {name for name in varying if name in network.parameters} | trace.moved
@@ -62,7 +64,9 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Ten
             return plan
         if not trace.changes_input:
             plan = _dense_plan(plan, trace, varying, x) or _head_plan(plan, trace, varying, x)
-        if plan.layers or not _vmap_pays(network, plan.entry):
+        if plan.layers or (isinstance(x, Items) and not plan.entry):
+            return plan
+        if not _vmap_pays(network, plan.entry):
             return plan
         return replace(plan, vmaps=_vmap_runs(plan, x))
 
@@ -70,94 +74,125 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Ten
 class _Trace:
     """One recorded forward pass."""
 
-    def __init__(self, network: Network, training: Part, x: Tensor) -> None:
+    def __init__(self, network: Network, training: Part, x: Inputs, heads: Sequence[str]) -> None:
         weights = network.fresh_weights()
         for name in network.trained(training):
             weights[name].requires_grad_()
-        self.recorder, given = Recorder(), x.clone()
-        #: For each call of the one submodule in training: its place, arguments and output.
-        self.head_calls: list[tuple[Any, ...]] = []
-        modules = network.submodules(training)
-        self.head = "" if training.inverted or len(modules) != 1 else modules[0]
-        head, places = network.replica.module.get_submodule(self.head), []
+        self.recorder, given, self.heads = Recorder(), x.clone(), heads
+        if isinstance(given, Items):
+            _ = given.collated  # now, since what a collate function reads is no branch
+        #: For each call of a head or a dropout layer: its place, arguments and output.
+        self.calls_of: dict[str, list[tuple[Any, ...]]] = {}
         chance = _other_generators()
-        with (
-            head.register_forward_pre_hook(lambda *_: places.append(len(self.recorder.calls))),
-            head.register_forward_hook(
-                lambda _, *io: self.head_calls.append((places[-1], *io)), with_kwargs=True
-            ),
-            torch.enable_grad(),
-            self.recorder,
-        ):
-            self.output = network.replica.run(weights, given, training)
+        with ExitStack() as hooks:
+            for name, layer in network.replica.module.named_modules():
+                if name in heads or type(layer) is nn.Dropout:
+                    self._watch(name, layer, hooks)
+            with torch.enable_grad(), self.recorder:
+                self.output = network.replica.run(weights, given, training)
         #: Whether another pass might make other calls.
         self.branches = self.recorder.branches or chance != _other_generators()
         self.weights = weights
         self.names = {id(value): name for name, value in weights.items()}
-        self.changes_input = given._version > 0
+        self.changes_input = isinstance(given, Tensor) and given._version > 0
         self.moved = {n for n in network.statistics if not weights[n].equal(network.initial[n])}
 
     def used_before(self, place: int) -> set[str | None]:
         calls = self.recorder.calls[:place]
         return {self.names.get(id(value)) for call in calls for value in call.tensors()}
 
+    def _watch(self, name: str, layer: nn.Module, hooks: ExitStack) -> None:
+        places, calls = [], self.calls_of.setdefault(name, [])
+        for hook in (
+            layer.register_forward_pre_hook(lambda *_: places.append(len(self.recorder.calls))),
+            layer.register_forward_hook(
+                lambda _, *io: calls.append((places[-1], *io)), with_kwargs=True
+            ),
+        ):
+            hooks.enter_context(hook)
 
-def _dense_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Tensor) -> Plan | None:
+
+def _enclosing(parameters: Collection[str], varying: Collection[str]) -> list[str]:
+    """The submodules that hold all the varying parameters, innermost first."""
+    paths = [name.split(".")[:-1] for name in varying if name in parameters]
+    levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    common = [names[0] for names in levels]
+    return [".".join(common[:depth]) for depth in range(len(common), 0, -1)]
+
+
+def _dense_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Inputs) -> Plan | None:
+    """The plan that runs the linear layers at the module's end on fixed features."""
     network = plan.runner.network
     # Frozen parameters are the module's own objects, which every replica shares.
     frozen = {id(p): n for n, p in network.module.named_parameters() if n not in trace.weights}
     tail = dense_tail(trace.recorder.calls, trace.output, trace.names | frozen)
     linear = [(place, layer) for place, layer in tail if isinstance(layer, Linear)]
-    if not linear:
+    if not linear or trace.moved:
         return None
     changing = (pair for pair in linear if pair[1].weight in varying or pair[1].bias in varying)
-    start, first = next(changing, linear[-1])
-    names = [n for at, layer in linear if at >= start for n in (layer.weight, layer.bias) if n]
-    entry = first.weight.rpartition(".")[0]
-    if (
-        len(set(names)) < len(names)
-        or trace.moved
-        or trace.used_before(start) & {*varying, first.weight}
-        or type(network.module.get_submodule(entry)) is not nn.Linear
-        or not _is_fixed(plan.runner, entry, x, trace.recorder.calls[start].args[0])
-    ):
+    place, first = next(changing, linear[-1])
+    names = [n for at, layer in linear if at >= place for n in (layer.weight, layer.bias) if n]
+    if len(set(names)) < len(names) or trace.used_before(place) & {*varying, first.weight}:
         return None
-    return replace(
-        plan,
-        entry=entry,
-        trunk=trace.used_before(start),
-        only_flattens=all(map(is_reshape, trace.recorder.calls[:start])),
-        layers=[layer for place, layer in tail if place >= start],
-        row_shape=tuple(trace.output.shape[1:]),
-        frozen=Weights({n: network.initial[n][None] for n in names if n not in trace.weights}),
-    )
+    for start, entry in _entries(network, trace, tail, place, first):
+        if _is_fixed(plan.runner, entry, x, trace.recorder.calls[start].args[0]):
+            before = trace.recorder.calls[:start]
+            fixed = (n for n in names if n not in trace.weights)
+            return replace(
+                plan,
+                entry=entry,
+                trunk=trace.used_before(start),
+                only_flattens=isinstance(x, Tensor) and all(map(is_reshape, before)),
+                layers=[layer for at, layer in tail if at >= start],
+                row_shape=tuple(trace.output.shape[1:]),
+                frozen=Weights({name: network.initial[name][None] for name in fixed}),
+            )
+    return None
 
 
-def _head_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Tensor) -> Plan:
+def _entries(
+    network: Network, trace: _Trace, tail: Sequence[tuple[int, Layer]], place: int, first: Linear
+) -> Iterator[tuple[int, str]]:
+    """Where a chain may begin: at its first changing layer, or at a dropout just before that."""
+    entry = first.weight.rpartition(".")[0]
+    if type(network.module.get_submodule(entry)) is nn.Linear:
+        yield place, entry
+    for start, layer in [pair for pair in tail if pair[0] < place][-1:]:
+        for name, calls in trace.calls_of.items():
+            alone = [at for at, *_ in calls] == [start] and name not in trace.heads
+            if (
+                alone
+                and isinstance(layer, Dropout)
+                and trace.recorder.calls[start].result.ndim == 2
+            ):
+                yield start, name
+
+
+def _head_plan(plan: Plan, trace: _Trace, varying: Collection[str], x: Inputs) -> Plan:
     """The plan that runs the head alone on fixed features, if it is the last thing to run."""
-    if not trace.head or len(trace.head_calls) != 1:
-        return plan
-    ((place, inputs, keywords, output),) = trace.head_calls
-    ends_the_module = output is trace.output and trace.recorder.calls[-1].result is output
-    if (
-        ends_the_module
-        and len(inputs) == 1
-        and not keywords
-        and isinstance(inputs[0], Tensor)
-        and not trace.used_before(place) & set(varying)
-        and _is_fixed(plan.runner, trace.head, x, inputs[0])
-    ):
-        return replace(plan, entry=trace.head, trunk=trace.used_before(place))
+    for head in (name for name in trace.heads if len(trace.calls_of.get(name, ())) == 1):
+        ((place, inputs, keywords, output),) = trace.calls_of[head]
+        ends_the_module = output is trace.output and trace.recorder.calls[-1].result is output
+        if (
+            ends_the_module
+            and len(inputs) == 1
+            and not keywords
+            and isinstance(inputs[0], Tensor)
+            and (isinstance(x, Tensor) or inputs[0].ndim == 2)  # or padding changes its shape
+            and not trace.used_before(place) & set(varying)
+            and _is_fixed(plan.runner, head, x, inputs[0])
+        ):
+            return replace(plan, entry=head, trunk=trace.used_before(place))
     return plan
 
 
-def _is_fixed(runner: Runner, entry: str, x: Tensor, traced: Tensor) -> bool:
+def _is_fixed(runner: Runner, entry: str, x: Inputs, traced: Tensor) -> bool:
     """Whether each row's features depend on that row alone, and not on chance."""
     with seeded(1, x.device) as generator:
         before = generator.get_state()
         try:
             weights = runner.network.fresh_weights()
-            apart = torch.cat([runner.features(weights, rows, entry) for rows in torch.split(x, 2)])
+            apart = torch.cat([runner.features(weights, rows, entry) for rows in blocks(x, 2)])
         except (RuntimeError, ValueError, IndexError):
             return False
         drew = not torch.equal(before, generator.get_state())
@@ -193,7 +228,7 @@ def _vmap_pays(network: Network, entry: str) -> bool:
     return size <= MAX_VMAPPED_BYTES and not any(isinstance(x, _CONVOLUTIONS) for x in layers)
 
 
-def _vmap_runs(plan: Plan, x: Tensor) -> bool:
+def _vmap_runs(plan: Plan, x: Any) -> bool:
     runner, weights = plan.runner, plan.runner.network.fresh_weights()
     if plan.entry:
         x = runner.features(weights, x, plan.entry)

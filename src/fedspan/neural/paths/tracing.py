@@ -13,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from fedspan.neural.paths.calls import ACTIVATIONS, READS, RELUS, RESHAPES, SOFTMAXES, tensors_in
 from fedspan.neural.paths.dense import Activation, Dropout, Layer, Linear, ReLU
 
+#: These read values only to check them, or to skip an attention mask that hides nothing.
+_NEVER_BRANCH = ("torch.", "transformers.masking_utils", "transformers.modeling_attn_mask_utils")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -42,7 +45,7 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in READS:
             caller = sys._getframe(1).f_globals.get("__name__", "")
-            self.branches |= not caller.startswith("torch.")
+            self.branches |= not caller.startswith(_NEVER_BRANCH)
         elif not isinstance(result, int | torch.Size | torch.dtype | torch.device):
             self.calls.append(Call(func, args, kwargs or {}, result, torch.is_grad_enabled()))
         return result

@@ -36,7 +36,13 @@ def page(record: RunRecord) -> Page:
         "worse than the figure under “Worst tenth”.",
         parts.rows_sentence(record, compared.held_out_rows),
     ]
-    return Page("Neural methods compared", _verdict(outcomes, metric), lead, sections)
+    seeds = counted(len(next(iter(by_method.values()))), "seed")
+    methods = (
+        f"{', '.join(by_method)} trained one network from the same initial weights, with {seeds}, "
+        f"on one split of the rows ({compared.partition['rule']}). The test "
+        f"{parts.METRICS[metric]} was averaged over the sites, the last rounds and the seeds."
+    )
+    return Page("Neural methods compared", _verdict(outcomes, metric), lead, sections, methods)
 
 
 def _by_method(compared: Comparison) -> dict[str, list[Json]]:

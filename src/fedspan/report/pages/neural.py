@@ -14,6 +14,13 @@ _SETTINGS = (
     *("rounds", "participation", "batch_size", "optimizer", "lr", "momentum", "weight_decay"),
     "statistics",
 )
+_OPTIONS = {
+    "momentum": "momentum",
+    "weight_decay": "weight decay",
+    "clip_norm": "gradients clipped to norm",
+    "schedule": "rate schedule",
+    "warmup": "warm-up rounds",
+}
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
@@ -40,11 +47,41 @@ def page(record: RunRecord) -> Page:
     if fitted.partition is not None:
         sections.append(parts.partition_section(fitted.partition))
     lead = [parts.rows_sentence(record, fitted.held_out_rows)]
-    return Page(f"Neural network by {method}", verdict, lead, [*sections, traffic_section(record)])
+    return Page(
+        f"Neural network by {method}",
+        verdict,
+        lead,
+        [*sections, traffic_section(record)],
+        _methods(record, fitted),
+    )
+
+
+def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
+    own = record.settings
+    given = (f"{n} {v}" for n, v in own["method"].items() if n not in ("name", "own") and v)
+    optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[own["optimizer"]]
+    others = "".join(f", {words} {own[n]}" for n, words in _OPTIONS.items() if _is_set(own, n))
+    text = (
+        f"A neural network was trained by {fitted.method} ({', '.join(given).replace('_', ' ')}) "
+        f"for {counted(len(record.training['history']), 'round')}, each at "
+        f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
+        f"{own['batch_size']}, with learning rate {own['lr']}{others}."
+    ).replace(" ()", "")
+    if fitted.score is None:
+        return text
+    return (
+        f"{text} The {parts.METRICS[fitted.metric]} on {fitted.held_out_rows:,} held-out rows was "
+        f"averaged over the sites, and over the last {counted(fitted.last_rounds, 'round')}."
+    )
+
+
+def _is_set(settings: dict[str, Any], name: str) -> bool:
+    return settings.get(name) not in (None, 0, "constant")
 
 
 def _settings(record: RunRecord) -> Table:
     settings = record.settings["method"] | {name: record.settings[name] for name in _SETTINGS}
+    settings |= {name: record.settings[name] for name in _OPTIONS if _is_set(record.settings, name)}
     rows = [(name, str(value)) for name, value in settings.items() if name != "name"]
     return Table(("Setting", "Value"), rows)
 
@@ -52,8 +89,14 @@ def _settings(record: RunRecord) -> Table:
 def _sites(fitted: FittedNetwork) -> Section:
     scores, metric = fitted.scores, fitted.metric
     worst_first = sorted(scores, key=lambda s: scores[s][metric], reverse=metric != "accuracy")
+    own = [name for name in scores[worst_first[0]] if name not in ("rows", "loss", metric)]
     rows = [
-        (site, scores[site]["rows"], parts.format_score(scores[site][metric], metric))
+        (
+            site,
+            scores[site]["rows"],
+            parts.format_score(scores[site][metric], metric),
+            *(scores[site][name] for name in own),
+        )
         for site in worst_first[:MAX_LISTED_SITES]
     ]
     column = f"Test {parts.METRICS[metric]}"
@@ -63,6 +106,6 @@ def _sites(fitted: FittedNetwork) -> Section:
         [
             parts.spread({fitted.method: values}, metric),
             f"{len(rows):,} of the {counted(len(scores), 'site')}, worst first:",
-            Table(("Site", "Test rows", column), rows, right=(column,)),
+            Table(("Site", "Test rows", column, *own), rows, right=(column,)),
         ],
     )
