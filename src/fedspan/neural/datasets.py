@@ -83,7 +83,7 @@ class DatasetRows:
         for round in (1, 2):
             with reading_for(round):
                 readings.append(tested.row_digests(rows).tolist())
-        return readings[0] != readings[1]
+        return bool(readings[0] != readings[1])
 
     @cached_property
     def _stacks(self) -> bool:

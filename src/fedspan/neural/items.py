@@ -176,7 +176,8 @@ def digest(value: Any) -> str:
     def of_leaf(leaf: Any) -> str:
         if not isinstance(leaf, np.ndarray) or not transparent(leaf):
             return repr(leaf) if transparent(leaf) else type(leaf).__name__
-        return f"{leaf.dtype}{leaf.shape}{hashlib.sha256(np.ascontiguousarray(leaf)).hexdigest()}"
+        content = hashlib.sha256(np.ascontiguousarray(leaf).data)
+        return f"{leaf.dtype}{leaf.shape}{content.hexdigest()}"
 
     return hashlib.sha256(repr([(at, of_leaf(v)) for at, v in _leaves(value)]).encode()).hexdigest()
 

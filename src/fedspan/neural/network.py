@@ -160,7 +160,8 @@ class Replica:
         module, names = network.module, network.name_of
         self.module = copy.deepcopy(module, {id(value): value for value in module.parameters()})
         self._network, self._statistics = network, network.statistics
-        self._recurrent = [(m, m.dropout) for m in self.module.modules() if type(m) in _RECURRENT]
+        layers: Iterable[Any] = self.module.modules()
+        self._recurrent = [(m, m.dropout) for m in layers if type(m) in _RECURRENT]
         self._mode: Part | None = None
         self._slots: dict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         for original, layer in zip(module.modules(), self.module.modules(), strict=True):

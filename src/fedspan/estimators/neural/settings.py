@@ -58,7 +58,8 @@ def as_method(value: Any) -> Method:
     if missing := [setting for setting in required if setting not in settings]:
         about = ", the name of the module's last part" if missing[0] == "head" else ""
         raise SettingError(f"{name} needs {missing[0]}{about}")
-    return kind(**settings)
+    method: Method = kind(**settings)
+    return method
 
 
 def as_metrics(value: Any) -> dict[str, Any]:
