@@ -28,7 +28,7 @@ def warn_of_features(features: pd.DataFrame) -> None:
     plain = plain_columns(features)
     head = features.iloc[:ROWS_TO_SPOT_AN_ID, plain].to_numpy(float)
     whole = ((head == np.round(head)) | np.isnan(head)).all(axis=0)
-    unique = (np.diff(np.sort(head, axis=0), axis=0) > 0).all(axis=0)
+    unique = np.asarray((np.diff(np.sort(head, axis=0), axis=0) > 0).all(axis=0))
     for name, differs in zip(features.columns[plain][whole], unique[whole], strict=True):
         named = _ID_NAME.fullmatch(name) is not None
         if (named and features[name].nunique() > 2) or (differs and _numbers_rows(features[name])):

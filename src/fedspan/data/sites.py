@@ -103,7 +103,8 @@ class Sites:
     def with_files(self, files: Mapping[str, Path]) -> "Sites":
         """The same columns, read from these files, by site name. Other sites read their own."""
         given: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self) if f.init}
-        return OwnFiles(**given | {"paths": list(files.values()), "names": list(files)})
+        given |= {"paths": list(files.values()), "names": list(files)}
+        return OwnFiles(**given)
 
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []

@@ -43,7 +43,8 @@ def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
 
 def _accented_words(content: bytes) -> bytes:
     """A table is mostly digits, which would drown the few words that show its encoding."""
-    lines = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000))[: 1 << 22]
+    accented = (line for line in io.BytesIO(content) if not line.isascii())
+    lines = b"".join(islice(accented, 1000))[: 1 << 22]
     words = filterfalse(bytes.isascii, re.findall(rb"[@-\xff]+", lines))
     return b" ".join(dict.fromkeys(words))
 
