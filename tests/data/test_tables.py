@@ -120,6 +120,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
             "a,b\nx,1\nTotal,2\ny,3\nTotal,4\n",
             {"a": ["x", "Total", "y", "Total"], "b": [1, 2, 3, 4]},
         ),
+        (workbook(data=[["a"], [1.234], ["(2.345)"], [0.5]]), {"a": [1.234, -2.345, 0.5]}),
         (workbook(notes=[["Read me"]], data=ROWS), {"a": [1, 3], "b": [2, 4]}),
         (workbook(data=[["a", "b"], [1.234, "0,5"]]), {"a": [1.234], "b": [0.5]}),
     ],
@@ -137,8 +138,10 @@ def test_small_tables(content, expected, tmp_path):
         ('a,b\n"1,234",1\n', 1234, "a mark between thousands"),
         ('a,b\n"1,234",0.5\n', 1234, "a mark between thousands"),
         ("a;b\n1.234;0,5\n", 1234, "a mark between thousands"),
+        (workbook(data=[["a", "b"], ["1.234", "0,5"]]), 1234, "a mark between thousands"),
         ('a,b\n1.000,"0,5"\n', 1000, "a mark between thousands"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mark_that_its_column_does_not_explain_gets_a_warning(content, value, reading, tmp_path):
     with pytest.warns(FedspanWarning, match=f"column 'a' of .* read as {reading}.* --decimal"):

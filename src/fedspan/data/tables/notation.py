@@ -1,7 +1,7 @@
 """How one file writes numbers, dates and codes, judged by whole columns."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +35,8 @@ class Notation:
     dialect: Dialect
     #: If quotes tell text from gaps in this file: by column, which cells are a quoted NA or NAN.
     quoted: Mapping[str, Array] | None
+    #: The columns of a workbook in which it stores fractions as numbers, and not as text.
+    stored: Collection[str]
 
     def convert(self, name: str) -> Any:
         """The column as numbers, dates, a category of codes, text, or `Unsettled`."""
@@ -45,7 +47,7 @@ class Notation:
         if values is None and (gapped := codes.without_lettered_gaps(column)) is not column:
             column, values = gapped, cells.plain_numbers(gapped)
         if values is not None and not (
-            _may_be_thousands(column, values) and self._points_may_group
+            _may_be_thousands(column, values) and name not in self.stored and self._points_may_group
         ):
             if (
                 np.isnan(values).all()
@@ -82,10 +84,11 @@ class Notation:
     def _numbers(self, name: str, numerals: Numerals) -> Any:
         written = numerals.written
         # A workbook's own numbers have a decimal point, whatever its text cells have.
-        if len(numerals.marks) > 1 or (self.separator is None and "." in written):
-            return numerals.convert(".") if written == {"."} and not numerals.marks else None
-        if numerals.marks or not written:
-            return numerals.convert(min(numerals.marks, default="."))
+        marks = numerals.marks | ({"."} if name in self.stored else set())
+        if len(marks) > 1:
+            return None
+        if marks or not written:
+            return numerals.convert(min(marks, default="."))
         told, shown = self.dialect.decimal, self._file_marks
         if len(written) == 1 and written == shown:
             if told and told not in written:
@@ -99,6 +102,8 @@ class Notation:
             if told == self.separator == "," and written == {"."}:
                 self._warn(name, "has numbers like 1.234, which --decimal makes thousands")
             return numerals.convert(told)
+        if written == {"."} and not self._points_may_group:
+            return numerals.convert(".")
         guess = None
         if len(shown) == 1:
             guess = min(shown)
@@ -191,15 +196,17 @@ class Notation:
 
     @cached_property
     def _file_marks(self) -> set[str]:
-        """The decimal marks that the file's columns prove."""
-        heads = (Numerals.of(head) for head in self._heads.values() if not _lists_answers(head))
-        return {mark for head in heads if head.are_numbers for mark in head.marks}
+        """The decimal marks that the file's columns prove; a workbook's text counts first."""
+        typed = (head for name, head in self._heads.items() if name not in self.stored)
+        heads = (Numerals.of(head) for head in typed if not _lists_answers(head))
+        marks = {mark for head in heads if head.are_numbers for mark in head.marks}
+        return marks or ({"."} if self.stored else set())
 
     @cached_property
     def _points_may_group(self) -> bool:
-        if self.separator is None or self.dialect.decimal == ".":
-            return False
-        if self.separator != "," or self.dialect.decimal == ",":
+        if self.dialect.decimal is not None:
+            return self.dialect.decimal == ","
+        if self.separator not in (None, ","):
             return True
         return any(_holds(head, ",") for head in self._heads.values()) and self._file_marks == {","}
 

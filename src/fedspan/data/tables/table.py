@@ -33,6 +33,8 @@ class Table:
     dialect: Dialect = field(default_factory=Dialect)
     #: If quotes tell text from gaps in this file: by column, the `lines` of a quoted NA or NAN.
     quoted: Mapping[str, Array] | None = None
+    #: The columns of a workbook in which it stores fractions as numbers, and not as text.
+    stored: Collection[str] = ()
     #: The zeros and ones behind the columns that `cells` has as their value labels.
     binary_codes: Mapping[str, pd.Series] = field(default_factory=dict)
     #: By column, a warning for whoever uses it.
@@ -66,7 +68,7 @@ class Table:
         columns |= {name: self.binary_codes[name] for name in self.binary_codes if name in outcomes}
         text = {name: pa.array(column) for name, column in columns.items() if column.dtype == TEXT}
         quoted = self.quoted and {n: np.isin(self.lines, lines) for n, lines in self.quoted.items()}
-        notation = Notation(self.path, text, self.separator, self.dialect, quoted)
+        notation = Notation(self.path, text, self.separator, self.dialect, quoted, self.stored)
         if only is not None:
             columns = {name: column for name, column in columns.items() if name in only}
         unsettled = {}

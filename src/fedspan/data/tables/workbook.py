@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 import zipfile
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from fedspan.core.errors import DataError, FedspanWarning
 from fedspan.data import cells
-from fedspan.data.tables.layout import HEAD_ROWS, build_table, find_header
+from fedspan.data.tables.layout import HEAD_ROWS, build_table, column_name, find_header
 from fedspan.data.tables.table import Table
 from fedspan.data.unpacking import check_unpacked_size, reading
 
@@ -31,6 +32,10 @@ _ERROR_TYPE = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
 
 #: The rows that hold anything, by number.
 Sheet = dict[int, list[str]]
+
+
+class _Fraction(str):
+    """The text of a stored number that has a decimal point."""
 
 
 def read_workbook(content: bytes, path: Path) -> Table:
@@ -60,7 +65,14 @@ def read_workbook(content: bytes, path: Path) -> Table:
         pa.array([sheet[line][j] for line in lines], pa.large_string())
         for j in range(len(sheet[number]))
     ]
-    return build_table(path, sheet[number], body, np.array(lines, int), None)
+    stored = {
+        column_name(name)
+        for j, name in enumerate(sheet[number])
+        if any(isinstance(sheet[line][j], _Fraction) for line in lines)
+    }
+    return replace(
+        build_table(path, sheet[number], body, np.array(lines, int), None), stored=stored
+    )
 
 
 def _checked(content: bytes, path: Path) -> bytes:
@@ -137,7 +149,11 @@ def _rows(sheet: Any) -> Sheet:
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return cells.label(value / timedelta(days=1) if isinstance(value, timedelta) else value)
+    if isinstance(value, timedelta):
+        value /= timedelta(days=1)
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else _Fraction(value)
+    return cells.label(value)
 
 
 def _header_number(sheet: Sheet) -> int:
