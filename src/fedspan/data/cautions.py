@@ -37,7 +37,7 @@ def warn_of_features(features: pd.DataFrame) -> None:
                 "--drop, or list it with --categorical"
             )
     for name, column in features.iloc[:, ~plain].items():
-        if column.dtype != "category" and not cells.is_number_type(column.dtype):
+        if column.dtype != "category" and ":" in "".join(map(str, column.array[:20])):
             texts = cells.labels(column.dropna().iloc[:1000])[1]
             if texts and all(map(_TIME_OF_DAY.fullmatch, texts)):
                 _warn(

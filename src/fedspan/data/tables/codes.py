@@ -30,7 +30,7 @@ def as_category(column: Any) -> pd.Series:
 
 def without_lettered_gaps(column: Any) -> Any:
     """The column with .a and its like as nulls, unless other cells are such as .py."""
-    if not pc.any(pc.match_substring(column, ".")).as_py():
+    if not pc.any(pc.greater(pc.find_substring(column, "."), -1)).as_py():
         return column
     text = pc.utf8_trim_whitespace(column)
     dotted = distinct(pc.filter(text, pc.starts_with(text, ".")))

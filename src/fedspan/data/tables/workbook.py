@@ -28,6 +28,8 @@ _NO_RESULT = re.compile(
 _PLACE = re.compile(
     rb"""<(?:\w+:)?(row|c)\b(?:[^<>]*?\sr\s*=\s*["']([A-Za-z]*)(\d+))?[^<>]*?(/?)>"""
 )
+#: The large parts that need not be held: the styles and the shared strings.
+_NO_SHEET = re.compile(rb"[^<]*(<\?[^>]*>\s*)?<(\w+:)?(styleSheet|sst)\b")
 _ERROR_TYPE = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
 
 #: The rows that hold anything, by number.
@@ -83,6 +85,9 @@ def _checked(content: bytes, path: Path) -> bytes:
         check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), path)
         changed = {}
         for name in archive.namelist():
+            with archive.open(name) as stream:
+                if _NO_SHEET.match(stream.read(1000)):
+                    continue
             if b"sheetData" not in (part := archive.read(name)):
                 continue
             if cell := _NO_RESULT.search(part):
