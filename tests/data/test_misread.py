@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedspan import FederatedGLM, FedspanWarning, MatrixCompletion, Sites
+from fedspan import FederatedGLM, FedspanWarning, MatrixCompletion, PersonalizedRegressor, Sites
 from fedspan.core.errors import DataError
 from fedspan.data import cells
 from tests.data.support import OwnFilesEngine, schema_of
@@ -214,3 +214,13 @@ def test_a_declared_category_may_have_a_thousand_levels(rows, write):
     cells_ = np.resize([f"D{n}" for n in range(1000)], rows + 200).reshape(-1, 200)
     sites = Sites(write(*("dx " + " ".join(part) for part in cells_)), categorical=["dx"])
     assert len(schema_of(sites).columns[0].levels) == 1000
+
+
+@pytest.mark.parametrize("method", ["score", "adapt", "predict"])
+def test_an_index_in_another_order_gets_a_warning_after_the_fit_too(method):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
+    y, sites = X.a + X.b**2, pd.Series(X.index % 2)
+    model = PersonalizedRegressor(rank=1).fit(X, y, sites)
+    given = (X,) if method == "predict" else (X, y)
+    with pytest.warns(FedspanWarning, match="sites has the index of X in another order"):
+        getattr(model, method)(*given, sites=sites[::-1])

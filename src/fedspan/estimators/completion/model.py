@@ -29,7 +29,7 @@ from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_
 from fedspan.estimators.completion.result import FittedCompletion
 from fedspan.estimators.completion.serving import Completed
 from fedspan.estimators.completion.users import PRIVATE_NAMES
-from fedspan.estimators.inputs import as_series
+from fedspan.estimators.inputs import as_series, check_order
 
 #: Without leading zeros, which would make two ids one.
 _WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
@@ -111,11 +111,13 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 
         `sites` is needed only for a user id that several sites use.
         """
+        check_order(X, sites=sites)
         pairs = self._pairs(X)
         return self._completed.predict(pairs, sites, row_number)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
         """R², as for any regressor."""
+        check_order(X, y=y, sample_weight=sample_weight)
         return float(r2_score(y, self.predict(X, sites), sample_weight=sample_weight))
 
     def recommend(
@@ -138,6 +140,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 
     def adapt(self, X: Any, y: Any, sites: Any = None) -> Self:
         """Fit these users from these ratings alone, in place. The items do not move."""
+        check_order(X, y=y, sites=sites)
         self._adapt(self._pairs(X), as_series(y, "y"), sites, row_number)
         return self
 

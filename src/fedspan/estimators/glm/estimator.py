@@ -135,11 +135,13 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
     ) -> Array:
         """The expected outcome: for a binomial model, the probability of `classes_[1]`."""
+        inputs.check_order(X, sites=sites, offset=offset, exposure=exposure)
         predictor = self._linear_predictor(X, sites, offset, exposure)
         return self._predictor.family.mean(predictor)
 
     @available_if(lambda self: self.family == "binomial")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, *, sites: Any = None, offset: Any = None) -> Array:
+        inputs.check_order(X, sites=sites, offset=offset)
         predictor = self._linear_predictor(X, sites, offset, None)
         return self._predictor.family.mean(np.column_stack([-predictor, predictor]))
 
@@ -154,6 +156,9 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         exposure: Any = None,
     ) -> float:
         """D², the share of the deviance explained on the complete rows. For Gaussian it is R²."""
+        inputs.check_order(
+            X, y=y, sample_weight=sample_weight, sites=sites, offset=offset, exposure=exposure
+        )
         predictor = self._linear_predictor(X, sites, offset, exposure)
         weight = None if sample_weight is None else inputs.as_series(sample_weight, "weight")
         return self._predictor.explained(predictor, inputs.as_series(y, "y"), weight)

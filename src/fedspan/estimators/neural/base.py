@@ -23,6 +23,7 @@ from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
 from fedspan.engines import is_portable_only
 from fedspan.estimators.base import Trained
+from fedspan.estimators.inputs import check_order
 from fedspan.estimators.neural.rows import (
     SiteDatasets,
     training_rows,
@@ -121,6 +122,7 @@ class NeuralEstimator(NeuralModel):
         `test` is (X, y, sites), or `{site: Dataset}`, of rows to score the sites on as training
         goes. `unaugmented` is X without its random transform, from which `holdout` then reads.
         """
+        check_order(X, y=y, sites=sites)
         with torch.inference_mode(False):
             self._check_settings()
             if test is not None and self.holdout:

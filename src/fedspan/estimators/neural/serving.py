@@ -21,6 +21,7 @@ from fedspan.data import cells
 from fedspan.data.reading import RowNamer
 from fedspan.data.tables import write_table
 from fedspan.estimators.base import FederatedEstimator
+from fedspan.estimators.inputs import check_order
 from fedspan.estimators.neural.result import FittedNetwork, SiteScores
 from fedspan.estimators.neural.rows import (
     is_by_site,
@@ -50,6 +51,7 @@ class NeuralModel(FederatedEstimator):
         self, X: Any, y: Any = None, sites: Any = None, epochs: int = 10, head: Names | None = None
     ) -> Self:
         """Train these sites' private parts in place, or `head` if given. Nothing shared moves."""
+        check_order(X, y=y, sites=sites)
         self._adapt(self._rows(X, y, sites, labelled=True, adapting=True), epochs, head)
         return self
 

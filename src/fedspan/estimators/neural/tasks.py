@@ -11,6 +11,7 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from fedspan.core.types import Array
 from fedspan.data.reading import RowNamer
+from fedspan.estimators.inputs import check_order
 from fedspan.estimators.neural.base import NeuralEstimator
 from fedspan.neural.objectives import class_logits
 
@@ -59,14 +60,17 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
     __metadata_request__predict_proba: ClassVar = {"sites": True}
 
     def predict(self, X: Any, sites: Any = None) -> Array:
+        check_order(X, sites=sites)
         best = _probabilities(self._outputs(X, sites)).argmax(axis=1)
         return np.asarray(self.classes_[best])
 
     def predict_proba(self, X: Any, sites: Any = None) -> Array:
+        check_order(X, sites=sites)
         return _probabilities(self._outputs(X, sites))
 
     def score(self, X: Any, y: Any = None, sites: Any = None, sample_weight: Any = None) -> float:
         """The accuracy over all rows."""
+        check_order(X, y=y, sites=sites, sample_weight=sample_weight)
         data = self._rows(X, y, sites, labelled=True)
         best = _probabilities(self._models.outputs(data)).argmax(axis=1)
         return float(accuracy_score(data.columns["y"], best, sample_weight=sample_weight))
@@ -90,10 +94,12 @@ class NeuralRegressor(RegressorMixin, NeuralEstimator):
 
     def predict(self, X: Any, sites: Any = None) -> Array:
         """The module's outputs; a vector if it has only one."""
+        check_order(X, sites=sites)
         return _squeezed(self._outputs(X, sites))
 
     def score(self, X: Any, y: Any = None, sites: Any = None, sample_weight: Any = None) -> float:
         """R² over all rows."""
+        check_order(X, y=y, sites=sites, sample_weight=sample_weight)
         data = self._rows(X, y, sites, labelled=True)
         pair = (v.reshape(len(v), -1) for v in (data.columns["y"], self._models.outputs(data)))
         return float(r2_score(*pair, sample_weight=sample_weight))

@@ -14,6 +14,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.reading import RowNamer
+from fedspan.estimators.inputs import check_order
 from fedspan.estimators.personal.model import PersonalizedModel
 
 
@@ -27,20 +28,24 @@ class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
 
     def predict(self, X: Any, sites: Any = None) -> Array:
         """The most likely class. A site with no head gets the population model, and a warning."""
+        check_order(X, sites=sites)
         probabilities = self._probabilities(self._scores(self._frame(X), sites))
         return np.asarray(self.classes_[probabilities.argmax(axis=1)])
 
     def predict_proba(self, X: Any, sites: Any = None) -> Array:
         """A column for each of `classes_`."""
+        check_order(X, sites=sites)
         return self._probabilities(self._scores(self._frame(X), sites))
 
     def decision_function(self, X: Any, sites: Any = None) -> Array:
         """The log-odds of the second of two classes, or a score for each of more."""
+        check_order(X, sites=sites)
         scores = self._class_scores(self._scores(self._frame(X), sites))
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
         """Accuracy over all rows."""
+        check_order(X, y=y, sample_weight=sample_weight)
         return float(accuracy_score(y, self.predict(X, sites), sample_weight=sample_weight))
 
     def site_coefficients(self) -> pd.DataFrame:

@@ -96,12 +96,14 @@ class PersonalizedModel(FederatedEstimator):
 
     def adapt(self, X: Any, y: Any, sites: Any) -> Self:
         """Fit these sites' heads from these rows alone, in place. The shared part does not move."""
+        inputs.check_order(X, y=y, sites=sites)
         inputs.check_not_column_name(sites, X)
         self._adapt_table(self._frame(X), inputs.as_series(y, "y"), sites, row_number, "X")
         return self
 
     def compare(self, X: Any, y: Any, sites: Any = None) -> dict[str, Json]:
         """Score this model and its baselines on test rows, and store that as `comparison_`."""
+        inputs.check_order(X, y=y, sites=sites)
         return self._compare_table(self._frame(X), inputs.as_series(y, "y"), sites, row_number, "X")
 
     def site_coefficients(self) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from sklearn.metrics import r2_score
 
 from fedspan.core.types import Array
 from fedspan.data.reading import RowNamer, row_number
+from fedspan.estimators.inputs import check_order
 from fedspan.estimators.personal.model import PersonalizedModel
 
 
@@ -20,10 +21,12 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
 
     def predict(self, X: Any, sites: Any = None) -> Array:
         """A site with no head gets the population model, and a warning."""
+        check_order(X, sites=sites)
         return self._predict_columns(self._frame(X), sites, row_number, "X")["prediction"]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
         """R² over all rows."""
+        check_order(X, y=y, sample_weight=sample_weight)
         return float(r2_score(y, self.predict(X, sites), sample_weight=sample_weight))
 
     def _predict_columns(
