@@ -32,6 +32,10 @@ Drop = Annotated[list[str] | None, typer.Option(help="Leave out these columns (c
 Categorical = Annotated[
     list[str] | None, typer.Option(help="Treat these columns as categories (comma-separated).")
 ]
+CODEBOOK_HELP = "What the columns hold: a Frictionless Table Schema, or a REDCap data dictionary."
+Mapping = Annotated[
+    Path | None, typer.Option(help="How this site's file writes the codebook's columns.")
+]
 Seed = Annotated[int, typer.Option(help="The seed of every random choice.")]
 Engine = Annotated[str, typer.Option(help="Where the sites run: local, ray or flower.")]
 Module = Annotated[
@@ -78,12 +82,19 @@ class Table(Reading):
     features: Features = None
     drop: Drop = None
     categorical: Categorical = None
+    where: Annotated[
+        str | None, typer.Option(help='Use only the rows that meet this, such as "age >= 18".')
+    ] = None
+    codebook: Annotated[Path | None, typer.Option(help=CODEBOOK_HELP)] = None
+    mapping: Mapping = None
 
     def arguments(self, data: list[Path], target: str | None = None) -> dict[str, Any]:
         """The keywords of `Sites`, as JSON that holds from any working directory."""
         return asdict(self) | {
             "paths": [str(path.absolute()) for path in data],
             "target": target,
+            "codebook": self.codebook and str(self.codebook.absolute()),
+            "mapping": self.mapping and str(self.mapping.absolute()),
             "features": split_names(self.features) if self.features else None,
             "drop": split_names(self.drop),
             "categorical": split_names(self.categorical),

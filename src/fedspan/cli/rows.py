@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.data.cells import GAP_CODES, is_missing
 from fedspan.data.columns import find_column, match_column, match_columns
+from fedspan.data.intake import Intake
 from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites, site_of_file
@@ -34,13 +36,20 @@ def read_rows(
     dialect: Dialect,
     site: str | None = None,
     site_name: str | None = None,
+    select: bool = False,
 ) -> NewRows:
-    """Sites come from the options, the column used in fitting, the run's own site, or the file."""
+    """Sites come from the options, the column used in fitting, the run's own site, or the file.
+
+    With `select`, only the rows that meet the fit's filter are kept.
+    """
     if site is not None and site_name is not None:
         raise SettingError("give --site or --site-name, not both")
     table = read_table(path, dialect)
-    names = table.cells.columns
     fitted = record.training["columns"]
+    written = table
+    if fitted and (fitted.get("codebook") or (select and fitted.get("where"))):
+        written, table = _as_fitted(table, record, site, site_name, select)
+    names = table.cells.columns
     column: Any = None
     if site is not None:
         column = find_column(names, site, str(path))
@@ -51,7 +60,26 @@ def read_rows(
         site_name = record.training.get("site", own)
     site_name = site_name or record.training.get("site")
     frame = _typed(table, record, column)
-    return NewRows(table, frame, site_name if column is None else frame[column])
+    return NewRows(written, frame, site_name if column is None else frame[column])
+
+
+def _as_fitted(
+    table: Table, record: RunRecord, site: str | None, site_name: str | None, select: bool
+) -> tuple[Table, Table]:
+    """The rows as they are written, and in the terms of the fit's codebook and mapping."""
+    training, fitted = record.training, record.training["columns"]
+    column = None if site_name else match_column(table.cells.columns, site or fitted["site"] or "")
+    own = site_of_file(table.path, training["rows"], fitted.get("named_by_folder", False))
+    used = [c["name"] for c in record.facts.get("schema", {}).get("columns", [])]
+    used += filter(None, [fitted["target"], site, fitted["site"], *fitted["roles"].values()])
+    where = fitted.get("where") if select else None
+    intake = Intake(fitted.get("codebook"), fitted.get("mapping"), where)
+    own = site_name or training.get("site") or own
+    decoded = intake.take(table, own, column, lambda name: bool(match_column(used, name)))
+    if not (masks := list(intake.unselected().values())):
+        return table, decoded
+    kept = np.flatnonzero(~np.any(masks, axis=0))
+    return table.some_rows(kept), decoded.some_rows(kept)
 
 
 def _typed(table: Table, record: RunRecord, site: str | None) -> pd.DataFrame:
@@ -96,7 +124,7 @@ def read_test_rows(
     """Several labelled tables as one: features, target, sites, a row's name, and the files'."""
     schema = Schema.from_json(record.facts["schema"])
     assert schema.target is not None
-    parts = [read_rows(Path(path), record, dialect) for path in paths]
+    parts = [read_rows(Path(path), record, dialect, select=True) for path in paths]
     wanted = [*schema.names, schema.target.name]
     frames = [named_columns(part.frame, wanted, str(part.table.path)) for part in parts]
     sites = None

@@ -46,6 +46,7 @@ class Federation:
         self.n_rows = census.total or sum(filter(None, self.rows.values()))
         #: What the checks across sites found, for the record.
         self.findings: list[Json] = []
+        self.source = source
         self.engine = engine
         self.secure, self.floors = engine.secure, engine.floors
         self.checkpoint = checkpoint

@@ -16,8 +16,10 @@ from fedspan.core.scope import Parts
 from fedspan.core.types import Json
 from fedspan.data import cells, numerals
 from fedspan.data.checks.reporting import warn_of_findings
+from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
+from fedspan.data.intake import warn_of_unknown_sites
 from fedspan.data.levels import is_yes_no, merge_levels
 from fedspan.data.schema import Column, Kind, Schema
 from fedspan.data.survey import MAX_LEVELS, CellSurvey, SpreadSurvey
@@ -126,12 +128,26 @@ def agree_schema(
         else _category_column(federation, entry, answer.tally, next(keys))
         for entry in counted
     ]
+    if (stored := getattr(federation.source, "codebook", None)) is not None:
+        codebook = Codebook.from_json(stored)
+        warn_of_unknown_sites(codebook, [*federation.names, *federation.dropped_by_site])
+        columns = [_in_declared_order(column, codebook) for column in columns]
     features = tuple(columns[: len(merged)])
     _check_indicators(features)
     by_kind = {"number": iter(survey.number_keys), "category": iter(survey.level_keys)}
     keyed = {next(by_kind[column.kind]): column for column in columns}
     warn_of_findings(federation, keyed, answer.facts, answer.tally.get("gap_codes", {}))
     return Schema(federation.n_rows, features, columns[-1] if target else None)
+
+
+def _in_declared_order(column: Column, codebook: Codebook) -> Column:
+    """With its levels as the codebook lists them, so that its first is the reference."""
+    field = codebook.field_of(column.name)
+    counts = dict(zip(column.levels, column.counts, strict=True))
+    levels = tuple(level for level in field.codes if level in counts) if field else ()
+    if len(levels) < len(counts) or is_yes_no(levels):
+        return column
+    return replace(column, levels=levels, counts=tuple(counts[level] for level in levels))
 
 
 def _merge_spellings(tally: Json, rows: int) -> dict[str, Counter[str]]:

@@ -3,7 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
+import numpy as np
+
 from fedspan.core.types import Json
+from fedspan.data.checks.profiles import are_two_codes
 
 Kind = Literal["number", "category"]
 
@@ -30,6 +33,11 @@ class Column:
             return "date"
         # The variance of zeros and ones.
         return "binary" if abs(self.scale**2 - self.mean * (1 - self.mean)) < 1e-11 else "plain"
+
+    @property
+    def has_two_codes(self) -> bool:
+        """Whether its numbers are all k or k + 1, as 0 and 1 or 1 and 2 are."""
+        return bool(are_two_codes(np.array(self.mean), np.array(self.scale**2)))
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

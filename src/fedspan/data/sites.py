@@ -12,8 +12,10 @@ import pandas as pd
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData
 from fedspan.data import cautions, cells
+from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.grouping import check_not_empty, group_table
+from fedspan.data.intake import Intake
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import Unsettled, settle_marks
 
@@ -38,6 +40,10 @@ class Sites:
         separator: What separates cells: a character, "tab" or "space".
         decimal: The decimal mark, "." or ",", of columns that do not show theirs.
         date_format: "dmy", "mdy" or a pattern such as "%d%m%Y", for dates that do not show theirs.
+        codebook: A Frictionless Table Schema or REDCap data dictionary, as a file or as its
+            content, which it becomes. Columns are named, and rows tested, in its terms.
+        mapping: How these files write the codebook's columns, as a file or as its content.
+        where: The condition that a row must meet, such as "age >= 18".
     """
 
     paths: FilePath | Sequence[FilePath]
@@ -53,6 +59,9 @@ class Sites:
     separator: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    codebook: Any = None
+    mapping: Any = None
+    where: str | None = None
 
     #: Whether it holds the files of all sites, so that a guess can be checked against them.
     _is_whole: ClassVar[bool] = True
@@ -62,7 +71,11 @@ class Sites:
             if (value := getattr(self, name)) is not None:
                 items = [value] if isinstance(value, str | PathLike) else value
                 object.__setattr__(self, name, tuple(map(fspath, items)))
-        _ = self.dialect
+        if self.codebook is not None:
+            object.__setattr__(self, "codebook", read_codebook(self.codebook))
+        if self.mapping is not None:
+            object.__setattr__(self, "mapping", read_document(self.mapping, "mapping"))
+        _ = self.dialect, Intake(self.codebook, self.mapping, self.where)
         if not self.files:
             raise SettingError("give at least one data file")
         if len({file.resolve() for file in self.files}) < len(self.files):
@@ -96,6 +109,11 @@ class Sites:
             raise SettingError("each file needs its own site name: rename them, or give --site")
         return names
 
+    @property
+    def file_sites(self) -> Sequence[str | None]:
+        """As `site_names`, or None for each file when a column names the sites."""
+        return self.site_names if self.site is None else [None] * len(self.files)
+
     def site_files(self) -> dict[str, Path]:
         """Each site's own file; empty when a column names the sites."""
         return {} if self.site is not None else dict(zip(self.site_names, self.files, strict=True))
@@ -109,13 +127,14 @@ class Sites:
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []
         unseen = list(self.drop)
-        for file in files:
+        intake = Intake(self.codebook, self.mapping, self.where)
+        for file, site in zip(files, self.file_sites, strict=True):
             # One file's text at a time is held.
-            table = read_table(file, self.dialect)
+            table = intake.take(read_table(file, self.dialect), site, self.site, self._uses)
             unseen = [name for name in unseen if match_column(table.cells.columns, name) is None]
             if unseen and file == files[-1]:
                 find_column(table.cells.columns, unseen[0], str(file))
-            parts.append(self._select(table))
+            parts.append(self._select(table, intake.text_columns))
             lines.append(table.lines)
             del table
         settle_marks([p.frame for p in parts], [p.unsettled for p in parts], guess=self._is_whole)
@@ -125,7 +144,7 @@ class Sites:
             role: pd.concat([p.frame[p.roles[role]] for p in parts], ignore_index=True).rename(name)
             for role, name in self._named_roles.items()
         }
-        for name in self.categorical:
+        for name in (*self.categorical, *intake.text_columns):
             if (column := match_column(features.columns, name)) is not None:
                 features[column] = _as_category(features[column])
             elif self.target is not None and match_column([self.target], name):
@@ -141,6 +160,7 @@ class Sites:
             sites,
             others,
             self.complete,
+            intake.unselected(),
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
         )
@@ -154,7 +174,13 @@ class Sites:
         roles = {"site": self.site, "y": self.target, **self.roles}
         return {role: name for role, name in roles.items() if name is not None}
 
-    def _select(self, table: Table) -> "_Part":
+    def _uses(self, column: str) -> bool:
+        if match_column(self._named_roles.values(), column) is not None:
+            return True
+        listed = self.features is None or match_column(self.features, column) is not None
+        return listed and match_column(self.drop, column) is None
+
+    def _select(self, table: Table, texts: Sequence[str]) -> "_Part":
         def find(name: str) -> str:
             return find_column(table.cells.columns, name, str(table.path))
 
@@ -173,6 +199,7 @@ class Sites:
         if roles.get("y") in features:
             raise SettingError(f"the target {self.target!r} cannot also be a feature")
         ids, levels = [roles["site"]] if "site" in roles else [], list(map(find, self.categorical))
+        levels += [name for name in texts if name in features or name == roles.get("y")]
         for name in (*ids, *levels):
             cautions.warn_of_cut_ids(table.cells[name])
         outcomes = set(roles.values()) - {*ids, *levels}

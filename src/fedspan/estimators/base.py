@@ -194,6 +194,8 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
     columns: dict[str, Json] | None = None
     if isinstance(source, Sites):
         columns = {"site": source.site, "target": source.target, "roles": dict(source.roles)}
+        given = {"codebook": source.codebook, "mapping": source.mapping, "where": source.where}
+        columns |= {name: value for name, value in given.items() if value is not None}
         if source.named_by_folder:
             columns["named_by_folder"] = True
     return {

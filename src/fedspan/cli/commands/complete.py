@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedspan.data.tables import Dialect
 
 
-@options.grouped(without=["site", "features", "drop", "categorical"])
+@options.grouped(without=["site", "features", "drop", "categorical", "codebook", "mapping"])
 def command(
     data: options.Data,
     out: options.Out,
@@ -96,7 +96,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     model = MatrixCompletion(**arguments["settings"], checkpoint=job.checkpoint, progress=True)
     model.fit(sites)
     if test:
-        rows = read_rows(Path(test), model._record, sites.dialect)
+        rows = read_rows(Path(test), model._record, sites.dialect, select=True)
         y = rows.frame[find_column(rows.frame.columns, table["target"], test)]
         model._score_table(rows.frame, y, rows.sites, rows.describe_row, test)
     return model._record

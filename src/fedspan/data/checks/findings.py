@@ -40,6 +40,8 @@ class Finding:
     #: The sites that seem at fault. Empty where only totals are known.
     sites: Sequence[str]
     text: str
+    #: The number that seems to mark a gap.
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,8 @@ class Comparison:
         for code, sites in holders.items():
             each = f" ({', '.join(map(str, sites.values()))})" if 1 < len(sites) <= 8 else ""
             text = f"holds {code} in {rows_text(sum(sites.values()))} at {at_sites(sites)}{each}"
-            yield self._found(
-                "gap code", sites, f"{text}, far from its other values: {DECLARE_GAP}"
-            )
+            text += f", far from its other values: {DECLARE_GAP}"
+            yield replace(self._found("gap code", sites, text), code=code)
 
     @cached_property
     def _only_gaps(self) -> dict[str, dict[str, int]]:

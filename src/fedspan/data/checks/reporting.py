@@ -104,7 +104,7 @@ def _lost_to_gaps(federation: Federation, names: list[str]) -> Iterator[Finding]
 def _from_totals(column: Column, gap_codes: Mapping[str, int]) -> Iterator[Finding]:
     for code, rows in gap_codes.items():
         text = f"holds {code} in {rows_text(rows)}, far from its other values: {DECLARE_GAP}"
-        yield Finding(column.name, "gap code", [], f"column {column.name!r} {text}")
+        yield Finding(column.name, "gap code", [], f"column {column.name!r} {text}", code)
     if len(column.levels) > MAX_COMPARED_LEVELS:
         return
     # One level that starts another is common enough, but not every level with its initial.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,17 @@ class Table:
         frame, unsettled = self.convert(keep_text, only, categorical, outcomes)
         settle_marks([frame], [unsettled])
         return frame
+
+    def some_rows(self, rows: Array) -> "Table":
+        codes = {n: c.iloc[rows].reset_index(drop=True) for n, c in self.binary_codes.items()}
+        cells = self.cells.iloc[rows].reset_index(drop=True)
+        return replace(self, cells=cells, lines=self.lines[rows], binary_codes=codes)
+
+    def column(self, name: str) -> pd.Series:
+        """One column as `typed` gives it, but with no guess, which another site might not share."""
+        frame, unsettled = self.convert((), {name}, (), ())
+        settle_marks([frame], [unsettled], guess=False)
+        return frame[name]
 
     def convert(
         self,

@@ -1,0 +1,128 @@
+"""Which rows of a table meet a row filter. As in SQL, a test of a gap is neither true nor false."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import DataError
+from fedspan.core.types import Array
+from fedspan.data import cells, dates, reading
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.tables import Table
+from fedspan.data.where import Condition, Operand, Test
+
+_COMPARE = {"==": operator.eq, "<": operator.lt, "<=": operator.le}
+_COMPARE |= {">": operator.gt, ">=": operator.ge}
+#: With these truth values "and" is the least of its parts, "or" the greatest, and "not" 1 - x.
+_FALSE, _UNKNOWN, _TRUE = 0.0, 0.5, 1.0
+
+
+@dataclass
+class Selection:
+    """Tests one table's rows.
+
+    Args:
+        codes: By column, the code of each level that a codebook has put a label for.
+    """
+
+    table: Table
+    codes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    #: Each column and text that was looked for, and whether some row holds it.
+    sought: dict[tuple[str, str], bool] = field(default_factory=dict)
+
+    def failing(self, clauses: Mapping[str, Condition]) -> dict[str, Array]:
+        """Masks of the rows to leave out, by reason."""
+        masks = {}
+        for text, condition in clauses.items():
+            truth = self._truth(condition)
+            masks[f"not {text}"] = truth == _FALSE
+            masks[f"unknown whether {text}"] = truth == _UNKNOWN
+        return masks
+
+    def _truth(self, condition: Condition) -> Array:
+        if isinstance(condition, Test):
+            return self._test(condition)
+        parts = np.array([self._truth(part) for part in condition.parts])
+        if condition.word == "not":
+            return np.asarray(_TRUE - parts[0])
+        return np.asarray(parts.min(axis=0) if condition.word == "and" else parts.max(axis=0))
+
+    def _test(self, test: Test) -> Array:
+        name = self._find(test.column)
+        column = self.table.column(name)
+        gaps = cells.is_missing(column)
+        if test.relation == "missing":
+            return gaps.astype(float)
+        relation = "==" if test.relation in ("!=", "in") else test.relation
+        met = np.zeros(len(column), bool)
+        for other in test.others:
+            if other.kind == "column":
+                second = self.table.column(self._find(other.value, beside=name))
+                gaps = gaps | cells.is_missing(second)
+                met |= self._against_column(column, relation, second)
+            else:
+                met |= self._against_value(column, relation, other)
+        return np.where(gaps, _UNKNOWN, met != (test.relation == "!="))
+
+    def _against_column(self, column: pd.Series, relation: str, second: pd.Series) -> Array:
+        if relation == "==" and any(
+            (cells.read(c)[1] == cells.Cell.WORD).any() for c in (column, second)
+        ):
+            one, other = (
+                np.array([*map(cells.fold, n), ""])[c]
+                for c, n in map(cells.labels, (column, second))
+            )
+            return np.asarray(one == other)
+        form = "date" if (cells.read(column)[1] == cells.Cell.DATE).any() else "binary"
+        return np.asarray(
+            _COMPARE[relation](self._numbers(column, form), self._numbers(second, form))
+        )
+
+    def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
+        name, text = str(column.name), cells.label(other.value)
+        is_number = other.kind == "number" or (relation != "==" and cells.is_number(text))
+        if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
+            return np.asarray(_COMPARE[relation](self._numbers(column, "binary"), float(text)))
+        if not is_number and (day := dates.parse(text)) is not None:
+            days = self._numbers(column, "date")
+            # A day without a time stands for all of it.
+            return np.asarray(_COMPARE[relation](days if day % 1 else np.floor(days), day))
+        if relation != "==":
+            raise DataError(
+                f"where puts {name!r} in order with {text!r}, which is no number, nor a date such "
+                "as '2024-01-31': list the levels with 'in'"
+            )
+        codes, labels = cells.labels(self.table.cells[name])
+        coded, answer = self.codes.get(name, {}), cells.truth(text)
+        same = [
+            cells.fold(text) == cells.fold(label) or text == coded.get(label) for label in labels
+        ]
+        if is_number and not coded:
+            same = [cells.is_number(label) and float(label) == float(text) for label in labels]
+        elif sum(same) > 1 and len(text) < 3 and not all(len(label) == 1 for label in labels):
+            # Case is what tells apart genotypes such as Aa and AA.
+            same = [label == text for label in labels]
+        if answer is not None and all(cells.truth(label) is not None for label in labels):
+            same = [cells.truth(label) is answer for label in labels]
+        self.sought[name, text] = self.sought.get((name, text), False) or any(same)
+        return np.asarray(np.array([*same, False])[codes])
+
+    def _numbers(self, column: pd.Series, form: str) -> Array:
+        if coded := self.codes.get(str(column.name)):
+            column = column.map(coded)
+        return reading.number_column(column, self._describe_row, form)
+
+    def _describe_row(self, row: int) -> str:
+        return f"row {self.table.lines[row]} of {self.table.path}, in the test of where"
+
+    def _find(self, name: str, beside: str | None = None) -> str:
+        known = self.table.cells.columns
+        if beside is not None and match_column(known, name) is None:
+            raise DataError(
+                f"where compares {beside!r} with {name!r}, which is no column of "
+                f"{self.table.path}: put a text in quotes, as in {beside} == '{name}'"
+            )
+        return find_column(known, name, str(self.table.path))

@@ -1,0 +1,119 @@
+import pandas as pd
+import pytest
+
+from fedspan import Sites
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
+
+ROWS = """site;age;sex;blood pressure;smoker;seen;dx;usual
+a;17;male;120,5;yes;2023-12-31;007;120
+a;18;Female;;no;2024-01-01 09:30;250;120
+a;40;female;140,5;Y;2024-06-30;007;150
+b;;male;150;N;;E11;140
+b;65;;90;no;2025-01-01;250;100
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "t.csv").write_text(ROWS)
+    return lambda where, **more: Sites(tmp_path / "t.csv", "site", where=where, **more).load()
+
+
+@pytest.mark.parametrize(
+    ("where", "rows"),
+    [
+        ("age >= 18", [1, 2, 4]),
+        ("18 <= AGE < 65", [1, 2]),
+        ("age between 18 and 40 AND sex = 'female'", [1, 2]),
+        ("age not between 18 and 40", [0, 4]),
+        ("not age >= 18", [0]),
+        ("age≥18 & !(sex == “male”)", [1, 2]),
+        ("age < 18 or age > 60 and site == 'b'", [0, 4]),
+        ("age > 17 and age < 20 or site == 'b' or age == 17", [0, 1, 3, 4]),
+        ("(age < 18 or age > 60) and site <> 'b'", [0]),
+        ("age > 60 or sex == 'male'", [0, 3, 4]),
+        ("sex != 'male'", [1, 2]),
+        ("age is missing", [3]),
+        ("sex is not null and age in (17, 65)", [0]),
+        ("`blood pressure` > 140.25", [2, 3]),
+        ("`blood pressure` > usual", [0, 3]),
+        ("smoker == 1", [0, 2]),
+        ("smoker == 'no'", [1, 3, 4]),
+        ("seen >= '2024-01-01' and seen <= 2024-06-30", [1, 2]),
+        ("seen == '2024-01-01'", [1]),
+        ("dx not in ['007', 'E11']", [1, 4]),
+        ("dx == 250", [1, 4]),
+        ("age > -1e1", [0, 1, 2, 4]),
+    ],
+)
+def test_the_rows_that_a_filter_keeps(load, where, rows):
+    assert sorted(load(where).order) == rows
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "__import__('os').getcwd() == 1",
+        "age.__class__.mro() > 1",
+        "age + 1 > 2",
+        "age >",
+        "age",
+        "1 < 2",
+        "age > 1,5",
+        "sex == 'male",
+        "@limit > 1",
+        "",
+        "(" * 31 + "age > 1" + ")" * 31,
+        "age > 1 and " * 1000 + "age > 1",
+        18,
+    ],
+)
+def test_what_is_outside_the_grammar_is_refused_before_a_file_is_read(where):
+    with pytest.raises(SettingError, match="where"):
+        Sites("absent.csv", where=where)
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [
+        ("agee > 1", "did you mean 'age'"),
+        ("sex == male", "put a text in quotes"),
+        ("sex > 'f'", "list the levels"),
+        ("sex > 1", "row 2 of .* column 'sex'"),
+    ],
+)
+def test_a_filter_that_does_not_fit_the_file_says_why(load, where, words):
+    with pytest.raises(DataError, match=words):
+        load(where)
+
+
+def test_a_text_that_no_row_holds_gets_a_warning(load):
+    with pytest.warns(FedspanWarning, match="'mael' in column 'sex'"):
+        load("sex != 'mael'")
+
+
+def test_every_row_is_accounted_for(load):
+    data = load("age >= 18 and site == 'a'", features=["blood pressure"], complete=True)
+    assert {why: rows for why, rows in data.dropped.items() if rows} == {
+        "not meeting the filter": 3,
+        "missing features": 1,
+    }
+    assert data.dropped_by_site == {
+        "a": {"not age >= 18": 1, "missing 'blood pressure'": 1},
+        "b": {"unknown whether age >= 18": 1, "not site == 'a'": 1},
+    }
+    assert (data.names, data.empty) == (("a",), ())
+
+
+def test_a_command_filters_its_training_and_test_rows(cli, tmp_path):
+    frame = pd.DataFrame({"s": ["a", "b"] * 40, "x": range(80)})
+    frame["y"] = frame["x"].where(frame["x"] >= 20, 1000) + frame["x"] % 3
+    frame.to_csv(path := tmp_path / "t.csv", index=False)
+    frame[20:].to_csv(cut := tmp_path / "cut.csv", index=False)
+    common = ("--site", "s", "--target", "y", "--overwrite", "--out", tmp_path / "run")
+    filtered = cli("fit", path, "--test", path, "--where", "x >= 20", *common)
+    assert "Dropped 20 rows for not meeting the filter" in filtered.out
+    assert (
+        filtered.out.splitlines()[:8]
+        == cli("fit", cut, "--test", cut, *common).out.splitlines()[:8]
+    )
