@@ -179,6 +179,11 @@ def test_a_column_that_is_no_measurement_gets_a_warning(header, cell, warning, w
     Sites(paths, target="y", categorical=[header]).load()
 
 
+def test_codes_that_count_as_one_get_a_warning(write):
+    with pytest.warns(FedspanWarning, match="'250' and '250.0', which count as one"):
+        Sites(write("dx V10 V11 E8 250 250.0")).load()
+
+
 def test_measurements_are_not_taken_for_ids(write):
     rng = np.random.default_rng(0)
     names = ["income", "covid", "lipid", "valid"]

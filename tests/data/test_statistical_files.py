@@ -98,7 +98,7 @@ def test_the_event_is_yes_or_else_the_code_1(labels, sign, tmp_path):
     assert model.coef_[0] == pytest.approx(sign * 0.59408, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["Stata", "SPSS"])
+@pytest.mark.parametrize("name", ["Stata", "SPSS", "SAS transport"])
 def test_a_file_that_is_cut_short_is_refused(name, tmp_path):
     WRITERS[name](DATED, str(tmp_path / "whole"))
     for size in (20, 500, -700):

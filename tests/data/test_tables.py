@@ -226,6 +226,10 @@ def test_limits_are_stated(tmp_path, monkeypatch):
     for content in (gzip.compress(b"1,2\n" * 1000), workbook(one=ROWS)):
         with pytest.raises(DataError, match="unpacks to more than"):
             table_of(tmp_path, content)
+    monkeypatch.undo()
+    monkeypatch.setattr("fedspan.data.tables.workbook.MAX_STYLE_BYTES", 100)
+    with pytest.raises(DataError, match="of cell styles, which is the limit"):
+        table_of(tmp_path, workbook(one=ROWS))
     monkeypatch.setattr(layout, "MAX_COLUMNS", 2)
     with pytest.raises(DataError, match="3 columns, and the limit is 2"):
         table_of(tmp_path, "a,b,c\n1,2,3\n")

@@ -24,7 +24,7 @@ _CUT_SHORT = re.compile(r"\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)")
 
 
 def warn_of_features(features: pd.DataFrame) -> None:
-    """Name the ids that would enter a model as numbers, and times that would become levels."""
+    """Name the ids that would enter a model as numbers, and labels that may be misread."""
     plain = plain_columns(features)
     head = features.iloc[:ROWS_TO_SPOT_AN_ID, plain].to_numpy(float)
     whole = ((head == np.round(head)) | np.isnan(head)).all(axis=0)
@@ -37,13 +37,24 @@ def warn_of_features(features: pd.DataFrame) -> None:
                 "--drop, or list it with --categorical"
             )
     for name, column in features.iloc[:, ~plain].items():
-        if column.dtype != "category" and ":" in "".join(map(str, column.array[:20])):
-            texts = cells.labels(column.dropna().iloc[:1000])[1]
-            if texts and all(map(_TIME_OF_DAY.fullmatch, texts)):
-                _warn(
-                    f"column {name!r} holds times like 14:30, and each counts as a level: write "
-                    "them as hours or minutes, or list the column with --categorical"
-                )
+        if column.dtype != "category" and column.dtype.kind == "O":
+            _warn_of_labels(
+                name, set(map(str.strip, map(str, column.array[:1000].dropna().tolist())))
+            )
+
+
+def _warn_of_labels(name: str, texts: set[str]) -> None:
+    texts -= cells.MISSING_MARKS
+    if texts and all(map(_TIME_OF_DAY.fullmatch, texts)):
+        _warn(
+            f"column {name!r} holds times like 14:30, and each counts as a level: write them as "
+            "hours or minutes, or list the column with --categorical"
+        )
+    elif twins := sorted(text for text in texts if text.endswith(".0") and text[:-2] in texts):
+        _warn(
+            f"column {name!r} has both {twins[0][:-2]!r} and {twins[0]!r}, which count as one: if "
+            "they are two codes, list it with --categorical, or give it the dtype category"
+        )
 
 
 def warn_of_cut_ids(column: pd.Series) -> None:

@@ -32,6 +32,9 @@ def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
     import pyreadstat
 
     read = next(getattr(pyreadstat, _READERS[s]) for s in _READERS if re.match(s, content))
+    # A transport file has records of 80 bytes, and no count of its rows to miss.
+    if read is pyreadstat.read_xport and len(content) % 80:
+        raise DataError(f"{path} is truncated or damaged: it ends inside a record")
     try:
         _, about = read(io.BytesIO(content), metadataonly=True, encoding=encoding)
         check_width(about.number_columns, path)

@@ -19,6 +19,8 @@ from fedspan.data.tables.table import Table
 from fedspan.data.unpacking import check_unpacked_size, reading
 
 MAX_SHEET_CELLS = 50_000_000
+#: calamine holds all styles, in about four times their size.
+MAX_STYLE_BYTES = 64 << 20
 
 #: A formula whose result no spreadsheet has stored. One that gave "" is marked t="str".
 _NO_RESULT = re.compile(
@@ -28,8 +30,6 @@ _NO_RESULT = re.compile(
 _PLACE = re.compile(
     rb"""<(?:\w+:)?(row|c)\b(?:[^<>]*?\sr\s*=\s*["']([A-Za-z]*)(\d+))?[^<>]*?(/?)>"""
 )
-#: The large parts that need not be held: the styles and the shared strings.
-_NO_SHEET = re.compile(rb"[^<]*(<\?[^>]*>\s*)?<(\w+:)?(styleSheet|sst)\b")
 _ERROR_TYPE = re.compile(rb"""(<(?:\w+:)?c\s[^<>]*?\bt=)["']e["']""")
 
 #: The rows that hold anything, by number.
@@ -85,9 +85,14 @@ def _checked(content: bytes, path: Path) -> bytes:
         check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), path)
         changed = {}
         for name in archive.namelist():
-            with archive.open(name) as stream:
-                if _NO_SHEET.match(stream.read(1000)):
-                    continue
+            if (
+                name.lower().endswith("styles.xml")
+                and archive.getinfo(name).file_size > MAX_STYLE_BYTES
+            ):
+                raise DataError(
+                    f"{path} has more than {MAX_STYLE_BYTES >> 20} MiB of cell styles, which is "
+                    "the limit: copy the values into a new workbook, or save it as CSV"
+                )
             if b"sheetData" not in (part := archive.read(name)):
                 continue
             if cell := _NO_RESULT.search(part):
