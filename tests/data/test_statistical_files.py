@@ -1,5 +1,6 @@
 """The files of Stata, SPSS and SAS."""
 
+import warnings
 from datetime import date
 
 import numpy as np
@@ -42,6 +43,7 @@ def test_the_same_rows_as_csv(name, tmp_path):
 def test_four_hospitals_in_four_formats_give_the_fit_of_csv(shared_data):
     if not (paths := sorted((shared_data.parent / "cases" / "exports").glob("*"))):
         pytest.skip("the exports are not in ../shared/cases")
+    warnings.filterwarnings("ignore", ".* seems to mark a gap")
     rows = pd.read_csv(shared_data / "tables" / "heart_disease.csv", na_values="?")
     rows["sex"] = rows.sex.map({0: "female", 1: "male"})
     features = ["age", "sex", "trestbps", "chol", "thalach", "oldpeak"]
@@ -101,6 +103,6 @@ def test_the_event_is_yes_or_else_the_code_1(labels, sign, tmp_path):
 @pytest.mark.parametrize("name", ["Stata", "SPSS", "SAS transport"])
 def test_a_file_that_is_cut_short_is_refused(name, tmp_path):
     WRITERS[name](DATED, str(tmp_path / "whole"))
-    for size in (20, 500, -700):
+    for size in (30, 500, -700):
         with pytest.raises(DataError, match="truncated or damaged"):
             table_of(tmp_path, (tmp_path / "whole").read_bytes()[:size])

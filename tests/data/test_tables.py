@@ -111,6 +111,7 @@ def test_rows_are_numbered_as_a_spreadsheet_shows_them(tmp_path):
         ("a;b\n1.234;0.5\n567;2\n", {"a": [1.234, 567], "b": [0.5, 2]}),
         ("a;b\n1,234;0,5\n567;2\n", {"a": [1.234, 567], "b": [0.5, 2]}),
         ('a\n"12,34,567"\n"1,234"\n', {"a": [1234567, 1234]}),
+        ("  a   b\n------\n1 7 0.5\n2 8 1.0\n", {"": [1, 2], "a": [7, 8], "b": [0.5, 1]}),
         ("dose  score\n   1    2.1\n  10    3.9\n", {"dose": [1, 10], "score": [2.1, 3.9]}),
         (
             "ward      bed no\nday care  1\neast      12\n",

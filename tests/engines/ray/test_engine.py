@@ -16,7 +16,7 @@ import torch
 from sklearn.base import clone
 
 from fedspan import NeuralClassifier, Reply, Sites, connect, run, site_step
-from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
+from fedspan.core.errors import DataError, FedspanWarning, NonFiniteError, SettingError, SiteError
 from fedspan.core.private import PrivateState
 from fedspan.core.storage import ArrayStore
 from fedspan.engines import RayEngine
@@ -147,6 +147,19 @@ def test_workers_read_the_files_and_hold_equal_shares_of_rows(tmp_path, monkeypa
         federation.prepare(TableRows())
         np.testing.assert_allclose(run(Drift(), federation, rounds=2).state["x"], expected)
     assert processes["a"] == processes["b"] == processes["c"] != processes["d"]
+
+
+def test_a_worker_tells_of_its_guesses_and_makes_none_about_a_decimal_mark(tmp_path):
+    paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    paths[0].write_text('x,town\n"0,912",Oslo\n')
+    paths[1].write_bytes('x,town\n"1,861",Zürich\n'.encode("cp1252"))
+    with pytest.raises(DataError, match="--decimal"):
+        connect(Sites(paths), RayEngine(workers=2)).__enter__()
+    with (
+        pytest.warns(FedspanWarning, match="b.csv is not Unicode"),
+        connect(Sites(paths, decimal=","), RayEngine(workers=2)) as federation,
+    ):
+        assert federation.n_rows == 2
 
 
 def test_its_ray_listens_on_loopback_and_is_set_to_report_to_nobody():

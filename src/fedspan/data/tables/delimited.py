@@ -59,7 +59,8 @@ def read_delimited(content: bytes, path: Path, dialect: Dialect) -> Table:
     number = _header_number(rows, width)
     header, start = rows[number], len(head[: records[number][1]].encode())
     below = [row for row in rows[number + 1 :] if _has_cells(row)]
-    header = _fit_header(header, below, width, quoted=content.startswith(b'"', start))
+    labelled = content.startswith(b'"', start) or (separator in " \t" and _are_numbered(below))
+    header = _fit_header(header, below, width, labelled)
     if separator != " " and f'{separator} "' in head and f"{separator} " in head[:start]:
         # Arrow takes a quote after a space for part of the cell.
         spaced = re.escape(separator.encode()) + rb' +"(?!")'
@@ -200,17 +201,21 @@ def _header_number(rows: list[list[str]], width: int) -> int:
     return number
 
 
-def _fit_header(header: list[str], below: list[list[str]], width: int, quoted: bool) -> list[str]:
+def _fit_header(header: list[str], below: list[list[str]], width: int, labelled: bool) -> list[str]:
     """Make up for a separator at the end of each row, and for R's row labels."""
     while len(header) > width and not header[-1].strip():
         header = header[:-1]
     if below and all(len(row) == len(header) + 1 for row in below):
         if not any(row[-1].strip() for row in below):
             return [*header, ""]
-        # R quotes them. Otherwise an unquoted decimal comma would move every name along by one.
-        if quoted and len({row[0] for row in below}) == len(below):
+        # R quotes or numbers them. Else a decimal comma would move every name along by one.
+        if labelled and len({row[0] for row in below}) == len(below):
             return ["", *header]
     return header
+
+
+def _are_numbered(rows: list[list[str]]) -> bool:
+    return all(row[0] == str(number) for number, row in enumerate(rows, 1))
 
 
 def _has_cells(row: list[str]) -> bool:

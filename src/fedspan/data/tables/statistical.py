@@ -57,7 +57,9 @@ def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
         labels = _labels(column, about.variable_value_labels.get(name, {}))
         values = set(column.dropna()) - {""} if labels else set()
         if values and (column.dtype == TEXT or values <= labels.keys()):
-            columns[name] = column.map(labels).fillna(column).astype(TEXT).fillna("")
+            columns[name] = (
+                column.map({v: labels.get(v, v) for v in values}).astype(TEXT).fillna("")
+            )
             # With 0 for yes, the codes would name the wrong event.
             said = [cells.truth(labels.get(code, "")) for code in (0, 1)]
             if labels.keys() <= {0, 1} and said[0] is not True and said[1] is not False:

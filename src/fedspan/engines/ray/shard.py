@@ -56,7 +56,10 @@ class Shard:
         self._call = self.actor.open.remote(self._source())
 
     def finish_opening(self) -> Census:
-        census: Census = self._finish(lambda: self.actor.open.remote(self._source()))
+        census: Census
+        census, messages = self._finish(lambda: self.actor.open.remote(self._source()))
+        for message in messages:
+            warnings.warn(message, FedspanWarning, stacklevel=2)
         self.names = frozenset(census.rows)
         return census
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -13,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
+from fedspan.core.errors import FedspanWarning
 from fedspan.core.host import SiteHost
 from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
@@ -41,10 +43,13 @@ class Worker:
         }
         self._unpack: Any = lru_cache(maxsize=8)(lambda item: pickle.loads(ray.get(item.reference)))
 
-    def open(self, source: Source) -> Census:
-        # Arrays from the object store are read-only, which torch and pandas object to.
-        self._host = SiteHost(copy.deepcopy(source).load())
-        return Census.of(self._host.data)
+    def open(self, source: Source) -> tuple[Census, list[str]]:
+        """Also the reader's warnings, which nobody would see in a worker's log."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            # Arrays from the object store are read-only, which torch and pandas object to.
+            self._host = SiteHost(copy.deepcopy(source).load())
+        messages = [str(one.message) for one in caught or () if one.category is FedspanWarning]
+        return Census.of(self._host.data), messages
 
     def empty(self) -> None:
         vars(self).pop("_host", None)
