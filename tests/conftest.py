@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedspan.cli.main import main
+from tests.support import glm_cases
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -33,3 +34,21 @@ def cli(capsys):
         return Outcome(exit_.value.code or 0, *capsys.readouterr())
 
     return invoke
+
+
+@pytest.fixture
+def hospitals():
+    return glm_cases.generated("binomial", sizes=(30, 45, 60), width=2)
+
+
+@pytest.fixture
+def tables(hospitals):
+    return dict(iter(hospitals.X.assign(y=hospitals.y).groupby(hospitals.sites)))
+
+
+@pytest.fixture
+def files(tables, tmp_path):
+    """A CSV file for each of the sites s0, s1 and s2."""
+    for site, table in tables.items():
+        table.to_csv(tmp_path / f"{site}.csv", index=False)
+    return {site: tmp_path / f"{site}.csv" for site in tables}

@@ -18,10 +18,15 @@ if TYPE_CHECKING:
     from fedspan.core.messages import Reply as Reply
     from fedspan.core.messages import site_step as site_step
     from fedspan.core.portable import Factory as Factory
+    from fedspan.core.release import Counts as Counts
+    from fedspan.core.release import Extreme as Extreme
+    from fedspan.core.release import PerSite as PerSite
+    from fedspan.core.release import Sum as Sum
     from fedspan.core.sitedata import SiteData as SiteData
     from fedspan.data.sites import Sites as Sites
     from fedspan.engines import connect as connect
     from fedspan.estimators.completion import MatrixCompletion as MatrixCompletion
+    from fedspan.estimators.custom import CustomAnalysis as CustomAnalysis
     from fedspan.estimators.glm import FederatedGLM as FederatedGLM
     from fedspan.estimators.loading import load as load
     from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
     from fedspan.estimators.personal import PersonalizedClassifier as PersonalizedClassifier
     from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
     from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
+    from fedspan.study.api import Study as Study
 
 __version__ = VERSION
 
@@ -37,6 +43,7 @@ _EXPORTS = {
     **ESTIMATORS,
     "load": "fedspan.estimators.loading",
     "Sites": "fedspan.data.sites",
+    "Study": "fedspan.study.api",
     "WithinSiteKFold": "fedspan.estimators.splitting",
     "FedspanError": "fedspan.core.errors",
     "FedspanWarning": "fedspan.core.errors",
@@ -44,6 +51,8 @@ _EXPORTS = {
     "connect": "fedspan.engines",
     "run": "fedspan.core.loop",
     "site_step": "fedspan.core.messages",
+    "CustomAnalysis": "fedspan.estimators.custom",
+    **dict.fromkeys(["Sum", "Counts", "Extreme", "PerSite"], "fedspan.core.release"),
     "Cohort": "fedspan.core.cohort",
     "Factory": "fedspan.core.portable",
     "Federation": "fedspan.core.federation",

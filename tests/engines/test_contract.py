@@ -13,11 +13,11 @@ from fedspan.core import loop
 from fedspan.engines import RayEngine
 from fedspan.estimators import ESTIMATORS
 from tests.support.contract_cases import CASES
-from tests.support.flower_adapter import AdapterRehearsal
+from tests.support.in_memory import RehearsalInMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did not converge|never sampled)")
 
-ENGINES = {"ray": lambda: RayEngine(workers=2), "flower": AdapterRehearsal}
+ENGINES = {"ray": lambda: RayEngine(workers=2), "flower": RehearsalInMemory}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -9,9 +10,8 @@ from contextlib import suppress
 
 import psutil
 
-from fedspan.engines.flower.credentials import ensure_site_key
-from fedspan.engines.flower.disclosure import read_sent
-from fedspan.engines.flower.processes import free_port
+from fedspan.protocol.keys import ensure_site_keys
+from fedspan.protocol.log import read_sent
 
 #: Only a hang takes this long.
 PATIENCE = 900
@@ -20,7 +20,17 @@ PATIENCE = 900
 def as_toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {as_toml(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value)
+    return f"[{', '.join(map(as_toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+def write_toml(path, given):
+    path.write_text("".join(f"{key} = {as_toml(value)}\n" for key, value in given.items()))
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Consortium:
@@ -32,10 +42,9 @@ class Consortium:
         (self.coordinator / "keys").mkdir(parents=True)
         self.address = f"127.0.0.1:{free_port()}"
         study = {"address": self.address, "sites": self.sites, "timeout": PATIENCE} | study
-        lines = (f"{key} = {as_toml(value)}\n" for key, value in study.items())
-        (self.coordinator / "study.toml").write_text("".join(lines))
+        write_toml(self.coordinator / "study.toml", study)
         for site, table in tables.items():
-            shutil.copy(ensure_site_key(folder / site / site, site), self.coordinator / "keys")
+            shutil.copy(ensure_site_keys(folder / site / site, site), self.coordinator / "keys")
             table.to_csv(folder / site / "data.csv", index=False)
 
     def __enter__(self):

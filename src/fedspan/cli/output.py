@@ -23,8 +23,8 @@ def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=2))
 
 
-def print_blocks(*blocks: Block) -> None:
-    """Print text and tables, and pass over plots."""
+def print_blocks(*blocks: Block, whole: bool = False) -> None:
+    """Print text and tables, and pass over plots. A long table is cut, unless `whole`."""
     from rich import box, table
     from rich.console import Console
 
@@ -35,7 +35,10 @@ def print_blocks(*blocks: Block) -> None:
         if isinstance(block, str):
             console.print(printable(block), soft_wrap=not console.is_terminal)
         elif isinstance(block, Table):
-            cells = [list(map(format_cell, row)) for row in block.rows[:MAX_TERMINAL_ROWS]]
+            cells = [
+                list(map(format_cell, row))
+                for row in block.rows[: None if whole else MAX_TERMINAL_ROWS]
+            ]
             for part in _parts(block, cells, console.width):
                 grid = table.Table(box=box.SIMPLE_HEAD)
                 for position in part:
@@ -45,7 +48,7 @@ def print_blocks(*blocks: Block) -> None:
                 for row in cells:
                     grid.add_row(*(row[position] for position in part))
                 console.print(grid)
-            if (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
+            if not whole and (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
                 console.print(f"... and {more:,} more rows in the report.")
 
 

@@ -38,6 +38,12 @@ def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
         raise SettingError(f"{name} must be one of {', '.join(choices)}, not {value!r}{hint}")
 
 
+def check_keys(what: str, given: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in given:
+        check_choice(what, key, known)
+
+
 def nearest(given: str, choices: Iterable[str]) -> str:
     """The end of a message that offers the closest spelling, or nothing if none is close."""
     folded = {choice.casefold(): choice for choice in choices}

@@ -50,6 +50,8 @@ class Passed:
     #: In a secure study: the site's counts for pooling, and whether its answer waits for them.
     counts: dict[int, int] = field(default_factory=dict)
     waiting: bool = False
+    #: A census holds nothing but counts of rows, so it leaves even then.
+    is_census: bool = False
 
 
 def _raise(refusal: Refusal) -> None:
@@ -95,7 +97,8 @@ class Gate:
             "reasons": dict(data.dropped_by_site.get(data.names[0], {})),
         }
         answer = Answer(tally=own if self.policy.secure else {}, facts={data.names[0]: own})
-        return self._pass(answer, ("census", PerSite(group="rows")), self._raw, {})
+        passed = self._pass(answer, ("census", PerSite(group="rows")), self._raw, {})
+        return replace(passed, is_census=True)
 
     def answer(self, request: Request, pooled: Pooled) -> Passed:
         self.prepare(request, pooled)

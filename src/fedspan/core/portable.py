@@ -1,13 +1,13 @@
 """Algorithms and their settings as JSON, so that a fresh process can run their steps.
 
-This is for requests to sites, which trust the coordinator's code. Run folders never use it.
+This is for requests to sites, which rebuild them through their `Scope`. Run folders never use it.
 """
 
 import dataclasses
 import importlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, reduce
 from pathlib import Path, PurePath
@@ -22,6 +22,10 @@ from fedspan.core.types import Json
 LISTED_FACTORIES = ("fedspan.neural:CNN", "fedspan.neural:MLP", "fedspan.neural:LSTM")
 
 _allowed: ContextVar[set[str] | None] = ContextVar("allowed", default=None)
+
+
+class NotAllowed(SettingError):
+    """A name lies in a package that the site has not allowed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +49,7 @@ def check_permitted(name: str, allow: Collection[str]) -> None:
         raise SettingError(
             f"{name!r} is not among the factories that a site runs: {', '.join(LISTED_FACTORIES)}"
         )
-    raise SettingError(
+    raise NotAllowed(
         f"{name!r} is code from outside fedspan: a site runs it only with --allow {package}"
     )
 
@@ -132,8 +136,7 @@ def from_json(described: Json, build: Callable[[str, Json], Any] | None = None) 
 
 
 def _imported(name: str, fields: Json) -> Any:
-    with only_from(None) if name.startswith("fedspan.") else nullcontext():
-        kind: Any = import_name(name)
+    kind: Any = import_name(name)
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         raise SettingError(f"{name!r} is not a dataclass")
     return kind(**{key: from_json(item) for key, item in fields.items()})

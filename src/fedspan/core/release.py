@@ -63,6 +63,13 @@ class PerSite(Release):
     label = "by site"
 
 
+#: The groups of values under a site's name that a secure plan may list, and what each holds.
+GROUPS = {
+    "rows": "its numbers of rows",
+    "scores": "its scores on held-out rows",
+    "effects": "its own estimates",
+    "checks": "its summaries of each column, to compare with other sites'",
+}
 #: By name, or by a pattern such as "rank */pulls".
 Sends = Mapping[str, Release]
 

@@ -5,6 +5,7 @@ in all but a few rows, then a difference of those sums is the sum of z over thes
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def safe_holdout(design: Array, held_out: Array, floor: int) -> Array:
     while held_out.sum() >= floor and (~held_out).sum() >= floor:
         held, training = np.flatnonzero(held_out), np.flatnonzero(~held_out)
         odd = odd_design_cells(design[held])
-        moved = odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1)
+        moved: Any = odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1)
         # A value that is rare among the training rows gets its held-out rows back.
         rare = _is_few(odd_design_cells(design[training]).sum(axis=0), floor)
         moved |= odd_design_cells(design[:, rare])[held].any(axis=1)

@@ -5,8 +5,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 import numpy as np
@@ -25,13 +26,13 @@ class ArrayStore:
     them switches versions atomically. The name also proves that a file is undamaged.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, durable: bool = True) -> None:
+        self.folder, self._durable = folder, durable
 
     def write(self, prefix: str, arrays: Arrays) -> str:
         content = safetensors.numpy.save({n: np.asarray(a, order="C") for n, a in arrays.items()})
         name = f"{prefix}-{_digest(content)}.safetensors"
-        write_atomically(self.folder / name, content)
+        write_atomically(self.folder / name, content, self._durable)
         return name
 
     def read(self, name: str) -> Arrays:
@@ -61,13 +62,13 @@ def is_array_file(path: Path) -> bool:
     return _ARRAY_FILE.fullmatch(path.name.removesuffix(".partial")) is not None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
+    """Unless `durable`, the file outlasts the process but perhaps not a power cut."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            _flush(file, durable)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -75,6 +76,23 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Json) -> None:
     write_atomically(path, json.dumps(value, indent=1, default=_plain).encode())
+
+
+def append_json(path: Path, value: Json, durable: bool = True) -> None:
+    """Add a line. It starts afresh if a crash cut the last one short."""
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        start = b"" if file.read() in (b"", b"\n") else b"\n"
+        file.write(start + json.dumps(value, ensure_ascii=False).encode(errors="replace") + b"\n")
+        _flush(file, durable)
+
+
+def read_json_lines(path: Path) -> Iterator[dict[str, Json]]:
+    """The lines of `append_json`, less any that a crash cut short."""
+    with path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)
 
 
 def plain_json(value: Json) -> Json:
@@ -110,6 +128,12 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _flush(file: BinaryIO, durable: bool) -> None:
+    file.flush()
+    if durable:
+        os.fsync(file.fileno())
 
 
 def _digest(content: bytes) -> str:

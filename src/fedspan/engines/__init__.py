@@ -1,6 +1,7 @@
 """Where site steps run."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from os import PathLike
@@ -12,10 +13,12 @@ from fedspan.core.checks import check_choice
 from fedspan.core.engine import Engine
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.portable import Factory
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import locked
 from fedspan.core.types import Json
-from fedspan.engines.local import LocalEngine
+from fedspan.engines.local import LocalEngine, LocalTransport
+from fedspan.protocol.transport import Transport
 
 _PACKAGES = {"ray": "ray", "flower": "flwr"}
 
@@ -47,10 +50,30 @@ def connect(
         yield Federation(opened, source, seed, journal, progress)
 
 
+@contextmanager
+def own_sites(sites: Mapping[str, Factory], engine: str) -> Iterator[Transport]:
+    """Run sites that the user holds on an engine. Each factory builds its site's `Responder`."""
+    name, address = _parse(engine)
+    if name == "local":
+        yield LocalTransport({site: factory.built for site, factory in sites.items()})
+    elif name == "ray":
+        from fedspan.engines.ray.transport import on_ray
+
+        with on_ray(sites, address) as transport:
+            yield transport
+    else:
+        from fedspan.engines.flower.rehearsal import on_loopback
+
+        with on_loopback(sites, Path(tempfile.mkdtemp(prefix="fedspan-"))) as transport:
+            yield transport
+
+
 def require(extra: str) -> None:
     """Say what to install if the extra "ray" or "flower" is missing."""
     if find_spec(_PACKAGES[extra]) is None:
-        raise SettingError(f"the {extra} engine is not installed: pip install 'fedspan[{extra}]'")
+        raise SettingError(
+            f"the {extra} engine is not installed: in fedspan's folder, pip install '.[{extra}]'"
+        )
 
 
 def is_portable_only(engine: str | Engine) -> bool:
@@ -68,13 +91,22 @@ def __getattr__(name: str) -> Any:
 
 
 def _named(engine: str) -> Engine:
-    if isinstance(engine, str) and engine.partition(":")[0] == "ray":
-        ray: Engine = __getattr__("RayEngine")(engine.partition(":")[2] or None)
-        return ray
-    check_choice("engine", engine, ["local", "ray", "ray:HOST:PORT", "flower"])
-    if engine == "local":
+    name, address = _parse(engine)
+    if name == "local":
         return LocalEngine()
-    require("flower")
+    if name == "ray":
+        ray: Engine = __getattr__("RayEngine")(address)
+        return ray
     from fedspan.engines.flower.rehearsal import Rehearsal
 
     return Rehearsal()
+
+
+def _parse(engine: str) -> tuple[str, str | None]:
+    """An installed engine's name, and any address."""
+    if not (isinstance(engine, str) and engine.startswith("ray:")):
+        check_choice("engine", engine, ["local", "ray", "ray:HOST:PORT", "flower"])
+    name, _, address = engine.partition(":")
+    if name != "local":
+        require(name)
+    return name, address or None

@@ -1,6 +1,6 @@
 """All sites in this process, batched."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census, Engine
@@ -10,6 +10,7 @@ from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Json
+from fedspan.protocol.transport import Message, Responder, Transport
 
 
 class LocalEngine(Engine):
@@ -42,3 +43,17 @@ class LocalEngine(Engine):
 
     def close(self) -> None:
         vars(self).pop("_host", None)
+
+
+class LocalTransport(Transport):
+    """A study's sites in this process, each behind the protocol as a real one is."""
+
+    def __init__(self, responders: Mapping[str, Responder]) -> None:
+        self.sites, self._responders = list(responders), responders
+
+    def ask(
+        self, requests: Mapping[str, Message], timeout: float
+    ) -> Generator[tuple[str, Message], None, None]:
+        for site, request in requests.items():
+            reply = self._responders[site](Message.from_bytes(request.to_bytes()))
+            yield site, Message.from_bytes(reply.to_bytes())

@@ -2,10 +2,9 @@
 
 import inspect
 import secrets
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -23,18 +22,17 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.messages import as_arrays
 from fedspan.core.runfolder import RunRecord, write_run
-from fedspan.core.scope import Parts, Scope
+from fedspan.core.scope import Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Arrays, Json
-from fedspan.data.agreement import TABLE_PARTS
 from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
 from fedspan.estimators.registry import name_of, register
 
 #: Parameters that say where and how visibly a fit runs, and not what it computes.
-_RUNTIME_PARAMETERS = ("engine", "checkpoint", "progress")
+RUNTIME_PARAMETERS = ("engine", "checkpoint", "progress")
 
 
 @dataclass(frozen=True)
@@ -72,15 +70,8 @@ class FederatedEstimator(BaseEstimator):
         raise NotImplementedError
 
     def _scope(self) -> Scope:
-        """All that a fit with these settings may ask of a site. It raises for a wrong setting.
-
-        By default: the agreement on columns, their encoding, and the dataclasses that the
-        estimator's own module holds.
-        """
-        members = vars(sys.modules[type(self).__module__]).values()
-        own = [part for part in members if isinstance(part, type) and is_dataclass(part)]
-        outside: Parts = {part: {} for part in own if not part.__module__.startswith("fedspan.")}
-        return Scope({**TABLE_PARTS, **outside}, exchanges=1_000)
+        """All that a fit with these settings may ask of a site. It raises for a wrong setting."""
+        raise NotImplementedError
 
     def _expose(self, record: RunRecord) -> None:
         """Set the fitted attributes from the record alone.
@@ -106,14 +97,14 @@ class FederatedEstimator(BaseEstimator):
         settings = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             settings["random_state"] = None
-        return {n: _as_list(value) for n, value in settings.items() if n not in _RUNTIME_PARAMETERS}
+        return {n: _as_list(value) for n, value in settings.items() if n not in RUNTIME_PARAMETERS}
 
     @classmethod
     def _default_settings(cls) -> dict[str, Json]:
         """Each parameter that has a default, and says what a fit computes."""
         parameters = inspect.signature(cls).parameters.values()
         given = (p for p in parameters if p.default is not p.empty)
-        return {p.name: p.default for p in given if p.name not in _RUNTIME_PARAMETERS}
+        return {p.name: p.default for p in given if p.name not in RUNTIME_PARAMETERS}
 
     @classmethod
     def _own_facts(

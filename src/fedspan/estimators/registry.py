@@ -1,6 +1,7 @@
 """Each model, listed once. A run folder's kind and a plan's `model` are looked up here."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
@@ -15,10 +16,12 @@ class Model:
     page: str
     #: What it is, for a data steward.
     about: str
+    #: Keywords of `Sites` that a plan need not give.
+    data: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _own(package: str, about: str) -> Model:
-    return Model(f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}", about)
+def _own(package: str, about: str, **data: Any) -> Model:
+    return Model(f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}", about, data)
 
 
 MODELS = {
@@ -27,7 +30,7 @@ MODELS = {
     "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
     "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
     "FederatedGLM": _own("glm", "one regression for all sites together"),
-    "FederatedPCA": _own("pca", "the principal components of all sites together"),
+    "FederatedPCA": _own("pca", "the principal components of all sites together", complete=True),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
 }
 
@@ -49,6 +52,8 @@ def register(kind: type, page: str = "fedspan.report.pages.generic") -> str:
     `page` names the module that draws its report; by default its arrays are shown as tables.
     """
     name = f"{kind.__module__}:{kind.__name__}"
+    if kind.__module__.startswith("fedspan.") and kind.__name__ in MODELS:
+        return kind.__name__
     about = (kind.__doc__ or name).strip().splitlines()[0].rstrip(".")
     MODELS[name] = Model(kind.__module__, page, about[:1].lower() + about[1:])
     return name

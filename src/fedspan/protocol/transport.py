@@ -27,6 +27,12 @@ class Message:
         """Whether the site leaves once its reply to this request is delivered."""
         return self.details.get("last") is True
 
+    @property
+    def size(self) -> int:
+        """The bytes of its content."""
+        details = json.dumps(plain_json(self.details))
+        return len(details) + sum(array.nbytes for array in self.arrays.values())
+
     def to_bytes(self) -> bytes:
         details = json.dumps(plain_json(self.details)).encode()
         arrays = safetensors.numpy.save(as_arrays(self.arrays))

@@ -8,6 +8,16 @@ from fedspan.core.types import Json
 from fedspan.report.blocks import Block, Plot, Section, Table, counted, format_bytes
 
 MAX_LISTED_ARRAYS = 8
+_PLAIN = (
+    "No row was sent. These sums are not secure, and there is no differential privacy: a "
+    "coordinator of real sites sees each site's own term, which can reveal that site's model and, "
+    "for a site with very few rows, the rows themselves."
+)
+_SECURE = (
+    "No row was sent. Each site masked its terms, so the coordinator learned only their totals, "
+    "and of values by site only those that the plan lists. The sizes are those before masking. "
+    "There is no differential privacy."
+)
 
 
 def data_sentence(record: RunRecord) -> str:
@@ -63,14 +73,14 @@ def traffic_section(record: RunRecord) -> Section:
         (step["about"] or name, _sent(step), step["exchanges"], format_bytes(step["bytes_up"]))
         for name, step in steps.items()
     ]
+    notes = [(site, n) for site, own in record.training.get("notes", {}).items() for n in own]
     return Section(
         "What left the sites",
         [
             traffic_sentence(record),
             Table(("What", "Names and shapes", "Exchanges", "Sent"), rows, right=("Sent",)),
-            "No row was sent. There is no secure aggregation or differential privacy: a "
-            "coordinator of real sites sees each site's own term, which can reveal that site's "
-            "model and, for a site with very few rows, the rows themselves.",
+            _SECURE if record.training.get("secure") else _PLAIN,
+            *([Table(("Site", "Noted at the site"), notes)] if notes else []),
         ],
         technical=True,
     )

@@ -11,7 +11,6 @@ import pandas as pd
 import psutil
 
 import fedspan
-from fedspan.engines.flower.processes import QUIET
 from tests.support.consortium import Consortium, listening_hosts
 from tests.support.glm_cases import disagreement
 
@@ -37,10 +36,8 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
         for site in study.sites:
             study.join(site)
         study.wait_for_round("s1", 2)
-        started = [p for party in ("coordinator", *study.sites) for p in study.family(party)[1:]]
-        assert len(started) == 4
+        started = [p for party in ("coordinator", *study.sites) for p in study.family(party)]
         assert listening_hosts(started) == {"127.0.0.1"}
-        assert all(QUIET.items() <= process.environ().items() for process in started)
         study.kill("s1")
         study.join("s1")
 

@@ -1,7 +1,7 @@
-"""Real sites, reached through a Flower SuperLink and SuperNodes.
+"""Real sites, reached through a Flower SuperLink.
 
-    coordinator ── courier ── SuperLink ══ TLS ══ SuperNode ── site
+    coordinator ── mailbox ── SuperLink ══ TLS ══ client ── site
 
-`coordinator` and `site` are the two ends of the protocol, and exchange `letters`. Only `letters`,
-`courier`, `link` and the two programs in `programs/` know Flower.
+It only carries the messages of `fedspan.protocol`. All that it takes from below Flower's public
+interface is in `internals`.
 """

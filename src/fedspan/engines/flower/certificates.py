@@ -1,7 +1,6 @@
 """The coordinator's TLS certificate, and the authority that vouches for it."""
 
 import ipaddress
-import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedspan.core.storage import write_atomically
+from fedspan.protocol.keys import write_secret
 
 VALID_DAYS = 825
 LOOPBACK = "127.0.0.1"
@@ -36,7 +36,8 @@ def ensure_certificate(folder: Path, hosts: list[str]) -> bool:
     authority_key, server_key = new_key(), new_key()
     authority = _certificate("fedspan authority", authority_key, authority_key, None)
     write_atomically(folder / AUTHORITY, authority)
-    write_secret(folder / SERVER_KEY, server_key, formats.PrivateFormat.PKCS8)
+    form = formats.PrivateFormat.PKCS8
+    write_secret(folder / SERVER_KEY, server_key.private_bytes(_PEM, form, formats.NoEncryption()))
     server = _certificate("fedspan coordinator", server_key, authority_key, names)
     write_atomically(folder / CERTIFICATE, server)
     return True
@@ -44,12 +45,6 @@ def ensure_certificate(folder: Path, hosts: list[str]) -> bool:
 
 def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
-
-
-def write_secret(path: Path, key: ec.EllipticCurvePrivateKey, form: formats.PrivateFormat) -> None:
-    path.unlink(missing_ok=True)
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(key.private_bytes(_PEM, form, formats.NoEncryption()))
 
 
 def _subject_name(host: str) -> x509.GeneralName:

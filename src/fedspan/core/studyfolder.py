@@ -1,0 +1,115 @@
+"""A finished study on disk: a run folder for each analysis, and a list of them all."""
+
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedspan.core import runfolder
+from fedspan.core.errors import RunFolderError
+from fedspan.core.runfolder import MANIFEST, RunRecord
+from fedspan.core.storage import ArrayStore, locked, read_versioned, write_json
+from fedspan.core.types import Json
+
+FORMAT_VERSION = 1
+INDEX = "study.json"
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    """Everything that a plan produced."""
+
+    #: Each analysis's model by its name, in the plan's order.
+    models: dict[str, str]
+    runs: dict[str, RunRecord]
+    #: Why each of the other analyses has no run.
+    failures: dict[str, str] = field(default_factory=dict)
+    warnings: dict[str, list[str]] = field(default_factory=dict)
+    #: `sites`, `secure`, `per_site`, `exchanges`, `fingerprint`, and a site's own name as `site`.
+    details: dict[str, Json] = field(default_factory=dict)
+    #: Whether the plan had one `model`, whose run folder is then the study's folder itself.
+    single: bool = False
+
+    def folder_of(self, name: str, out: Path) -> Path:
+        return out if self.single else out / name
+
+
+def is_study(folder: Path) -> bool:
+    return (folder / INDEX).is_file()
+
+
+def check_writable(folder: Path, overwrite: bool) -> None:
+    if not is_study(folder):
+        return runfolder.check_writable(folder, overwrite)
+    if read_versioned(folder / INDEX, FORMAT_VERSION).get("finished") and not overwrite:
+        raise RunFolderError(
+            f"{folder} already holds a study: choose another folder, or replace it with "
+            "--overwrite (overwrite=True in Python)"
+        )
+    return None
+
+
+def write_study(folder: Path, study: StudyRecord) -> None:
+    """Replace what `check_writable` has allowed. No result of an earlier study is left."""
+    with locked(folder):
+        earlier = _index(folder)["analyses"] if is_study(folder) else []
+        for name in (entry["name"] for entry in earlier):
+            if (study.single or name not in study.runs) and (folder / name / MANIFEST).exists():
+                shutil.rmtree(folder / name)
+        if study.single:
+            (folder / INDEX).unlink(missing_ok=True)
+        else:
+            _write_index(folder, study, finished=False)
+            (folder / MANIFEST).unlink(missing_ok=True)
+            ArrayStore(folder).prune([])
+        for name, record in study.runs.items():
+            runfolder.write_run(study.folder_of(name, folder), record, overwrite=True)
+        if not study.single:
+            _write_index(folder, study, finished=True)
+
+
+def read_study(folder: Path) -> StudyRecord:
+    """An ordinary run folder is a study of one model."""
+    if not is_study(folder):
+        record = runfolder.read_run(folder)
+        return StudyRecord({"main": record.kind}, {"main": record}, single=True)
+    index = _index(folder)
+    if not index.get("finished"):
+        raise RunFolderError(f"{folder} was not written to its end: run the study again")
+    entries = index["analyses"]
+    return StudyRecord(
+        models={entry["name"]: entry["model"] for entry in entries},
+        runs={e["name"]: runfolder.read_run(folder / e["name"]) for e in entries if not e["error"]},
+        failures={entry["name"]: entry["error"] for entry in entries if entry["error"]},
+        warnings={entry["name"]: entry["warnings"] for entry in entries if entry["warnings"]},
+        details=index["details"],
+    )
+
+
+def _index(folder: Path) -> dict[str, Json]:
+    index = read_versioned(folder / INDEX, FORMAT_VERSION)
+    try:
+        is_sound = all(
+            entry.keys() >= {"model", "error", "warnings"}
+            and re.match(r"\w[\w .-]*$", entry["name"])
+            for entry in index["analyses"]
+        )
+    except (KeyError, TypeError, AttributeError):
+        is_sound = False
+    if not (is_sound and isinstance(index.get("details"), dict)):
+        raise RunFolderError(f"{folder / INDEX} is damaged")
+    return index
+
+
+def _write_index(folder: Path, study: StudyRecord, finished: bool) -> None:
+    analyses = [
+        {
+            "name": name,
+            "model": model,
+            "error": study.failures.get(name),
+            "warnings": study.warnings.get(name, []),
+        }
+        for name, model in study.models.items()
+    ]
+    index = {"finished": finished, "analyses": analyses, "details": study.details}
+    write_json(folder / INDEX, {"format_version": FORMAT_VERSION, **index})

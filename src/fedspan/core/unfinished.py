@@ -1,0 +1,54 @@
+"""The subfolder in which a command keeps a run that it has started and not finished."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from fedspan.core import provenance
+from fedspan.core.errors import RunFolderError
+from fedspan.core.runfolder import UNFINISHED
+from fedspan.core.storage import plain_json, read_versioned, write_json
+from fedspan.core.types import Json
+
+FORMAT_VERSION = 1
+JOB = "job.json"
+_DISCARDED = f".{UNFINISHED}-discarded"
+
+
+def read_job(out: Path) -> dict[str, Json] | None:
+    """The note of the command that left an unfinished run here, if one did."""
+    path = out / UNFINISHED / JOB
+    return read_versioned(path, FORMAT_VERSION) if path.exists() else None
+
+
+def write_job(out: Path, job: dict[str, Json]) -> None:
+    write_json(out / UNFINISHED / JOB, job)
+
+
+def begin_job(out: Path, command: str, arguments: dict[str, Json]) -> dict[str, Json]:
+    """Replace any unfinished run by the note of a new one."""
+    discard(out)
+    (out / UNFINISHED).mkdir()
+    job = {"format_version": FORMAT_VERSION, "command": command, "with": plain_json(arguments)}
+    write_job(out, job := job | {"typed": provenance.current()["command"]})
+    return job
+
+
+def check_is_ours(out: Path) -> None:
+    """A folder of the user's may have the same name, and starting a job would delete it."""
+    folder = out / UNFINISHED
+    if not folder.exists() or (folder / JOB).exists():
+        return
+    if not folder.is_dir() or any(not path.name.startswith(JOB) for path in folder.iterdir()):
+        raise RunFolderError(
+            f"{folder} was not left by a fedspan command, and a run needs that name: choose "
+            "another --out"
+        )
+
+
+def discard(out: Path) -> None:
+    """Rename first, so that a kill cannot leave half a checkpoint."""
+    shutil.rmtree(out / _DISCARDED, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        (out / UNFINISHED).rename(out / _DISCARDED)
+    shutil.rmtree(out / _DISCARDED, ignore_errors=True)

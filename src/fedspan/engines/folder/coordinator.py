@@ -1,0 +1,88 @@
+"""The coordinator's end of a folder."""
+
+import json
+from collections.abc import Generator, Mapping
+from pathlib import Path
+
+from fedspan.core.storage import write_atomically, write_json
+from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, file_digest, pauses
+from fedspan.protocol.envelope import digest
+from fedspan.protocol.sealing import Seal
+from fedspan.protocol.transport import Message, Transport
+
+_LATEST = "latest.json"
+
+
+class FolderTransport(Transport):
+    """Asked for the same thing again, it waits for the same files.
+
+    Args:
+        outbox: The coordinator's own folder, for the number and copies of its latest requests.
+        once: Raise `Awaiting` where it would wait.
+    """
+
+    def __init__(
+        self, folder: Folder, seals: Mapping[str, Seal], run: str, outbox: Path, once: bool
+    ) -> None:
+        self.sites = list(seals)
+        self._folder, self._seals, self._run = folder, seals, run
+        self._outbox, self._once = outbox, once
+        outbox.mkdir(parents=True, exist_ok=True)
+
+    def ask(
+        self, requests: Mapping[str, Message], timeout: float
+    ) -> Generator[tuple[str, Message], None, None]:
+        stem, sealed = self._seal(requests)
+        unwritten, waiting = list(requests), list(requests)
+        for _ in pauses(0 if self._once else timeout):
+            with self._folder.patiently(self._once):
+                while unwritten:
+                    self._folder.ensure(f"{unwritten[0]}/{stem}{REQUEST}", sealed[unwritten[0]])
+                    self._name_strays(unwritten.pop(0), stem)
+                if all(request.is_last for request in requests.values()):
+                    # Nobody is kept waiting for a receipt that has to be carried back.
+                    return self._folder.say_once(self._carry(stem, waiting))
+                for site in list(waiting):
+                    name, answers = f"{site}/{stem}{REPLY}", file_digest(sealed[site])
+                    if opened := self._folder.open(name, self._seals[site], answers):
+                        waiting.remove(site)
+                        yield site, opened[0]
+            if not waiting:
+                return None
+        if self._once:
+            raise Awaiting(
+                f"Exchange {int(stem.rpartition('-')[2])} awaits {', '.join(waiting)}.",
+                self._carry(stem, waiting),
+                f"Bring each reply back to {self._folder.show(f'SITE/{stem}{REPLY}')}, and run "
+                "the same command again.",
+            )
+        return None
+
+    def _seal(self, requests: Mapping[str, Message]) -> tuple[str, dict[str, bytes]]:
+        """The name that these requests go by, and their files, which are made only once."""
+        asked = digest({site: digest(request) for site, request in requests.items()})
+        index = self._outbox / _LATEST
+        latest = json.loads(index.read_bytes()) if index.exists() else {"number": 0}
+        number = latest["number"] + (latest.get("asked") != asked)
+        stem = f"{self._run}-{number:06}"
+        copies = {site: self._outbox / f"{number}-{self.sites.index(site)}" for site in requests}
+        if number > latest["number"]:
+            for site, request in requests.items():
+                name = f"{site}/{stem}{REQUEST}"
+                write_atomically(copies[site], self._seals[site].close(request, name))
+            write_json(index, {"number": number, "asked": asked})
+            for stale in set(self._outbox.iterdir()) - {index, *copies.values()}:
+                stale.unlink()
+        return stem, {site: copy.read_bytes() for site, copy in copies.items()}
+
+    def _name_strays(self, site: str, stem: str) -> None:
+        """A reply under a name that no request had may be the awaited one, misplaced."""
+        asked = {name.removesuffix(REQUEST) for name in self._folder.names(site, REQUEST)}
+        for name in self._folder.names(site, REPLY):
+            is_stray = name.removesuffix(REPLY) not in asked
+            if is_stray and self._folder.open(name, self._seals[site], answers=None):
+                self._folder.ignore(name, "answers no request that is in the folder")
+
+    def _carry(self, stem: str, sites: list[str]) -> str:
+        files = "; ".join(f"{self._folder.show(f'{s}/{stem}{REQUEST}')} to {s}" for s in sites)
+        return f"Unless the folder is shared, carry {files}."

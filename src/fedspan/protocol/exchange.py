@@ -1,0 +1,137 @@
+"""Exchanges with all sites, each of which carries the next request of every analysis."""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fedspan.core.types import Json
+from fedspan.protocol.envelope import unwrap, wrap
+from fedspan.protocol.transport import Message, Notify, Transport
+
+#: Requests or replies, by site.
+BySite = dict[str, Message]
+#: Returns the replies that came in time. After one that is an error, others may be missing.
+Ask = Callable[[BySite], BySite]
+
+_UNREADABLE = Message({"error": "it sent a reply that cannot be read"})
+
+
+@dataclass
+class Exchanger:
+    """Sends each site its parts of all analyses in one message.
+
+    Args:
+        run: Names this run of the study in the sites' logs.
+        hurry: Stop waiting once every analysis has met an error.
+        notify: Is told at once of an error that does not end the wait.
+    """
+
+    transport: Transport
+    run: str
+    timeout: float
+    hurry: bool = True
+    notify: Notify = lambda text: None
+    count: int = 0
+    #: Is called after each exchange.
+    after: Callable[[], None] = lambda: None
+
+    def __call__(self, asked: Mapping[str, BySite]) -> dict[str, BySite]:
+        """By analysis, the replies to its requests."""
+        replies: dict[str, BySite] = {name: {} for name in asked}
+        failed: set[str] = set()
+        owns = {site: own for site in self.transport.sites if (own := _own(asked, site))}
+        requests = {site: wrap(own, run=self.run, site=site) for site, own in owns.items()}
+        with closing(self.transport.ask(requests, self.timeout)) as arriving:
+            for site, message in arriving:
+                parts = _parts(message)
+                for name in (name for name in asked if site in asked[name]):
+                    reply = replies[name][site] = parts.get(name) or parts.get("", _UNREADABLE)
+                    if "error" in reply.details:
+                        failed.add(name)
+                        if len(asked) > 1:
+                            self.notify(f"{name}: site {site!r}: {reply.details['error']:.500}")
+                if self.hurry and failed == asked.keys():
+                    break
+        self.count += 1
+        self.after()
+        return replies
+
+    def last(self, asked: Mapping[str, BySite], study: Json, timeout: float) -> BySite:
+        """Send the message after which the sites leave, and return their receipts."""
+        # Without a result, only those that are there already are told.
+        sites = self.transport.sites if asked else self.transport.online()
+        requests = {
+            site: wrap(_own(asked, site), run=self.run, site=site, last=True, study=study)
+            for site in sites
+        }
+        with closing(self.transport.ask(requests, timeout)) as arriving:
+            return {site: _parts(reply).get("", _UNREADABLE) for site, reply in arriving}
+
+
+def _own(asked: Mapping[str, BySite], site: str) -> dict[str, Message]:
+    return {name: requests[site] for name, requests in asked.items() if site in requests}
+
+
+def _parts(message: Message) -> dict[str, Message]:
+    with suppress(ValueError):
+        return unwrap(message)
+    return {}
+
+
+class _Abandoned(BaseException):
+    """Unwinds a program whose exchange will not come."""
+
+
+def side_by_side(
+    programs: Mapping[str, Callable[[Ask], Any]],
+    exchange: Callable[[Mapping[str, BySite]], dict[str, BySite]],
+) -> dict[str, Any]:
+    """Advance each program to its next request, exchange them all, and so on to their ends.
+
+    Returns what each program returned, or the exception that ended it. Each has a thread, named
+    after it, only so that it can wait in mid-call: one runs at a time, in a fixed order.
+    """
+    reports: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
+    inboxes = {name: queue.SimpleQueue[BySite | None]() for name in programs}
+
+    def work(name: str) -> None:
+        def receive() -> BySite:
+            if (replies := inboxes[name].get()) is None:
+                raise _Abandoned
+            return replies
+
+        def ask(requests: BySite) -> BySite:
+            reports.put((False, requests))
+            return receive()
+
+        try:
+            receive()
+            reports.put((True, programs[name](ask)))
+        except BaseException as error:
+            reports.put((True, error))
+
+    threads = [
+        threading.Thread(target=contextvars.copy_context().run, args=(work, name), name=name)
+        for name in programs
+    ]
+    outcomes: dict[str, Any] = {}
+    replies: dict[str, BySite] = {name: {} for name in programs}
+    for thread in threads:
+        thread.start()
+    try:
+        while replies:
+            asked: dict[str, BySite] = {}
+            for name, own in replies.items():
+                inboxes[name].put(own)
+                ended, value = reports.get()
+                (outcomes if ended else asked)[name] = value
+            replies = exchange(asked) if asked else {}
+    finally:
+        for name, thread in zip(programs, threads, strict=True):
+            inboxes[name].put(None)
+            thread.join()
+    return {name: outcomes[name] for name in programs}

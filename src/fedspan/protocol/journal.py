@@ -1,0 +1,36 @@
+"""The replies that a checkpoint does not hold yet, so that no site is asked twice."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fedspan.core.storage import write_atomically
+from fedspan.protocol.envelope import digest, unwrap, wrap
+from fedspan.protocol.exchange import Ask, BySite
+from fedspan.protocol.transport import Message
+
+
+class ReplyJournal:
+    """A checkpoint holds whole rounds. A coordinator that stops within one, as it does at each
+    hand-over of files, asks again for the same things, and is answered from here."""
+
+    def __init__(self, folder: Path, ask: Ask) -> None:
+        self._folder, self._ask = folder, ask
+        self._recent: set[Path] = set()
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def ask(self, requests: BySite) -> BySite:
+        kind = next(iter(requests.values())).details["kind"]
+        asked = digest({site: digest(request) for site, request in requests.items()})
+        self._recent.add(path := self._folder / f"{kind}-{asked[:32]}")
+        with suppress(FileNotFoundError, ValueError):
+            return unwrap(Message.from_bytes(path.read_bytes()))
+        replies = self._ask(requests)
+        if len(replies) == len(requests) or any("error" in r.details for r in replies.values()):
+            write_atomically(path, wrap(replies).to_bytes())
+        return replies
+
+    def prune(self) -> None:
+        """Call before each checkpoint: it deletes what the one before holds."""
+        for path in set(self._folder.glob("step-*")) - self._recent:
+            path.unlink()
+        self._recent = set()

@@ -1,0 +1,85 @@
+"""The coordinator of a secure study. Every site gets the same request, and masks its reply."""
+
+from dataclasses import asdict, replace
+
+from fedspan.core.aggregate import Answer
+from fedspan.core.engine import Census
+from fedspan.core.errors import SettingError
+from fedspan.core.messages import Request
+from fedspan.core.release import Counts
+from fedspan.core.storage import ArrayStore
+from fedspan.core.types import Arrays, Json
+from fedspan.protocol.coordinator import Coordinator
+from fedspan.protocol.envelope import digest
+from fedspan.protocol.exchange import BySite
+from fedspan.protocol.secure.terms import Wanted
+from fedspan.protocol.secure.totals import COUNT_CELLS, TALLY_CELLS, Totals
+from fedspan.protocol.vetting import read_census, read_facts
+
+
+class SecureCoordinator(Coordinator):
+    secure = True
+
+    #: The gate's counts over all sites, and digests of the preparers that they cover.
+    _pooled: dict[int, int]
+    _counted: list[str]
+    #: By step, the window and the cells with which its last answer fitted.
+    _served: dict[str, Json]
+
+    def save(self, store: ArrayStore) -> Json:
+        known = {"pooled": sorted(self._pooled.items()), "counted": self._counted}
+        return super().save(store) | known | {"served": self._served}
+
+    def restore(self, store: ArrayStore, saved: Json) -> None:
+        super().restore(store, saved)
+        self._pooled, self._counted = dict(saved["pooled"]), list(saved["counted"])
+        self._served = dict(saved["served"])
+
+    def _census(self, sites: list[str]) -> tuple[Census, BySite]:
+        self._pooled, self._counted, self._served = {}, [digest(None)], {}
+        totals = Totals(Wanted(tally=TALLY_CELLS, counts=COUNT_CELLS), is_census=True)
+        replies = self._gather(sites, totals, "census", {}, {}, "at the start")
+        named = Census.join(read_census(s, r) for s, r in replies.items() if r.details["facts"])
+        rows, pooled = dict.fromkeys(sites) | dict(named.rows), totals.answer.tally
+        return Census(rows, pooled["dropped"], named.dropped_by_site, pooled["rows"]), replies
+
+    def _step(
+        self, sites: list[str], request: Request, details: dict[str, Json]
+    ) -> tuple[Answer, BySite]:
+        if request.sample is not None or request.tolerant:
+            raise SettingError("a secure sum needs every site in every round")
+        counts = [r for r in (request.info.sends or {}).values() if isinstance(r, Counts)]
+        preparer = digest(details["request"]["preparer"])
+        is_new = preparer not in self._counted
+        wanted = Wanted(tally=TALLY_CELLS * bool(counts))
+        if request.label in self._served:
+            wanted = Wanted.from_json(self._served[request.label])
+        if is_new or any(release.floored for release in counts):
+            wanted = replace(wanted, counts=COUNT_CELLS)
+        totals = Totals(wanted)
+        replies = self._gather(sites, totals, "step", details, request.message, request.when)
+        self._counted += [preparer] * is_new
+        self._served[request.label] = asdict(replace(totals.served, counts=0))
+        for site, reply in replies.items():
+            totals.answer.facts |= read_facts(site, reply, request.when)
+        return replace(totals.answer, sites=len(sites)), replies
+
+    def _gather(
+        self,
+        sites: list[str],
+        totals: Totals,
+        kind: str,
+        details: dict[str, Json],
+        arrays: Arrays,
+        when: str,
+    ) -> BySite:
+        while True:
+            assert totals.wanted is not None
+            asked = {"wanted": asdict(totals.wanted), "pooled": sorted(self._pooled.items())}
+            request = self._request(sites, kind, details | asked, arrays)
+            replies = self._ask(dict.fromkeys(sites, request), when)
+            layout = self._vetter.layout(replies, when)
+            totals.add([reply.arrays for reply in replies.values()], layout, when)
+            self._pooled |= totals.pooled
+            if totals.wanted is None:
+                return replies

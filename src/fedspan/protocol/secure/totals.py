@@ -1,0 +1,134 @@
+"""The coordinator's end of a secure sum: adding masked terms, and asking again for what is left."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.aggregate import Answer
+from fedspan.core.errors import NonFiniteError, SiteError
+from fedspan.core.types import Array, Arrays, Json
+from fedspan.protocol.secure import extremes, ring
+from fedspan.protocol.secure.table import tally_from
+from fedspan.protocol.secure.terms import ABOVE, BELOW, COUNTS_SIZE, TALLY_SIZE, WAITING, Wanted
+
+#: The cells with which a table starts.
+TALLY_CELLS, COUNT_CELLS = 512, 384
+#: Sites that keep to the protocol need far fewer exchanges for one answer.
+_MAX_TRIES = 100
+
+#: By "total/NAME", "low/NAME" or "high/NAME": an array's type and shape.
+Layout = Mapping[str, tuple[np.dtype[Any], Sequence[int]]]
+
+
+class Totals:
+    """One answer, which takes one exchange unless something does not fit or waits for counts."""
+
+    def __init__(self, wanted: Wanted, is_census: bool = False) -> None:
+        #: What to ask for next, or None once the answer is whole.
+        self.wanted: Wanted | None = wanted
+        self.answer = Answer()
+        #: The gate's counts, if any site needs them.
+        self.pooled: dict[int, int] = {}
+        #: The window and the tally's cells that served, for the next time.
+        self.served = wanted
+        self._is_census, self._tries = is_census, 0
+        self._has_tally = False
+
+    def add(self, terms: Sequence[Arrays], layout: Layout, when: str) -> None:
+        """Take every site's reply to `wanted`."""
+        wanted, self._tries = self.wanted, self._tries + 1
+        assert wanted is not None
+        if self._tries > _MAX_TRIES:
+            raise SiteError(f"the sites' masks do not cancel {when}: compare their fingerprints")
+        total = {name: ring.add([term[name] for term in terms]) for name in terms[0]}
+        flags, sizes = _are_set(total["header"]), total["header"][0].tolist()
+        if total["header"][1, [TALLY_SIZE, COUNTS_SIZE]].any():
+            raise SiteError(f"the sites' masks do not cancel {when}: compare their fingerprints")
+        waiting = bool(flags[WAITING])
+        counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms)) if waiting else 0
+        if waiting and not self._is_census:
+            self.wanted = replace(wanted, counts=counts or wanted.counts or COUNT_CELLS)
+            return
+        left = replace(
+            self._extremes(wanted, total, layout),
+            window=self._sums(wanted, total, flags, layout, when),
+            tally=self._tally(wanted, total, sizes[TALLY_SIZE], len(terms)),
+            counts=counts,
+        )
+        is_whole = left.known == extremes.KEY_BITS and not (left.window or left.tally or counts)
+        self.wanted = None if is_whole else left
+
+    def _counts(self, wanted: Wanted, total: Arrays, mean_size: int) -> int:
+        """Returns the cells for another try, or 0."""
+        counts = wanted.counts_table.decode(total["counts"]) if wanted.counts else None
+        self.pooled |= counts or {}
+        return _larger(wanted.counts, mean_size) if counts is None else 0
+
+    def _tally(self, wanted: Wanted, total: Arrays, size: int, sites: int) -> int:
+        if self._has_tally or not size:
+            return 0
+        entries = wanted.tally_table.decode(total["tally"]) if wanted.tally else None
+        if entries is None:
+            return _larger(wanted.tally, size // sites)
+        self.answer.tally, self._has_tally = tally_from(entries), True
+        self.served = replace(self.served, tally=wanted.tally)
+        return 0
+
+    def _sums(
+        self, wanted: Wanted, total: Arrays, flags: Array, layout: Layout, when: str
+    ) -> ring.Window | None:
+        if wanted.window is None or "sums" not in total:
+            return None
+        if flags[BELOW:].any():
+            low, high = wanted.window
+            return low - int(flags[BELOW:ABOVE].sum()), high + int(flags[ABOVE:].sum())
+        values = ring.decode(total["sums"], wanted.window_for(total["sums"].shape[1]))
+        self.answer.total = _unflatten(values, layout, "total")
+        if broken := [n for n, array in self.answer.total.items() if not np.isfinite(array).all()]:
+            names = ", ".join(broken)
+            raise NonFiniteError(f"the sum of the sites' updates ({names}) overflowed {when}")
+        self.served = replace(self.served, window=wanted.window)
+        return None
+
+    def _extremes(self, wanted: Wanted, total: Arrays, layout: Layout) -> Wanted:
+        if "extremes" not in total:
+            return replace(wanted, prefixes=[], known=extremes.KEY_BITS)
+        lows, highs = (_size(layout, part) for part in ("low", "high"))
+        bits = extremes.bits_an_exchange(lows + highs, wanted.known)
+        prefixes = extremes.extend(_are_set(total["extremes"]), wanted.prefixes, bits)
+        if wanted.known + bits == extremes.KEY_BITS:
+            values = extremes.from_keys(prefixes)
+            self.answer.low = _unflatten(-values[:lows], layout, "low")
+            self.answer.high = _unflatten(values[lows:], layout, "high")
+        return replace(wanted, prefixes=prefixes, known=wanted.known + bits)
+
+
+def layout_of(answer: Answer) -> dict[str, Json]:
+    return {key: [array.dtype.name, array.shape] for key, array in answer.pack()[1].items()}
+
+
+def _are_set(flags: Array) -> Array:
+    return np.asarray(flags.any(axis=0))
+
+
+def _larger(cells: int, mean_size: int) -> int:
+    """The union of the sites' keys is at least as large as their mean number."""
+    return 4 * max(cells, mean_size, TALLY_CELLS // 4)
+
+
+def _size(layout: Layout, part: str) -> int:
+    shapes = (shape for key, (_, shape) in layout.items() if key.startswith(f"{part}/"))
+    return sum(int(np.prod(shape)) for shape in shapes)
+
+
+def _unflatten(values: Array, layout: Layout, part: str) -> Arrays:
+    arrays, start = {}, 0
+    for key in sorted(key for key in layout if key.startswith(f"{part}/")):
+        dtype, shape = layout[key]
+        end = start + int(np.prod(shape))
+        with np.errstate(over="ignore"):
+            arrays[key.partition("/")[2]] = values[start:end].reshape(shape).astype(dtype)
+        start = end
+    return arrays

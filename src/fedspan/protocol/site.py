@@ -1,0 +1,295 @@
+"""The site's end of the protocol: a cohort of one behind its gate, with its state on disk."""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from fedspan.core.engine import Census
+from fedspan.core.errors import FedspanError, Refusal, SiteError
+from fedspan.core.gate import Gate, Passed, Policy
+from fedspan.core.messages import Request
+from fedspan.core.portable import from_json, only_from
+from fedspan.core.private import PrivateState
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Json
+from fedspan.data.raw import raw_columns
+from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
+from fedspan.protocol.log import Outgoing, log_sent
+from fedspan.protocol.secure.masks import Masks
+from fedspan.protocol.secure.terms import Wanted, conceal
+from fedspan.protocol.secure.totals import layout_of
+from fedspan.protocol.site_state import Answered, RunState
+from fedspan.protocol.transport import Message
+
+#: For the site's own operator. It may quote cells, and never leaves the site.
+log = logging.getLogger("fedspan.site")
+log.addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Approved:
+    """One analysis as a site has worked it out from its own copy of the plan."""
+
+    load: Callable[[], SiteData]
+    #: None lets any step run, for sites that the coordinator's own user holds.
+    scope: Scope | None = None
+    seed: int | None = None
+    #: What its review found that the site's own report should hold.
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class OwnResult:
+    """A site's record of one analysis, and the values under its name that it never sent."""
+
+    record: RunRecord
+    withheld: dict[str, Json]
+
+
+class Approver(Protocol):
+    """The site's side of a study."""
+
+    def approve(self, name: str, analysis: Json) -> Approved:
+        """Raises `Refusal` if this is not an analysis that the site takes part in."""
+
+    def finish(self, results: Mapping[str, OwnResult], study: Json) -> None:
+        """Keep the results. `study` lists all the analyses, and those that failed."""
+
+
+@dataclass(frozen=True)
+class SiteSettings:
+    """What a site decides for itself."""
+
+    name: str
+    #: Holds its private state and its logs.
+    folder: Path
+    policy: Policy
+    #: The packages besides fedspan whose code a plan may name; None means any code.
+    allow: Collection[str] | None = ()
+    masks: Masks | None = None
+    #: Whether the coordinator's own user holds the site. It then hands over its private state
+    #: with the result and its errors in full, and does not wait for the disk.
+    rehearsal: bool = False
+    #: Sees the replies of one exchange before they are logged or sent, and may raise.
+    confirm: Callable[[Sequence[Outgoing]], None] = lambda replies: None
+
+
+@dataclass
+class _Opened:
+    approved: Approved
+    gate: Gate
+    fingerprint: str
+    #: The same object for the same JSON lets the host keep its prepared rows.
+    build: Callable[[str], Any]
+
+
+class Site:
+    """All that it holds in memory is a cache: a new one can answer the next request."""
+
+    def __init__(self, settings: SiteSettings, approver: Approver) -> None:
+        self._settings, self._approver = settings, approver
+        self._durable = not settings.rehearsal
+        self._answered = Answered(settings.folder, self._durable)
+        self._opened: dict[str, _Opened] = {}
+        #: By analysis, the last error that it answered with, in full.
+        self.errors: dict[str, str] = {}
+
+    def __call__(self, request: Message) -> Message:
+        """The one way by which anything leaves: each reply is logged before it is returned."""
+        with only_from(self._settings.allow):
+            replies = self._replies(request)
+        self._settings.confirm(list(replies.values()))
+        for outgoing in replies.values():
+            log_sent(self._settings.folder, outgoing, self._durable)
+            when = f" in round {round}" if (round := outgoing.heading.get("round")) else ""
+            said = "Refused" if "error" in outgoing.message.details else "Answered"
+            log.info("%s %s%s.", said, outgoing.heading["step"], when)
+        return wrap({name: outgoing.message for name, outgoing in replies.items()})
+
+    def _replies(self, request: Message) -> dict[str, Outgoing]:
+        whole = Outgoing({"run": request.details.get("run"), "step": "result"})
+        parts = self._guarded("", whole, lambda: self._parts(request))
+        if parts is None:
+            whole.heading["step"] = "request"
+            return {"": whole}
+        if request.is_last:
+            self._guarded("", whole, lambda: self._finish(parts, request.details["study"], whole))
+            return {"": whole}
+        replies = {}
+        for name, part in parts.items():
+            heading = whole.heading | {"analysis": name, "step": _asked(part)}
+            replies[name] = outgoing = Outgoing(heading)
+            self._guarded(name, outgoing, self._answer, name, part, outgoing)
+        return replies
+
+    def _guarded(self, name: str, reply: Outgoing, work: Callable[..., Any], *given: Any) -> Any:
+        """Do the work, or make `reply` the error that stopped it."""
+        try:
+            self.errors.pop(name, None)
+            return work(*given)
+        except FedspanError as error:
+            full, public, kind = str(error), error.public, type(error).__name__
+        except Exception as error:
+            log.debug("The failure in full:", exc_info=True)
+            # Its text could quote a cell.
+            full, kind = f"{type(error).__name__}: {error}", "SiteError"
+            public = f"it failed with {type(error).__name__}; its log says why"
+        self.errors[name] = full
+        log.error("error: %s%s", f"{name}: " if name else "", full)
+        details = {"error": full if self._settings.rehearsal else public, "kind": kind}
+        reply.message, reply.masked = Message(details), None
+        return None
+
+    def _parts(self, request: Message) -> dict[str, Message]:
+        if request.details.get("protocol") != PROTOCOL:
+            raise SiteError("its fedspan and the coordinator's differ: install the same release")
+        if request.details["site"] != self._settings.name:
+            raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
+        return unwrap(request)
+
+    def _answer(self, name: str, part: Message, reply: Outgoing) -> None:
+        details, settings = part.details, self._settings
+        if ("wanted" in details) != settings.policy.secure:
+            kind = "plain" if settings.policy.secure else "secure"
+            raise Refusal(f"it refuses {kind} sums, which are not those of the approved plan")
+        if settings.masks is not None and details["sites"].keys() != settings.masks.sites:
+            raise Refusal("it refuses a sum over other sites than those of the approved plan")
+        opened, state = self._open(name, details), self._state(details)
+        if details["kind"] == "census":
+            reply.heading["about"] = Census.about
+            passed, sent = opened.gate.census(), {"fingerprint": self._fingerprint(opened, details)}
+        else:
+            request = self._request(opened, part)
+            reply.heading |= {"step": request.label, "round": request.round}
+            reply.heading["about"] = request.info.about
+            passed, sent = self._step(opened, request, details, state)
+        for note in state.add_own(passed.withheld, opened.gate.host.notes):
+            log.warning("note: %s: %s", name, note)
+        reply.message = self._release(passed, sent, part, state, reply)
+
+    def _open(self, name: str, details: Mapping[str, Json]) -> _Opened:
+        approved = self._approver.approve(name, details["analysis"])
+        opened = self._opened.pop(name, None)
+        if opened is None or opened.approved is not approved or details["kind"] == "census":
+            with warnings.catch_warnings(action="ignore"):  # the review has noted them
+                data, scope = approved.load(), approved.scope
+            raw = () if scope is None else raw_columns(data, scope.identifiers)
+            rebuild = from_json if scope is None else scope.build
+            build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
+            gate = Gate(data, self._settings.policy, *raw)
+            gate.host.notes |= dict.fromkeys(approved.notes)
+            opened = _Opened(approved, gate, f"{data.fingerprint():x}", build)
+        expected = details["sites"][self._settings.name]["fingerprint"]
+        if details["kind"] != "census" and expected != self._fingerprint(opened, details):
+            raise SiteError("its data has changed since the run began: restore it and resume")
+        self._opened[name] = opened
+        return opened
+
+    def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
+        masks = self._settings.masks
+        return masks.tag(f"{details['run']}/{opened.fingerprint}") if masks else opened.fingerprint
+
+    def _request(self, opened: _Opened, part: Message) -> Request:
+        fields: dict[str, Any] = dict(part.details["request"])
+        for name in ("algorithm", "preparer"):
+            fields[name] = opened.build(json.dumps(fields[name]))
+        request = Request(message=part.arrays, sample=None, **fields)
+        if (scope := opened.approved.scope) is None:
+            return request
+        step = getattr(type(request.algorithm), request.step, None)
+        if not hasattr(step, "step_info") or request.label not in scope.steps:
+            raise Refusal(f"it refuses the step {_asked(part)!r}, which is not the approved plan's")
+        if request.seed != opened.approved.seed:
+            raise Refusal("it refuses another setting of 'random_state' than the approved plan's")
+        analysis = digest(part.details["analysis"])
+        self._answered.check_limit(analysis, _step_digest(part), scope.exchanges)
+        return request
+
+    def _step(
+        self, opened: _Opened, request: Request, details: Mapping[str, Json], state: RunState
+    ) -> tuple[Passed, dict[str, Json]]:
+        host, own = opened.gate.host, details["sites"][self._settings.name]
+        host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
+        passed = opened.gate.answer(request, dict(details.get("pooled", ())))
+        state.retain(own["retain"])
+        if kept := host.ledger.pending_writes > 0:
+            state.write(details["version"], host.private.pack(slice(None)))
+        return passed, {"kept": kept}
+
+    def _release(
+        self, passed: Passed, sent: dict[str, Json], part: Message, state: RunState, reply: Outgoing
+    ) -> Message:
+        answer, masks = passed.answer, self._settings.masks
+        arrays, sent = (
+            answer.pack()[1],
+            sent | {"facts": answer.facts, "step": reply.heading["step"]},
+        )
+        analysis, step = digest(part.details["analysis"]), _step_digest(part)
+        if masks is None:
+            self._answered.add(analysis, step, step, None)
+            return Message(sent | {"tally": answer.tally}, arrays)
+        request, wanted = digest(part), Wanted.from_json(part.details["wanted"])
+        counts = sorted(passed.counts.values()) if wanted.counts else []
+        reply.masked = arrays, {"tally": answer.tally, "counts for the floors": counts}
+        if (message := state.last_reply(request)) is None:
+            hidden = conceal(passed, wanted, masks, request)
+            message = Message(sent | {"layout": layout_of(answer)}, hidden)
+            self._answered.add(analysis, step, request, digest(message))
+            state.store_reply(request, message)
+        return message
+
+    def _finish(self, parts: Mapping[str, Message], study: Json, reply: Outgoing) -> None:
+        reply.heading["about"] = "That the result was stored."
+        results = {name: self._own_result(name, part) for name, part in parts.items()}
+        self._approver.finish(results, study)
+        for part in parts.values():
+            self._answered.finish(digest(part.details["analysis"]))
+        reply.message = Message({"stored": True})
+        if self._settings.rehearsal:
+            reply.message = wrap({name: _hand_over(own.record) for name, own in results.items()})
+
+    def _own_result(self, name: str, part: Message) -> OwnResult:
+        details, site = part.details, self._settings.name
+        self._approver.approve(name, details["analysis"])
+        state, private = self._state(details), PrivateState([site])
+        if version := details["sites"][site]["state"]:
+            private = PrivateState.unpack(state.read(version))
+        if details["private"] is not None:
+            private = private.only(details["private"])
+        record, own = (
+            RunRecord(**details["record"], shared=part.arrays, private=private),
+            state.own(),
+        )
+        training = record.training | {"notes": {site: own["notes"]} if own["notes"] else {}}
+        if census := own["withheld"].pop("census", None):
+            training["rows"] = training["rows"] | {site: census["rows"]}
+            training["dropped_by_site"] = {site: census["reasons"]}
+        return OwnResult(replace(record, training=training), own["withheld"])
+
+    def _state(self, details: Mapping[str, Json]) -> RunState:
+        return RunState(self._settings.folder, details["run"], self._durable)
+
+
+def _asked(part: Message) -> str:
+    """The step that a request names, for the log, even if it is refused."""
+    match part.details:
+        case {"request": {"algorithm": {"dataclass": str(owner)}, "step": str(step)}}:
+            return f"{owner.rpartition(':')[2]}.{step}"[:200]
+    return str(part.details.get("kind"))[:200]
+
+
+def _step_digest(part: Message) -> str:
+    """The same for the further exchanges that a secure sum may need for one answer."""
+    details = {key: part.details.get(key) for key in ("run", "request", "sites")}
+    return digest(Message(details, part.arrays))
+
+
+def _hand_over(record: RunRecord) -> Message:
+    return Message({"notes": record.training["notes"]}, record.private.pack(slice(None)))

@@ -1,0 +1,124 @@
+"""What a site keeps on its own disk between requests."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from fedspan.core.errors import Refusal, RunFolderError, SiteError
+from fedspan.core.storage import ArrayStore, append_json, read_json_lines, write_atomically
+from fedspan.core.types import Arrays, Json
+from fedspan.protocol.transport import Message
+
+STATE = "state"
+#: Beside `STATE`, which may be deleted, since a mask must never be used again.
+ANSWERED = "answered.jsonl"
+
+
+class RunState:
+    """`state/RUN/` for one analysis. `VERSION/` in it holds one packed `PrivateState`."""
+
+    def __init__(self, site_folder: Path, run: str, durable: bool = True) -> None:
+        self._folder, self._durable = site_folder / STATE / _plain(run), durable
+
+    def read(self, version: str) -> Arrays:
+        folder = self._folder / _plain(version)
+        for file in folder.glob("*.safetensors"):
+            with suppress(RunFolderError):
+                return ArrayStore(folder).read(file.name)
+        number = version.partition("-")[0].removeprefix("round")
+        raise SiteError(
+            f"its private state from round {number} is lost or damaged: restore its folder "
+            "and resume, or start the run afresh"
+        )
+
+    def write(self, version: str, packed: Arrays) -> None:
+        folder = self._folder / _plain(version)
+        folder.mkdir(parents=True, exist_ok=True)
+        store = ArrayStore(folder, self._durable)
+        store.prune([store.write("private", packed)])
+
+    def retain(self, versions: Collection[str | None]) -> None:
+        for folder in self._folder.glob("round*"):
+            if folder.name not in versions:
+                shutil.rmtree(folder)
+
+    def own(self) -> dict[str, Json]:
+        """What is for the site's own report: `withheld` values by name, and `notes`."""
+        own: dict[str, Json] = {"withheld": {}, "notes": {}}
+        with suppress(FileNotFoundError):
+            own = json.loads((self._folder / "own.json").read_bytes())
+        return own
+
+    def add_own(self, withheld: dict[str, Json], notes: Collection[str]) -> list[str]:
+        """Returns the notes that are new."""
+        own = self.own() if withheld or notes else {}
+        new = [note for note in notes if note not in own["notes"]]
+        if withheld or new:
+            own = {"withheld": own["withheld"] | withheld, "notes": [*own["notes"], *new]}
+            self._write("own.json", json.dumps(own).encode())
+        return new
+
+    def last_reply(self, request: str) -> Message | None:
+        """The stored reply, if it is to the request with this digest."""
+        with suppress(FileNotFoundError):
+            if (content := (self._folder / "last.reply").read_bytes()).startswith(request.encode()):
+                return Message.from_bytes(content[len(request) :])
+        return None
+
+    def store_reply(self, request: str, reply: Message) -> None:
+        self._write("last.reply", request.encode() + reply.to_bytes())
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._folder / name, content, self._durable)
+
+
+class Answered:
+    """Digests of the requests that a site has answered, and of what it masked for each."""
+
+    def __init__(self, site_folder: Path, durable: bool) -> None:
+        self._path, self._durable = site_folder / ANSWERED, durable
+        self._steps: dict[str, set[str]] = defaultdict(set)
+        self._terms: dict[str, str] = {}
+        for line in read_json_lines(self._path) if self._path.exists() else ():
+            self._take(line)
+
+    def check_limit(self, analysis: str, step: str, limit: int) -> None:
+        """Runs that were begun afresh count too, until one is finished."""
+        if step not in self._steps[analysis] and len(self._steps[analysis]) >= limit:
+            raise Refusal(f"it has answered the {limit:,} exchanges that the plan allows")
+
+    def add(self, analysis: str, step: str, request: str, term: str | None) -> None:
+        """The same masks over two terms would show their difference."""
+        if term is not None and self._terms.get(request, term) != term:
+            raise Refusal(
+                "it has answered this request before with other values, and a mask covers only "
+                "one: restore its file if that changed, and resume"
+            )
+        if step not in self._steps[analysis] or (term and request not in self._terms):
+            self._append({"analysis": analysis, "step": step, "request": request, "term": term})
+
+    def finish(self, analysis: str) -> None:
+        self._append({"finished": analysis})
+
+    def _append(self, line: dict[str, Json]) -> None:
+        append_json(self._path, line, self._durable)
+        self._take(line)
+
+    def _take(self, line: dict[str, Json]) -> None:
+        if "finished" in line:
+            self._steps.pop(line["finished"], None)
+            return
+        self._steps[line["analysis"]].add(line["step"])
+        if line["term"]:
+            self._terms[line["request"]] = line["term"]
+
+
+def _plain(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,200}", name):
+        raise SiteError(f"{name!r} cannot name a version of the private state")
+    return name

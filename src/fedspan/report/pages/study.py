@@ -1,0 +1,92 @@
+"""The report of a whole plan: every analysis, and what the sites sent for them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedspan import report
+from fedspan.core.private import PrivateState
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.studyfolder import StudyRecord
+from fedspan.report.blocks import Block, Page, Section, Table, counted
+from fedspan.report.html import REPORT, write_html
+
+
+def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
+    """What `--json` prints."""
+    analyses = {
+        name: report.summary(_as_seen(study, name)) | {"run": str(study.folder_of(name, out))}
+        if name in study.runs
+        else {"model": model, "error": study.failures[name]}
+        for name, model in study.models.items()
+    }
+    whole = {"run": str(out), "report": str(out / REPORT)}
+    if study.single:
+        return next(iter(analyses.values())) | whole
+    return study.details | {"analyses": analyses, "failed": list(study.failures)} | whole
+
+
+def page(study: StudyRecord) -> Page:
+    pages = {name: report.page(_as_seen(study, name)) for name in study.runs}
+    if study.single:
+        return next(iter(pages.values()))
+    rows = [
+        (name, model, study.runs[name].n_rows, pages[name].verdict)
+        if name in pages
+        else (name, model, None, f"Failed: {study.failures[name]}")
+        for name, model in study.models.items()
+    ]
+    sections = [section for name in pages for section in _sections(study, name, pages[name])]
+    own = study.details.get("site")
+    return Page(
+        f"The study, as site {own} holds it" if own else "The study",
+        _verdict(study),
+        [Table(("Analysis", "Model", "Rows", "Result"), rows), _sums(study)],
+        sections,
+        provenance=next((each.provenance for each in pages.values()), ""),
+    )
+
+
+def write_reports(study: StudyRecord, out: Path) -> None:
+    if not study.single:
+        for name in study.runs:
+            write_html(report.page(_as_seen(study, name)), out / name / REPORT)
+    write_html(page(study), out / REPORT)
+
+
+def _as_seen(study: StudyRecord, name: str) -> RunRecord:
+    """The rehearsal of a secure study has each site's private part, but shows it no more than the
+    coordinator's report will."""
+    record = study.runs[name]
+    hidden = record.training.get("secure") and "site" not in record.training
+    return replace(record, private=PrivateState()) if hidden else record
+
+
+def _verdict(study: StudyRecord) -> str:
+    details, total = study.details, len(study.models)
+    noun = "analysis" if total == 1 else "analyses"
+    done = f"{len(study.runs)} of {total} {noun}" if study.failures else f"{total} {noun}"
+    text = f"Finished {done} at {counted(len(details['sites']), 'site')}"
+    text += f", in {counted(details['exchanges'], 'exchange')}."
+    return text + (f" Failed: {', '.join(study.failures)}." if study.failures else "")
+
+
+def _sums(study: StudyRecord) -> str:
+    details = study.details
+    text = "The coordinator saw each site's own sums."
+    if details["secure"]:
+        listed = " and ".join(details["per_site"])
+        text = "The sums were secure: the coordinator saw only totals over all sites"
+        text += f", and each site's {listed}, which the plan lists." if listed else "."
+    fingerprint = details.get("fingerprint")
+    return text + (f" The invitation's fingerprint is {fingerprint}." if fingerprint else "")
+
+
+def _sections(study: StudyRecord, name: str, own: Page) -> list[Section]:
+    lead: list[Block] = [own.verdict, *own.lead]
+    said = " ".join(block for block in lead if isinstance(block, str))
+    lead += [f"Warning: {text}" for text in study.warnings.get(name, ()) if text not in said]
+    return [
+        Section(f"{name}: {own.title}", lead),
+        *(replace(part, heading=f"{name}: {part.heading}") for part in own.sections),
+    ]

@@ -1,0 +1,138 @@
+"""One entry of a plan, and the estimator, rows and scope that follow from it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedspan.core.checks import check_choice, check_keys
+from fedspan.core.engine import Census
+from fedspan.core.errors import SettingError
+from fedspan.core.portable import Factory, import_name
+from fedspan.core.release import per_site
+from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Json
+from fedspan.data.sites import Sites
+from fedspan.engines.local import LocalEngine
+from fedspan.estimators import ESTIMATORS
+from fedspan.estimators.base import RUNTIME_PARAMETERS, FederatedEstimator
+from fedspan.estimators.registry import MODELS, estimator_class, register
+
+DATA_KEYS = [each.name for each in fields(Sites) if each.name not in ("paths", "names")]
+#: Stands for the files that only the sites hold.
+_ANY_FILE = {"site": Path("site")}
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """The coordinator and each site work out the rest from their own copies of these four."""
+
+    name: str
+    #: A listed model, or `module:Class` from another package.
+    model: str
+    #: The keywords of `Sites`.
+    data: Mapping[str, Json] = field(default_factory=dict)
+    settings: Mapping[str, Json] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or ":" not in self.model:
+            check_choice("model", self.model, ESTIMATORS)
+        for name in ("data", "settings"):
+            if not isinstance(value := getattr(self, name), Mapping):
+                raise SettingError(f"{name} must be a table, not {value!r}")
+        check_keys("a [data] key", self.data, DATA_KEYS)
+        self.source()
+
+    def to_json(self) -> Json:
+        return asdict(self)
+
+    def check(self, secure: bool) -> None:
+        """Raise for any mistake that shows without data. It builds any code that is named."""
+        rows, estimator = self.rows(), self.estimator()
+        if estimator.__sklearn_tags__().target_tags.required and not (rows.target or rows.roles):
+            raise SettingError(f"{self.model} needs `target` in its data")
+        for step in self.scope.steps.values():
+            if secure and (sent := per_site(step.sends)) and sent[1].required:
+                raise SettingError(
+                    f"{self.model} cannot work from secure sums: its step {step.id} needs "
+                    f"{sent[0]!r} from each site by name"
+                )
+
+    def estimator(self, **runtime: Any) -> Any:
+        parameters = inspect.signature(self._kind).parameters
+        known = [name for name in parameters if name not in RUNTIME_PARAMETERS]
+        check_keys("a [settings] key", self.settings, known)
+        for name in known:
+            if parameters[name].default is inspect.Parameter.empty and name not in self.settings:
+                raise SettingError(f"[settings] needs `{name}`")
+        return self._kind(**{k: _setting(value) for k, value in self.settings.items()}, **runtime)
+
+    @cached_property
+    def scope(self) -> Scope:
+        scope: Scope = self.estimator()._scope()
+        return scope
+
+    def source(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Sites:
+        """What `fit` is given. `own` holds a site's options for reading its file."""
+        model = MODELS.get(self.model)
+        data = {**(model.data if model else {}), **self.data, **own}
+        try:
+            return Sites(list(files.values()), names=list(files), **data)
+        except (TypeError, AttributeError):
+            raise SettingError("[data] must give columns by name") from None
+
+    def rows(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Any:
+        """The source that the model makes of these files, such as their complete rows only."""
+        try:
+            self.estimator(engine=_Intercepting()).fit(self.source(files, **own))
+        except _Intercepted as opened:
+            return opened.source
+        raise SettingError(f"{self.model} asks nothing of the sites")
+
+    @cached_property
+    def _kind(self) -> Any:
+        if self.model in ESTIMATORS:
+            return estimator_class(self.model)
+        kind = import_name(self.model)
+        if not (isinstance(kind, type) and issubclass(kind, FederatedEstimator)):
+            raise SettingError(f"{self.model!r} is not a subclass of fedspan.CustomAnalysis")
+        if self.model not in MODELS and register(kind) != self.model:
+            raise SettingError(f"name the model where it is defined, as {register(kind)!r}")
+        return kind
+
+
+def differences(asked: Json, approved: Analysis) -> Sequence[str]:
+    """The keys in which a request's entry departs from the site's own."""
+    own, found = approved.to_json(), []
+    for key, value in own.items():
+        other = asked.get(key) if isinstance(asked, dict) else None
+        if isinstance(value, Mapping) and isinstance(other, Mapping):
+            found += [k for k in sorted({*value, *other}) if value.get(k) != other.get(k)]
+        elif value != other:
+            found.append(key)
+    return found
+
+
+def _setting(value: Any) -> Any:
+    """A table with the key `factory` names the user's code."""
+    if not (isinstance(value, dict) and "factory" in value):
+        return value
+    check_keys("a factory's key", value, ["factory", "arguments"])
+    return Factory(str(value["factory"]), value.get("arguments", {}))
+
+
+class _Intercepted(Exception):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+
+class _Intercepting(LocalEngine):
+    """Stops a fit once it has checked its settings and is about to read its rows."""
+
+    portable_only = True
+
+    def open(self, source: Source) -> Census:
+        raise _Intercepted(source)

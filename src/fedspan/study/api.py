@@ -1,0 +1,119 @@
+"""`fedspan.Study`."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from fedspan.core import unfinished
+from fedspan.core.errors import RunFolderError
+from fedspan.core.release import Floors
+from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
+from fedspan.data.sites import FilePath
+from fedspan.report.pages.study import write_reports
+from fedspan.study.fitting import warn
+from fedspan.study.rehearsal import rehearse
+from fedspan.study.studyfile import StudyFile
+
+
+class StudyResult(Mapping[str, Any]):
+    """The fitted estimators, by the names of their analyses.
+
+    Attributes:
+        failures: Why each analysis that is not among them failed.
+        n_exchanges: The exchanges that the plan took, as it will on real sites.
+    """
+
+    def __init__(self, fitted: Mapping[str, Any], record: StudyRecord) -> None:
+        self._fitted, self._record = fitted, record
+        self.failures, self.n_exchanges = record.failures, record.details["exchanges"]
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.failures:
+            raise KeyError(f"analysis {name!r} failed: {self.failures[name]}")
+        return self._fitted[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fitted)
+
+    def __len__(self) -> int:
+        return len(self._fitted)
+
+
+class Study:
+    """A plan of analyses, to run on files that you hold just as real sites would run it.
+
+    Args:
+        plan: A study file, or a mapping with the same keys. Its mistakes are raised at once.
+
+    Example:
+        >>> results = Study("plan.toml").run(["north.csv", "south.csv"], out="results")
+        >>> results["primary"].coef_table()
+    """
+
+    def __init__(self, plan: FilePath | Mapping[str, Any]) -> None:
+        if isinstance(plan, Mapping):
+            self._file = StudyFile.parse(plan, Path("study.toml").absolute())
+            given = [entry.get("model") for entry in [plan, *plan.get("analysis", ())]]
+        else:
+            self._file, given = StudyFile.read(Path(plan)), []
+        # Whoever hands over a class has imported it already.
+        self._allowed = [m.__module__.partition(".")[0] for m in given if isinstance(m, type)]
+
+    @classmethod
+    def read(cls, path: FilePath) -> Self:
+        """The same as `Study(path)`."""
+        return cls(path)
+
+    def run(
+        self,
+        files: FilePath | Sequence[FilePath],
+        out: FilePath | None = None,
+        *,
+        engine: str = "local",
+        min_rows: int = Floors.rows,
+        min_level_count: int = Floors.level_count,
+        strict: bool = False,
+        allow: Collection[str] = (),
+        overwrite: bool = False,
+        progress: bool = False,
+        **reading: Any,
+    ) -> StudyResult:
+        """An analysis that fails gives a warning, and the others finish. A lone `model` raises.
+
+        Args:
+            files: One for each site, or any number in which the plan's `site` column names them.
+            out: A folder for the report and for each analysis's run folder.
+            engine: Where the sites run: "local", "ray", "ray:HOST:PORT" or "flower".
+            min_rows, min_level_count, strict: Every site's floors.
+            allow: The packages besides fedspan whose code the plan may name.
+            reading: Keywords of `Sites` that say how the files are written, such as `decimal`.
+        """
+        floors, plan = Floors(min_rows, min_level_count, strict), self._file.plan
+        paths = [Path(file) for file in ([files] if isinstance(files, str | PathLike) else files)]
+        if out is not None:
+            check_writable(Path(out), overwrite)
+            if unfinished.read_job(Path(out)) is not None:
+                raise RunFolderError(f"{out} holds an unfinished run: choose another folder")
+        if allow := [*([allow] if isinstance(allow, str) else allow), *self._allowed]:
+            sys.path += [str(self._file.path.parent), str(Path.cwd())]  # a package may lie there
+        fitting = rehearse(plan, paths, engine, floors, allow, reading, progress)
+        if plan.single and fitting.errors:
+            raise next(iter(fitting.errors.values()))
+        record = fitting.record()
+        for name, run in record.runs.items():
+            for text in _notes_in_brief(run.training["notes"]):
+                warn(fitting.titled(name, text))
+        for name, why in record.failures.items():
+            warn(f"analysis {name!r} failed: {why}")
+        if out is not None:
+            write_study(Path(out), record)
+            write_reports(record, Path(out))
+        return StudyResult(fitting.fitted, record)
+
+
+def _notes_in_brief(notes: Mapping[str, Sequence[str]], most: int = 12) -> list[str]:
+    lines = [f"site {site!r}: {note}" for site, own in notes.items() for note in own]
+    more = [f"the report has {len(lines) - most:,} more notes from the sites"] * (len(lines) > most)
+    return lines[:most] + more

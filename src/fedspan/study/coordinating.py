@@ -1,0 +1,197 @@
+"""The coordinator's side of a study on real sites, from the first request to the results."""
+
+import secrets
+import shlex
+import shutil
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fedspan.core import provenance, unfinished
+from fedspan.core.errors import FedspanError, Refusal, RunFolderError, SettingError, SiteError
+from fedspan.core.release import Floors
+from fedspan.core.runfolder import MANIFEST, UNFINISHED
+from fedspan.core.storage import locked
+from fedspan.core.studyfolder import StudyRecord, check_writable, is_study, read_study, write_study
+from fedspan.core.types import Json
+from fedspan.engines import require
+from fedspan.engines.folder.coordinator import FolderTransport
+from fedspan.engines.folder.files import Folder, locate
+from fedspan.protocol.coordinator import Silence, named_sites
+from fedspan.protocol.envelope import digest
+from fedspan.protocol.exchange import Exchanger
+from fedspan.protocol.keys import COORDINATOR_KEY, as_pem, from_pem, identity_key
+from fedspan.protocol.sealing import Seal
+from fedspan.protocol.transport import Notify, Transport
+from fedspan.report.pages.study import write_reports
+from fedspan.study.fitting import Fitting, warn
+from fedspan.study.studyfile import StudyFile
+
+#: How long the sites that are connected get to hear that every analysis has failed.
+FAILURE_NOTICE_SECONDS = 10.0
+#: Beside the results of a study through a folder, it names the plan that they are of.
+_FINISHED = ".finished"
+
+
+@dataclass(frozen=True)
+class Coordination:
+    """A run is saved as it goes, and the same call takes it up again.
+
+    Args:
+        exchange: Replaces the study file's `folder`.
+        once: Raise `Awaiting` where it would wait for files.
+    """
+
+    study: StudyFile
+    out: Path
+    notify: Notify
+    exchange: str | None = None
+    once: bool = False
+
+    def run(self, overwrite: bool = False) -> StudyRecord:
+        study, out = self.study, self.out
+        self._check()
+        plan = digest([study.plan.to_json(), study.sites])
+        finished = out / _FINISHED
+        is_done = finished.exists() and finished.read_text() == plan and not overwrite
+        if (
+            is_done
+            and unfinished.read_job(out) is None
+            and (is_study(out) or (out / MANIFEST).exists())
+        ):
+            self.notify(f"{out} is already finished.")
+            return read_study(out)
+        created = not out.exists()
+        job: Json = self._unfinished_job(plan, overwrite)
+        self._invite()
+        with locked(out):
+            finished.unlink(missing_ok=True)
+            job = job or unfinished.begin_job(out, "deploy", {"study": study.path, "plan": plan})
+            run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
+            job = {"run": run, "attempt": 0, "exchanges": 0} | job
+            job["with"] |= {"exchange": self.exchange, "once": self.once}
+            unfinished.write_job(out, job)
+            try:
+                with self._connect(job["run"]) as transport, provenance.running(job.get("typed")):
+                    record = self._fit(transport, job, plan)
+            except SiteError:
+                if unfinished.read_job(out) is not None:
+                    self.notify(f"The run is saved. Go on with: fedspan resume {_quoted(out)}")
+                raise
+            finally:
+                if created and not any(path.name != ".lock" for path in out.iterdir()):
+                    shutil.rmtree(out, ignore_errors=True)
+        return record
+
+    def _check(self) -> None:
+        self.study.check_deployable()
+        if self.study.folder is None:
+            if self.once or self.exchange:
+                raise SettingError("--once and --exchange are for a study with a `folder`")
+            require("flower")
+        self.study.public_keys()
+        sys.path.append(str(self.study.path.parent))  # for a study's own module
+        self.study.plan.check()
+
+    def _unfinished_job(self, plan: str, overwrite: bool) -> Json:
+        """The run to go on with, if any. With `once`, `overwrite` is typed at every hand-over."""
+        out = self.out
+        unfinished.check_is_ours(out)
+        job = unfinished.read_job(out)
+        is_same = job and job["command"] == "deploy" and job["with"].get("plan", plan) == plan
+        if is_same and (self.once or not overwrite):
+            return job
+        check_writable(out, overwrite)
+        if job and not overwrite:
+            raise RunFolderError(
+                f"{out} holds an unfinished run of another plan: restore that plan, or replace "
+                "the run with --overwrite"
+            )
+        return None
+
+    def _invite(self) -> None:
+        path = self.study.invitation_path
+        before = path.read_bytes() if path.exists() else None
+        self.study.invitation().write(path)
+        if path.read_bytes() != before:
+            self.notify(f"The invitation is new: every site needs {path}.")
+
+    def _connect(self, run: str) -> AbstractContextManager[Transport]:
+        study = self.study
+        if study.folder is None:
+            from fedspan.engines.flower.server import listen
+
+            keys = {site: own.identity for site, own in study.public_keys().items()}
+            return listen(study.secrets, *study.listening, keys, self.notify)
+        folder = Folder(self.exchange or locate(study.folder, study.path), self.notify)
+        if not self.once:
+            self.notify(f"Watching {folder.show()} for {', '.join(study.sites)}.")
+        outbox = self.out / UNFINISHED / "outbox"
+        return nullcontext(FolderTransport(folder, seals(study), run, outbox, self.once))
+
+    def _fit(self, transport: Transport, job: Json, plan: str) -> StudyRecord:
+        study, out = self.study, self.out
+        exchanger = Exchanger(transport, job["run"], study.patience, notify=self.notify)
+        fitting = Fitting(study.plan, exchanger, Floors(), out / UNFINISHED, job["attempt"], True)
+
+        def save_count() -> None:
+            job["exchanges"] = exchanger.count
+            unfinished.write_job(out, job)
+
+        exchanger.count, exchanger.after = job["exchanges"], save_count
+        fitting.run()
+        errors = list(fitting.errors.values())
+        if silence := next((error for error in errors if isinstance(error, Silence)), None):
+            raise silence
+        resumable = [name for name, error in fitting.errors.items() if _is_repairable(error)]
+        record = fitting.record(fingerprint=study.invitation().fingerprint)
+        if fitting.fitted or not study.plan.single:
+            write_study(out, record)
+            write_reports(record, out)
+        if fitting.fitted or not resumable:
+            self._tell_sites(fitting)
+        if resumable:
+            for name in fitting.errors.keys() - resumable:
+                shutil.rmtree(fitting.checkpoint_of(name), ignore_errors=True)
+            unfinished.write_job(out, job | {"attempt": job["attempt"] + 1})
+            if not study.plan.single:
+                self.notify(f"Try {', '.join(resumable)} again with: fedspan resume {_quoted(out)}")
+        else:
+            if study.folder is not None and (fitting.fitted or not study.plan.single):
+                (out / _FINISHED).write_text(plan)
+            unfinished.discard(out)
+        if study.plan.single and errors:
+            raise errors[0]
+        return record
+
+    def _tell_sites(self, fitting: Fitting) -> None:
+        transport = fitting.exchanger.transport
+        receipts = fitting.tell_sites(
+            self.study.patience if fitting.fitted else FAILURE_NOTICE_SECONDS
+        )
+        for site, receipt in receipts.items():
+            if "error" in receipt.details:
+                warn(f"site {site!r} did not store the result: {receipt.details['error']:.500}")
+        missed = [site for site in transport.sites if site not in receipts]
+        if missed and fitting.fitted and self.study.folder is None:
+            warn(f"the result did not reach {named_sites(missed)}")
+
+
+def seals(study: StudyFile) -> dict[str, Seal]:
+    """The coordinator's end of its correspondence with each site."""
+    own = identity_key(study.secrets / COORDINATOR_KEY)
+    name = digest(as_pem(own.public_key()))
+    return {s: Seal(name, own, from_pem(key.identity)) for s, key in study.public_keys().items()}
+
+
+def _is_repairable(error: Exception) -> bool:
+    """Whether the fit could go on from its checkpoint, with the same plan and files."""
+    if isinstance(error, FedspanError):
+        return isinstance(error, SiteError | RunFolderError) and not isinstance(error, Refusal)
+    return True
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))

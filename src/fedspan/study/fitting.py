@@ -1,0 +1,129 @@
+"""Fitting a plan's analyses side by side, over any transport."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedspan.core.errors import FedspanError, FedspanWarning
+from fedspan.core.release import Floors
+from fedspan.core.studyfolder import StudyRecord
+from fedspan.core.types import Json
+from fedspan.protocol.coordinator import Channel, Coordinator
+from fedspan.protocol.exchange import Ask, BySite, Exchanger, side_by_side
+from fedspan.protocol.journal import ReplyJournal
+from fedspan.protocol.secure.coordinator import SecureCoordinator
+from fedspan.study.analysis import Analysis
+from fedspan.study.plan import Plan
+
+
+@dataclass
+class Fitting:
+    """The coordinator's part of one run of a plan.
+
+    Args:
+        floors: Those that the sites are taken to have.
+        saved: The folder in which it saves its progress, and from which it goes on.
+    """
+
+    plan: Plan
+    exchanger: Exchanger
+    floors: Floors
+    saved: Path | None = None
+    attempt: int = 0
+    progress: bool = False
+    #: By analysis: the fitted estimator, or the error that stopped it.
+    fitted: dict[str, Any] = field(default_factory=dict)
+    errors: dict[str, Exception] = field(default_factory=dict)
+    _warned: dict[str, list[warnings.WarningMessage]] = field(default_factory=dict)
+    _results: dict[str, BySite] = field(default_factory=dict)
+
+    def run(self) -> None:
+        programs = {each.name: partial(self._fit, each) for each in self.plan.analyses}
+
+        def note(*details: Any) -> None:
+            own = self._warned.setdefault(threading.current_thread().name, [])
+            own.append(warnings.WarningMessage(*details))
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", UserWarning)
+            warnings.showwarning = note  # type: ignore[assignment]
+            outcomes = side_by_side(programs, self.exchanger)
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Exception):
+                raise outcome
+            (self.errors if isinstance(outcome, Exception) else self.fitted)[name] = outcome
+            for text, category in self._warnings_of(name).items():
+                warnings.warn(self.titled(name, text), category, stacklevel=2)
+
+    def record(self, **details: Json) -> StudyRecord:
+        plan = self.plan
+        return StudyRecord(
+            models={analysis.name: analysis.model for analysis in plan.analyses},
+            runs={name: estimator._record for name, estimator in self.fitted.items()},
+            failures={name: _explained(error) for name, error in self.errors.items()},
+            warnings={name: list(self._warnings_of(name)) for name in self.fitted},
+            details={
+                "sites": list(self.exchanger.transport.sites),
+                "secure": plan.secure,
+                "per_site": list(plan.per_site),
+                "exchanges": self.exchanger.count,
+                **details,
+            },
+            single=plan.single,
+        )
+
+    def tell_sites(self, timeout: float) -> BySite:
+        """Send each site the results, after which it leaves. Returns their receipts."""
+        study = {"failed": list(self.errors), "single": self.plan.single}
+        return self.exchanger.last(
+            self._results, study | {"exchanges": self.exchanger.count}, timeout
+        )
+
+    def checkpoint_of(self, name: str) -> Path:
+        assert self.saved is not None
+        return self.saved / ("fit" if self.plan.single else f"fit-{name}")
+
+    def titled(self, name: str, text: str) -> str:
+        return text if self.plan.single else f"{name}: {text}"
+
+    def _fit(self, analysis: Analysis, ask: Ask) -> Any:
+        exchanger, number = self.exchanger, list(self.plan.analyses).index(analysis)
+        journal = self.saved and ReplyJournal(self.saved / f"replies-{analysis.name}", ask)
+        channel = Channel(
+            journal.ask if journal else ask,
+            exchanger.transport,
+            analysis.to_json(),
+            f"{exchanger.run}-{number}",
+            exchanger.timeout,
+            self.attempt,
+            journal.prune if journal else lambda: None,
+        )
+        engine = (SecureCoordinator if self.plan.secure else Coordinator)(channel)
+        engine.floors = self.floors
+        estimator = analysis.estimator(
+            engine=engine,
+            checkpoint=self.saved and self.checkpoint_of(analysis.name),
+            progress=self.progress and self.plan.single,
+        )
+        estimator.fit(analysis.source())
+        self._results[analysis.name] = engine.results
+        return estimator
+
+    def _warnings_of(self, name: str) -> Mapping[str, type[Warning]]:
+        return {" ".join(str(w.message).split()): w.category for w in self._warned.get(name, ())}
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, FedspanError):
+        return str(error)
+    logging.getLogger("fedspan").error("An analysis failed unexpectedly:", exc_info=error)
+    return f"it failed with {type(error).__name__}: {error}"
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, FedspanWarning, stacklevel=2)

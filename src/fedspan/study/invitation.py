@@ -1,0 +1,94 @@
+"""What a site is sent: the plan, and how to find and recognise the other parties."""
+
+import ssl
+import textwrap
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from fedspan.core.errors import RunFolderError, SettingError
+from fedspan.core.storage import read_versioned, write_json
+from fedspan.core.types import Json
+from fedspan.engines.folder.files import check_address
+from fedspan.protocol.envelope import digest
+from fedspan.protocol.keys import from_pem
+from fedspan.study.plan import Plan, check_name
+
+#: Version 1 has no plan.
+FORMAT_VERSION = 2
+MAX_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """It holds no secret, but must arrive unaltered, which its fingerprint lets people check."""
+
+    sites: list[str]
+    #: For Flower: HOST:PORT, and the certificate that vouches for the coordinator.
+    address: str | None = None
+    authority: str | None = None
+    #: Otherwise: the folder, and the coordinator's public key.
+    folder: str | None = None
+    coordinator: str | None = None
+    #: As `Plan.to_json` gives it.
+    plan: Json = None
+    #: In a secure study, each site's public key for agreement.
+    keys: dict[str, str] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError
+            stored = read_versioned(path, FORMAT_VERSION)
+            version = stored.pop("format_version")
+            invitation = cls(**stored)
+            invitation._check(version)
+        except (RunFolderError, TypeError, ValueError, AttributeError, ssl.SSLError):
+            raise SettingError(f"{path} is not an invitation from this fedspan") from None
+        try:
+            if (plan := invitation.approved) is not None:
+                plan.check_sites(invitation.sites)
+        except SettingError as error:
+            raise SettingError(f"the plan in {path} cannot be run: {error}") from None
+        return invitation
+
+    @cached_property
+    def approved(self) -> Plan | None:
+        return None if self.plan is None else Plan.parse(self.plan)
+
+    @property
+    def fingerprint(self) -> str:
+        """128 bits of a digest of all of it, in groups that can be read out."""
+        return " ".join(textwrap.wrap(digest(asdict(self))[:32], 4))
+
+    def _check(self, version: int) -> None:
+        for site in self.sites:
+            check_name(site, "a site's")
+        if self.folder is None:
+            split_address(str(self.address))
+            ssl.create_default_context(cadata=self.authority or "none")
+        else:
+            check_address(self.folder)
+            from_pem(str(self.coordinator))
+        is_secure = version > 1 and self.plan.get("secure")
+        keys = {bytes.fromhex(key) for key in self.keys.values() if len(key) == 64}
+        if is_secure and not (
+            sorted(self.keys) == sorted(self.sites) and len(keys) == len(self.keys)
+        ):
+            raise ValueError
+
+
+def split_address(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and address.isascii():
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise SettingError(f"the address must be HOST:PORT, not {address!r}")

@@ -1,0 +1,144 @@
+"""All that the sites of a study are asked to approve."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Self
+
+from fedspan.core.checks import check_choice, check_keys
+from fedspan.core.errors import SettingError
+from fedspan.core.portable import NotAllowed, only_from
+from fedspan.core.release import GROUPS
+from fedspan.core.runfolder import UNFINISHED
+from fedspan.core.storage import plain_json
+from fedspan.core.studyfolder import INDEX
+from fedspan.core.types import Json
+from fedspan.estimators.registry import register
+from fedspan.protocol.secure.ring import MAX_SITES
+from fedspan.report.html import REPORT
+from fedspan.study.analysis import Analysis
+
+KEYS = ("analysis", "model", "data", "settings", "secure", "per_site")
+MAX_ANALYSES = 200
+MIN_SECURE_SITES = 3
+#: The name of the one analysis of a plan that has `model`.
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Plan:
+    analyses: Sequence[Analysis]
+    #: Whether it has one `model` in place of `[[analysis]]` tables.
+    single: bool = False
+    secure: bool = False
+    #: The groups of values that leave under a site's name even though the sums are secure.
+    per_site: Sequence[str] = ()
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Json]) -> Self:
+        """From the keys of a study file. It runs no code from outside fedspan."""
+        secure, groups = given.get("secure", False), given.get("per_site", [])
+        if not isinstance(secure, bool):
+            raise SettingError(f"secure must be true or false, not {secure!r}")
+        if not isinstance(groups, list | tuple):
+            raise SettingError(f"per_site must be a list, not {groups!r}")
+        for group in groups:
+            check_choice("an entry of per_site", group, GROUPS)
+        single = "analysis" not in given
+        entries = _one_entry(given) if single else _entries(given)
+        if not isinstance(defaults := given.get("data", {}), Mapping):
+            raise SettingError(f"data must be a table, not {defaults!r}")
+        analyses = []
+        for number, entry in enumerate(entries, start=1):
+            with _naming(None if single else entry.get("name", number)):
+                analyses.append(_analysis(entry, defaults))
+        names = [analysis.name.casefold() for analysis in analyses]
+        if twins := [a.name for a in analyses if names.count(a.name.casefold()) > 1]:
+            raise SettingError(f"two analyses are called {twins[-1]!r}: each names a folder")
+        plan = cls(analyses, single, secure, sorted(set(groups)))
+        with only_from(()):
+            plan.check(outside_code_later=True)
+        return plan
+
+    def to_json(self) -> Json:
+        """What `parse` reads as this plan."""
+        entries = [analysis.to_json() for analysis in self.analyses]
+        keys = {k: entries[0][k] for k in KEYS[1:4]} if self.single else {"analysis": entries}
+        return keys | {"secure": self.secure, "per_site": list(self.per_site)}
+
+    def check(self, outside_code_later: bool = False) -> None:
+        for analysis in self.analyses:
+            with (
+                _naming(None if self.single else analysis.name),
+                suppress(*[NotAllowed] * outside_code_later),
+            ):
+                if self.secure and analysis.settings.get("participation", 1) != 1:
+                    raise SettingError(
+                        "participation below 1 cannot be secure: sums over different sets of "
+                        "sites would show their difference"
+                    )
+                analysis.check(self.secure)
+
+    def check_sites(self, sites: Sequence[str]) -> None:
+        if self.secure and len(sites) < MIN_SECURE_SITES:
+            raise SettingError(
+                f"secure sums need at least three sites, not {len(sites)}: of two, each could "
+                "subtract its own term from the total and have the other's"
+            )
+        if self.secure and len(sites) > MAX_SITES:
+            raise SettingError(f"secure sums take at most {MAX_SITES:,} sites, not {len(sites):,}")
+
+
+def check_name(name: object, owner: str) -> None:
+    """It is also the name of a folder or of a key's file."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,98}\w)?", name):
+        raise SettingError(
+            f"{owner} name is text of up to 100 letters, digits, spaces, dots and hyphens, "
+            f"not {name!r}"
+        )
+
+
+@contextmanager
+def _naming(entry: str | int | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if entry is None:
+            raise
+        raise SettingError(f"analysis {entry!r}: {error}") from None
+
+
+def _one_entry(given: Mapping[str, Json]) -> list[Json]:
+    if "model" not in given:
+        raise SettingError("it needs `model`, or [[analysis]] tables")
+    return [{"name": MAIN, "model": given["model"], "settings": given.get("settings", {})}]
+
+
+def _entries(given: Mapping[str, Json]) -> Sequence[Json]:
+    if stray := [key for key in ("model", "settings") if key in given]:
+        raise SettingError(f"beside [[analysis]] tables, `{stray[0]}` belongs in each of them")
+    entries = given["analysis"]
+    if not (isinstance(entries, list | tuple) and all(isinstance(e, Mapping) for e in entries)):
+        raise SettingError("write each analysis under [[analysis]], with double brackets")
+    if not 0 < len(entries) <= MAX_ANALYSES:
+        raise SettingError(f"a plan holds 1 to {MAX_ANALYSES} analyses, not {len(entries):,}")
+    return entries
+
+
+def _analysis(entry: Mapping[str, Json], defaults: Mapping[str, Json]) -> Analysis:
+    check_keys("a key", entry, ("name", "model", "data", "settings"))
+    if missing := [key for key in ("name", "model") if key not in entry]:
+        raise SettingError(f"it needs `{missing[0]}`")
+    check_name(entry["name"], "its")
+    if entry["name"].casefold() in (UNFINISHED, INDEX, REPORT):
+        raise SettingError("a study's folder needs that name for itself")
+    model, data = entry["model"], entry.get("data", {})
+    given = {
+        "model": register(model) if isinstance(model, type) else model,
+        "data": {**defaults, **data} if isinstance(data, Mapping) else data,
+    }
+    try:
+        return Analysis(**plain_json({**entry, **given}))
+    except TypeError as error:
+        raise SettingError(f"a plan holds only text, numbers, lists and tables: {error}") from None

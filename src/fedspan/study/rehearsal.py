@@ -1,0 +1,146 @@
+"""A plan run on files that one person holds, through the same protocol as on real sites."""
+
+import json
+import math
+import secrets
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from fedspan.core.errors import SettingError, SiteError
+from fedspan.core.portable import Factory, from_json, only_from, to_json
+from fedspan.core.private import PrivateState
+from fedspan.core.release import Floors
+from fedspan.core.sitedata import SiteData
+from fedspan.core.types import Json
+from fedspan.data.sites import Sites
+from fedspan.engines import own_sites
+from fedspan.protocol.envelope import unwrap
+from fedspan.protocol.exchange import BySite, Exchanger
+from fedspan.protocol.secure.masks import Masks
+from fedspan.protocol.site import Site, SiteSettings
+from fedspan.protocol.transport import Message, Responder
+from fedspan.study.fitting import Fitting
+from fedspan.study.member import Member
+from fedspan.study.plan import Plan
+
+
+def rehearse(
+    plan: Plan,
+    files: Sequence[Path],
+    engine: str,
+    floors: Floors,
+    allow: Collection[str],
+    reading: Mapping[str, Any],
+    progress: bool,
+) -> Fitting:
+    """Each fitted estimator ends with every site's private part."""
+    with only_from(allow):
+        plan.check()
+    run = secrets.token_hex(8)
+    try:
+        sites = _site_files(plan, [file.absolute() for file in files], reading, run)
+        plan.check_sites(list(sites))
+        keys = {name: X25519PrivateKey.generate() for name in sites if plan.secure}
+        shared = {
+            "run": run,
+            "plan": plan.to_json(),
+            "sites": list(sites),
+            "floors": asdict(floors),
+            "allow": list(allow),
+            "reading": dict(reading),
+            "keys": {name: key.public_key().public_bytes_raw().hex() for name, key in keys.items()},
+        }
+        responders = {
+            name: Factory(
+                f"{__name__}:rehearsed_site",
+                {"name": name, "files": list(map(str, own)), "study": shared}
+                | ({"key": keys[name].private_bytes_raw().hex()} if keys else {}),
+            )
+            for name, own in sites.items()
+        }
+        with own_sites(responders, engine) as transport:
+            exchanger = Exchanger(transport, run, math.inf, hurry=False)
+            fitting = Fitting(plan, exchanger, floors, progress=progress)
+            fitting.run()
+            _take_over(fitting, fitting.tell_sites(math.inf) if fitting.fitted else {})
+    finally:
+        _read_once.cache_clear()
+    return fitting
+
+
+def rehearsed_site(name: str, files: list[str], study: Json, key: str | None = None) -> Responder:
+    """One site, built where it runs. Its folder lasts as long as it does."""
+    folder = tempfile.TemporaryDirectory(prefix="fedspan-", ignore_cleanup_errors=True)
+    plan, floors = _parsed(json.dumps(study["plan"])), Floors(**study["floors"])
+    member = Member(name, list(map(Path, files)), study["sites"], plan, floors, study["reading"])
+    member.read = lambda source: _read(source, study["run"])
+    masks = None
+    if key is not None:
+        own = X25519PrivateKey.from_private_bytes(bytes.fromhex(key))
+        masks = Masks(name, own, study["keys"], study["run"])
+    settings = SiteSettings(name, Path(folder.name), member.policy, study["allow"], masks, True)
+    site = Site(settings, member)
+
+    def respond(request: Message) -> Message:
+        reply = site(request)
+        if request.is_last:
+            folder.cleanup()
+        return reply
+
+    return respond
+
+
+def _site_files(
+    plan: Plan, files: list[Path], reading: Mapping[str, Any], run: str
+) -> dict[str, list[Path]]:
+    """Each site's own file or, where a column names the sites, all the files."""
+    whole = Sites(files)
+    for file in files:
+        file.open("rb").close()
+    if len(columns := {analysis.data.get("site") for analysis in plan.analyses}) > 1:
+        raise SettingError("all analyses have the same sites: give `site` once, under [data]")
+    if columns == {None}:
+        return {name: [file] for name, file in whole.site_files().items()}
+    data = _read(plan.analyses[0].rows({str(n): f for n, f in enumerate(files)}, **reading), run)
+    return dict.fromkeys(sorted([*data.names, *data.empty]), files)
+
+
+def _read(source: Any, run: str) -> SiteData:
+    """The sites of one process read a file that holds them all only once."""
+    if source.site is None:
+        own: SiteData = source.load()
+        return own
+    return _read_once(json.dumps(to_json(replace(source, names=None))), run)
+
+
+@lru_cache(maxsize=16)
+def _read_once(source: str, run: str) -> SiteData:
+    with only_from(None):
+        data: SiteData = from_json(json.loads(source)).load()
+    return data
+
+
+@lru_cache(maxsize=1)
+def _parsed(plan: str) -> Plan:
+    return Plan.parse(json.loads(plan))
+
+
+def _take_over(fitting: Fitting, receipts: BySite) -> None:
+    """Give the fitted models what the sites kept and noted."""
+    for site, receipt in receipts.items():
+        if "error" in receipt.details:
+            raise SiteError(f"site {site!r}: {receipt.details['error']}")
+    handed = [unwrap(receipt) for _, receipt in sorted(receipts.items())]
+    for name, estimator in fitting.fitted.items():
+        record, parts = estimator._record, [own[name] for own in handed]
+        private = PrivateState.join(PrivateState.unpack(part.arrays) for part in parts)
+        notes = {site: said for part in parts for site, said in part.details["notes"].items()}
+        estimator.set_params(engine="local", progress=False)
+        training = record.training | {"notes": notes}
+        estimator._adopt(replace(record, private=private, training=training))

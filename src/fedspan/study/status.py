@@ -1,0 +1,59 @@
+"""Who has answered what, in a study through a folder."""
+
+from dataclasses import dataclass
+
+from fedspan.core.errors import SettingError
+from fedspan.engines.folder.files import REPLY, REQUEST, Folder, file_digest, locate
+from fedspan.protocol.envelope import unwrap
+from fedspan.protocol.sealing import Seal
+from fedspan.protocol.transport import Notify
+from fedspan.study.coordinating import seals
+from fedspan.study.studyfile import StudyFile
+
+#: The most exchanges of a site that are opened, counted from the latest.
+MAX_EXCHANGES = 50
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One site's part in one exchange of the latest run."""
+
+    exchange: int
+    site: str
+    #: "answered", "refused", "awaited" or "finished".
+    state: str
+    #: By analysis, the step that it answered or its error.
+    steps: dict[str, str]
+    request: str
+
+
+def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Standing]:
+    if study.folder is None:
+        raise SettingError(
+            f"{study.path} has no `folder`: on Flower, `deploy run` itself says who is awaited"
+        )
+    folder = Folder(exchange or locate(study.folder, study.path), notify)
+    requests = {site: folder.names(site, REQUEST) for site in study.sites}
+    runs = [_run_of(name) for names in requests.values() for name in names]
+    found = [
+        _standing(folder, seal, site, name)
+        for site, seal in seals(study).items()
+        for name in requests[site][-MAX_EXCHANGES:]
+        if _run_of(name) == max(runs) and name.removesuffix(REQUEST).rpartition("-")[2].isdigit()
+    ]
+    return sorted(found, key=lambda standing: standing.exchange)
+
+
+def _run_of(name: str) -> str:
+    return name.partition("/")[2].rpartition("-")[0]
+
+
+def _standing(folder: Folder, seal: Seal, site: str, request: str) -> Standing:
+    stem, state, steps = request.removesuffix(REQUEST), "awaited", {}
+    if opened := folder.open(stem + REPLY, seal, file_digest(folder.read(request) or b"")):
+        parts = {name: part.details for name, part in unwrap(opened[0]).items()}
+        steps = {name: str(own.get("error") or own.get("step", "")) for name, own in parts.items()}
+        state = "refused" if any("error" in own for own in parts.values()) else "answered"
+        if parts.get("", {}).get("stored"):
+            state, steps = "finished", {}
+    return Standing(int(stem.rpartition("-")[2]), site, state, steps, folder.show(request))

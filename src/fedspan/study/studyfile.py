@@ -1,0 +1,140 @@
+"""A study file: the plan, and who takes part in it and how."""
+
+import math
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+from fedspan.core.checks import check_keys, check_number
+from fedspan.core.errors import SettingError
+from fedspan.core.types import Json
+from fedspan.engines.flower import certificates
+from fedspan.engines.folder.files import check_address
+from fedspan.protocol import keys as keyfiles
+from fedspan.protocol.keys import PublicKeys
+from fedspan.study import plan as plans
+from fedspan.study.invitation import Invitation, split_address
+from fedspan.study.plan import Plan, check_name
+
+MAX_BYTES = 1 << 20
+FLOWER_TIMEOUT = 600.0
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    path: Path
+    plan: Plan
+    sites: Sequence[str] = ()
+    #: HOST:PORT at which the sites reach the coordinator, or else the folder that they share.
+    address: str | None = None
+    folder: str | None = None
+    #: The host to listen on, if it is not that of the address.
+    listen: str = ""
+    #: The folder of the sites' public keys, from that of the study file.
+    keys: str = "keys"
+    #: The longest wait for a site, in seconds.
+    timeout: float | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise SettingError(f"a study file is at most {MAX_BYTES >> 20} MiB")
+            return cls.parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.absolute())
+        except RecursionError:
+            raise SettingError(f"{path}: its lists or tables are nested too deeply") from None
+        except UnicodeError:
+            raise SettingError(f"{path}: a study file is TOML, saved as UTF-8") from None
+        except ValueError as error:
+            raise SettingError(f"{path}: {error}") from None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Json], path: Path) -> Self:
+        own = [each.name for each in fields(cls)[2:]]
+        check_keys("a key", given, [*plans.KEYS, *own])
+        return cls(path, Plan.parse(given), **{key: given[key] for key in own if key in given})
+
+    def __post_init__(self) -> None:
+        for name in ("address", "folder", "listen", "keys"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise SettingError(f"{name} must be text, not {value!r}")
+        if not isinstance(self.sites, list | tuple):
+            raise SettingError(f"sites must be a list, not {self.sites!r}")
+        for site in self.sites:
+            check_name(site, "a site's")
+        if len(set(self.sites)) < len(self.sites):
+            raise SettingError(f"sites must name each site once, not {self.sites!r}")
+        if self.sites:
+            self.plan.check_sites(self.sites)
+        if self.timeout is not None:
+            check_number("timeout", self.timeout, above=0)
+        if self.address is not None and self.folder is not None:
+            raise SettingError("give `address` or `folder`, not both")
+        if self.address is not None:
+            split_address(self.address)
+        if self.folder is not None:
+            check_address(self.folder)
+
+    @property
+    def secrets(self) -> Path:
+        """The coordinator's folder of keys and certificates."""
+        return self.path.with_suffix(".tls")
+
+    @property
+    def invitation_path(self) -> Path:
+        return self.path.with_suffix(".invitation")
+
+    @property
+    def listening(self) -> tuple[str, int]:
+        host, port = split_address(str(self.address))
+        return self.listen or host, port
+
+    @property
+    def patience(self) -> float:
+        """Files may take weeks, so a folder is watched without end unless a timeout is given."""
+        return self.timeout or (FLOWER_TIMEOUT if self.folder is None else math.inf)
+
+    def check_deployable(self) -> None:
+        if self.address is None and self.folder is None:
+            raise SettingError(f"{self.path}: it needs `address`, or `folder`")
+        if not self.sites:
+            raise SettingError(f"{self.path}: it needs `sites`, which must name each site once")
+
+    def invitation(self) -> Invitation:
+        """The coordinator's key or certificate is made if it is not there."""
+        self.check_deployable()
+        keys = self.public_keys() if self.plan.secure else {}
+        way: dict[str, Json] = {"folder": self.folder}
+        if self.address is None:
+            key = keyfiles.identity_key(self.secrets / keyfiles.COORDINATOR_KEY)
+            way["coordinator"] = keyfiles.as_pem(key.public_key())
+        else:
+            hosts = [split_address(self.address)[0], certificates.own_address(self.listening[0])]
+            certificates.ensure_certificate(self.secrets, hosts)
+            authority = (self.secrets / certificates.AUTHORITY).read_text()
+            way = {"address": self.address, "authority": authority}
+        agreement = {site: str(own.agreement) for site, own in keys.items()}
+        return Invitation(list(self.sites), plan=self.plan.to_json(), keys=agreement, **way)
+
+    def public_keys(self) -> dict[str, PublicKeys]:
+        folder = self.path.parent / self.keys
+        files = {site: folder / f"{site}.pub" for site in self.sites}
+        if missing := [file.name for file in files.values() if not file.is_file()]:
+            raise SettingError(
+                f"{folder} lacks {', '.join(missing)}: each site makes its own with "
+                "`fedspan deploy key NAME`"
+            )
+        keys = {site: PublicKeys.read(file) for site, file in files.items()}
+        holders: dict[str, str] = {}
+        for site, own in keys.items():
+            if self.plan.secure and own.agreement is None:
+                raise SettingError(
+                    f"{files[site]} has no key for secure sums: the site adds one with "
+                    f"`fedspan deploy key {site}`, and sends the file again"
+                )
+            for key in filter(None, (own.identity, own.agreement)):
+                if (holder := holders.setdefault(key, site)) != site:
+                    raise SettingError(f"sites {holder!r} and {site!r} need keys of their own")
+        return keys

@@ -1,0 +1,79 @@
+"""A study through a folder, run in this process with the commands that its parties would type."""
+
+import shutil
+
+from fedspan.protocol.log import read_sent
+from tests.support.consortium import write_toml
+
+AWAITING = 75
+
+
+class FolderStudy:
+    """Every party has a folder of its own. They share `exchange`, unless `shared` is false."""
+
+    def __init__(self, cli, root, tables, shared=True, **study):
+        self.cli, self.root, self.sites = cli, root, list(tables)
+        self.coordinator, self.shared = root / "coordinator", shared
+        self.out, self.path = self.coordinator / "run", self.coordinator / "study.toml"
+        (self.coordinator / "keys").mkdir(parents=True)
+        self.write(**study)
+        for site, table in tables.items():
+            assert cli("deploy", "key", site, "--folder", self.home(site)).code == 0
+            shutil.copy(self.home(site) / f"{site}.pub", self.coordinator / "keys")
+            table.to_csv(root / site / "data.csv", index=False)
+        self.invited = cli("deploy", "invite", self.path)
+        assert self.invited.code == 0, self.invited.err
+        for site in self.sites:
+            shutil.copy(self.path.with_suffix(".invitation"), root / site)
+
+    def write(self, **study):
+        folder = "../exchange" if self.shared else "exchange"
+        write_toml(self.path, {"folder": folder, "sites": self.sites} | study)
+
+    def exchange(self, party="coordinator"):
+        return self.root / ("" if self.shared else party) / "exchange"
+
+    def home(self, site):
+        return self.root / site / site
+
+    def run_command(self):
+        return ["deploy", "run", self.path, "--out", self.out]
+
+    def site_command(self, command, site):
+        own = self.root / site
+        files = own / "data.csv", "--invitation", own / "study.invitation"
+        return ["deploy", command, site, *files, "--folder", self.home(site)]
+
+    def run(self, *options):
+        return self.cli(*self.run_command(), "--once", *options)
+
+    def join(self, site, *options):
+        return self.cli(*self.site_command("join", site), "--once", *options)
+
+    def review(self, site, *options):
+        return self.cli(*self.site_command("review", site), *options)
+
+    def finish(self, *options, most=400):
+        """Hand over until nobody waits. Returns each party's last outcome."""
+        self.passes = 0
+        while True:
+            outcomes = {"coordinator": self.run()}
+            for site in self.sites:
+                self._carry("coordinator", site, site)
+                outcomes[site] = self.join(site, *options)
+                self._carry(site, "coordinator", site)
+            self.passes += 1
+            if outcomes["coordinator"].code != AWAITING:
+                return outcomes
+            assert self.passes < most, outcomes
+
+    def sent(self, site):
+        return list(read_sent(self.home(site))) if (self.home(site) / "sent.jsonl").exists() else []
+
+    def _carry(self, sender, receiver, site):
+        if not self.shared and (files := self.exchange(sender) / site).exists():
+            shutil.copytree(files, self.exchange(receiver) / site, dirs_exist_ok=True)
+
+
+def assert_all_succeed(outcomes):
+    assert {party: o.err for party, o in outcomes.items() if o.code} == {}
