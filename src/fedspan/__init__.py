@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fedspan.estimators.custom import CustomAnalysis as CustomAnalysis
     from fedspan.estimators.glm import FederatedGLM as FederatedGLM
     from fedspan.estimators.loading import load as load
+    from fedspan.estimators.nesting import likelihood_ratio_test as likelihood_ratio_test
     from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
     from fedspan.estimators.neural import NeuralRegressor as NeuralRegressor
     from fedspan.estimators.pca import FederatedPCA as FederatedPCA
@@ -41,6 +42,7 @@ __version__ = VERSION
 
 _EXPORTS = {
     **ESTIMATORS,
+    "likelihood_ratio_test": "fedspan.estimators.nesting",
     "load": "fedspan.estimators.loading",
     "Sites": "fedspan.data.sites",
     "Study": "fedspan.study.api",

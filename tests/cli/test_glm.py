@@ -3,8 +3,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
-from tests.support.glm_cases import generated
+from fedspan import report
+from tests.support.glm_cases import generated, trial
 
 
 @pytest.fixture
@@ -70,3 +72,34 @@ def test_a_negative_count_is_refused_by_its_row_in_the_file(cli, tmp_path):
     arguments = ["--target", "y", "--family", "poisson", "--out", tmp_path / "run"]
     assert "row 3 of" in cli("glm", tmp_path / "d.csv", *arguments).err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_formula_with_every_addition_from_a_file(cli, tmp_path):
+    rows = trial().assign(outcome=lambda t: np.array(["well", "dead"])[t["binomial"]])
+    rows["patient"] = [f"{n % 20:0{2 + n // 20}d}9" for n in rows["patient"]]  # 019 is not 0019
+    rows.loc[::9, "age"] = np.nan
+    rows.to_csv(tmp_path / "d.csv", index=False)
+    arguments = ["glm", tmp_path / "d.csv", "--site", "site", "--out", tmp_path / "run"]
+    assert cli(*arguments).code == 2
+    more = "--family binomial --positive dead --cluster patient --by-site arm --impute 3 --json"
+    done = cli(*arguments, "--formula", "outcome ~ arm + age + stage", *more.split())
+    summary = json.loads(done.out)
+    assert (summary["imputations"], summary["n_obs"], summary["warnings"]) == (3, 480, [])
+    assert [line["term"] for line in summary["joint_tests"]] == ["stage"]
+    assert [line["site"] for line in summary["by_site"]["arm=drug"]] == list("ABCD")
+    page = (tmp_path / "run" / "report.html").read_text()
+    for part in (f"{rows.groupby(['site', 'patient']).ngroups} clusters", "I²", "Rubin", "= dead"):
+        assert part in page
+    rows.dropna().drop(columns="patient").to_csv(tmp_path / "new.csv", index=False)
+    assert (
+        cli("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "p.csv").code
+        == 0
+    )
+
+
+def test_the_convergence_plot_ends_at_the_figure_in_its_text():
+    record = generated("poisson").fit()._record
+    text, plot = next(s for s in report.page(record).sections if s.heading == "Convergence").blocks
+    plot.draw(figure := Figure())
+    rounds, error = figure.axes[0].lines[0].get_xydata()[-1]
+    assert f"after {rounds:.0f} rounds the scaled pooled gradient is {error:.2g} " in text

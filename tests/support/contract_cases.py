@@ -86,6 +86,8 @@ CASES |= {
     "classifier": partial(estimator, "PersonalizedClassifier", TABLE, CLASSES, max_rounds=6),
     "GLM newton": partial(_glm, Y > 0, family="binomial", solver="newton", cov_type="cluster"),
     "GLM fedsplit": partial(_glm, COUNTS, family="poisson", solver="fedsplit", site_effects=True),
+    "GLM negbin by site": partial(_glm, COUNTS, family="negbin", by_site=TABLE.columns[0]),
+    "GLM imputed": partial(estimator, "FederatedGLM", TABLE, Y, impute=2, impute_cycles=2),
     "GLM penalised": partial(_glm, Y, alpha=0.1, l1_ratio=0.5),
     "PCA covariance": partial(_pca, solver="covariance", scale=True),
     "PCA krylov": partial(_pca, solver="krylov"),

@@ -77,6 +77,59 @@ def generated(family, sizes=(3, 40, 40, 90, 200), width=4, seed=0, extras=()):
     )
 
 
+def trial(rows=480, seed=0):
+    """Four unequal sites, whose patients come back, with an outcome of each family."""
+    rng = np.random.default_rng(seed)
+    site = rng.choice(4, rows, p=[0.1, 0.2, 0.3, 0.4])
+    patient, stage = rng.integers(0, 40, rows), rng.integers(0, 3, rows)
+    age, drug = rng.normal(60 + 2 * site, 9).round(1), rng.integers(0, 2, rows)
+    time = rng.uniform(0.5, 3, rows).round(2)
+    frailty = rng.normal(0, 0.4, (4, 40))[site, patient]
+    eta = 0.03 * (age - 60) + 0.3 * stage - 0.25 * site * drug + frailty
+    return pd.DataFrame(
+        {
+            "site": np.array(list("ABCD"))[site],
+            "patient": patient,
+            "age": age,
+            "arm": np.array(["control", "drug"])[drug],
+            "stage": np.array(["I", "II", "III"])[stage],
+            "time": time,
+            "gaussian": rng.normal(eta).round(3),
+            "binomial": (rng.logistic(size=rows) < eta).astype(int),
+            "poisson": rng.poisson(time * np.exp(eta)),
+            "negbin": rng.poisson(time * np.exp(eta) * rng.gamma(2, 0.5, rows)),
+            "gamma": rng.gamma(3, np.exp(eta)).round(3),
+        }
+    )
+
+
+GAPPY_TRUTH = {"age": 0.5, "marker": 0.6, "smoker": -0.7, "stage=II": 0.4, "stage=III": 0.8}
+
+
+def gappy(family, seed, sizes=(60, 120, 180, 240)):
+    """X whole, X with about a quarter of three columns missing at random, y, and the sites.
+
+    The columns are correlated and differ by site. Gaps depend on the site, age and outcome.
+    """
+    rng = np.random.default_rng(seed)
+    sites = np.repeat(np.arange(len(sizes)), sizes)
+    shifts = rng.normal(0, 0.5, (4, len(sizes)))[:, sites]
+    age = rng.normal(shifts[0])
+    smoker = 1.0 * (rng.logistic(size=len(age)) < 0.5 * age + shifts[1] - 0.4)
+    stage = np.digitize(rng.logistic(0.4 * age + 0.5 * smoker), [-0.5, 1])
+    marker = rng.normal(0.4 * age + 0.5 * smoker + 0.3 * stage + shifts[2])
+    columns = np.c_[age, marker, smoker, stage == 1, stage == 2]
+    predictor = columns @ list(GAPPY_TRUTH.values()) - 0.5
+    y = rng.normal(predictor) if family == "gaussian" else 1 * (rng.logistic(predictor) > 0)
+    whole = pd.DataFrame({"age": age, "marker": marker, "smoker": smoker})
+    whole["stage"] = np.array(["I", "II", "III"])[stage]
+    risk = 0.8 * (y - y.mean()) / y.std() + 0.4 * age + shifts[3] - 1.4
+    X = whole.copy()
+    for name in ("marker", "smoker", "stage"):
+        X[name] = X[name].mask(rng.logistic(risk) > 0)
+    return whole, X, y, sites
+
+
 def real(folder, name):
     family, site, target, unused = REAL_TABLES[name]
     table = pd.read_csv(folder / "tables" / f"{name}.csv", na_values="?")

@@ -50,7 +50,7 @@ def site_estimates(
             "squares": (weights * deviations**2).sum(axis=0),
         },
         facts={
-            site: {names[effect]: own[j][effect] for effect in np.flatnonzero(usable[j])}
+            site: {names[effect]: own[j][effect] for effect in np.flatnonzero(usable[j]).tolist()}
             for j, site in enumerate(cohort.names)
         },
     )

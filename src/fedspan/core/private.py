@@ -18,8 +18,8 @@ class PrivateState:
     """Named arrays with one entry a site, allocated on first write.
 
     `values[name][i]` belongs to `names[i]`, and is zero unless `written[name][i]`.
-    An entry whose length differs by site is an array within a 1-D object array. Steps keep
-    such entries for the fitted model, and do not read them.
+    An entry whose length differs by site is an array within a 1-D object array. A step reads
+    such entries with `default=np.array(None)`, and must not write into them.
     """
 
     def __init__(self, names: Sequence[str] = ()) -> None:

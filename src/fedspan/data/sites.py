@@ -198,7 +198,8 @@ class Sites:
         features = [name for name in dict.fromkeys(columns) if name not in left_out]
         if roles.get("y") in features:
             raise SettingError(f"the target {self.target!r} cannot also be a feature")
-        ids, levels = [roles["site"]] if "site" in roles else [], list(map(find, self.categorical))
+        ids = [roles[role] for role in ("site", "cluster") if role in roles]
+        levels = list(map(find, self.categorical))
         levels += [name for name in texts if name in features or name == roles.get("y")]
         for name in (*ids, *levels):
             cautions.warn_of_cut_ids(table.cells[name])

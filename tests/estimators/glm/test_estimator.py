@@ -49,7 +49,7 @@ def test_the_reference_level_can_be_chosen():
 def test_any_two_labels_are_a_binomial_outcome(classes):
     case = generated("binomial")
     coded, labels = case.fit(), np.array(classes)[case.y]
-    model = FederatedGLM("binomial").fit(case.X, labels, sites=case.sites)
+    model = FederatedGLM("binomial", positive=classes[1]).fit(case.X, labels, sites=case.sites)
     np.testing.assert_array_equal(model.coef_, coded.coef_)
     assert model.classes_.tolist() == list(classes)
     probabilities = model.predict_proba(case.X)

@@ -48,7 +48,7 @@ class Family(LinearLoss):
         """1 or −1 for a row whose loss falls for ever as its predictor rises or falls; else 0."""
         return np.zeros(len(y))
 
-    def information(self, curvature: Array, weight: Array) -> Array:
+    def information(self, predictor: Array, curvature: Array, weight: Array) -> Array:
         """The expectation of the curvature, from which classical standard errors come."""
         return curvature
 
@@ -124,8 +124,8 @@ class Binomial(Family):
         mixed = (y > 0) & (y < 1)
         trials, successes = weight[mixed], (weight * y)[mixed]
         if mixed.any():
-            terms[mixed] += _log_factorial(trials) - _log_factorial(successes)
-            terms[mixed] -= _log_factorial(trials - successes)
+            terms[mixed] += log_factorial(trials) - log_factorial(successes)
+            terms[mixed] -= log_factorial(trials - successes)
         return np.asarray(terms)
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
@@ -178,7 +178,7 @@ class Poisson(_LogLinked):
         return (y + min(average, 1.0)) / (1 + min(1 / average, 1.0))
 
     def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
-        return np.asarray(weight * (y * predictor - np.exp(predictor) - _log_factorial(y)))
+        return np.asarray(weight * (y * predictor - np.exp(predictor) - log_factorial(y)))
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
         return np.asarray(np.log(cohort.totals(weight * y)) - _log_totals(cohort, shared, weight))
@@ -193,7 +193,7 @@ class Gamma(_LogLinked):
         excess = np.minimum(np.log(y) - predictor, MAX_EXPONENT)
         return np.expm1(excess) - excess, -np.expm1(excess), np.exp(excess)
 
-    def information(self, curvature: Array, weight: Array) -> Array:
+    def information(self, predictor: Array, curvature: Array, weight: Array) -> Array:
         return weight
 
     def first_guess(self, y: Array, average: float) -> Array:
@@ -202,7 +202,7 @@ class Gamma(_LogLinked):
     def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
         shape, excess = weight / scale, np.log(y) - predictor
         density = shape * (np.log(shape) + excess - np.exp(excess)) - np.log(y)
-        return np.asarray(density - _log_factorial(shape - 1))
+        return np.asarray(density - log_factorial(shape - 1))
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
         return np.asarray(_log_totals(cohort, -shared, weight * y) - np.log(cohort.totals(weight)))
@@ -227,7 +227,7 @@ def _log_totals(cohort: Cohort, exponents: Array, weight: Array) -> Array:
     return np.asarray(top + np.log(cohort.totals(np.exp(exponents - cohort.spread(top)))))
 
 
-def _log_factorial(values: Array) -> Array:
+def log_factorial(values: Array) -> Array:
     from scipy.special import gammaln  # slow to import, and only the last exchange needs it
 
     return np.asarray(gammaln(values + 1))

@@ -1,6 +1,9 @@
 """The rows as the solvers see them: encoded, centred, and in a well-conditioned basis."""
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Protocol, Self
@@ -11,6 +14,9 @@ from fedspan.algorithms.convex.families import Family
 from fedspan.algorithms.glm.accurate import centred_product
 from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array, Arrays
+
+#: The prepared arrays that may differ between imputations.
+_IMPUTED = ("X", "y", "offset")
 
 
 class Columns(Protocol):
@@ -44,12 +50,17 @@ class Design(ABC):
     kept_shape: tuple[int, ...] | None = None
     #: With site effects, measure rows from their site's first, which only moves the effects.
     within: bool = True
+    #: How many completed copies of the rows to prepare, if they have gaps; see `completions`.
+    imputations: int = 1
 
     threaded: ClassVar[bool] = True
 
     @abstractmethod
-    def read(self, cohort: Cohort) -> Arrays:
-        """The rows' "y", "weight", "offset" and "X", which is standardised unless `precise`."""
+    def read(self, cohort: Cohort) -> Iterator[Arrays]:
+        """For each imputation: "y", "weight", "offset", perhaps "cluster", and "X".
+
+        X is standardised unless `precise`. A cluster is named by its first row within its site.
+        """
 
     @property
     @abstractmethod
@@ -82,7 +93,13 @@ class Design(ABC):
         return mapping
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        rows = self.read(cohort)
+        copies = [self._prepare(cohort, rows) for rows in self.read(cohort)]
+        if len(copies) == 1:
+            return copies[0]
+        stacked = {f"each {name}": np.stack([c[name] for c in copies], axis=1) for name in _IMPUTED}
+        return copies[0] | stacked
+
+    def _prepare(self, cohort: Cohort, rows: Arrays) -> Arrays:
         y, weight = rows["y"], rows["weight"]
         prepared = rows | {"X": self._matrix(cohort, rows["X"]), "given weight": weight}
         if self.family.quadratic:
@@ -108,6 +125,17 @@ class Design(ABC):
         if self.family.site_effects and self.within:
             X = X - cohort.spread(X[cohort.offsets[:-1]])
         return X
+
+
+def completions(cohort: Cohort) -> Iterator[Cohort]:
+    """The cohort as each imputation completes it; without imputations, just the cohort."""
+    if "each X" not in cohort.rows:
+        yield cohort
+        return
+    for number in range(cohort.rows["each X"].shape[1]):
+        view, own = copy(cohort), {n: cohort.rows[f"each {n}"][:, number] for n in _IMPUTED}
+        view.rows = ChainMap(own, cohort.rows)  # type: ignore[arg-type]
+        yield view
 
 
 def apply(matrix: Array, right: Array) -> Array:

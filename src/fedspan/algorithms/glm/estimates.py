@@ -1,7 +1,7 @@
 """A solution in the user's units: coefficients, their covariance, and the fit's statistics."""
 
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.glm.conditioning import Conditioned
 from fedspan.algorithms.glm.design import Design, apply
+from fedspan.algorithms.glm.negbin import NegativeBinomial
 from fedspan.algorithms.glm.separation import Separation, involved
 from fedspan.algorithms.glm.solving import Solution
 from fedspan.algorithms.glm.steps import GLMSteps
@@ -55,36 +56,49 @@ class Estimate:
     condition_number: float | None
     finished_by: str
     solver_error: float
+    #: The score test of a Poisson model against counts that vary more, as a z.
+    overdispersion_score: float | None = None
+    #: The factor by which Pearson's statistic is too large, if weights count copies of rows.
+    copies: float = 1.0
+    #: A negative binomial's 1/θ, and its standard error.
+    negbin_alpha: float | None = None
+    negbin_alpha_error: float | None = None
+    #: With imputations: their number, and the covariance of their coefficients.
+    imputations: int = 0
+    between: Array | None = None
 
 
 def estimate(
-    federation: Federation, steps: GLMSteps, start: Conditioned, solution: Solution, penalized: bool
+    federation: Federation, start: Conditioned, solution: Solution, penalized: bool
 ) -> Estimate:
     """Sites with effects are left holding them."""
-    design, family, sums, x = start.design, steps.family, solution.sums, solution.x
+    design, steps, sums, x = start.design, solution.steps, solution.sums, solution.x
+    family, imputed = steps.family, solution.imputed
     rows, sites = int(start.sums["rows"]), int(start.sums["sites"])
     parameters = (int(np.count_nonzero(x)) if penalized else len(x)) + sites * family.site_effects
-    freedom = int(rows - parameters)
+    freedom, clusters = int(rows - parameters), int(sums.get("clusters", sites))
     deviance = max(0.0, 2 * float(sums["objective"]))
     pearson = float(sums["pearson"]) / freedom if freedom > 0 else None
     scale = pearson if family.has_dispersion else 1.0
 
-    withheld = _why_no_errors(steps, penalized, freedom, sites, solution)
+    withheld = _why_no_errors(steps, penalized, freedom, clusters, solution)
     matrices: Arrays = {}
     if withheld is None:
-        assert scale is not None
-        matrices = _covariance(sums, steps.cov_type, scale, rows, parameters, sites)
+        each = [
+            _covariance(steps, own, rows, freedom, clusters) for _, own in imputed or [(x, sums)]
+        ]
+        matrices = {name: np.mean([own[name] for own in each], axis=0) for name in each[0]}
 
     closing = sums
-    if family.has_dispersion or family.site_effects:
+    if (family.has_dispersion and not imputed) or family.site_effects:
         # As in statsmodels, a Gaussian likelihood takes the variance that maximises it.
         likely = deviance / rows if family.quadratic else scale
-        closing = _conclude(federation, steps, design, solution, likely, scale, matrices)
-    likelihood = float(closing["likelihood"]) if scale else None
+        closing = _conclude(federation, design, solution, likely, scale, matrices)
+    likelihood = float(closing["likelihood"]) if scale and not imputed else None
 
     coefficients, baseline = _coefficients(design, x, closing)
     estimated = ~np.isin(np.arange(len(coefficients)), start.left_out)
-    undetermined, separation, covariance = ~estimated, None, None
+    undetermined, separation, covariance, between = ~estimated, None, None, None
     if solution.separation:
         diverging, culprits = _separated(design, solution.separation)
         undetermined = undetermined | diverging
@@ -92,8 +106,12 @@ def estimate(
     if matrices:
         mapping = design.to_coefficients
         covariance = mapping @ matrices["covariance"] @ mapping.T
+        if imputed:
+            between = np.atleast_2d(np.cov([mapping @ own for own, _ in imputed], rowvar=False))
+            covariance += (1 + 1 / len(imputed)) * between
         covariance[undetermined] = covariance[:, undetermined] = np.nan
 
+    parameters += isinstance(family, NegativeBinomial)
     t_freedom = freedom if family.has_dispersion else None
     return Estimate(
         terms=design.encoder.feature_names,
@@ -107,9 +125,9 @@ def estimate(
         ratio=family.ratio_name,
         n_obs=rows,
         df_resid=freedom,
-        clusters=sites,
-        degrees_of_freedom=sites - 1 if steps.cov_type == "cluster" else t_freedom,
-        cov_type=None if withheld else steps.cov_type,
+        clusters=clusters,
+        degrees_of_freedom=clusters - 1 if steps.errors == "cluster" else t_freedom,
+        cov_type=None if withheld else steps.errors,
         no_standard_errors=withheld,
         deviance=deviance,
         dispersion=scale,
@@ -121,30 +139,49 @@ def estimate(
         condition_number=start.condition_number,
         finished_by=solution.finished_by,
         solver_error=solution.error,
+        imputations=len(imputed),
+        between=between,
+        **_count_dispersion(solution, float(start.sums["weight"]) / rows),
     )
 
 
-def _covariance(
-    sums: Arrays, cov_type: str, scale: float, rows: int, parameters: int, sites: int
-) -> Arrays:
+def _count_dispersion(solution: Solution, mean_weight: float) -> dict[str, Any]:
+    """The fields of `Estimate` that only a model of counts has."""
+    family, sums = solution.steps.family, solution.sums
+    if isinstance(family, NegativeBinomial):
+        known = family.alpha > 0 and sums["alpha curvature"] > 0 and not solution.imputed
+        error = float(sums["alpha curvature"]) ** -0.5 if known else None
+        return {"negbin_alpha": family.alpha, "negbin_alpha_error": error}
+    if "excess" not in sums:
+        return {}
+    rates = int(sums["fractions"] > 0)
+    score = sums["excess"][rates] / np.sqrt(sums["excess variance"][rates])
+    return {"overdispersion_score": float(score), "copies": 1.0 if rates else mean_weight}
+
+
+def _covariance(steps: GLMSteps, sums: Arrays, rows: int, freedom: int, clusters: int) -> Arrays:
     """The covariance of x, and the inverse of the information that it was built from."""
     information = sums.get("information", sums["hessian"])
     bread = solve_definite(information, np.eye(len(information)))
-    covariance = scale * bread if cov_type == "classical" else bread @ sums["scores"] @ bread
-    if cov_type == "cluster":
-        covariance *= sites / (sites - 1) * (rows - 1) / (rows - parameters)
+    if steps.errors == "classical":
+        covariance = bread * (sums["pearson"] / freedom if steps.family.has_dispersion else 1)
+    else:
+        covariance = bread @ sums["scores"] @ bread
+    if steps.errors == "cluster":
+        covariance *= clusters / (clusters - 1) * (rows - 1) / freedom
     return {"covariance": covariance, "bread": bread}
 
 
 def _why_no_errors(
-    steps: GLMSteps, penalized: bool, freedom: int, sites: int, solution: Solution
+    steps: GLMSteps, penalized: bool, freedom: int, clusters: int, solution: Solution
 ) -> str | None:
-    needs_residuals = steps.family.has_dispersion or steps.cov_type != "classical"
+    needs_residuals = steps.family.has_dispersion or steps.errors != "classical"
+    unit = "cluster" if steps.clustered else "site"
     reasons = {
         "a penalty biases the coefficients": penalized,
         "there are too many features to form their covariance matrix": not steps.dense,
         "there are no more rows than coefficients": needs_residuals and freedom <= 0,
-        "only one site carries weight": steps.cov_type == "cluster" and sites < 2,
+        f"only one {unit} carries weight": steps.errors == "cluster" and clusters < 2,
         "the outcome is completely separated": solution.separation and solution.separation.complete,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -152,18 +189,17 @@ def _why_no_errors(
 
 def _conclude(
     federation: Federation,
-    steps: GLMSteps,
     design: Design,
     solution: Solution,
     likely: float | None,
     scale: float | None,
     matrices: Arrays,
 ) -> Arrays:
-    message: Arrays = {}
+    steps, message = solution.steps, {}
     if design.family.site_effects:
         federation.prepare(replace(design, within=False))
         # A site is its own cluster, so clustering gives its effect no standard error.
-        if matrices and steps.cov_type != "cluster" and not solution.separation:
+        if matrices and steps.errors != "cluster" and not (solution.separation or solution.imputed):
             origin = -design.encoder.centers @ design.to_coefficients
             message = matrices | {"origin": origin, "dispersion": np.asarray(scale)}
     return ask_all(federation, steps.conclude, x=solution.x, scale=likely or 1.0, **message).total

@@ -5,6 +5,7 @@ standard errors. Another follows only if that shows the answer to be off, or the
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedspan.algorithms.convex.newton import newton_step
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.algorithms.convex.quadratic import cholesky
 from fedspan.algorithms.glm.conditioning import Conditioned
+from fedspan.algorithms.glm.negbin import NegativeBinomial, NegativeBinomialNewton
 from fedspan.algorithms.glm.separation import FLAT, Separation, find_separation, has_flattened
 from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.core.federation import Federation
@@ -45,6 +47,8 @@ def cheaper_solver(width: int) -> str:
 
 @dataclass(frozen=True)
 class Solution:
+    #: With the dispersion that was found, if the family has one of its own.
+    steps: GLMSteps
     x: Array
     #: What `inform` gave, at a point within the tolerance of x.
     sums: Arrays
@@ -53,6 +57,8 @@ class Solution:
     error: float
     finished_by: str
     separation: Separation | None = None
+    #: With imputations: each one's x and sums, of which those above are the means.
+    imputed: Sequence[tuple[Array, Arrays]] = ()
 
 
 @dataclass
@@ -76,10 +82,10 @@ class Solver:
             sums = self._inform(x)
             hessian = sums["hessian"]
             target, decrement = newton_step(hessian, sums["gradient"], x, self.penalty)
-            error = decrement / self._unit(sums["objective"])
+            error = decrement / self.unit(sums["objective"])
             close = error <= self.tolerance
             separation = None
-            if self._may_separate and has_flattened(self.start.sums, hessian, target - x):
+            if self.may_separate and has_flattened(self.start.sums, hessian, target - x):
                 separation = find_separation(self.federation, self.steps, x, target - x, error)
                 # A loose tolerance must not hide a separation that is still unfolding.
                 close = close and error <= FLAT / 100
@@ -87,12 +93,18 @@ class Solver:
                     method = "newton"
             if separation or close or len(self.history) >= self.max_rounds:
                 corrected = close and not separation
-                return self._solution(target if corrected else x, sums, error, method, separation)
+                return self.solution(target if corrected else x, sums, error, method, separation)
             if method == "newton" and error < SAFE_STEP:
                 x = target
 
     @property
-    def _may_separate(self) -> bool:
+    def newton(self) -> FederatedNewton:
+        if isinstance(family := self.steps.family, NegativeBinomial):
+            return NegativeBinomialNewton(loss=family, average=self.steps.average)
+        return FederatedNewton(family, self.penalty)
+
+    @property
+    def may_separate(self) -> bool:
         return self.penalty is None and not self.steps.family.has_dispersion
 
     def _first_point(self) -> Array:
@@ -126,18 +138,18 @@ class Solver:
             step=SPARSE_STEP if sparse else 1.0,
             memory=int(np.clip(affordable, 5, 40)),
         )
-        result = self._run(algorithm, x / scales, self.tolerance, self.max_rounds)
+        result = self.run(algorithm, x / scales, self.tolerance, self.max_rounds)
         x = scales * result.state["best"]
         sums, separation = self._inform(x), None
-        if self._may_separate:
+        if self.may_separate:
             separation = find_separation(self.federation, self.steps, x, 0 * x, math.inf)
-        return self._solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
+        return self.solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
 
     def _newton(self, x: Array) -> Array:
         self.federation.prepare(self.start.design)
-        algorithm = FederatedNewton(self.steps.family, self.penalty)
-        result = self._run(algorithm, x, self.tolerance, self.max_rounds)
-        return result.state["x" if result.converged else "last"]
+        result = self.run(self.newton, self.steps.point(x), self.tolerance, self.max_rounds)
+        self.steps, x = self.steps.at(result.state["x" if result.converged else "last"])
+        return x
 
     def _split(self, x: Array, hessian: Array) -> Array:
         if self.penalty is not None:
@@ -147,7 +159,7 @@ class Solver:
         whitener = np.linalg.inv(root)
         penalty = self.penalty and WhitenedPenalty(self.penalty, whitener)
         self._whiten(whitener)
-        result = self._run(self._fedsplit(penalty), root @ x, self.tolerance / 3, STAGE_ROUNDS)
+        result = self.run(self._fedsplit(penalty), root @ x, self.tolerance / 3, STAGE_ROUNDS)
         best = result.state["best"]
         return penalty.unwhiten(best) if penalty else whitener @ best
 
@@ -165,7 +177,7 @@ class Solver:
             self.steps.family, prox=ExactProx(PROX_TOLERANCE), penalty=penalty
         )
 
-    def _run(self, algorithm: Algorithm, x: Array, goal: float, rounds: int) -> Result:
+    def run(self, algorithm: Algorithm, x: Array, goal: float, rounds: int) -> Result:
         done = len(self.history)
         result = run(
             algorithm,
@@ -176,25 +188,28 @@ class Solver:
             criterion="error left",
             keep_private=True,
             monitor=lambda _, state: self._errors(state),
-            label="Newton" if isinstance(algorithm, FederatedNewton) else "FedSplit",
+            label="FedSplit" if isinstance(algorithm, AcceleratedFedSplit) else "Newton",
         )
         self.history += [line | {"round": done + line["round"]} for line in result.history]
         return result
 
     def _errors(self, state: Arrays) -> dict[str, float]:
-        """In standard errors: of the point that the round sent out, and of the solver's answer."""
-        unit = self._unit(state["objective"])
-        left = error = float(state["residual"]) / unit
+        """In standard errors: of the point that the round sent out, and of the solver's answer.
+
+        Of several imputations, the worst counts.
+        """
+        unit = self.unit(state["objective"].min())
+        left = error = float(state["residual"].max()) / unit
         if "forecast" in state and error < SAFE_STEP:
             # The decrement of a Newton step is at most about the square of the one before.
-            left = min(error**2, float(state["forecast"]) / unit)
+            left = min(error**2, float(state["forecast"].max()) / unit)
         return {"error": error, "error left": left}
 
     def _inform(self, x: Array) -> Arrays:
         self.federation.prepare(self.start.design)
         return ask_all(self.federation, self.steps.inform, x=x).total
 
-    def _unit(self, objective: Array) -> float:
+    def unit(self, objective: Array) -> float:
         """The length, in the Hessian's norm, of one standard error."""
         sums = self.start.sums
         if self.steps.family.has_dispersion:
@@ -206,7 +221,7 @@ class Solver:
         rounding = 100 * np.finfo(float).eps * math.sqrt(size)
         return float(max(math.sqrt(variance), rounding / self.tolerance, 1e-300))
 
-    def _solution(
+    def solution(
         self, x: Array, sums: Arrays, error: float, method: str, separation: Separation | None
     ) -> Solution:
         converged = error <= self.tolerance and separation is None
@@ -222,4 +237,4 @@ class Solver:
             )
             reason += "" if converged else "; raise max_rounds"
         result = Result({"x": x}, self.history, converged, reason)
-        return Solution(x, sums, result, error, method, separation)
+        return Solution(self.steps, x, sums, result, error, method, separation)

@@ -1,12 +1,14 @@
 """What the sites send before and after the solver's rounds."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from fedspan.algorithms.convex.expansion import LinearExpansion
-from fedspan.algorithms.convex.families import Family
+from fedspan.algorithms.convex.families import Family, Poisson
+from fedspan.algorithms.glm.design import completions
+from fedspan.algorithms.glm.negbin import NegativeBinomial
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import PerSite, summed
@@ -18,6 +20,10 @@ NEGLIGIBLE_CURVATURE = 1e-20
 PROBE_POWER = 16
 #: The private array that holds the sign of an infinite site effect, as run folders name it.
 KEPT_SIGN = "escape"
+INFORMED = summed("objective", "gradient", "pearson", "likelihood", "hessian", "information")
+INFORMED |= summed(
+    "scores", "clusters", "excess", "excess variance", "fractions", "alpha curvature"
+)
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,24 @@ class GLMSteps:
     cov_type: str
     #: Whether d × d matrices may be formed.
     dense: bool
+    #: Whether the rows name clusters within their sites, which overrules `cov_type`.
+    clustered: bool = False
 
     threaded: ClassVar[bool] = True
+
+    @property
+    def errors(self) -> str:
+        return "cluster" if self.clustered else self.cov_type
+
+    def point(self, x: Array) -> Array:
+        """Newton's unknowns: x and, for a negative binomial, α."""
+        return np.append(x, self.family.alpha) if isinstance(self.family, NegativeBinomial) else x
+
+    def at(self, point: Array) -> tuple[Self, Array]:
+        """The inverse of `point`: the steps with that α, and x."""
+        if not isinstance(self.family, NegativeBinomial):
+            return self, point
+        return replace(self, family=replace(self.family, alpha=float(point[-1]))), point[:-1]
 
     @site_step(
         "GLMSteps.weigh_columns",
@@ -66,28 +88,30 @@ class GLMSteps:
         """Nothing: the sites receive the matrix that whitens their columns."""
         return Reply(keep={"whitener": np.broadcast_to(whitener, (len(cohort), *whitener.shape))})
 
-    @site_step(
-        "GLMSteps.inform",
-        sends=summed(
-            "objective", "gradient", "pearson", "likelihood", "hessian", "information", "scores"
-        ),
-    )
+    @site_step("GLMSteps.inform", sends=INFORMED)
     def inform(self, cohort: Cohort, x: Array) -> Reply:
         """The deviance, likelihood, gradient, information and squared scores at the estimate."""
         near = self.family.expand(cohort, x)
-        expected = self._expected(near)
+        expected = self.expected(near)
         sums: Arrays = near.sums()
         sums["pearson"] = np.sum(near.slope**2 / np.maximum(expected.curvature, 1e-100))
         if not self.family.has_dispersion:
             sums["likelihood"] = self._likelihood(near, 1.0)
+        if isinstance(self.family, NegativeBinomial):
+            curvature = self.family.in_alpha(near.predictor, cohort.rows["y"])[2]
+            sums["alpha curvature"] = -cohort.rows["weight"] @ curvature
+        elif isinstance(self.family, Poisson) and self.errors == "classical":
+            sums |= _excess_variance(near)
         if self.dense:
             sums["hessian"] = near.pooled_hessian()
-            if expected is not near and self.cov_type == "classical":
+            if expected is not near and self.errors == "classical":
                 sums["information"] = expected.pooled_hessian()
-            if self.cov_type != "classical":
-                by_site = self.cov_type == "cluster"
-                scores = near.gradient if by_site else near.design * near.slope[:, None]
+            if self.errors != "classical":
+                by_site = self.errors == "cluster" and not self.clustered
+                scores = near.gradient if by_site else self.scores(near)
                 sums["scores"] = scores.T @ scores
+        if self.clustered:
+            sums["clusters"] = count_clusters(cohort).sum()
         return Reply(send=sums)
 
     @site_step("GLMSteps.probe", sends=summed("unseparated", "with", "against"))
@@ -112,8 +136,11 @@ class GLMSteps:
         send = {"likelihood": self._likelihood(near, float(scale))}
         if not self.family.site_effects:
             return Reply(send=send)
-        shared = cohort.rows["X"] @ x + cohort.rows["offset"]
-        effects, weights = self.family.effects(cohort, shared), cohort.totals(cohort.rows["weight"])
+        each = [
+            self.family.effects(own, own.rows["X"] @ x + own.rows["offset"])
+            for own in completions(cohort)
+        ]
+        effects, weights = np.mean(each, axis=0), cohort.totals(cohort.rows["weight"])
         signs = np.sign(cohort.totals(cohort.rows["separation sign"]))
         keep = {"effect": effects, KEPT_SIGN: signs, "weighed": weights > 0}
         if matrices:
@@ -121,8 +148,19 @@ class GLMSteps:
             keep["variance"] = np.where(weights > 0, variances, 0)
         return Reply(send=send | {"effects": weights @ effects, "weight": weights.sum()}, keep=keep)
 
-    def _expected(self, near: LinearExpansion) -> LinearExpansion:
-        information = self.family.information(near.curvature, near.cohort.rows["weight"])
+    def scores(self, near: LinearExpansion) -> Array:
+        """Each row's gradient. With clusters, a cluster's stands in its first row."""
+        scores: Array = near.design * near.slope[:, None]
+        if not self.clustered:
+            return scores
+        totals = np.zeros_like(scores)
+        np.add.at(totals, _first_rows(near.cohort), scores)
+        return totals
+
+    def expected(self, near: LinearExpansion) -> LinearExpansion:
+        """With the curvature's expectation in its place."""
+        weight = near.cohort.rows["weight"]
+        information = self.family.information(near.predictor, near.curvature, weight)
         return near if information is near.curvature else replace(near, curvature=information)
 
     def _likelihood(self, near: LinearExpansion, scale: float) -> Array:
@@ -137,7 +175,7 @@ class GLMSteps:
         The rows must be measured from the pooled centre; `origin` is where the columns are zero.
         """
         cohort, classical = near.cohort, self.cov_type == "classical"
-        near = self._expected(near) if classical else near
+        near = self.expected(near) if classical else near
         total = np.maximum(cohort.totals(near.curvature), 1e-100)
         means = near.site_means - matrices["origin"]
         inherited = np.vecdot(means @ matrices["covariance"], means)
@@ -146,3 +184,25 @@ class GLMSteps:
         squares = near.slope**2
         overlap = np.vecdot(means @ matrices["bread"], cohort.cross(near.design, squares))
         return np.asarray(cohort.totals(squares) / total**2 - 2 * overlap / total + inherited)
+
+
+def count_clusters(cohort: Cohort) -> Array:
+    """For each site, its clusters that carry weight."""
+    weights = np.bincount(_first_rows(cohort), cohort.rows["given weight"], cohort.n_rows)
+    return cohort.totals((weights > 0).astype(int))
+
+
+def _first_rows(cohort: Cohort) -> Array:
+    return np.asarray(cohort.rows["cluster"] + cohort.spread(cohort.offsets[:-1]))
+
+
+def _excess_variance(near: LinearExpansion) -> Arrays:
+    """For Dean and Lawless's (1989) test, if weights count copies of a row, and if they are the
+    exposures of rates. Only rates can be fractions."""
+    y, weight = near.cohort.rows["y"], near.cohort.rows["weight"]
+    copies = np.c_[np.where(weight > 0, weight, 1), np.ones(len(y))]
+    return {
+        "excess": near.slope**2 @ (1 / copies) - weight @ y,
+        "excess variance": 2 * near.curvature**2 @ (1 / copies),
+        "fractions": np.asarray(np.count_nonzero(y % 1)),
+    }

@@ -15,10 +15,20 @@ if TYPE_CHECKING:
 @options.grouped()
 def command(
     data: options.Data,
-    target: options.Target,
     out: options.Out,
     table: options.Table,
-    family: Annotated[str, typer.Option(help="gaussian, binomial, poisson or gamma.")] = "gaussian",
+    target: Annotated[
+        str | None, typer.Option(help="The column to predict, unless the formula names it.")
+    ] = None,
+    formula: Annotated[
+        str | None, typer.Option(help="The model in R's notation, such as 'y ~ arm * sex + age'.")
+    ] = None,
+    family: Annotated[
+        str, typer.Option(help="gaussian, binomial, poisson, negbin or gamma.")
+    ] = "gaussian",
+    positive: Annotated[
+        str | None, typer.Option(help="The class that a binomial model takes as the event.")
+    ] = None,
     reference: Annotated[
         list[str] | None,
         typer.Option(help="COLUMN=LEVEL: the level to compare with. Repeat it for each column."),
@@ -35,6 +45,17 @@ def command(
     cov_type: Annotated[
         str, typer.Option(help="Standard errors: classical, robust, or cluster (by site).")
     ] = "classical",
+    cluster: Annotated[
+        str | None, typer.Option(help="Cluster the errors by this column, such as the patient.")
+    ] = None,
+    by_site: Annotated[
+        list[str] | None,
+        typer.Option(help="Also estimate this term at each site alone. Repeat it for each term."),
+    ] = None,
+    impute: Annotated[
+        int, typer.Option(help="Impute missing features this many times, and pool the fits.")
+    ] = 0,
+    impute_cycles: Annotated[int, typer.Option(help="The cycles of the chained equations.")] = 5,
     alpha: Annotated[float, typer.Option(help="The strength of the penalty.")] = 0.0,
     l1_ratio: Annotated[
         float, typer.Option(help="0 is ridge, 1 lasso, between elastic net.")
@@ -52,12 +73,19 @@ def command(
     """Fit the regression that pooling would give, with standard errors."""
     from fedspan.cli import job
 
-    roles = {"weight": weight, "offset": offset, "exposure": exposure}
+    if target is None and (formula is None or not formula.partition("~")[0].strip()):
+        raise typer.BadParameter("give --target, or a --formula that names the outcome")
+    roles = {"weight": weight, "offset": offset, "exposure": exposure, "cluster": cluster}
     arguments = {
         "table": table.arguments(data, target)
         | {"roles": {role: name for role, name in roles.items() if name}},
         "model": {
             "family": family.lower(),
+            "formula": formula,
+            "positive": positive,
+            "by_site": by_site,
+            "impute": impute,
+            "impute_cycles": impute_cycles,
             "alpha": alpha,
             "l1_ratio": l1_ratio,
             "fit_intercept": intercept,

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fedspan.core.errors import listed
+from fedspan.data.formula import Formula
+from fedspan.data.levels import is_yes_no
 from fedspan.estimators.base import empty_sites
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
 
 #: Below this many clusters, clustered standard errors are too small.
-FEW_SITES = 30
+FEW_CLUSTERS = 30
 #: Beyond this condition number, rounding in the data costs half the digits.
 ILL_CONDITIONED = 1e8
 
@@ -17,12 +19,24 @@ _UNCHECKED = (
     "with this many features, collinear columns and partial separation are not looked for, and "
     "would make some coefficients meaningless: set alpha above 0, or use the solver newton"
 )
+_IMPUTED_STRAIGHT = (
+    "the imputations take every column as straight and additive, so the formula's curves and "
+    "interactions are pulled towards zero where they involve a column with gaps"
+)
 
 
 def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
     found = []
     if fit.empty_sites:
         found.append(empty_sites(fit.empty_sites))
+    chosen = settings.positive is not None or fit.ordered_classes
+    if fit.classes and not (chosen or is_yes_no(fit.classes)):
+        found.append(
+            f"the model gives the odds of {fit.target.name!r} = {fit.classes[1]!r}, against "
+            f"{fit.classes[0]!r}: choose the event with --positive (positive= in Python)"
+        )
+    if fit.imputations and fit.formula_encoder and not _is_additive(fit.formula_encoder.formula):
+        found.append(_IMPUTED_STRAIGHT)
     if fit.collinear:
         found.append(_collinear(fit.collinear, settings.site_effects))
     if separation := fit.separation:
@@ -31,11 +45,18 @@ def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
         found.append(_UNCHECKED)
     if fit.one_outcome or fit.one_outcome_sites:
         found.append(_one_outcome(list(fit.one_outcome), fit.one_outcome_sites))
-    if fit.cov_type == "cluster" and fit.clusters < FEW_SITES:
-        found.append(_few_sites(fit.clusters))
+    if fit.cov_type == "cluster" and fit.clusters < FEW_CLUSTERS:
+        found.append(_few_clusters(fit.clusters, "clusters" if "cluster" in fit.roles else "sites"))
     if fit.condition_number and fit.condition_number > ILL_CONDITIONED:
         found.append(_ill_conditioned(fit.condition_number))
     return found
+
+
+def _is_additive(formula: Formula) -> bool:
+    return all(
+        len(term) == 1 and term[0].column and term[0].kind in ("value", "category")
+        for term in formula.terms
+    )
 
 
 def _collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:
@@ -71,10 +92,10 @@ def _one_outcome(sites: Sequence[str], count: int) -> str:
     )
 
 
-def _few_sites(sites: int) -> str:
+def _few_clusters(count: int, unit: str) -> str:
     return (
-        f"standard errors clustered over only {sites} sites are unreliable, and usually too "
-        f"small: they need about {FEW_SITES} sites"
+        f"standard errors clustered over only {count} {unit} are unreliable, and usually too "
+        f"small: they need about {FEW_CLUSTERS} {unit}"
     )
 
 

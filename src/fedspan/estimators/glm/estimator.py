@@ -1,7 +1,7 @@
 """`FederatedGLM`."""
 
 import warnings
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedspan.algorithms.glm.steps import KEPT_SIGN
 from fedspan.core.engine import Engine
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
@@ -23,16 +23,18 @@ from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.sites import Sites
-from fedspan.estimators import inputs
+from fedspan.estimators import formulas, inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
 from fedspan.estimators.glm.result import FittedGLM, site_table
-from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 from fedspan.estimators.glm.summary import as_text
-from fedspan.estimators.glm.training import Orders, scope, train
+from fedspan.estimators.glm.training import Declared, scope, train
+from fedspan.estimators.nesting import Likelihood
 
-ROLES = ("weight", "offset", "exposure")
+ROLES = ("weight", "offset", "exposure", "cluster")
 _STATISTICS = ("n_obs", "df_resid", "deviance", "dispersion", "log_likelihood", "aic")
 
 
@@ -40,12 +42,19 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
     """The generalised linear model of the pooled rows, fitted from the sites' sums.
 
     Args:
-        family: "gaussian" (identity link), "binomial" (logit), "poisson" or "gamma" (log).
+        family: "gaussian" (identity link), "binomial" (logit), or with a log link "poisson",
+            "negbin" or "gamma".
+        formula: The model in R's notation, such as "died ~ arm * sex + ns(age, df=3)".
+        positive: The class whose probability a binomial model gives.
         alpha, l1_ratio: The penalty α(ρ‖β‖₁ + (1 − ρ)‖β‖²/2) on half the mean deviance.
         categorical: Columns to treat as categories even if they hold numbers.
         reference: For a categorical column, the level to compare with; by default the first.
         site_effects: Give each site an intercept of its own.
         cov_type: The standard errors: "classical", "robust" (HC0), or "cluster" (by site).
+            A `cluster` in `fit` overrules it.
+        by_site: A term, or several, that each site also estimates alone; see `by_site_table`.
+        impute: Fill in missing features this many times, and pool the fits. 0 drops their rows.
+        impute_cycles: How often the chained equations visit each incomplete column.
         solver: "fedsplit" sends vectors, "newton" matrices; "auto" picks by the data's width.
         tol: Stop within this many standard errors of the optimum; by default 1e-7.
         max_rounds: By default 500. Very wide data gets 5,000, and a `tol` of 1e-5.
@@ -61,6 +70,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self,
         family: str = "gaussian",
         *,
+        formula: str | None = None,
+        positive: Any = None,
         alpha: float = 0.0,
         l1_ratio: float = 0.0,
         fit_intercept: bool = True,
@@ -68,6 +79,9 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         reference: Mapping[str, Any] | None = None,
         site_effects: bool = False,
         cov_type: str = "classical",
+        by_site: str | Sequence[str] | None = None,
+        impute: int = 0,
+        impute_cycles: int = 5,
         solver: str = "auto",
         tol: float | None = None,
         max_rounds: int | None = None,
@@ -77,6 +91,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         progress: bool = False,
     ) -> None:
         self.family = family
+        self.formula = formula
+        self.positive = positive
         self.alpha = alpha
         self.l1_ratio = l1_ratio
         self.fit_intercept = fit_intercept
@@ -84,6 +100,9 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self.reference = reference
         self.site_effects = site_effects
         self.cov_type = cov_type
+        self.by_site = by_site
+        self.impute = impute
+        self.impute_cycles = impute_cycles
         self.solver = solver
         self.tol = tol
         self.max_rounds = max_rounds
@@ -101,31 +120,39 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         sites: Any = None,
         offset: Any = None,
         exposure: Any = None,
+        cluster: Any = None,
     ) -> Self:
-        """Rows with a missing value are dropped, and counted in `dropped_rows_`.
+        """Rows with a missing value are dropped, and counted in `dropped_rows_`, unless imputed.
 
-        A `Sites` names its own target, and its weight, offset and exposure in `roles`.
+        `cluster` names each row's patient, or other unit within its site, for clustered errors.
+        A `Sites` names its own target, and its weight, offset, exposure and cluster in `roles`.
         """
         settings = GLMSettings.of(self.get_params())
-        given = dict(zip(ROLES, (sample_weight, offset, exposure), strict=True))
+        given = dict(zip(ROLES, (sample_weight, offset, exposure, cluster), strict=True))
         named = inputs.has_column_names(X)
-        self._orders: Orders = {}
+        from_pandas = isinstance(X, pd.DataFrame)
+        if settings.parsed:
+            inputs.check_not_column_name(sites, X)
+            X, y = formulas.select(settings.parsed, X, y)
         if isinstance(X, Sites):
             roles = dict(X.roles)
+            self._declared = Declared(roles)
         elif y is None:
             raise SettingError("FederatedGLM requires y to be passed, but the target y is None")
         else:
             _refuse_two_columns(self.family, y)
-            from_pandas, X = isinstance(X, pd.DataFrame), inputs.as_frame(X)
-            self._orders = _declared_levels(X, from_pandas)
+            X = inputs.as_frame(X)
             given |= _by_row({"offset": offset, "exposure": exposure}, len(X))
             roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
+            orders = {n: o for n, kind in X.dtypes.items() if (o := _order(kind, from_pandas))}
+            computed = settings.parsed and settings.parsed.computes_outcome
+            classes = [] if computed else _order(getattr(y, "dtype", None), True)
+            self._declared = Declared(roles, orders, classes)
         if unknown := sorted(set(roles) - set(ROLES)):
             raise SettingError(f"a GLM knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
-        if "exposure" in roles and self.family not in ("poisson", "gamma"):
+        if "exposure" in roles and FAMILIES[self.family].link_name != "log":
             raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
-        source = inputs.table_source(X, sites, {"y": y, **given}, complete=True)
-        self._roles = roles
+        source = inputs.table_source(X, sites, {"y": y, **given}, complete=not self.impute)
         self._fit(source, named=named, roles=roles)
         for message in cautions(self._predictor.fit, settings):
             warnings.warn(message, FedspanWarning, stacklevel=2)
@@ -179,6 +206,29 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             raise SettingError("this model has no site effects: fit it with site_effects=True")
         return site_table(self._record, level)
 
+    def joint_tests(self) -> pd.DataFrame:
+        """Wald's test of each term of several columns: df, df_denominator, statistic, p_value.
+
+        The statistic is χ² where there is no denominator, and else F.
+        """
+        check_is_fitted(self)
+        return self._predictor.fit.joint_tests(self._predictor.settings)
+
+    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
+        names, fit = list(self.heterogeneity().index), self._predictor.fit
+        if term is None and len(names) > 1:
+            raise SettingError(f"say which coefficient: {listed(names)}")
+        name = names[0] if term is None else find_column(names, term, "by_site")
+        return by_site_table(fit.by_site, name, level, bool(fit.ratio))
+
+    def heterogeneity(self) -> pd.DataFrame:
+        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
+        check_is_fitted(self)
+        if not self._predictor.fit.heterogeneity:
+            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
+        return heterogeneity_table(self._predictor.fit.heterogeneity)
+
     def summary(self, level: float = 0.95) -> str:
         """The coefficient table as text, under the facts of the fit."""
         check_is_fitted(self)
@@ -187,7 +237,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.target_tags.positive_only = self.family in ("poisson", "gamma")
+        tags.target_tags.positive_only = self.family in ("poisson", "negbin", "gamma")
         return tags
 
     def _settings(self) -> dict[str, Json]:
@@ -198,15 +248,19 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             settings["categorical"] = list(self.categorical)
         return settings
 
+    @classmethod
+    def _likelihood(cls, record: RunRecord) -> Likelihood:
+        return FittedGLM.of(record).likelihood(GLMSettings.of(record.settings))
+
     def _scope(self) -> Scope:
         return scope(GLMSettings.of(self.get_params()))
 
     def _train(self, federation: Federation) -> Trained:
-        return train(federation, GLMSettings.of(self.get_params()), self._roles, self._orders)
+        return train(federation, GLMSettings.of(self.get_params()), self._declared)
 
     def _expose(self, record: RunRecord) -> None:
         fit, settings = FittedGLM.of(record), GLMSettings.of(record.settings)
-        encoder = settings.encoder(fit.schema, fit.reference_levels)
+        encoder = fit.encoder(settings)
         self._predictor = Predictor(record, fit, settings, encoder)
         inputs.expose_columns(self, fit.schema.names, fit.named)
         first = int(encoder.intercept)
@@ -217,15 +271,21 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self.solver_ = fit.solver
         for name in _STATISTICS:
             setattr(self, f"{name}_", np.nan if (value := getattr(fit, name)) is None else value)
+        if fit.negbin_alpha is not None:
+            self.theta_ = 1 / fit.negbin_alpha if fit.negbin_alpha else np.inf
         if settings.family == "binomial":
             self.classes_ = self._predictor.classes
+
+    @property
+    def _offset_columns(self) -> dict[str, str]:
+        return {r: n for r, n in self._predictor.fit.roles.items() if r in ("offset", "exposure")}
 
     def _linear_predictor(self, X: Any, sites: Any, offset: Any, exposure: Any) -> Array:
         check_is_fitted(self)
         frame = inputs.frame_for_prediction(self, X, self._predictor.encoder.schema.names)
         extras = _by_row({"offset": offset, "exposure": exposure}, len(frame))
         if self._record.training["columns"]:  # fitted on files, whose columns X may have too
-            for role, name in self._predictor.fit.roles.items():
+            for role, name in self._offset_columns.items():
                 if (column := match_column(frame.columns, name)) is not None:
                     extras.setdefault(role, frame[column])
         return self._predictor.linear(frame, sites, extras, row_number, "X")
@@ -234,8 +294,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
         find = partial(find_column, frame.columns, where=where)
-        roles = self._predictor.fit.roles
-        extras = {role: frame[find(name)] for role, name in roles.items() if role != "weight"}
+        extras = {role: frame[find(name)] for role, name in self._offset_columns.items()}
         predictor = self._predictor.linear(frame, sites, extras, describe_row, where)
         return {"prediction": self._predictor.family.mean(predictor)}
 
@@ -249,13 +308,10 @@ def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
     }
 
 
-def _declared_levels(frame: pd.DataFrame, from_pandas: bool) -> Orders:
+def _order(dtype: Any, from_pandas: bool) -> list[str]:
     """Polars declares an order only for an Enum: its other categories are listed as first seen."""
-    return {
-        str(name): [cells.label(level) for level in dtype.categories]
-        for name, dtype in frame.dtypes.items()
-        if isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
-    }
+    declared = isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
+    return [cells.label(level) for level in dtype.categories] if declared else []
 
 
 def _refuse_two_columns(family: str, y: Any) -> None:

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedspan.algorithms.convex.families import FAMILIES, Family
+from fedspan.algorithms.convex.families import Family
+from fedspan.algorithms.glm.negbin import NegativeBinomial
 from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.encoding import Encoder
+from fedspan.data.formula import FormulaEncoder
 from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer, named_columns, row_number
 from fedspan.estimators.glm.response import Response, total_offset, weights
 from fedspan.estimators.glm.result import FittedGLM, centred_effects
-from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,20 @@ class Predictor:
     record: RunRecord
     fit: FittedGLM
     settings: GLMSettings
-    encoder: Encoder
+    encoder: Encoder | FormulaEncoder
 
     @property
     def family(self) -> Family:
+        if self.fit.negbin_alpha is not None:
+            return NegativeBinomial(alpha=self.fit.negbin_alpha)
         return FAMILIES[self.settings.family]()
 
     @property
     def classes(self) -> Array:
         """A binomial model's two outcomes, as numbers or booleans if that is what they spell."""
         labels = list(self.fit.classes or ("0", "1"))
-        if labels == ["False", "True"]:
-            return np.array([False, True])
+        if set(labels) == {"False", "True"}:
+            return np.array([label == "True" for label in labels])
         values, words = cells.numbers(pd.Series(labels, dtype=object))
         if words.any():
             return np.array(labels, dtype=object)
@@ -63,6 +67,8 @@ class Predictor:
             # What the encoder fills in is discarded below.
             warnings.filterwarnings("ignore", "there are missing cells", FedspanWarning)
             predictor = encoder.transform(frame, describe_row, where)[:, first:] @ slopes
+            if formula := self.fit.formula_encoder:
+                predictor += formula.offset(frame, describe_row, where)
         predictor += self._baselines(sites, len(frame)) + total_offset(extras, describe_row)
         for _, column in named_columns(frame, encoder.schema.names, where).items():
             predictor[cells.is_missing(column)] = np.nan
@@ -80,8 +86,10 @@ class Predictor:
         used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
         if not len(used):
             raise DataError("there is no complete row to score")
-        response = Response.of(self.settings.family, self.fit.target, not self.fit.classes)
-        outcomes, w = response.outcomes(y.iloc[used], lambda row: row_number(used[row])), w[used]
+        fit = self.fit
+        response = Response.of(self.settings.family, fit.target, not fit.classes, fit.classes)
+        outcomes = response.read(y.iloc[used], lambda r: row_number(used[r]), fit.formula_encoder)
+        w = w[used]
         with np.errstate(all="ignore"):
             null = self.family.link(np.full(len(used), np.average(outcomes, weights=w)))
             fitted, baseline = (

@@ -1,15 +1,16 @@
 """The outcome, weight, offset and exposure of each row, checked against the family."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.formula import FormulaEncoder
 from fedspan.data.levels import find_levels
 from fedspan.data.reading import RowNamer, number_column
 from fedspan.data.schema import Column
@@ -27,9 +28,10 @@ class Response:
     form: str = "plain"
 
     @classmethod
-    def of(cls, family: str, target: Column, weighted: bool) -> Self:
-        if target.kind == "number":
-            if family == "poisson" and target.mean == 0 and target.scale == 0:
+    def of(cls, family: str, target: Column, weighted: bool, order: Sequence[str] = ()) -> Self:
+        """Of two classes, the event is the later in `order`, or else among the levels."""
+        if target.kind == "number" or family != "binomial":
+            if family in ("poisson", "negbin") and target.mean == 0 and target.scale == 0:
                 raise DataError(f"the count {target.name!r} is 0 in every row: nothing to fit")
             return cls(family, target.name, target.mean, form=target.form)
         counts = dict(zip(target.levels, target.counts, strict=True))
@@ -41,9 +43,33 @@ class Response:
                 f"the target {target.name!r} has one class only, and a binomial model needs two"
             )
         usual = {"0", "1"} if {"0", "1"} <= set(counts) else sorted(counts, key=counts.__getitem__)
-        negative, positive = (level for level in target.levels if level in list(usual)[-2:])
+        pair = [level for level in target.levels if level in list(usual)[-2:]]
+        declared = [k for k in find_levels(pair, order) if k >= 0]
+        negative, positive = pair[::-1] if declared[-1:] == [0] else pair
         average = counts[positive] / (counts[negative] + counts[positive])
         return cls(family, target.name, average, (negative, positive))
+
+    def with_event(self, positive: object) -> Self:
+        label = cells.label(positive)
+        if not self.classes:
+            raise SettingError(
+                f"positive chooses one of two classes, but {self.name!r} holds shares"
+            )
+        if (found := find_levels(self.classes, [label])[0]) < 0:
+            raise SettingError(
+                f"positive is {label!r}, but {self.name!r} has the classes {listed(self.classes)}"
+            )
+        return (
+            self if found else replace(self, average=1 - self.average, classes=self.classes[::-1])
+        )
+
+    def read(
+        self, column: pd.Series, describe_row: RowNamer, formula: FormulaEncoder | None
+    ) -> Array:
+        """The outcomes, from the target's column, which a formula may transform first."""
+        return self.outcomes(
+            formula.outcome(column, describe_row) if formula else column, describe_row
+        )
 
     def outcomes(self, column: pd.Series, describe_row: RowNamer) -> Array:
         if self.classes:
@@ -60,6 +86,7 @@ class Response:
             "gaussian": (np.isnan(y), "is missing"),
             "binomial": (~((y >= 0) & (y <= 1)), "is a share, and must lie between 0 and 1"),
             "poisson": (~(y >= 0), "is a count, and cannot be negative"),
+            "negbin": (~(y >= 0), "is a count, and cannot be negative"),
             "gamma": (~(y > 0), "must be above 0 for a Gamma model"),
         }[self.family]
         _refuse(bad, column, describe_row, f"the target {self.name!r} {problem}")

@@ -7,10 +7,18 @@ import pandas as pd
 
 from fedspan.algorithms.glm.estimates import Estimate
 from fedspan.algorithms.glm.steps import KEPT_SIGN
+from fedspan.algorithms.heterogeneity import Heterogeneity
+from fedspan.algorithms.imputation.rubin import Pooled
+from fedspan.core.errors import SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
+from fedspan.data.encoding import Encoder
+from fedspan.data.formula import FormulaEncoder
 from fedspan.data.schema import Column, Schema
-from fedspan.estimators.coefficients import coefficient_table
+from fedspan.estimators.by_site import SiteEstimates
+from fedspan.estimators.coefficients import coefficient_table, joint_tests
+from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.results import Fitted
 
 
@@ -27,32 +35,98 @@ class FittedGLM(Estimate, Fitted):
     per_site: list[str]
     #: Whether X had column names.
     named: bool = False
-    #: The columns that held the weight, offset and exposure.
+    #: The columns that held the weight, offset, exposure and cluster.
     roles: dict[str, str] = field(default_factory=dict)
+    formula_encoder: FormulaEncoder | None = None
+    #: Whether the order of the outcome's own type chose the event.
+    ordered_classes: bool = False
+    by_site: SiteEstimates = field(default_factory=dict)
+    heterogeneity: dict[str, Heterogeneity] = field(default_factory=dict)
 
     @property
     def target(self) -> Column:
-        assert self.schema.target is not None
-        return self.schema.target
+        target = (self.formula_encoder or self.schema).target
+        assert target is not None
+        return target
+
+    @property
+    def pooled(self) -> Pooled | None:
+        """The imputations' estimates, pooled."""
+        if self.between is None or self.covariance is None:
+            return None
+        spread = self.covariance, self.between, self.imputations
+        return Pooled(self.coefficients, *spread, self.degrees_of_freedom)
 
     @property
     def statistic(self) -> str:
-        return "z" if self.degrees_of_freedom is None else "t"
+        return "z" if self.degrees_of_freedom is None and not self.imputations else "t"
 
     @property
     def reference_levels(self) -> dict[str, str]:
         """The level that each categorical column's coefficients compare with."""
+        if self.formula_encoder:
+            return self.formula_encoder.references
         terms = set(self.terms)
         levels = ((column.name, level) for column in self.schema.columns for level in column.levels)
         return {name: level for name, level in levels if f"{name}={level}" not in terms}
+
+    def encoder(self, settings: GLMSettings) -> Encoder | FormulaEncoder:
+        return self.formula_encoder or settings.encoder(self.schema, self.reference_levels)
+
+    def joint_tests(self, settings: GLMSettings) -> pd.DataFrame:
+        estimates = np.where(self.estimated, self.coefficients, np.nan)
+        terms, pooled = term_columns(self.encoder(settings)), self.pooled
+        test = pooled.joint_test if pooled else None
+        return joint_tests(estimates, self.covariance, terms, self.degrees_of_freedom, test)
+
+    def likelihood(self, settings: GLMSettings) -> Likelihood:
+        obstacles = {
+            "a penalty": settings.alpha,
+            "imputations": self.imputations,
+            "robust or clustered errors": settings.cov_type != "classical"
+            or "cluster" in self.roles,
+            "an exact fit": not self.dispersion or self.log_likelihood is None,
+        }
+        if found := [name for name, holds in obstacles.items() if holds]:
+            raise SettingError(f"a likelihood-ratio test does not hold for a model with {found[0]}")
+        assert self.dispersion and self.log_likelihood is not None
+        offsets = settings.parsed.offsets if settings.parsed else []
+        return Likelihood(
+            setup={
+                "family": settings.family,
+                "outcome": (self.target.name, set(self.classes)),
+                "weights or offsets": (self.roles, {offset.label for offset in offsets}),
+            },
+            columns=(self.target, *self.schema.columns),
+            rows=self.n_obs,
+            terms=(
+                *["intercept"] * settings.centred,
+                *["site effects"] * settings.site_effects,
+                *term_columns(self.encoder(settings)),
+            ),
+            parameters=self.n_obs - self.df_resid,
+            # Each negative binomial has a θ of its own, so their deviances do not compare.
+            deviance=self.deviance if self.negbin_alpha is None else -2 * self.log_likelihood,
+            dispersion=self.dispersion,
+        )
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         estimates = np.where(self.estimated, self.coefficients, np.nan)
         errors = np.full(len(estimates), np.nan)
         if self.covariance is not None:
             errors = np.sqrt(np.maximum(self.covariance.diagonal(), 0))
-        index, freedom = pd.Index(self.terms, name="term"), self.degrees_of_freedom
+        index = pd.Index(self.terms, name="term")
+        freedom = self.pooled.freedom if self.pooled else self.degrees_of_freedom
         return coefficient_table(index, estimates, errors, level, freedom, bool(self.ratio))
+
+
+def term_columns(encoder: Encoder | FormulaEncoder) -> dict[str, list[int]]:
+    """By term, the positions of its coefficients. The intercept is no term."""
+    terms: dict[str, list[int]] = {}
+    for place, feature in enumerate(encoder.features):
+        if feature.column is not None:
+            terms.setdefault(feature.column, []).append(place)
+    return terms
 
 
 def site_table(record: RunRecord, level: float = 0.95) -> pd.DataFrame:

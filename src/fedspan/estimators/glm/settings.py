@@ -1,18 +1,24 @@
 """The settings of a GLM, checked."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from fedspan.algorithms.convex.families import FAMILIES
+from fedspan.algorithms.convex import families
 from fedspan.algorithms.glm.estimates import COV_TYPES
+from fedspan.algorithms.glm.negbin import NegativeBinomial
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import SettingError
 from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
+from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
+
+FAMILIES = families.FAMILIES | {"negbin": NegativeBinomial}
+MAX_IMPUTATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,11 @@ class GLMSettings:
     solver: str
     tol: float | None
     max_rounds: int | None
+    formula: str | None = None
+    positive: Any = None
+    by_site: str | Sequence[str] | None = None
+    impute: int = 0
+    impute_cycles: int = 5
 
     def __post_init__(self) -> None:
         check_choice("family", self.family, FAMILIES)
@@ -51,6 +62,30 @@ class GLMSettings:
                 f"categorical and reference take column names, not {odd[0]!r}; an array's columns "
                 "are called x0, x1 and so on"
             )
+        self._check_additions()
+
+    def _check_additions(self) -> None:
+        if self.positive is not None and self.family != "binomial":
+            raise SettingError(
+                f"positive names a binomial model's event, and this is {self.family}"
+            )
+        if not isinstance(self.by_site, Sequence | None) or not all(
+            isinstance(term, str) for term in self.by_site or ()
+        ):
+            raise SettingError(
+                f"by_site takes a term's name or a list of them, not {self.by_site!r}"
+            )
+        check_integer("impute", self.impute, minimum=0)
+        check_integer("impute_cycles", self.impute_cycles)
+        if self.impute == 1 or self.impute > MAX_IMPUTATIONS:
+            raise SettingError(
+                f"impute is the number of imputations, from 2 to {MAX_IMPUTATIONS}, such as 20; "
+                f"not {self.impute!r}"
+            )
+        if self.needs_matrices and self.alpha:
+            raise SettingError(f"{self.needs_matrices} cannot be combined with a penalty (alpha)")
+        if self.solver == "fedsplit" and (self.family == "negbin" or self.impute):
+            raise SettingError("negbin and impute need the solver newton, not fedsplit")
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> Self:
@@ -60,21 +95,42 @@ class GLMSettings:
     def label_columns(self) -> list[str]:
         """The columns that are categories even if they hold numbers."""
         named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
-        return [*(() if named is None else named), *(self.reference or ())]
+        return [
+            *(() if named is None else named),
+            *(self.reference or ()),
+            *(self.parsed.categorical if self.parsed else ()),
+        ]
+
+    @cached_property
+    def parsed(self) -> Formula | None:
+        return None if self.formula is None else Formula(self.formula)
+
+    @property
+    def needs_matrices(self) -> str | None:
+        """A setting that works only with an unpenalised Hessian."""
+        wanted = {"negbin": self.family == "negbin", "impute": self.impute, "by_site": self.by_site}
+        return next((name for name, given in wanted.items() if given), None)
+
+    @property
+    def centred(self) -> bool:
+        """Whether the model has an intercept, or one for each site."""
+        own = self.fit_intercept and (self.parsed is None or self.parsed.intercept)
+        return bool(own or self.site_effects)
 
     @property
     def intercept(self) -> bool:
-        return bool(self.fit_intercept and not self.site_effects)
+        return self.centred and not self.site_effects
 
-    def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
+    def references(self, schema: Schema, usual: Mapping[str, str]) -> dict[str, str]:
         """`usual` holds reference levels for columns that `reference` does not name."""
-        reference = dict(usual) | {
+        return dict(usual) | {
             find_column(schema.names, name, "the data"): level
             for name, level in (self.reference or {}).items()
         }
+
+    def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
+        """For a model without a formula. Gaps are dropped or imputed, and so get no flags."""
+        schema = replace(schema, columns=tuple(replace(c, missing=0) for c in schema.columns))
         return Encoder(
-            schema,
-            intercept=self.intercept,
-            center=bool(self.fit_intercept or self.site_effects),
-            reference=reference,
+            schema, self.intercept, self.centred, reference=self.references(schema, usual)
         )

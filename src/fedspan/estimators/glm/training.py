@@ -1,28 +1,42 @@
 """The coordinator's side of a fit, from the schema to the covariance."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
-from fedspan.algorithms.convex.families import FAMILIES
+from fedspan.algorithms.convex.families import Family
 from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
+from fedspan.algorithms.glm.alone import FitAlone
 from fedspan.algorithms.glm.conditioning import Conditioned, condition
 from fedspan.algorithms.glm.estimates import estimate
-from fedspan.algorithms.glm.solving import Solver, cheaper_solver
+from fedspan.algorithms.glm.imputed import EachImputation, solve_imputations
+from fedspan.algorithms.glm.negbin import NegativeBinomial, NegativeBinomialNewton
+from fedspan.algorithms.glm.solving import Solution, Solver, cheaper_solver
 from fedspan.algorithms.glm.steps import GLMSteps
+from fedspan.algorithms.heterogeneity import heterogeneity
+from fedspan.algorithms.imputation.chained import ChainedEquations
+from fedspan.algorithms.imputation.regression import Variable
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.loop import run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
+from fedspan.data.formula import FormulaEncoder
 from fedspan.data.levels import find_levels
-from fedspan.data.schema import Schema
+from fedspan.data.schema import Column, Kind, Schema
 from fedspan.estimators.base import Trained
+from fedspan.estimators.by_site import find_coefficients
+from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
 from fedspan.estimators.glm.design import TableDesign
+from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer
 from fedspan.estimators.glm.response import Response
-from fedspan.estimators.glm.result import FittedGLM
-from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.glm.result import FittedGLM, term_columns
+from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 
 #: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
 MAX_DENSE_WIDTH = 2_000
@@ -31,8 +45,16 @@ MAX_NEWTON_WIDTH = 10_000
 DENSE_LIMITS = 1e-7, 500
 WIDE_LIMITS = 1e-5, 5_000
 
-#: The levels of those columns whose type declares them, in its order.
-Orders = Mapping[str, Sequence[str]]
+
+@dataclass(frozen=True)
+class Declared:
+    """What the input says beside its values."""
+
+    #: Which of weight, offset, exposure and cluster the rows have.
+    roles: Collection[str] = ()
+    #: The levels of those columns whose type declares them, in its order, and of such an outcome.
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    classes: Sequence[str] = ()
 
 
 def scope(settings: GLMSettings) -> Scope:
@@ -43,25 +65,46 @@ def scope(settings: GLMSettings) -> Scope:
         FAMILIES[settings.family]: {"site_effects": settings.site_effects},
         GLMSteps: {"cov_type": settings.cov_type},
     }
-    solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * (settings.solver != "newton")
-    parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
-    rounds = settings.max_rounds or WIDE_LIMITS[1]
-    return Scope(parts, 3 * rounds + 50, unused=["ConvexMethod.count_unknowns"])
+    unused = ["ConvexMethod.count_unknowns"]
+    if settings.family == "negbin":
+        parts[NegativeBinomialNewton] = {}
+    else:
+        splits = settings.solver != "newton" and not settings.impute
+        solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * splits
+        parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
+    exchanges = 3 * (settings.max_rounds or WIDE_LIMITS[1]) + 50
+    if settings.parsed:
+        parts |= formula_parts(settings.parsed)
+        exchanges += FORMULA_EXCHANGES
+    if settings.by_site:
+        parts[FitAlone] = {}
+    if settings.impute:
+        chains = {"chains": settings.impute, "cycles": settings.impute_cycles}
+        parts |= {Imputer: chains, ChainedEquations: chains, Variable: {}, EachImputation: {}}
+        exchanges += settings.impute_cycles * MAX_COEFFICIENTS
+    return Scope(parts, exchanges, unused)
 
 
-def train(
-    federation: Federation, settings: GLMSettings, roles: Collection[str], orders: Orders
-) -> Trained:
-    """`roles` says which of weight, offset and exposure the rows have."""
-    if settings.cov_type == "cluster" and federation.size < 2:
+def train(federation: Federation, settings: GLMSettings, declared: Declared) -> Trained:
+    clustered = "cluster" in declared.roles
+    if settings.cov_type == "cluster" and federation.size < 2 and not clustered:
         raise SettingError("standard errors clustered by site need at least two sites")
-    design = _design(federation, settings, roles, orders)
+    schema = _agree(federation, settings, declared)
+    design = _design(federation, settings, declared, schema)
     width, classes = len(design.encoder.features), design.response.classes
     dense = width <= (MAX_NEWTON_WIDTH if settings.solver == "newton" else MAX_DENSE_WIDTH)
     _check_width(settings, width, dense, federation.n_rows)
-    solver = settings.solver if settings.solver != "auto" else cheaper_solver(width)
+    method = settings.solver
+    if method == "auto":
+        method = (
+            "newton" if settings.family == "negbin" or settings.impute else cheaper_solver(width)
+        )
+    compared = _compared(settings, design)
+    if imputer := design.imputer:
+        federation.prepare(imputer)
+        run(imputer.equations, federation, rounds=imputer.equations.rounds, label="Imputing")
 
-    steps = GLMSteps(design.family, design.response.average, settings.cov_type, dense)
+    steps = GLMSteps(design.family, design.response.average, settings.cov_type, dense, clustered)
     federation.prepare(design)
     first = ask_all(federation, steps.weigh_columns)
     _check_outcomes(design, first.total)
@@ -72,43 +115,105 @@ def train(
         start = Conditioned(design, first.total)
     tolerance, rounds = DENSE_LIMITS if dense else WIDE_LIMITS
     limits = settings.tol or tolerance, settings.max_rounds or rounds
-    solution = Solver(federation, steps, start, penalty, *limits, bool(classes)).solve(solver)
+    solver = Solver(federation, steps, start, penalty, *limits, bool(classes))
+    solution = solver.solve(method)
+    if imputer:
+        solution = solve_imputations(solver, solution, imputer.chains)
+
     fitted = FittedGLM(
-        **vars(estimate(federation, steps, start, solution, penalized=penalty is not None)),
-        schema=design.encoder.schema,
+        **(_by_site(federation, solver.start, solution, compared) if compared else {}),
+        **vars(estimate(federation, solver.start, solution, penalized=penalty is not None)),
+        schema=schema,
+        formula_encoder=design.encoder if isinstance(design.encoder, FormulaEncoder) else None,
         classes=classes,
-        solver=solver,
+        ordered_classes=bool(classes and declared.classes),
+        solver=method,
         empty_sites=federation.empty_sites,
         one_outcome=first.facts,
         one_outcome_sites=int(first.total.get("one-outcome sites", 0)),
-        per_site=["one_outcome"],
+        per_site=["one_outcome"] + ["by_site"] * bool(compared),
     )
     return Trained(*fitted.stored(), solution.result)
 
 
-def _design(
-    federation: Federation, settings: GLMSettings, roles: Collection[str], orders: Orders
-) -> TableDesign:
-    categorical, weighted = [*settings.label_columns, *orders], "weight" in roles
+def _agree(federation: Federation, settings: GLMSettings, declared: Declared) -> Schema:
+    categorical = [*settings.label_columns, *declared.orders]
+    kind: Kind = "category" if settings.family == "binomial" else "number"
     try:
-        kind = "category" if settings.family == "binomial" else "number"
-        schema = agree_schema(federation, kind, categorical)  # type: ignore[arg-type]
+        read_as = settings.parsed.target_kind(kind) if settings.parsed else kind
+        return agree_schema(federation, read_as, categorical)
     except DataError:
-        if not (settings.family == "binomial" and weighted):
+        if not (settings.family == "binomial" and "weight" in declared.roles):
             raise
         # Shares of successes can take more values than a target may have classes.
-        schema = agree_schema(federation, "number", categorical)
-    assert schema.target is not None
-    encoder = settings.encoder(schema, _first_levels(schema, orders))
-    response = Response.of(settings.family, schema.target, weighted)
-    family = FAMILIES[settings.family](settings.site_effects)
-    shift = (
-        schema.target.mean if family.quadratic and encoder.center and "offset" not in roles else 0.0
+        return agree_schema(federation, "number", categorical)
+
+
+def _design(
+    federation: Federation, settings: GLMSettings, declared: Declared, schema: Schema
+) -> TableDesign:
+    usual, formula = _first_levels(schema, declared.orders), None
+    if settings.parsed:
+        formula = agree_formula(
+            federation,
+            settings.parsed,
+            schema,
+            intercept=settings.intercept,
+            center=settings.centred,
+            reference=settings.references(schema, usual),
+        )
+    target = (formula or schema).target
+    assert target is not None
+    response = Response.of(settings.family, target, "weight" in declared.roles, declared.classes)
+    # A third class is refused by the site that holds it, which can name the row.
+    if settings.positive is not None and not (response.classes and target.levels[2:]):
+        response = response.with_event(settings.positive)
+    imputer = None
+    if settings.impute and any(column.missing for column in schema.columns):
+        roles = tuple(declared.roles)
+        imputer = Imputer(schema, response, formula, roles, settings.impute, settings.impute_cycles)
+        imputer.check()
+    family = _family(settings, target)
+    offsets = "offset" in declared.roles or (formula and formula.formula.offsets)
+    return TableDesign(
+        encoder=formula or settings.encoder(schema, usual),
+        response=response,
+        family=family,
+        shift=target.mean if family.quadratic and settings.centred and not offsets else 0.0,
+        imputer=imputer,
     )
-    return TableDesign(encoder=encoder, response=response, family=family, shift=shift)
 
 
-def _first_levels(schema: Schema, orders: Orders) -> dict[str, str]:
+def _family(settings: GLMSettings, target: Column) -> Family:
+    family = FAMILIES[settings.family](settings.site_effects)
+    if not isinstance(family, NegativeBinomial) or target.mean <= 0:
+        return family
+    # The columns will explain some of the counts' excess variance, so α starts at half of it.
+    excess = (target.scale**2 - target.mean) / target.mean**2
+    return replace(family, alpha=float(np.clip(excess / 2, 0, 10)))
+
+
+def _compared(settings: GLMSettings, design: TableDesign) -> list[int]:
+    """The positions of the coefficients that each site is to estimate alone."""
+    encoder = design.encoder
+    places = find_coefficients(settings.by_site or (), encoder.feature_names, term_columns(encoder))
+    if encoder.intercept and 0 in places:
+        raise SettingError("by_site compares slopes: site_effects gives each site's intercept")
+    return places
+
+
+def _by_site(
+    federation: Federation, start: Conditioned, solution: Solution, places: list[int]
+) -> dict[str, Any]:
+    names = tuple(start.design.encoder.feature_names[place] for place in places)
+    contrasts = start.design.to_coefficients[places]
+    step = FitAlone(solution.steps, names).estimate
+    answer = ask_all(federation, step, x=solution.x, contrasts=contrasts)
+    found = heterogeneity(answer.total, names, contrasts @ solution.x)
+    return {"by_site": answer.facts, "heterogeneity": found}
+
+
+def _first_levels(schema: Schema, orders: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """Of each column's declared levels, the first that some row has."""
     first = {}
     for column in schema.columns:
@@ -121,6 +226,11 @@ def _first_levels(schema: Schema, orders: Orders) -> dict[str, str]:
 def _check_width(settings: GLMSettings, width: int, dense: bool, rows: int) -> None:
     if width == 0:
         raise DataError("there is no column to fit a coefficient for")
+    if not dense and settings.needs_matrices:
+        raise SettingError(
+            f"{settings.needs_matrices} needs the {width:,} × {width:,} Hessian, and its limit is "
+            f"{MAX_DENSE_WIDTH:,} coefficients, or {MAX_NEWTON_WIDTH:,} with the solver newton"
+        )
     if not dense and settings.solver == "newton":
         raise SettingError(
             f"Newton's method would send {width:,} × {width:,} matrices, and its limit is "

@@ -1,16 +1,19 @@
 """The report of a generalised linear model."""
 
+from dataclasses import replace
 from typing import Any
 
 from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
 from fedspan.estimators.glm import summary as words
 from fedspan.estimators.glm.cautions import cautions
-from fedspan.estimators.glm.result import FittedGLM, site_table
+from fedspan.estimators.glm.result import FittedGLM, site_table, term_columns
 from fedspan.estimators.glm.settings import GLMSettings
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section, counted
-from fedspan.report.coefficients import forest, text_table
+from fedspan.report.coefficients import by_site_sections, forest, text_table
+from fedspan.report.methods import joined
 
 _FACTS = (
     "link",
@@ -34,6 +37,20 @@ def summary(record: RunRecord) -> dict[str, Any]:
         "warnings": cautions(fit, settings),
         "coefficients": fit.table().reset_index().to_dict("records"),
     }
+    result["joint_tests"] = fit.joint_tests(settings).reset_index().to_dict("records")
+    if fit.negbin_alpha is not None:
+        result["theta"] = 1 / fit.negbin_alpha if fit.negbin_alpha else None
+    if fit.imputations:
+        result["imputations"] = fit.imputations
+    if fit.heterogeneity:
+        rows = heterogeneity_table(fit.heterogeneity).reset_index().to_dict("records")
+        result["heterogeneity"] = rows
+        result["by_site"] = {
+            name: by_site_table(fit.by_site, name, ratio=bool(fit.ratio))
+            .reset_index()
+            .to_dict("records")
+            for name in fit.heterogeneity
+        }
     if settings.site_effects:
         result["site_effects"] = site_table(record).reset_index().to_dict("records")
     return result
@@ -49,6 +66,8 @@ def page(record: RunRecord) -> Page:
     printed = text_table(printable_table(table, fit.ratio, fit.statistic), table)
     lead: list[Block] = [printed, *notes, *words.remarks(record)]
     found = [Section("Forest plot", forest(slopes, fit.ratio))]
+    sites = len(record.site_rows)
+    found += by_site_sections(table, fit.by_site, fit.heterogeneity, fit.ratio, sites)
     if settings.site_effects and record.private.names:
         effects = site_table(record)
         about = "Each site's intercept: its linear predictor where every column is 0."
@@ -56,12 +75,57 @@ def page(record: RunRecord) -> Page:
         printed = text_table(printable_table(effects, None, fit.statistic), effects)
         found.append(Section("Site effects", [about, *plot, printed]))
     return Page(
-        f"{settings.family.capitalize()} regression",
+        words.title(settings),
         f"{words.model_sentence(fit, settings)} {sections.data_sentence(record)}",
         lead,
         [
             *(section for section in found if section.blocks),
-            sections.convergence_section(record, {"error": "scaled pooled gradient"}),
+            _convergence(record, fit),
             sections.traffic_section(record),
         ],
+        _methods(fit, settings),
     )
+
+
+def _convergence(record: RunRecord, fit: FittedGLM) -> Section:
+    """A round measures the point that it started from, and the last exchange the answer."""
+    errors = [*(line["error"] for line in record.training["history"]), fit.solver_error]
+    history = [{"round": done, "error": error} for done, error in enumerate(errors)]
+    shown = replace(record, training=record.training | {"history": history})
+    return sections.convergence_section(shown, {"error": "scaled pooled gradient"})
+
+
+def _methods(fit: FittedGLM, settings: GLMSettings) -> str:
+    outcome = fit.target.name + (f" = {fit.classes[1]}" if fit.classes else "")
+    terms = list(term_columns(fit.encoder(settings)))
+    covariates = joined(terms) if len(terms) <= 20 else f"{len(terms):,} terms"
+    name = "Logistic regression" if settings.family == "binomial" else words.title(settings)
+    extras = [f"{column} as the {role}" for role, column in fit.roles.items() if role != "cluster"]
+    extras += [f.label for f in settings.parsed.offsets] if settings.parsed else []
+    extras += ["a fixed intercept for each site"] * settings.site_effects
+    if settings.alpha:
+        extras.append(f"a penalty of alpha {settings.alpha:g} and l1_ratio {settings.l1_ratio:g}")
+    text = [
+        f"{name} with the {fit.link} link modelled {outcome} on {covariates or 'an intercept'}"
+        f"{', with ' * bool(extras)}{joined(extras)}."
+    ]
+    if fit.negbin_alpha is not None:
+        text.append("θ was estimated by maximum likelihood, and held fixed for standard errors.")
+    if fit.imputations:
+        text.append(
+            f"Missing covariates were imputed {fit.imputations} times by chained equations "
+            f"({counted(settings.impute_cycles, 'cycle')} of normal or multinomial logistic models "
+            "on the other covariates and the outcome, with a random intercept for the site), and "
+            "the fits were pooled by Rubin's rules."
+        )
+    if fit.cov_type:
+        text.append(
+            f"Standard errors are {words.kind_of_errors(fit)}, and tests and intervals are "
+            f"Wald's, by {fit.statistic}."
+        )
+    if fit.heterogeneity:
+        text.append(
+            f"Each site also fitted the model alone, and its estimates for "
+            f"{joined(list(fit.heterogeneity))} were compared by Cochran's Q and I²."
+        )
+    return " ".join(text)

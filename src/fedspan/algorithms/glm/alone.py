@@ -1,0 +1,102 @@
+"""The model fitted at each site alone, to compare an effect across the sites."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedspan.algorithms.convex.expansion import LinearExpansion
+from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
+from fedspan.algorithms.glm.design import completions
+from fedspan.algorithms.glm.steps import GLMSteps, count_clusters
+from fedspan.algorithms.heterogeneity import SENDS, site_estimates
+from fedspan.core.cohort import Cohort
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.types import Array
+
+#: A direction with less than this share of a site's largest curvature at the start is one that
+#: its rows do not determine: its columns are collinear there, or separate its outcomes.
+UNDETERMINED = 1e-10
+MAX_STEPS = 100
+
+
+@dataclass(frozen=True)
+class FitAlone:
+    """Newton's method at every site, from the pooled solution, in the directions that it can."""
+
+    steps: GLMSteps
+    names: tuple[str, ...]
+
+    threaded: ClassVar[bool] = True
+
+    def site_bytes(self, width: int) -> int:
+        return 32 * width**2
+
+    @site_step("FitAlone.estimate", sends=SENDS)
+    def estimate(self, cohort: Cohort, x: Array, contrasts: Array) -> Reply:
+        """The chosen coefficients, with their variances, from a fit to this site's rows alone."""
+        fits = np.array([self._fit(own, x, contrasts) for own in completions(cohort)])
+        estimates, variances = fits.mean(axis=0)
+        if len(fits) > 1:  # Rubin's rules
+            variances += (1 + 1 / len(fits)) * fits[:, 0].var(axis=0, ddof=1)
+        return site_estimates(cohort, self.names, estimates, variances, contrasts @ x)
+
+    def _fit(self, cohort: Cohort, start: Array, contrasts: Array) -> tuple[Array, Array]:
+        family, x = self.steps.family, np.tile(start, (len(cohort), 1))
+        near = family.expand(cohort, x)
+        least = UNDETERMINED * np.linalg.eigvalsh(near.hessians())[:, -1:]
+        for _ in range(MAX_STEPS):
+            step = -np.vecdot(_invert(near.hessians(), least)[0], near.gradient[:, None])
+            before = near.value
+            moving = -np.vecdot(step, near.gradient) > 1e-18 * before
+            if not moving.any():
+                break
+            step[~moving] = 0
+            for _ in range(MAX_STEPS):
+                near = family.expand(cohort, x + step)
+                if not (worse := near.value > before + OBJECTIVE_ROUNDING * (1 + before)).any():
+                    break
+                step[worse] /= 2
+            x += step
+            if family.quadratic:
+                break
+
+        classical = self.steps.errors == "classical"
+        informative = self.steps.expected(near) if classical else near
+        inverse, open_axes = _invert(informative.hessians(), least)
+        leaks = np.linalg.norm(contrasts @ open_axes, axis=2) / np.linalg.norm(contrasts, axis=1)
+        rank = len(start) - np.count_nonzero(open_axes.any(axis=1), axis=1)
+        variances = self._variances(near, inverse @ contrasts.T, contrasts, rank)
+        return x @ contrasts.T, np.where(leaks < 1e-5, variances, np.nan)
+
+    def _variances(
+        self, near: LinearExpansion, pulls: Array, contrasts: Array, rank: Array
+    ) -> Array:
+        """By the pooled fit's kind of errors; robust ones stand in for those clustered by site."""
+        steps, cohort = self.steps, near.cohort
+        rows = cohort.totals((cohort.rows["weight"] > 0).astype(int))
+        freedom = rows - rank - steps.family.site_effects
+        freedom = np.where(freedom > 0, freedom, np.nan)
+        if steps.errors == "classical":
+            variances: Array = np.vecdot(pulls.mT, contrasts)
+            if not steps.family.has_dispersion:
+                return variances
+            squares = near.slope**2 / np.maximum(steps.expected(near).curvature, 1e-100)
+            factor = cohort.totals(squares) / freedom
+        else:
+            variances = cohort.totals(cohort.matmul(steps.scores(near), pulls) ** 2)
+            factor = np.where(np.isnan(freedom), np.nan, 1)
+            if steps.clustered:
+                clusters = count_clusters(cohort)
+                factor = clusters / (clusters - 1) * (rows - 1) / freedom
+        # A site that is fitted exactly has only rounding for residuals, and would outweigh all.
+        exact = near.value <= 1e-20 * cohort.totals(cohort.rows["weight"] * cohort.rows["y"] ** 2)
+        return np.asarray(variances * np.where(exact, np.nan, factor)[:, None])
+
+
+def _invert(hessians: Array, least: Array) -> tuple[Array, Array]:
+    """Each site's pseudo-inverse, and as columns the axes that it leaves undetermined."""
+    values, axes = np.linalg.eigh(hessians)
+    firm = values > least
+    inverse = (axes * np.where(firm, 1 / values, 0)[:, None]) @ axes.mT
+    return inverse, axes * ~firm[:, None]

@@ -1,0 +1,1 @@
+"""Multiple imputation from sums, and the rules that pool its fits."""

@@ -1,0 +1,155 @@
+"""A GLM's table as chained equations see it, and its completed copies as frames again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from fedspan.algorithms.imputation.chained import ChainedEquations
+from fedspan.algorithms.imputation.regression import Variable
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError
+from fedspan.core.types import Array, Arrays
+from fedspan.data.encoding import Encoder
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.schema import Column, Schema
+from fedspan.estimators.glm.response import Response, total_offset, weights
+
+#: The most coefficients in one variable's model. Each chain sends a square matrix of them.
+MAX_COEFFICIENTS = 500
+
+
+@dataclass(frozen=True)
+class Imputer:
+    """A preparer. Each variable is predicted from the others, the outcome, offset and weight.
+
+    "X" is there for the gate: it is the table's columns, and a flag for each variable's gaps.
+    """
+
+    schema: Schema
+    response: Response
+    #: The formula, if there is one. It may compute the outcome.
+    formula: FormulaEncoder | None
+    roles: tuple[str, ...]
+    chains: int
+    cycles: int
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self._encoder.feature_names
+
+    @cached_property
+    def equations(self) -> ChainedEquations:
+        variables = tuple(Variable(self._starts[c.name], _shares(c)) for c in self._incomplete)
+        width = len(self._scales) + len(self._auxiliary_names)
+        return ChainedEquations(variables, width, self.chains, self.cycles)
+
+    def check(self) -> None:
+        for column, variable in zip(self._incomplete, self.equations.variables, strict=True):
+            predictors = self.equations.width - variable.width
+            if (present := self.schema.rows - column.missing) < predictors + 5:
+                raise DataError(
+                    f"column {column.name!r} is filled in {present:,} rows, too few to impute it "
+                    f"from {predictors:,} other columns: leave it out"
+                )
+            if (size := predictors * variable.width) > MAX_COEFFICIENTS:
+                raise DataError(
+                    f"imputing {column.name!r} needs {size:,} coefficients, and the limit is "
+                    f"{MAX_COEFFICIENTS}: group levels, or use fewer columns"
+                )
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        rows, describe, X = cohort.rows, cohort.describe_row, self._read(cohort)
+        y = self.response.read(rows["y"], describe, self.formula)
+        target = (self.formula or self.schema).target
+        assert target is not None
+        weight = weights(rows["weight"], describe) if "weight" in rows else np.ones(len(y))
+        auxiliary = {
+            "outcome": (y - target.mean) / (target.scale or 1.0),
+            "log outcome": np.log(np.maximum(y, 0) + 0.1 * abs(target.mean) + 1e-300),
+            "offset": total_offset(rows, describe),
+            "log weight": np.log(np.where(weight > 0, weight, 1)),
+        }
+        table, gaps = self._split(X)
+        table = np.column_stack([table, *(auxiliary[name] for name in self._auxiliary_names)])
+        return {"X": X, "table": table, "gaps": gaps, "counted": weight > 0}
+
+    def frames(self, cohort: Cohort) -> Iterator[pd.DataFrame]:
+        """The cohort's features as each chain completes them."""
+        X = self._read(cohort)
+        table, gaps = self._split(X)
+        for filled in self.equations.completed(cohort, table, gaps):
+            # Where nothing was drawn, standardising and undoing it must not round a cell.
+            cells = np.where(filled == table, X[:, : len(self._scales)], self._undo(filled))
+            yield pd.DataFrame({c.name: self._column(c, cells) for c in self.schema.columns})
+
+    def _read(self, cohort: Cohort) -> Array:
+        where = f"site {cohort.names[0]!r}"
+        return self._encoder.transform(cohort.rows["X"], cohort.describe_row, where)
+
+    def _split(self, X: Array) -> tuple[Array, Array]:
+        """The standardised table, and the gaps of the variables that are imputed."""
+        flagged = [column for column in self.schema.columns if column.missing]
+        flags = [len(self._scales) + flagged.index(column) for column in self._incomplete]
+        return (X[:, : len(self._scales)] - self._centers) / self._scales, X[:, flags] > 0
+
+    def _undo(self, table: Array) -> Array:
+        return np.asarray(table * self._scales + self._centers)
+
+    def _column(self, column: Column, cells: Array) -> object:
+        own = cells[:, self._starts.get(column.name, 0) :]
+        if column.kind == "category":
+            later = np.arange(1, len(column.levels))
+            return pd.Categorical.from_codes(
+                (own[:, : len(later)] @ later).astype(int), column.levels
+            )
+        return pd.to_datetime(own[:, 0], unit="D") if column.dates else own[:, 0]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.schema, center=False, scale=False, reference={})
+
+    @cached_property
+    def _starts(self) -> dict[str | None, int]:
+        features = self._encoder.features[: len(self._scales)]
+        return {f.column: place for place, f in reversed(list(enumerate(features)))}
+
+    @cached_property
+    def _incomplete(self) -> list[Column]:
+        """A column with one level needs no model."""
+        return [
+            column for column in self.schema.columns if column.missing and len(column.levels) != 1
+        ]
+
+    @cached_property
+    def _centers(self) -> Array:
+        return self._per_column([c.mean for c in self.schema.columns], 0.0)
+
+    @cached_property
+    def _scales(self) -> Array:
+        return self._per_column([c.scale or 1.0 for c in self.schema.columns], 1.0)
+
+    def _per_column(self, measured: list[float], indicator: float) -> Array:
+        values = [indicator]
+        for column, value in zip(self.schema.columns, measured, strict=True):
+            values += [indicator] * (len(shares) - 1) if (shares := _shares(column)) else [value]
+        return np.array(values)
+
+    @property
+    def _auxiliary_names(self) -> list[str]:
+        wanted = {
+            "outcome": True,
+            "log outcome": self.response.family not in ("gaussian", "binomial"),
+            "offset": not {"offset", "exposure"}.isdisjoint(self.roles),
+            "log weight": "weight" in self.roles,
+        }
+        return [name for name, used in wanted.items() if used]
+
+
+def _shares(column: Column) -> tuple[float, ...]:
+    """Of a category's levels, or of a number's zeros and ones. A measurement has none."""
+    if column.kind == "category":
+        return tuple(count / sum(column.counts) for count in column.counts)
+    return (1 - column.mean, column.mean) if column.form == "binary" and column.scale else ()

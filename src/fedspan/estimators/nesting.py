@@ -1,0 +1,125 @@
+"""Likelihood-ratio tests between fitted models, of which one has all the other's terms.
+
+An estimator takes part by having a class method `_likelihood(record)`.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import SettingError, listed
+from fedspan.core.runfolder import RunRecord
+from fedspan.data.schema import Column
+from fedspan.estimators.registry import estimator_class
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    #: What two models must have in common, by its name for a message: family, offsets and so on.
+    setup: Mapping[str, Any]
+    #: The outcome and the columns that it read. Their pooled figures tell if rows are the same.
+    columns: tuple[Column, ...]
+    rows: int
+    terms: tuple[str, ...]
+    parameters: int
+    #: −2 log-likelihood, up to a constant that the rows fix, times the `dispersion`.
+    deviance: float
+    dispersion: float = 1.0
+
+
+class LikelihoodRatio(NamedTuple):
+    statistic: float
+    df: int
+    p_value: float
+    #: The terms that only the larger model has.
+    added: tuple[str, ...]
+
+
+def likelihood_ratio_test(first: Any, second: Any) -> LikelihoodRatio:
+    """Test two fitted or loaded models, given in either order, as R's `anova(test="LRT")` does.
+
+    It raises `SettingError` with the reason unless they are nested, and fitted to the same rows.
+    """
+    pair = (_likelihood(model) for model in (first, second))
+    return _test(*sorted(pair, key=lambda model: model.parameters))
+
+
+def nested_tests(records: Mapping[str, RunRecord]) -> tuple[pd.DataFrame, list[str]]:
+    """The test of each model against each that lies next below it, and why others have none."""
+    models = {}
+    for name, record in records.items():
+        with suppress(SettingError):
+            models[name] = _likelihood(record)
+    tests, notes = {}, []
+    for (small, smaller), (large, larger) in permutations(models.items(), 2):
+        if smaller.setup == larger.setup and _keys(smaller) < _keys(larger):
+            try:
+                tests[small, large] = _test(smaller, larger)
+            except SettingError as error:
+                notes.append(f"{small!r} is not tested against {large!r}: {error}.")
+    rows = [
+        (small, large, ", ".join(test.added), test.statistic, test.df, test.p_value)
+        for (small, large), test in tests.items()
+        if not any((small, middle) in tests and (middle, large) in tests for middle in models)
+    ]
+    return pd.DataFrame(
+        rows, columns=["smaller", "larger", "added", "statistic", "df", "p_value"]
+    ), notes
+
+
+def _likelihood(model: Any) -> Likelihood:
+    record = model if isinstance(model, RunRecord) else getattr(model, "_record", None)
+    if record is None:
+        raise SettingError(f"a likelihood-ratio test takes fitted models, not {model!r}")
+    if not hasattr(kind := estimator_class(record.kind), "_likelihood"):
+        raise SettingError(f"a {record.kind} has no likelihood to compare")
+    if not record.training["converged"]:
+        raise SettingError("a model that did not converge has no likelihood to compare")
+    found: Likelihood = kind._likelihood(record)
+    return replace(found, setup={"kind": record.kind, **found.setup})
+
+
+def _test(smaller: Likelihood, larger: Likelihood) -> LikelihoodRatio:
+    from scipy import stats
+
+    if differing := [
+        name for name, value in smaller.setup.items() if larger.setup.get(name) != value
+    ]:
+        raise SettingError(f"the models differ in their {differing[0]}")
+    if own := [term for term in smaller.terms if _key(term) not in _keys(larger)]:
+        raise SettingError(f"the models are not nested: only the smaller has {listed(own)}")
+    if smaller.rows != larger.rows:
+        raise SettingError(
+            f"the models were fitted to {smaller.rows:,} and {larger.rows:,} rows; leave out the "
+            "rows with gaps from both"
+        )
+    theirs = {column.name: column for column in larger.columns}
+    for column in smaller.columns:
+        if not _same(column, theirs.get(column.name, column)):
+            raise SettingError(
+                f"the models differ in their rows, or in how they read {column.name!r}"
+            )
+    if (df := larger.parameters - smaller.parameters) < 1:
+        raise SettingError("the larger model has no more coefficients than the smaller")
+    statistic = max(0.0, smaller.deviance - larger.deviance) / larger.dispersion
+    added = tuple(term for term in larger.terms if _key(term) not in _keys(smaller))
+    return LikelihoodRatio(statistic, df, float(stats.chi2.sf(statistic, df)), added)
+
+
+def _key(term: str) -> frozenset[str]:
+    """The same for a:b and b:a."""
+    return frozenset(term.split(":"))
+
+
+def _keys(model: Likelihood) -> set[frozenset[str]]:
+    return set(map(_key, model.terms))
+
+
+def _same(a: Column, b: Column) -> bool:
+    close = np.allclose([a.mean, a.scale], [b.mean, b.scale], rtol=1e-12, atol=1e-10 * a.scale)
+    return bool(close) and (a.kind, a.levels, a.counts) == (b.kind, b.levels, b.counts)
