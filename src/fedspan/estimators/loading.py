@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedspan.core.errors import FedspanError, RunFolderError
-from fedspan.core.runfolder import read_run
+from fedspan.core.runfolder import RunRecord, read_run
 from fedspan.estimators.registry import MODELS, estimator_class
 
 
@@ -17,12 +17,15 @@ def load(path: str | PathLike[str], **supplied: Any) -> Any:
     record = read_run(Path(path))
     if not isinstance(record.kind, str) or record.kind not in MODELS:
         raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
-    kind = estimator_class(record.kind)
     try:
-        model = kind._from_settings(record.settings, **supplied)
-        model._adopt(record)
+        return from_record(record, **supplied)
     except FedspanError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise RunFolderError(f"{path} does not hold a whole {record.kind}: {error!r}") from error
+
+
+def from_record(record: RunRecord, **supplied: Any) -> Any:
+    model = estimator_class(record.kind)._from_settings(record.settings, **supplied)
+    model._adopt(record)
     return model

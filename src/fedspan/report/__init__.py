@@ -36,7 +36,12 @@ def summary(record: "RunRecord") -> dict[str, Any]:
 
 
 def page(record: "RunRecord") -> Page:
-    return with_methods(with_rows(_module(record).page(record), record), record)
+    return with_methods(own_page(record), record)
+
+
+def own_page(record: "RunRecord") -> Page:
+    """The page as its model builds it, before the methods are completed."""
+    return with_rows(_module(record).page(record), record)
 
 
 def _module(record: "RunRecord") -> ModuleType:

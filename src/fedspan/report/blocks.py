@@ -21,6 +21,8 @@ class Table:
     exact: "Table | None" = None
     #: Its title in a paper; by default the heading that it stands under.
     caption: str = ""
+    #: As for a `Section`.
+    technical: bool = False
 
     def is_right_aligned(self, position: int) -> bool:
         numeric = any(isinstance(row[position], Real) for row in self.rows)

@@ -22,6 +22,8 @@ def rows_sentence(record: "RunRecord") -> str:
         f"The analysis used {counted(record.n_rows, 'row')} from "
         f"{counted(len(training['rows']), 'site')}"
     )
+    if where := (training.get("columns") or {}).get("where"):
+        text += f" that met the condition “{where}”"
     if dropped := training["dropped"]:
         reasons = [f"{counted(count, 'row')} for {why}" for why, count in dropped.items()]
         text += f", after leaving out {joined(reasons)}"
@@ -32,7 +34,7 @@ def rows_sentence(record: "RunRecord") -> str:
 
 def software_sentence(record: "RunRecord") -> str:
     name = f"fedspan {record.provenance.get('version') or ''}".strip()
-    text = f"It was computed with {name}, from summaries of each site's rows"
+    text = f"All results were computed with {name}, from summaries of each site's rows"
     if record.training.get("secure"):
         text += ", which were masked so that the coordinator learned only their totals"
     return text + "."

@@ -57,7 +57,7 @@ def _rows_section(record: "RunRecord") -> Section:
         blocks.append("With secure sums, each site's own counts are only in its own report.")
     elif complete and len(used) > MAX_WHOLE_SITES:
         blocks.append("All the rows of the sites that are not listed took part.")
-    return Section("Rows", blocks)
+    return Section("Rows", blocks, technical=True)
 
 
 def _listed(reasons: Counter[str]) -> str:

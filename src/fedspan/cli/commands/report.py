@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import notify, print_blocks
+from fedspan.cli.output import notify, print_blocks, print_json
 
 
 def command(
-    run: options.Run,
+    run: Annotated[Path, typer.Argument(help="A run folder, or the folder of a plan.")],
     out: Annotated[
         Path | None,
         typer.Option(
@@ -33,16 +33,15 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a run's report, tables or figures, and print its summary."""
-    from fedspan import report
-    from fedspan.cli.job import show
-    from fedspan.core.runfolder import read_run
+    from fedspan.core.studyfolder import read_study
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
     from fedspan.report.export.contents import numbered
     from fedspan.report.html import REPORT
+    from fedspan.report.pages import study as pages
 
-    record = read_run(run)
-    page, path = report.page(record), out or run / REPORT
+    study = read_study(run)
+    page, path = pages.page(study), out or run / REPORT
     if listing:
         return print_blocks(*map(str, [*numbered(page, Table), *numbered(page, Plot)]))
     written, left_out = write_page(page, path, table or (), figure or (), overwrite or not out)
@@ -52,6 +51,8 @@ def command(
             f"{path} holds only the first of {1 + len(left_out)} {option}s: choose another with "
             f"--{option}, and see them all with --list."
         )
-    if as_json or not written:
-        return show(record, run, as_json, path)
-    return print_blocks(*map(str, written), f"Written to {path}")
+    if as_json:
+        return print_json(pages.summary(study, run) | {"report": str(path)})
+    if written:
+        return print_blocks(*map(str, written), f"Written to {path}")
+    return print_blocks(page.verdict, *page.lead, f"Report: {path}")

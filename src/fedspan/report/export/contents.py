@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fedspan.core.errors import SettingError
-from fedspan.report.blocks import Page, Plot, Section, Table
+from fedspan.report.blocks import Block, Page, Plot, Section, Table
 
 Shown = TypeVar("Shown", Table, Plot)
 
 
 @dataclass(frozen=True)
 class Item(Generic[Shown]):
-    block: Shown
     number: int
+    block: Shown
     caption: str
     technical: bool
 
@@ -27,12 +27,18 @@ class Item(Generic[Shown]):
 
 def numbered(page: Page, kind: type[Shown]) -> list[Item[Shown]]:
     """The findings come first, so that a paper which leaves out the rest has no gaps."""
-    sections = [Section(page.title, page.lead), *sorted(page.sections, key=lambda s: s.technical)]
-    found = [(s, block) for s in sections for block in s.blocks if isinstance(block, kind)]
-    return [
-        Item(block, number, block.caption or section.heading, section.technical)
-        for number, (section, block) in enumerate(found, 1)
+    found = [
+        (block, block.caption or section.heading, section.technical or is_technical(block))
+        for section in [Section(page.title, page.lead), *page.sections]
+        for block in section.blocks
+        if isinstance(block, kind)
     ]
+    found.sort(key=lambda entry: entry[-1])
+    return [Item(number, *entry) for number, entry in enumerate(found, 1)]
+
+
+def is_technical(block: Block) -> bool:
+    return isinstance(block, Table) and block.technical
 
 
 def chosen(page: Page, kind: type[Shown], wanted: Sequence[int | str]) -> list[Item[Shown]]:

@@ -11,7 +11,7 @@ from docx.oxml.ns import qn
 from docx.shared import Cm, Inches, Pt, RGBColor
 
 from fedspan.report.blocks import Page, Plot, Section, Table, format_cell, printable
-from fedspan.report.export.contents import Item, numbered
+from fedspan.report.export.contents import Item, is_technical, numbered
 from fedspan.report.plots import render
 
 #: Word opens no table with more columns, and is slow with more cells.
@@ -56,7 +56,7 @@ def _add_page(document: Any, page: Page) -> None:
         for block in section.blocks:
             if isinstance(block, str):
                 document.add_paragraph(printable(block))
-            else:
+            elif not is_technical(block):
                 _add_item(document, next(tables) if isinstance(block, Table) else next(figures))
     if page.methods:
         document.add_heading("Methods", 1)

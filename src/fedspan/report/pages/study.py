@@ -1,5 +1,6 @@
 """The report of a whole plan: every analysis, and what the sites sent for them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from fedspan import report
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.studyfolder import StudyRecord
+from fedspan.report import methods
 from fedspan.report.blocks import Block, Page, Section, Table, counted
 from fedspan.report.html import REPORT, write_html
+from fedspan.report.side_by_side import is_regression, side_by_side
 
 
 def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
@@ -27,23 +30,30 @@ def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
 
 
 def page(study: StudyRecord) -> Page:
-    pages = {name: report.page(_as_seen(study, name)) for name in study.runs}
     if study.single:
-        return next(iter(pages.values()))
+        return report.page(_as_seen(study, next(iter(study.runs))))
+    pages = {name: report.own_page(_as_seen(study, name)) for name in study.runs}
     rows = [
         (name, model, study.runs[name].n_rows, pages[name].verdict)
         if name in pages
         else (name, model, None, f"Failed: {study.failures[name]}")
         for name, model in study.models.items()
     ]
-    sections = [section for name in pages for section in _sections(study, name, pages[name])]
+    regressions = {name: run for name, run in study.runs.items() if is_regression(run)}
+    sections = []
+    for name in pages:
+        if len(regressions) > 1 and name == next(iter(regressions)):
+            sections.append(side_by_side(regressions, pages))
+        sections += _sections(study, name, pages[name])
+    heads = ("Analysis", "Model", "Rows", "Result")
     own = study.details.get("site")
     return Page(
         f"The study, as site {own} holds it" if own else "The study",
         _verdict(study),
-        [Table(("Analysis", "Model", "Rows", "Result"), rows), _sums(study)],
+        [Table(heads, rows, caption="The analyses", technical=True), _sums(study)],
         sections,
-        provenance=next((each.provenance for each in pages.values()), ""),
+        _methods(study, pages),
+        next(map(methods.provenance, study.runs.values()), ""),
     )
 
 
@@ -87,6 +97,28 @@ def _sections(study: StudyRecord, name: str, own: Page) -> list[Section]:
     said = " ".join(block for block in lead if isinstance(block, str))
     lead += [f"Warning: {text}" for text in study.warnings.get(name, ()) if text not in said]
     return [
-        Section(f"{name}: {own.title}", lead),
-        *(replace(part, heading=f"{name}: {part.heading}") for part in own.sections),
+        Section(f"{name}: {own.title}", _named(name, lead)),
+        *(
+            replace(part, heading=f"{name}: {part.heading}", blocks=_named(name, part.blocks))
+            for part in own.sections
+        ),
     ]
+
+
+def _named(name: str, blocks: Sequence[Block]) -> list[Block]:
+    """The blocks with the analysis named in each caption, by which one can then be chosen."""
+    return [
+        block
+        if isinstance(block, str) or not block.caption
+        else replace(block, caption=f"{name}: {block.caption}")
+        for block in blocks
+    ]
+
+
+def _methods(study: StudyRecord, pages: Mapping[str, Page]) -> str:
+    paragraphs = [
+        f"Analysis “{name}”. {pages[name].methods} {methods.rows_sentence(run)}"
+        for name, run in study.runs.items()
+    ]
+    software = dict.fromkeys(map(methods.software_sentence, study.runs.values()))
+    return "\n\n".join([*paragraphs, *software])

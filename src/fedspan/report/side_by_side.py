@@ -1,0 +1,74 @@
+"""Several regressions in one table, as a paper prints them."""
+
+import math
+from collections.abc import Mapping
+
+import pandas as pd
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.coefficients import number
+from fedspan.estimators.loading import from_record
+from fedspan.estimators.nesting import nested_tests
+from fedspan.estimators.registry import MODELS, estimator_class
+from fedspan.report.blocks import Block, Page, Section, Table
+
+
+def is_regression(record: RunRecord) -> bool:
+    return record.kind in MODELS and hasattr(estimator_class(record.kind), "coef_table")
+
+
+def side_by_side(records: Mapping[str, RunRecord], pages: Mapping[str, Page]) -> Section:
+    """A row for each term, and for each model its estimate, interval and p-value."""
+    tables = {name: from_record(record).coef_table() for name, record in records.items()}
+    terms = list(dict.fromkeys(term for table in tables.values() for term in table.index))
+    text = pd.DataFrame({"Term": [*terms, "Rows", "Sites"]})
+    heads = ["Term"]
+    for name, table in tables.items():
+        estimate = _estimate_name(table, pages[name])
+        cells = {term: _cells(row) for term, row in table.iterrows()}
+        counts = [(f"{n:,}", "") for n in (records[name].n_rows, len(records[name].site_rows))]
+        column = [*(cells.get(term, ("", "")) for term in terms), *counts]
+        text = pd.concat([text, pd.DataFrame(column)], axis=1)
+        heads += [f"{name}: {estimate} (95% CI)", "p"]
+    wide = pd.concat(tables, axis=1).reindex(terms)
+    exact = Table(
+        ["term", *(f"{name}: {column}" for name, column in wide.columns)],
+        [[term, *row] for term, row in zip(terms, wide.to_numpy().tolist(), strict=True)],
+    )
+    blocks: list[Block] = [Table(heads, text.to_numpy().tolist(), heads[1:], exact)]
+    if len({record.n_rows for record in records.values()}) > 1:
+        blocks.append("The models use different rows, so their estimates differ for that too.")
+    tests, notes = nested_tests(records)
+    if len(tests):
+        rows = [(*test[:-1], _p_value(test[-1])) for test in tests.to_numpy().tolist()]
+        columns = ("Smaller model", "Larger model", "Added terms", "χ²", "df", "p")
+        numbers = Table(list(tests.columns), tests.to_numpy().tolist())
+        blocks.append(
+            Table(columns, rows, ["p"], numbers, "Likelihood-ratio tests of nested models")
+        )
+    return Section("The models side by side", [*blocks, *notes])
+
+
+def _estimate_name(table: pd.DataFrame, page: Page) -> str:
+    """What the model's own report calls its ratio."""
+    if "ratio" not in table:
+        return "coefficient"
+    heads = (head for block in page.lead if isinstance(block, Table) for head in block.columns)
+    return next((head for head in heads if head.endswith(" ratio")), "ratio")
+
+
+def _cells(row: pd.Series) -> tuple[str, str]:
+    names = (
+        ["ratio", "ratio_low", "ratio_high"] if "ratio" in row else ["coef", "ci_low", "ci_high"]
+    )
+    estimate, low, high = row[names]
+    if not 0 < high - low < math.inf:
+        return number(estimate, 3), "–"
+    # Enough places to show the interval's width to two digits, and a small bound to two.
+    places = max(2, 1 - math.floor(math.log10(min(high - low, low if "ratio" in row else 1) or 1)))
+    form = f",.{places}f" if places <= 5 and max(abs(low), abs(high)) < 1e6 else ".3g"
+    return f"{estimate:{form}} ({low:{form}} to {high:{form}})", _p_value(row["p_value"])
+
+
+def _p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"

@@ -1,0 +1,61 @@
+import docx
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+
+import fedspan
+from fedspan.core.studyfolder import StudyRecord, write_study
+from fedspan.report.blocks import Table
+from fedspan.report.export.contents import chosen
+from fedspan.report.pages import study
+
+
+@pytest.fixture(scope="module")
+def rows():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"dose": rng.normal(size=300), "age": rng.normal(60, 10, 300)})
+    return frame.assign(y=(rng.random(300) < 1 / (1 + np.exp(-frame["dose"]))).astype(int))
+
+
+def test_regressions_stand_side_by_side(rows, cli, tmp_path):
+    def fit(model, *columns):
+        return model.fit(rows[list(columns)], rows["y"], sites=[1, 2, 3] * 100)._record
+
+    records = {
+        "components": fit(fedspan.FederatedPCA(1), "dose", "age"),
+        "crude": fit(fedspan.FederatedGLM(family="binomial"), "dose"),
+        "linear": fit(fedspan.FederatedGLM(), "dose", "age"),
+        "adjusted": fit(fedspan.FederatedGLM(family="binomial"), "dose", "age"),
+    }
+    models = {name: record.kind for name, record in records.items()} | {"broken": "FederatedGLM"}
+    details = {"sites": ["1", "2", "3"], "exchanges": 9, "secure": False}
+    plan = StudyRecord(models, records, {"broken": "no such column"}, details=details)
+    page = study.page(plan)
+    (table,) = (item.block for item in chosen(page, Table, ["side by side"]))
+    assert table.columns[1:5:2] == ["crude: odds ratio (95% CI)", "linear: coefficient (95% CI)"]
+
+    pooled = sm.Logit(rows["y"], sm.add_constant(rows[["dose"]])).fit(disp=0)
+    ratio, low, high = np.exp([pooled.params["dose"], *pooled.conf_int().loc["dose"]])
+    cells = {row[0]: row[1:] for row in table.rows}
+    assert cells["dose"][:2] == [f"{ratio:.2f} ({low:.2f} to {high:.2f})", "<0.001"]
+    assert cells["age"][:2] == ["", ""] and cells["Rows"] == ["300", ""] * 3
+    exact = pd.DataFrame(table.exact.rows, columns=table.exact.columns).set_index("term")
+    assert exact.loc["dose", "crude: ratio"] == pytest.approx(ratio)
+    assert np.isnan(exact.loc["age", "crude: coef"])
+
+    write_study(tmp_path / "plan", plan)
+    assert (
+        cli("report", tmp_path / "plan", "--out", tmp_path / "t.csv", "--table", "nested").code == 0
+    )
+    (test,) = pd.read_csv(tmp_path / "t.csv").itertuples()
+    larger = sm.Logit(rows["y"], sm.add_constant(rows[["dose", "age"]])).fit(disp=0)
+    assert (test.smaller, test.larger, test.added) == ("crude", "adjusted", "age")
+    assert test.statistic == pytest.approx(2 * (larger.llf - pooled.llf))
+
+    assert cli("report", tmp_path / "plan", "--out", tmp_path / "p.docx").code == 0
+    texts = [paragraph.text for paragraph in docx.Document(tmp_path / "p.docx").paragraphs]
+    assert "Table 1. components: Principal components" in texts
+    assert sum(text.startswith("Analysis “") for text in texts) == 4
+    assert cli("report", tmp_path / "plan").code == 0
+    assert "The models side by side" in (tmp_path / "plan" / "report.html").read_text()
