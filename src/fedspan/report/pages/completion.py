@@ -65,7 +65,23 @@ def page(record: RunRecord) -> Page:
                 ],
             ),
         ],
+        _methods(fit, record.settings),
     )
+
+
+def _methods(fit: FittedCompletion, settings: dict[str, Any]) -> str:
+    biases = ", plus a bias for the user and one for the item" if settings["biases"] else ""
+    solver = "alternating least squares" if fit.solver == "als" else "projected gradient steps"
+    shrinkage = "shrinkage learned by variational Bayes"
+    if (ridge := settings["ridge"]) != "auto":
+        shrinkage = f"a ridge penalty of {ridge:g}" if ridge else "no penalty"
+    text = (
+        f"A rating was modelled as the product of a user's and an item's factors, of rank at most "
+        f"{settings['rank']}{biases}. The model was fitted by {solver}, with {shrinkage}."
+    )
+    if fit.test:
+        text += f" Its error was measured on {counted(fit.test['rows'], 'test rating')}."
+    return text
 
 
 def _items(fit: FittedCompletion) -> Array:

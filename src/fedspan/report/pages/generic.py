@@ -20,7 +20,8 @@ def page(record: RunRecord) -> Page:
     columns = record.facts.get("columns", [])
     tables = [_table(name, array, columns) for name, array in record.shared.items()]
     title = record.kind.rpartition(":")[2]
-    return Page(title, data_sentence(record), tables, [traffic_section(record)])
+    methods = f"The analysis was {record.kind}, which is not part of fedspan."
+    return Page(title, data_sentence(record), tables, [traffic_section(record)], methods)
 
 
 def _table(name: str, array: Array, columns: list[str]) -> Table | str:

@@ -59,6 +59,21 @@ def page(record: RunRecord) -> Page:
             sections.convergence_section(record, {"residual": "residual"}),
             sections.traffic_section(record),
         ],
+        _methods(fit, record.settings["scale"]),
+    )
+
+
+def _methods(fit: FittedPCA, scaled: bool) -> str:
+    solvers = {
+        "covariance": "from the pooled covariance matrix",
+        "krylov": "by a block Krylov method",
+        "projected": "by projected gradient steps with drift correction",
+    }
+    return (
+        f"Principal components of {counted(len(fit.schema.names), 'column')} were found "
+        f"{solvers[fit.solver]}, keeping the first {len(fit.components):,}. Each column was "
+        "centred on its pooled mean, and "
+        f"{'divided by its pooled standard deviation' if scaled else 'not scaled'}."
     )
 
 
