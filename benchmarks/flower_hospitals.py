@@ -1,4 +1,4 @@
-"""The four heart-disease hospitals on a real SuperLink and SuperNodes, against the local engine.
+"""The four heart-disease hospitals as separate commands over Flower, against the local engine.
 
 Usage: PYTHONPATH=. python benchmarks/flower_hospitals.py DATA_FOLDER [STUDY ...]
 """
@@ -13,7 +13,6 @@ import pandas as pd
 from measure import print_table
 
 import fedspan
-from fedspan.cli.study import Study
 from tests.support import glm_cases
 from tests.support.consortium import Consortium
 
@@ -56,9 +55,9 @@ def deploy(name: str, case: glm_cases.Case, folder: Path) -> list[object]:
         elapsed = time.perf_counter() - started
         print(study.output("coordinator"), file=sys.stderr)
 
-    described = Study.read(study.coordinator / "study.toml")
     files = {site: folder / site / "data.csv" for site in tables}
-    local = described.estimator().fit(described.source().with_files(files))
+    plan = fedspan.Study(study.coordinator / "study.toml")
+    (local,) = plan.run(list(files.values()), min_level_count=1).values()
     gaps = []
     for site, file in files.items():
         rows = pd.read_csv(file).drop(columns="disease")
@@ -66,7 +65,7 @@ def deploy(name: str, case: glm_cases.Case, folder: Path) -> list[object]:
         gaps.append(np.abs(own - local.predict_proba(rows, sites=site)).max())
     shared = fedspan.load(study.coordinator / "run")
     pooled = ""
-    if described.model == "FederatedGLM":
+    if STUDIES[name]["model"] == "FederatedGLM":
         pooled = f"{glm_cases.disagreement(shared.coef_table(), case.pooled())[0]:.0e}"
     sent = max(sum(line["bytes"] for line in study.sent(site)) for site in tables)
     return [
