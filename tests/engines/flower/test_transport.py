@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import socket
 import ssl
 import subprocess
@@ -242,6 +243,9 @@ def test_flower_is_imported_in_one_file_whose_names_are_still_there():
     """If this fails after an upgrade of Flower, mend engines/flower/internals.py."""
     from fedspan.engines.flower import internals
 
+    files = Path(internals.__file__).parents[2].rglob("*.py")
+    importers = [f.name for f in files if re.search(rb"(import|from) flwr", f.read_bytes())]
+    assert importers == ["internals.py"]
     app, state = internals.create_superlink()
     assert [layer.cls.__name__ for layer in app.user_middleware] == [
         "BaseHTTPMiddleware",

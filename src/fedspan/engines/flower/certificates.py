@@ -33,7 +33,7 @@ def ensure_certificate(folder: Path, hosts: list[str]) -> bool:
         return False
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     (folder / CERTIFICATE).unlink(missing_ok=True)
-    authority_key, server_key = new_key(), new_key()
+    authority_key, server_key = _new_key(), _new_key()
     authority = _certificate("fedspan authority", authority_key, authority_key, None)
     write_atomically(folder / AUTHORITY, authority)
     form = formats.PrivateFormat.PKCS8
@@ -43,7 +43,7 @@ def ensure_certificate(folder: Path, hosts: list[str]) -> bool:
     return True
 
 
-def new_key() -> ec.EllipticCurvePrivateKey:
+def _new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
