@@ -47,6 +47,19 @@ def test_a_wrong_option_is_refused_before_any_file_is_read(wrong):
         Sites("absent.csv", **wrong)
 
 
+def test_a_real_site_stops_until_its_operator_gives_the_decimal_mark(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = 'model = "FederatedGLM"\naddress = "127.0.0.1:9092"\nsites = ["north", "south"]\n'
+    (tmp_path / "study.toml").write_text(plan + '[data]\ntarget = "y"\n')
+    rows = "".join(f'"1,{101 + 37 * n}",{n % 7}.5\n' for n in range(20))
+    (tmp_path / "t.csv").write_text("creat,y\n" + rows)
+    assert cli("deploy", "invite", "study.toml").code == 0
+    review = ("deploy", "review", "south", "t.csv", "--invitation", "study.invitation")
+    stopped = cli(*review)
+    assert (stopped.code, "'creat'" in stopped.err, "--decimal" in stopped.err) == (1, True, True)
+    assert cli(*review, "--decimal", "comma").code == 0
+
+
 def test_codes_are_read_for_predicting_as_they_were_for_fitting(cli, tmp_path):
     (tmp_path / "t.csv").write_text("c,y\nEU,1\nEU,3\nNA,7\nNA,9\n")
     (tmp_path / "new.csv").write_text("c\nNA\n")

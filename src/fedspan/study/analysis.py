@@ -15,7 +15,7 @@ from fedspan.core.release import per_site
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
-from fedspan.data.sites import Sites
+from fedspan.data.sites import OwnFiles, Sites
 from fedspan.engines.local import LocalEngine
 from fedspan.estimators import ESTIMATORS
 from fedspan.estimators.base import RUNTIME_PARAMETERS, FederatedEstimator
@@ -80,7 +80,7 @@ class Analysis:
         model = MODELS.get(self.model)
         data = {**(model.data if model else {}), **self.data, **own}
         try:
-            return Sites(list(files.values()), names=list(files), **data)
+            return OwnFiles(list(files.values()), names=list(files), **data)
         except (TypeError, AttributeError):
             raise SettingError("[data] must give columns by name") from None
 
