@@ -162,7 +162,10 @@ def _update(
         freedom = max(int(sums["rows"]) - len(beta), 1)
         variance, sigma = squares / freedom, np.sqrt(squares / generator.chisquare(freedom))
     noise = solve_triangular(cholesky(hessian).T, generator.standard_normal(len(flat)))
-    precision = variance * sums["intercept freedom"] / max(float(sums["intercept squares"]), 1e-100)
+    precision = (
+        variance * float(sums["intercept freedom"]) / max(float(sums["intercept squares"]), 1e-100)
+    )
     best, drawn = (flat + step + part for part in (0, sigma * noise))
     shape = beta.T.shape
-    return best.reshape(shape).T, np.clip(precision, *PRECISIONS), drawn.reshape(shape).T, sigma
+    precision = float(np.clip(precision, *PRECISIONS))
+    return best.reshape(shape).T, precision, drawn.reshape(shape).T, sigma

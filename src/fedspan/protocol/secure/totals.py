@@ -79,7 +79,10 @@ class Totals:
     def _sums(
         self, wanted: Wanted, total: Arrays, flags: Array, layout: Layout, when: str
     ) -> ring.Window | None:
-        if wanted.window is None or "sums" not in total:
+        if wanted.window is None:
+            return None
+        if "sums" not in total:  # there are none, or all are empty
+            self.answer.total = _unflatten(np.zeros(0), layout, "total")
             return None
         if flags[BELOW:].any():
             low, high = wanted.window
