@@ -176,6 +176,16 @@ def test_a_site_that_cannot_estimate_a_term_alone_is_left_out():
     assert "over the 2 of 4 sites that can estimate it alone" in model.summary()
 
 
+def test_tiny_sites_do_not_invent_heterogeneity():
+    rng = np.random.default_rng(0)
+    sites = np.repeat(np.arange(240), [3] * 200 + [25] * 40)
+    X, y = rng.normal(size=(1600, 1)), rng.normal(size=1600)
+    with pytest.warns(FedspanWarning, match="sites are small"):
+        found = FederatedGLM(by_site="x0").fit(X, y, sites=sites).heterogeneity().iloc[0]
+    assert found["sites"] == 40
+    assert found["p_value"] > 0.01
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("effects", ["", " + site"])
 def test_errors_clustered_by_patient(family, effects):

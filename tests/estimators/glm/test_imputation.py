@@ -100,5 +100,7 @@ def test_what_imputation_cannot_do_is_said():
         FederatedGLM(formula="~ age * marker", impute=2).fit(X, y)
     with pytest.raises(DataError, match="'age' is filled in 3 rows"):
         FederatedGLM(impute=2).fit(X.assign(age=X["age"][:3]), y)
+    with pytest.raises(DataError, match=r"log\(marker\) is undefined.*from an imputed value"):
+        FederatedGLM(formula="~ log(marker)", impute=2).fit(np.exp(X[["marker"]]), y)
     with pytest.raises(DataError, match="separation"):
         FederatedGLM("binomial", impute=2).fit(X.assign(sure=y * (X["age"] > 1)), y)

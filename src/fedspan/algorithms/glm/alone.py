@@ -18,6 +18,8 @@ from fedspan.core.types import Array
 #: its rows do not determine: its columns are collinear there, or separate its outcomes.
 UNDETERMINED = 1e-10
 MAX_STEPS = 100
+#: A variance from fewer degrees of freedom is often so small that its site would outweigh all.
+MIN_FREEDOM = 10
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class FitAlone:
         steps, cohort = self.steps, near.cohort
         rows = cohort.totals((cohort.rows["weight"] > 0).astype(int))
         freedom = rows - rank - steps.family.site_effects
-        freedom = np.where(freedom > 0, freedom, np.nan)
+        freedom = np.where(freedom >= MIN_FREEDOM, freedom, np.nan)
         if steps.errors == "classical":
             variances: Array = np.vecdot(pulls.mT, contrasts)
             if not steps.family.has_dispersion:
@@ -88,8 +90,9 @@ class FitAlone:
             factor = np.where(np.isnan(freedom), np.nan, 1)
             if steps.clustered:
                 clusters = count_clusters(cohort)
+                clusters = np.where(clusters > MIN_FREEDOM, clusters, np.nan)
                 factor = clusters / (clusters - 1) * (rows - 1) / freedom
-        # A site that is fitted exactly has only rounding for residuals, and would outweigh all.
+        # A site that is fitted exactly has only rounding for residuals.
         exact = near.value <= 1e-20 * cohort.totals(cohort.rows["weight"] * cohort.rows["y"] ** 2)
         return np.asarray(variances * np.where(exact, np.nan, factor)[:, None])
 

@@ -12,12 +12,18 @@ from fedspan.estimators.glm.settings import GLMSettings
 
 #: Below this many clusters, clustered standard errors are too small.
 FEW_CLUSTERS = 30
+#: With fewer rows a site, estimated weights inflate Cochran's Q by about 5% or more.
+SMALL_SITE = 50
 #: Beyond this condition number, rounding in the data costs half the digits.
 ILL_CONDITIONED = 1e8
 
 _UNCHECKED = (
     "with this many features, collinear columns and partial separation are not looked for, and "
     "would make some coefficients meaningless: set alpha above 0, or use the solver newton"
+)
+_SMALL_SITES = (
+    "the sites are small and each estimates its own variance, so Q and I² overstate how much they "
+    "differ: a mixed model with a random slope does not"
 )
 _IMPUTED_STRAIGHT = (
     "the imputations take every column as straight and additive, so the formula's curves and "
@@ -37,6 +43,10 @@ def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
         )
     if fit.imputations and fit.formula_encoder and not _is_additive(fit.formula_encoder.formula):
         found.append(_IMPUTED_STRAIGHT)
+    from_residuals = fit.dispersion != 1 or fit.cov_type != "classical"
+    most = max((effect["sites"] for effect in fit.heterogeneity.values()), default=0)
+    if from_residuals and most > 1 and fit.n_obs < SMALL_SITE * most:
+        found.append(_SMALL_SITES)
     if fit.collinear:
         found.append(_collinear(fit.collinear, settings.site_effects))
     if separation := fit.separation:

@@ -9,12 +9,18 @@ import numpy as np
 
 from fedspan.algorithms.glm.design import Design
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import FormulaEncoder
 from fedspan.estimators.glm.imputing import Imputer
 from fedspan.estimators.glm.response import Response, total_offset, weights
+
+_OUT_OF_RANGE = (
+    ", from an imputed value, which may lie outside its column's range: compute the term in the "
+    "file, so that it is imputed on that scale"
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,10 +42,15 @@ class TableDesign(Design):
         offset = total_offset(rows, describe) + np.zeros(len(y))
         frames = self.imputer.frames(cohort) if self.imputer else [rows["X"]]
         for frame in islice(frames, self.imputations):
-            yield shared | {
-                "offset": offset + formula.offset(frame, describe, where) if formula else offset,
-                "X": self._reader.transform(frame, describe, where),
-            }
+            try:
+                X = self._reader.transform(frame, describe, where)
+                added = formula.offset(frame, describe, where) if formula else 0
+            except DataError as error:
+                if not (self.imputer and formula):
+                    raise
+                # The agreement on the formula has computed it from the values that the rows have.
+                raise DataError(f"{error.public.rpartition(':')[0]}{_OUT_OF_RANGE}") from None
+            yield shared | {"X": X, "offset": offset + added}
 
     @property
     def magnitudes(self) -> Array:
