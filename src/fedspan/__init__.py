@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedspan.estimators.personal import PersonalizedClassifier as PersonalizedClassifier
     from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
     from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
+    from fedspan.estimators.summary import FederatedSummary as FederatedSummary
     from fedspan.study.api import Study as Study
 
 __version__ = VERSION

@@ -46,6 +46,11 @@ def estimator(kind, features, y, engine, **settings):
     )
 
 
+def summary(kind, engine):
+    model = getattr(fedspan, kind)(engine=engine).fit(TABLE, Y > 0, sites=SITES)
+    return {"table": model.table_.select_dtypes(float).to_numpy()}
+
+
 def _outcome(shared, private, history, **others):
     kept = {
         name: {site: values[i] for site, i in private.index.items() if private.written[name][i]}
@@ -92,6 +97,7 @@ CASES |= {
     "PCA covariance": partial(_pca, solver="covariance", scale=True),
     "PCA krylov": partial(_pca, solver="krylov"),
     "PCA projected": partial(_pca, solver="projected", max_rounds=6),
+    "summary": partial(summary, "FederatedSummary"),
     "completion als": partial(_completion, solver="als"),
     "completion projected": partial(_completion, solver="projected"),
 }

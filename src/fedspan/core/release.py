@@ -68,6 +68,7 @@ GROUPS = {
     "rows": "its numbers of rows",
     "scores": "its scores on held-out rows",
     "effects": "its own estimates",
+    "summaries": "its own column of a descriptive table",
     "checks": "its summaries of each column, to compare with other sites'",
 }
 #: By name, or by a pattern such as "rank */pulls".

@@ -3,17 +3,18 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
-from fedspan.core.types import Json
+from fedspan.core.types import Array, Json
 from fedspan.data import cells, numerals
 from fedspan.data.checks.reporting import warn_of_findings
 from fedspan.data.codebook.model import Codebook
@@ -88,11 +89,15 @@ class _Counted:
 
 
 def agree_schema(
-    federation: Federation, target: Kind | None = None, categorical: Collection[str] = ()
+    federation: Federation,
+    target: Kind | None = None,
+    categorical: Collection[str] = (),
+    measure: Callable[[SpreadSurvey, Array, Array], Answer] | None = None,
 ) -> Schema:
     """Match the sites' columns by name, and pool their levels, means and scales.
 
     The sites' rows must be as `group_table` leaves them. `target` is the kind of "y".
+    `measure` runs the second exchange, given its survey, means and scales, and may ask for more.
     """
     if not all(isinstance(name, str) for name in categorical):
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
@@ -118,8 +123,12 @@ def agree_schema(
 
     survey = _survey(counted)
     numbers = [entry for entry in counted if entry.kind == "number"]
-    means, scales = [entry.mean for entry in numbers], [entry.rough_scale for entry in numbers]
-    answer = federation.ask(survey.measure_spread, means=np.array(means), scales=np.array(scales))
+    means = np.array([entry.mean for entry in numbers])
+    scales = np.array([entry.rough_scale for entry in numbers])
+    if measure is None:
+        answer = federation.ask(survey.measure_spread, means=means, scales=scales)
+    else:
+        answer = measure(survey, means, scales)
     moments = zip(answer.total["deviations"], answer.total["squares"], strict=True)
     keys = iter(survey.level_keys)
     columns = [

@@ -1,5 +1,6 @@
 """The one description of the columns that all sites share."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Literal, Self
 
@@ -35,9 +36,11 @@ class Column:
         return "binary" if abs(self.scale**2 - self.mean * (1 - self.mean)) < 1e-11 else "plain"
 
     @property
-    def has_two_codes(self) -> bool:
-        """Whether its numbers are all k or k + 1, as 0 and 1 or 1 and 2 are."""
-        return bool(are_two_codes(np.array(self.mean), np.array(self.scale**2)))
+    def two_codes(self) -> tuple[str, ...]:
+        """Its two numbers if they are k and k + 1, as 0 and 1 or 1 and 2 are, and else none."""
+        if not (self.scale > 1e-4 and are_two_codes(np.array(self.mean), np.array(self.scale**2))):
+            return ()
+        return str(math.floor(self.mean)), str(math.ceil(self.mean))
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:

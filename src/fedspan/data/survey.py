@@ -20,6 +20,12 @@ MAX_LEVELS = 2_000
 COHORT_BYTES = 64 << 20
 #: Below this many words, a site's distinct labels say little about whether a column is an id.
 WORDS_TO_SPOT_AN_ID = 50
+SPREAD_SENDS = summed("deviations", "squares") | {
+    "levels": Counts(floored=True),
+    "crowded": Counts(),
+    "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
+    "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
+}
 
 
 @dataclass(frozen=True)
@@ -61,15 +67,7 @@ class SpreadSurvey:
         names = [*self.categories, *[self.target_name] * (self.target_kind == "category")]
         return [f"{number}:{name}" for number, name in enumerate(names)]
 
-    @site_step(
-        "SpreadSurvey.measure_spread",
-        sends=summed("deviations", "squares")
-        | {"levels": Counts(floored=True), "crowded": Counts()}
-        | {
-            "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
-            "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
-        },
-    )
+    @site_step("SpreadSurvey.measure_spread", sends=SPREAD_SENDS)
     def measure_spread(self, cohort: Cohort, means: Array, scales: Array | None = None) -> Reply:
         """Sums of deviations from the pooled means, counts of levels, and signs of odd coding."""
         frame, where = cohort.rows["X"], f"site {cohort.names[0]!r}"

@@ -31,6 +31,7 @@ MODELS = {
     "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
     "FederatedGLM": _own("glm", "one regression for all sites together"),
     "FederatedPCA": _own("pca", "the principal components of all sites together", complete=True),
+    "FederatedSummary": _own("summary", "a table of counts, means and quartiles"),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
 }
 

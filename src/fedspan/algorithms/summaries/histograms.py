@@ -15,13 +15,13 @@ BINS = 256
 def bin_edges(intervals: Array) -> Array:
     """(..., intervals, 2) → (..., edges), ascending."""
     edges = np.linspace(intervals[..., 0], intervals[..., 1], BINS + 1, axis=-1)
-    return np.sort(edges.reshape(*intervals.shape[:-2], -1), axis=-1)
+    return np.sort(edges.reshape(*intervals.shape[:-2], intervals.shape[-2] * (BINS + 1)), axis=-1)
 
 
-def histogram(values: Array, intervals: Array) -> Array:
+def histogram(values: Array, edges: Array) -> Array:
     """The values below the first edge, and from each edge to the next. Gaps are not counted."""
     values = np.sort(values[~np.isnan(values)])
-    return np.diff(np.searchsorted(values, bin_edges(intervals)), prepend=0, append=len(values))
+    return np.diff(np.searchsorted(values, edges), prepend=0, append=len(values))
 
 
 def blurred(values: Array, floor: int) -> Array:
@@ -45,6 +45,18 @@ def blurred(values: Array, floor: int) -> Array:
     else:
         return values[:0]
     return np.sort(values)
+
+
+def blurred_within(values: Array, groups: Array, floor: int) -> Array:
+    """Each group's `blurred` values in that group's rows, in any order, and else NaN."""
+    if floor <= 1:
+        return values
+    result = np.full(len(values), np.nan)
+    for group in np.unique(groups):
+        rows = np.flatnonzero(groups == group)
+        own = blurred(values[rows], floor)
+        result[rows[: len(own)]] = own
+    return result
 
 
 @dataclass(frozen=True)
@@ -79,14 +91,36 @@ class Search:
         brackets = np.repeat(limits[:, None], 2 * len(wanted), axis=1)
         return cls(wanted, np.stack(nested, axis=1), brackets, np.zeros(len(means), int))
 
-    def narrowed(self, histograms: Array) -> Self:
-        """After the pooled `histogram` of each column over `intervals`."""
+    def finer_edges(self, histograms: Array, bins: int) -> Array:
+        """(columns, edges) that cut the occupied bins of the first histograms into about `bins`.
+
+        They serve any part of the rows, whose quantiles may lie anywhere among the values.
+        """
+        limits = self.brackets[:, 0]
+        coarse = np.hstack([limits[:, :1], bin_edges(self.intervals), limits[:, 1:]])
+        fine = []
+        for edges, counts in zip(np.sort(coarse), histograms, strict=True):
+            held = np.flatnonzero(counts)
+            # Some go by width and some evenly, since a small group may lie in a thin tail.
+            weights = np.array([counts[held], np.diff(edges)[held] + 1e-300, np.ones(len(held))])
+            parts = np.ceil(bins * (weights / weights.sum(axis=1, keepdims=True)).mean(axis=0))
+            cuts = (
+                np.linspace(*edges[j : j + 2], int(n) + 1) for j, n in zip(held, parts, strict=True)
+            )
+            fine.append(np.unique(np.concatenate([edges[:1], *cuts])))
+        width = max(map(len, fine), default=1)
+        padded = [np.pad(edges, (0, width - len(edges)), "edge") for edges in fine]
+        return np.reshape(padded, (len(fine), width))
+
+    def narrowed(self, histograms: Array, edges: Array | None = None) -> Self:
+        """After the pooled `histogram` of each column, over these edges or else `intervals`."""
+        edges = bin_edges(self.intervals) if edges is None else edges
         below = np.cumsum(histograms, axis=1)
         counts = below[:, -1]
         places = np.maximum(counts - 1, 0)[:, None] * self.probabilities
         ranks = np.hstack([np.floor(places), np.ceil(places)])
         bins = (below[:, None, :-1] <= ranks[:, :, None]).sum(axis=2)
-        edges = np.pad(bin_edges(self.intervals), [(0, 0), (1, 1)], constant_values=np.nan)
+        edges = np.pad(edges, [(0, 0), (1, 1)], constant_values=np.nan)
         low = np.fmax(np.take_along_axis(edges, bins, 1), self.brackets[..., 0])
         high = np.fmin(np.take_along_axis(edges, bins + 1, 1), self.brackets[..., 1])
         brackets = np.stack([low, np.maximum(low, high)], axis=2)

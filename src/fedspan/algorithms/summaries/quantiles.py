@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedspan.algorithms.summaries.histograms import Search, blurred, histogram
+from fedspan.algorithms.summaries.histograms import Search, bin_edges, blurred_within, histogram
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
@@ -71,14 +71,16 @@ class Quantiles:
         if self.rows is not None:
             values[cohort.rows[self.rows] == 0] = np.nan
         histograms = [
-            histogram(countable(cohort, column), ranges)
+            histogram(countable(cohort, column), bin_edges(ranges))
             for column, ranges in zip(values.T, intervals, strict=True)
         ]
         return Reply(send={"histograms": np.array(histograms)})
 
 
-def countable(cohort: Cohort, values: Array) -> Array:
-    """A column of the cohort as its sites' floors let it be counted in bins."""
+def countable(cohort: Cohort, values: Array, groups: Array | int = 0) -> Array:
+    """A column as the sites' floors let it be counted in bins, for each of some groups apart."""
     if cohort.secure or (floor := cohort.floors.level_count) <= 1:
         return values
-    return np.concatenate([blurred(own, floor) for own in np.split(values, cohort.offsets[1:-1])])
+    return blurred_within(
+        values, cohort.spread(np.arange(len(cohort))) + len(cohort) * groups, floor
+    )

@@ -1,0 +1,78 @@
+"""`FederatedSummary`."""
+
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+from fedspan.algorithms.summaries.tabulation import Tabulation
+from fedspan.core.checks import check_integer
+from fedspan.core.engine import Engine
+from fedspan.core.federation import Federation
+from fedspan.core.loop import Result
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
+from fedspan.data.schema import Column, Schema
+from fedspan.data.sites import Sites
+from fedspan.data.survey import CellSurvey, SpreadSurvey
+from fedspan.estimators import inputs
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.summary.fitted import FittedSummary
+from fedspan.estimators.summary.steps import Described, HistogramSurvey
+from fedspan.estimators.summary.training import describe
+
+
+class FederatedSummary(FederatedEstimator):
+    """The Table 1 of a paper: each column's counts, moments, quartiles and gaps.
+
+    It gives them for all rows, for each level of the target if there is one, and for each site.
+
+    Args:
+        min_level_count: Cells of fewer rows are hidden, along with any from which they could be
+            worked out. In a study the sites' floor applies if it is higher.
+
+    Attributes:
+        table_: A line for each column, level and part of the rows. Hidden figures are NaN.
+        differences_: By column, the largest standardised difference between two groups, and
+            between a site and all rows.
+        codebook_: The draft of a codebook, as a Frictionless Table Schema.
+
+    Example:
+        `FederatedSummary().fit(Sites("heart.csv", site="site", target="disease")).table_`
+    """
+
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
+
+    def __init__(
+        self,
+        *,
+        min_level_count: int = 5,
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.min_level_count = min_level_count
+        self.engine = engine
+        self.random_state = random_state
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
+        """`y` names each row's group, and `sites` its site."""
+        self._scope()
+        self._grouped = (X.target if isinstance(X, Sites) else y) is not None
+        return self._fit(inputs.table_source(X, sites, {"y": y}))
+
+    def _scope(self) -> Scope:
+        check_integer("min_level_count", self.min_level_count)
+        parts = (CellSurvey, HistogramSurvey, SpreadSurvey, Described, Schema, Column, Tabulation)
+        return Scope({part: {} for part in parts}, exchanges=3)
+
+    def _train(self, federation: Federation) -> Trained:
+        floor = max(self.min_level_count, federation.floors.level_count)
+        fitted = describe(federation, self._grouped, floor)
+        return Trained(*fitted.stored(), Result({}, [], True, "the sums are exact"))
+
+    def _expose(self, record: RunRecord) -> None:
+        fitted = FittedSummary.of(record)
+        self.table_, self.differences_ = fitted.table(), fitted.differences()
+        self.codebook_ = fitted.codebook
