@@ -7,15 +7,14 @@ import pytest
 import fedspan
 from benchmarks.checks import findings, honest_sites
 from fedspan import report
-from fedspan.core.gate import Gate, Policy
-from fedspan.core.messages import Request
+from fedspan.core.host import SiteHost
 from fedspan.core.release import Floors
 from fedspan.data.agreement import agree_schema
 from fedspan.data.checks.findings import alike_levels
 from fedspan.data.checks.profiles import Profile
+from fedspan.data.checks.reporting import note_findings
 from fedspan.data.encoding import Encoder
 from fedspan.data.grouping import group_table
-from fedspan.data.survey import CellSurvey
 from tests.support.solo_engine import SoloEngine
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
@@ -90,9 +89,8 @@ def test_with_secure_sums_a_site_finds_its_own_fault(column, spoil, cause, words
     data = group_table(*spoiled(column, spoil), {})
     with fedspan.connect(data) as federation:
         encoder = Encoder(agree_schema(federation))
-    gate = Gate(data.select(np.array([1])), Policy(secure=True))
-    gate.host.catch_up(Request(CellSurvey(), "count_cells", {}, encoder, None, 0, 0, 0, 0, 0))
-    (note,) = gate.host.notes
+    note_findings(host := SiteHost(data.select(np.array([1]))), encoder)
+    (note,) = host.notes
     assert words in note
     assert note.startswith(f"column {column!r}")
     assert "site 's1'" in note

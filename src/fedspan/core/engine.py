@@ -28,6 +28,8 @@ class Census:
     dropped_by_site: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     #: The rows of all sites, if any site's are withheld.
     total: int | None = None
+    #: `dropped_by_site` summed over the sites, if it is withheld.
+    reasons: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: SiteData) -> Self:

@@ -38,6 +38,7 @@ class Federation:
         self.dropped_by_site = {
             name: dict(reasons) for name, reasons in sorted(census.dropped_by_site.items())
         }
+        self.reasons = dict(sorted(census.reasons.items()))
         if not self.rows:
             reasons = "".join(f"; {rows:,} dropped for {why}" for why, rows in self.dropped.items())
             raise DataError(f"there are no usable rows{reasons}")

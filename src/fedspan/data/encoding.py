@@ -14,7 +14,6 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.host import COHORT_BYTES
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells, reading
-from fedspan.data.checks.reporting import note_findings
 from fedspan.data.levels import find_levels, is_yes_no
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
 from fedspan.data.schema import Column, Schema
@@ -99,7 +98,6 @@ class Encoder:
     def prepare(self, cohort: Cohort) -> Arrays:
         where = f"site {cohort.names[0]!r}"
         rows = {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
-        note_findings(cohort, self.schema)
         if cohort.floors.level_count > 1:
             self._hide_rare_gaps(cohort, rows["X"])
         if self.schema.target is not None:

@@ -196,6 +196,7 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
         "n_rows": federation.n_rows,
         "dropped": federation.dropped,
         "dropped_by_site": federation.dropped_by_site,
+        "reasons": federation.reasons,
         "findings": federation.findings,
         "secure": federation.secure,
         "converged": result.converged,

@@ -206,7 +206,8 @@ def _share(record: RunRecord, site: str) -> dict[str, Json]:
     def own(by_site: Mapping[str, Json]) -> dict[str, Json]:
         return {site: by_site[site]} if site in by_site else {}
 
-    facts, training = dict(record.facts), record.training
+    facts, training = dict(record.facts), dict(record.training)
+    training["findings"] = [f for f in training["findings"] if site in (f["sites"] or [site])]
     for name in facts.get("per_site", ()):
         if facts.get(name) is not None:
             facts[name] = own(facts[name])

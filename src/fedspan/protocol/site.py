@@ -19,6 +19,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Json
+from fedspan.data.checks.reporting import note_findings
 from fedspan.data.raw import raw_columns
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
 from fedspan.protocol.log import Outgoing, log_sent
@@ -88,6 +89,8 @@ class _Opened:
     fingerprint: str
     #: The same object for the same JSON lets the host keep its prepared rows.
     build: Callable[[str], Any]
+    #: Whether it has compared its columns with the totals, which the coordinator cannot do.
+    compared: bool = False
 
 
 class Site:
@@ -218,6 +221,8 @@ class Site:
         host, own = opened.gate.host, details["sites"][self._settings.name]
         host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
         passed = opened.gate.answer(request, dict(details.get("pooled", ())))
+        if self._settings.policy.secure and not opened.compared:
+            opened.compared = note_findings(host, request.preparer)
         state.retain(own["retain"])
         if kept := host.ledger.pending_writes > 0:
             state.write(details["version"], host.private.pack(slice(None)))

@@ -37,13 +37,15 @@ def _rows_section(record: "RunRecord") -> Section:
         text += " A row that fails in several ways is counted once."
     blocks: list[Block] = [text]
 
-    reasons = Counter(training.get("reasons") or {})
-    for own in () if reasons else by_site.values():
+    reasons: Counter[str] = Counter()
+    for own in by_site.values():
         reasons.update(own)
     siteless = dropped.get("missing site", 0)
     # A site's own record, and an older run, do not hold every site's reasons.
     complete = sum(reasons.values()) + siteless == lost
-    pooled = reasons + Counter({"missing site": siteless}) if complete else Counter(dropped)
+    pooled = reasons if complete else Counter(training.get("reasons") or {})
+    pooled = pooled + Counter({"missing site": siteless})
+    pooled = pooled if pooled.total() == lost else Counter(dropped)
     rows: list[tuple[object, ...]] = []
     for site in sorted(used.keys() | by_site.keys()):
         own, count = Counter(by_site.get(site, {})), used.get(site, 0)

@@ -21,7 +21,7 @@ from fedspan.estimators import ESTIMATORS
 from fedspan.estimators.base import RUNTIME_PARAMETERS, FederatedEstimator
 from fedspan.estimators.registry import MODELS, estimator_class, register
 
-DATA_KEYS = [each.name for each in fields(Sites) if each.name not in ("paths", "names")]
+DATA_KEYS = [each.name for each in fields(Sites) if each.name not in ("paths", "names", "mapping")]
 #: Stands for the files that only the sites hold.
 _ANY_FILE = {"site": Path("site")}
 
@@ -44,6 +44,9 @@ class Analysis:
             if not isinstance(value := getattr(self, name), Mapping):
                 raise SettingError(f"{name} must be a table, not {value!r}")
         check_keys("a [data] key", self.data, DATA_KEYS)
+        # A path would make each site read a file of the coordinator's choosing.
+        if not isinstance(self.data.get("codebook"), Mapping | None):
+            raise SettingError("a plan must hold its codebook's content")
         self.source()
 
     def to_json(self) -> Json:
@@ -79,6 +82,8 @@ class Analysis:
         """What `fit` is given. `own` holds a site's options for reading its file."""
         model = MODELS.get(self.model)
         data = {**(model.data if model else {}), **self.data, **own}
+        if data.get("codebook") is None:
+            data.pop("mapping", None)
         try:
             return OwnFiles(list(files.values()), names=list(files), **data)
         except (TypeError, AttributeError):

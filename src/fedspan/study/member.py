@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedspan.core.errors import FedspanError, Refusal, listed
+from fedspan.core.errors import FedspanError, Refusal, SettingError, listed
 from fedspan.core.gate import Policy
 from fedspan.core.release import Floors
 from fedspan.core.runfolder import RunRecord
@@ -42,6 +42,11 @@ class Member:
     keep: Callable[[StudyRecord], None] = lambda study: None
     read: Callable[[Any], SiteData] = lambda source: source.load()
     _approved: dict[str, tuple[Analysis, Approved]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        analyses = self.plan.analyses if self.plan else ()
+        if self.reading.get("mapping") and not any(a.data.get("codebook") for a in analyses):
+            raise SettingError("the plan has no codebook, which --mapping would map onto")
 
     @property
     def policy(self) -> Policy:
@@ -106,7 +111,7 @@ class Member:
         if self.name not in data.names:
             dropped = "; ".join(f"{n:,} dropped for {why}" for why, n in reasons.items())
             raise Refusal("its file has no usable row for this site", dropped)
-        if len(data.names) + len(data.empty) == 1:
+        if len({*data.names, *data.empty, *data.dropped_by_site}) == 1:
             return data
         own = data.select(np.array([data.names.index(self.name)]))
         return replace(own, dropped=reasons, dropped_by_site={self.name: reasons})
@@ -117,7 +122,10 @@ class Member:
         facts, estimator = dict(own.record.facts), analysis.estimator()
         for name in sorted(own.withheld.keys() & set(facts.get("per_site", ()))):
             facts |= estimator._own_facts(facts, self.name, name, own.withheld[name])
-        return replace(own.record, facts=facts)
+        training = own.record.training
+        if (mapping := self.reading.get("mapping")) and analysis.data.get("codebook"):
+            training = training | {"columns": training["columns"] | {"mapping": mapping}}
+        return replace(own.record, facts=facts, training=training)
 
     def _why_failed(self, name: str, study: Json) -> str:
         if name in self.reviews and (refusals := self.reviews[name].refusals):

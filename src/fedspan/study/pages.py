@@ -15,6 +15,7 @@ from fedspan.core.types import Array, Json
 from fedspan.estimators.registry import MODELS
 from fedspan.protocol.log import Outgoing
 from fedspan.report.blocks import Block, Page, Section, Table, counted, format_bytes
+from fedspan.report.codebook import codebook_blocks
 from fedspan.study.joining import Invited
 from fedspan.study.plan import Plan
 from fedspan.study.review import Review
@@ -54,7 +55,7 @@ def review_page(site: Invited, reviews: Mapping[str, Review]) -> Page:
         "Compare the fingerprint with the coordinator's and another site's, by a way other than "
         "that by which the invitation came. The site answers nothing outside this plan.",
     ]
-    sections = [_analysis_section(found, plan) for found in reviews.values() if plan]
+    sections = [_analysis_section(found, plan, site) for found in reviews.values() if plan]
     return Page(f"Review of a study, for site {site.name}", verdict, lead, sections)
 
 
@@ -124,12 +125,12 @@ def _who_sees(plan: Plan | None) -> str:
     return f"only totals over all sites (secure sums){listed}"
 
 
-def _analysis_section(found: Review, plan: Plan) -> Section:
+def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
     analysis, data = found.analysis, found.data
     model = MODELS.get(analysis.model)
     blocks: list[Block] = [f"It asks for {model.about if model else 'code from another package'}."]
     facts = [("Model", analysis.model)]
-    facts += [(f"Data: {key}", _text(value)) for key, value in analysis.data.items()]
+    facts += [(f"Data: {key}", _text(v)) for key, v in analysis.data.items() if key != "codebook"]
     facts += [(f"Setting: {key}", _text(value)) for key, value in analysis.settings.items()]
     if data is not None:
         left_out = data.dropped_by_site.get(data.names[0]) or data.dropped
@@ -139,6 +140,8 @@ def _analysis_section(found: Review, plan: Plan) -> Section:
     if found.scope is not None:
         facts.append(("Exchanges", f"at most {found.scope.exchanges:,}"))
     blocks.append(Table(("This analysis", ""), facts))
+    if analysis.data.get("codebook") is not None:
+        blocks += codebook_blocks(analysis.data["codebook"], site.name, site.reading.get("mapping"))
     blocks += [f"Refused: {refusal}." for refusal in found.refusals]
     blocks += [f"For you to judge (--strict refuses it): {text}." for text in found.cautions]
     blocks += [f"Note: {text}." for text in found.notes]

@@ -14,6 +14,7 @@ from fedspan.core.gate import Gate, Policy
 from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData, Source
+from fedspan.data.checks.reporting import note_findings
 from fedspan.data.raw import raw_columns
 from fedspan.engines.local import LocalEngine
 from fedspan.study.analysis import Analysis
@@ -129,6 +130,7 @@ class _Trial(LocalEngine):
 
     def __init__(self, gate: Gate, sites: Sequence[str], found: Review) -> None:
         self._gate, self._host, self._sites, self._found = gate, gate.host, sites, found
+        self._compared = False
         self.secure, self.floors = gate.policy.secure, gate.policy.floors
         #: The last error that arose at the site, and not from the coordinator's reasoning.
         self.own_error: Exception | None = None
@@ -142,6 +144,7 @@ class _Trial(LocalEngine):
     def exchange(self, request: Request) -> Answer:
         try:
             self._gate.prepare(request, {})
+            self._compared = self._compared or note_findings(self._host, request.preparer)
             if request.round or request.exchange > MAX_TRIAL_EXCHANGES:
                 raise _Done
             answer = self._gate.answer(request, {}).answer

@@ -4,12 +4,14 @@ import math
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from os import PathLike
 from pathlib import Path
 from typing import Self
 
 from fedspan.core.checks import check_keys, check_number
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
+from fedspan.data.codebook.files import read_codebook
 from fedspan.engines.flower import certificates
 from fedspan.engines.folder.files import check_address
 from fedspan.protocol import keys as keyfiles
@@ -20,6 +22,8 @@ from fedspan.study.plan import Plan, check_name
 
 MAX_BYTES = 1 << 20
 FLOWER_TIMEOUT = 600.0
+#: The keys of [data] that may also stand at the top.
+_DATA_KEYS = ("codebook", "where")
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,9 @@ class StudyFile:
     @classmethod
     def parse(cls, given: Mapping[str, Json], path: Path) -> Self:
         own = [each.name for each in fields(cls)[2:]]
-        check_keys("a key", given, [*plans.KEYS, *own])
-        return cls(path, Plan.parse(given), **{key: given[key] for key in own if key in given})
+        check_keys("a key", given, [*plans.KEYS, *_DATA_KEYS, *own])
+        plan = Plan.parse(_with_codebooks(given, path.parent))
+        return cls(path, plan, **{key: given[key] for key in own if key in given})
 
     def __post_init__(self) -> None:
         for name in ("address", "folder", "listen", "keys"):
@@ -138,3 +143,23 @@ class StudyFile:
                 if (holder := holders.setdefault(key, site)) != site:
                     raise SettingError(f"sites {holder!r} and {site!r} need keys of their own")
         return keys
+
+
+def _with_codebooks(given: Mapping[str, Json], folder: Path) -> Mapping[str, Json]:
+    """The plan with each codebook's content in place of its path, so that sites approve it."""
+
+    def filled(entry: Json) -> Json:
+        data = entry.get("data") if isinstance(entry, Mapping) else None
+        if not isinstance(data, Mapping) or (book := data.get("codebook")) is None:
+            return entry
+        content = read_codebook(folder / book if isinstance(book, str | PathLike) else book)
+        return {**entry, "data": {**data, "codebook": content}}
+
+    top, data = {key: given[key] for key in _DATA_KEYS if key in given}, given.get("data", {})
+    if top and isinstance(data, Mapping):
+        if twice := sorted(top.keys() & data.keys()):
+            raise SettingError(f"give `{twice[0]}` at the top or under [data], not both")
+        given = {**given, "data": {**data, **top}}
+    if isinstance(given.get("analysis"), list | tuple):
+        given = {**given, "analysis": list(map(filled, given["analysis"]))}
+    return dict(filled(given))

@@ -110,7 +110,7 @@ def _site_numbers(cohort: Cohort, values: Array, shown: Array) -> list[Json]:
         ordered[cohort.offsets[:-1, None] + f(places).astype(int)] for f in (np.floor, np.ceil)
     )
     figures = np.column_stack(
-        [means, np.sqrt(squares / (sizes - 1)), low + places % 1 * (high - low)]
+        [means, np.sqrt(squares / np.maximum(sizes - 1, 0)), low + places % 1 * (high - low)]
     )
     lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
     return [

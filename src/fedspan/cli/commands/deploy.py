@@ -72,6 +72,7 @@ def review(
     data: OwnTable,
     invitation: Invitation,
     reading: options.Reading,
+    mapping: options.Mapping = None,
     out: Annotated[Path | None, typer.Option(help="Also write it as an HTML page.")] = None,
     folder: Folder = None,
     min_rows: studies.MinRows = studies.MIN_ROWS,
@@ -87,7 +88,7 @@ def review(
     from fedspan.study.pages import review_page, review_summary
 
     floors, home = Floors(min_rows, min_level_count, strict), folder or Path(name)
-    site = Invited(name, data, invitation, home, floors, allow or (), reading.given())
+    site = Invited(name, data, invitation, home, floors, allow or (), _own(reading, mapping))
     reviews = site.review()
     page = review_page(site, reviews)
     if out is not None:
@@ -128,6 +129,7 @@ def join(
     data: OwnTable,
     invitation: Invitation,
     reading: options.Reading,
+    mapping: options.Mapping = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder to end with; by default FOLDER/run.")
     ] = None,
@@ -155,7 +157,7 @@ def join(
     if timeout is not None:
         check_number("--timeout", timeout, above=0)
     floors, home = Floors(min_rows, min_level_count, strict), folder or Path(name)
-    site = Invited(name, data, invitation, home, floors, allow or (), reading.given())
+    site = Invited(name, data, invitation, home, floors, allow or (), _own(reading, mapping))
     out = out or home / "run"
     print_blocks(f"Fingerprint: {site.invitation.fingerprint}")
     with _pausing():
@@ -214,6 +216,13 @@ def log(name: Name, folder: Folder = None, as_json: options.AsJson = False) -> N
 def resume(arguments: dict[str, Any], out: Path, as_json: bool) -> None:
     given = Path(arguments["study"]), out, arguments.get("exchange"), arguments.get("once", False)
     run(*given, as_json=as_json)
+
+
+def _own(reading: options.Reading, mapping: Path | None) -> dict[str, Any]:
+    """The keywords of `Sites` that say how this site's file is written."""
+    from fedspan.data.codebook.files import read_document
+
+    return reading.given() | ({"mapping": read_document(mapping, "mapping")} if mapping else {})
 
 
 @contextmanager

@@ -93,7 +93,8 @@ class Comparison:
         if not self.column.levels:
             return profile
         found = find_levels(self.column.levels, list(profile.levels))
-        counts = np.bincount(found, list(profile.levels.values()), len(self.column.levels))
+        rows, size = list(profile.levels.values()), len(self.column.levels)
+        counts = np.bincount(np.add(found, 1).astype(int), rows, size + 1)[1:]
         levels = {name: int(n) for name, n in zip(self.column.levels, counts, strict=True) if n}
         return replace(profile, levels=levels)
 

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields, is_dataclass
 
 import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import FedspanWarning, listed
 from fedspan.core.federation import Federation
+from fedspan.core.host import SiteHost
 from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.accounting import is_for_a_gap, missing_reason
@@ -28,7 +29,7 @@ from fedspan.data.checks.screening import (
     MIN_ROWS,
     level_profiles,
 )
-from fedspan.data.columns import find_columns
+from fedspan.data.columns import match_columns
 from fedspan.data.schema import Column, Schema
 
 #: Any more are only in the report.
@@ -67,23 +68,36 @@ def warn_of_findings(
         warnings.warn(text, FedspanWarning, stacklevel=4)
 
 
-def note_findings(cohort: Cohort, schema: Schema) -> None:
-    """With secure sums, have a site compare itself with the totals, and tell its operator."""
-    if not cohort.secure or len(schema.columns) > MAX_COMPARED_COLUMNS:
-        return
+def note_findings(host: SiteHost, preparer: object) -> bool:
+    """Have a real site compare itself with the totals of all, and tell its operator.
+
+    The totals are in the schema that a preparer holds. Returns whether this one held any.
+    """
+    if (schema := _schema_in(preparer)) is None:
+        return False
+    # A new host has the raw columns, which the preparer's arrays hide.
+    cohort = Cohort(SiteHost(host.data), np.zeros(1, np.intp), seed=0, round=0)
     frame, site = cohort.rows["X"], cohort.names[0]
-    names = find_columns(frame.columns, schema.names, f"site {site!r}")
-    own = [(column, frame[name]) for column, name in zip(schema.columns, names, strict=True)]
-    if schema.target is not None:
+    names = match_columns(frame.columns, schema.names)
+    own = [(c, frame[name]) for c, name in zip(schema.columns, names, strict=True) if name]
+    if schema.target is not None and "y" in cohort.rows:
         own.append((schema.target, cohort.rows["y"]))
-    for column, values in own:
+    for column, values in own if len(own) <= MAX_COMPARED_COLUMNS else ():
         if column.kind == "category":
             sent = dict(level_profiles(cohort, *cells.labels(values)))
         else:
             sent = {site: Profile.of_numbers(np.asarray(cells.read(values)[0], float))}
         if sent and (cohort.n_rows >= MIN_ROWS or sent[site].values):
-            for finding in Comparison(column, schema.rows, 2, sent).findings():
-                cohort.note(finding.text)
+            found = Comparison(column, schema.rows, 2, sent).findings()
+            host.notes |= dict.fromkeys(finding.text for finding in found)
+    return True
+
+
+def _schema_in(part: object) -> Schema | None:
+    if isinstance(part, Schema):
+        return part
+    inner = (getattr(part, field.name) for field in fields(part)) if is_dataclass(part) else ()
+    return next(filter(None, map(_schema_in, inner)), None)
 
 
 def _lost_to_gaps(federation: Federation, names: list[str]) -> Iterator[Finding]:

@@ -65,7 +65,7 @@ class FederatedSummary(FederatedEstimator):
     def _scope(self) -> Scope:
         check_integer("min_level_count", self.min_level_count)
         parts = (CellSurvey, HistogramSurvey, SpreadSurvey, Described, Schema, Column, Tabulation)
-        return Scope({part: {} for part in parts}, exchanges=3)
+        return Scope({part: {} for part in parts}, exchanges=4)
 
     def _train(self, federation: Federation) -> Trained:
         floor = max(self.min_level_count, federation.floors.level_count)

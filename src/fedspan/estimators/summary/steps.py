@@ -14,7 +14,6 @@ from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells, reading
-from fedspan.data.checks.reporting import note_findings
 from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
@@ -70,7 +69,6 @@ class Described:
         }
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        note_findings(cohort, self.schema)
         frame = reading.named_columns(
             cohort.rows["X"], self.schema.names, f"site {cohort.names[0]!r}"
         )

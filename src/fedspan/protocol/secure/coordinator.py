@@ -41,7 +41,8 @@ class SecureCoordinator(Coordinator):
         replies = self._gather(sites, totals, "census", {}, {}, "at the start")
         named = Census.join(read_census(s, r) for s, r in replies.items() if r.details["facts"])
         rows, pooled = dict.fromkeys(sites) | dict(named.rows), totals.answer.tally
-        return Census(rows, pooled["dropped"], named.dropped_by_site, pooled["rows"]), replies
+        census = Census(rows, pooled["dropped"], named.dropped_by_site, pooled["rows"])
+        return replace(census, reasons=pooled.get("reasons", {})), replies
 
     def _step(
         self, sites: list[str], request: Request, details: dict[str, Json]

@@ -1,0 +1,130 @@
+"""Codebooks, row filters, the checks and the descriptive table, in a plan."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedspan import FederatedSummary, Sites, Study, report
+from fedspan.core.errors import SettingError
+from fedspan.study.plan import Plan
+
+SITES = ("north", "south", "west")
+SEX = [{"value": 0, "label": "female"}, {"value": 1, "label": "male"}]
+CODEBOOK = {
+    "fields": [
+        {"name": "sex", "type": "integer", "categories": SEX},
+        {"name": "weight", "title": "Weight", "type": "number", "unit": "kg"},
+    ]
+}
+WEST = {"sex": {"codes": {"1": "female", "2": "male"}}, "weight": {"factor": 0.5}}
+PLAN = """
+sites = ["north", "south", "west"]
+folder = "exchange"
+codebook = "book.json"
+where = "age >= 18"
+model = "FederatedSummary"
+data = {target = "arm"}
+"""
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Three sites, of which the west has its own unit and codes."""
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    for site in SITES:
+        frame = pd.DataFrame(
+            {"age": random.integers(10, 80, 200), "sex": random.integers(0, 2, 200)}
+        )
+        frame["weight"] = random.normal(80, 10, 200).round(1)
+        frame["arm"] = random.choice(["drug", "placebo"], 200)
+        if site == "west":
+            frame = frame.assign(sex=frame["sex"] + 1, weight=frame["weight"] * 2)
+        frame.to_csv(f"{site}.csv", index=False)
+    Path("book.json").write_text(json.dumps(CODEBOOK | {"sites": {"west": WEST}}))
+    Path("plan.toml").write_text(PLAN)
+    return [f"{site}.csv" for site in SITES]
+
+
+def figures(model):
+    return model.table_[model.table_["split"] != "site"].select_dtypes(float).reset_index(drop=True)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure):
+    Path("plan.toml").write_text(f"secure = {str(secure).lower()}{PLAN}")
+    (model,) = Study("plan.toml").run(files, out="out").values()
+    source = Sites(files, target="arm", codebook="book.json", where="age >= 18")
+    pooled = FederatedSummary().fit(source)
+    found, wanted = figures(model), figures(pooled)
+    pd.testing.assert_frame_equal(found.loc[:, :"sd"], wanted.loc[:, :"sd"])
+    # Sites whose sums are not masked blur their values.
+    pd.testing.assert_frame_equal(found, wanted, atol=0 if secure else 1.5)
+    assert ("site" in set(model.table_["split"])) != secure
+
+    rows = (
+        next(s for s in report.page(model._record).sections if s.heading == "Rows").blocks[1].rows
+    )
+    minors = sum((pd.read_csv(file)["age"] < 18).sum() for file in files)
+    assert rows[-1] == ("All sites", 600, 600 - minors, minors, f"not age >= 18: {minors}")
+    assert [row[0] for row in rows[:-1]] == ([] if secure else list(SITES))
+
+
+def test_a_secure_plan_may_list_the_sites_summaries(files):
+    Path("plan.toml").write_text(f'secure = true\nper_site = ["summaries"]{PLAN}')
+    (model,) = Study("plan.toml").run(files).values()
+    assert set(model.table_["part"][model.table_["split"] == "site"]) == set(SITES)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_without_the_codebook_the_odd_site_is_named(files, secure):
+    plan = {"model": "FederatedGLM", "data": {"target": "age"}, "secure": secure}
+    with pytest.warns(UserWarning) as caught:
+        (model,) = Study(plan).run(files).values()
+    texts = " ".join(str(warning.message) for warning in caught)
+    assert "'sex' holds 1 and 2 at site 'west'" in texts
+    assert "times larger at site 'west'" in texts
+    assert bool(model._record.training["findings"]) != secure
+
+
+def test_a_site_reviews_the_codebook_and_its_own_mapping(files, cli):
+    Path("book.json").write_text(json.dumps(CODEBOOK))
+    Path("own.json").write_text(json.dumps(WEST))
+    first = cli("deploy", "invite", "plan.toml").out
+    Path("book.json").write_text(json.dumps(CODEBOOK | {"missingValues": ["-99"]}))
+    assert cli("deploy", "invite", "plan.toml").out != first
+    Path("book.json").unlink()
+    review = ("deploy", "review", "west", "west.csv", "--invitation", "plan.invitation")
+    refused, mapped = cli(*review), cli(*review, "--mapping", "own.json")
+    assert (refused.code, mapped.code) == (1, 0)
+    assert "column 'sex' is not one of '0', '1'" in refused.err
+    for words in (
+        "age >= 18",
+        "0 = female, 1 = male",
+        "-99",
+        "1 is female, 2 is male",
+        "times 0.5",
+    ):
+        assert words in mapped.out
+
+
+def test_a_review_names_a_code_for_a_gap(files, cli):
+    frame = pd.read_csv("north.csv")
+    frame.assign(weight=frame["weight"].mask(frame.index < 30, -99)).to_csv(
+        "north.csv", index=False
+    )
+    cli("deploy", "invite", "plan.toml")
+    review = cli("deploy", "review", "north", "north.csv", "--invitation", "plan.invitation")
+    assert "column 'weight' holds -99" in review.out
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [({"codebook": "book.json"}, "codebook's content"), ({"mapping": "own.json"}, "not 'mapping'")],
+)
+def test_an_invitation_cannot_make_a_site_read_a_file(files, data, words):
+    with pytest.raises(SettingError, match=words):
+        Plan.parse({"model": "FederatedSummary", "data": data})
