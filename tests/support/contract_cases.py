@@ -106,7 +106,7 @@ _network = partial(estimator, rounds=3, batch_size=8, lr=0.05, momentum=0.5, hol
 _classifier = partial(_network, "NeuralClassifier", X, CLASSES, participation=0.75)
 _mlp = Factory("tests.support.networks:mlp")
 for _name in neural.METHODS:
-    _head = {"head": "head"} if _name in ("FedRep", "FedPer", "LGFedAvg") else {}
+    _head = {"head": "head"} if _name in ("FedRep", "FedPer", "LGFedAvg", "Auto") else {}
     CASES[f"neural {_name}"] = partial(_classifier, module=_mlp, method={"name": _name, **_head})
 _fedrep = neural.FedRep("head", head_epochs=2)
 CASES["neural regressor"] = partial(

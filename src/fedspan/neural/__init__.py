@@ -1,12 +1,14 @@
 """Federated methods for torch modules, to pass to `NeuralClassifier` or `NeuralRegressor`."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from fedspan.core.errors import FedspanError
 
 if find_spec("torch") is None:
     raise FedspanError("neural models need PyTorch: pip install 'fedspan[torch]'")
 
+from fedspan.neural.auto import Auto
 from fedspan.neural.group import Group
 from fedspan.neural.methods.apfl import APFL
 from fedspan.neural.methods.base import Method
@@ -26,11 +28,11 @@ from fedspan.neural.network import EVERYTHING, NOTHING, Part
 from fedspan.neural.weights import Weights
 
 #: A method named in a run folder is looked up here, never imported.
-METHODS = {
+METHODS: dict[str, Any] = {
     method.__name__: method
     for method in (
         *(FedRep, FedPer, FedAvg, FedProx, LGFedAvg, FedMTL, PerFedAvg, L2GD, APFL),
-        *(Local, Ditto, SCAFFOLD),
+        *(Local, Ditto, SCAFFOLD, Auto),
     )
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "MLP",
     "NOTHING",
     "SCAFFOLD",
+    "Auto",
     "Ditto",
     "FedAvg",
     "FedMTL",

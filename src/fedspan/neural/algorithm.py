@@ -119,7 +119,7 @@ class Training:
         total: Arrays = {}
         for _, part in self._each(cohort, message, private, work, self._training_rows(cohort)):
             total = {name: total[name] + value for name, value in part.items()} if total else part
-        return Reply(send=total, keep=private)
+        return Reply(send=total, keep={self._stored(name): v for name, v in private.items()})
 
     @site_step(
         "Training.test",
@@ -149,12 +149,16 @@ class Training:
     def _state_keys(self, states: Sequence[str]) -> list[str]:
         return [state_key(s, name) for s in states for name in self.trainer.network.parameters]
 
+    def _stored(self, name: str) -> str:
+        """The name under which a site keeps this weight."""
+        return name
+
     def _training_rows(self, cohort: Cohort) -> Array:
         return np.asarray(~cohort.rows["held_out"])
 
     def _private(self, cohort: Cohort) -> Arrays:
         initial = self.trainer.network.arrays(self.kept)
-        return {name: cohort.private(name, default) for name, default in initial.items()}
+        return {name: cohort.private(self._stored(name), v) for name, v in initial.items()}
 
     def _personalized(self, cohort: Cohort, shared: Arrays) -> Arrays:
         private = self._private(cohort)

@@ -25,6 +25,10 @@ class RowLoss:
     def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def curvature(self, width: int) -> float:
+        """A bound on the Hessian of a row's loss in its outputs."""
+        raise NotImplementedError
+
     def means(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each site's mean loss, for a batch with no padding."""
         return self.of_rows(outputs.reshape(*y.shape[:2], -1), y).mean(dim=1)
@@ -58,8 +62,14 @@ class CrossEntropy(RowLoss):
         minus_one = outputs.new_full((), -1).expand(labels.shape)
         return outputs.softmax(dim=-1).scatter_add_(-1, labels, minus_one)
 
+    def curvature(self, width: int) -> float:
+        return 1 / 4 if width == 1 else 1 / 2
+
 
 class SquaredError(RowLoss):
+    def curvature(self, width: int) -> float:
+        return 2 / width
+
     def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs - y.reshape(outputs.shape)).square().mean(dim=-1)
 

@@ -116,7 +116,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Preparation:
-    """Gives steps y as class numbers or floats, a table X as an array, and `held_out`."""
+    """Gives steps y as class numbers or floats, a table X as an array, `held_out` and a `draw`."""
 
     columns: Sequence[str] | None
     classes: Sequence[Any] | None
@@ -131,6 +131,7 @@ class Preparation:
 
     def prepare(self, cohort: Cohort) -> Arrays:
         prepared = {"y": encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)}
+        prepared["draw"] = cohort.uniform("validation")
         if self.columns is not None:
             prepared["X"] = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
         if "held_out" in cohort.rows:

@@ -180,6 +180,11 @@ def test_ray_starts_again_after_a_shutdown():
     assert drift("ray").tobytes() == before.tobytes()
 
 
+def test_gpus_that_are_not_there_are_not_waited_for():
+    with pytest.raises(SettingError, match="GPUs, and each worker wants 99"):
+        drift(RayEngine(options={"num_gpus": 99}))
+
+
 def test_a_wrong_address_is_refused_at_once():
     with socket.socket() as deaf, pytest.raises(SettingError, match="no Ray cluster at 127"):
         deaf.bind(("127.0.0.1", 0))

@@ -123,6 +123,11 @@ class RayEngine(Engine):
         ensure_ray(self.address)
         processors = ray.cluster_resources().get("CPU", 1) // (self.options.get("num_cpus") or 1)
         count = min(sites, self.workers or max(1, int(processors)))
+        if share := self.options.get("num_gpus"):
+            room = int((gpus := ray.cluster_resources().get("GPU", 0)) / share)
+            if room < (count if self.workers else 1):  # Ray would wait for them without end
+                raise SettingError(f"the cluster has {gpus:g} GPUs, and each worker wants {share}")
+            count = min(count, room)
         pool = WorkerPool(count, self.options)
         self.shards = [Shard(pool) for _ in range(count)]
         return count

@@ -24,6 +24,7 @@ from fedspan.core.types import Json
 from fedspan.engines import is_portable_only
 from fedspan.estimators.base import Trained
 from fedspan.estimators.inputs import check_order
+from fedspan.estimators.neural.rounds import Rounds
 from fedspan.estimators.neural.rows import (
     SiteDatasets,
     training_rows,
@@ -40,10 +41,11 @@ from fedspan.estimators.neural.settings import (
     from_settings,
     to_settings,
 )
-from fedspan.estimators.neural.training import Rounds, train
+from fedspan.estimators.neural.training import train
 from fedspan.neural.algorithm import Training
+from fedspan.neural.auto import EM_STEPS, Auto, Candidate, LastLayer, PriorMixture, ShrunkModels
 from fedspan.neural.methods.base import Method
-from fedspan.neural.network import NOTHING
+from fedspan.neural.network import NOTHING, Part
 from fedspan.neural.schedules import rate_factors
 from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer, as_function
@@ -148,6 +150,8 @@ class NeuralEstimator(NeuralModel):
         check_integer("rounds", rounds)
         self._require(*CODE)
         models, record, method = self._models, self._record, as_method(self.method)
+        if isinstance(method, Auto):
+            raise SettingError("Auto's choices hold for its number of rounds: fit again with more")
         if type(method).__name__ != self._result.method:
             raise SettingError(f"it was trained by {self._result.method}: give that as method=")
         training = Training(method, models.trainer)
@@ -168,7 +172,7 @@ class NeuralEstimator(NeuralModel):
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         parameters: dict[str, Any] = super().get_params(deep)
-        if deep and isinstance(self.method, Method):
+        if deep and isinstance(self.method, Method | Auto):
             parameters |= {f"method__{name}": v for name, v in asdict(self.method).items()}
         return parameters
 
@@ -192,15 +196,13 @@ class NeuralEstimator(NeuralModel):
         self._require(*CODE)
         self._rounds()
         method, trainer = as_method(self.method), self._trainer(seed=0)
-        for part in (method.shared, method.adapted):
-            trainer.network.names(part)
+        if isinstance(method, Auto):
+            LastLayer.of(trainer.network, Part.of(method.head))
+            if not isinstance(trainer.loss, str):
+                raise SettingError("Auto works with the default loss only")
+        else:
+            _check_parts(method, trainer)
         _ = trainer.objective, trainer.augmentation, trainer.metric_functions
-        if method.shared != NOTHING and not trainer.network.trained(method.shared):
-            message = (
-                f"all that {type(method).__name__} would share is frozen, so each site trains "
-                "alone, as under Local: unfreeze some of the body, or use FedAvg to share the head"
-            )
-            warnings.warn(message, FedspanWarning, stacklevel=3)
         if is_portable_only(self.engine):
             to_json([trainer, method])
 
@@ -247,15 +249,33 @@ class NeuralEstimator(NeuralModel):
     def _scope(self) -> Scope:
         self._check_settings()
         method, trainer = as_method(self.method), self._trainer(self._seed())
+        fixed = {"trainer": trainer, "rates": self._rounds().rates}
         parts: Parts = {
             Survey: {"trainer": trainer, "classify": self._classifies},
             Preparation: {"holdout": self.holdout},
-            Training: {"method": method, "trainer": trainer, "rates": self._rounds().rates},
         }
-        return Scope(parts, exchanges=2 * self.rounds + 10)
+        if not isinstance(method, Auto):
+            return Scope({**parts, Training: fixed | {"method": method}}, 2 * self.rounds + 10)
+        parts = {
+            **parts,
+            **{type(own): vars(own) for own in method.candidates(trainer.network)},
+            **dict.fromkeys((Candidate, ShrunkModels), fixed | {"auto": method}),
+            PriorMixture: {},
+        }
+        return Scope(parts, 4 * self.rounds + EM_STEPS + 10)
 
     def _train(self, federation: Federation) -> Trained:
         method, trainer = as_method(self.method), self._trainer(federation.seed)
         if self._earlier is not None and isinstance(trainer.module, torch.nn.Module):
             trainer = replace(trainer, module=self._models.trainer.module)
         return train(federation, method, trainer, self._rounds(), self._classifies, self._earlier)
+
+
+def _check_parts(method: Method, trainer: Trainer) -> None:
+    trainer.network.names(method.adapted)
+    if not trainer.network.trained(method.shared) and method.shared != NOTHING:
+        message = (
+            f"all that {type(method).__name__} would share is frozen, so each site trains "
+            "alone, as under Local: unfreeze some of the body, or use Auto or FedAvg"
+        )
+        warnings.warn(message, FedspanWarning, stacklevel=4)

@@ -34,6 +34,8 @@ class FittedNetwork(Fitted):
     per_site: Sequence[str] = ()
     #: The digest of the frozen weights that the run leaves to the module's factory.
     rebuilt: str | None = None
+    #: What `Auto` chose: see `NeuralClassifier.choice_`.
+    choice: Json = None
     #: How `fedspan train` split the rows over the sites.
     partition: Json = None
 

@@ -99,6 +99,8 @@ class NeuralModel(FederatedEstimator):
     def _expose(self, record: RunRecord) -> None:
         self._result = result = FittedNetwork.of(record)
         self.metric_, self.score_ = result.metric, result.score
+        if result.choice is not None:
+            self.choice_ = result.choice
         self.site_scores_ = _score_table(result.scores)
         self.sites_ = np.array(list(record.site_rows), dtype=object)
         if result.row_shape:

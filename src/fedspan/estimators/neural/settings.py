@@ -10,7 +10,7 @@ from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.core.portable import LISTED_FACTORIES, Factory, import_name
 from fedspan.core.types import Json
-from fedspan.neural import METHODS, FedAvg
+from fedspan.neural import METHODS, Auto, FedAvg
 from fedspan.neural.methods.base import Method
 from fedspan.neural.objectives import LOSSES
 
@@ -35,12 +35,12 @@ def as_code(value: Any) -> Any:
     return Factory(value) if isinstance(value, str) and value not in LOSSES else value
 
 
-def as_method(value: Any) -> Method:
+def as_method(value: Any) -> Method | Auto:
     """From a method, its name, `{"name": ..., settings}`, or None for FedAvg.
 
     A user's own method is named as "package.module:Class".
     """
-    if value is None or isinstance(value, Method):
+    if value is None or isinstance(value, Method | Auto):
         return value or FedAvg()
     if not isinstance(value, str | Mapping):
         raise SettingError(f"method must be such as fedspan.neural.FedRep(head=...), not {value!r}")
@@ -58,7 +58,7 @@ def as_method(value: Any) -> Method:
     if missing := [setting for setting in required if setting not in settings]:
         about = ", the name of the module's last part" if missing[0] == "head" else ""
         raise SettingError(f"{name} needs {missing[0]}{about}")
-    method: Method = kind(**settings)
+    method: Method | Auto = kind(**settings)
     return method
 
 
@@ -71,7 +71,7 @@ def as_metrics(value: Any) -> dict[str, Any]:
     return {name: as_code(function) for name, function in (value or {}).items()}
 
 
-def changed(method: Method, settings: Mapping[str, Any]) -> Method:
+def changed(method: Method | Auto, settings: Mapping[str, Any]) -> Method | Auto:
     _check_settings(type(method), settings)
     return replace(method, **settings)
 
@@ -124,7 +124,7 @@ def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[s
     return {"module": NotSupplied(None)} | parameters | {"method": as_method(method)}
 
 
-def _check_settings(kind: type[Method], settings: Mapping[str, Any]) -> None:
+def _check_settings(kind: type[Method | Auto], settings: Mapping[str, Any]) -> None:
     known = [field.name for field in fields(kind)]
     if unknown := sorted(set(settings) - set(known)):
         raise SettingError(

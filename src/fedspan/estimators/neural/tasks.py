@@ -22,7 +22,7 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
     Args:
         module: A `torch.nn.Module`, which is not changed. Or a `Factory` or "package:function"
             that builds one, which real sites need.
-        method: One of `fedspan.neural`'s, such as `FedRep(head="fc3")`; by default FedAvg.
+        method: One of `fedspan.neural`'s, such as `Auto(head="fc3")`; by default FedAvg.
         rounds: How many rounds to run.
         participation: The share of sites that is sampled in a round.
         batch_size: Rows in a minibatch. A site's last one may be smaller.
@@ -52,6 +52,8 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
         score_: The mean over sites of `metric_` on their test rows, averaged over the last
             rounds; None without test rows.
         site_scores_: Each site's test rows, loss and metric under its final model.
+        choice_: Under `Auto`, the method that trained the "body", each candidate's
+            "validation_loss", and the "priors" on the heads with each one's share of the sites.
     """
 
     _classifies = True

@@ -17,7 +17,7 @@ from fedspan.core.types import Json
 from fedspan.data.partition import PARTITIONERS, Partitioner
 from fedspan.estimators.neural import NeuralClassifier
 from fedspan.estimators.neural.settings import as_method
-from fedspan.neural.methods.base import Method
+from fedspan.neural import Auto, Method
 
 #: The entries of [data] that are paths.
 PATHS = ("path", "glove")
@@ -33,7 +33,7 @@ class Contender:
     """A method, with any training settings of its own."""
 
     label: str
-    method: Method
+    method: Method | Auto
     training: Mapping[str, Json]
 
 

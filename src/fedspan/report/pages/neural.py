@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Json
 from fedspan.estimators.neural.result import FittedNetwork
 from fedspan.report.blocks import Page, Section, Table, counted
 from fedspan.report.pages import neural_parts as parts
@@ -26,7 +27,11 @@ _OPTIONS = {
 def summary(record: RunRecord) -> dict[str, Any]:
     fitted = FittedNetwork.of(record)
     names = ("method", "metric", "score", "last_rounds", "held_out_rows")
-    return {name: getattr(fitted, name) for name in names} | {"site_scores": fitted.scores}
+    return (
+        {name: getattr(fitted, name) for name in names}
+        | {"site_scores": fitted.scores}
+        | ({"choice": fitted.choice} if fitted.choice else {})
+    )
 
 
 def page(record: RunRecord) -> Page:
@@ -40,6 +45,8 @@ def page(record: RunRecord) -> Page:
             f"the last {fitted.last_rounds} of {counted(len(history), 'round')}."
         )
     sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
+    if fitted.choice is not None:
+        sections.insert(0, _choice(fitted.choice))
     if fitted.scores:
         sections.append(_sites(fitted))
     elif fitted.score is not None:
@@ -47,6 +54,7 @@ def page(record: RunRecord) -> Page:
     if fitted.partition is not None:
         sections.append(parts.partition_section(fitted.partition))
     lead = [parts.rows_sentence(record, fitted.held_out_rows)]
+    lead += [_chosen(fitted.choice)] if fitted.choice is not None else []
     return Page(
         f"Neural network by {method}",
         verdict,
@@ -67,12 +75,35 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
         f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
         f"{own['batch_size']}, with learning rate {own['lr']}{others}."
     ).replace(" ()", "")
+    if fitted.choice is not None:
+        text += (
+            f" Validation on {fitted.choice['validation_rows']:,} training rows chose "
+            f"{fitted.choice['body']} to train the body. Each site then refitted the last layer, "
+            "under Gaussian priors whose mixture over the sites was estimated by EM."
+        )
     if fitted.score is None:
         return text
     return (
         f"{text} The {parts.METRICS[fitted.metric]} on {fitted.held_out_rows:,} held-out rows was "
         f"averaged over the sites, and over the last {counted(fitted.last_rounds, 'round')}."
     )
+
+
+def _chosen(choice: Json) -> str:
+    losses = " and ".join(f"{v:.4g} under {n}" for n, v in choice["validation_loss"].items())
+    return f"Auto chose {choice['body']} for the body: the validation loss was {losses}."
+
+
+def _choice(choice: Json) -> Section:
+    columns = ("Factor on the trained head", "Variance of biases", "Variance of weights", "Sites")
+    keys = ("trained_head", "bias_variance", "weight_variance", "share")
+    common = [[prior[key] for key in keys] for prior in choice["priors"] if prior["share"] >= 0.02]
+    rows = [[*(f"{v:g}" for v in prior), f"{share:.0%}"] for *prior, share in common]
+    text = (
+        "Each site's head is the trained one times a factor, plus a change fitted to its own rows. "
+        "A larger variance allows a larger change, and 0 allows none. The commonest choices:"
+    )
+    return Section("What Auto chose", [text, Table(columns, rows, right=columns)])
 
 
 def _is_set(settings: dict[str, Any], name: str) -> bool:
