@@ -8,7 +8,7 @@ import pytest
 
 from fedspan import Factory, NeuralClassifier
 from fedspan.core.private import PrivateState
-from fedspan.neural import FedRep
+from fedspan.neural import SCAFFOLD, Auto, FedRep
 from fedspan.report.pages import neural as page
 from tests.fixtures.saved_runs import RUNS
 from tests.support.networks import site_rows
@@ -33,7 +33,7 @@ class TotalsOnly(SoloEngine):
         return PrivateState()
 
 
-@pytest.mark.parametrize("method", [FedRep("head", 2)], ids=repr)
+@pytest.mark.parametrize("method", [FedRep("head", 2), Auto("head"), SCAFFOLD()], ids=repr)
 def test_the_score_and_the_page_need_only_totals(method):
     settings = {"rounds": 5, "holdout": 0.3}
     module, rows = Factory("tests.support.networks:mlp"), site_rows()

@@ -30,14 +30,14 @@ from fedspan.neural.weights import Weights
 
 EM_STEPS = 10
 #: The share of the rounds in which the candidates run side by side, without the validation rows.
-TRIAL_SHARE = 0.8
+TRIAL_SHARE = 0.5
 #: A site's head leaves out the priors that are less probable than this.
 _NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
 class Auto:
-    """Trains the network by FedAvg and by FedRep, and keeps the body that validates better.
+    """Trains the network by FedAvg and by FedRep, and keeps FedRep's body if it validates better.
 
     Each site then refits the last linear layer on that body's features, shrunk toward the trained
     one by as much as its own validation rows and the other sites' choices suggest.
@@ -215,10 +215,11 @@ class PriorMixture:
 
     candidates: Sequence[str]
 
-    def estimate(self, federation: Federation, noise: float) -> tuple[Array, Array]:
-        """The mixtures (candidates, priors), and each one's loss on all validation rows.
+    def estimate(self, federation: Federation, noise: float) -> tuple[Array, Array, int]:
+        """The mixtures (candidates, priors), each one's total validation loss, and the choice.
 
-        A site's validation rows have the likelihood exp(−loss/`noise`) under a prior.
+        A site's validation rows have the likelihood exp(−loss/`noise`) under a prior. The first
+        candidate is chosen unless another is better by a standard error over the sites.
         """
         mixtures = np.full((len(self.candidates), len(PRIORS)), 1 / len(PRIORS))
         for _ in range(EM_STEPS):
@@ -226,15 +227,22 @@ class PriorMixture:
             # As if one more site had no preference, so that no prior is ruled out.
             counts = total["chances"] + 1 / len(PRIORS)
             mixtures = counts / counts.sum(axis=1, keepdims=True)
-        return mixtures, -noise * total["evidence"]
+        gains = total["evidence"] - total["evidence"][0]
+        errors = np.sqrt(np.maximum(total["squared gains"] - gains**2 / federation.size, 0))
+        return mixtures, -noise * total["evidence"], int(np.argmax(gains - errors))
 
-    @site_step("PriorMixture.weigh", sends=summed("chances", "evidence"))
+    @site_step("PriorMixture.weigh", sends=summed("chances", "evidence", "squared gains"))
     def weigh(self, cohort: Cohort, mixtures: Array, noise: Array) -> Reply:
         """How probable each prior is for the site, and the likelihood of its validation rows."""
         losses = np.stack([_losses(cohort, name) for name in self.candidates], axis=1)
         joint = np.log(mixtures) - losses / noise
-        evidence = logsumexp(joint, axis=2).sum(axis=0)
-        return Reply(send={"chances": softmax(joint, axis=2).sum(axis=0), "evidence": evidence})
+        evidence = logsumexp(joint, axis=2)
+        terms = {
+            "chances": softmax(joint, axis=2),
+            "evidence": evidence,
+            "squared gains": (evidence - evidence[:, :1]) ** 2,
+        }
+        return Reply(send={name: values.sum(axis=0) for name, values in terms.items()})
 
 
 def _under(candidate: str, name: str) -> str:

@@ -34,8 +34,7 @@ def choose_and_train(
     # Cross-entropy is a negative log-likelihood, and squared error is one after division by 2σ².
     noise = 1.0 if metric == "accuracy" else max(2 * least, 1e-30)
     names = [own.name for own in candidates]
-    mixtures, losses = PriorMixture(names).estimate(federation, noise)
-    best = int(losses.argmin())
+    mixtures, losses, best = PriorMixture(names).estimate(federation, noise)
     chosen, result = replace(candidates[best], on_trial=False), results[best]
     if result.n_rounds == trial:  # or else the callback stopped it
         loop = {"start": result.state, "earlier": result.history, "keep_private": True}
