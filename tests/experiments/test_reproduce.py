@@ -21,6 +21,12 @@ def test_fedrep_needs_fewer_rows_than_training_alone(tmp_path):
     assert errors["FedRep"] < 0.1 * min(errors["Local only"], errors["FedAvg"])
 
 
+def test_the_codes_protocol_searches_each_rate_but_fedreps(tmp_path):
+    setup = Setup(True, None, 0, tmp_path, seeds=1, only=("FedRep", "Local"))
+    table = catalogue()["fedrep-tables-code"].run(setup)
+    assert dict(zip(table["method"], table["rate"], strict=True)) == {"FedRep": 0.05, "Local": 0.1}
+
+
 def test_a_finished_trial_is_not_run_again(tmp_path):
     calls = []
     for seed in (0, 0, 1):

@@ -4,14 +4,15 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from fedspan import Factory, NeuralClassifier
+from fedspan import Factory, FedspanError, FedspanWarning, NeuralClassifier, Sites, Study
 from fedspan.core.private import PrivateState
 from fedspan.neural import SCAFFOLD, Auto, FedRep
 from fedspan.report.pages import neural as page
 from tests.fixtures.saved_runs import RUNS
-from tests.support.networks import site_rows
+from tests.support.networks import assert_same_models, site_rows
 from tests.support.solo_engine import SoloEngine
 
 
@@ -51,3 +52,35 @@ def test_a_report_needs_no_torch(tmp_path):
     code = f"import sys, fedspan.cli.main as cli\ntry: cli.main({arguments})\n"
     code += "finally: assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def plan(data, **settings):
+    settings = {"module": "tests.support.networks:mlp", "rounds": 4, "holdout": 0.25} | settings
+    return {"name": "net", "model": "NeuralClassifier", "data": data, "settings": settings}
+
+
+@pytest.mark.parametrize("method", [{"name": "Auto", "head": "head"}, "SCAFFOLD"], ids=str)
+def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
+    X, y, sites = site_rows((40, 44, 60))
+    files = [tmp_path / f"{site}.npz" for site in sorted(set(sites))]
+    for file in files:
+        np.savez(file, x=X[sites == file.stem], y=y[sites == file.stem])
+    analysis = plan({}, method=method, dataset="tests.support.networks:read_pairs")
+    study = Study({"secure": True, "analysis": [analysis]})
+    found = study.run(files, tmp_path / "out", allow="tests")["net"]
+    expected = NeuralClassifier(**analysis["settings"]).fit(Sites(files))
+    assert_same_models(found, expected)
+    assert found.score_ == pytest.approx(expected.score_) and found.site_scores_.empty
+    with pytest.raises(FedspanError, match="--allow tests"):
+        study.run(files)
+
+
+def test_a_rare_class_is_held_to_the_floor(tmp_path):
+    X, y, sites = site_rows((40, 44, 60), classes=2)
+    y[np.flatnonzero(sites == "s0")[:2]] = 2
+    files = [tmp_path / f"{site}.npz" for site in sorted(set(sites))]
+    for file in files:
+        np.savez(file, x=X[sites == file.stem], y=y[sites == file.stem])
+    study = Study({"analysis": [plan({}, dataset="tests.support.networks:read_pairs")]})
+    with pytest.warns(FedspanWarning, match="level of column 'target' has fewer than 5 rows"):
+        assert not study.run(files, allow="tests")

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from fedspan import NeuralClassifier
 from fedspan.core.errors import SettingError
-from fedspan.neural import Local
+from fedspan.neural import CropAndFlip, Local
 from fedspan.neural.schedules import rate_factors
 from fedspan.report.pages import neural as page
 from tests.support.networks import built, mlp, site_rows
@@ -71,3 +71,12 @@ def test_a_callback_sees_each_round_and_can_stop_the_fit():
     expected = NeuralClassifier(built(mlp, 30), rounds=3, **settings).fit(X, Y, SITES)
     assert model.history_ == expected.history_ and model.score_ == expected.score_
     assert seen == [line["train_loss"] for line in model.history_]
+
+
+def test_crop_and_flip_gives_each_image_one_of_its_shifts_or_their_mirrors():
+    image = torch.arange(1.0, 25).view(2, 3, 4)
+    padded = torch.nn.functional.pad(image, [1] * 4)
+    crops = [padded[:, i : i + 3, j : j + 4] for i in range(3) for j in range(3)]
+    expected = {str(x.tolist()) for crop in crops for x in (crop, crop.flip(2))}
+    found = built(CropAndFlip(1), image.expand(300, -1, -1, -1))
+    assert {str(x.tolist()) for x in found} == expected

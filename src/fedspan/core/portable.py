@@ -19,7 +19,12 @@ from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
 
 #: The only code of fedspan's own that a plan or a saved run may name as a `Factory`.
-LISTED_FACTORIES = ("fedspan.neural:CNN", "fedspan.neural:MLP", "fedspan.neural:LSTM")
+LISTED_FACTORIES = (
+    "fedspan.neural:CNN",
+    "fedspan.neural:MLP",
+    "fedspan.neural:LSTM",
+    "fedspan.neural:CropAndFlip",
+)
 
 _allowed: ContextVar[set[str] | None] = ContextVar("allowed", default=None)
 

@@ -25,6 +25,7 @@ from fedspan.neural.methods.perfedavg import PerFedAvg
 from fedspan.neural.methods.scaffold import SCAFFOLD
 from fedspan.neural.models import CNN, LSTM, MLP
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
+from fedspan.neural.transforms import CropAndFlip
 from fedspan.neural.weights import Weights
 
 #: A method named in a run folder is looked up here, never imported.
@@ -46,6 +47,7 @@ __all__ = [
     "NOTHING",
     "SCAFFOLD",
     "Auto",
+    "CropAndFlip",
     "Ditto",
     "FedAvg",
     "FedMTL",

@@ -14,16 +14,21 @@ from fedspan.core.errors import SettingError
 class CNN(nn.Module):
     """Two 5×5 convolutions with max-pooling, and three dense layers. For CIFAR, by default."""
 
-    def __init__(self, classes: int = 10, shape: Sequence[int] = (3, 32, 32)) -> None:
+    def __init__(
+        self,
+        classes: int = 10,
+        shape: Sequence[int] = (3, 32, 32),
+        channels: Sequence[int] = (6, 16),
+    ) -> None:
         super().__init__()
         if len(shape) != 3 or min(shape[1:]) < 16:
             raise SettingError(
                 f"the CNN takes (channels, height, width) of at least 16×16, not {tuple(shape)}"
             )
-        channels, height, width = shape[0], (shape[1] - 12) // 4, (shape[2] - 12) // 4
-        self.conv1 = nn.Conv2d(channels, 6, 5)
-        self.conv2 = nn.Conv2d(6, 16, 5)
-        self.fc1 = nn.Linear(16 * height * width, 120)
+        (first, second), height, width = channels, (shape[1] - 12) // 4, (shape[2] - 12) // 4
+        self.conv1 = nn.Conv2d(shape[0], first, 5)
+        self.conv2 = nn.Conv2d(first, second, 5)
+        self.fc1 = nn.Linear(second * height * width, 120)
         self.fc2 = nn.Linear(120, 100)
         self.head = nn.Linear(100, classes)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fedspan.core.checks import check_integer
 from fedspan.core.errors import DataError
 
 
@@ -26,3 +27,27 @@ class Normalize(nn.Module):
         shape = (-1, *[1] * (x.ndim - 2))
         rows = x.to(self.mean.dtype, copy=True)
         return rows.sub_(self.mean.view(shape)).div_(self.std.view(shape))
+
+
+class CropAndFlip:
+    """An `augment` that shifts each image by up to `padding` pixels, and mirrors half of them.
+
+    What is shifted in is zero, which after `normalize` is the mean colour.
+    """
+
+    def __init__(self, padding: int = 4) -> None:
+        check_integer("padding", padding, minimum=0)
+        self.padding = padding
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if images.ndim != 4:
+            raise DataError(
+                f"CropAndFlip takes images with channels, not {tuple(images.shape[1:])}"
+            )
+        (count, _, height, width), padding = images.shape, self.padding
+        top, left = torch.randint(2 * padding + 1, (2, count, 1))
+        rows, columns = top + torch.arange(height), left + torch.arange(width)
+        columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
+        padded = nn.functional.pad(images, [padding] * 4)
+        chosen = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None]]
+        return chosen.permute(0, 3, 1, 2)

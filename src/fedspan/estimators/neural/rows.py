@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -33,6 +33,16 @@ class SiteDatasets:
     layout: Layout
     classify: bool
 
+    #: As a `Sites` has them: no column names the site, and the target is in the items.
+    site: ClassVar[None] = None
+    target: ClassVar[str] = "target"
+
+    def __post_init__(self) -> None:
+        bare = Sites(self.sites.paths, names=self.sites.names)
+        for name in (field.name for field in fields(bare)):
+            if getattr(self.sites, name) != getattr(bare, name):
+                raise SettingError(f"dataset reads each site's rows, so {name} has no effect")
+
     def site_files(self) -> dict[str, Path]:
         return self.sites.site_files()
 
@@ -40,8 +50,7 @@ class SiteDatasets:
         return replace(self, sites=self.sites.with_files(files))
 
     def load(self) -> SiteData:
-        if not (files := self.site_files()):
-            raise SettingError("with dataset, each path is a site: leave out the site column")
+        files = self.site_files()
         read = self.read
         if isinstance(read, Factory):
             read = partial(import_name(read.name), **read.arguments)

@@ -11,11 +11,18 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from fedspan.core import seeding
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, NonFiniteError, SettingError
 from fedspan.core.types import Json
 from fedspan.data.datasets import Dataset, Examples
 from fedspan.data.partition import FemnistLetters
-from fedspan.experiments.papers.fedrep_settings import QUICK, SETTINGS, Setting, find_dataset
+from fedspan.experiments.papers.fedrep_settings import (
+    CODE_SETTINGS,
+    QUICK,
+    QUICK_CODE,
+    SETTINGS,
+    Setting,
+    find_dataset,
+)
 from fedspan.experiments.reproduction import Reproduction, Setup
 
 TRANSFER_METHODS = ("FedRep", "FedAvg", "Per-FedAvg", "LG-FedAvg", "L2GD", "FedProx", "APFL")
@@ -23,9 +30,9 @@ TRANSFER_METHODS = ("FedRep", "FedAvg", "Per-FedAvg", "LG-FedAvg", "L2GD", "FedP
 IMAGES_A_SITE = 164
 
 
-def tables(setup: Setup) -> pd.DataFrame:
-    settings = setup.size(SETTINGS, {"digits": QUICK})
-    _check_only(setup, [*settings, *QUICK.methods()])
+def tables(full: dict[str, Setting], quick: Setting, setup: Setup) -> pd.DataFrame:
+    settings = setup.size(full, {"digits": quick})
+    _check_only(setup, [*settings, *quick.methods()])
     lines = []
     for name in _chosen(setup, settings):
         setting = settings[name]
@@ -38,21 +45,25 @@ def tables(setup: Setup) -> pd.DataFrame:
             setup.notify(f"skipping {name}: {error}")
             continue
         for method in _chosen(setup, setting.methods()):
+            own, given, label = setting, setting.methods()[method], name
+            if setting.rates and method != "FedRep":
+                rate = _best_rate(setup, setting, split, given, name)
+                own, label = setting.with_training(lr=rate), f"{name} at rate {rate}"
             scores = [
-                _trained(setup, setting, split, setting.methods()[method], seed, name)["score"]
-                for seed in _seeds(setup)
+                _trained(setup, own, split, given, seed, label)["score"] for seed in _seeds(setup)
             ]
             paper = setting.paper if method == "FedRep" else None
-            lines.append((name, method, 100 * np.mean(scores), _margin(scores), len(scores), paper))
+            figures = 100 * np.mean(scores), _margin(scores), len(scores), paper, own.rate
+            lines.append((name, method, *figures))
     if not lines:
         raise DataError(f"none of the paper's data sets is in {setup.data}")
-    columns = ["setting", "method", "accuracy", "margin_95", "seeds", "paper"]
+    columns = ["setting", "method", "accuracy", "margin_95", "seeds", "paper", "rate"]
     return pd.DataFrame(lines, columns=columns).astype({"margin_95": float, "paper": float})
 
 
 def local_epochs(setup: Setup) -> pd.DataFrame:
     setting = setup.size(SETTINGS["cifar10-100-2"], QUICK)
-    setting = replace(setting, training=setting.training | {"evaluate_every": setup.size(10, 1)})
+    setting = setting.with_training(evaluate_every=setup.size(10, 1))
     split = cache(partial(setting.split, setup))
     counts = [str(count) for count in setup.size([1, 10, 20, 40], [1, 3])]
     methods = {"FedRep": "head_epochs", "FedAvg": "epochs"}
@@ -123,6 +134,19 @@ def _trained(
     return setup.trial(trial, train)
 
 
+def _best_rate(setup: Setup, setting: Setting, split: Any, method: Json, name: str) -> float:
+    """The rate that scores best on a fifth of the training rows. The test rows have no say."""
+
+    def score(rate: float) -> float:
+        trial, label = setting.with_training(lr=rate, holdout=0.2), f"{name} trying rate {rate}"
+        try:
+            return float(_trained(setup, trial, split, method, setup.seed, label)["score"])
+        except NonFiniteError:
+            return 0.0
+
+    return max(setting.rates, key=score)
+
+
 def _seeds(setup: Setup) -> range:
     return range(setup.seed, setup.seed + (setup.seeds or setup.size(3, 2)))
 
@@ -188,8 +212,15 @@ REPRODUCTIONS = [
     ),
     Reproduction(
         "fedrep-tables",
-        "FedRep Tables 1 and 2: every method on every data set at hand",
-        tables,
+        "FedRep Tables 1 and 2: every method on every data set at hand, by the paper's text",
+        partial(tables, SETTINGS, QUICK),
+        _draw_tables,
+        size=(7.5, 6),
+    ),
+    Reproduction(
+        "fedrep-tables-code",
+        "FedRep Table 1 on CIFAR-10, by the authors' code, with a rate searched for each baseline",
+        partial(tables, CODE_SETTINGS, QUICK_CODE),
         _draw_tables,
         size=(7.5, 6),
     ),

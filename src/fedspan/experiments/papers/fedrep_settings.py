@@ -1,4 +1,7 @@
-"""The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2."""
+"""The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2.
+
+There are two protocols: `SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' code.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -31,6 +34,7 @@ _TRAINING: dict[str, Json] = {
     "last_rounds": 10,
     "evaluate_every": None,
 }
+RATES = (0.003, 0.01, 0.03, 0.1)
 #: LG-FedAvg's shared layers in each network.
 _LAST_LAYERS = {"cnn": ["fc2", "head"], "mlp": ["hidden.1", "head"], "lstm": ["decoder", "head"]}
 
@@ -46,11 +50,24 @@ class Setting:
     #: FedProx's local epochs.
     proximal_epochs: int = 5
     training: dict[str, Json] = field(default_factory=dict)
+    body_epochs: int = 1
+    #: The rates among which each method but FedRep chooses; none to keep the protocol's.
+    rates: tuple[float, ...] = ()
+
+    @property
+    def rate(self) -> float:
+        return float((_TRAINING | self.training)["lr"])
+
+    def with_training(self, **changes: Json) -> "Setting":
+        return replace(self, training=self.training | changes)
 
     def methods(self) -> dict[str, dict[str, Json]]:
         """With the paper's local epochs, cheapest first."""
+        fedrep: dict[str, Json] = {"name": "FedRep", "head": "head", "head_epochs": 10}
+        fedrep |= {"body_epochs": self.body_epochs} if self.body_epochs > 1 else {}
         return {
-            "FedRep": {"name": "FedRep", "head": "head", "head_epochs": 10},
+            "FedRep": fedrep,
+            **({"FedRep-searched": fedrep} if self.rates else {}),
             "FedPer": {"name": "FedPer", "head": "head"},
             "LG-FedAvg": {"name": "LGFedAvg", "head": _LAST_LAYERS[self.model["name"]]},
             "Fed-MTL": {"name": "FedMTL"},
@@ -60,6 +77,7 @@ class Setting:
             "APFL": {"name": "APFL", "epochs": 5, "alpha": 0.75},
             "FedProx": {"name": "FedProx", "epochs": self.proximal_epochs, "mu": 0.1},
             "Per-FedAvg": {"name": "PerFedAvg", "epochs": 10},
+            "Auto": {"name": "Auto", "head": "head", "epochs": self.body_epochs},
         }
 
     def split(self, setup: Setup, seed: int) -> "SplitData":
@@ -77,6 +95,7 @@ class Setting:
 
         train, test = split.dataset.train, split.dataset.test
         assert test is not None
+        tested = None if self.training.get("holdout") else (test.X, test.y, test.groups)
         return NeuralClassifier(
             split.module(self.model, seed),
             method,
@@ -87,7 +106,7 @@ class Setting:
             random_state=seed,
             checkpoint=setup.scratch(trial),
             progress=True,
-        ).fit(train.X, train.y, train.groups, test=(test.X, test.y, test.groups))
+        ).fit(train.X, train.y, train.groups, test=tested)
 
 
 def _cifar(name: str, sites: int, classes: int, paper: int) -> Setting:
@@ -108,6 +127,25 @@ SETTINGS = {
     "sent140": Setting("sent140", ByColumn(), {"name": "lstm"}, 4, 72),
 }
 
+
+def _as_in_code(setting: Setting, body_epochs: int) -> Setting:
+    """The same split, trained as the authors' code does it."""
+    return replace(
+        setting,
+        model=setting.model | {"channels": [64, 64]},
+        batch_size=10,
+        body_epochs=body_epochs,
+        training={"rounds": 100, "weight_decay": 1e-4, "augment": "fedspan.neural:CropAndFlip"},
+        rates=RATES,
+    )
+
+
+CODE_SETTINGS = {
+    name: _as_in_code(setting, 1 if name == "cifar10-100-2" else 5)
+    for name, setting in SETTINGS.items()
+    if setting.dataset == "cifar10"
+}
+
 #: Stands in for every setting under --quick.
 QUICK = Setting(
     "digits",
@@ -116,6 +154,7 @@ QUICK = Setting(
     batch_size=100,
     training={"rounds": 3, "participation": 0.5, "lr": 0.05, "last_rounds": 2},
 )
+QUICK_CODE = replace(QUICK, body_epochs=2, rates=(0.003, 0.1))
 
 
 @lru_cache(maxsize=1)

@@ -1,0 +1,158 @@
+"""Seconds a round of FedAvg on larger models, against the fastest plain PyTorch loop.
+
+    python benchmarks/neural_models.py [--only NAME] [--one-thread]
+
+The rows are random, since their values do not affect the time. With --one-thread it compares
+seconds on the processor, which a busy machine disturbs far less, and has no second process.
+"""
+
+import argparse
+import multiprocessing
+import time
+from functools import cache, partial
+
+import numpy as np
+import torch
+from measure import print_table
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedspan import NeuralClassifier
+
+SITES, ROWS, BATCH, LR, MOMENTUM = 4, 96, 32, 0.01, 0.5
+#: fedspan is timed over a whole fit of this many rounds, with its set-up and any features.
+ROUNDS = {"frozen": 100, "resnet18": 5, "gru": 20, "transformer": 10}
+PEER_ROUNDS = 4
+
+
+def convolution(inputs, outputs, size, stride):
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.first, self.second = (
+            convolution(inputs, outputs, 3, stride),
+            convolution(outputs, outputs, 3, 1),
+        )
+        self.skip = nn.Identity() if stride == 1 else convolution(inputs, outputs, 1, stride)
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()) + self.skip(x)).relu()
+
+
+class Text(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.embedding, self.encoder = nn.Embedding(2000, 64), encoder
+
+    def forward(self, tokens):
+        states = self.encoder(self.embedding(tokens))
+        return (states[0] if isinstance(states, tuple) else states).mean(dim=1)
+
+
+def network(name):
+    torch.manual_seed(0)
+    if name == "gru":
+        return nn.Sequential(Text(nn.GRU(64, 64, batch_first=True)), nn.Linear(64, 10))
+    if name == "transformer":
+        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+        return nn.Sequential(Text(nn.TransformerEncoder(layer, 2)), nn.Linear(64, 10))
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    body = nn.Sequential(
+        *(convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *map(Block, widths, widths[1:]),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+    )
+    return nn.Sequential(
+        body.requires_grad_(False).eval() if name == "frozen" else body, nn.Linear(512, 10)
+    )
+
+
+def rows(name):
+    rng = np.random.default_rng(0)
+    if name in ("gru", "transformer"):
+        return rng.integers(2000, size=(SITES, ROWS, 32)), rng.integers(10, size=(SITES, ROWS))
+    x = rng.standard_normal((SITES, ROWS, 3, 32, 32), np.float32)
+    return x, rng.integers(10, size=(SITES, ROWS))
+
+
+@cache
+def set_up(name, layout):
+    model = network(name).to(memory_format=layout)
+    return model, model[1] if name == "frozen" else model, *map(torch.from_numpy, rows(name))
+
+
+def train_sites(name, channels_last, shared, sites):
+    """The sum of these sites' trained weights."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    (model, trained, x, y), total = set_up(name, layout), dict.fromkeys(shared, 0)
+    for site in sites:
+        trained.load_state_dict({key: torch.as_tensor(value) for key, value in shared.items()})
+        optimizer = torch.optim.SGD(trained.parameters(), LR, MOMENTUM, fused=not channels_last)
+        for batch in torch.randperm(ROWS).split(BATCH):
+            optimizer.zero_grad()
+            cross_entropy(model(x[site][batch]), y[site][batch]).backward()
+            optimizer.step()
+        for key, value in trained.state_dict().items():
+            total[key] += value.numpy()
+    return total
+
+
+def time_plain(name, channels_last, processes, clock):
+    """The fastest round after the first."""
+    trained = set_up(name, torch.contiguous_format)[1]
+    shared, ticks = {key: value.numpy().copy() for key, value in trained.state_dict().items()}, []
+    threads = [max(1, torch.get_num_threads() // processes)]
+    context = multiprocessing.get_context("spawn")
+    pool = context.Pool(processes, torch.set_num_threads, threads) if processes > 1 else None
+    for _ in range(PEER_ROUNDS):
+        work = partial(train_sites, name, channels_last, shared)
+        totals = list((pool.map if pool else map)(work, np.array_split(range(SITES), processes)))
+        shared = {key: sum(total[key] for total in totals) / SITES for key in shared}
+        ticks.append(clock())
+    if pool:
+        pool.terminate()
+    return np.diff(ticks).min()
+
+
+def time_fedspan(name, clock):
+    x, y = rows(name)
+    model = NeuralClassifier(
+        network(name), rounds=ROUNDS[name], batch_size=BATCH, lr=LR, momentum=MOMENTUM
+    )
+    started = clock()
+    model.fit(x.reshape(-1, *x.shape[2:]), y.ravel(), np.repeat(np.arange(SITES), ROWS))
+    return (clock() - started) / model.rounds
+
+
+def compare(name, one_thread):
+    clock = time.process_time if one_thread else time.perf_counter
+    peers = {
+        f"{processes} process(es){', channels-last' * last}": time_plain(
+            name, last, processes, clock
+        )
+        for last in ([False, True] if name in ("frozen", "resnet18") else [False])
+        for processes in ([1] if one_thread else [1, 2])
+    }
+    own, best = time_fedspan(name, clock), min(peers, key=peers.get)
+    return name, f"{own:.3f}", best, f"{peers[best]:.3f}", f"{peers[best] / own:.2f}×"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(ROUNDS))
+    parser.add_argument("--one-thread", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.one_thread:
+        torch.set_num_threads(1)
+    names = [arguments.only] if arguments.only else ROUNDS
+    columns = ("Workload", "fedspan, s", "Fastest plain loop", "Its time, s", "Ratio")
+    print_table(columns, (compare(name, arguments.one_thread) for name in names))
+
+
+if __name__ == "__main__":
+    main()
