@@ -32,7 +32,7 @@ def shrunk(y, loss, outputs, prior):
     """The head's outputs, the trained head's, and the features as its prior sees them."""
     weight, bias = built(nn.Linear, 4, outputs).double().requires_grad_(False).parameters()
     features = torch.tensor(X * [1, 2, 3, 4] + 5)
-    new = heads.shrunk_heads(features, torch.tensor(y), weight, bias, loss, torch.tensor([prior]))
+    new = heads.shrunk_heads(features, torch.tensor(y), (weight, bias), loss, torch.tensor([prior]))
     z = (features - features.mean(dim=0)).numpy()
     z = np.c_[np.full(len(z), prior[1] ** 0.5), z * (prior[2] / (z**2).sum(axis=1).mean()) ** 0.5]
     return (features @ new[0][0].T + new[1]).numpy(), (features @ weight.T + bias).numpy(), z

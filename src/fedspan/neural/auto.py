@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from fedspan.core.release import Sum, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.algorithm import Training
 from fedspan.neural.group import Group
-from fedspan.neural.heads import PRIORS, shrunk_heads
+from fedspan.neural.heads import PRIORS, Head, shrunk_heads
 from fedspan.neural.methods.base import Method, Names, check_fields
 from fedspan.neural.methods.fedavg import FedAvg
 from fedspan.neural.methods.fedrep import FedRep
@@ -87,7 +86,7 @@ class LastLayer:
     def names(self) -> tuple[str, ...]:
         return (self.weight,) if self.bias is None else (self.weight, self.bias)
 
-    def at(self, weights: Weights, site: int) -> tuple[Tensor, Tensor | None]:
+    def at(self, weights: Weights, site: int) -> Head:
         return weights[self.weight][site], None if self.bias is None else weights[self.bias][site]
 
 
@@ -108,10 +107,11 @@ class Candidate(Training):
         return LastLayer.of(self.trainer.network, Part.of(self.auto.head))
 
     @site_step("Candidate.count", sends=summed("rows"))
-    def count(self, cohort: Cohort, **shared: Array) -> Reply:
+    def count(self, cohort: Cohort) -> Reply:
         """The number of rows set aside for validation."""
 
         def check(group: Group, sites: Array, shared: Weights, own: Weights) -> None:
+            """Raise now, and not after half the rounds, if the layer does not give the output."""
             model = group.model(shared | own)
             features, outputs = group.features(model, self.last.entry), group.outputs(model)
             linear = nn.functional.linear(features, *self.last.at(model, 0)).flatten(1)
@@ -125,7 +125,8 @@ class Candidate(Training):
                     f"Auto needs the module's output to be that of {self.last.entry!r}"
                 )
 
-        list(self._each(cohort, shared, {}, check, np.arange(cohort.n_rows) < 2, False))
+        initial = self.trainer.network.arrays(self.sent)
+        list(self._each(cohort, initial, {}, check, np.arange(cohort.n_rows) < 2, False))
         return Reply(send={"rows": self._validation_rows(cohort).sum()})
 
     @site_step("Candidate.validate", sends={"losses": Sum("the validation loss under each prior")})
@@ -133,11 +134,11 @@ class Candidate(Training):
         """The validation loss of the site's head under each prior."""
         losses, validation = np.zeros((len(cohort), len(PRIORS))), self._validation_rows(cohort)
 
-        def score(site: int, features: Tensor, y: Tensor, head: Any) -> None:
+        def score(site: int, features: Tensor, y: Tensor, head: Head) -> None:
             own = slice(cohort.offsets[site], cohort.offsets[site + 1])
             aside = torch.tensor(validation[own][~cohort.rows["held_out"][own]], device=y.device)
             priors = torch.tensor(PRIORS)
-            weight, bias = shrunk_heads(features[~aside], y[~aside], *head, self._loss, priors)
+            weight, bias = shrunk_heads(features[~aside], y[~aside], head, self._loss, priors)
             outputs = features[aside] @ weight.mT + bias[:, None]
             targets = y[aside].expand(len(priors), *y[aside].shape)
             losses[site] = self._loss.of_rows(outputs, targets).sum(dim=1).cpu().numpy()
@@ -154,9 +155,9 @@ class Candidate(Training):
             kept[name] = np.repeat(shared[name][None], len(cohort), axis=0)
         heads = {name: np.empty_like(kept[name]) for name in self.last.names}
 
-        def fit(site: int, features: Tensor, y: Tensor, head: Any) -> None:
+        def fit(site: int, features: Tensor, y: Tensor, head: Head) -> None:
             likely = chances[site] > _NEGLIGIBLE
-            fitted = shrunk_heads(features, y, *head, self._loss, torch.tensor(PRIORS)[likely])
+            fitted = shrunk_heads(features, y, head, self._loss, torch.tensor(PRIORS)[likely])
             for name, values in zip(heads, fitted, strict=False):
                 heads[name][site] = np.average(values.cpu().numpy(), 0, chances[site][likely])
 

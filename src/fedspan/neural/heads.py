@@ -15,10 +15,12 @@ PRIORS = (
     *product([0], [10], [16, 64, 256]),
 )
 STEPS = 30
+#: A linear layer's weight and bias.
+Head = tuple[Tensor, Tensor | None]
 
 
 def shrunk_heads(
-    features: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, loss: RowLoss, priors: Tensor
+    features: Tensor, y: Tensor, head: Head, loss: RowLoss, priors: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weights (priors, outputs, features) and biases (priors, outputs) that minimise
 
@@ -28,6 +30,7 @@ def shrunk_heads(
     the principal axes of z, the bound on the Hessian (Böhning 1992) is diagonal. It scales
     `STEPS` of Nesterov's method, the first of which is exact for squared error.
     """
+    weight, bias = head
     factor, u, v = priors.to(features).T[..., None]
     centre = features.mean(dim=0) * (bias is not None)
     if bias is None:

@@ -240,7 +240,9 @@ class NeuralEstimator(NeuralModel):
     def _source(self, sites: Any) -> Source:
         """What reads the sites' rows from the paths of a `Sites`."""
         if self.dataset is not None:
-            return SiteDatasets(sites, as_code(self.dataset), self._layout(), self._classifies)
+            return SiteDatasets(
+                sites, as_code(self.dataset), self._layout(), self._classifies, self.holdout
+            )
         if self.collate is not None:
             raise SettingError("collate needs items: give dataset, which reads them from a path")
         source: Source = sites

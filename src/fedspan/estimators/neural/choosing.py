@@ -21,7 +21,7 @@ def choose_and_train(
     methods = auto.candidates(trainer.network)
     candidates = [Candidate(m, trainer, metric, plan.rates, auto=auto) for m in methods]
     first = candidates[0]
-    if not (rows := int(federation.sum(first.count, **first.start(federation))["rows"])):
+    if not (rows := int(federation.sum(first.count)["rows"])):
         raise DataError("no site has enough rows to set some aside for Auto's validation")
     trial, results, least = max(1, round(TRIAL_SHARE * plan.rounds)), [], np.inf
     for own in candidates:

@@ -32,6 +32,7 @@ class SiteDatasets:
     read: Any
     layout: Layout
     classify: bool
+    holdout: float
 
     #: As a `Sites` has them: no column names the site, and the target is in the items.
     site: ClassVar[None] = None
@@ -56,6 +57,8 @@ class SiteDatasets:
             read = partial(import_name(read.name), **read.arguments)
         datasets = {name: read(path) for name, path in files.items()}
         x = DatasetRows(list(datasets.values()), self.layout)
+        if self.holdout:
+            warn_if_augmented(x)
         columns = {"X": _inputs(x, self.layout), "y": _targets(x, None, self.classify)}
         return SiteData.group(columns, *site_codes(np.repeat(list(files), x.sizes), len(x)))
 
