@@ -101,6 +101,9 @@ def test_codes_stay_apart_in_fitting_and_predicting():
     with pytest.warns(FedspanWarning, match="'250' and '250.0': they count as two"):
         model = FederatedGLM(reference={"dx": "250.0"}).fit(sites)
     assert list(model.coef_table().index[1:]) == ["dx=250", "dx=250.00", "dx=250.1"]
+    with pytest.warns(FedspanWarning, match="they count as two"):
+        from_frame = FederatedGLM().fit(rows[["dx"]].astype("category"), rows.y)
+    assert list(from_frame.coef_table().index[1:]) == ["dx=250.0", "dx=250.00", "dx=250.1"]
     np.testing.assert_allclose(model.predict(rows[["dx"]]), rows.groupby("dx").y.transform("mean"))
 
 

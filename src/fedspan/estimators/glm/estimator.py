@@ -311,7 +311,8 @@ def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
 def _order(dtype: Any, from_pandas: bool) -> list[str]:
     """Polars declares an order only for an Enum: its other categories are listed as first seen."""
     declared = isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
-    return [cells.label(level) for level in dtype.categories] if declared else []
+    kept = cells.own_codes(dtype) if declared else set()
+    return [x if x in kept else cells.label(x) for x in dtype.categories] if declared else []
 
 
 def _refuse_two_columns(family: str, y: Any) -> None:
