@@ -26,9 +26,11 @@ if TYPE_CHECKING:
     from fedspan.data.sites import Sites as Sites
     from fedspan.engines import connect as connect
     from fedspan.estimators.completion import MatrixCompletion as MatrixCompletion
+    from fedspan.estimators.cox import FederatedCox as FederatedCox
     from fedspan.estimators.custom import CustomAnalysis as CustomAnalysis
     from fedspan.estimators.glm import FederatedGLM as FederatedGLM
     from fedspan.estimators.loading import load as load
+    from fedspan.estimators.mixed import FederatedMixed as FederatedMixed
     from fedspan.estimators.nesting import likelihood_ratio_test as likelihood_ratio_test
     from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
     from fedspan.estimators.neural import NeuralRegressor as NeuralRegressor

@@ -1,5 +1,6 @@
 """Every algorithm and estimator gives the local engine's result on Ray and through Flower."""
 
+import inspect
 import pkgutil
 from functools import cache
 from importlib import import_module
@@ -60,6 +61,7 @@ def test_the_cases_cover_every_algorithm_and_estimator():
         for kind in vars(import_module(module.name)).values()
         if isinstance(kind, type) and hasattr(kind, "round") and kind.__module__ == module.name
     }
+    defined = {kind for kind in defined if not inspect.isabstract(kind)}
     assert defined - {kind for case in CASES for kind in local(case)[1]} == set()
     assert {case.args[0] for case in CASES.values()} >= ESTIMATORS.keys()
 

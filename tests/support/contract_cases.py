@@ -102,6 +102,20 @@ CASES |= {
     "completion projected": partial(_completion, solver="projected"),
 }
 
+_times = TABLE.fillna(0).assign(time=1 + COUNTS + np.arange(len(X)) % 7)
+CASES["Cox"] = partial(
+    estimator,
+    "FederatedCox",
+    _times,
+    CLASSES > 0,
+    formula="Surv(time, y) ~ x0 * x1 + ns(x2, df=2)",
+    curves="ward",
+    by_site="x0",
+)
+_mixed = partial(estimator, "FederatedMixed", TABLE.fillna(0))
+CASES["mixed linear"] = partial(_mixed, Y, formula="~ x0 + ward", random="x0")
+CASES["mixed Poisson"] = partial(_mixed, COUNTS + 2 * _codes, formula="~ x0", family="poisson")
+
 _network = partial(estimator, rounds=3, batch_size=8, lr=0.05, momentum=0.5, holdout=0.25)
 _classifier = partial(_network, "NeuralClassifier", X, CLASSES, participation=0.75)
 _mlp = Factory("tests.support.networks:mlp")

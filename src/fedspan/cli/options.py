@@ -16,6 +16,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fedspan.core.errors import SettingError
+
 Data = Annotated[list[Path], typer.Argument(help="One table, or one for each site.")]
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Out = Annotated[Path, typer.Option(help="The run folder to write.")]
@@ -36,6 +38,21 @@ CODEBOOK_HELP = "What the columns hold: a Frictionless Table Schema, or a REDCap
 Mapping = Annotated[
     Path | None, typer.Option(help="How this site's file writes the codebook's columns.")
 ]
+Formula = Annotated[
+    str | None, typer.Option(help="The model in R's notation, such as 'y ~ arm * sex + age'.")
+]
+Positive = Annotated[str | None, typer.Option(help="The level of the outcome that is the event.")]
+Reference = Annotated[
+    list[str] | None,
+    typer.Option(help="COLUMN=LEVEL: the level to compare with. Repeat it for each column."),
+]
+Cluster = Annotated[
+    str | None, typer.Option(help="Cluster the errors by this column, such as the patient.")
+]
+BySite = Annotated[
+    list[str] | None,
+    typer.Option(help="Also estimate this term at each site alone. Repeat it for each term."),
+]
 Seed = Annotated[int, typer.Option(help="The seed of every random choice.")]
 Engine = Annotated[str, typer.Option(help="Where the sites run: local, ray or flower.")]
 Module = Annotated[
@@ -47,6 +64,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only the summary, as
 
 def split_names(texts: list[str] | None) -> list[str]:
     return [name.strip() for text in texts or [] for name in text.split(",") if name.strip()]
+
+
+def reference_levels(pairs: list[str] | None) -> dict[str, str]:
+    levels = {}
+    for pair in pairs or []:
+        column, _, level = (part.strip() for part in pair.partition("="))
+        if not (column and level):
+            raise SettingError(f"--reference takes COLUMN=LEVEL, not {pair!r}")
+        levels[column] = level
+    return levels
 
 
 def _reading_option(text: str) -> Any:

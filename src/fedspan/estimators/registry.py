@@ -32,6 +32,8 @@ MODELS = {
     "FederatedGLM": _own("glm", "one regression for all sites together"),
     "FederatedPCA": _own("pca", "the principal components of all sites together", complete=True),
     "FederatedSummary": _own("summary", "a table of counts, means and quartiles"),
+    "FederatedCox": _own("cox", "a Cox regression with a baseline hazard for each site"),
+    "FederatedMixed": _own("mixed", "a regression with random effects for the sites"),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
 }
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedspan.cli import options
-from fedspan.core.errors import SettingError
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -20,19 +19,12 @@ def command(
     target: Annotated[
         str | None, typer.Option(help="The column to predict, unless the formula names it.")
     ] = None,
-    formula: Annotated[
-        str | None, typer.Option(help="The model in R's notation, such as 'y ~ arm * sex + age'.")
-    ] = None,
+    formula: options.Formula = None,
     family: Annotated[
         str, typer.Option(help="gaussian, binomial, poisson, negbin or gamma.")
     ] = "gaussian",
-    positive: Annotated[
-        str | None, typer.Option(help="The class that a binomial model takes as the event.")
-    ] = None,
-    reference: Annotated[
-        list[str] | None,
-        typer.Option(help="COLUMN=LEVEL: the level to compare with. Repeat it for each column."),
-    ] = None,
+    positive: options.Positive = None,
+    reference: options.Reference = None,
     weight: Annotated[str | None, typer.Option(help="The column of weights.")] = None,
     offset: Annotated[str | None, typer.Option(help="A column added to the predictor.")] = None,
     exposure: Annotated[
@@ -45,13 +37,8 @@ def command(
     cov_type: Annotated[
         str, typer.Option(help="Standard errors: classical, robust, or cluster (by site).")
     ] = "classical",
-    cluster: Annotated[
-        str | None, typer.Option(help="Cluster the errors by this column, such as the patient.")
-    ] = None,
-    by_site: Annotated[
-        list[str] | None,
-        typer.Option(help="Also estimate this term at each site alone. Repeat it for each term."),
-    ] = None,
+    cluster: options.Cluster = None,
+    by_site: options.BySite = None,
     impute: Annotated[
         int, typer.Option(help="Impute missing features this many times, and pool the fits.")
     ] = 0,
@@ -89,7 +76,7 @@ def command(
             "alpha": alpha,
             "l1_ratio": l1_ratio,
             "fit_intercept": intercept,
-            "reference": _levels(reference or []),
+            "reference": options.reference_levels(reference),
             "site_effects": site_effects,
             "cov_type": cov_type,
             "solver": solver,
@@ -108,13 +95,3 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
 
     model = FederatedGLM(**arguments["model"], checkpoint=job.checkpoint, progress=True)
     return model.fit(Sites(**arguments["table"]))._record
-
-
-def _levels(pairs: list[str]) -> dict[str, str]:
-    levels = {}
-    for pair in pairs:
-        column, _, level = (part.strip() for part in pair.partition("="))
-        if not (column and level):
-            raise SettingError(f"--reference takes COLUMN=LEVEL, not {pair!r}")
-        levels[column] = level
-    return levels

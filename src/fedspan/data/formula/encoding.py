@@ -183,7 +183,7 @@ class FormulaEncoder:
 
     def typical_row(self) -> pd.DataFrame:
         """One row, with each number at its mean and each category at its commonest level."""
-        return pd.DataFrame({column.name: [_typical(column)] for column in self.schema.columns})
+        return pd.DataFrame({c.name: _typical(c) for c in self.schema.columns}, index=[0])
 
     def to_json(self) -> Json:
         plain = {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -19,19 +19,19 @@ from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Json
-from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.sites import Sites
 from fedspan.estimators import formulas, inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.by_site import by_site_table, heterogeneity_table
+from fedspan.estimators.declared import Declared
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
 from fedspan.estimators.glm.result import FittedGLM, site_table
 from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 from fedspan.estimators.glm.summary import as_text
-from fedspan.estimators.glm.training import Declared, scope, train
+from fedspan.estimators.glm.training import scope, train
 from fedspan.estimators.nesting import Likelihood
 
 ROLES = ("weight", "offset", "exposure", "cluster")
@@ -144,10 +144,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             X = inputs.as_frame(X)
             given |= _by_row({"offset": offset, "exposure": exposure}, len(X))
             roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
-            orders = {n: o for n, kind in X.dtypes.items() if (o := _order(kind, from_pandas))}
-            computed = settings.parsed and settings.parsed.computes_outcome
-            classes = [] if computed else _order(getattr(y, "dtype", None), True)
-            self._declared = Declared(roles, orders, classes)
+            self._declared = Declared.of(roles, X, y, settings.parsed, from_pandas)
         if unknown := sorted(set(roles) - set(ROLES)):
             raise SettingError(f"a GLM knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
         if "exposure" in roles and FAMILIES[self.family].link_name != "log":
@@ -306,13 +303,6 @@ def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
         for role, values in given.items()
         if values is not None
     }
-
-
-def _order(dtype: Any, from_pandas: bool) -> list[str]:
-    """Polars declares an order only for an Enum: its other categories are listed as first seen."""
-    declared = isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
-    kept = cells.own_codes(dtype) if declared else set()
-    return [x if x in kept else cells.label(x) for x in dtype.categories] if declared else []
 
 
 def _refuse_two_columns(family: str, y: Any) -> None:

@@ -1,7 +1,6 @@
 """The coordinator's side of a fit, from the schema to the covariance."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,10 +26,10 @@ from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.formula import FormulaEncoder
-from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Kind, Schema
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
+from fedspan.estimators.declared import Declared
 from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
 from fedspan.estimators.glm.design import TableDesign
 from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer
@@ -44,17 +43,6 @@ MAX_NEWTON_WIDTH = 10_000
 #: The default tolerance and number of rounds. Without whitening, the gradient overstates the error.
 DENSE_LIMITS = 1e-7, 500
 WIDE_LIMITS = 1e-5, 5_000
-
-
-@dataclass(frozen=True)
-class Declared:
-    """What the input says beside its values."""
-
-    #: Which of weight, offset, exposure and cluster the rows have.
-    roles: Collection[str] = ()
-    #: The levels of those columns whose type declares them, in its order, and of such an outcome.
-    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    classes: Sequence[str] = ()
 
 
 def scope(settings: GLMSettings) -> Scope:
@@ -152,7 +140,7 @@ def _agree(federation: Federation, settings: GLMSettings, declared: Declared) ->
 def _design(
     federation: Federation, settings: GLMSettings, declared: Declared, schema: Schema
 ) -> TableDesign:
-    usual, formula = _first_levels(schema, declared.orders), None
+    usual, formula = declared.first_levels(schema), None
     if settings.parsed:
         formula = agree_formula(
             federation,
@@ -211,16 +199,6 @@ def _by_site(
     answer = ask_all(federation, step, x=solution.x, contrasts=contrasts)
     found = heterogeneity(answer.total, names, contrasts @ solution.x)
     return {"by_site": answer.facts, "heterogeneity": found}
-
-
-def _first_levels(schema: Schema, orders: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Of each column's declared levels, the first that some row has."""
-    first = {}
-    for column in schema.columns:
-        found = find_levels(column.levels, orders[column.name]) if column.name in orders else []
-        if present := [column.levels[level] for level in found if level >= 0]:
-            first[column.name] = present[0]
-    return first
 
 
 def _check_width(settings: GLMSettings, width: int, dense: bool, rows: int) -> None:

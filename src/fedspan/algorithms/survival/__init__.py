@@ -1,0 +1,1 @@
+"""Cox regression stratified by site, and survival curves, from sums."""

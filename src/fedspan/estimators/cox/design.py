@@ -1,0 +1,117 @@
+"""A table's rows as times to an event."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Counts
+from fedspan.core.types import Array, Arrays
+from fedspan.data import cells
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.levels import find_levels, merge_levels
+from fedspan.data.reading import number_column
+from fedspan.estimators.glm.response import weights
+
+MAX_CURVES = 12
+
+
+@dataclass(frozen=True)
+class SurvivalDesign:
+    """The sites' preparer. `event` is the label of an event; any other is a censoring."""
+
+    encoder: FormulaEncoder
+    event: str
+
+    threaded: ClassVar[bool] = True
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.encoder.feature_names
+
+    @property
+    def cohort_bytes(self) -> int:
+        return self.encoder.cohort_bytes
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        rows, describe = cohort.rows, cohort.describe_row
+        prepared = self.encoder.prepare(cohort) | self.times(cohort)
+        prepared["offset"] = self.encoder.offset(rows["X"], describe, f"site {cohort.names[0]!r}")
+        weighted = "weight" in rows
+        prepared["weight"] = (
+            weights(rows["weight"], describe) if weighted else np.ones(cohort.n_rows)
+        )
+        if strata := [_strata(rows[role]) for role in sorted(rows) if role.startswith("strata")]:
+            prepared["stratum"] = np.unique(strata, axis=1, return_inverse=True)[1].ravel()
+        if "cluster" in rows:
+            prepared["cluster"] = cells.labels(rows["cluster"])[0]
+        return prepared
+
+    def times(self, cohort: Cohort) -> Arrays:
+        rows, describe, target = cohort.rows, cohort.describe_row, self.encoder.target
+        assert target is not None
+        status = _codes(self.encoder.outcome(rows["y"], describe), target.levels)
+        times = {n: number_column(rows[n], describe) for n in ("time", "start") if n in rows}
+        wrong, problem = times["time"] < 0, "is negative"
+        if "start" in times:
+            wrong, problem = times["time"] <= times["start"], f"is not after {rows['start'].name!r}"
+        if wrong.any():
+            raise DataError(
+                f"{describe(int(wrong.argmax()))}: the time {rows['time'].name!r} {problem}",
+                times["time"][wrong.argmax()],
+            )
+        return times | {"y": (status == target.levels.index(self.event)).astype(float)}
+
+
+@dataclass(frozen=True)
+class CurveDesign:
+    """The preparer for survival curves. Without `groups`, all rows make one curve."""
+
+    design: SurvivalDesign
+    groups: tuple[str, ...] = ()
+
+    def prepare(self, cohort: Cohort) -> Arrays:
+        group = np.zeros(cohort.n_rows, np.intp)
+        if self.groups:
+            group = _codes(cohort.rows["group"], self.groups)
+        if (group < 0).any():
+            raise DataError(f"{cohort.describe_row(int(group.argmin()))}: its group has no curve")
+        return self.design.times(cohort) | {"group": group}
+
+
+@dataclass(frozen=True)
+class GroupSurvey:
+    column: str
+
+    @site_step("GroupSurvey.count_groups", sends={"levels": Counts(floored=True)})
+    def count_groups(self, cohort: Cohort) -> Reply:
+        """The rows in each group of the survival curves."""
+        codes, labels = cells.labels(cohort.rows["group"])
+        # Spellings of one level may yet be joined.
+        self.check(len(labels) // 3)
+        counts = dict(zip(labels, np.bincount(codes).tolist(), strict=True))
+        return Reply(tally={"levels": {self.column: counts}})
+
+    def check(self, groups: int) -> None:
+        if groups > MAX_CURVES:
+            raise DataError(
+                f"column {self.column!r} has more than {MAX_CURVES} values, which is the limit for "
+                "survival curves: give a column of groups"
+            )
+
+
+def _codes(column: pd.Series, levels: tuple[str, ...]) -> Array:
+    codes, labels = cells.labels(column)
+    return np.asarray(np.array(find_levels(levels, labels))[codes])
+
+
+def _strata(column: pd.Series) -> Array:
+    """Codes that join the spellings of a level, as a feature's are joined."""
+    codes, labels = cells.labels(column)
+    counts = dict(zip(labels, np.bincount(codes).tolist(), strict=True))
+    levels = merge_levels(str(column.name), counts, as_written=column.dtype == "category")
+    return np.asarray(np.array(find_levels(list(levels), labels))[codes])

@@ -1,0 +1,185 @@
+"""The coordinator's side of a Cox model, from the settings to the curves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.convex.quadratic import solve_definite
+from fedspan.algorithms.heterogeneity import heterogeneity
+from fedspan.algorithms.survival import cox, curves
+from fedspan.algorithms.survival.by_site import CoxBySite
+from fedspan.core.checks import check_choice
+from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.loop import run
+from fedspan.core.scope import Scope
+from fedspan.core.types import Array, Arrays
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.levels import merge_levels
+from fedspan.estimators.base import Trained
+from fedspan.estimators.by_site import find_coefficients
+from fedspan.estimators.cox.design import CurveDesign, GroupSurvey, SurvivalDesign
+from fedspan.estimators.cox.result import ALL_TERMS, FittedCox
+from fedspan.estimators.declared import Declared
+from fedspan.estimators.regression import (
+    STILL_MOVING,
+    RegressionSettings,
+    collinear_columns,
+    event_level,
+)
+
+
+@dataclass(frozen=True)
+class CoxSettings(RegressionSettings):
+    cov_type: str
+    curves: bool | str
+    times: Sequence[float] | None
+    time_transform: str
+
+    specials = ("Surv", "strata", "cluster")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("cov_type", self.cov_type, ("classical", "robust", "cluster"))
+        check_choice("time_transform", self.time_transform, cox.TIME_TRANSFORMS)
+        if not isinstance(self.curves, bool | np.bool_ | str):
+            raise SettingError(f"curves must be True, False or a column, not {self.curves!r}")
+        if self.grid is not None and not self.curves:
+            raise SettingError("times are the grid of the survival curves: ask for curves too")
+
+    @property
+    def grid(self) -> Array | None:
+        if self.times is None:
+            return None
+        try:
+            grid = np.unique(np.asarray(self.times, float))
+        except (TypeError, ValueError):
+            raise SettingError(f"times must be numbers, not {self.times!r}") from None
+        if not (((grid >= 0) & (grid < np.inf)).all() and 0 < sum(grid > 0) <= curves.MAX_GRID):
+            raise SettingError(f"times must be up to {curves.MAX_GRID} numbers above 0")
+        return np.asarray(grid[grid > 0])
+
+    @property
+    def method(self) -> cox.StratifiedCox:
+        return cox.StratifiedCox(self.cov_type, self.time_transform)
+
+    def scope(self) -> Scope:
+        parts: dict[type, Any] = {
+            **self.parts,
+            SurvivalDesign: {},
+            cox.StratifiedCox: dict(vars(self.method)),
+        }
+        if self.by_site:
+            parts[CoxBySite] = {"robust": self.cov_type == "robust"}
+        if isinstance(self.curves, str):
+            parts[GroupSurvey] = {"column": self.curves}
+        if self.curves:
+            given = {} if self.grid is None else {"grid": tuple(self.grid.tolist())}
+            parts |= {CurveDesign: {}, curves.Curves: given}
+        return Scope(parts, self.exchanges)
+
+
+def train(federation: Federation, settings: CoxSettings, declared: Declared) -> Trained:
+    if settings.cov_type == "cluster" and "cluster" not in declared.roles and federation.size < 2:
+        raise SettingError("standard errors clustered by site need at least two sites")
+    encoder = settings.agree(federation, "category", declared, intercept=False, center=True)
+    assert encoder.target is not None
+    event, guessed = event_level(encoder.target, settings.positive, declared.classes)
+    compared = find_coefficients(settings.by_site or (), encoder.feature_names, encoder.terms)
+    design, method = SurvivalDesign(encoder, event), settings.method
+    federation.prepare(design)
+    result = run(method, federation, rounds=settings.max_rounds, tolerance=cox.TOLERANCE)
+    state = result.state
+    kept, origin = state["kept"], state["null_event_time"] / state["null_events"]
+    point = state["x"] if result.converged else state["last"]
+    total = ask_all(federation, method.assess, x=point, origin=origin).total
+    step = cox.newton_step(total, kept) * result.converged
+    unbounded = np.abs(step) > STILL_MOVING
+    x, (right, wrong, tied) = point + step, total["pairs"]
+
+    extras: dict[str, Any] = {}
+    if compared:
+        extras |= _by_site(federation, settings, encoder, np.where(unbounded, 0, x), compared)
+    if settings.curves:
+        extras |= _curves(federation, settings, design, state["null_follow_up"])
+    typical = float(state["null_event_weight"])
+    fitted = FittedCox(
+        schema=encoder.schema,
+        encoder=encoder,
+        coefficients=x / encoder.scales,
+        estimated=kept,
+        covariance=_covariance(total, kept) / np.outer(encoder.scales, encoder.scales),
+        collinear=collinear_columns(encoder, state["null_information"], kept, typical),
+        unbounded=[encoder.feature_names[j] for j in np.flatnonzero(unbounded)],
+        n_obs=federation.n_rows,
+        df_resid=federation.n_rows - int(kept.sum()),
+        log_likelihood=float(total["log_likelihood"]),
+        aic=float(2 * kept.sum() - 2 * total["log_likelihood"]),
+        empty_sites=federation.empty_sites,
+        ratio="hazard ratio",
+        event=event,
+        event_guessed=guessed,
+        n_events=int(state["null_events"]),
+        null_log_likelihood=float(state["null_log_likelihood"]),
+        cov_type="cluster" if "cluster" in declared.roles else settings.cov_type,
+        clusters=int(total["clusters"]) if "clusters" in total else None,
+        concordance=(right + tied / 2) / pairs if (pairs := right + wrong + tied) > 0 else None,
+        time_transform=settings.time_transform,
+        trends=_trends(encoder, total, kept, kept & ~unbounded),
+        **extras,
+    )
+    return Trained(*fitted.stored(), result)
+
+
+def _covariance(total: Arrays, kept: Array) -> Array:
+    inverse, block = np.zeros((len(kept), len(kept))), np.ix_(kept, kept)
+    if kept.any():
+        inverse[block] = solve_definite(total["information"][block], np.eye(kept.sum()))
+    return inverse @ total["scores"] @ inverse if "scores" in total else inverse
+
+
+def _trends(
+    encoder: FormulaEncoder, total: Arrays, kept: Array, finite: Array
+) -> list[tuple[str, float | None, int]]:
+    trends, statistic = [], partial(cox.trend_statistic, total, kept)
+    for term, places in [*encoder.terms.items(), (ALL_TERMS, list(range(len(kept))))]:
+        if len(columns := np.array(places, int)[kept[places]]):
+            value = statistic(columns) if finite[columns].all() else np.nan
+            trends.append((term, None if np.isnan(value) else value, len(columns)))
+    return trends
+
+
+def _by_site(
+    federation: Federation,
+    settings: CoxSettings,
+    encoder: FormulaEncoder,
+    x: Array,
+    places: list[int],
+) -> dict[str, Any]:
+    compared, scales = tuple(encoder.feature_names[j] for j in places), encoder.scales[places]
+    alone = CoxBySite(compared, settings.cov_type == "robust")
+    answer = ask_all(federation, alone.fit_alone, x=x, places=places, scales=scales)
+    found = heterogeneity(answer.total, compared, x[places] / scales)
+    return {"by_site": answer.facts, "heterogeneity": found, "per_site": ["by_site"]}
+
+
+def _curves(
+    federation: Federation, settings: CoxSettings, design: SurvivalDesign, follow_up: Array
+) -> dict[str, Any]:
+    groups: tuple[str, ...] = ()
+    if isinstance(column := settings.curves, str):
+        survey = GroupSurvey(column)
+        tally = ask_all(federation, survey.count_groups).tally["levels"][column]
+        groups = tuple(merge_levels(column, tally, as_written=False))
+        survey.check(len(groups))
+    mean, square = follow_up / federation.n_rows
+    if (grid := settings.grid) is None:
+        grid = curves.usual_grid(mean, np.sqrt(max(square - mean**2, 0)))
+    federation.prepare(CurveDesign(design, groups))
+    counter = curves.Curves(tuple(grid.tolist()), len(groups) or 1)
+    counts = ask_all(federation, counter.count_by_time).total["counts"]
+    return {"groups": list(groups) or ["all"], "grid": grid, "counts": counts}

@@ -1,0 +1,72 @@
+"""What the reports of the Cox and mixed models share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.estimators.by_site import by_site_table, heterogeneity_table
+from fedspan.estimators.coefficients import printable_table
+from fedspan.estimators.regression import FittedRegression
+from fedspan.report import sections
+from fedspan.report.blocks import Block, Page, Section
+from fedspan.report.coefficients import by_site_sections, forest, text_table
+from fedspan.report.methods import joined
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return list(table.reset_index().to_dict("records"))
+
+
+def summary(fit: FittedRegression) -> dict[str, Any]:
+    result = {
+        **{name: getattr(fit, name) for name in ("n_obs", "df_resid", "log_likelihood", "aic")},
+        "event": fit.event,
+        "collinear": fit.collinear,
+        "warnings": fit.cautions(),
+        "coefficients": records(fit.table()),
+        "joint_tests": records(fit.joint_tests()),
+    }
+    if fit.heterogeneity:
+        result["heterogeneity"] = records(heterogeneity_table(fit.heterogeneity))
+        own = {n: by_site_table(fit.by_site, n, ratio=bool(fit.ratio)) for n in fit.heterogeneity}
+        result["by_site"] = {name: records(table) for name, table in own.items()}
+    return result
+
+
+def page(
+    record: RunRecord, fit: FittedRegression, title: str, own: Sequence[Section], methods: str
+) -> Page:
+    table, sites = fit.table(), len(record.site_rows)
+    lead: list[Block] = list(fit.remarks(sites))
+    if len(table):
+        lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
+    found = [
+        Section("Forest plot", forest(table.iloc[int(fit.encoder.intercept) :], fit.ratio)),
+        *own,
+        *by_site_sections(table, fit.by_site, fit.heterogeneity, fit.ratio, sites),
+        sections.convergence_section(record, {"residual": "Newton's step, in standard errors"}),
+        sections.traffic_section(record),
+    ]
+    if fit.heterogeneity:
+        methods += (
+            " Each site also fitted the terms to its own rows, and its estimates for "
+            f"{joined(list(fit.heterogeneity))} were compared by Cochran's Q and I²."
+        )
+    verdict = f"{fit.description()} {sections.data_sentence(record)}"
+    return Page(title, verdict, lead, [section for section in found if section.blocks], methods)
+
+
+def terms_sentences(fit: FittedRegression) -> list[str]:
+    """For a methods paragraph."""
+    encoder = fit.encoder
+    found = [f"Its terms were {joined(list(encoder.terms))}." if encoder.terms else ""]
+    if offsets := [offset.label for offset in encoder.formula.offsets]:
+        found.append(f"It had the fixed term {joined(offsets)}.")
+    for spline, (low, *inner, high) in encoder.knots.items():
+        between = f" and inner knots at {joined([f'{k:.4g}' for k in inner])}" * bool(inner)
+        found.append(
+            f"The spline {spline} had boundary knots at {low:.4g} and {high:.4g}{between}."
+        )
+    return found

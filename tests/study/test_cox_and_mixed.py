@@ -1,0 +1,45 @@
+"""The Cox and mixed models in a plan, under the sites' floors and with secure sums."""
+
+import pytest
+
+import fedspan
+from fedspan import Sites, Study
+from tests.fixtures.r_values import table
+
+COX = {"formula": "Surv(start, time, status) ~ x*h + strata(g) + cluster(id)", "by_site": "x"}
+MODELS = {
+    "cox": ("FederatedCox", COX | {"curves": "h"}),
+    "linear": ("FederatedMixed", {"formula": "y ~ x + g + (1 + x | site)", "by_site": "x"}),
+    "poisson": ("FederatedMixed", {"formula": "count ~ offset(log(days))", "family": "poisson"}),
+}
+PLAN = [{"name": name, "model": kind, "settings": s} for name, (kind, s) in MODELS.items()]
+TABLES = {site: own.drop(columns="site") for site, own in table().groupby("site") if site > "s08"}
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+
+
+@pytest.fixture
+def files(tmp_path):
+    for site, own in TABLES.items():
+        own.to_csv(tmp_path / f"{site}.csv", index=False)
+    return sorted(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
+def test_a_plan_gives_the_pooled_answers(secure, files):
+    results = Study({"sites": list(TABLES), "analysis": PLAN, "secure": secure}).run(files)
+    for name, (kind, settings) in MODELS.items():
+        local, found = getattr(fedspan, kind)(**settings).fit(Sites(files)), results[name]
+        assert found.coef_table().values == pytest.approx(local.coef_table().values)
+        if "by_site" in settings:
+            assert found.heterogeneity().values == pytest.approx(local.heterogeneity().values)
+            assert len(found.by_site_table()) == (0 if secure else 3)
+        if kind == "FederatedCox":
+            assert found.survival_table().equals(local.survival_table())
+
+
+def test_small_counts_by_time_are_noted_or_refused(files):
+    study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
+    with pytest.warns(fedspan.FedspanWarning, match="curves count fewer than 5 rows"):
+        assert not study.run(files).failures
+    assert "under --strict" in study.run(files, strict=True).failures["cox"]
