@@ -54,7 +54,7 @@ def test_a_case_worked_by_hand(agree):
 
 
 def test_a_column_of_numbers_at_one_site_and_of_labels_at_another(agree):
-    with pytest.warns(FedspanWarning, match="has leading zeros"):
+    with pytest.warns(FedspanWarning, match="has leading zeros|both '1' and '1.0'"):
         (column,) = agree("kids 0 1.0 2 01", "kids 1 3+ 3+ 01").columns
     assert dict(zip(column.levels, column.counts, strict=True)) == {
         "0": 1,

@@ -56,8 +56,9 @@ class Shard:
         self._call = self.actor.open.remote(self._source())
 
     def finish_opening(self) -> Census:
-        opened: tuple[Census, list[str]]
-        opened = self._finish(lambda: self.actor.open.remote(self._source()))
+        opened: tuple[Census, list[str]] = self._finish(
+            lambda: self.actor.open.remote(self._source())
+        )
         census, messages = opened
         for message in messages:
             warnings.warn(message, FedspanWarning, stacklevel=2)
