@@ -95,7 +95,7 @@ class Reading:
         str | None, _reading_option("dmy, mdy or a pattern such as %d%m%Y, for dates like 1/2/24.")
     ] = None
 
-    def given(self) -> dict[str, str]:
+    def given(self) -> dict[str, Any]:
         """The reading options that were given, as keywords of `Sites` or of `Dialect`."""
         values = {field.name: getattr(self, field.name) for field in fields(Reading)}
         return {name: value for name, value in values.items() if value is not None}
