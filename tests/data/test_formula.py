@@ -90,7 +90,8 @@ def test_names_terms_and_references():
 
 
 @pytest.mark.parametrize(
-    "spelling", ["C(k, 2)", "C(k, Treatment(reference=2))", "C(k, contr.treatment(base='2'))"]
+    "spelling",
+    ["C(k, 2)", "C(k, ref=“2”)", "C(k, Treatment(reference=2))", "C(k, contr.treatment(base='2'))"],
 )
 def test_other_spellings_of_a_reference(spelling):
     assert agreed(f"y ~ {spelling}")[0].feature_names[1:] == ["k=0", "k=1", "k=3"]

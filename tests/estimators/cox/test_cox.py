@@ -149,7 +149,9 @@ def test_the_event_is_chosen_or_named():
     words = ROWS.assign(
         status=np.where(ROWS.status, "dead", np.where(ROWS.h == "F", "lost", "well"))
     )
-    assert fit("Surv(time, status) ~ x", words, positive="Dead").coef_ == pytest.approx(expected)
+    chosen = fit("Surv(time, status) ~ x", words, positive="Dead")
+    assert chosen.coef_ == pytest.approx(expected)
+    assert "with 'lost', 'well' taken as censored" in chosen.summary()
     assert fit("Surv(time, status == 'dead') ~ x", words).coef_ == pytest.approx(expected)
     with pytest.raises(DataError, match=r"3 levels.*--positive"):
         fit("Surv(time, status) ~ x", words)
@@ -184,6 +186,16 @@ def test_nested_models_are_compared_within_the_same_strata():
     assert fedspan.likelihood_ratio_test(small, large)[:2] == (pytest.approx(gain), 2)
     with pytest.raises(SettingError, match="strata"):
         fedspan.likelihood_ratio_test(small, fit("Surv(time, status) ~ x + g + strata(h)"))
+
+
+def test_the_size_of_the_weights_does_not_matter():
+    model = fit(COX["weights"][0], sample_weight=ROWS.weight * 1e-12, cov_type="robust")
+    assert_close(model, *(from_r()["cox"]["weights"][name] for name in ("coef", "std_err")))
+
+
+def test_a_columns_name_is_not_taken_for_one_site():
+    with pytest.raises(SettingError, match="pass the column itself"):
+        FederatedCox("Surv(time, status) ~ x").fit(ROWS, sites="site")
 
 
 def test_stopping_early_is_reported():

@@ -58,6 +58,8 @@ class LinearMixed(MixedMethod):
         size = self.size
         spreads = np.outer(FIRST_SPREADS, np.ones(size))
         total = ask_all(federation, self.survey, spread=spreads).total
+        if total["rows"] == 0:
+            raise DataError("every weight is zero, so there is nothing to fit")
         gram, rows = total["products"][0][:-1, :-1], float(total["rows"])
         kept = independent(gram, float(total["weight"]))
         if rows <= max(federation.size * size, kept.sum()):
@@ -109,7 +111,8 @@ class LinearMixed(MixedMethod):
         def summarise() -> _Summary:
             rows, root = cohort.rows, np.sqrt(cohort.rows["weight"])[:, None]
             Z = root * rows["Z"]
-            W = root * np.column_stack([rows["X"], rows["y"] - rows["offset"]])
+            W = np.column_stack([rows["X"], rows["y"] - rows["offset"]])
+            W *= root
             values, vectors = np.linalg.eigh(cohort.cross(Z, Z))
             lengths = np.sqrt(np.where(values > 1e-13 * values[:, -1:], values, 0))[:, None]
             Q = cohort.matmul(Z, vectors / np.where(lengths > 0, lengths, np.inf))

@@ -3,7 +3,7 @@
     sites:        ℓⱼ(x), Uⱼ(x), Iⱼ(x)
     coordinator:  x ← x + (Σⱼ Iⱼ)⁻¹ Σⱼ Uⱼ
 
-A step that lowers the likelihood is halved, at one round a halving. The residual is the length of
+A step that lowers the likelihood is shortened, which costs a round. The residual is the length of
 the step in standard errors. One more exchange gives the errors, the concordance and the score test
 of proportional hazards (Grambsch and Therneau 1994), which asks whether x should be x + θ·g(t).
 """
@@ -25,8 +25,8 @@ from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
-#: Convergence is quadratic, and two more steps follow, so the coefficients end near 1e-12.
-TOLERANCE = 1e-3
+#: Convergence is quadratic. The errors are taken one step on, and the coefficients two.
+TOLERANCE = 3e-3
 TIME_TRANSFORMS = ("identity", "log")
 
 _DERIVATIVES = ("log_likelihood", "score", "information")
@@ -53,15 +53,15 @@ class StratifiedCox:
         if total["events"] == 0:
             raise DataError("no row has an event, so there is nothing to fit")
         kept = independent(total["information"], float(total["event_weight"]))
-        null = {f"null_{name}": value for name, value in total.items()}
-        return null | {"kept": kept} | _stepped(np.zeros(len(kept)), total, kept)
+        state = {f"null_{name}": value for name, value in total.items()} | {"kept": kept}
+        return _stepped(state, np.zeros(len(kept)), total)
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         total = ask_all(federation, self.differentiate, x=state["x"]).total
         before = state["log_likelihood"]
         if total["log_likelihood"] < before - OBJECTIVE_ROUNDING * abs(before):
-            return state | {"x": (state["x"] + state["last"]) / 2}
-        return state | _stepped(state["x"], total, state["kept"])
+            return _shortened(state, total)
+        return _stepped(state, state["x"], total)
 
     @site_step(
         "StratifiedCox.differentiate_null",
@@ -144,12 +144,18 @@ def _derivatives(near: PartialLikelihood) -> Arrays:
     return dict(zip(_DERIVATIVES, values, strict=True))
 
 
-def _stepped(x: Array, total: Arrays, kept: Array) -> Arrays:
-    step = newton_step(total, kept)
-    residual = np.sqrt(np.abs(total["score"] @ step))
-    return {
-        "x": x + step,
-        "last": x,
-        "log_likelihood": total["log_likelihood"],
-        "residual": residual,
-    }
+def _stepped(state: Arrays, x: Array, total: Arrays) -> Arrays:
+    step = newton_step(total, state["kept"])
+    # The size of the weights must not decide when to stop.
+    mean_weight = state["null_event_weight"] / state["null_events"]
+    residual = np.sqrt(np.abs(total["score"] @ step) / mean_weight)
+    known = {name: total[name] for name in ("log_likelihood", "score")}
+    return state | known | {"x": x + step, "last": x, "residual": residual}
+
+
+def _shortened(state: Arrays, total: Arrays) -> Arrays:
+    """Back along the step, to where the tangents at its two ends cross."""
+    step = state["x"] - state["last"]
+    rising, falling = state["score"] @ step, min(total["score"] @ step, 0.0)
+    share = (total["log_likelihood"] - state["log_likelihood"] - falling) / (rising - falling)
+    return state | {"x": state["last"] + np.clip(share, 0.02, 0.5) * step}

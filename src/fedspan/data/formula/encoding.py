@@ -121,6 +121,8 @@ class FormulaEncoder:
         self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
     ) -> Array:
         """Encode a frame that has the schema's columns, in any order and among any others."""
+        if self._plain is not None:
+            return self._plain.transform(frame, describe_row, where)
         table = _Table(self.schema, frame, describe_row, where)
         factors = dict.fromkeys(factor for _, block in self._blocks for factor, _ in block)
         values = {factor: self._values(factor, table) for factor in factors}
@@ -206,6 +208,15 @@ class FormulaEncoder:
                 "computed_target": computed and Column.from_json(computed),
             }
         )
+
+    @cached_property
+    def _plain(self) -> Encoder | None:
+        """The faster `Encoder`, where the terms are the table's numbers as they stand."""
+        plain = Encoder(self.schema, self.intercept, self.center, self.scale)
+        numbers = all(
+            self._column(f) and not self._levels(f) for _, b in self._blocks for f, _ in b
+        )
+        return plain if numbers and plain.features == self.features else None
 
     @cached_property
     def _blocks(self) -> list[tuple[str, Block]]:

@@ -104,6 +104,7 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         `roles`, with further strata as "strata 2" and so on. A formula may name them instead.
         """
         settings = self._checked
+        inputs.check_not_column_name(sites, X)
         if np.ndim(y) > 1 and np.shape(y)[1] > 1:
             raise SettingError("y has several columns: pass the status as y, and time=...")
         columns = {"time": time, "start": start, "cluster": cluster, "weight": sample_weight}

@@ -87,6 +87,8 @@ class FittedCox(FittedRegression):
         figures, df = [f"{self.n_events:,} events"], int(self.estimated.sum())
         assert self.log_likelihood is not None
         figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
+        if len(others := [level for level in self.target.levels if level != self.event]) > 1:
+            figures[0] += f", with {listed(others)} taken as censored"
         if not df:
             return ["; ".join(figures) + "."]
         if self.concordance is not None:
