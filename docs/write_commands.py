@@ -9,7 +9,8 @@ from fedspan.cli.main import build_app
 INTRODUCTION = """# Command reference
 
 Results go to standard output; progress, warnings and errors go to standard error. The exit
-status is 0 on success, 1 after an error, 2 for a wrong option and 130 after Ctrl-C.
+status is 0 on success, 1 after an error, 2 for a wrong option, 75 when `--once` awaits files, and
+130 after Ctrl-C.
 `fedspan --version` prints the version.
 This page is written by [write_commands.py](write_commands.py).
 """

@@ -59,7 +59,9 @@ def test_totals_equal_fsum(sites, count):
 
 
 def test_many_ordinary_values_take_one_exchange_and_at_most_32_bytes_each():
-    terms = np.random.default_rng(0).normal(size=(3, 10_001)) * 10.0 ** np.arange(-15, 15, 10)[:, None]
+    terms = (
+        np.random.default_rng(0).normal(size=(3, 10_001)) * 10.0 ** np.arange(-15, 15, 10)[:, None]
+    )
     answer, (sent,) = secure_total([Answer({"x": own}) for own in terms])
     assert answer.total["x"].tolist() == [math.fsum(column) for column in terms.T]
     assert sum(array.nbytes for array in sent[0].values()) <= 32 * 10_001
@@ -90,7 +92,9 @@ def test_a_total_that_overflows_is_an_error():
 def test_tallies_are_added_by_key(keys):
     rng, expected, answers = np.random.default_rng(keys), Answer(), []
     for _ in range(4):
-        levels = {f"niveau é {n}" * (1 + n % 9): int(rng.integers(1, 9)) for n in rng.choice(keys, keys)}
+        levels = {
+            f"niveau é {n}" * (1 + n % 9): int(rng.integers(1, 9)) for n in rng.choice(keys, keys)
+        }
         answers.append(Answer(tally={"levels": {"a": levels, "none": {}}, "sum": -0.25}))
         expected.add(answers[-1])
     assert secure_total(answers)[0].tally == expected.tally
@@ -111,7 +115,12 @@ def test_what_one_site_sends_is_uniform(value):
     own = Answer({"x": np.full(20_000, value)}, high={"x": np.array(value)}, tally={"a": 1})
     _, sent = secure_total([own] * 3)
     parts = [array for exchange in sent for array in exchange[0].values()]
-    assert {name for exchange in sent for name in exchange[0]} == {"sums", "tally", "extremes", "header"}
+    assert {name for exchange in sent for name in exchange[0]} == {
+        "sums",
+        "tally",
+        "extremes",
+        "header",
+    }
     # Each digit of the sums by itself too, since a number leaves most of them zero.
     for array in [*parts, *sent[0][0]["sums"]]:
         counts = np.bincount(np.frombuffer(array.tobytes(), np.uint8), minlength=256)

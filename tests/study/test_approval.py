@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import fedspan
 from fedspan.algorithms.lowrank.covariance import SummedCovariance
 from fedspan.core.portable import to_json
 from fedspan.core.release import Floors
+from fedspan.engines.local import LocalTransport
 from fedspan.protocol.envelope import unwrap, wrap
 from fedspan.protocol.log import read_sent
 from fedspan.protocol.site import Site, SiteSettings
@@ -41,7 +44,7 @@ class Asking:
         member = Member("s0", [files["s0"]], list(files), own, Floors())
         self.site, self.folder = Site(SiteSettings("s0", folder, member.policy), member), folder
 
-    def ask(self, step, *replacements, name="main", **fields):
+    def ask(self, step, /, *replacements, name="main", **fields):
         text = json.dumps(self.honest[step].details)
         for old, new in replacements:
             assert old in text
@@ -95,7 +98,9 @@ def test_an_unlisted_factory_never_runs(approved, files, tmp_path):
         module = {"factory": name, "arguments": {"path": str(victim)}}
         in_the_plan = site.ask("census", (json.dumps(NETWORK), json.dumps(module)))
         site.assert_refused(in_the_plan, "another 'module'" if approved else repr(name))
-        in_the_request = site.ask("Survey.describe", ('"name": "fedspan.neural:MLP"', f'"name": "{name}"'))
+        in_the_request = site.ask(
+            "Survey.describe", ('"name": "fedspan.neural:MLP"', f'"name": "{name}"')
+        )
         site.assert_refused(in_the_request, "setting of 'trainer'")
     assert not victim.exists()
 
@@ -157,17 +162,13 @@ def test_a_first_row_taken_for_column_names_is_not_quoted(tables, tmp_path, cli)
 
 def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypatch):
     """Its sites are called in this process, since its certificate will not always be valid."""
-    from contextlib import nullcontext
-
-    from fedspan.engines.local import LocalTransport
-
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     sites = {}
     for name in ("s0", "s1", "s2"):
         own = tmp_path / name
         with pytest.warns(UserWarning, match="older invitation .* approves anything"):
             invited = Invited(name, own / "data.csv", own / "study.invitation", own / name)
-        member = replace(invited.member, keep=lambda study, own=own: invited._keep(study, own / "run", {}))
+        member = replace(invited.member, keep=partial(invited._keep, out=own / "run", joined={}))
         sites[name] = Site(SiteSettings(name, own / name, member.policy), member)
     monkeypatch.chdir(tmp_path / "coordinator")
     monkeypatch.setattr(Coordination, "_connect", lambda *_: nullcontext(LocalTransport(sites)))

@@ -76,7 +76,7 @@ RECOVERIES = {
     "zero-weights.csv": (WEIGHTED, age_of_the_weighted_row, "w > 0"),
     "one-yes.csv": (GLM, lambda heard: age_of_the_odd_row(heard, "one-yes.csv"), "hiv == 'yes'"),
     "one-code.csv": (GLM, lambda heard: age_of_the_odd_row(heard, "one-code.csv"), "code != 0"),
-    "five-rare.csv": (held_out_plan(0), age_of_the_held_out_row, "arm == 'rare'"),
+    "five-rare.csv": (held_out_plan(6), age_of_the_held_out_row, "arm == 'rare'"),
 }
 
 

@@ -134,12 +134,16 @@ def test_a_file_that_is_no_plan_is_refused(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("engine", "secure"), [("local", False), ("local", True), ("ray", True), ("flower", False)]
 )
-def test_an_analysis_from_outside_runs_in_a_study(engine, secure, tables, files, tmp_path, cli, monkeypatch):
+def test_an_analysis_from_outside_runs_in_a_study(
+    engine, secure, tables, files, tmp_path, cli, monkeypatch
+):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     plan = {"analysis": [OWN, COMPONENTS], "secure": secure}
     refused = study(cli, tmp_path, plan, *files.values())
     assert refused.code == 1 and "only with --allow own_analysis" in refused.err
-    outcome = study(cli, tmp_path, plan, *files.values(), "--allow", "own_analysis", "--engine", engine)
+    outcome = study(
+        cli, tmp_path, plan, *files.values(), "--allow", "own_analysis", "--engine", engine
+    )
     assert outcome.code == 0, outcome.err
     expected = (pd.concat(tables)[["x0", "x1"]] > 0.5).mean()
     np.testing.assert_allclose(fedspan.load(tmp_path / "out" / "shares").result_["share"], expected)

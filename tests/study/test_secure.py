@@ -1,14 +1,13 @@
 """`secure = true` in a plan."""
 
 import json
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import fedspan
-from fedspan import PerSite, Reply, Study, site_step
+from fedspan import Study
 from fedspan.core.errors import SettingError, SiteError
 from fedspan.estimators import ESTIMATORS
 from tests.support import heart
@@ -75,13 +74,20 @@ def test_floors_apply_to_pooled_counts(tables, files):
     ("sizes", "values", "settings", "message"),
     [
         ([3, 3, 3], {}, {}, "fewer than 10 usable rows at all sites together"),
-        ([], {"s0": [1], "s1": [1, 1]}, {}, "'z' has one value in all but fewer than 5 rows at all"),
+        (
+            [],
+            {"s0": [1], "s1": [1, 1]},
+            {},
+            "'z' has one value in all but fewer than 5 rows at all",
+        ),
         ([2], {"s0": [7, 7]}, {}, "'z' has a value that fewer than 5 rows at all sites"),
         ([], {"s0": [1] * 9, "s1": [2, 2]}, {"categorical": ["z"]}, "a level of column 'z'"),
     ],
     ids=["rows", "value", "a small site's constant", "code"],
 )
-def test_what_is_rare_at_all_sites_together_is_refused(sizes, values, settings, message, tables, files):
+def test_what_is_rare_at_all_sites_together_is_refused(
+    sizes, values, settings, message, tables, files
+):
     paths = with_column(tables, files, sizes, **values)
     with overhearing() as heard, pytest.raises(SiteError, match=message):
         Study(LINEAR | {"settings": settings}).run(paths)
@@ -111,7 +117,7 @@ def test_a_plan_that_cannot_be_secure_is_refused_when_it_is_read(change, message
 
 
 def test_a_model_that_needs_values_by_site_is_refused(files):
-    with pytest.raises(SettingError, match="cannot work from secure sums: .* needs 'mean'"):
+    with pytest.raises(SettingError, match=r"cannot work from secure sums: .* needs 'mean'"):
         Study({"model": NeedsEachSite, "secure": True}).run(list(files.values()))
 
 

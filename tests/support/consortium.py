@@ -102,6 +102,12 @@ class Consortium:
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
+    def wait_for(self, party, words):
+        deadline = time.monotonic() + PATIENCE
+        while words not in self.output(party):
+            assert self.processes[party].poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+
     def finish(self):
         for party in ("coordinator", *self.sites):
             assert self.wait(party) == 0, self.output(party)

@@ -22,6 +22,33 @@ PCA = {
 }
 
 
+def every_model():
+    """A short analysis of each model."""
+    scaled = {"features": ["age", "sex"]}
+
+    def network(outputs):
+        arguments = {"classes": outputs, "inputs": 2, "hidden": [4]}
+        module = {"factory": "fedspan.neural:MLP", "arguments": arguments}
+        method = {"name": "FedRep", "head": "head"}
+        return {"module": module, "method": method, "rounds": 2, "lr": 1e-4, "holdout": 0.2}
+
+    others = {
+        "PersonalizedRegressor": (
+            {"target": "thalach", "features": ["age", "trestbps"]},
+            {"rank": 1},
+        ),
+        "NeuralClassifier": (scaled | {"target": "disease"}, network(2)),
+        "NeuralRegressor": (scaled | {"target": "oldpeak"}, network(1)),
+        "MatrixCompletion": (
+            {"features": ["age", "cp"], "target": "thalach"},
+            {"rank": 1, "max_rounds": 4},
+        ),
+    }
+    listed = [{"name": m, "model": m, "data": d, "settings": s} for m, (d, s) in others.items()]
+    projected = {"n_components": 1, "solver": "projected", "max_rounds": 5}
+    return [GLM, PERSONAL, PCA, PCA | {"name": "projected", "settings": projected}, *listed]
+
+
 def hospitals(shared_data):
     table = pd.read_csv(shared_data / "tables" / "heart_disease.csv", na_values="?")
     table["disease"] = (table.pop("num") > 0).astype(int)

@@ -4,13 +4,18 @@ import json
 import shutil
 import ssl
 import tempfile
+import warnings
 
 import httpx
 import numpy as np
 import pandas as pd
 import psutil
+import pytest
 
 import fedspan
+from fedspan.core.runfolder import read_run
+from fedspan.core.studyfolder import read_study
+from tests.support import heart
 from tests.support.consortium import Consortium, listening_hosts
 from tests.support.glm_cases import disagreement
 
@@ -51,6 +56,37 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
     assert (study.coordinator / "run" / "report.html").exists()
     np.testing.assert_array_equal(fedspan.load(study.home("s1") / "run").coef_, shared.coef_)
     assert [line.get("round") for line in study.sent("s1")].count(1) == 1
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
+def test_the_heart_hospitals_run_a_plan_in_one_sitting(secure, shared_data, tmp_path):
+    tables, plan = heart.hospitals(shared_data), [heart.GLM, heart.PERSONAL, heart.PCA]
+    with Consortium(tmp_path, tables, analysis=plan, secure=secure) as study:
+        study.run()
+        for site in study.sites:
+            study.join(site)
+        study.finish()
+    files, longest = heart.write_files(tables, tmp_path), 0
+    for analysis in plan:
+        model = getattr(fedspan, analysis["model"])(**analysis.get("settings", {}))
+        complete = analysis["model"] == "FederatedPCA"
+        with warnings.catch_warnings(action="ignore"):
+            model.fit(fedspan.Sites(files, **analysis["data"], complete=complete))
+        for folder in (study.coordinator / "run", study.home("va") / "run"):
+            heart.assert_same_arrays(read_run(folder / analysis["name"]), model._record)
+        longest = max(longest, model.n_exchanges_)
+    # With the one that carries the results.
+    assert read_study(study.coordinator / "run").details["exchanges"] + 1 <= longest + 2
+    assert (study.home("va") / "run" / "report.html").exists()
+
+
+def test_a_site_s_refusal_is_reported_while_another_is_still_away(tables, tmp_path):
+    with Consortium(tmp_path, tables, **LOGISTIC) as study:
+        study.run()
+        study.wait_for("coordinator", "Listening")
+        study.join("s0", "--min-rows", 31)
+        assert (study.wait("s0"), study.wait("coordinator")) == (1, 1)
+    assert "site 's0': it refuses to answer with fewer than 31" in study.output("coordinator")
 
 
 def assert_only_the_fleet_api_is_served(study):

@@ -68,12 +68,17 @@ def test_by_default_both_sides_watch_an_fsspec_address_to_the_end(tables, tmp_pa
         invited = Invited(site, own / "data.csv", own / "study.invitation", study.home(site))
         invited.review()
         options = {"timeout": 600, "exchange": address}
-        threads.append(threading.Thread(target=invited.join, args=(own / "run", len), kwargs=options))
+        threads.append(
+            threading.Thread(target=invited.join, args=(own / "run", len), kwargs=options)
+        )
         threads[-1].start()
     Coordination(StudyFile.read(study.path), study.out, len, address).run()
     for thread in threads:
         thread.join()
-    assert fedspan.load(tmp_path / "s2" / "run").coef_.tolist() == fedspan.load(study.out).coef_.tolist()
+    assert (
+        fedspan.load(tmp_path / "s2" / "run").coef_.tolist()
+        == fedspan.load(study.out).coef_.tolist()
+    )
     assert not study.exchange().exists()
 
 
@@ -131,7 +136,9 @@ def test_a_bad_file_is_named_and_never_counted(tables, tmp_path, cli):
     assert fedspan.load(study.out).coef_.tolist() == fedspan.load(other.out).coef_.tolist()
 
 
-def test_with_confirm_nothing_is_written_until_the_reply_is_approved(tables, tmp_path, cli, monkeypatch):
+def test_with_confirm_nothing_is_written_until_the_reply_is_approved(
+    tables, tmp_path, cli, monkeypatch
+):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
     for _ in range(3):
         study.run()
@@ -162,7 +169,10 @@ def test_one_refused_analysis_leaves_the_others_their_results(tables, tmp_path, 
     assert "x1: site 's1': it refuses" in outcomes["coordinator"].err
     for folder in (study.out, study.home("s0") / "run", study.home("s1") / "run"):
         assert fedspan.load(folder / "x0").converged_ and not (folder / "x1").exists()
-    assert "s1" not in json.loads((study.home("s0") / "run/study.json").read_text())["analyses"][1]["error"]
+    assert (
+        "s1"
+        not in json.loads((study.home("s0") / "run/study.json").read_text())["analyses"][1]["error"]
+    )
     assert (study.run().code, study.join("s0").code) == (1, 1)
 
 
@@ -189,4 +199,6 @@ def test_fifty_kills_at_random_moments_change_no_bit(tables, tmp_path, cli):
     for name, model in unbroken.items():
         heart.assert_same_arrays(read_run(study.out / name), model._record, tolerance=0)
     own, expected = read_run(study.home("s1") / "run/personal"), unbroken["personal"]._record
-    assert own.private.values["personal"].tobytes() == expected.private.values["personal"][1].tobytes()
+    assert (
+        own.private.values["personal"].tobytes() == expected.private.values["personal"][1].tobytes()
+    )
