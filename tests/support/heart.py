@@ -33,6 +33,9 @@ def every_model():
         return {"module": module, "method": method, "rounds": 2, "lr": 1e-4, "holdout": 0.2}
 
     others = {
+        "FederatedSummary": ({"target": "disease", "features": ["age", "cp"]}, {}),
+        "FederatedCox": ({}, {"formula": "Surv(age, disease) ~ sex + thalach"}),
+        "FederatedMixed": ({}, {"formula": "thalach ~ age + sex"}),
         "PersonalizedRegressor": (
             {"target": "thalach", "features": ["age", "trestbps"]},
             {"rank": 1},
