@@ -1,17 +1,19 @@
 """The checks across sites: false warnings, faults found, and the time that they add.
 
-python benchmarks/checks.py rates [FITS]
-python benchmarks/checks.py time
+Usage: python -m benchmarks.checks rates [FITS] | time
 """
 
 import sys
+import tempfile
 import time
+import timeit
 import warnings
 from collections import Counter
-from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 import fedspan
 from fedspan.data.agreement import agree_schema
@@ -90,26 +92,25 @@ def rates(fits=1000):
 
 
 def timing():
-    """CPU seconds of fits at 5,000 sites, with the screening of sites and without it."""
+    """CPU seconds of the survey, which holds the checks, and of whole fits, at 5,000 sites."""
     random = np.random.default_rng(0)
     site = np.repeat(np.arange(5000), random.integers(20, 60, 5000))
     X = random.normal(size=(len(site), 20)) + 0.5 * random.normal(size=(5000, 20))[site]
     X[:, :5], X[:, 5:8] = X[:, :5] > 0, np.round(2 + X[:, 5:8]).clip(0, 4)
-    y = X[:, 0] + random.normal(size=len(site)) > 0.5
-    fits = {
-        "logistic": lambda: fedspan.FederatedGLM(family="binomial").fit(X, y, sites=site),
-        "personalised": lambda: fedspan.PersonalizedClassifier().fit(X, y, sites=site),
-    }
-    for name, fit in fits.items():
-        seconds = {True: [], False: []}
-        for checked in (True, False) * (15 if name == "logistic" else 2):
-            unchecked = mock.patch("fedspan.data.survey.number_profiles", return_value=[])
-            with warnings.catch_warnings() if checked else unchecked:
-                started = time.process_time()
-                fit()
-                seconds[checked].append(time.process_time() - started)
-        checked, plain = min(seconds[True]), min(seconds[False])
-        print(f"{name}: {checked:.3f} s against {plain:.3f} s, {checked / plain - 1:+.1%}")
+    frame = pd.DataFrame(X).add_prefix("x")
+    y = pd.Series(X[:, 0] + random.normal(size=len(site)) > 0.5, name="y")
+    folder = tempfile.TemporaryDirectory()
+    table = pa.Table.from_pandas(frame.round(4).assign(y=y, site=site))
+    pyarrow.csv.write_csv(table, path := f"{folder.name}/rows.csv")
+    logistic = fedspan.FederatedGLM(family="binomial")
+    with folder, fedspan.connect(group_table(frame, site, {"y": y})) as federation:
+        for name, work, repeats in (
+            ("survey", lambda: agree_schema(federation, "category"), 15),
+            ("logistic, in memory", lambda: logistic.fit(frame, y, sites=site), 5),
+            ("logistic, from CSV", lambda: logistic.fit(fedspan.Sites(path, "site", "y")), 2),
+        ):
+            seconds = min(timeit.repeat(work, timer=time.process_time, number=1, repeat=repeats))
+            print(f"{name}: {seconds:.3f} s")
 
 
 if __name__ == "__main__":

@@ -199,6 +199,29 @@ def test_a_redcap_dictionary_reads_both_kinds_of_export(tmp_path, export):
     }
 
 
+def test_a_redcap_limit_that_a_spreadsheet_has_spoiled_is_refused(tmp_path):
+    (tmp_path / "dictionary.csv").write_text(REDCAP.replace("2020-01-01", "01/02/2020"))
+    with pytest.raises(SettingError, match=r"'seen' .* needs a date such as"):
+        Sites("absent.csv", codebook=tmp_path / "dictionary.csv")
+
+
+def test_the_codebook_of_other_files_is_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(DataError, match="none of the codebook's fields"):
+        Sites(tmp_path / "t.csv", codebook=CODEBOOK).load()
+
+
+def test_a_targets_second_declared_level_is_the_event(study, tmp_path):
+    levels = [{"value": 0, "label": "well"}, {"value": 1, "label": "ill"}]
+    codebook = {"fields": [{"name": "ill", "type": "integer", "categories": levels}]}
+    options = {"target": "ill", "features": ["sex"]}
+    coded, labelled = (
+        FederatedGLM(family="binomial").fit(Sites(tmp_path / "north.csv", **options, codebook=book))
+        for book in (None, codebook)
+    )
+    np.testing.assert_allclose(labelled.coef_, coded.coef_)
+
+
 def test_declared_codes_texts_and_dates_are_read_as_declared(tmp_path):
     (tmp_path / "t.csv").write_text("land,zip,seen\nNA,1010,01/02/2024\nZA,2020,03/02/2024\n")
     fields = [
@@ -215,6 +238,7 @@ def test_declared_codes_texts_and_dates_are_read_as_declared(tmp_path):
 @pytest.mark.parametrize(
     ("codebook", "mapping", "words"),
     [
+        ({"fields": []}, None, "list of fields"),
         ({"columns": []}, None, "list of fields"),
         ({"fields": [{"name": "a"}, {"name": "a"}]}, None, "two fields"),
         ({"fields": [{"name": "a", "type": "float"}]}, None, "type 'float'"),

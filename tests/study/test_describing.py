@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedspan import FederatedSummary, Sites, Study, report
+from fedspan import FederatedSummary, Sites, Study, load, report
 from fedspan.core.errors import SettingError
 from fedspan.study.plan import Plan
+from tests.support.folder_study import AWAITING, FolderStudy
 
 SITES = ("north", "south", "west")
 SEX = [{"value": 0, "label": "female"}, {"value": 1, "label": "male"}]
@@ -63,6 +64,7 @@ def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure
     pd.testing.assert_frame_equal(found.loc[:, :"sd"], wanted.loc[:, :"sd"])
     # Sites whose sums are not masked blur their values.
     pd.testing.assert_frame_equal(found, wanted, atol=0 if secure else 1.5)
+    assert any("approximate" in str(b) for b in report.page(model._record).lead) != secure
     assert ("site" in set(model.table_["split"])) != secure
 
     rows = (
@@ -109,6 +111,27 @@ def test_a_site_reviews_the_codebook_and_its_own_mapping(files, cli):
         "times 0.5",
     ):
         assert words in mapped.out
+
+
+def test_sites_join_with_a_mapping_and_each_ends_with_its_own_figures(files, cli, tmp_path):
+    tables = {site: pd.read_csv(f"{site}.csv") for site in SITES}
+    Path("book.json").write_text(json.dumps(CODEBOOK))
+    Path("own.json").write_text(json.dumps(WEST))
+    plan = {"model": "FederatedSummary", "data": {"features": ["weight"]}, "secure": True}
+    study = FolderStudy(cli, tmp_path / "parties", tables, codebook="../../book.json", **plan)
+    for _ in range(10):
+        code = study.run().code
+        for site in SITES:
+            study.join(site, *["--mapping", "own.json"] * (site == "west"))
+        if code != AWAITING:
+            break
+    pooled, own = load(study.out), load(study.home("west") / "run")
+    means = [tables[site]["weight"].mean() * (0.5 if site == "west" else 1) for site in SITES]
+    assert pooled.table_["mean"].tolist() == pytest.approx([np.mean(means)])
+    assert own.table_["mean"].tolist() == pytest.approx([np.mean(means), means[2]])
+    assert own._record.training["columns"]["mapping"] == WEST
+    assert "mapping" not in pooled._record.training["columns"]
+    assert "factor" not in json.dumps(study.sent("west"))
 
 
 def test_a_review_names_a_code_for_a_gap(files, cli):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedspan.core.errors import FedspanWarning, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.codebook.decoding import decode
@@ -41,6 +41,10 @@ class Intake:
         tested = [name for name in fields if cells.fold(name) in named]
         wanted = [name for name in fields if name in tested or used(name)]
         decoded = decode(table, self.codebook, self._mapping, wanted, site, site_column)
+        if fields and not decoded.sources:
+            raise DataError(
+                f"{table.path} has none of the codebook's fields: {listed(list(fields))}"
+            )
         codes = {name: fields[name].codes for name in tested if fields[name].kind == "category"}
         masks = Selection(decoded.table, codes, self._sought).failing(self._clauses)
         self._masks.append(masks)

@@ -86,7 +86,7 @@ class _Parser:
         self._text, self._position, self._depth = text, 0, 0
 
     def clauses(self) -> dict[str, Condition]:
-        clauses = {}
+        clauses: dict[str, Condition] = {}
         while not clauses or self._take("and"):
             start, factor = self._position, self._factor()
             clauses[self._text[start : self._position].strip()] = factor

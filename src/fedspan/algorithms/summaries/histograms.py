@@ -105,7 +105,8 @@ class Search:
             weights = np.array([counts[held], np.diff(edges)[held] + 1e-300, np.ones(len(held))])
             parts = np.ceil(bins * (weights / weights.sum(axis=1, keepdims=True)).mean(axis=0))
             cuts = (
-                np.linspace(*edges[j : j + 2], int(n) + 1) for j, n in zip(held, parts, strict=True)
+                np.linspace(edges[j], edges[j + 1], int(n) + 1)
+                for j, n in zip(held, parts, strict=True)
             )
             fine.append(np.unique(np.concatenate([edges[:1], *cuts])))
         width = max(map(len, fine), default=1)

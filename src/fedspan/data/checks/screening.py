@@ -23,6 +23,8 @@ MAX_CONSTANT_SITES = 3
 #: A site with fewer rows may be empty or constant in a column by chance.
 MIN_ROWS = 20
 
+_PIECE_VALUES = 1 << 17
+
 #: A site's name, a column's position, and its profile there.
 Profiles = Iterator[tuple[str, int, Profile]]
 
@@ -77,7 +79,7 @@ def number_profiles(cohort: Cohort, block: Array, moments: SiteMoments, scales: 
     whole = (ends >= CODE_RANGE[0]) & (ends <= CODE_RANGE[1]) & (ends % 1 == 0)
     coded = whole.all(axis=0).any(axis=0) & ~binary
     gappy = np.isin(ends, list(GAP_CODES)).any(axis=(0, 1)) & ~binary
-    for j in np.flatnonzero((empty | constant | apart).any(axis=0) | coded | gappy):
+    for j in np.flatnonzero((empty | constant | apart).any(axis=0) | coded | gappy).tolist():
         reach = means[:, j] + np.sqrt(np.abs(variances[:, j]))
         chosen = [
             np.flatnonzero(empty[:, j])[-MAX_SUSPECTS:],
@@ -117,14 +119,21 @@ def level_profiles(
 def _ends(cohort: Cohort, block: Array) -> Array:
     """(2, sites, columns): least and greatest values. Many sites count as one, for speed."""
     parts = np.split(block, cohort.offsets[1:-1]) if len(cohort) <= FEW_SITES else [block]
-    return np.array([[_reduce(end, part) for part in parts] for end in (np.fmin, np.fmax)], float)
+    ends = np.full((2, len(parts), block.shape[1]), np.nan)
+    for number, part in enumerate(parts):
+        # Both ends come from one reading of each piece.
+        step = max(32, _PIECE_VALUES // max(1, block.shape[1]) // 32 * 32)
+        for piece in np.split(part, range(step, len(part), step)):
+            for found, end in zip(ends[:, number], (np.fmin, np.fmax), strict=True):
+                end(found, _reduce(end, piece), out=found)
+    return ends
 
 
 def _reduce(end: np.ufunc, block: Array) -> Array:
     # NumPy is slow over short rows, so runs of them are folded into long ones.
-    whole = len(block) // 256 * 256
+    whole = len(block) // 32 * 32
     if whole and block.flags.c_contiguous:
-        folded = end.reduce(block[:whole].reshape(whole // 256, -1)).reshape(256, -1)
+        folded = end.reduce(block[:whole].reshape(whole // 32, -1)).reshape(32, -1)
         block = np.concatenate([folded, block[whole:]])
     return np.asarray(end.reduce(block))
 

@@ -158,7 +158,7 @@ class Codebook:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        if not (isinstance(stored, Mapping) and isinstance(stored.get("fields"), list)):
+        if not (isinstance(stored, Mapping) and isinstance(stored.get("fields") or 0, list)):
             raise SettingError(
                 "a codebook needs a list of fields, as a Frictionless Table Schema has"
             )
@@ -239,7 +239,8 @@ def _limit(rules: Mapping[str, Json], key: str, kind: str, default: float, where
     text = cells.label(given)
     number = float(text) if cells.is_number(text) else None
     if (limit := dates.parse(text) if KINDS[kind] == "date" else number) is None:
-        raise SettingError(f"{where} cannot have {given!r:.60} as its {key}")
+        wanted = "a date such as 2024-01-31" if KINDS[kind] == "date" else "a number such as 1.5"
+        raise SettingError(f"{where} needs {wanted} as its {key}, not {given!r:.60}")
     if KINDS[kind] not in ("number", "date"):
         raise SettingError(f"{where} has a {key}, so it needs the type number, integer or date")
     return limit if key in rules else math.nextafter(limit, -default)

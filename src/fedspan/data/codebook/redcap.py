@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
-from fedspan.data import cells, dates
+from fedspan.data import cells
 from fedspan.data.tables import Table
 
 #: How each column's heading starts, without its punctuation, in a download and through the API.
@@ -71,10 +71,9 @@ def _fields(row: Mapping[str, str]) -> Iterator[Json]:
     elif field["type"] not in ("any", "boolean"):
         for key in ("minimum", "maximum"):
             # A limit may also be "today" or another field, which a file does not show.
-            if field["type"].startswith("date"):
-                rules |= {key: row[key]} if dates.parse(row[key]) is not None else {}
-            elif cells.is_number(limit := row[key].replace(",", ".")):
-                rules[key] = float(limit)
+            if (limit := row[key]) and not re.match(r"today|now|\[", limit, re.IGNORECASE):
+                number = limit.replace(",", ".") if "comma" in row["validation"] else limit
+                rules[key] = float(number) if cells.is_number(number) else limit
         if "comma_decimal" in row["validation"]:
             field["decimalChar"] = ","
         if not field["type"].startswith("date") and re.fullmatch(r"\S{1,15}", row["note"]):

@@ -27,6 +27,8 @@ class FittedSummary(Fitted):
     group_rows: list[int | None]
     floor: int
     codebook: Json
+    #: Whether the quartiles are of values that the sites averaged to keep to their floors.
+    blurred: bool = False
     #: By site and then by column.
     by_site: dict[str, Json] = field(default_factory=dict)
     per_site: list[str] = field(default_factory=list)

@@ -102,6 +102,7 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
         group_rows=group_rows[: len(groups)],
         floor=floor,
         codebook=draft_codebook(schema, federation.findings),
+        blurred=federation.floors.level_count > 1 and not federation.secure,
         by_site=by_site,
         per_site=["by_site"],
     )

@@ -65,6 +65,11 @@ def _notes(fitted: FittedSummary, table: Table) -> Iterator[str]:
             f"{HIDDEN} Fewer than {fitted.floor} rows, or a cell from which such a one could be "
             "worked out. Shares are of the rows with a value, or of all where the gaps are hidden."
         )
+    if fitted.blurred:
+        yield (
+            "Medians and quartiles are approximate, since each site averaged its rarer values in "
+            "small runs to keep to its floor. With secure sums they are exact."
+        )
     if len(fitted.groups) > 2:
         yield "SMD is the largest standardised mean difference between two groups."
     if any(column["unsplit"] for column in fitted.columns):
@@ -175,7 +180,8 @@ def _head(name: str, rows: int | None) -> str:
 
 
 def _label(column: Json) -> str:
-    return (column["title"] or column["name"]) + (f" ({column['unit']})" if column["unit"] else "")
+    unit = f" ({column['unit']})" if column["unit"] else ""
+    return f"{column['title'] or column['name']}{unit}"
 
 
 def _plot(column: Json, by_site: Mapping[str, Json], sites: list[str]) -> Plot:
