@@ -82,7 +82,7 @@ class Tabulation:
             return group
         cells = cohort.spread(np.arange(len(cohort))) * self.groups + group
         counts = _crossed(cells, len(cohort) * self.groups, codes, size)[:, :-1]
-        small = ((counts > 0) & (counts < floor)).reshape(len(cohort), -1).any(axis=1)
+        small = np.asarray(((counts > 0) & (counts < floor)).reshape(len(cohort), -1).any(axis=1))
         if small.any() and self.groups > 1:
             cohort.note(f"column {name!r} is not split by group: a cell has under {floor} rows")
         return np.where(cohort.spread(small), self.groups, group)

@@ -96,7 +96,7 @@ def decode(
             column = _finished(pd.concat(parts).sort_index(), field).set_axis(table.cells.index)
         made |= {source: made.get(source, {}) for source in named}
         sources[name], made[named[0]][name] = named[0], column
-    frame = {}
+    frame: dict[str, pd.Series] = {}
     for source, column in table.cells.items():
         # A field that the site maps is not also taken from a column of the field's own name.
         frame |= made.get(source, {} if source in sources else {source: column})
