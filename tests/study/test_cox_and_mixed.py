@@ -38,6 +38,20 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert found.survival_table().equals(local.survival_table())
 
 
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
+def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, files):
+    top = max(own["z"].max() for own in TABLES.values())
+    plan = {
+        "outcome": ("FederatedCox", {"formula": f"Surv(time, z >= {top}) ~ x"}),
+        "offset": ("FederatedMixed", {"formula": f"y ~ x + offset(z >= {top})"}),
+    }
+    entries = [{"name": name, "model": kind, "settings": s} for name, (kind, s) in plan.items()]
+    failures = (
+        Study({"sites": list(TABLES), "analysis": entries, "secure": secure}).run(files).failures
+    )
+    assert all(f"'the {name}' has one value in all but fewer" in failures[name] for name in plan)
+
+
 def test_small_counts_by_time_are_noted_or_refused(files):
     study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
     with pytest.warns(fedspan.FedspanWarning, match="curves count fewer than 5 rows"):

@@ -189,6 +189,10 @@ class Gate:
         design = X[self._weighted]
         among = hashlib.sha256(json.dumps(to_json(request.preparer)).encode()).hexdigest()
         counts = list(design_counts(design, names, among))
+        # A formula can compute a rare outcome or offset from a column that is not rare.
+        for name, label in (("y", "the outcome"), ("offset", "the offset")):
+            if (own := prepared.get(name)) is not None and own.ndim == 1 and own.dtype.kind == "f":
+                counts += design_counts(own[self._weighted, None], [label], among)
         if not self.policy.secure and not any(c.is_under(self.policy.floors) for c in counts):
             self._check_combinations(design, names)
         return counts
