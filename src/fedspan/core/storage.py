@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from fedspan.core.errors import RunFolderError
+from fedspan.core.errors import RunFolderError, SettingError
 from fedspan.core.types import Arrays, Json
 
 _ARRAY_FILE = re.compile(r"[a-z]+-(?P<digest>[0-9a-f]{20})\.safetensors")
@@ -72,6 +72,15 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_replaceable(out: Path, overwrite: bool, is_earlier: Callable[[Path], bool]) -> None:
+    """Refuse to replace a file that is neither empty nor an earlier output, unless told to."""
+    if out.is_file() and out.stat().st_size and not overwrite and not is_earlier(out):
+        raise SettingError(
+            f"{out} exists, and is not an earlier output of this command: choose another --out, "
+            "or replace it with --overwrite"
+        )
 
 
 def write_json(path: Path, value: Json) -> None:

@@ -26,8 +26,9 @@ def command(
 ) -> None:
     """Copy a table with a `prediction` column added."""
     from fedspan.cli.models import load_model
-    from fedspan.cli.outfile import check_replaceable, column_names
+    from fedspan.cli.outfile import column_names
     from fedspan.cli.rows import read_rows
+    from fedspan.core.storage import check_replaceable
     from fedspan.data.tables import Dialect, write_table
 
     if out.exists() and data.exists() and out.samefile(data):

@@ -29,7 +29,8 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """List the items that users would rate highest, from a run of `fedspan complete`."""
-    from fedspan.cli.outfile import check_replaceable, column_names
+    from fedspan.cli.outfile import column_names
+    from fedspan.core.storage import check_replaceable
     from fedspan.data.tables import write_table
     from fedspan.estimators.completion import MatrixCompletion
     from fedspan.estimators.loading import load

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedspan.core.errors import SettingError
-from fedspan.core.storage import write_atomically
+from fedspan.core.storage import check_replaceable, write_atomically
 from fedspan.report.blocks import Page, Plot, Table
 from fedspan.report.export.contents import Item, chosen
 
@@ -54,12 +54,7 @@ def write_page(
             raise SettingError(f"a {suffix} file holds one: for several, use {_HOLD_ONE[suffix]}")
         items, left_out = items[:1], items[1:]
     content = marked(_content(page, suffix, items), suffix)
-    is_free = overwrite or not path.exists() or path.stat().st_size == 0
-    if not (is_free or is_earlier_export(path, content)):
-        raise SettingError(
-            f"{path} exists, and is not as `fedspan report` wrote it: choose another --out, or "
-            "replace it with --overwrite"
-        )
+    check_replaceable(path, overwrite, lambda old: is_earlier_export(old, content))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content)
     return items, left_out
