@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import docx
 import numpy as np
 import pandas as pd
@@ -57,5 +59,25 @@ def test_regressions_stand_side_by_side(rows, cli, tmp_path):
     texts = [paragraph.text for paragraph in docx.Document(tmp_path / "p.docx").paragraphs]
     assert "Table 1. components: Principal components" in texts
     assert sum(text.startswith("Analysis “") for text in texts) == 4
+    assert cli("report", tmp_path / "plan", "--out", tmp_path / "t.xlsx").code == 0
+    sheets = pd.read_excel(tmp_path / "t.xlsx", None, index_col=0, engine="openpyxl")
+    (name,) = (name for name in sheets if name.endswith(" in full"))
+    assert sheets[name].loc["dose", "crude: ratio"] == pytest.approx(ratio)
+    assert sheets[name.removesuffix(" in full")].loc["dose"].iloc[0] == cells["dose"][0]
     assert cli("report", tmp_path / "plan").code == 0
     assert "The models side by side" in (tmp_path / "plan" / "report.html").read_text()
+
+
+def test_the_example_plan_gives_a_paper_with_rs_hazard_ratios(shared_data, cli, tmp_path):
+    plan = Path(__file__).parents[2] / "examples" / "lung_paper.toml"
+    assert cli("study", plan, shared_data / "tables/lung.csv", "--out", tmp_path / "lung").code == 0
+    assert cli("report", tmp_path / "lung", "--out", tmp_path / "lung.docx").code == 0
+    document = docx.Document(tmp_path / "lung.docx")
+    first, models = (
+        [[cell.text for cell in row.cells] for row in t.rows] for t in document.tables[:2]
+    )
+    assert first[0][:2] == ["Characteristic", "All (n = 226)"]
+    # R gives the log hazard ratio -0.547356677, with a standard error of 0.181844719.
+    assert (models[1][0], models[1][3]) == ("sex=female", "0.58 (0.41 to 0.83)")
+    texts = "\n".join(paragraph.text for paragraph in document.paragraphs)
+    assert "sex=female by site. Forest plot" in texts and "Efron" in texts

@@ -1,6 +1,7 @@
 """The blocks that every regression's report has."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,11 @@ def by_site_sections(
         )
         if len(own) < n_sites:
             about += " This study withholds the estimates of sites that are not shown."
-        blocks = [
+        plots = forest(table, ratio, totals=len(totals.dropna(subset="std_err")))
+        blocks: list[Block] = [
             *heterogeneity_sentences({name: spread}, n_sites),
             about,
-            *forest(table, ratio, totals=len(totals.dropna(subset="std_err"))),
+            *(replace(plot, caption=f"{name} by site. {plot.caption}") for plot in plots),
             text_table(printable_table(table, ratio, "statistic"), table),
         ]
         sections.append(Section(f"{name} by site", blocks))
@@ -59,7 +61,7 @@ def by_site_sections(
 
 def forest(
     table: pd.DataFrame, ratio: str | None, label: str | None = None, totals: int = 0
-) -> list[Block]:
+) -> list[Plot]:
     """Estimates and their intervals, on a ratio scale if `ratio` names one.
 
     A `label` names the axis of estimates, such as intercepts, that have no line of no effect.
@@ -69,7 +71,7 @@ def forest(
     shown = table[np.isfinite(table["std_err" if with_intervals else "coef"])]
     if shown.empty:
         return []
-    caption = "Estimates with their 95% intervals." if with_intervals else "Estimates."
+    caption = f"Forest plot of the estimates{' and their 95% intervals' * bool(with_intervals)}."
     if len(shown) > MAX_FOREST_ROWS:
         strength = shown["statistic" if with_intervals else "coef"].abs()
         # Among sites, the strongest would exaggerate how much they differ.

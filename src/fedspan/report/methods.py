@@ -25,8 +25,9 @@ def rows_sentence(record: "RunRecord") -> str:
     if where := (training.get("columns") or {}).get("where"):
         text += f" that met the condition “{where}”"
     if dropped := training["dropped"]:
-        reasons = [f"{counted(count, 'row')} for {why}" for why, count in dropped.items()]
-        text += f", after leaving out {joined(reasons)}"
+        reasons = "; ".join(f"{why}: {count:,}" for why, count in dropped.items())
+        reasons = reasons if len(dropped) > 1 else next(iter(dropped))
+        text += f", after leaving out {counted(sum(dropped.values()), 'row')} ({reasons})"
     if silent := training["traffic"].get("silent"):
         text += f"; {counted(len(silent), 'site')} missed at least one round"
     return text + "."
@@ -36,7 +37,10 @@ def software_sentence(record: "RunRecord") -> str:
     name = f"fedspan {record.provenance.get('version') or ''}".strip()
     text = f"All results were computed with {name}, from summaries of each site's rows"
     if record.training.get("secure"):
-        text += ", which were masked so that the coordinator learned only their totals"
+        text += (
+            ". Sums were masked, so that the coordinator learned only their totals and any figures "
+            "that the plan asked for by site"
+        )
     return text + "."
 
 

@@ -53,6 +53,6 @@ def command(
         )
     if as_json:
         return print_json(pages.summary(study, run) | {"report": str(path)})
-    if written:
+    if path.suffix.lower() not in (".html", ".htm"):
         return print_blocks(*map(str, written), f"Written to {path}")
     return print_blocks(page.verdict, *page.lead, f"Report: {path}")

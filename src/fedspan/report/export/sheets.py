@@ -19,7 +19,8 @@ _FIGURE = re.compile(r"[-+][\d.,]+(e[-+]\d+)?%?( (to |\()([-+\d.,e%) ]|to)+)?")
 
 def as_csv(table: Table) -> bytes:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in _grid(table))
+    rows = (map(_inert, row) for row in _grid(table.exact or table))
+    csv.writer(text, lineterminator="\n").writerows(rows)
     # Without a byte order mark Excel reads the rest as the system's own code page.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
 
@@ -30,28 +31,32 @@ def as_workbook(page: Page, tables: Sequence[Item[Table]]) -> bytes:
 
     book = Workbook()
     book.remove(book.active)
-    for item in tables:
-        grid = _grid(item.block)
-        if len(grid) > MAX_SHEET_ROWS or len(grid[0]) > MAX_SHEET_COLUMNS:
-            raise SettingError(f"{item.label} is too large for a worksheet: write it as .csv")
-        sheet = book.create_sheet(item.label)
-        _fill(sheet, grid, item.block.exact or item.block)
-        sheet.freeze_panes = "B2"
+    for name, table in (sheet for item in tables for sheet in _sheets(item).items()):
+        if len(table.rows) > MAX_SHEET_ROWS or len(table.columns) > MAX_SHEET_COLUMNS:
+            raise SettingError(f"{name} is too large for a worksheet: write it as .csv")
+        _fill(book.create_sheet(name), table)
+        book[name].freeze_panes = "B2"
     notes = [
         [page.title, ""],
         *([item.label, item.caption] for item in tables),
         *(["Methods", paragraph] for paragraph in page.methods.split("\n\n") if paragraph),
         ["Origin", page.provenance],
     ]
-    about = Table(notes[0], notes[1:])
-    _fill(book.create_sheet("About"), _grid(about), about, widest=100)
+    _fill(book.create_sheet("About"), Table(notes[0], notes[1:]), widest=100)
     book.properties.creator = "fedspan"
     book.save(content := io.BytesIO())
     return content.getvalue()
 
 
+def _sheets(item: Item[Table]) -> dict[str, Table]:
+    """Where the whole figures have other rows than the printed table, a reader wants both."""
+    printed, exact = item.block, item.block.exact
+    if exact is None or len(exact.rows) == len(printed.rows):
+        return {item.label: exact or printed}
+    return {item.label: printed, f"{item.label} in full": exact}
+
+
 def _grid(table: Table) -> list[list[float | str | None]]:
-    table = table.exact or table
     return [list(map(_value, row)) for row in (table.columns, *table.rows)]
 
 
@@ -70,10 +75,10 @@ def _inert(value: float | str | None) -> float | str | None:
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def _fill(sheet: Any, grid: Sequence[Sequence[object]], table: Table, widest: int = 50) -> None:
+def _fill(sheet: Any, table: Table, widest: int = 50) -> None:
     from openpyxl.styles import Alignment, Font
 
-    for position, values in enumerate(zip(*grid, strict=True)):
+    for position, values in enumerate(zip(*_grid(table), strict=True)):
         side = "right" if table.is_right_aligned(position) else "left"
         alignment = Alignment(horizontal=side, vertical="top", wrap_text=True)
         for row, value in enumerate(values, 1):

@@ -18,7 +18,9 @@ from fedspan.report.plots import render
 MAX_COLUMNS, MAX_CELLS = 63, 50_000
 #: A table of no more rows is kept on one page.
 MAX_UNBROKEN_ROWS = 30
-_TEXT_WIDTH, _TEXT_HEIGHT = Cm(17), Cm(23)
+_TEXT_WIDTH, _TEXT_HEIGHT = Cm(16.8), Cm(23)
+#: A digit's width as a share of the font's size, and the margins at both sides of a cell.
+_CHARACTER_WIDTH, _CELL_MARGINS = 0.6, Pt(11)
 
 
 def as_document(page: Page, only: Sequence[Item[Any]] = ()) -> bytes:
@@ -39,6 +41,8 @@ def _blank(title: str) -> Any:
     paper = document.sections[0]
     paper.page_width, paper.page_height = Cm(21), Cm(29.7)
     paper.left_margin = paper.right_margin = paper.top_margin = paper.bottom_margin = Cm(2)
+    document.styles["Normal"].font.name = "Arial"
+    document.styles["Normal"].font.size = Pt(10)
     for name in ("Title", "Heading 1", "Caption"):
         document.styles[name].font.color.rgb = RGBColor(0, 0, 0)
     document.styles["Caption"].paragraph_format.space_before = Pt(8)
@@ -88,13 +92,7 @@ def _add_table(document: Any, item: Item[Table]) -> None:
         )
         return
     grid = [list(map(format_cell, row)) for row in (table.columns, *table.rows)]
-    # A heading may wrap between words, and so may a long cell.
-    characters = [
-        2 + min(30, max([*map(len, head.split()), *map(len, cells), 3]))
-        for head, *cells in zip(*grid, strict=True)
-    ]
-    size = Pt(max(6, min(9, 940 // sum(characters))))
-    widths = [_TEXT_WIDTH * count // sum(characters) for count in characters]
+    size, widths = _fit(grid)
     right = [table.is_right_aligned(position) for position in range(len(widths))]
     drawn = document.add_table(0, len(widths))
     drawn.autofit = False
@@ -116,6 +114,19 @@ def _add_table(document: Any, item: Item[Table]) -> None:
             font.size, font.bold = size, number == 0
             if number == 0 or is_last:
                 _rule(cell, ("top", "bottom") if number == 0 else ("bottom",))
+
+
+def _fit(grid: Sequence[Sequence[str]]) -> tuple[Pt, list[int]]:
+    """The largest font in which no figure breaks over lines, and each column's width."""
+    # A heading, which is bold, may wrap between words, and so may a long cell.
+    characters = [
+        min(30, max([*(1.3 * len(word) for word in head.split()), *map(len, cells), 3]))
+        for head, *cells in zip(*grid, strict=True)
+    ]
+    room = max(_TEXT_WIDTH - _CELL_MARGINS * len(characters), _TEXT_WIDTH // 4)
+    size = room / Pt(1) / (_CHARACTER_WIDTH * sum(characters))
+    widths = [_CELL_MARGINS + int(room * count / sum(characters)) for count in characters]
+    return Pt(max(6, min(9, int(2 * size) / 2))), widths
 
 
 def _rule(cell: Any, edges: Sequence[str]) -> None:
