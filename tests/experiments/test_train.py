@@ -58,6 +58,21 @@ def test_methods_are_compared_over_seeds_and_each_model_is_kept(cli, file, digit
     assert "mean over sites" in cli("report", run / fedrep["runs"][0]).out
 
 
+def test_a_file_names_a_method_that_lies_beside_it_and_gets_the_history(cli, file, tmp_path):
+    (tmp_path / "idle_method.py").write_text(
+        "from fedspan.neural import FedAvg\n"
+        "class Idle(FedAvg):\n"
+        "    def aggregate(self, before, mean, sampled): return before\n"
+    )
+    file.write_text(
+        EXPERIMENT.replace("FedRep", "idle_method:Idle").replace("FedAvg", 'Auto"\nhead = "head')
+    )
+    assert cli("train", file, "--out", tmp_path / "run", "--seed", 0).code == 0
+    history = pd.read_csv(tmp_path / "run" / "history.csv").set_index(["method", "round"])
+    assert len(history) == 6 and history.loc[("<b>slow</b>", 3), "test_accuracy"] > 0.9
+    assert history.loc[("Idle", 3), "test_accuracy"] < 0.3
+
+
 def test_an_interrupted_experiment_resumes_where_it_was(cli, file, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
     expected = [t.record.facts["score"] for t in run_trials(Experiment.read(file))]

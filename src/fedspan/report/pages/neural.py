@@ -41,8 +41,8 @@ def page(record: RunRecord) -> Page:
     if fitted.score is not None:
         verdict = (
             f"{method} reached a test {parts.METRICS[metric]} of "
-            f"{parts.format_score(fitted.score, metric)}: the mean over sites, averaged over "
-            f"the last {fitted.last_rounds} of {counted(len(history), 'round')}."
+            f"{parts.format_score(fitted.score, metric)}: the mean over sites, "
+            f"{_when(fitted)} of {counted(len(history), 'round')}."
         )
     sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
     if fitted.choice is not None:
@@ -66,11 +66,11 @@ def page(record: RunRecord) -> Page:
 
 def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
     own = record.settings
-    given = (f"{n} {v}" for n, v in own["method"].items() if n not in ("name", "own") and v)
+    given = (f"{n}={v!r}" for n, v in own["method"].items() if n not in ("name", "own") and v)
     optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[own["optimizer"]]
     others = "".join(f", {words} {own[n]}" for n, words in _OPTIONS.items() if _is_set(own, n))
     text = (
-        f"A neural network was trained by {fitted.method} ({', '.join(given).replace('_', ' ')}) "
+        f"A neural network was trained by {fitted.method} ({', '.join(given)}) "
         f"for {counted(len(record.training['history']), 'round')}, each at "
         f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
         f"{own['batch_size']}, with learning rate {own['lr']}{others}."
@@ -85,8 +85,13 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
         return text
     return (
         f"{text} The {parts.METRICS[fitted.metric]} on {fitted.held_out_rows:,} held-out rows was "
-        f"averaged over the sites, and over the last {counted(fitted.last_rounds, 'round')}."
+        f"the mean over the sites, {_when(fitted)} of the rounds."
     )
+
+
+def _when(fitted: FittedNetwork) -> str:
+    count = fitted.last_rounds
+    return "after the last" if count == 1 else f"averaged over the last {count}"
 
 
 def _chosen(choice: Json) -> str:
