@@ -13,7 +13,7 @@ FIT = ("fit", "--site", "site", "--target", "y", "--out", "run")
 @pytest.fixture(autouse=True)
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    table = low_rank_case(sites=12, rows=24).table()
+    table = low_rank_case(sites=12, rows=24, features=9).table()
     table.to_csv("data.csv", index=False)
     return table
 
@@ -155,15 +155,17 @@ def test_user_text_stays_text(cli, table, tmp_path):
 
 
 def test_the_demo_beats_both_baselines(cli, tmp_path):
-    assert json.loads(cli("demo", "--json").out)["beats_both"]
+    summary = json.loads(cli("demo", "--json").out)
+    assert summary["beats_both"] and summary["rank"] == 1
     html = (tmp_path / "fedspan-demo/report.html").read_text()
-    parts = ["beat both", "Gain against", "<h2>Sites", "Convergence", "Shared dir", "What left"]
+    parts = ["beat both", "Gain against", "<h2>Curves", "Shared dir", "<h2>Sites", "What left"]
     assert sorted(parts, key=html.index) == parts
 
 
-def test_the_exam_table_beats_both_baselines(cli, shared_data):
+def test_on_the_exam_table_only_the_gain_beyond_chance_is_claimed(cli, shared_data):
     arguments = ["--site", "school", "--target", "normexam", "--drop", "student", "--out", "run"]
-    assert "beat both" in cli("fit", shared_data / "tables/exam.csv", *arguments).out
+    said = cli("fit", shared_data / "tables/exam.csv", *arguments).out
+    assert "beat one global model" in said and "alone is small enough to be chance" in said
 
 
 def test_a_folder_of_the_user_s_called_checkpoint_is_kept(cli, tmp_path):
@@ -242,3 +244,13 @@ def test_classes_and_levels_may_have_decimal_commas(cli, table):
 def test_repeated_column_options_add_up(cli):
     cli(*FIT, "data.csv", "--holdout", 0, "--drop", "x0,x1", "--drop", "x4")
     assert fedspan.load("run").terms_ == ["x2", "x3"]
+
+
+def test_intervals_validation_and_the_linear_model(cli):
+    arguments = ["data.csv", "--linear", "--holdout", "0", "--validate", "leave-site-out", "--json"]
+    summary = json.loads(cli(*FIT, *arguments).out)
+    assert not summary["nonlinear"] and len(summary["leave_site_out"]["sites"]) == 12
+    assert cli("predict", "run", "data.csv", "--out", "new.csv", "--interval", "0.9").code == 0
+    predicted = pd.read_csv("new.csv")
+    assert 0.88 < predicted["y"].between(predicted["lower"], predicted["upper"]).mean() < 0.97
+    assert "level" in cli("predict", "run", "data.csv", "--out", "x.csv", "--interval", "90").err

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 import fedspan
@@ -61,7 +61,26 @@ def test_the_classifier_beats_pooled_logistic_regression_on_unlike_sites(classes
     assert log_loss(test.y, outputs(fit(train), test)) < 0.7 * log_loss(test.y, pooled)
 
 
-def test_a_wide_table_sends_no_square_matrix():
+@pytest.mark.parametrize("rows, features, correlation", [(60, 300, 0), (900, 560, 0.95)])
+def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, correlation):
+    rng = np.random.default_rng(0)
+    X, sites = rng.normal(size=(rows + 600, features)), np.arange(rows + 600) % 6
+    for j in range(1, features):
+        X[:, j] = correlation * X[:, j - 1] + np.sqrt(1 - correlation**2) * X[:, j]
+    signal = X @ rng.normal(size=features)
+    y = 4 * signal / signal.std() + rng.normal(size=6)[sites] + rng.normal(size=len(X))
+    model = PersonalizedRegressor().fit(X[:rows], y[:rows], sites[:rows])
+    pooled = np.hstack([X, 5 * np.eye(6)[sites]])
+    ridge = RidgeCV(np.geomspace(0.01, 1e5, 30)).fit(pooled[:rows], y[:rows])
+    lower, upper = model.predict_interval(X[rows:], sites[rows:]).T
+    error = root_mean_squared_error(y[rows:], (lower + upper) / 2)
+    assert error < 1.1 * root_mean_squared_error(y[rows:], ridge.predict(pooled[rows:]))
+    assert model.converged_ and model.n_exchanges_ < 60
+    assert ((lower < y[rows:]) & (y[rows:] < upper)).mean() > 0.75
+
+
+def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
+    monkeypatch.setattr("fedspan.algorithms.personal.shrunk.steps.MAX_DENSE_FEATURES", 512)
     train, test = low_rank_case(100, 80, features=520, noise=0.3, mean=0.3).halves()
     model = fit(train)
     shapes = [s for step in model.traffic_["steps"].values() for s in step["sent"].values()]
@@ -95,6 +114,7 @@ def test_messages_hold_only_the_declared_names_and_shapes():
                 sums | dict.fromkeys(["pull_heads", "spread"], (d, rank + 1))
             ).items()
         },
+        "measure": {"below": (d - 1, 18), "above": (d - 1, 18), "errors": (481,)},
         "keep_heads": {"misfit": (), "offsets": (d, 1)},
     }
     engine = SoloEngine()

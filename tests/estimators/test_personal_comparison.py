@@ -5,7 +5,8 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from fedspan import PersonalizedClassifier, PersonalizedRegressor, SiteData, report
-from fedspan.algorithms.personal.holdout import Holdout, add_sites
+from fedspan.algorithms.personal.holdout import Holdout
+from fedspan.algorithms.personal.scoring import add_sites
 from fedspan.core.cohort import Cohort
 from fedspan.core.host import SiteHost
 from fedspan.data.schema import Column
@@ -62,7 +63,7 @@ def test_the_interval_is_scipy_s_paired_one():
     ours, alone, pooled = np.random.default_rng(0).exponential([1, 1.3, 2], size=(50, 3)).T
     terms = [np.ones(50), ours, alone, pooled, (alone - ours) ** 2, (pooled - ours) ** 2]
     terms = np.column_stack([*terms, np.zeros((50, 3))])
-    totals = add_sites(np.array([terms[:20].sum(axis=0), terms[20:].sum(axis=0)]))
+    totals = add_sites(np.array([terms[:20].sum(axis=0), terms[20:].sum(axis=0)])[:, None])
     gain = compare(totals, CLASSES, "test")["gain_over"]["alone"]
     assert gain["interval"] == pytest.approx(stats.ttest_rel(alone, ours).confidence_interval())
 
@@ -102,33 +103,26 @@ def test_it_says_when_personalising_does_not_help(seed):
 def test_a_baseline_s_lead_is_a_share_of_the_personalised_error():
     # Over 50 rows, losses of 4 against 1 for training alone and 5 for the global model.
     sums = 50 * np.array([1, 4, 1, 5, 9, 1, 0, 0, 0])
-    comparison = compare(add_sites(sums[None]), CLASSES, "test")
+    comparison = compare(add_sites(sums[None, None]), CLASSES, "test")
     assert "75.0% lower with training alone" in verdict(comparison)
 
 
-class Altered(LocalEngine):
-    """Hands the coordinator each answer without one of its fields."""
-
-    def __init__(self, field):
-        super().__init__()
-        self.field = field
-
+class Withholding(LocalEngine):
     def exchange(self, request):
         answer = super().exchange(request)
         if request.label == "Scoring.score":
-            self.facts = answer.facts
-            setattr(answer, self.field, {})
+            self.facts, answer.facts = answer.facts, {}
         return answer
 
 
-@pytest.mark.parametrize("missing", ["facts", "total"])
-def test_the_comparison_needs_either_the_total_or_the_sites_sums(missing):
-    case, engine = low_rank_case(sites=5), Altered(missing)
+def test_the_comparison_needs_nothing_by_site():
+    case, engine = low_rank_case(sites=5, classes=2), Withholding()
     whole, part = (
-        PersonalizedRegressor(holdout=0.25, engine=each).fit(case.X, case.y, sites=case.sites)
+        PersonalizedClassifier(holdout=0.25, engine=each).fit(case.X, case.y, sites=case.sites)
         for each in ("local", engine)
     )
     assert part.comparison_ == whole.comparison_
     assert report.page(part._record).verdict == report.page(whole._record).verdict
     own = part._own_facts(part._record.facts, "3", "site_scores", engine.facts["3"])
-    assert own == {"site_scores": {"3": whole.site_scores_["3"]}}
+    assert own["site_scores"] == {"3": whole.site_scores_["3"]}
+    assert own["site_validation"] == {"3": whole.validation_["sites"]["3"]}

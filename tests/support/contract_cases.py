@@ -89,6 +89,16 @@ _completion = partial(estimator, "MatrixCompletion", PAIRS, Y, rank=2, max_round
 CASES |= {
     "regressor": partial(estimator, "PersonalizedRegressor", TABLE, Y, max_rounds=5, holdout=0.25),
     "classifier": partial(estimator, "PersonalizedClassifier", TABLE, CLASSES, max_rounds=6),
+    "nonlinear": partial(
+        estimator,
+        "PersonalizedClassifier",
+        TABLE,
+        Y > 0,
+        nonlinear=True,
+        max_rounds=3,
+        holdout=0.25,
+        validate="leave-site-out",
+    ),
     "GLM newton": partial(_glm, Y > 0, family="binomial", solver="newton", cov_type="cluster"),
     "GLM fedsplit": partial(_glm, COUNTS, family="poisson", solver="fedsplit", site_effects=True),
     "GLM negbin by site": partial(_glm, COUNTS, family="negbin", by_site=TABLE.columns[0]),

@@ -1,4 +1,4 @@
-"""The demo's table: real handwritten digits, dealt to sites that see different ones."""
+"""The demo's tables."""
 
 import numpy as np
 import pandas as pd
@@ -6,10 +6,37 @@ from sklearn.datasets import load_digits
 
 from fedspan.core import seeding
 
-SITES = 30
+SITES, CLINICS = 30, 60
 
 
-def demo_table(seed: int) -> pd.DataFrame:
+def clinic_table(seed: int) -> pd.DataFrame:
+    """Made-up patients, and how far a drug lowered their blood pressure.
+
+    Everywhere the dose's effect levels off, and is stronger with weak kidneys. Clinics differ in
+    one hidden way, how well patients keep to treatment, which moves several slopes together.
+    """
+    generator = seeding.generator(seed, "demo")
+    sizes = np.clip(generator.lognormal(3.7, 0.9, CLINICS), 6, 400).astype(int)
+    clinic = np.repeat(np.arange(CLINICS), sizes)
+    adherence, level = generator.normal(size=(2, CLINICS))[:, clinic]
+    age, bmi, kidney, before, noise = generator.normal(size=(5, len(clinic)))
+    dose, smoker = generator.uniform(0, 1, len(clinic)), generator.uniform(size=len(clinic)) < 0.25
+    effect = 16 * (1 - np.exp(-5 * dose)) + 8 * dose * (kidney < -0.5) - 3 * smoker
+    fall = effect + 2 * before - 3 * np.maximum(bmi, 0) + 3 * np.exp(-(age**2)) + 4 * noise
+    fall += adherence * (8 * dose + 2 * before - 1.5 * age) + 1.5 * level
+    columns = {
+        "age": 60 + 10 * age,
+        "bmi": 28 + 4 * bmi,
+        "kidney_gfr": 75 + 15 * kidney,
+        "pressure_before": 160 + 12 * before,
+        "dose_mg": 100 * dose,
+        "pressure_fall": fall,
+    }
+    labels = {"smoker": np.where(smoker, "yes", "no"), "site": [f"clinic {n + 1}" for n in clinic]}
+    return pd.DataFrame(columns).round(1).assign(**labels)
+
+
+def digit_table(seed: int) -> pd.DataFrame:
     """scikit-learn's 1,797 digits (Alpaydin and Kaynak 1998), 8 × 8 pixels each.
 
     The target says whether the digit is odd. Sites differ in size and each mostly sees a few of

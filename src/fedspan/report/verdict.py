@@ -5,37 +5,42 @@ from fedspan.core.types import Json
 BASELINE_PHRASES = {"alone": "training alone", "global": "one global model"}
 _ADVICE = {"alone": "Joining does not help here", "global": "Personalising does not help here"}
 
-#: A gain that could be chance counts for nothing below this share of the error.
+#: A gain counts for nothing below this share of the error.
 NEGLIGIBLE = 0.005
 
 
 def verdict(comparison: Json) -> str:
     metric = metric_name(comparison)
-    if rivals := unbeaten(comparison):
-        best = min(rivals, key=comparison["error"].__getitem__)
-        lead = 1 - comparison["error"][best] / max(comparison["error"]["personalized"], 1e-300)
-        if _could_be_chance(comparison, best) or lead < 0.0005:
-            return f"{_ADVICE[best]}: {BASELINE_PHRASES[best]} does about as well."
-        return f"{_ADVICE[best]}: {metric} is {lead:.1%} lower with {BASELINE_PHRASES[best]}."
-    text = (
-        f"Personalising beat both baselines: {metric} is {_share(comparison, 'alone'):.1%} lower "
-        f"than training alone, and {_share(comparison, 'global'):.1%} lower than one global model."
-    )
-    unsure = [
-        words for name, words in BASELINE_PHRASES.items() if _could_be_chance(comparison, name)
-    ]
-    if unsure:
-        text += f" The gain over {' or '.join(unsure)} is small enough to be chance."
-    return text
+    if not (rivals := unbeaten(comparison)):
+        return (
+            f"Personalising beat both baselines: {metric} is {_share(comparison, 'alone'):.1%} "
+            f"lower than training alone, and {_share(comparison, 'global'):.1%} lower than one "
+            "global model."
+        )
+    best = min(rivals, key=comparison["error"].__getitem__)
+    advice, rival, share = _ADVICE[best], BASELINE_PHRASES[best], _share(comparison, best)
+    lead = 1 - comparison["error"][best] / max(comparison["error"]["personalized"], 1e-300)
+    if share > NEGLIGIBLE and rivals == ["alone"]:
+        return (
+            f"Personalising beat one global model, by {_share(comparison, 'global'):.1%} in "
+            f"{metric}. Its gain of {share:.1%} over training alone is small enough to be chance."
+        )
+    if share > NEGLIGIBLE:
+        return (
+            f"{advice} beyond chance: {metric} is {share:.1%} lower than with {rival}, which "
+            "these rows cannot tell from no gain."
+        )
+    if _could_be_chance(comparison, best) or lead < 0.0005:
+        return f"{advice}: {rival} does about as well."
+    return f"{advice}: {metric} is {lead:.1%} lower with {rival}."
 
 
 def unbeaten(comparison: Json) -> list[str]:
-    """The baselines that personalising did not improve on."""
+    """The baselines that personalising did not improve on beyond chance."""
     return [
         name
         for name in BASELINE_PHRASES
-        if _share(comparison, name)
-        <= (NEGLIGIBLE if _could_be_chance(comparison, name) else 0.0005)
+        if _could_be_chance(comparison, name) or _share(comparison, name) <= NEGLIGIBLE
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.engine import Census
 from fedspan.core.errors import SettingError
+from fedspan.core.folds import NOT_SECURE, FoldSteps
 from fedspan.core.portable import Factory, import_name
 from fedspan.core.release import per_site
 from fedspan.core.scope import Scope
@@ -57,6 +58,8 @@ class Analysis:
         rows, estimator = self.rows(), self.estimator()
         if estimator.__sklearn_tags__().target_tags.required and not (rows.target or rows.roles):
             raise SettingError(f"{self.model} needs `target` in its data")
+        if secure and FoldSteps in self.scope.parts:
+            raise SettingError(NOT_SECURE)
         for step in self.scope.steps.values():
             if secure and (sent := per_site(step.sends)) and sent[1].required:
                 raise SettingError(

@@ -1,18 +1,13 @@
-"""Holding rows out at each site, and scoring models on them."""
+"""Holding rows out at each site."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
 from fedspan.core.holdout import hold_out
-from fedspan.core.messages import Preparer, Reply, site_step
-from fedspan.core.release import PerSite, summed
+from fedspan.core.messages import Preparer
 from fedspan.core.types import Array, Arrays
-
-BASELINES = ("alone", "pooled")
-MODELS = ("personal", *BASELINES)
 
 
 @dataclass(frozen=True)
@@ -41,41 +36,6 @@ class Holdout:
         return self.inner.prepare(cohort) | {"training": 1.0 - held}
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """Scores each of `MODELS` on the rows that are not "training"."""
-
-    outcome: Outcome
-
-    @site_step("Scoring.score", sends=summed("totals", "sites") | {"site_scores": PerSite()})
-    def score(self, cohort: Cohort, **means: Array) -> Reply:
-        """The number of held-out rows, and the three models' summed errors on them."""
-        X, y = cohort.rows["X"], cohort.rows["y"]
-        scores = {}
-        for model, mean in means.items():
-            offsets = cohort.private(model, default=np.zeros_like(mean.T))
-            scores[model] = cohort.matmul(X, mean + offsets.mT)
-        held_out = 1 - cohort.rows["training"]
-        totals = cohort.totals(held_out[:, None] * self.row_terms(scores, y))
-        by_site = dict(zip(cohort.names, totals.tolist(), strict=True))
-        return Reply(send=add_sites(totals), facts=by_site)
-
-    def row_terms(self, scores: Arrays, y: Array) -> Array:
-        """By row: 1, each model's loss, the squared gain over each baseline, each model's hit."""
-        outcome, targets = self.outcome, self.outcome.targets(y)
-        losses = [outcome.losses(scores[model], targets) for model in MODELS]
-        if not outcome.classes:
-            losses = [2 * loss for loss in losses]
-        gains = [(loss - losses[0]) ** 2 for loss in losses[1:]]
-        hits = [outcome.most_likely(scores[model]) == y for model in MODELS if outcome.classes]
-        return np.column_stack([np.ones(len(y)), *losses, *gains, *hits])
-
-
-def add_sites(totals: Array) -> Arrays:
-    """From each site's sums of `row_terms`: their total, and how many sites were tested and
-    gained over each baseline."""
-    gained = totals[:, 2:4] > totals[:, [1]]
-    return {
-        "totals": totals.sum(axis=0),
-        "sites": np.append((totals[:, 0] > 0).sum(), gained.sum(axis=0)),
-    }
+def training_rows(cohort: Cohort) -> Array:
+    """1 for each row to fit on, and 0 for one that is held out."""
+    return cohort.rows["training"] if "training" in cohort.rows else np.ones(cohort.n_rows)

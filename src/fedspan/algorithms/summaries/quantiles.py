@@ -30,10 +30,12 @@ class Quantiles:
     Args:
         matrix: The name of the prepared array.
         rows: The name of a prepared mask or weight. Only rows where it is not 0 count, once each.
+        always_blur: Blur under secure sums too, so that they do not change the result.
     """
 
     matrix: str = "X"
     rows: str | None = None
+    always_blur: bool = False
 
     @property
     def parts(self) -> Parts:
@@ -71,15 +73,17 @@ class Quantiles:
         if self.rows is not None:
             values[cohort.rows[self.rows] == 0] = np.nan
         histograms = [
-            histogram(countable(cohort, column), bin_edges(ranges))
+            histogram(countable(cohort, column, always=self.always_blur), bin_edges(ranges))
             for column, ranges in zip(values.T, intervals, strict=True)
         ]
         return Reply(send={"histograms": np.array(histograms)})
 
 
-def countable(cohort: Cohort, values: Array, groups: Array | int = 0) -> Array:
+def countable(
+    cohort: Cohort, values: Array, groups: Array | int = 0, always: bool = False
+) -> Array:
     """A column as the sites' floors let it be counted in bins, for each of some groups apart."""
-    if cohort.secure or (floor := cohort.floors.level_count) <= 1:
+    if (cohort.secure and not always) or (floor := cohort.floors.level_count) <= 1:
         return values
     return blurred_within(
         values, cohort.spread(np.arange(len(cohort))) + len(cohort) * groups, floor

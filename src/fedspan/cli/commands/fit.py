@@ -35,6 +35,12 @@ def command(
     holdout: Annotated[
         float, typer.Option(help="The share of each site's rows to score on; 0 skips scoring.")
     ] = 0.25,
+    linear: Annotated[
+        bool, typer.Option("--linear", help="Fit no curves or interactions.")
+    ] = False,
+    validate: Annotated[
+        str | None, typer.Option(help="leave-site-out: also score each site as if it were new.")
+    ] = None,
     rank: Annotated[str, typer.Option(help="The number of shared directions, or auto.")] = "auto",
     max_rounds: Annotated[int, typer.Option(help="The most rounds for one fit.")] = 85,
     seed: options.Seed = 0,
@@ -51,6 +57,8 @@ def command(
         "test": [str(path.absolute()) for path in test or []],
         "settings": {
             "rank": int(rank) if rank.isdecimal() else rank,
+            "nonlinear": not linear,
+            "validate": validate,
             "holdout": None if test else holdout or None,
             "baselines": bool(test),
             "max_rounds": max_rounds,

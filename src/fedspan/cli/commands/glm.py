@@ -43,6 +43,10 @@ def command(
         int, typer.Option(help="Impute missing features this many times, and pool the fits.")
     ] = 0,
     impute_cycles: Annotated[int, typer.Option(help="The cycles of the chained equations.")] = 5,
+    validate: Annotated[
+        str | None,
+        typer.Option(help="apparent: AUC and calibration. leave-site-out: also at new sites."),
+    ] = None,
     alpha: Annotated[float, typer.Option(help="The strength of the penalty.")] = 0.0,
     l1_ratio: Annotated[
         float, typer.Option(help="0 is ridge, 1 lasso, between elastic net.")
@@ -73,6 +77,7 @@ def command(
             "by_site": by_site,
             "impute": impute,
             "impute_cycles": impute_cycles,
+            "validate": validate,
             "alpha": alpha,
             "l1_ratio": l1_ratio,
             "fit_intercept": intercept,

@@ -1,5 +1,6 @@
 """`fedspan predict`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,10 @@ def command(
         str | None, typer.Option(help="The site column; by default the one used in fitting.")
     ] = None,
     site_name: options.SiteName = None,
+    interval: Annotated[
+        float | None,
+        typer.Option(help="Add `lower` and `upper` bounds at this level, such as 0.9."),
+    ] = None,
     module: options.Module = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
@@ -35,7 +40,14 @@ def command(
         raise SettingError(f"--out would replace the input {data}: choose another file")
     model = load_model(run, module)
     rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
-    added = model._predict_columns(rows.frame, rows.sites, rows.describe_row, str(data))
+    predict = model._predict_columns
+    if interval is not None:
+        if not hasattr(model, "_interval_columns"):
+            raise SettingError(
+                f"--interval is for a personalised model of a number, not a {model._record.kind}"
+            )
+        predict = partial(model._interval_columns, level=interval)
+    added = predict(rows.frame, rows.sites, rows.describe_row, str(data))
     if taken := [name for name in added if name in rows.table.cells.columns]:
         raise DataError(f"{data} already has a column {taken[0]!r}: rename or remove it")
     own, new = list(rows.table.cells.columns), list(added)

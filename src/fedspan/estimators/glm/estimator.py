@@ -55,6 +55,8 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         by_site: A term, or several, that each site also estimates alone; see `by_site_table`.
         impute: Fill in missing features this many times, and pool the fits. 0 drops their rows.
         impute_cycles: How often the chained equations visit each incomplete column.
+        validate: "apparent" scores the rows of the fit (`validation_`), and "leave-site-out" also
+            each site under a refit without it (`leave_site_out_`).
         solver: "fedsplit" sends vectors, "newton" matrices; "auto" picks by the data's width.
         tol: Stop within this many standard errors of the optimum; by default 1e-7.
         max_rounds: By default 500. Very wide data gets 5,000, and a `tol` of 1e-5.
@@ -82,6 +84,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         by_site: str | Sequence[str] | None = None,
         impute: int = 0,
         impute_cycles: int = 5,
+        validate: str | None = None,
         solver: str = "auto",
         tol: float | None = None,
         max_rounds: int | None = None,
@@ -103,6 +106,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self.by_site = by_site
         self.impute = impute
         self.impute_cycles = impute_cycles
+        self.validate = validate
         self.solver = solver
         self.tol = tol
         self.max_rounds = max_rounds
@@ -266,6 +270,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         self.intercept_ = float(fit.baseline - fit.centers[first:] @ self.coef_)
         self.covariance_ = fit.covariance
         self.solver_ = fit.solver
+        self.validation_, self.leave_site_out_ = fit.validation_summary().values()
         for name in _STATISTICS:
             setattr(self, f"{name}_", np.nan if (value := getattr(fit, name)) is None else value)
         if fit.negbin_alpha is not None:

@@ -19,11 +19,11 @@ from fedspan.estimators.by_site import SiteEstimates
 from fedspan.estimators.coefficients import coefficient_table, joint_tests
 from fedspan.estimators.glm.settings import GLMSettings
 from fedspan.estimators.nesting import Likelihood
-from fedspan.estimators.results import Fitted
+from fedspan.estimators.validation import Validated
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FittedGLM(Estimate, Fitted):
+class FittedGLM(Estimate, Validated):
     schema: Schema
     #: The labels coded 0 and 1; empty for a numeric outcome.
     classes: tuple[str, ...]

@@ -16,6 +16,7 @@ from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
+from fedspan.estimators.glm.validating import check_validate
 
 FAMILIES = families.FAMILIES | {"negbin": NegativeBinomial}
 MAX_IMPUTATIONS = 200
@@ -39,6 +40,7 @@ class GLMSettings:
     by_site: str | Sequence[str] | None = None
     impute: int = 0
     impute_cycles: int = 5
+    validate: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("family", self.family, FAMILIES)
@@ -63,6 +65,7 @@ class GLMSettings:
                 "are called x0, x1 and so on"
             )
         self._check_additions()
+        check_validate(self.validate, self.site_effects, self.impute)
 
     def _check_additions(self) -> None:
         if self.positive is not None and self.family != "binomial":

@@ -36,6 +36,7 @@ from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer
 from fedspan.estimators.glm.response import Response
 from fedspan.estimators.glm.result import FittedGLM, term_columns
 from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
+from fedspan.estimators.glm.validating import validate, validation_parts
 
 #: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
 MAX_DENSE_WIDTH = 2_000
@@ -64,6 +65,7 @@ def scope(settings: GLMSettings) -> Scope:
     if settings.parsed:
         parts |= formula_parts(settings.parsed)
         exchanges += FORMULA_EXCHANGES
+    parts |= validation_parts(settings.validate)
     if settings.by_site:
         parts[FitAlone] = {}
     if settings.impute:
@@ -109,6 +111,7 @@ def train(federation: Federation, settings: GLMSettings, declared: Declared) -> 
         solution = solve_imputations(solver, solution, imputer.chains)
 
     fitted = FittedGLM(
+        **validate(solver, solution, settings.validate),
         **(_by_site(federation, solver.start, solution, compared) if compared else {}),
         **vars(estimate(federation, solver.start, solution, penalized=penalty is not None)),
         schema=schema,
@@ -119,7 +122,9 @@ def train(federation: Federation, settings: GLMSettings, declared: Declared) -> 
         empty_sites=federation.empty_sites,
         one_outcome=first.facts,
         one_outcome_sites=int(first.total.get("one-outcome sites", 0)),
-        per_site=["one_outcome"] + ["by_site"] * bool(compared),
+        per_site=["one_outcome"]
+        + ["site_validation", "site_leave_out"] * bool(settings.validate)
+        + ["by_site"] * bool(compared),
     )
     return Trained(*fitted.stored(), solution.result)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from os import PathLike
 from typing import Any, ClassVar, Self
 
@@ -10,13 +10,16 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.algorithms.personal.holdout import Scoring, add_sites
+from fedspan.algorithms.personal.nonlinear.steps import NonlinearSteps
+from fedspan.algorithms.personal.scoring import Scoring
 from fedspan.algorithms.personal.shrunk.fedrep import adapt_heads
-from fedspan.core.checks import check_integer, check_number
+from fedspan.algorithms.personal.uncertainty import Uncertainty
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.messages import as_arrays
 from fedspan.core.private import PrivateState
+from fedspan.core.ragged import Ragged
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
@@ -31,20 +34,24 @@ from fedspan.data.sites import Sites
 from fedspan.engines import connect
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.personal.comparison import compare, site_scores
+from fedspan.estimators.personal.comparison import scored_facts, site_facts
 from fedspan.estimators.personal.fitted import FittedPersonal
-from fedspan.estimators.personal.training import Training, scope
+from fedspan.estimators.personal.prediction import Heads, warn_if_far_outside
+from fedspan.estimators.personal.training import Settings, Training
 
 
 class PersonalizedModel(FederatedEstimator):
-    """A linear model for each site: a shared mean, plus a shrunk head on a shared representation.
+    """A model for each site: a shared part, plus a shrunk head on a shared representation.
 
     Args:
         rank: The number of shared directions, a list of them to choose from, or "auto".
+        nonlinear: Also learn curves and interactions. Coefficients are then a linear summary.
         categorical: Columns to treat as categories even if they hold numbers.
         holdout: If given, first hold out this share of each site's rows and compare with the
             baselines on them (`comparison_`), and then fit on all rows.
         baselines: Also fit each site alone and one global model, for `compare`.
+        validate: "leave-site-out" also refits without each site, or each of 10 groups of sites,
+            and scores it as a new one (`leave_site_out_`).
         max_rounds: The most rounds for one fit.
         tol: Stop when a round gains less log-probability than this per 10,000 rows.
         engine: Where the sites run.
@@ -53,7 +60,7 @@ class PersonalizedModel(FederatedEstimator):
         progress: Show a progress bar.
     """
 
-    _private_names = ("personal", "alone")
+    _private_names = ("personal", "alone", "margins")
     _target_kind: ClassVar[Kind]
 
     __metadata_request__fit: ClassVar = {"sites": True}
@@ -64,9 +71,11 @@ class PersonalizedModel(FederatedEstimator):
         self,
         rank: int | Sequence[int] | str = "auto",
         *,
+        nonlinear: bool = False,
         categorical: Sequence[str] | None = None,
         holdout: float | None = None,
         baselines: bool = False,
+        validate: str | None = None,
         max_rounds: int = 85,
         tol: float = 0.01,
         engine: str | Engine = "local",
@@ -75,9 +84,11 @@ class PersonalizedModel(FederatedEstimator):
         progress: bool = False,
     ) -> None:
         self.rank = rank
+        self.nonlinear = nonlinear
         self.categorical = categorical
         self.holdout = holdout
         self.baselines = baselines
+        self.validate = validate
         self.max_rounds = max_rounds
         self.tol = tol
         self.engine = engine
@@ -119,18 +130,16 @@ class PersonalizedModel(FederatedEstimator):
     def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
         return {}
 
+    def _training_settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+
     def _scope(self) -> Scope:
-        check_integer("max_rounds", self.max_rounds, minimum=2)
-        check_number("tol", self.tol, above=0)
-        if self.holdout is not None:
-            check_number("holdout", self.holdout, above=0, below=1)
-        return scope(self.rank, self.holdout, self.max_rounds)
+        return self._training_settings().scope()
 
     def _train(self, federation: Federation) -> Trained:
         named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         schema = agree_schema(federation, self._target_kind, () if named is None else named)
-        training = Training(federation, schema, self.rank, self.max_rounds, self.tol)
-        return training.run(self.holdout, self.baselines)
+        return Training(federation, schema, self._training_settings()).run()
 
     def _expose(self, record: RunRecord) -> None:
         self._fitted = fitted = FittedPersonal.of(record)
@@ -142,12 +151,14 @@ class PersonalizedModel(FederatedEstimator):
         self.components_ = fitted.directions[0]
         self.rank_ = len(self.components_)
         self.comparison_, self.site_scores_ = fitted.comparison, fitted.site_scores
+        self.validation_, self.leave_site_out_ = fitted.validation_summary().values()
 
     @classmethod
     def _own_facts(
         cls, facts: dict[str, Json], site: str, name: str, value: Json
     ) -> dict[str, Json]:
-        return {name: site_scores({site: value}, Column.from_json(facts["schema"]["target"]))}
+        target = Column.from_json(facts["schema"]["target"])
+        return site_facts({site: value}, facts["comparison"], target)
 
     def _frame(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
@@ -164,13 +175,19 @@ class PersonalizedModel(FederatedEstimator):
     def _scores(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"
     ) -> Array:
+        return self._personal_scores(*self._encoded(frame, sites, describe_row, where))
+
+    def _encoded(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> tuple[Array, Array, list[str]]:
         codes, names = self._site_codes(sites, len(frame))
         X = self._fitted.encoder.transform(frame, describe_row, where)
-        return self._personal_scores(X, codes, names)
+        warn_if_far_outside(self._fitted, X)
+        return X, codes, names
 
     def _personal_scores(self, X: Array, codes: Array, names: list[str]) -> Array:
-        offsets, known = self._offsets("personal", X, codes, names)
-        if not known.all():
+        heads = Heads.find(self._record.private, "personal", codes, names)
+        if not (known := heads.known).all():
             unknown = [repr(names[c]) if c >= 0 else "(empty)" for c in np.unique(codes[~known])]
             warnings.warn(
                 f"rows from sites with no head ({', '.join(unknown[:5])}"
@@ -179,20 +196,7 @@ class PersonalizedModel(FederatedEstimator):
                 FedspanWarning,
                 stacklevel=4,
             )
-        return np.asarray(X @ self._fitted.mean + offsets)
-
-    def _offsets(self, model: str, X: Array, codes: Array, names: list[str]) -> tuple[Array, Array]:
-        """What each row's site adds to its scores, and which rows' sites have a head."""
-        private = self._record.private
-        entries = np.array([*(private.index.get(name, -1) for name in names), -1])[codes]
-        known = entries >= 0
-        offsets = np.zeros((len(X), self._fitted.outcome.outputs))
-        if model not in private.values:
-            return offsets, np.zeros_like(known)
-        known &= private.written[model][entries]
-        for output in range(self._fitted.outcome.outputs):
-            offsets[:, output] = np.einsum("rd,rd->r", X, private.values[model][entries, output])
-        return offsets * known[:, None], known
+        return heads.scores(self._fitted.predictor, X)
 
     def _labelled_rows(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
@@ -219,10 +223,18 @@ class PersonalizedModel(FederatedEstimator):
                 "adapt needs the rows' site: pass sites=, or give --site or --site-name"
             )
         X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
-        record = self._record
+        record, fitted = self._record, self._fitted
         with connect(SiteData.group({"X": X, "y": targets}, codes, names)) as federation:
-            adapt_heads(federation, self._fitted.outcome, self._fitted.shared)
-            private = PrivateState.join([record.private, federation.collect(["personal"])])
+            model = fitted.predictor.to_arrays()
+            if fitted.nonlinear:
+                federation.sum(NonlinearSteps(fitted.outcome).keep_heads, **model)
+            else:
+                adapt_heads(federation, fitted.outcome, fitted.shared)
+            if fitted.errors is not None:
+                federation.sum(Uncertainty(fitted.noise**0.5).measure, columns=codes[:0], **model)
+            private = PrivateState.join(
+                [record.private, federation.collect(["personal", "margins"])]
+            )
         facts = record.facts | {"adapted": self._fitted.adapted | federation.rows}
         self._adopt(replace(record, facts=facts, private=private))
         return federation.rows
@@ -231,24 +243,28 @@ class PersonalizedModel(FederatedEstimator):
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> dict[str, Json]:
         record, fitted = self._record, self._fitted
-        if fitted.pooled_mean is None:
+        alone, pooled = fitted.baseline("alone"), fitted.baseline("pooled")
+        if alone is None or pooled is None:
             raise SettingError("compare needs a model that was fitted with baselines=True")
         X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
-        pooled = X @ fitted.pooled_mean
-        alone, trained = self._offsets("alone", X, codes, names)
-        scores = {
-            "personal": self._personal_scores(X, codes, names),
-            # A site with no training rows has no model of its own, and takes the global one.
-            "alone": np.where(trained[:, None], X @ fitted.alone_mean + alone, pooled),
-            "pooled": pooled,
-        }
-        terms = Scoring(self._fitted.outcome).row_terms(scores, targets)
-        totals = np.column_stack([np.bincount(codes, term, len(names)) for term in terms.T])
-        by_site = dict(zip(names, totals.tolist(), strict=True))
-        facts = {
-            "comparison": compare(add_sites(totals), fitted.target, "test"),
-            "site_scores": site_scores(by_site, fitted.target),
-        }
+        scores = {"personal": self._personal_scores(X, codes, names)}
+        scores["pooled"] = Heads.find(record.private, "pooled", codes, names).scores(pooled, X)
+        own = Heads.find(record.private, "alone", codes, names)
+        # A site with no training rows has no model of its own, and takes the global one.
+        scores["alone"] = np.where(own.known[:, None], own.scores(alone, X), scores["pooled"])
+        scores["population"] = Heads.find(record.private, "", codes, names).scores(
+            fitted.predictor, X
+        )
+        order, (present, sizes) = np.argsort(codes), np.unique(codes, return_counts=True)
+        scores = {model: values[order] for model, values in scores.items()}
+        reply = Scoring(fitted.outcome).measure(
+            Ragged(sizes),
+            [names[code] for code in present],
+            scores,
+            targets[order],
+            np.ones(len(X)),
+        )
+        facts = scored_facts(as_arrays(reply.send), reply.facts, fitted.target, "test")
         facts["comparison"]["dropped_rows"] = len(frame) - len(X)
         self._adopt(replace(record, facts=record.facts | plain_json(facts)))
         return dict(self.comparison_)

@@ -14,6 +14,7 @@ from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section, counted
 from fedspan.report.coefficients import by_site_sections, forest, text_table
 from fedspan.report.methods import joined
+from fedspan.report.validation import validation_lead, validation_methods, validation_sections
 
 _FACTS = (
     "link",
@@ -40,6 +41,8 @@ def summary(record: RunRecord) -> dict[str, Any]:
     result["joint_tests"] = fit.joint_tests(settings).reset_index().to_dict("records")
     if fit.negbin_alpha is not None:
         result["theta"] = 1 / fit.negbin_alpha if fit.negbin_alpha else None
+    if settings.validate:
+        result |= fit.validation_summary()
     if fit.imputations:
         result["imputations"] = fit.imputations
     if fit.heterogeneity:
@@ -64,7 +67,7 @@ def page(record: RunRecord) -> Page:
         table, slopes = table[~zeros], slopes[slopes["coef"] != 0]
         notes = [f"The penalty set {counted(int(zeros.sum()), 'coefficient')} to 0 (not shown)."]
     printed = text_table(printable_table(table, fit.ratio, fit.statistic), table)
-    lead: list[Block] = [printed, *notes, *words.remarks(record)]
+    lead: list[Block] = [printed, *notes, *words.remarks(record), *validation_lead(fit)]
     found = [Section("Forest plot", forest(slopes, fit.ratio))]
     sites = len(record.site_rows)
     found += by_site_sections(table, fit.by_site, fit.heterogeneity, fit.ratio, sites)
@@ -80,10 +83,11 @@ def page(record: RunRecord) -> Page:
         lead,
         [
             *(section for section in found if section.blocks),
+            *validation_sections(fit),
             _convergence(record, fit),
             sections.traffic_section(record),
         ],
-        _methods(fit, settings),
+        f"{_methods(fit, settings)} {validation_methods(fit)}".strip(),
     )
 
 

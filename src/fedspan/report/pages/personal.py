@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from fedspan.algorithms.personal.nonlinear.fitting import MAX_FEATURES
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.estimators.personal.fitted import FittedPersonal
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
+from fedspan.report.pages.personal_curves import curve_sections
+from fedspan.report.validation import validation_lead, validation_methods, validation_sections
 from fedspan.report.verdict import BASELINE_PHRASES, metric_name, unbeaten, verdict
 
 MODEL_LABELS = {
@@ -31,22 +34,61 @@ def summary(record: RunRecord) -> dict[str, Json]:
         "verdict": _verdict(record, fitted),
         "beats_both": fitted.comparison and not unbeaten(fitted.comparison),
         "comparison": fitted.comparison,
+        "nonlinear": fitted.nonlinear,
+        **fitted.validation_summary(),
     }
 
 
 def page(record: RunRecord) -> Page:
     fitted = FittedPersonal.of(record)
-    lead = [*_comparison_blocks(fitted.comparison), _fit_sentence(record, fitted)]
+    lead = [*_comparison_blocks(fitted.comparison), *validation_lead(fitted)]
+    if fitted.comparison and not fitted.leave_site_out and len(record.site_rows) > 1:
+        lead.append(
+            "These figures are for new rows at these sites. For how a new site would fare, use "
+            "--validate leave-site-out."
+        )
     parts = [
         *_gain_sections(record, fitted),
+        *curve_sections(fitted, _unit(fitted)),
+        _direction_section(fitted),
+        *validation_sections(fitted),
         _site_section(record, fitted),
         sections.convergence_section(record, CURVES),
-        _direction_section(fitted),
         sections.traffic_section(record),
     ]
-    return Page(
-        f"Personalised models of {fitted.target.name}", _verdict(record, fitted), lead, parts
+    title, lead = (
+        f"Personalised models of {fitted.target.name}",
+        [*lead, _fit_sentence(record, fitted)],
     )
+    return Page(title, _verdict(record, fitted), lead, parts, _methods(record, fitted))
+
+
+def _methods(record: RunRecord, fitted: FittedPersonal) -> str:
+    kind = "logistic regression" if fitted.target.levels else "regression"
+    shared = "piecewise linear curves and their products" if fitted.nonlinear else "linear terms"
+    text = [
+        f"A personalised {kind} modelled {fitted.target.name} on "
+        f"{counted(len(fitted.schema.columns), 'column')}, with {shared} in common to all sites.",
+        "Each site had its own intercept and slopes, drawn from a normal distribution with "
+        f"{counted(fitted.basis.shape[1], 'shared direction')}. All penalties and variances were "
+        "chosen by marginal likelihood.",
+        "Missing values took the pooled mean, and were flagged." * bool(_imputed(fitted)),
+    ]
+    if comparison := fitted.comparison:
+        held_out = comparison["rows_from"] == "holdout"
+        text.append(
+            f"On {counted(comparison['test_rows'], 'held-out row' if held_out else 'test row')} it "
+            "was compared by paired t intervals with each site's own ridge regression and with one "
+            f"global model, both on the same terms{', and then refitted on all rows' * held_out}."
+        )
+    return " ".join(filter(None, [*text, validation_methods(fitted)]))
+
+
+def _unit(fitted: FittedPersonal) -> str:
+    target = fitted.target
+    if len(target.levels) == 2:
+        return f"log-odds of {target.name} = {target.levels[1]}"
+    return "log-odds" if target.levels else f"units of {target.name}"
 
 
 def _verdict(record: RunRecord, fitted: FittedPersonal) -> str:
@@ -97,7 +139,12 @@ def _fit_sentence(record: RunRecord, fitted: FittedPersonal) -> str:
     target = fitted.target
     kind = f"{len(target.levels)} classes" if target.levels else "a number"
     rank = fitted.shared.basis.shape[1]
-    return f"{text} Modelled {target.name} as {kind}, with {counted(rank, 'shared direction')}."
+    text += f" Modelled {target.name} as {kind}, with {counted(rank, 'shared direction')}."
+    if fitted.nonlinear:
+        return f"{text} It has curves and interactions, so its coefficients are a linear summary."
+    if record.settings.get("nonlinear") and len(fitted.mean) > 1:
+        return f"{text} With over {MAX_FEATURES} features, the model stays linear."
+    return text
 
 
 def _gain_sections(record: RunRecord, fitted: FittedPersonal) -> list[Section]:
@@ -145,7 +192,7 @@ def _site_section(record: RunRecord, fitted: FittedPersonal) -> Section:
         ]
         for site in sites
     ]
-    note = f"Each site's {metric_name(record.facts['comparison'])}. Few test rows make it noisy."
+    note = f"Each site's {metric_name(fitted.comparison)}. Few test rows make it noisy."
     columns = ("Site", "Rows", "Test rows", *MODEL_LABELS.values())
     return Section("Sites", [note, Table(columns, table)])
 
@@ -160,9 +207,7 @@ def _direction_section(fitted: FittedPersonal) -> Section:
     directions, lengths = fitted.directions
     spreads, mean = fitted.spreads, fitted.shared.mean
     target = fitted.target
-    unit = "log-odds" if target.levels else f"units of {target.name}"
-    if len(target.levels) == 2:
-        unit += f" of {target.name} = {target.levels[1]}"
+    unit = _unit(fitted)
     blocks: list[Block] = []
     if len(directions):
         shown = directions[:MAX_PLOTTED_DIRECTIONS]
@@ -192,7 +237,9 @@ def _direction_section(fitted: FittedPersonal) -> Section:
         columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]
     blocks += [
         f"Effects and spreads are in {unit}, for one standard deviation of a number or for the "
-        "presence of a level. The intercept is for an average row.",
+        "presence of a level. The intercept is for an average row."
+        + " They are the best linear summary of the curves."
+        * fitted.nonlinear,
         Table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[1:]),
     ]
     return Section("Shared directions", blocks)

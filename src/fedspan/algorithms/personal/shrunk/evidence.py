@@ -12,6 +12,8 @@ from fedspan.core.types import Array, Arrays
 NOISE_FLOOR = 1e-8
 #: A faint prior on the ridge, which keeps it finite when no feature has an effect.
 RIDGE_PRIOR = 1e-5
+#: Added to the sum of squares where β could fit every row, and would take the noise to be 0.
+WIDE_SQUARES = 0.02
 _ARRAYS = ("axes", "eigenvalues", "shares")
 
 
@@ -61,8 +63,14 @@ class Evidence:
         """The features, less those that depend on others."""
         return int((self.eigenvalues > 1e-10 * self.eigenvalues.max()).sum())
 
+    def freedom(self, shared: Shared) -> float:
+        """How many of β's entries the rows determine."""
+        information, count = self._information()
+        return float(count * (information / (information + shared.ridge)).sum())
+
     def noise(self, shared: Shared, misfit: float) -> float:
         squares = 2 * misfit + shared.ridge * (shared.mean[1:] ** 2).sum()
+        squares += WIDE_SQUARES * (len(self.eigenvalues) >= self.rows)
         return float(squares / self.rows + NOISE_FLOOR) if self.has_noise else 1.0
 
     def evaluate(self, shared: Shared, sums: Arrays) -> tuple[float, Shared, float]:
@@ -81,14 +89,13 @@ class Evidence:
             + shared.basis.size / 2 * np.log(self.basis_ridge / basis_ridge)
         )
         by_factors = self.determinant_weight * sums["spread"] - sums["pull_heads"] / noise
-        determined = count * (information / (information + ridge)).sum()
         gradient = Shared(
             mean=(ridge * slopes - sums["pulls"]) / noise,
             basis=by_factors[:, 1:] + basis_ridge * shared.basis,
             intercept_spread=by_factors[0, 0],
             residual_spread=shared.residual_spread
             * (self.determinant_weight * trace - pull_squares / noise),
-            log_ridge=penalty / noise - determined / 2 + RIDGE_PRIOR * ridge,
+            log_ridge=penalty / noise - self.freedom(shared) / 2 + RIDGE_PRIOR * ridge,
         )
         return float(value), gradient, noise
 
@@ -108,8 +115,7 @@ class Evidence:
         tiny, tau = 1e-12, shared.intercept_spread
         _, _, pull_squares, trace = sums["totals"]
         by_intercept = tau * (sums["spread"][0, 0] + sums["pull_heads"][0, 0] / noise)
-        information, count = self._information()
-        by_ridge = count * (information / (information + ridge)).sum() / 2 + 0.5
+        by_ridge = self.freedom(shared) / 2 + 0.5
         by_ridge += ridge * ((shared.mean[1:] ** 2).sum() / (2 * noise) + RIDGE_PRIOR)
 
         def precondition(slope: Shared) -> Shared:

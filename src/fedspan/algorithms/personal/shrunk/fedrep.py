@@ -1,7 +1,7 @@
 """FedRep with shrunk heads, and its rank chosen on the way."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
 from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.ranks import RankSelection
-from fedspan.algorithms.personal.shrunk.steps import MAX_DENSE_FEATURES, ShrunkSteps
+from fedspan.algorithms.personal.shrunk.steps import ShrunkSteps
 from fedspan.core import seeding
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
@@ -18,8 +18,8 @@ from fedspan.core.types import Array, Arrays
 Variant = Literal["personal", "pooled", "alone"]
 
 MAX_PILOTS = 5
-MAX_PILOT_ROUNDS = 10
-POWER_ITERATIONS = 4
+#: Above this many features, the directions in which sites differ are found by power iterations.
+MAX_UNSKETCHED, POWER_ITERATIONS = 512, 4
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,15 @@ class ShrunkFedRep:
     #: A candidate is done when a round gains less log-probability than this per 10,000 rows.
     tolerance: float = 0.01
 
+    #: The most rounds for one pilot fit.
+    pilot_rounds: ClassVar[int] = 10
+
     def start(self, federation: Federation) -> Arrays:
-        free = 2.5 if self.outcome.classes else 100.0
-        spread = {"personal": 0.5, "pooled": 0.0, "alone": free}[self.variant]
-        sums = federation.sum(self._steps(0).survey, intercept_spread=spread)
-        features, rows = len(sums["gram"]), float(sums["rows"])
+        sums = federation.sum(self._steps(0).survey, intercept_spread=self._intercept_spread)
+        rows, pilot = float(sums["rows"]), self._first_pilot(sums)
         if self.variant == "alone":
             # Each free intercept uses up a row; ignoring that would shrink too little.
             rows = max(1.0, rows - federation.size)
-        mean = np.zeros((features, self.outcome.outputs))
-        mean[0] = self.outcome.constant_scores(sums["targets"], sums["rows"])
-        residual = 0.0 if self.variant == "pooled" else 0.5 / np.sqrt(features)
-        pilot = Shared(mean, np.zeros((features, 0)), spread, residual, log_ridge=0.0)
         evidence = Evidence.of(sums, pilot, federation.size, rows, not self.outcome.classes)
         return RankSelection(evidence, {0: LBFGS.starting_at(pilot.flatten())}).to_state()
 
@@ -70,7 +67,7 @@ class ShrunkFedRep:
                 selection.evidence, selection.searches[rank], own
             )
         if not selection.final:
-            overdue = federation.round - selection.started >= MAX_PILOT_ROUNDS
+            overdue = federation.round - selection.started >= self.pilot_rounds
             if overdue or selection.recent_gains()[0] <= 30 * self.tolerance:
                 selection = self._after_pilot(federation, selection)
         return selection.to_state()
@@ -78,7 +75,7 @@ class ShrunkFedRep:
     def finish(self, federation: Federation, selection: RankSelection) -> tuple[Shared, float]:
         """Have the sites keep θᵢ − β as `variant`. Returns the shared part and the noise."""
         keep_heads = self._steps(selection.pilots).keep_heads
-        shared = selection.evidence.unflatten(selection.searches[selection.best_rank()].point)
+        shared = selection.best
         sums = federation.sum(keep_heads, chosen=shared.flatten())
         noise = selection.evidence.noise(shared, float(sums["misfit"]))
         if self.variant == "personal":
@@ -87,14 +84,31 @@ class ShrunkFedRep:
             federation.sum(keep_heads, chosen=shared.flatten())
         return shared, noise
 
+    @property
+    def _fits_mean(self) -> bool:
+        return self.variant != "alone"
+
+    @property
+    def _intercept_spread(self) -> float:
+        """τ at the start."""
+        free = self.outcome.free_spread
+        return {"personal": 0.5, "pooled": 0.0, "alone": free}[self.variant]
+
+    def _first_pilot(self, sums: Arrays) -> Shared:
+        features = len(sums["gram"])
+        mean = np.zeros((features, self.outcome.outputs))
+        mean[0] = self.outcome.constant_scores(sums["targets"], sums["rows"])
+        residual = 0.0 if self.variant == "pooled" else 0.5 / np.sqrt(features)
+        return Shared(mean, np.zeros((features, 0)), self._intercept_spread, residual, 0.0)
+
     def _shared_step(self, evidence: Evidence, search: LBFGS, sums: Arrays) -> LBFGS:
         shared = evidence.unflatten(search.trial)
         value, gradient, noise = evidence.evaluate(shared, sums)
-        has_mean, has_heads = self.variant != "alone", self.variant != "pooled"
+        has_mean, has_heads = self._fits_mean, self.variant != "pooled"
         free = Shared(
             np.full_like(shared.mean, has_mean),
             np.ones_like(shared.basis),
-            intercept_spread=has_mean and has_heads,
+            intercept_spread=self.variant == "personal",
             residual_spread=has_heads,
             log_ridge=has_mean,
         ).flatten()
@@ -115,7 +129,7 @@ class ShrunkFedRep:
         old, point = selection.evidence, selection.searches[0].point
         pilot = old.unflatten(point)
         features, top = len(pilot.mean), max(self.ranks)
-        sketched = top and features > MAX_DENSE_FEATURES
+        sketched = top and features > MAX_UNSKETCHED
         block = np.eye(features, features if top and not sketched else 0)
         if sketched:
             draws = seeding.generator(federation.seed, "probes").normal(size=(features, top + 8))

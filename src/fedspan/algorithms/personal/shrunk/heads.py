@@ -92,9 +92,10 @@ class Rows:
     X: Array
     targets: Array
     weights: Array
+    offset: Array | float = 0.0
 
     def scores(self, coefficients: Array) -> Array:
-        return self.sites.matmul(self.X, coefficients.mT)
+        return self.offset + self.sites.matmul(self.X, coefficients.mT)
 
     def descent(self, expected: Array) -> Array:
         """Minus each site's gradient."""
@@ -129,7 +130,7 @@ def class_heads(posterior: Posterior, outcome: Outcome, rows: Rows, guess: Array
         momentum = np.maximum(0, (decrement - inner(last_gap, newton_shift)) / last_decrement)
         direction = newton + np.where(moving, momentum, 0)[:, None, None] * direction
         shift = shared.covariance_times(direction)
-        change = rows.scores(shift)
+        change = sites.matmul(rows.X, shift.mT)
         bend = sites.totals(rows.weights * outcome.bend(expected, change)) + inner(direction, shift)
         step = np.where(moving, inner(gap, shift) / np.where(moving, bend, 1), 0)
         # A logistic loss's curvature grows at most exponentially in the scores' change.

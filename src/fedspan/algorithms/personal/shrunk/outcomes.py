@@ -17,6 +17,11 @@ class Outcome:
     def outputs(self) -> int:
         return self.classes if self.classes > 2 else 1
 
+    @property
+    def free_spread(self) -> float:
+        """A prior spread that leaves a site's intercept all but free."""
+        return 2.5 if self.classes else 100.0
+
     def targets(self, y: Array) -> Array:
         """What `expected` estimates: the number, or class indicators."""
         if self.classes > 2:

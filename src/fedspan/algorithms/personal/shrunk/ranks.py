@@ -6,6 +6,7 @@ import numpy as np
 
 from fedspan.algorithms.personal.shrunk.evidence import Evidence
 from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
+from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.core.types import Arrays
 
 #: What a direction must gain in log-probability for each of its numbers. Pure noise gains 1.
@@ -38,6 +39,10 @@ class RankSelection:
     def best_rank(self) -> int:
         scores = self.scores()
         return min(scores, key=scores.__getitem__, default=min(self.searches))
+
+    @property
+    def best(self) -> Shared:
+        return self.evidence.unflatten(self.searches[self.best_rank()].point)
 
     def recent_gains(self) -> dict[int, float]:
         """For each rank that can still win, its gain in a round per 10,000 rows."""

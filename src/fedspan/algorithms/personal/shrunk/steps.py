@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedspan.algorithms.personal.holdout import training_rows
 from fedspan.algorithms.personal.shrunk.heads import (
     Heads,
     Posterior,
@@ -21,7 +22,7 @@ from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
 #: Above this many features, only the diagonal of the Gram matrix is sent.
-MAX_DENSE_FEATURES = 512
+MAX_DENSE_FEATURES = 2_048
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class ShrunkSteps:
     def survey(self, cohort: Cohort, intercept_spread: Array) -> Reply:
         """The features' cross products, the number of rows and the sum of the targets."""
         rows = self._rows(cohort)
-        sums = {"rows": rows.weights.sum(), "targets": rows.weights @ rows.targets}
+        sums = {"rows": training_rows(cohort).sum(), "targets": rows.weights @ rows.targets}
         return Reply(send=sums | self._gram(rows, self._level_scores(rows), intercept_spread))
 
     @site_step(
@@ -163,8 +164,11 @@ class ShrunkSteps:
         return f"{self.name}/pilot {number % 2}"
 
     def _rows(self, cohort: Cohort) -> Rows:
-        weights = cohort.rows["training"] if "training" in cohort.rows else np.ones(cohort.n_rows)
-        return Rows(cohort, cohort.rows["X"], self.outcome.targets(cohort.rows["y"]), weights)
+        targets = self.outcome.targets(cohort.rows["y"])
+        return Rows(cohort, cohort.rows["X"], targets, training_rows(cohort))
+
+    def _width(self, cohort: Cohort) -> int:
+        return int(cohort.rows["X"].shape[1])
 
     def _shared(self, cohort: Cohort, vector: Array) -> Shared:
-        return Shared.unflatten(vector, cohort.rows["X"].shape[1], self.outcome.outputs)
+        return Shared.unflatten(vector, self._width(cohort), self.outcome.outputs)

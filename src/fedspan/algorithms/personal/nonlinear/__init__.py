@@ -1,0 +1,1 @@
+"""Curves and interactions in the shared part, fitted from sums."""

@@ -1,0 +1,101 @@
+"""A model's validation: discrimination and calibration, overall and by site."""
+
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.types import Json
+from fedspan.estimators.validation import Validated
+from fedspan.report.blocks import Block, Plot, Section, Table, counted
+
+MEASURES = {
+    "rows": "Rows",
+    "rmse": "RMSE",
+    "log_loss": "log-loss",
+    "auc": "AUC",
+    "brier": "Brier score",
+    "calibration_slope": "Calibration slope",
+    "observed": "Observed rate",
+    "predicted": "Predicted rate",
+}
+_ROWS_FROM = {"holdout": "Held-out rows", "test": "Test rows", "training": "Rows of the fit"}
+_LEFT_OUT = "Sites left out"
+
+
+def validation_lead(fitted: Validated) -> list[Block]:
+    if not (results := _results(fitted)):
+        return []
+    blocks: list[Block] = [_table("Scored on", results)]
+    if fitted.validation and fitted.validation["rows_from"] == "training":
+        blocks.append("The rows of the fit flatter a model: new rows will fare worse.")
+    if fitted.leave_site_out:
+        blocks.append(
+            f"“{_LEFT_OUT}” is how a new site would fare: each was scored by the shared part of "
+            f"one of {counted(fitted.leave_site_out['folds'], 'refit')}, with none of its rows."
+        )
+    return blocks
+
+
+def validation_sections(fitted: Validated) -> list[Section]:
+    results = _results(fitted)
+    curves = {label: result["curve"] for label, result in results.items() if "curve" in result}
+
+    def draw(figure: Any) -> None:
+        panels = figure.subplots(1, len(curves), squeeze=False, sharex=True, sharey=True)[0]
+        for axes, (label, curve) in zip(panels, curves.items(), strict=True):
+            rows, predicted, observed = (
+                np.array([p[k] for p in curve]) for k in ("rows", "predicted", "observed")
+            )
+            # Wilson's interval.
+            extra = 1.96**2 / rows
+            middle = (observed + extra / 2) / (1 + extra)
+            margin = np.sqrt(extra * observed * (1 - observed) + extra**2 / 4) / (1 + extra)
+            axes.axline((0, 0), slope=1, color="#555555", linewidth=1)
+            axes.vlines(predicted, middle - margin, middle + margin, linewidth=1)
+            axes.plot(predicted, observed, "o")
+            axes.set(title=label, xlabel="predicted risk")
+        panels[0].set_ylabel("observed rate")
+
+    blocks: list[Block] = []
+    if curves:
+        caption = (
+            "Calibration in tenths of predicted risk, with 95% intervals. A slope under 1 means "
+            "that the risks are too extreme."
+        )
+        blocks.append(Plot(caption, draw, (1 + 3.25 * len(curves), 3.6)))
+    for label, result in results.items():
+        if result["sites"]:
+            blocks += [
+                f"{label}, by site. Few rows make these noisy.",
+                _table("Site", result["sites"]),
+            ]
+    return [Section("Validation", blocks)] if blocks else []
+
+
+def validation_methods(fitted: Validated) -> str:
+    text = []
+    if fitted.validation and "auc" in fitted.validation:
+        rows = _ROWS_FROM[fitted.validation["rows_from"]].lower()
+        text.append(
+            f"The AUC, Brier score and calibration slope were measured on the {rows}, from "
+            "summed counts in narrow bins of predicted risk."
+        )
+    if fitted.leave_site_out:
+        text.append(
+            "In internal-external cross-validation the model was refitted "
+            f"{fitted.leave_site_out['folds']} times, each without one site or group of sites, "
+            "and scored on those left out."
+        )
+    return " ".join(text)
+
+
+def _results(fitted: Validated) -> dict[str, Json]:
+    within, left_out = fitted.validation_summary().values()
+    results = {_ROWS_FROM[within["rows_from"]]: within} if within else {}
+    return results | ({_LEFT_OUT: left_out} if left_out else {})
+
+
+def _table(heading: str, results: dict[str, Json]) -> Table:
+    keys = [key for key in MEASURES if any(key in result for result in results.values())]
+    rows = [[label, *map(result.get, keys)] for label, result in results.items()]
+    return Table([heading, *map(MEASURES.__getitem__, keys)], rows)
