@@ -1,12 +1,13 @@
 """FederatedGLM against pooled statsmodels and certified answers.
 
-Usage: python -m benchmarks.glm DATA_FOLDER [accuracy] [certified] [spiked] [speed]
+Usage: python -m benchmarks.glm DATA_FOLDER [accuracy] [certified] [negbin] [spiked] [speed]
 """
 
 import sys
 import tracemalloc
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,26 @@ from tests.support.certified import PROBLEMS, digits
 from tests.support.glm_cases import REAL_TABLES, disagreement, real
 
 SOLVERS = ("newton", "fedsplit")
+
+
+def negbin(folder):
+    """Exchanges after the two that agree on the columns."""
+
+    def exchanges(X, y, **extras):
+        return FederatedGLM("negbin").fit(X, y, **extras).n_exchanges_ - 2
+
+    def generated(theta):
+        rng = np.random.default_rng(0)
+        for rows, mean, slope in product((100, 2000), (0.1, 1, 30, 5000), (0.2, 1)):
+            X, spread = rng.normal(size=(rows, 3)), rng.gamma(theta, 1 / theta, rows)
+            yield exchanges(X, rng.poisson(mean * np.exp(slope * X[:, 0]) * spread))
+
+    cases = {name: real(folder, name) for name in ("medpar", "mmmec")}
+    lines = [(name, exchanges(c.X, c.y, sites=c.sites, **c.extras)) for name, c in cases.items()]
+    for theta in (0.05, 0.5, 5, 1e9):
+        counts = list(generated(theta))
+        lines.append((f"θ = {theta:g}", f"{min(counts)} to {max(counts)}"))
+    print_table(["Counts", "Exchanges"], lines)
 
 
 def accuracy(folder):
@@ -120,7 +141,13 @@ def _peak_bytes(work):
         tracemalloc.stop()
 
 
-PARTS = {"accuracy": accuracy, "certified": certified, "spiked": spiked_rounds, "speed": speed}
+PARTS = {
+    "accuracy": accuracy,
+    "negbin": negbin,
+    "certified": certified,
+    "spiked": spiked_rounds,
+    "speed": speed,
+}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(PARTS):
