@@ -82,6 +82,14 @@ def test_imputations_share_their_exchanges_and_resume_to_the_same_bits(tmp_path,
     assert not loaded._record.private.values
 
 
+def test_the_rounds_go_on_where_their_forecast_was_too_hopeful():
+    _, X, y, sites = gappy("binomial", 3)
+    first = FederatedGLM("binomial", impute=2, impute_cycles=1, tol=1e-4).fit(X, y, sites=sites)
+    forecast, error = first.history_[-1]["error left"], first._record.facts["solver_error"]
+    assert forecast < error
+    assert first.set_params(tol=(forecast + error) / 2).fit(X, y, sites=sites).converged_
+
+
 def test_a_column_that_one_site_lacks_and_dates_and_constants_are_imputed():
     whole, _, y, sites = gappy("gaussian", 2)
     X = whole.assign(marker=whole["marker"].mask(sites == 0), kind="only")

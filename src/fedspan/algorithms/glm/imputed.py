@@ -66,22 +66,27 @@ def solve_imputations(solver: Solver, first: Solution, count: int) -> Solution:
     solver.max_rounds += len(solver.history)
     solver.federation.prepare(solver.start.design)
     each = EachImputation(solver.newton, solver.steps)
-    start = np.tile(solver.steps.point(first.x), (count, 1))
-    result = solver.run(each, start, solver.tolerance, solver.max_rounds)
-    points = result.state["x" if result.converged else "last"]
-    total = ask_all(solver.federation, each.inform, x=points).total
-
-    fits, error = [], 0.0
-    for point, sums in zip(points, _unstack(total), strict=True):
-        x = solver.steps.at(point)[1]
-        target, decrement = newton_step(sums["hessian"], sums["gradient"], x, None)
-        if solver.may_separate and has_flattened(solver.start.sums, sums["hessian"], target - x):
-            raise DataError(_SEPARATED)
-        fits.append((x, sums))
-        error = max(error, decrement / solver.unit(sums["objective"]))
+    points = np.tile(solver.steps.point(first.x), (count, 1))
+    while True:
+        result = solver.run(each, points, solver.tolerance, solver.max_rounds)
+        points = result.state["x" if result.converged else "last"]
+        total = ask_all(solver.federation, each.inform, x=points).total
+        fits = [(solver.steps.at(p)[1], s) for p, s in zip(points, _unstack(total), strict=True)]
+        error = max(_error(solver, x, sums) for x, sums in fits)
+        # The rounds stop on a forecast of the error, which can be a little too low.
+        if error <= solver.tolerance or len(solver.history) >= solver.max_rounds:
+            break
     solver.steps, x = solver.steps.at(points.mean(axis=0))
     means = {name: array.mean(axis=0) for name, array in total.items()}
     return replace(solver.solution(x, means, error, "newton", None), imputed=fits)
+
+
+def _error(solver: Solver, x: Array, sums: Arrays) -> float:
+    """One imputation's distance from its optimum, in standard errors."""
+    target, decrement = newton_step(sums["hessian"], sums["gradient"], x, None)
+    if solver.may_separate and has_flattened(solver.start.sums, sums["hessian"], target - x):
+        raise DataError(_SEPARATED)
+    return decrement / solver.unit(sums["objective"])
 
 
 def _stack(parts: Iterable[Arrays]) -> Arrays:
