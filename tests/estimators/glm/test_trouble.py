@@ -10,7 +10,8 @@ from fedspan.core.errors import DataError, SettingError
 from fedspan.engines.local import LocalEngine
 from tests.support.glm_cases import disagreement, generated
 
-pytestmark = pytest.mark.filterwarnings("error")
+# The odd data of these tests also trips the checks across sites, which have tests of their own.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:column .* (varies|is always) .*at site")
 solvers = pytest.mark.parametrize("solver", ["newton", "fedsplit"])
 
 
