@@ -83,7 +83,9 @@ def sends_in_words(step: StepInfo, plan: Plan | None = None) -> str:
         return "undeclared; all of it counts as sums"
     kinds: dict[str, list[str]] = {}
     for name, release in step.sends.items():
-        kinds.setdefault(_kind(release, plan), []).append(release.about or name)
+        kinds.setdefault(_kind(release, plan), []).append(
+            f"{name} ({release.about})" if release.about else name
+        )
     return "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items()) or "nothing"
 
 
