@@ -73,6 +73,7 @@ def test_scrambling_test_labels_changes_no_model_or_setting(cli, table, tmp_path
         table[1::2].assign(y=y).to_csv("test.csv", index=False)
         assert cli(*FIT, "train.csv", "--test", "test.csv", "--overwrite").code == 0
         manifests.append(json.loads((tmp_path / "run/manifest.json").read_text()))
+    assert manifests[0].pop("checksum") != manifests[1].pop("checksum")
     for scores in ("comparison", "site_scores"):
         assert manifests[0]["facts"].pop(scores) != manifests[1]["facts"].pop(scores)
     # The array files are named by their content.

@@ -50,8 +50,8 @@ def test_an_older_run_is_not_given_todays_date(cli, data, tmp_path):
     cli(*COMMAND)
     path = tmp_path / "run" / "manifest.json"
     manifest = json.loads(path.read_text())
-    del manifest["provenance"]
-    path.write_text(json.dumps(manifest))
+    del manifest["provenance"], manifest["checksum"]
+    path.write_text(json.dumps(manifest | {"format_version": 1}))
     assert cli("report", "run").code == 0
     page = (tmp_path / "run" / "report.html").read_text()
     assert "does not record its version" in page and fedspan.__version__ not in page

@@ -110,3 +110,34 @@ def test_nothing_is_written_over_unasked(tmp_path):
         write_run(tmp_path / "run", simple())
     with pytest.raises(RunFolderError, match="holds other files"):
         write_run(tmp_path, simple(), overwrite=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"facts": {"scale": 2}}, {"kind": "Other"}, {"checksum": None}, {"format_version": 1}],
+)
+def test_an_edited_manifest_is_refused(change, tmp_path):
+    write_run(tmp_path, simple())
+    manifest = json.loads((tmp_path / MANIFEST).read_text())
+    (tmp_path / MANIFEST).write_bytes(json.dumps(manifest, indent=4).replace("\n", "\r\n").encode())
+    assert read_run(tmp_path).kind == manifest["kind"]
+    (tmp_path / MANIFEST).write_text(json.dumps(manifest | change))
+    with pytest.raises(RunFolderError, match="was edited or is damaged"):
+        read_run(tmp_path)
+
+
+def test_a_new_run_never_stands_beside_the_old_report(tmp_path):
+    write_run(tmp_path, simple(1.0))
+    (tmp_path / runfolder.REPORT).write_text("of the old run")
+    write_run(tmp_path, simple(2.0), overwrite=True)
+    assert not (tmp_path / runfolder.REPORT).exists()
+
+
+def test_a_failed_write_names_its_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: .*shared-\w+\.safetensors'"):
+        write_run(tmp_path, simple())
+    assert [path.name for path in tmp_path.glob("[a-z]*")] == []

@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset
 import fedspan
 from fedspan import Factory, FedspanWarning, NeuralClassifier, NeuralRegressor
 from fedspan.core.errors import DataError, NonFiniteError, SettingError
+from fedspan.core.runfolder import read_run, write_run
 from fedspan.neural import APFL, MLP, FedAvg, FedMTL, FedRep, Local
 from fedspan.neural.algorithm import Training
 from tests.support.networks import assert_same_models, built, mlp, normalised, site_rows, with_head
@@ -245,10 +245,10 @@ def test_loading_needs_the_right_module_and_imports_no_name_from_the_folder(tmp_
         fedspan.load(run, module=mlp())
     with pytest.raises(SettingError, match=r"only the module has 'body.0.bias'"):
         fedspan.load(run, module=normalised())
-    manifest = json.loads((run / "manifest.json").read_text())
-    for stored in (manifest["settings"]["module"], "tests.support.networks:mlp"):
-        manifest["settings"]["module"] = stored
-        (run / "manifest.json").write_text(json.dumps(manifest))
+    record = read_run(run)
+    for stored in (record.settings["module"], "tests.support.networks:mlp"):
+        record.settings["module"] = stored
+        write_run(run, record, overwrite=True)
         with pytest.raises(SettingError, match="holds no code: supply its module"):
             fedspan.load(run).predict(X, SITES)
 

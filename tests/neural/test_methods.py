@@ -1,7 +1,6 @@
 """Each method against its published rule, written as a plain loop with torch's own optimisers."""
 
 import copy
-import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from fedspan import Factory, NeuralClassifier, load, neural
 from fedspan.core import seeding
 from fedspan.core.errors import SettingError
+from fedspan.core.runfolder import read_run, write_run
 from tests.support.networks import assert_same_models, built, mlp, site_rows
 from tests.support.solo_engine import SoloEngine
 
@@ -213,9 +213,9 @@ def test_a_users_method_is_named_and_a_run_folder_never_imports_it(tmp_path):
     model.save(tmp_path)
     with pytest.raises(SettingError, match="trained by HalfSteps"):
         load(tmp_path, module=START).continue_fit(X, Y, SITES, rounds=1)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    manifest["settings"]["method"] = {"name": name}
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    record = read_run(tmp_path)
+    record.settings["method"] = {"name": name}
+    write_run(tmp_path, record, overwrite=True)
     with pytest.raises(SettingError, match="method must be"):
         load(tmp_path)
 

@@ -43,7 +43,9 @@ def test_nothing_but_masked_arrays_and_their_shapes_reaches_the_coordinator(file
         assert all(array.dtype == np.uint32 for array in reply.arrays.values())
     assert model.site_scores_ == {} and model.comparison_["test_sites"] == 3
     assert model._record.site_rows == dict.fromkeys(files)
-    assert "<td>45</td>" not in (tmp_path / "out" / "report.html").read_text().replace(' class="n"', "")
+    assert "<td>45</td>" not in (tmp_path / "out" / "report.html").read_text().replace(
+        ' class="n"', ""
+    )
     assert model.predict(pd.read_csv(files["s1"]), sites="s1").shape == (45,)
 
 

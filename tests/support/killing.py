@@ -10,7 +10,6 @@ import os
 import random
 import signal
 import sys
-import time
 
 import fedspan
 from fedspan.cli.main import build_app, main

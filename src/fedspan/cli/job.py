@@ -16,6 +16,7 @@ from fedspan.core import provenance, unfinished
 from fedspan.core.errors import DataError, RunFolderError, SettingError
 from fedspan.core.runfolder import (
     MANIFEST,
+    REPORT,
     UNFINISHED,
     RunRecord,
     check_writable,
@@ -23,7 +24,7 @@ from fedspan.core.runfolder import (
 )
 from fedspan.core.storage import locked
 from fedspan.core.studyfolder import is_study, read_study
-from fedspan.report.html import REPORT, write_html
+from fedspan.report.html import write_html
 
 #: Bad input that shows sooner than this leaves nothing behind. Later, the checkpoint is kept.
 WORTH_KEEPING_SECONDS = 120

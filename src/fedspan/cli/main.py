@@ -1,5 +1,6 @@
 """The entry point: finds the commands, and turns known failures into one line."""
 
+import io
 import pkgutil
 import sys
 import warnings
@@ -47,6 +48,9 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a Windows console may lack ² or ×
     command = provenance.command_line(sys.argv[1:] if arguments is None else arguments)
     with warnings.catch_warnings(), provenance.running(command):
         warnings.showwarning = show_warning

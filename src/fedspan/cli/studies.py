@@ -32,7 +32,7 @@ Allow = Annotated[
 
 def show(study: "StudyRecord", out: Path, as_json: bool) -> None:
     """Print the results, and fail if any analysis did."""
-    from fedspan.report.html import REPORT
+    from fedspan.core.runfolder import REPORT
     from fedspan.report.pages import study as pages
 
     if as_json:

@@ -1,5 +1,7 @@
 """A fitted model on disk: a JSON manifest, shared arrays, and private arrays apart."""
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +9,19 @@ from pathlib import Path
 from fedspan.core.errors import RunFolderError
 from fedspan.core.private import PrivateState
 from fedspan.core.provenance import current
-from fedspan.core.storage import ArrayStore, is_array_file, locked, read_versioned, write_json
+from fedspan.core.storage import (
+    ArrayStore,
+    is_array_file,
+    locked,
+    plain_json,
+    read_versioned,
+    write_json,
+)
 from fedspan.core.types import Arrays, Json
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+#: Version 1 has no checksum in its manifest.
+FORMAT_VERSION = 2
+MANIFEST, REPORT = "manifest.json", "report.html"
 #: The subfolder of a run that a command has started and not finished.
 UNFINISHED = "checkpoint"
 
@@ -81,7 +91,9 @@ def write_run(folder: Path, record: RunRecord, overwrite: bool = False) -> None:
             "training": record.training,
             "provenance": record.provenance,
         }
-        write_json(folder / MANIFEST, manifest)
+        # First, so that the old run's report never stands beside the new run.
+        (folder / REPORT).unlink(missing_ok=True)
+        write_json(folder / MANIFEST, manifest | {"checksum": _checksum(plain_json(manifest))})
         store.prune([shared, *private])
 
 
@@ -93,6 +105,11 @@ def read_run(folder: Path) -> RunRecord:
             raise RunFolderError(f"{folder} does not exist")
         raise RunFolderError(f"{folder} is not a run folder: it has no {MANIFEST}")
     manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+    checksum = manifest.pop("checksum", None)
+    if (checksum or manifest["format_version"] > 1) and checksum != _checksum(manifest):
+        raise RunFolderError(
+            f"{folder / MANIFEST} was edited or is damaged: its checksum does not match"
+        )
     store = ArrayStore(folder)
     try:
         return RunRecord(
@@ -108,6 +125,11 @@ def read_run(folder: Path) -> RunRecord:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise RunFolderError(f"{folder / MANIFEST} is damaged: {error!r}") from None
+
+
+def _checksum(manifest: dict[str, Json]) -> str:
+    """Of the content, so that other line ends or indentation do not matter."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:20]
 
 
 def _is_leftover(path: Path) -> bool:

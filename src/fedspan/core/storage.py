@@ -70,8 +70,14 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
             file.write(content)
             _flush(file, durable)
         partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
+    except OSError as error:
+        # A full disk names no file, and any other failure would name the temporary one.
+        raise type(error)(error.errno, error.strerror or str(error), str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def check_replaceable(out: Path, overwrite: bool, is_earlier: Callable[[Path], bool]) -> None:
@@ -143,6 +149,16 @@ def _flush(file: BinaryIO, durable: bool) -> None:
     file.flush()
     if durable:
         os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut. Windows and some network drives cannot, or need not."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _digest(content: bytes) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from fedspan.core.errors import FedspanError
 
 if find_spec("torch") is None:
-    raise FedspanError("neural models need PyTorch: pip install 'fedspan[torch]'")
+    raise FedspanError("neural models need PyTorch: in fedspan's folder, pip install '.[torch]'")
 
 from fedspan.neural.auto import Auto
 from fedspan.neural.group import Group

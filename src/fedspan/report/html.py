@@ -8,8 +8,6 @@ import jinja2
 from fedspan.core.storage import write_atomically
 from fedspan.report.blocks import Page, Plot, Table, format_cell
 
-REPORT = "report.html"
-
 
 def write_html(page: Page, path: Path) -> None:
     write_atomically(path, as_html(page))

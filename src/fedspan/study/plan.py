@@ -10,13 +10,12 @@ from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError
 from fedspan.core.portable import NotAllowed, only_from
 from fedspan.core.release import GROUPS
-from fedspan.core.runfolder import UNFINISHED
+from fedspan.core.runfolder import REPORT, UNFINISHED
 from fedspan.core.storage import plain_json
 from fedspan.core.studyfolder import INDEX
 from fedspan.core.types import Json
 from fedspan.estimators.registry import register
 from fedspan.protocol.secure.ring import MAX_SITES
-from fedspan.report.html import REPORT
 from fedspan.study.analysis import Analysis
 
 KEYS = ("analysis", "model", "data", "settings", "secure", "per_site")

@@ -31,11 +31,11 @@ def command(
     from fedspan import report
     from fedspan.cli.models import load_model
     from fedspan.cli.rows import read_rows
-    from fedspan.core.runfolder import check_writable
+    from fedspan.core.runfolder import REPORT, check_writable
     from fedspan.data.columns import find_column
     from fedspan.data.tables import Dialect
     from fedspan.report.blocks import counted
-    from fedspan.report.html import REPORT, write_html
+    from fedspan.report.html import write_html
 
     check_writable(out, overwrite)
     model = load_model(run, module)

@@ -151,7 +151,7 @@ def join(
 ) -> None:
     """Site: answer the coordinator from its own file, and end with its own results."""
     from fedspan.core.checks import check_number
-    from fedspan.report.html import REPORT
+    from fedspan.core.runfolder import REPORT
     from fedspan.study.joining import Invited
 
     if timeout is not None:

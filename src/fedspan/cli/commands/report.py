@@ -33,11 +33,11 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a run's report, tables or figures, and print its summary."""
+    from fedspan.core.runfolder import REPORT
     from fedspan.core.studyfolder import read_study
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
     from fedspan.report.export.contents import numbered
-    from fedspan.report.html import REPORT
     from fedspan.report.pages import study as pages
 
     study = read_study(run)

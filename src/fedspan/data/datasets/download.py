@@ -36,7 +36,7 @@ def _pooch() -> Any:
     try:
         import pooch
     except ImportError:
-        raise SettingError("downloads need pooch: pip install 'fedspan[torch]'") from None
+        raise SettingError("downloads need pooch: pip install pooch") from None
     return pooch
 
 

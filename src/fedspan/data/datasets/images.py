@@ -66,7 +66,7 @@ def _decode(content: bytes, shape: tuple[int, ...] | None, where: str) -> Array:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise SettingError("reading images needs Pillow: pip install 'fedspan[torch]'") from None
+        raise SettingError("reading images needs Pillow: pip install pillow") from None
     try:
         image: Image.Image = Image.open(io.BytesIO(content))
         if image.width * image.height > MAX_IMAGE_PIXELS:

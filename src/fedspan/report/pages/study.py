@@ -7,11 +7,11 @@ from typing import Any
 
 from fedspan import report
 from fedspan.core.private import PrivateState
-from fedspan.core.runfolder import RunRecord
+from fedspan.core.runfolder import REPORT, RunRecord
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.report import methods
 from fedspan.report.blocks import Block, Page, Section, Table, counted
-from fedspan.report.html import REPORT, write_html
+from fedspan.report.html import write_html
 from fedspan.report.side_by_side import is_regression, side_by_side
 
 
