@@ -185,3 +185,12 @@ def test_the_heart_hospitals_fit_under_their_floors_and_alike_with_secure_sums(
     assert secure.comparison_["error"] == pytest.approx(plain.comparison_["error"], abs=1e-9)
     np.testing.assert_allclose(secure.coef_, plain.coef_, atol=1e-9)
     assert not secure.site_scores_ and report.page(secure._record).verdict
+
+
+@pytest.mark.filterwarnings("ignore:.* far outside")
+def test_predictions_level_off_far_from_the_rows():
+    (X, y, sites), _ = bent_case(rows=300)
+    X = X.assign(d=np.append([5, 9], np.zeros(298)))
+    model = PersonalizedRegressor(nonlinear=True).fit(X, y, sites)
+    far, further = (model.predict(X.assign(a=x, b=-x, d=x), sites) for x in (100, 1e4))
+    np.testing.assert_allclose(far, further)

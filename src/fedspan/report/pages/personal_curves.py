@@ -40,7 +40,7 @@ def curve_sections(fitted: FittedPersonal, unit: str) -> list[Section]:
             axes.remove()
 
     caption = (
-        f"Each strong column's own effect, in {unit}, without its interactions. Bands and bars "
+        f"Each strong column's effect, in {unit}, averaged over the other columns. Bands and bars "
         "span one standard deviation between sites on either side."
     )
     if fitted.outcome.outputs > 1:
@@ -109,12 +109,12 @@ def _grid(fitted: FittedPersonal, place: int) -> Array:
 def _effect(
     fitted: FittedPersonal, column: int, places: Array, values: Array
 ) -> tuple[Array, Array]:
-    """The column's own terms at these values: their sum, and its spread between sites."""
+    """The column's terms at these values: their sum, and its spread between sites."""
     predictor = fitted.predictor
     assert predictor.terms is not None
     X = np.zeros((len(values), len(fitted.encoder.features)))
     X[:, 0], X[:, places] = 1, values
-    own = (predictor.terms.columns == [column, 0, 0]).all(axis=1)
-    scores, Z = predictor.split(predictor.features(X) * own)
+    own = (predictor.terms.columns == column).any(axis=1)
+    scores, Z = predictor.split(predictor.terms.averaged(column).matrix(X) * own)
     spreads = fitted.unit * np.linalg.norm(predictor.loadings(Z), axis=1)
     return scores * (fitted.target.scale or 1.0), spreads

@@ -35,8 +35,8 @@ class Kind(IntEnum):
 
 
 #: A ramp is gain·clip(x, low, high) − center, for x a `feature` of X that comes from the table's
-#: `column`. The straight line closest to it is slope·x.
-FIELDS = ("feature", "column", "kind", "low", "high", "gain", "center", "slope")
+#: `column`. It has about this `mean`, and the straight line closest to it is slope·x.
+FIELDS = ("feature", "column", "kind", "low", "high", "gain", "center", "mean", "slope")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Ramps:
         `pairs` holds the values of the features that have only two. The table ends with two more
         copies of all this: see `corners`.
         """
-        lines = [(j, c, Kind.LINE, -1e100, 1e100, 1, 0, 1) for j, c in enumerate(columns.tolist())]
+        lines = [
+            (j, c, Kind.LINE, -1e100, 1e100, 1, 0, 0, 1) for j, c in enumerate(columns.tolist())
+        ]
         others = []
         for feature, knots in quantiles.items():
             sample = knots[2:-2]
@@ -61,17 +63,18 @@ class Ramps:
                 values = gain * np.clip(sample, low, high)
                 slope = np.cov(values, sample)[0, 1] / max(sample.var(ddof=1), 1e-12)
                 center, slope = (0, 1) if kind <= Kind.LONG_LINE else (values.mean(), slope)
-                ramp = (feature, columns[feature], kind, low, high, gain, center, slope)
+                ramp = (feature, columns[feature], kind, low, high, gain, center, 0, slope)
                 if kind == Kind.LINE:
                     lines[feature] = ramp
                 else:
                     others.append(ramp)
         for feature, (low, high) in pairs.items():
-            lines[feature] = (feature, columns[feature], Kind.LINE, low, high, 1, 0, 1)
+            lines[feature] = (feature, columns[feature], Kind.LINE, low, high, 1, 0, 0, 1)
         copies = np.tile(np.array(lines + others, float), (3, 1, 1))
-        _, _, kinds, low, high, gain, _, _ = copies[0].T
+        _, _, kinds, low, high, gain, center, _, _ = copies[0].T
         bounded = (kinds >= Kind.COARSE) | np.isin(np.arange(len(kinds)), list(pairs))
         copies[1:, bounded, 6] = (gain * [low, high])[:, bounded]
+        copies[..., 7] = center - copies[..., 6]
         copies[1:, bounded, 2] = Kind.FOUND
         copies[1:, ~bounded, 2] = -1
         return cls(copies.reshape(-1, len(FIELDS)))
@@ -118,14 +121,12 @@ class Ramps:
 def _spans(knots: Array) -> Iterator[tuple[Kind, float, float]]:
     """The kind and the two ends of each ramp of a column with these quantiles."""
     inner = knots[1:-1]
-    if len(np.unique(knots)) < 3:
-        return
     first, third = inner[[12, 36]]
     low = min(inner[0], first - FENCE * (third - first))
     high = max(inner[-1], third + FENCE * (third - first))
     if low == high:
         # Nearly all rows share one value. The rest lie far out, where no site's slope should go.
-        low, high = np.clip(knots[[0, -1]], low - 1, high + 1)
+        low, high = low - 1, high + 1
     yield Kind.LINE, low, high
     if knots[0] < low or knots[-1] > high:
         yield Kind.LONG_LINE, min(low, 1.25 * knots[0]), max(high, 1.25 * knots[-1])
@@ -170,6 +171,13 @@ class Terms:
             for term in np.flatnonzero(factor):
                 values[term] *= ramps[factor[term]]
         return np.ascontiguousarray(values.T)
+
+    def averaged(self, column: int) -> "Terms":
+        """These terms, with the ramps of all other columns held at their means."""
+        table = self.ramps.table.copy()
+        others = ~np.isin(self.ramps.columns, [0, column])
+        table[others, 5], table[others, 6] = 0, -table[others, 7]
+        return Terms(Ramps(table), self.factors)
 
     def straightened(self, X: Array) -> Array:
         """As `matrix`, with each ramp replaced by its closest line and each product by 0."""
