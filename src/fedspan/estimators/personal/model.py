@@ -235,9 +235,10 @@ class PersonalizedModel(FederatedEstimator):
             private = PrivateState.join(
                 [record.private, federation.collect(["personal", "margins"])]
             )
-        facts = record.facts | {"adapted": self._fitted.adapted | federation.rows}
+        rows = {site: count for site, count in federation.rows.items() if count}
+        facts = record.facts | {"adapted": self._fitted.adapted | rows}
         self._adopt(replace(record, facts=facts, private=private))
-        return federation.rows
+        return rows
 
     def _compare_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str

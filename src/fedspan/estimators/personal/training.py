@@ -194,8 +194,8 @@ class Training:
         self.federation.forget()
         if ramps is None:
             fits = self._fit_linear("personal", note)
-            for model in BASELINES if baselines else ():
-                fits.predictors.update(self._fit_linear(model, note).predictors)
+            for baseline in BASELINES if baselines else ():
+                fits.predictors.update(self._fit_linear(baseline, note).predictors)
             return fits
         fit = NonlinearFit(self.federation, self._outcome, self.settings.tol, note)
         grown = fit.grow(ramps)
