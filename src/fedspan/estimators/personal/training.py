@@ -165,7 +165,8 @@ class Training:
         if self.settings.holdout is None:
             return {"comparison": None, "site_scores": {}}
         self.federation.prepare(Holdout(self._encoder, self.settings.holdout))
-        predictors, models = self._fit(ramps, True, " (held out)").predictors, {}
+        predictors = self._fit(ramps, True, " (held out)").predictors
+        models: Arrays = {}
         if ramps is not None:
             keep = NonlinearSteps(self._outcome).keep_heads
             self.federation.sum(keep, **predictors["personal"].to_arrays())

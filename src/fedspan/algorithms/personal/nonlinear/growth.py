@@ -1,7 +1,7 @@
 """Fitting the shared curves and interactions, and adding terms on the way."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -135,7 +135,9 @@ class Model:
 
     @classmethod
     def from_state(cls, state: Arrays) -> Self:
-        own = {k: v if v.ndim else v.item() for k, v in state.items() if k in cls.__annotations__}
+        own: dict[str, Any] = {
+            k: v if v.ndim else v.item() for k, v in state.items() if k in cls.__annotations__
+        }
         own |= {name: Variances.from_array(state[name]) for name in ("prior", "head_prior")}
         return cls(**own | {"terms": Terms(Ramps(state["ramps"]), state["terms"])})
 

@@ -179,4 +179,4 @@ def _noise_moments(problem: Working, scores: Array) -> Array:
     marginal = problem.marginal
     sizes = np.abs(marginal.solve(problem.response)[:, 0]) / np.sqrt(marginal.diagonal() + 1e-15)
     columns = np.column_stack([problem.root, problem.root * scores, sizes])
-    return columns.T @ columns
+    return np.asarray(columns.T @ columns)

@@ -19,7 +19,7 @@ def supported_features(cohort: Cohort, terms: Terms, training: Array) -> Array:
 
     def by_site() -> Array:
         parts = (np.split(each, cohort.offsets[1:-1]) for each in (X, features, training > 0))
-        return np.array([supported(*own, floor) for own in zip(*parts, strict=True)])
+        return np.array([supported(x, f, t, floor) for x, f, t in zip(*parts, strict=True)])
 
     kept = cohort.cached(("support", terms.factors.tobytes(), terms.ramps.table.tobytes()), by_site)
     if not kept.all():

@@ -52,7 +52,7 @@ class Ramps:
         `pairs` holds the values of the features that have only two. The table ends with two more
         copies of all this: see `corners`.
         """
-        lines = [
+        lines: list[tuple[float, ...]] = [
             (j, c, Kind.LINE, -1e100, 1e100, 1, 0, 0, 1) for j, c in enumerate(columns.tolist())
         ]
         others = []
@@ -133,7 +133,7 @@ def _spans(knots: Array) -> Iterator[tuple[Kind, float, float]]:
     coarser = 2
     levels = {
         Kind.COARSE: inner[::12],
-        Kind.FINE: [*inner[::3], *knots[[0, -1]]],
+        Kind.FINE: np.append(inner[::3], knots[[0, -1]]),
         Kind.FINEST: knots,
     }
     for kind, chosen in levels.items():
