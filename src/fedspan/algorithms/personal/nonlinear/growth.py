@@ -139,7 +139,8 @@ class Model:
             k: v if v.ndim else v.item() for k, v in state.items() if k in cls.__annotations__
         }
         own |= {name: Variances.from_array(state[name]) for name in ("prior", "head_prior")}
-        return cls(**own | {"terms": Terms(Ramps(state["ramps"]), state["terms"])})
+        own["terms"] = Terms(Ramps(state["ramps"]), state["terms"])
+        return cls(**own)
 
 
 @dataclass(frozen=True)
