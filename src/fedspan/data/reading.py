@@ -14,6 +14,8 @@ from fedspan.data.columns import find_columns
 
 #: Squares of larger numbers, summed over many rows, overflow.
 MAX_MAGNITUDE = 1e140
+#: Squares of smaller numbers vanish, so a column of nothing larger would seem constant.
+MIN_MAGNITUDE = 1e-140
 #: Work on a block goes piece by piece, each of which stays in the processor's cache.
 _PIECE_VALUES = 1 << 15
 
@@ -104,6 +106,12 @@ def check_magnitudes(block: Array, names: Sequence[str], describe_row: RowNamer)
             "number too large to compute with",
             block[row, position],
         )
+
+
+def refuse_small(name: str) -> NoReturn:
+    raise DataError(
+        f"all the numbers of {name!r} are too small to compute with: give them in a smaller unit"
+    )
 
 
 def _refuse_cell(

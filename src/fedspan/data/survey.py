@@ -88,6 +88,9 @@ class SpreadSurvey:
             sums.append(_pooled(moments, block, part.columns, cohort.describe_row))
             if scales is None:
                 continue
+            for k in np.flatnonzero(np.hypot(means, scales)[places] < reading.MIN_MAGNITUDE):
+                if (np.abs(block[:, k]) > 0).any():
+                    reading.refuse_small(part.columns[k])
             for site, j, profile in number_profiles(cohort, block, moments, scales[places]):
                 key = keys[places.start + j]
                 profiles.setdefault(site, {})[key] = profile.to_json()

@@ -22,6 +22,7 @@ from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.formula.grammar import Factor
 from fedspan.data.formula.splines import knot_shares
 from fedspan.data.formula.survey import FormulaSurvey
+from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
@@ -92,6 +93,10 @@ def agree_formula(
     near = np.zeros(len(raw.features) + formula.computes_outcome)
     near[: len(raw.features)] = _typical_values(raw)
     means, scales = (part.tolist() for part in FormulaSurvey(raw).moments(federation, near))
+    labels = [*raw.feature_names, *(factor.label for factor in formula.outcome[-1:])]
+    for label, size in zip(labels, np.hypot(means, scales), strict=False):
+        if 0 < size < MIN_MAGNITUDE:
+            refuse_small(label)
     if formula.computes_outcome:
         target = _computed_target(formula.outcome[-1], means.pop(), scales.pop(), schema.rows)
         encoder = replace(encoder, computed_target=target)

@@ -244,13 +244,14 @@ def test_the_event_is_chosen_declared_or_announced():
         FederatedGLM("binomial").fit(X, declared),
         FederatedGLM("binomial").fit(X, declared.array),
     ):
-        assert model.classes_.tolist() == ["recovered", "died"]
+        assert model.classes_.tolist() == ["died", "recovered"]
+        np.testing.assert_allclose(model.predict_proba(X)[:, 0], coded.predict(X))
         np.testing.assert_allclose(model.predict(X), coded.predict(X))
         assert model.score(X, y) == pytest.approx(coded.score(X, ROWS["binomial"]))
     overruled = FederatedGLM("binomial", positive="recovered").fit(X, declared)
     np.testing.assert_allclose(overruled.coef_, -coded.coef_)
     survived = FederatedGLM("binomial", positive=False).fit(X, y == "died")
-    assert survived.classes_.tolist() == [True, False]
+    np.testing.assert_allclose(survived.coef_, -coded.coef_)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 import sklearn
 import statsmodels.formula.api as smf
+from sklearn.base import is_classifier, is_regressor
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import d2_log_loss_score
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, cross_validate
 from sklearn.utils.estimator_checks import check_estimator
 
 import fedspan
@@ -172,3 +174,35 @@ def test_inputs_of_the_wrong_form_are_named():
         FederatedGLM("binomial").fit(X, np.c_[y, 3 - y])
     with pytest.raises(DataError, match="sample_weight has 2 rows"):
         FederatedGLM().fit(X, y).score(X, y, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("classes", "positive"), [((0, 1), None), (("no", "yes"), None), (("well", "ill"), "ill")]
+)
+def test_named_scorers_are_those_of_a_logistic_regression(classes, positive):
+    case, scoring = generated("binomial"), ["roc_auc", "neg_log_loss"]
+    labels, model = np.array(classes)[case.y], FederatedGLM("binomial", positive=positive)
+    assert is_classifier(model) and not is_regressor(model) and is_regressor(FederatedGLM())
+    ours, theirs = (
+        cross_validate(each, case.X, labels, scoring=scoring, cv=2, error_score="raise")
+        for each in (model, LogisticRegression(C=np.inf, tol=1e-10))
+    )
+    for name in scoring:
+        assert ours[f"test_{name}"] == pytest.approx(theirs[f"test_{name}"], rel=1e-5)
+    assert model.fit(case.X, labels).predict(case.X).mean() == pytest.approx(case.y.mean())
+
+
+def test_a_threshold_gives_the_labels_that_accuracy_needs():
+    case = generated("binomial")
+    ours, theirs = (
+        cross_validate(each, case.X, case.y, scoring="accuracy", cv=2)["test_score"]
+        for each in (FixedThresholdClassifier(FederatedGLM("binomial")), LogisticRegression(C=1e9))
+    )
+    assert ours == pytest.approx(theirs)
+
+
+def test_no_stays_before_yes_with_a_warning_where_it_sorts_later():
+    case = generated("binomial")
+    model = FederatedGLM("binomial").fit(case.X, np.array(["nein", "ja"])[case.y])
+    with pytest.warns(FedspanWarning, match="fit with positive='ja'"):
+        assert model.predict_proba(case.X)[:, 1] == pytest.approx(model.predict(case.X))

@@ -13,6 +13,7 @@ from fedspan.algorithms.glm.negbin import NegativeBinomial
 from fedspan.algorithms.glm.separation import Separation, involved
 from fedspan.algorithms.glm.solving import Solution
 from fedspan.algorithms.glm.steps import GLMSteps
+from fedspan.algorithms.units import changed_covariance
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
 
@@ -105,7 +106,7 @@ def estimate(
         separation = Separated(complete=solution.separation.complete, by=culprits)
     if matrices:
         mapping = design.to_coefficients
-        covariance = mapping @ matrices["covariance"] @ mapping.T
+        covariance = changed_covariance(mapping, matrices["covariance"])
         if imputed:
             between = np.atleast_2d(np.cov([mapping @ own for own, _ in imputed], rowvar=False))
             covariance += (1 + 1 / len(imputed)) * between

@@ -94,7 +94,8 @@ class GLMSteps:
         near = self.family.expand(cohort, x)
         expected = self.expected(near)
         sums: Arrays = near.sums()
-        sums["pearson"] = np.sum(near.slope**2 / np.maximum(expected.curvature, 1e-100))
+        least = np.maximum(1e-100 * cohort.rows["weight"], 1e-300)
+        sums["pearson"] = np.sum(near.slope / np.maximum(expected.curvature, least) * near.slope)
         if not self.family.has_dispersion:
             sums["likelihood"] = self._likelihood(near, 1.0)
         if isinstance(self.family, NegativeBinomial):

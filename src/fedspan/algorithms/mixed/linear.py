@@ -60,6 +60,8 @@ class LinearMixed(MixedMethod):
         total = ask_all(federation, self.survey, spread=spreads).total
         if total["rows"] == 0:
             raise DataError("every weight is zero, so there is nothing to fit")
+        if total["weight"] < 1e-120 * total["rows"]:
+            raise DataError("the weights are too small to compute with: multiply them all alike")
         gram, rows = total["products"][0][:-1, :-1], float(total["rows"])
         kept = independent(gram, float(total["weight"]))
         if rows <= max(federation.size * size, kept.sum()):
@@ -152,7 +154,8 @@ class LinearMixed(MixedMethod):
         second = np.tensordot(sums["bends"], pull)
         second -= np.einsum("kab,abcd,lcd->kl", E, sums["fisher"], E)
         second -= self.reml * np.einsum("kij,lji->kl", PdC, PdC) / 2
-        second -= freedom * (dr @ P @ dr.T / rss + np.outer(dr @ r, dr @ r) / rss**2 / 2)
+        relative = dr @ r / rss
+        second -= freedom * (dr @ P @ dr.T / rss + np.outer(relative, relative) / 2)
         gradient, hessian = in_triangle(spread, slope, second)
         return {
             "x": -r[:-1],
@@ -167,7 +170,7 @@ class LinearMixed(MixedMethod):
             "freedom": np.asarray(freedom),
             "covariance": rss / freedom * P[:-1, :-1],
             "covariance_slopes": (
-                ((dr @ r)[:, None, None] * P - rss * PdC @ P)[:, :-1, :-1] / freedom
+                ((dr @ r)[:, None, None] * P - rss * (PdC @ P))[:, :-1, :-1] / freedom
             ),
         }
 

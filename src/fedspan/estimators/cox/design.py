@@ -1,20 +1,22 @@
 """A table's rows as times to an event."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.formula import FormulaEncoder
-from fedspan.data.levels import find_levels, merge_levels
+from fedspan.data.levels import find_levels, is_yes_no, merge_levels
 from fedspan.data.reading import number_column
+from fedspan.data.schema import Column
 from fedspan.estimators.glm.response import weights
 
 MAX_CURVES = 12
@@ -102,6 +104,28 @@ class GroupSurvey:
                 f"column {self.column!r} has more than {MAX_CURVES} values, which is the limit for "
                 "survival curves: give a column of groups"
             )
+
+
+def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[str, bool]:
+    """The label that counts as the event, and whether it is a guess. `order` ends in it."""
+    levels = target.levels
+    if positive is not None:
+        if (found := find_levels(levels, [cells.label(positive)])[0]) < 0:
+            raise SettingError(
+                f"{target.name!r} has no level {positive!r} to take as the event; it has "
+                f"{listed(levels, 12)}"
+            )
+        return levels[found], False
+    if len(levels) > 2:
+        raise DataError(
+            f"{target.name!r} has {len(levels):,} levels ({listed(levels, 5)}): correct those that "
+            "are wrong, or choose the event with --positive"
+        )
+    if is_yes_no(levels) and not cells.truth(levels[-1]):
+        raise DataError(f"{target.name!r} says no in every row, so there is nothing to fit")
+    if order and len(levels) == 2:
+        return levels[[found for found in find_levels(levels, order) if found >= 0][-1]], False
+    return levels[-1], not is_yes_no(levels)
 
 
 def _codes(column: pd.Series, levels: tuple[str, ...]) -> Array:

@@ -21,7 +21,7 @@ from fedspan.estimators.base import Trained
 from fedspan.estimators.cox.result import FittedCox
 from fedspan.estimators.cox.training import CoxSettings, train
 from fedspan.estimators.formulas import select
-from fedspan.estimators.regression import FormulaRegression
+from fedspan.estimators.regression.estimator import FormulaRegression
 
 ROLES = ("time", "start", "strata", "cluster", "weight")
 

@@ -11,7 +11,7 @@ from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Array
 from fedspan.estimators.coefficients import number, p_value
 from fedspan.estimators.nesting import Likelihood
-from fedspan.estimators.regression import FittedRegression
+from fedspan.estimators.regression.result import FittedRegression
 
 #: The row of the test of proportional hazards that is for all terms together.
 ALL_TERMS = "all terms"

@@ -20,17 +20,14 @@ from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.levels import merge_levels
+from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
-from fedspan.estimators.cox.design import CurveDesign, GroupSurvey, SurvivalDesign
+from fedspan.estimators.cox.design import CurveDesign, GroupSurvey, SurvivalDesign, event_level
 from fedspan.estimators.cox.result import ALL_TERMS, FittedCox
 from fedspan.estimators.declared import Declared
-from fedspan.estimators.regression import (
-    STILL_MOVING,
-    RegressionSettings,
-    collinear_columns,
-    event_level,
-)
+from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
+from fedspan.estimators.regression.settings import RegressionSettings
 
 
 @dataclass(frozen=True)
@@ -94,6 +91,8 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
     federation.prepare(design)
     result = run(method, federation, rounds=settings.max_rounds, tolerance=cox.TOLERANCE)
     state = result.state
+    if 0 < abs(state["null_follow_up"][0]) / federation.n_rows < MIN_MAGNITUDE:
+        refuse_small("time")
     kept, origin = state["kept"], state["null_event_time"] / state["null_events"]
     point = state["x"] if result.converged else state["last"]
     total = ask_all(federation, method.assess, x=point, origin=origin).total

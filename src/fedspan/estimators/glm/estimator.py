@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
+from sklearn.utils import ClassifierTags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -162,16 +163,17 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
     def predict(
         self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
     ) -> Array:
-        """The expected outcome: for a binomial model, the probability of `classes_[1]`."""
+        """The expected outcome: for a binomial model, the probability of the event."""
         inputs.check_order(X, sites=sites, offset=offset, exposure=exposure)
         predictor = self._linear_predictor(X, sites, offset, exposure)
         return self._predictor.family.mean(predictor)
 
     @available_if(lambda self: self.family == "binomial")  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, *, sites: Any = None, offset: Any = None) -> Array:
+        """A column for each of `classes_`."""
         inputs.check_order(X, sites=sites, offset=offset)
         predictor = self._linear_predictor(X, sites, offset, None)
-        return self._predictor.family.mean(np.column_stack([-predictor, predictor]))
+        return self._predictor.probabilities(predictor)
 
     def score(
         self,
@@ -238,6 +240,9 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        if self.family == "binomial":
+            tags.estimator_type, tags.regressor_tags = "classifier", None
+            tags.classifier_tags = ClassifierTags(multi_class=False)
         tags.target_tags.positive_only = self.family in ("poisson", "negbin", "gamma")
         return tags
 
@@ -276,7 +281,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         if fit.negbin_alpha is not None:
             self.theta_ = 1 / fit.negbin_alpha if fit.negbin_alpha else np.inf
         if settings.family == "binomial":
-            self.classes_ = self._predictor.classes
+            self.classes_ = self._predictor.classes[self._predictor.class_order]
 
     @property
     def _offset_columns(self) -> dict[str, str]:

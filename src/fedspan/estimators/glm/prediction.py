@@ -47,6 +47,23 @@ class Predictor:
             return np.array(labels, dtype=object)
         return values.astype(int) if (values % 1 == 0).all() else values
 
+    @property
+    def class_order(self) -> Array:
+        """Sorted, as scikit-learn's metrics assume, but no precedes yes if no event was chosen."""
+        chosen = self.settings.positive is not None or self.fit.ordered_classes
+        return np.argsort(self.classes) if chosen else np.arange(2)
+
+    def probabilities(self, predictor: Array) -> Array:
+        first, second = self.classes[self.class_order].tolist()
+        if first > second:
+            warnings.warn(
+                f"the columns are for {first!r} and {second!r}, but scikit-learn's metrics take "
+                f"them in sorted order: to get that order, fit with positive={second!r}",
+                FedspanWarning,
+                stacklevel=3,
+            )
+        return self.family.mean(np.column_stack([-predictor, predictor])[:, self.class_order])
+
     def linear(
         self,
         frame: pd.DataFrame,

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError
-from fedspan.core.types import Array, Arrays
+from fedspan.core.types import Arrays
 from fedspan.data.formula import FormulaEncoder
 from fedspan.estimators.by_site import find_coefficients
 from fedspan.estimators.glm.response import Response, total_offset, weights
@@ -58,10 +58,3 @@ class MixedDesign:
             "weight": weights(rows["weight"], describe) if "weight" in rows else ones,
             "offset": offset + total_offset(rows, describe),
         }
-
-
-def to_own_units(centers: Array, scales: Array) -> Array:
-    """From coefficients of standardised columns to their own. Centres move into the first."""
-    change = np.diag(1 / scales)
-    change[:1] -= centers / scales
-    return change

@@ -25,7 +25,7 @@ from fedspan.estimators.formulas import select
 from fedspan.estimators.glm.response import total_offset
 from fedspan.estimators.mixed.result import FittedMixed
 from fedspan.estimators.mixed.training import MixedSettings, train
-from fedspan.estimators.regression import FormulaRegression
+from fedspan.estimators.regression.estimator import FormulaRegression
 
 ROLES = ("weight", "offset", "exposure")
 

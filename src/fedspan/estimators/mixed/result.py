@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.mixed.integrals import QUADRATURE_POINTS
+from fedspan.algorithms.units import to_own_units
 from fedspan.core.errors import SettingError
 from fedspan.core.private import PrivateState
 from fedspan.core.types import Array
 from fedspan.estimators.coefficients import coefficient_table, number
-from fedspan.estimators.mixed.design import to_own_units
 from fedspan.estimators.nesting import Likelihood
-from fedspan.estimators.regression import FittedRegression
+from fedspan.estimators.regression.result import FittedRegression
 
 #: Below this many sites, their variance is too uncertain for z tests.
 FEW_SITES = 10

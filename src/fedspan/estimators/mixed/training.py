@@ -14,6 +14,7 @@ from fedspan.algorithms.heterogeneity import heterogeneity
 from fedspan.algorithms.mixed.generalized import GeneralizedMixed, whole_covariance
 from fedspan.algorithms.mixed.linear import LinearMixed, joint_freedom, satterthwaite
 from fedspan.algorithms.mixed.method import TOLERANCE, MixedMethod, covariance_of, newton_step
+from fedspan.algorithms.units import changed_covariance, to_own_units
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
@@ -26,14 +27,10 @@ from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.glm.response import Response
-from fedspan.estimators.mixed.design import MixedDesign, to_own_units
+from fedspan.estimators.mixed.design import MixedDesign
 from fedspan.estimators.mixed.result import FittedMixed
-from fedspan.estimators.regression import (
-    STILL_MOVING,
-    RegressionSettings,
-    collinear_columns,
-    names,
-)
+from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
+from fedspan.estimators.regression.settings import RegressionSettings, names
 
 MAX_EFFECTS = 6
 #: On the coefficients times the entries of the effects' covariance. A site sends its square.
@@ -192,9 +189,9 @@ def _linear(
 ) -> dict[str, Any]:
     kept, likelihood = state["kept"], -float(state["objective"])
     tested = {term: [j for j in places if kept[j]] for term, places in encoder.terms.items()}
-    own = {
+    own: dict[str, Any] = {
         "method": "REML" if settings.reml else "ML",
-        "covariance": change @ state["covariance"] @ change.T,
+        "covariance": changed_covariance(change, state["covariance"]),
         "unbounded": [],
         "residual_variance": float(state["variance"]),
         "freedom": satterthwaite(state, change),

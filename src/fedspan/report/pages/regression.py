@@ -8,7 +8,7 @@ import pandas as pd
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
-from fedspan.estimators.regression import FittedRegression
+from fedspan.estimators.regression.result import FittedRegression
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section
 from fedspan.report.coefficients import by_site_sections, forest, text_table

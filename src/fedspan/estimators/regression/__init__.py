@@ -1,0 +1,1 @@
+"""What the Cox and mixed models share: terms from a formula, and a table of coefficients."""

@@ -1,0 +1,120 @@
+"""The base of `FederatedCox` and `FederatedMixed`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.core.errors import FedspanWarning, SettingError, listed
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
+from fedspan.data.columns import find_column
+from fedspan.data.sites import Sites
+from fedspan.estimators import by_site, coefficients, inputs
+from fedspan.estimators.base import FederatedEstimator
+from fedspan.estimators.declared import Declared
+from fedspan.estimators.nesting import Likelihood
+from fedspan.estimators.regression.result import FittedRegression
+from fedspan.estimators.regression.settings import RegressionSettings
+
+Result = TypeVar("Result", bound=FittedRegression)
+Settings = TypeVar("Settings", bound=RegressionSettings)
+
+
+class FormulaRegression(FederatedEstimator, Generic[Settings, Result]):
+    """A subclass's `fit` gathers its columns, and ends in `_fit_rows`."""
+
+    _result_type: type[Result]
+    _settings_type: type[Settings]
+
+    def coef_table(self, level: float = 0.95) -> pd.DataFrame:
+        """One row a coefficient: coef, std_err, statistic, p_value, ci_low and ci_high.
+
+        For hazard, odds and rate ratios it goes on with ratio, ratio_low and ratio_high.
+        """
+        return self._fitted.table(level)
+
+    def joint_tests(self) -> pd.DataFrame:
+        """For each term of several columns, Wald's test that all its coefficients are 0."""
+        return self._fitted.joint_tests()
+
+    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
+        known, fit = list(self.heterogeneity().index), self._fitted
+        if term is None and len(known) > 1:
+            raise SettingError(f"say which coefficient: {listed(known)}")
+        name = known[0] if term is None else find_column(known, term, "by_site")
+        return by_site.by_site_table(fit.by_site, name, level, bool(fit.ratio))
+
+    def heterogeneity(self) -> pd.DataFrame:
+        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
+        if not self._fitted.heterogeneity:
+            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
+        return by_site.heterogeneity_table(self._fitted.heterogeneity)
+
+    def summary(self, level: float = 0.95) -> str:
+        """The coefficient table as text, under the facts of the fit."""
+        fit, sites = self._fitted, len(self._record.site_rows)
+        table = coefficients.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
+        dropped = sum(self.dropped_rows_.values())
+        lines = [
+            fit.description(),
+            f"Rows used: {fit.n_obs:,}; dropped: {dropped:,}; sites: {sites:,}.",
+            "",
+            *[table.set_index("term").rename_axis(None).to_string(), ""] * bool(len(table)),
+            *fit.remarks(sites),
+        ]
+        return "\n".join(lines)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @property
+    def _fitted(self) -> Result:
+        check_is_fitted(self)
+        return self._regression
+
+    @property
+    def _checked(self) -> Settings:
+        return self._settings_type.of(self.get_params())
+
+    @classmethod
+    def _likelihood(cls, record: RunRecord) -> Likelihood:
+        return cls._result_type.of(record).likelihood()
+
+    def _scope(self) -> Scope:
+        return self._checked.scope()
+
+    def _fit_rows(
+        self, X: Any, sites: Any, columns: Mapping[str, Any], named: bool, from_pandas: bool
+    ) -> Self:
+        """X has only the terms' columns. `columns` holds "y" and the other roles of a frame."""
+        if isinstance(X, Sites):
+            roles = dict(X.roles)
+            self._declared = Declared(roles)
+        else:
+            if columns["y"] is None:
+                name = type(self).__name__
+                raise SettingError(f"{name} requires y to be passed, or named by its formula")
+            series = {r: inputs.as_series(v, r) for r, v in columns.items() if v is not None}
+            roles = {role: series[role].name for role in series if role != "y"}
+            model = self._checked.model
+            self._declared = Declared.of(roles, X, columns["y"], model, from_pandas)
+        source = inputs.table_source(X, sites, columns, complete=True)
+        self._fit(source, named=named, roles=roles)
+        for message in self._regression.cautions():
+            warnings.warn(message, FedspanWarning, stacklevel=3)
+        return self
+
+    def _expose(self, record: RunRecord) -> None:
+        self._regression = fit = self._result_type.of(record)
+        inputs.expose_columns(self, fit.schema.names, fit.named)
+        first = int(fit.encoder.intercept)
+        self.coef_, self.coef_names_ = fit.coefficients[first:], fit.encoder.feature_names[first:]
+        self.covariance_, self.n_obs_, self.df_resid_ = fit.covariance, fit.n_obs, fit.df_resid
+        self.log_likelihood_, self.aic_ = np.array([fit.log_likelihood, fit.aic], float).tolist()

@@ -1,0 +1,181 @@
+"""What the run of a Cox or mixed model stores, its tables, and its cautions."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.algorithms.collinear import partners
+from fedspan.algorithms.heterogeneity import Heterogeneity
+from fedspan.core.errors import FedspanWarning, listed
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.reading import RowNamer, named_columns
+from fedspan.data.schema import Column, Schema
+from fedspan.estimators import by_site, coefficients
+from fedspan.estimators.base import empty_sites
+from fedspan.estimators.nesting import Likelihood
+from fedspan.estimators.results import Fitted
+
+#: Once the likelihood has converged, a standardised coefficient that moves this far is infinite.
+STILL_MOVING = 0.01
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedRegression(Fitted):
+    schema: Schema
+    encoder: FormulaEncoder
+    #: In the columns' own units, and 0 where `estimated` is not.
+    coefficients: Array
+    estimated: Array
+    covariance: Array
+    #: For each column that was left out, the columns that it is a combination of.
+    collinear: dict[str, list[str]]
+    #: The coefficients that have no finite estimate.
+    unbounded: list[str]
+    n_obs: int
+    df_resid: int
+    log_likelihood: float | None
+    aic: float | None
+    empty_sites: tuple[str, ...]
+    #: What exp(coefficient) is called, if anything.
+    ratio: str | None = None
+    #: The label that is coded 1, and whether it was chosen without a sure sign.
+    event: str | None = None
+    event_guessed: bool = False
+    #: For t and F tests: the degrees of freedom by coefficient, and by term of several.
+    freedom: Array | None = None
+    term_freedom: dict[str, float] = field(default_factory=dict)
+    by_site: dict[str, Any] = field(default_factory=dict)
+    heterogeneity: dict[str, Heterogeneity] = field(default_factory=dict)
+    per_site: list[str] = field(default_factory=list)
+    #: Whether X had column names, and the columns that played other parts.
+    named: bool = False
+    roles: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Column:
+        assert self.encoder.target is not None
+        return self.encoder.target
+
+    @property
+    def outcome(self) -> str:
+        plain = self.event is None or self.encoder.computed_target is not None
+        return repr(self.target.name) + ("" if plain else f" = {self.event!r}")
+
+    @property
+    def statistic(self) -> str:
+        return "z" if self.freedom is None else "t"
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        index = pd.Index(self.encoder.feature_names, name="term")
+        errors = np.sqrt(self.covariance.diagonal().clip(0))
+        errors[~self.estimated | index.isin(self.unbounded)] = np.nan
+        estimates = np.where(self.estimated, self.coefficients, np.nan)
+        ratio = bool(self.ratio)
+        return coefficients.coefficient_table(index, estimates, errors, level, self.freedom, ratio)
+
+    def joint_tests(self) -> pd.DataFrame:
+        estimates = np.where(self.estimated, self.coefficients, np.nan)
+        known = self.table()["std_err"].notna().to_numpy()
+        covariance, tests = self.covariance * np.outer(known, known), []
+        for term, places in self.encoder.terms.items():
+            if len(places) > 1:
+                freedom = self.term_freedom.get(term)
+                tests.append(
+                    coefficients.joint_tests(estimates, covariance, {term: places}, freedom)
+                )
+        return pd.concat(tests) if tests else coefficients.joint_tests(estimates, None, {})
+
+    def likelihood(self) -> Likelihood:
+        """What a likelihood-ratio test compares."""
+        assert self.log_likelihood is not None
+        offsets = {offset.label for offset in self.encoder.formula.offsets}
+        parts = {role: name for role, name in self.roles.items() if role != "group"}
+        return Likelihood(
+            setup={"outcome": self.outcome, "times, strata, weights or offsets": (parts, offsets)},
+            columns=(self.target, *self.schema.columns),
+            rows=self.n_obs,
+            terms=(*["intercept"] * self.encoder.intercept, *self.encoder.terms),
+            parameters=self.n_obs - self.df_resid,
+            deviance=-2 * self.log_likelihood,
+        )
+
+    def description(self) -> str:
+        """The model, in a sentence."""
+        raise NotImplementedError
+
+    def findings(self) -> list[str]:
+        """The sentences about the fit that only this kind of model has."""
+        raise NotImplementedError
+
+    def cautions(self) -> list[str]:
+        found = [empty_sites(self.empty_sites)] if self.empty_sites else []
+        if self.event_guessed:
+            found.append(
+                f"{self.target.name!r} does not say yes or no, so {self.event!r} is taken as the "
+                "event: choose it with --positive"
+            )
+        if self.collinear:
+            causes = "; ".join(
+                f"{name!r} {f'is a combination of {listed(others)}' if others else self._constant}"
+                for name, others in list(self.collinear.items())[:12]
+            )
+            found.append(f"collinear columns were left out, and have no coefficient: {causes}")
+        if self.unbounded:
+            found.append(
+                f"the likelihood rises without end along {listed(self.unbounded)}, as when a level "
+                "has no events. Those coefficients have no finite estimate and get no standard "
+                "errors: leave the columns out, or merge rare levels"
+            )
+        return found
+
+    def remarks(self, n_sites: int) -> list[str]:
+        """The sentences under the coefficient table."""
+        references = ", ".join(f"{name}={level}" for name, level in self.encoder.references.items())
+        knots = (
+            f"Knots of {spline}: {', '.join(f'{knot:.10g}' for knot in knots)}."
+            for spline, knots in self.encoder.knots.items()
+        )
+        return [
+            *[f"Reference levels: {references}."] * bool(references),
+            *knots,
+            *coefficients.joint_sentences(self.joint_tests()),
+            *self.findings(),
+            *by_site.heterogeneity_sentences(self.heterogeneity, n_sites),
+            *(f"Warning: {message}." for message in self.cautions()),
+        ]
+
+    def encode(
+        self, frame: pd.DataFrame, describe_row: RowNamer, where: str
+    ) -> tuple[Array, Array]:
+        """New rows, centred in their own units, and their offsets: NaN for a row with a gap."""
+        gaps = np.zeros(len(frame), bool)
+        for _, column in named_columns(frame, self.schema.names, where).items():
+            gaps |= cells.is_missing(column)
+        rows = np.flatnonzero(~gaps)
+        if gaps.any():
+            message = f"{gaps.sum():,} of {len(frame):,} rows lack a value, and get no prediction"
+            warnings.warn(message, FedspanWarning, stacklevel=4)
+        arguments = frame.iloc[rows], lambda row: describe_row(int(rows[row])), where
+        X, offset = np.zeros((len(frame), len(self.coefficients))), np.full(len(frame), np.nan)
+        X[rows] = self.encoder.transform(*arguments) * self.encoder.scales
+        offset[rows] = self.encoder.offset(*arguments)
+        return X, offset
+
+    @property
+    def _constant(self) -> str:
+        return "is constant"
+
+
+def collinear_columns(
+    encoder: FormulaEncoder, products: Array, kept: Array, typical: float
+) -> dict[str, list[str]]:
+    features, first = encoder.feature_names, int(encoder.intercept)
+    return {
+        features[j]: [features[k] for k in partners(products, kept, int(j), typical) if k >= first]
+        for j in np.flatnonzero(~kept)
+    }

@@ -1,0 +1,85 @@
+"""The settings of a Cox or mixed model, and the agreement on its terms."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+from fedspan.core.checks import check_integer
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.scope import Parts, Scope
+from fedspan.data import cells
+from fedspan.data.agreement import TABLE_PARTS, agree_schema
+from fedspan.data.formula import Formula, FormulaEncoder
+from fedspan.data.schema import Kind
+from fedspan.estimators.declared import Declared
+from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
+
+#: Each exchange carries matrices of this many rows and columns.
+MAX_COEFFICIENTS = 500
+
+
+@dataclass(frozen=True)
+class RegressionSettings:
+    formula: str | None
+    positive: Any
+    categorical: Collection[str] | None
+    reference: Mapping[str, Any] | None
+    by_site: str | Sequence[str] | None
+    max_rounds: int
+
+    specials: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        check_integer("max_rounds", self.max_rounds)
+        if not isinstance(self.reference, Mapping | None):
+            raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
+        names("categorical", self.categorical)
+        names("by_site", self.by_site)
+        if self.formula is not None:
+            Formula(self.formula, self.specials)
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: parameters[field.name] for field in fields(cls)})
+
+    @property
+    def model(self) -> Formula:
+        return Formula(self.formula or "~ .", self.specials)
+
+    @property
+    def parts(self) -> Parts:
+        return {**TABLE_PARTS, **formula_parts(self.model)}
+
+    @property
+    def exchanges(self) -> int:
+        """The agreement, the rounds, and a few exchanges on either side of them."""
+        return 5 + FORMULA_EXCHANGES + self.max_rounds + 6
+
+    def scope(self) -> Scope:
+        raise NotImplementedError
+
+    def agree(
+        self, federation: Federation, kind: Kind, declared: Declared, **coding: bool
+    ) -> FormulaEncoder:
+        """Settle the columns and the terms. `coding` is as for `agree_formula`."""
+        model, named = self.model, dict(self.reference or {})
+        labelled = [*names("categorical", self.categorical), *named, *model.categorical]
+        labelled += declared.orders
+        schema = agree_schema(federation, model.target_kind(kind), labelled)
+        reference = declared.first_levels(schema) | {n: cells.label(v) for n, v in named.items()}
+        encoder = agree_formula(federation, model, schema, reference=reference, **coding)
+        if len(encoder.features) > MAX_COEFFICIENTS:
+            raise DataError(
+                f"the model has {len(encoder.features):,} coefficients, and the limit is "
+                f"{MAX_COEFFICIENTS}: use fewer columns, or group rare levels"
+            )
+        return encoder
+
+
+def names(setting: str, value: Any) -> list[str]:
+    """A setting that is None, one name or several, as a list."""
+    listing = [value] if isinstance(value, str) else () if value is None else value
+    if not (isinstance(listing, Collection) and all(isinstance(name, str) for name in listing)):
+        raise SettingError(f"{setting} takes column names, not {value!r}")
+    return list(listing)
