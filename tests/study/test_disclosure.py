@@ -172,3 +172,14 @@ def test_no_sum_over_a_generated_table_rests_on_fewer_rows_than_the_floor(tmp_pa
             for rows in (training, ~training, training | True):
                 assert not rows.any() or fewest_singled_out(prepared["X"][rows]) >= 5, number
     assert 8 <= sum(outcomes) <= 28
+
+
+def test_an_outcome_that_follows_a_column_in_all_rows_but_one_is_refused(tmp_path):
+    rng = np.random.default_rng(0)
+    treated = np.arange(60) % 2
+    table = pd.DataFrame({"age": rng.normal(60, 9, 60), "treated": treated, "y": treated})
+    table.loc[0, "y"] = 1
+    table.to_csv(tmp_path / "site.csv", index=False)
+    with overhearing() as heard, pytest.raises(FedspanError, match="'treated', 'the outcome' tog"):
+        Study(GLM).run(tmp_path / "site.csv")
+    assert len(heard) == 1

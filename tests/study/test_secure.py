@@ -1,6 +1,7 @@
 """`secure = true` in a plan."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def test_nothing_but_masked_arrays_and_their_shapes_reaches_the_coordinator(file
         (model,) = Study(plan).run(list(files.values()), tmp_path / "out").values()
     for reply in (h.reply for h in heard):
         assert {key for key, value in reply.details.items() if value} <= {
-            *("step", "layout", "kept", "fingerprint")
+            *("step", "layout", "kept", "fingerprint", "floor")
         }
         assert all(array.dtype == np.uint32 for array in reply.arrays.values())
     assert model.site_scores_ == {} and model.comparison_["test_sites"] == 3
@@ -62,6 +63,24 @@ def with_column(tables, files, sizes=(), **values):
         own, table = values.get(site, []), table[:size]
         table.assign(z=[*own, *[0] * (len(table) - len(own))]).to_csv(files[site], index=False)
     return list(files.values())
+
+
+def test_a_listed_value_stays_at_a_site_whose_own_rows_fall_under_a_floor(tables, files):
+    paths = with_column(tables, files, s0=[1], s1=[1] * 9, s2=[1] * 9)
+    plan = LINEAR | {"per_site": ["effects"], "settings": {"by_site": "z"}}
+    with overhearing() as heard:
+        (model,) = Study(plan).run(paths).values()
+    assert {site for h in heard for site in h.reply.details.get("facts", ())} == {"s1", "s2"}
+    assert any("stay here" in note for note in model._record.training["notes"]["s0"])
+
+
+def test_a_review_says_what_secure_sums_do_not_hide_of_a_mixed_model(tables, tmp_path, cli):
+    plan = LINEAR | {"model": "FederatedMixed"}
+    study = FolderStudy(cli, tmp_path, tables, **plan)
+    assert "each site's size" in " ".join(study.review("s0").out.split())
+    assert (study.review("s0").code, study.review("s0", "--strict").code) == (0, 1)
+    plain = FolderStudy(cli, tmp_path / "plain", tables, **plan | {"secure": False})
+    assert plain.review("s0", "--strict").code == 0
 
 
 def test_floors_apply_to_pooled_counts(tables, files):
@@ -92,9 +111,13 @@ def test_what_is_rare_at_all_sites_together_is_refused(
     sizes, values, settings, message, tables, files
 ):
     paths = with_column(tables, files, sizes, **values)
-    with overhearing() as heard, pytest.raises(SiteError, match=message):
+    with overhearing() as heard, pytest.raises(SiteError, match=message) as refused:
         Study(LINEAR | {"settings": settings}).run(paths)
-    assert "GLMSteps.weigh_columns" not in {h.step for h in heard}
+    # The sums of a site that refuses are noise, and it looks like any other.
+    assert not any("error" in h.reply.details for h in heard)
+    assert len({tuple(h.reply.details) for h in heard[-3:]}) == 1
+    assert not re.search(r"\bs[012]\b", str(refused.value))
+    assert "GLMSteps.inform" not in {h.step for h in heard}
 
 
 def test_a_small_site_takes_part_where_a_column_is_constant_everywhere(tables, files):

@@ -55,7 +55,7 @@ class Engine(ABC):
     portable_only: bool = False
     #: Whether the coordinator gets totals alone, and nothing under a site's name unless listed.
     secure: bool = False
-    #: The floors that the sites are taken to have, for a model that suppresses small cells.
+    #: The highest of the sites' floors, once it is open, for a model that suppresses small cells.
     floors: Floors = NO_FLOORS
 
     @abstractmethod

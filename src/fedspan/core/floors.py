@@ -16,15 +16,16 @@ from fedspan.core.types import Array, Json
 NEGLIGIBLE_WEIGHT = 1e-6
 #: By kind of count: what is wrong, and the remedy.
 _SHORTFALLS = {
-    "rows": "with fewer than {floor:,} usable rows",
-    "weighted": "with fewer than {floor:,} rows of non-zero weight: add rows, or drop the weights",
-    "filled": "because column {column!r} is filled in fewer than {floor:,} rows: leave the column "
-    "out, or empty those cells",
-    "level": "because a level of column {column!r} has fewer than {floor:,} rows: group rare "
+    "rows": "with fewer than {floor:,} usable {rows}",
+    "weighted": "with fewer than {floor:,} {rows} of non-zero weight: add rows, or drop the "
+    "weights",
+    "filled": "because column {column!r} is filled in fewer than {floor:,} {rows}: leave the "
+    "column out, or empty those cells",
+    "level": "because a level of column {column!r} has fewer than {floor:,} {rows}: group rare "
     "levels or leave the column out",
-    "odd": "because column {column!r} has one value in all but fewer than {floor:,} rows: leave "
+    "odd": "because column {column!r} has one value in all but fewer than {floor:,} {rows}: leave "
     "out the column, or those rows",
-    "value": "because column {column!r} has a value that fewer than {floor:,} rows share, and is "
+    "value": "because column {column!r} has a value that fewer than {floor:,} {rows} share, and is "
     "otherwise constant: leave the column out",
     "identifier": "because column {column!r} has a different value in nearly every row, like an id "
     "or a name: leave the column out",
@@ -66,11 +67,11 @@ class Count:
         return (self.rows > 0 or self.kind == "weighted") and self.rows < self.floor(floors)
 
     def refusal(self, floors: Floors, pooled: bool = False) -> Refusal:
-        why = _SHORTFALLS[self.kind].format(floor=self.floor(floors), column=self.column)
-        if pooled:
-            why = why.replace(" rows", " rows at all sites together", 1)
+        """With `pooled`, the words do not say which site refuses."""
+        who, rows = ("a site", "rows at all sites together") if pooled else ("it", "rows")
+        why = _SHORTFALLS[self.kind].format(floor=self.floor(floors), column=self.column, rows=rows)
         detail = f"{self.level!r} has {self.rows:,}" if self.level else f"it has {self.rows:,}"
-        return Refusal(f"it refuses to answer {why}", "" if self.kind == "identifier" else detail)
+        return Refusal(f"{who} refuses to answer {why}", detail * (self.kind != "identifier"))
 
 
 def weighted_rows(weights: Array) -> Array:

@@ -21,7 +21,7 @@ from fedspan.core.floors import (
 from fedspan.core.host import SiteHost
 from fedspan.core.messages import Request
 from fedspan.core.portable import to_json
-from fedspan.core.release import NO_FLOORS, Counts, Floors, PerSite, per_site
+from fedspan.core.release import GROUPS, NO_FLOORS, Counts, Floors, PerSite, per_site
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Arrays, Json
 
@@ -50,6 +50,8 @@ class Passed:
     #: In a secure study: the site's counts for pooling, and whether its answer waits for them.
     counts: dict[int, int] = field(default_factory=dict)
     waiting: bool = False
+    #: Why it refuses, now that it knows those counts. The coordinator must not learn who says so.
+    refusal: str = ""
     #: A census holds nothing but counts of rows, so it leaves even then.
     is_census: bool = False
 
@@ -87,6 +89,10 @@ class Gate:
         self._raw = list(raw_counts(columns, self._weighted))
         self._design: list[Count] = []
         self._inspected: Arrays | None = None
+        #: In a secure study: whether its columns together single out some of its own rows, and
+        #: those that it has said that it leaves to the pooled counts.
+        self._singles_out = False
+        self._left_to_pool: set[str] = set()
 
     def census(self) -> Passed:
         """The rows used and left out. They are the first counts that a secure study pools."""
@@ -97,8 +103,9 @@ class Gate:
             "reasons": dict(data.dropped_by_site.get(data.names[0], {})),
         }
         answer = Answer(tally=own if self.policy.secure else {}, facts={data.names[0]: own})
-        passed = self._pass(answer, ("census", PerSite(group="rows")), self._raw, {})
-        return replace(passed, is_census=True)
+        passed = replace(self._pass(answer, self._raw, {}), is_census=True)
+        is_safe = self.rows >= self.policy.floors.rows
+        return self._withhold(passed, "census", PerSite(group="rows"), is_safe)
 
     def answer(self, request: Request, pooled: Pooled) -> Passed:
         self.prepare(request, pooled)
@@ -107,7 +114,9 @@ class Gate:
         for name, tally in answer.tally.items():
             release = (sends or {}).get(name, Counts(floored=name == "levels"))
             counts += level_counts(tally) if isinstance(release, Counts) and release.floored else []
-        return self._pass(answer, per_site(sends) or ("facts", PerSite()), counts, pooled)
+        is_safe = not (self._singles_out or any(c.is_under(self.policy.floors) for c in counts))
+        name, release = per_site(sends) or ("facts", PerSite())
+        return self._withhold(self._pass(answer, counts, pooled), name, release, is_safe)
 
     def prepare(self, request: Request, pooled: Pooled) -> None:
         """Prepare the rows for this request, and check them before any step sees them."""
@@ -116,47 +125,67 @@ class Gate:
             self._design = self._inspect(request, pooled) if self.host.prepared else []
             self._inspected = self.host.prepared
         if not self.policy.secure:
-            self._hold(self._design, pooled)
+            self._hold(self._design)
 
     def caution(self, text: str) -> None:
         self.cautions[text] = None
         if self.policy.floors.strict:
             self._refuse(Refusal(f"it refuses under --strict, because {text}"))
 
-    def _pass(
-        self, answer: Answer, facts: tuple[str, PerSite], counts: list[Count], pooled: Pooled
-    ) -> Passed:
-        passed, policy = Passed(answer), self.policy
-        passed.waiting = not self._hold(counts, pooled)
-        if not policy.secure:
-            return passed
-        counts = [*counts, *self._constants(counts, pooled)]
-        for count in set(counts):
+    def _pass(self, answer: Answer, counts: list[Count], pooled: Pooled) -> Passed:
+        if not self.policy.secure:
+            self._hold(counts)
+            return Passed(answer)
+        self._hold([count for count in counts if count.kind == "identifier"])
+        floors, passed, constants = (
+            self.policy.floors,
+            Passed(answer),
+            self._constants(counts, pooled),
+        )
+        for count in {*counts, *constants}:
             passed.counts[count.key] = passed.counts.get(count.key, 0) + count.rows
-        may_leave = facts[1].group in policy.per_site and self.rows >= policy.floors.rows
-        if answer.facts and not may_leave:
-            (passed.withheld[facts[0]],) = answer.facts.values()
-            answer.facts = {}
+        if self.rows < floors.level_count:
+            # A column that is constant at so small a site may still be rare among all sites.
+            passed.waiting = any(c.key not in pooled for c in counts if c.constant is not None)
+        few = [count for count in (*counts, *constants) if count.is_under(floors)]
+        if unknown := [count for count in few if count.key not in pooled]:
+            passed.waiting = True
+            self._note_left_to_pool(unknown)
+        elif short := [count for count in few if pooled[count.key] < count.floor(floors)]:
+            refusal = short[0].refusal(floors, pooled=True)
+            passed.waiting, passed.refusal = True, refusal.public
+            self.host.notes[f"{refusal}; this is that site, which the coordinator is not told"] = (
+                None
+            )
         return passed
 
-    def _hold(self, counts: Sequence[Count], pooled: Pooled) -> bool:
-        """Refuse what is under a floor. Returns False if only pooled counts can tell."""
-        floors, secure, known = self.policy.floors, self.policy.secure, True
-        if secure and self.rows < floors.level_count:
-            # A column that is constant at so small a site may still be rare among all sites.
-            known = all(c.key in pooled for c in counts if c.constant is not None)
-            counts = [*counts, *self._constants(counts, pooled)]
+    def _hold(self, counts: Sequence[Count]) -> None:
         for count in counts:
-            if not count.is_under(floors):
-                continue
-            if not secure or count.kind == "identifier":
-                self._refuse(count.refusal(floors))
-            elif count.key not in pooled:
-                known = False
-                self.host.notes[_left_to_pooled_counts(count, floors)] = None
-            elif pooled[count.key] < count.floor(floors):
-                self._refuse(count.refusal(floors, pooled=True))
-        return known
+            if count.is_under(self.policy.floors):
+                self._refuse(count.refusal(self.policy.floors))
+
+    def _withhold(self, passed: Passed, name: str, release: PerSite, is_safe: bool) -> Passed:
+        """Values under the site's name are not hidden among others', so its own floors apply."""
+        is_listed = release.group in self.policy.per_site
+        if self.policy.secure and passed.answer.facts and not (is_listed and is_safe):
+            (passed.withheld[name],) = passed.answer.facts.values()
+            passed.answer.facts = {}
+            if is_listed:
+                self.host.notes[
+                    f"{GROUPS[release.group]} stay here although the plan lists them, since its "
+                    "own rows fall under a floor"
+                ] = None
+        return passed
+
+    def _note_left_to_pool(self, counts: Sequence[Count]) -> None:
+        columns = dict.fromkeys(count.column for count in counts)
+        if new := [column for column in columns if column not in self._left_to_pool]:
+            self._left_to_pool.update(new)
+            what = ["its number of rows"] * ("" in new) + [listed(list(filter(None, new)))]
+            self.host.notes[
+                f"alone it falls under a floor in {' and in '.join(filter(None, what))}; it "
+                "answers only if all sites together pass"
+            ] = None
 
     def _constants(self, counts: Iterable[Count], pooled: Pooled) -> list[Count]:
         """The rows that share this site's value, in each column that hardly varies at any site."""
@@ -189,11 +218,14 @@ class Gate:
         design = X[self._weighted]
         among = hashlib.sha256(json.dumps(to_json(request.preparer)).encode()).hexdigest()
         counts = list(design_counts(design, names, among))
-        # A formula can compute a rare outcome or offset from a column that is not rare.
+        # A formula can compute a rare outcome or offset from a column that is not rare. And sums
+        # hold their products with every column, so they take part in combinations too.
         for name, label in (("y", "the outcome"), ("offset", "the offset")):
             if (own := prepared.get(name)) is not None and own.ndim == 1 and own.dtype.kind == "f":
                 counts += design_counts(own[self._weighted, None], [label], among)
-        if not self.policy.secure and not any(c.is_under(self.policy.floors) for c in counts):
+                design, names = np.c_[design, own[self._weighted]], [*names, label]
+        is_seen_alone = not self.policy.secure or bool(self.policy.per_site)
+        if is_seen_alone and not any(c.is_under(self.policy.floors) for c in counts):
             self._check_combinations(design, names)
         return counts
 
@@ -212,7 +244,9 @@ class Gate:
 
     def _check_combinations(self, design: Array, names: list[str]) -> None:
         floor = self.policy.floors.level_count
-        if (rows := singling.singled_out(design, floor)) is not None:
+        rows = singling.singled_out(design, floor)
+        self._singles_out = rows is not None
+        if rows is not None and not self.policy.secure:
             involved = [names[j] for j in np.flatnonzero(singling.combination(design, rows))]
             message = (
                 f"it refuses to answer because {listed(involved)} together single out fewer than "
@@ -239,8 +273,3 @@ class Gate:
                 f"{moved:,} of {before.sum():,} held-out rows are used for training instead, since "
                 f"holding them out would single out fewer than {floor} rows"
             ] = None
-
-
-def _left_to_pooled_counts(count: Count, floors: Floors) -> str:
-    problem = count.refusal(floors).public.partition(":")[0].removeprefix("it refuses to answer ")
-    return f"alone it would refuse {problem}; it answers only if all sites together pass that floor"

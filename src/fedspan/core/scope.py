@@ -44,6 +44,11 @@ class Scope:
         )
         return {step.id: step for step in found if step.id not in self.unused}
 
+    def cautions(self, secure: bool) -> list[str]:
+        """What the parts say that no floor covers, in a `caution` or a `secure_caution`."""
+        names = ["caution", *["secure_caution"] * secure]
+        return [getattr(part, n) for part in self.parts for n in names if hasattr(part, n)]
+
     def build(self, described: Json) -> Any:
         """As `from_json`, but it imports nothing, and takes the fixed fields from the plan."""
         return from_json(described, self._build_part)

@@ -19,13 +19,14 @@ from fedspan.core.errors import (
 from fedspan.core.messages import Request
 from fedspan.core.portable import to_json
 from fedspan.core.private import PrivateState
+from fedspan.core.release import Floors
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import FINGERPRINT_MODULUS, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
 from fedspan.protocol.exchange import Ask, BySite
 from fedspan.protocol.transport import Message, Transport
-from fedspan.protocol.vetting import Vetter, read_census, read_fingerprint
+from fedspan.protocol.vetting import Vetter, read_census, read_fingerprint, read_floor
 
 #: The failures that mean the same on every engine. Any other is the site's to repair.
 _KINDS: dict[str, type[FedspanError]] = {
@@ -84,6 +85,7 @@ class Coordinator(Engine):
         self._vetter = Vetter()
         census, replies = self._census(sorted(self.channel.transport.sites))
         self._fingerprints = {site: read_fingerprint(site, r) for site, r in replies.items()}
+        self.floors = Floors(level_count=max(read_floor(site, r) for site, r in replies.items()))
         return census
 
     def fingerprint(self) -> int:

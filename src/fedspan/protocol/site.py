@@ -167,7 +167,8 @@ class Site:
         opened, state = self._open(name, details), self._state(details)
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, sent = opened.gate.census(), {"fingerprint": self._fingerprint(opened, details)}
+            passed, floors = opened.gate.census(), settings.policy.floors
+            sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
             reply.heading |= {"step": request.label, "round": request.round}
@@ -211,8 +212,7 @@ class Site:
             raise Refusal(f"it refuses the step {_asked(part)!r}, which is not the approved plan's")
         if request.seed != opened.approved.seed:
             raise Refusal("it refuses another setting of 'random_state' than the approved plan's")
-        analysis = digest(part.details["analysis"])
-        self._answered.check_limit(analysis, _step_digest(part), scope.exchanges)
+        self._answered.check_limit(*_place(part), scope.exchanges)
         return request
 
     def _step(
@@ -236,9 +236,8 @@ class Site:
             answer.pack()[1],
             sent | {"facts": answer.facts, "step": reply.heading["step"]},
         )
-        analysis, step = digest(part.details["analysis"]), _step_digest(part)
         if masks is None:
-            self._answered.add(analysis, step, step, None)
+            self._answered.add(*_place(part))
             return Message(sent | {"tally": answer.tally}, arrays)
         request, wanted = digest(part), Wanted.from_json(part.details["wanted"])
         counts = sorted(passed.counts.values()) if wanted.counts else []
@@ -246,7 +245,7 @@ class Site:
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
             message = Message(sent | {"layout": layout_of(answer)}, hidden)
-            self._answered.add(analysis, step, request, digest(message))
+            self._answered.add(*_place(part), request, digest(message))
             state.store_reply(request, message)
         return message
 
@@ -254,8 +253,7 @@ class Site:
         reply.heading["about"] = "That the result was stored."
         results = {name: self._own_result(name, part) for name, part in parts.items()}
         self._approver.finish(results, study)
-        for part in parts.values():
-            self._answered.finish(digest(part.details["analysis"]))
+        self._answered.finish()
         reply.message = Message({"stored": True})
         if self._settings.rehearsal:
             reply.message = wrap({name: _hand_over(own.record) for name, own in results.items()})
@@ -290,10 +288,10 @@ def _asked(part: Message) -> str:
     return str(part.details.get("kind"))[:200]
 
 
-def _step_digest(part: Message) -> str:
-    """The same for the further exchanges that a secure sum may need for one answer."""
-    details = {key: part.details.get(key) for key in ("run", "request", "sites")}
-    return digest(Message(details, part.arrays))
+def _place(part: Message) -> tuple[str, str, str]:
+    """The analysis, run and step. The further exchanges of one secure answer are the same step."""
+    step = Message({key: part.details.get(key) for key in ("request", "sites")}, part.arrays)
+    return digest(part.details["analysis"]), part.details["run"], digest(step)
 
 
 def _hand_over(record: RunRecord) -> Message:

@@ -16,6 +16,9 @@ from fedspan.protocol.transport import Message
 STATE = "state"
 #: Beside `STATE`, which may be deleted, since a mask must never be used again.
 ANSWERED = "answered.jsonl"
+#: The runs of one analysis that a site answers before a study ends. Each has its own limit of
+#: exchanges, which would mean nothing if runs could be begun afresh without end.
+MAX_RUNS = 5
 
 
 class RunState:
@@ -82,28 +85,35 @@ class Answered:
 
     def __init__(self, site_folder: Path, durable: bool) -> None:
         self._path, self._durable = site_folder / ANSWERED, durable
-        self._steps: dict[str, set[str]] = defaultdict(set)
+        #: By analysis and run.
+        self._steps: dict[str, dict[str, set[str]]] = defaultdict(dict)
         self._terms: dict[str, str] = {}
         for line in read_json_lines(self._path) if self._path.exists() else ():
             self._take(line)
 
-    def check_limit(self, analysis: str, step: str, limit: int) -> None:
-        """Runs that were begun afresh count too, until one is finished."""
-        if step not in self._steps[analysis] and len(self._steps[analysis]) >= limit:
+    def check_limit(self, analysis: str, run: str, step: str, limit: int) -> None:
+        runs = self._steps[analysis]
+        if len({*runs, run}) > MAX_RUNS:
+            raise Refusal(
+                f"it has answered {MAX_RUNS} runs that were never finished: it must join again"
+            )
+        if step not in runs.get(run, ()) and len(runs.get(run, ())) >= limit:
             raise Refusal(f"it has answered the {limit:,} exchanges that the plan allows")
 
-    def add(self, analysis: str, step: str, request: str, term: str | None) -> None:
+    def add(self, analysis: str, run: str, step: str, request: str = "", term: str = "") -> None:
         """The same masks over two terms would show their difference."""
-        if term is not None and self._terms.get(request, term) != term:
+        if self._terms.get(request, term) != term:
             raise Refusal(
                 "it has answered this request before with other values, and a mask covers only "
                 "one: restore its file if that changed, and resume"
             )
-        if step not in self._steps[analysis] or (term and request not in self._terms):
-            self._append({"analysis": analysis, "step": step, "request": request, "term": term})
+        if step not in self._steps[analysis].get(run, ()) or (term and request not in self._terms):
+            place = {"analysis": analysis, "run": run, "step": step}
+            self._append(place | {"request": request, "term": term})
 
-    def finish(self, analysis: str) -> None:
-        self._append({"finished": analysis})
+    def finish(self) -> None:
+        """The study has ended, with or without a result, and the site leaves."""
+        self._append({"finished": True})
 
     def _append(self, line: dict[str, Json]) -> None:
         append_json(self._path, line, self._durable)
@@ -111,9 +121,9 @@ class Answered:
 
     def _take(self, line: dict[str, Json]) -> None:
         if "finished" in line:
-            self._steps.pop(line["finished"], None)
+            self._steps.clear()
             return
-        self._steps[line["analysis"]].add(line["step"])
+        self._steps[line["analysis"]].setdefault(line["run"], set()).add(line["step"])
         if line["term"]:
             self._terms[line["request"]] = line["term"]
 

@@ -65,6 +65,12 @@ def read_fingerprint(site: str, reply: Message) -> str:
     return digest
 
 
+def read_floor(site: str, reply: Message) -> int:
+    if not (isinstance(floor := reply.details.get("floor"), int) and floor > 0):
+        raise _unreadable(site, "at the start")
+    return floor
+
+
 def read_facts(site: str, reply: Message, when: str) -> dict[str, Json]:
     facts = reply.details.get("facts")
     if not (isinstance(facts, dict) and facts.keys() <= {site}):

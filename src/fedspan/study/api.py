@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from fedspan.core import unfinished
 from fedspan.core.errors import RunFolderError
@@ -60,11 +60,6 @@ class Study:
             self._file, given = StudyFile.read(Path(plan)), []
         # Whoever hands over a class has imported it already.
         self._allowed = [m.__module__.partition(".")[0] for m in given if isinstance(m, type)]
-
-    @classmethod
-    def read(cls, path: FilePath) -> Self:
-        """The same as `Study(path)`."""
-        return cls(path)
 
     def run(
         self,

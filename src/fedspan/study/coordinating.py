@@ -5,16 +5,15 @@ import shlex
 import shutil
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from fedspan.core import provenance, unfinished
 from fedspan.core.errors import FedspanError, Refusal, RunFolderError, SettingError, SiteError
-from fedspan.core.release import Floors
-from fedspan.core.runfolder import MANIFEST, UNFINISHED
+from fedspan.core.runfolder import UNFINISHED
 from fedspan.core.storage import locked
-from fedspan.core.studyfolder import StudyRecord, check_writable, is_study, read_study, write_study
+from fedspan.core.studyfolder import StudyRecord, check_writable, read_study, write_study
 from fedspan.core.types import Json
 from fedspan.engines import require
 from fedspan.engines.folder.coordinator import FolderTransport
@@ -27,12 +26,11 @@ from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify, Transport
 from fedspan.report.pages.study import write_reports
 from fedspan.study.fitting import Fitting, warn
+from fedspan.study.latest import LatestRun, result_digest
 from fedspan.study.studyfile import StudyFile
 
 #: How long the sites that are connected get to hear that every analysis has failed.
 FAILURE_NOTICE_SECONDS = 10.0
-#: Beside the results of a study through a folder, it names the plan that they are of.
-_FINISHED = ".finished"
 
 
 @dataclass(frozen=True)
@@ -54,28 +52,24 @@ class Coordination:
         study, out = self.study, self.out
         self._check()
         plan = digest([study.plan.to_json(), study.sites])
-        finished = out / _FINISHED
-        is_done = finished.exists() and finished.read_text() == plan and not overwrite
-        if (
-            is_done
-            and unfinished.read_job(out) is None
-            and (is_study(out) or (out / MANIFEST).exists())
-        ):
-            self.notify(f"{out} is already finished.")
-            return read_study(out)
+        if study.folder is not None and not overwrite and (latest := LatestRun.read(study)):
+            if latest.has_ended(out, plan):
+                return self._ended(latest)
+            latest.check_is_not_left_for(out)
         created = not out.exists()
         job: Json = self._unfinished_job(plan, overwrite)
         self._invite()
         with locked(out):
-            finished.unlink(missing_ok=True)
             job = job or unfinished.begin_job(out, "deploy", {"study": study.path, "plan": plan})
             run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
-            job = {"run": run, "attempt": 0, "exchanges": 0} | job
+            job = {"run": run, "attempts": {}, "exchanges": 0} | job | {"failed": False}
             job["with"] |= {"exchange": self.exchange, "once": self.once}
             unfinished.write_job(out, job)
+            if study.folder is not None:
+                LatestRun(job["run"], str(out.absolute()), plan).write(study)
             try:
                 with self._connect(job["run"]) as transport, provenance.running(job.get("typed")):
-                    record = self._fit(transport, job, plan)
+                    record = self._fit(transport, job)
             except SiteError:
                 if unfinished.read_job(out) is not None:
                     self.notify(f"The run is saved. Go on with: fedspan resume {_quoted(out)}")
@@ -95,13 +89,21 @@ class Coordination:
         sys.path.append(str(self.study.path.parent))  # for a study's own module
         self.study.plan.check()
 
+    def _ended(self, latest: LatestRun) -> StudyRecord:
+        """A site's last file may have been lost on the way."""
+        self._through_folder(latest.run).repeat_last()
+        record = read_study(self.out)
+        again = "has ended with no result: start it again with --overwrite"
+        self.notify(f"{self.out} {'is already finished' if record.runs else again}.")
+        return record
+
     def _unfinished_job(self, plan: str, overwrite: bool) -> Json:
         """The run to go on with, if any. With `once`, `overwrite` is typed at every hand-over."""
         out = self.out
         unfinished.check_is_ours(out)
         job = unfinished.read_job(out)
         is_same = job and job["command"] == "deploy" and job["with"].get("plan", plan) == plan
-        if is_same and (self.once or not overwrite):
+        if is_same and (not overwrite or (self.once and not job.get("failed"))):
             return job
         check_writable(out, overwrite)
         if job and not overwrite:
@@ -125,16 +127,17 @@ class Coordination:
 
             keys = {site: own.identity for site, own in study.public_keys().items()}
             return listen(study.secrets, *study.listening, keys, self.notify)
-        folder = Folder(self.exchange or locate(study.folder, study.path), self.notify)
-        if not self.once:
-            self.notify(f"Watching {folder.show()} for {', '.join(study.sites)}.")
-        outbox = self.out / UNFINISHED / "outbox"
-        return nullcontext(FolderTransport(folder, seals(study), run, outbox, self.once))
+        return nullcontext(self._through_folder(run))
 
-    def _fit(self, transport: Transport, job: Json, plan: str) -> StudyRecord:
+    def _through_folder(self, run: str) -> FolderTransport:
+        study = self.study
+        folder = Folder(self.exchange or locate(str(study.folder), study.path), self.notify)
+        return FolderTransport(folder, seals(study), run, study.secrets / "outbox", self.once)
+
+    def _fit(self, transport: Transport, job: Json) -> StudyRecord:
         study, out = self.study, self.out
         exchanger = Exchanger(transport, job["run"], study.patience, notify=self.notify)
-        fitting = Fitting(study.plan, exchanger, Floors(), out / UNFINISHED, job["attempt"], True)
+        fitting = Fitting(study.plan, exchanger, out / UNFINISHED, job["attempts"], True)
 
         def save_count() -> None:
             job["exchanges"] = exchanger.count
@@ -155,12 +158,14 @@ class Coordination:
         if resumable:
             for name in fitting.errors.keys() - resumable:
                 shutil.rmtree(fitting.checkpoint_of(name), ignore_errors=True)
-            unfinished.write_job(out, job | {"attempt": job["attempt"] + 1})
+            job["attempts"] |= {name: job["attempts"].get(name, 0) + 1 for name in fitting.errors}
+            unfinished.write_job(out, job | {"failed": True})
             if not study.plan.single:
                 self.notify(f"Try {', '.join(resumable)} again with: fedspan resume {_quoted(out)}")
         else:
-            if study.folder is not None and (fitting.fitted or not study.plan.single):
-                (out / _FINISHED).write_text(plan)
+            has_result = fitting.fitted or not study.plan.single
+            if study.folder is not None and has_result and (latest := LatestRun.read(study)):
+                replace(latest, result=result_digest(out)).write(study)
             unfinished.discard(out)
         if study.plan.single and errors:
             raise errors[0]

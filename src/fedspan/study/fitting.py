@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from fedspan.core.errors import FedspanError, FedspanWarning
-from fedspan.core.release import Floors
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.protocol.coordinator import Channel, Coordinator
@@ -26,15 +25,14 @@ class Fitting:
     """The coordinator's part of one run of a plan.
 
     Args:
-        floors: Those that the sites are taken to have.
         saved: The folder in which it saves its progress, and from which it goes on.
+        attempts: By analysis, how often it has failed in this run.
     """
 
     plan: Plan
     exchanger: Exchanger
-    floors: Floors
     saved: Path | None = None
-    attempt: int = 0
+    attempts: Mapping[str, int] = field(default_factory=dict)
     progress: bool = False
     #: By analysis: the fitted estimator, or the error that stopped it.
     fitted: dict[str, Any] = field(default_factory=dict)
@@ -100,11 +98,10 @@ class Fitting:
             analysis.to_json(),
             f"{exchanger.run}-{number}",
             exchanger.timeout,
-            self.attempt,
+            self.attempts.get(analysis.name, 0),
             journal.prune if journal else lambda: None,
         )
         engine = (SecureCoordinator if self.plan.secure else Coordinator)(channel)
-        engine.floors = self.floors
         estimator = analysis.estimator(
             engine=engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),

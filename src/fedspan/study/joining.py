@@ -6,8 +6,8 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,27 @@ from fedspan.study.invitation import Invitation
 from fedspan.study.member import Member
 from fedspan.study.review import Review
 
-FLOWER_TIMEOUT = 86_400.0
+#: How long a site on Flower waits for a request, unless it is told otherwise.
+PATIENCE_SECONDS = 86_400.0
 #: How long a site that refuses every analysis waits to tell the coordinator so.
 REFUSAL_NOTICE_SECONDS = 20.0
 NODE_LOG = "node.log"
-#: Says where the results of the study under way go and, once they have come, which failed.
 _JOINED = "joined.json"
+
+
+@dataclass
+class _Joined:
+    """How far a site has come in a study, so that the same command can go on."""
+
+    out: str
+    invitation: str
+    #: The analyses with no result, once the study has ended, and whether any has one.
+    failed: list[str] | None = None
+    has_results: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.failed == []
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,11 @@ class Invited:
         """It writes nothing, and reaches nobody."""
         if self.invitation.keys and (self.folder / keys.AGREEMENT_KEY).exists():
             self._masks()
+        elif self.invitation.keys:
+            warn(
+                f"{self.folder} holds no key, so the review cannot tell whether the invitation "
+                "lists this site's own: give the folder of `fedspan deploy key` with --folder"
+            )
         with only_from(self.allow):
             return self.member.reviews
 
@@ -106,58 +126,72 @@ class Invited:
             if once or exchange:
                 raise SettingError("--once and --exchange are for a study with a `folder`")
             require("flower")
+        elif not (self.folder / keys.SITE_KEY).exists():
+            raise SettingError(
+                f"{self.folder} holds no key: give the folder of `fedspan deploy key` with --folder"
+            )
+        masks = self._masks() if invitation.keys else None
         joined = self._check_out(out, overwrite)
         refused = {name: found.refusals for name, found in self.review().items() if found.refusals}
         for name, refusals in refused.items():
             for refusal in refusals:
                 notify(f"{name}: {refusal}")
         refuses_all = bool(refused) and len(refused) == len(self.member.reviews)
-        masks = self._masks() if invitation.keys else None
         keys.ensure_site_keys(self.folder, self.name)
         settings = SiteSettings(self.name, self.folder, self.member.policy, self.allow, masks)
         with locked(self.folder), self._logging(notify):
-            write_json(self.folder / _JOINED, joined)
             site = Site(replace(settings, confirm=confirm), self.member)
             self.member.keep = lambda study: self._keep(study, out, joined)
+
+            @cache
+            def begin(is_last: bool) -> None:
+                if not is_last:  # after an end, a run has begun again
+                    if joined.is_complete:
+                        check_writable(out, overwrite)
+                    joined.failed = None
+                write_json(self.folder / _JOINED, asdict(joined))
+
+            def respond(request: Message) -> Message:
+                begin(request.is_last)
+                return site(request)
+
             if refuses_all:
                 wait = min(timeout or math.inf, REFUSAL_NOTICE_SECONDS)
                 with suppress(SiteError, Awaiting):
                     self._serve(_leaving(site), wait, notify, exchange, once, may_be_done=False)
                 first = next(iter(refused.values()))[0]
                 raise SiteError(f"site {self.name!r} cannot take part: {first}")
-            is_done = joined["failed"] is not None and (once or not (overwrite or joined["failed"]))
-            self._serve(site, timeout, notify, exchange, once, is_done)
-        if "" in site.errors or joined["failed"] is None:
+            # After a failure, a site that can wait does so, since the study may be resumed.
+            has_ended = joined.is_complete or (once and joined.failed is not None)
+            self._serve(respond, timeout, notify, exchange, once, has_ended and not overwrite)
+        if "" in site.errors or joined.failed is None:
             raise SiteError(
                 f"the study's result was not stored: {site.errors.get('', 'join again')}"
             )
-        if not joined["kept"]:
+        if not joined.has_results:
             why = "; ".join(site.errors.values()) or "the coordinator knows why"
             raise SiteError(f"the study ended with no result: {why}")
-        return list(joined["failed"])
+        return joined.failed
 
-    def _check_out(self, out: Path, overwrite: bool) -> dict[str, Any]:
-        """The same command may come again, to go on or to learn that the study is over."""
-        joined = {"out": str(out.absolute()), "invitation": self.invitation.fingerprint}
-        with suppress(FileNotFoundError, ValueError):
-            before: dict[str, Any] = json.loads((self.folder / _JOINED).read_bytes())
-            goes_on = before["failed"] != [] or self.invitation.folder is not None
-            if (
-                joined.items() <= before.items()
-                and goes_on
-                and (out.exists() or not before["kept"])
-            ):
+    def _check_out(self, out: Path, overwrite: bool) -> _Joined:
+        """The same command may come again, to go on or, in a folder, to learn that all is over."""
+        joined = _Joined(str(out.absolute()), self.invitation.fingerprint)
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            before = _Joined(**json.loads((self.folder / _JOINED).read_bytes()))
+            is_same = (before.out, before.invitation) == (joined.out, joined.invitation)
+            goes_on = not before.is_complete or self.invitation.folder is not None
+            if is_same and goes_on and (out.exists() or not before.has_results):
                 return before
         check_writable(out, overwrite)
-        return joined | {"failed": None, "kept": False}
+        return joined
 
-    def _keep(self, study: StudyRecord, out: Path, joined: dict[str, Any]) -> None:
+    def _keep(self, study: StudyRecord, out: Path, joined: _Joined) -> None:
         if study.runs:
             study.details["fingerprint"] = self.invitation.fingerprint
             write_study(out, study)
             write_reports(study, out)
-        joined |= {"failed": list(study.failures), "kept": bool(study.runs)}
-        write_json(self.folder / _JOINED, joined)
+        joined.failed, joined.has_results = list(study.failures), bool(study.runs)
+        write_json(self.folder / _JOINED, asdict(joined))
 
     def _masks(self) -> Masks:
         listed, path = self.invitation.keys, self.folder / keys.AGREEMENT_KEY
@@ -186,7 +220,7 @@ class Invited:
             address, authority = str(invitation.address), str(invitation.authority)
             notify(f"Joining {address} as {self.name}, with the key in {self.folder}.")
             return serve(
-                respond, address, authority, key, self.folder, timeout or FLOWER_TIMEOUT, notify
+                respond, address, authority, key, self.folder, timeout or PATIENCE_SECONDS, notify
             )
         folder = Folder(exchange or locate(invitation.folder, self.invitation_path), notify)
         if not once:

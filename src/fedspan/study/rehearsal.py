@@ -66,7 +66,7 @@ def rehearse(
         }
         with own_sites(responders, engine) as transport:
             exchanger = Exchanger(transport, run, math.inf, hurry=False)
-            fitting = Fitting(plan, exchanger, floors, progress=progress)
+            fitting = Fitting(plan, exchanger, progress=progress)
             fitting.run()
             _take_over(fitting, fitting.tell_sites(math.inf) if fitting.fitted else {})
     finally:

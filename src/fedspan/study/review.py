@@ -75,6 +75,8 @@ def _review(
         found.reading = list(dict.fromkeys(str(w.message) for w in caught if _is_ours(w)))
         raw = raw_columns(found.data, found.scope.identifiers)
         gate = Gate(found.data, policy, *raw, refuse=found.refusals.append)
+        for caution in found.scope.cautions(policy.secure):
+            gate.caution(caution)
         stopped = _try(analysis, gate, sites, found)
     found.refusals = _distinct(found.refusals)
     found.cautions, found.notes = list(gate.cautions), [*found.reading, *gate.host.notes]

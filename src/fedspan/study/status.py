@@ -1,5 +1,6 @@
 """Who has answered what, in a study through a folder."""
 
+import re
 from dataclasses import dataclass
 
 from fedspan.core.errors import SettingError
@@ -8,6 +9,7 @@ from fedspan.protocol.envelope import unwrap
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify
 from fedspan.study.coordinating import seals
+from fedspan.study.latest import LatestRun
 from fedspan.study.studyfile import StudyFile
 
 #: The most exchanges of a site that are opened, counted from the latest.
@@ -33,19 +35,15 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Stand
             f"{study.path} has no `folder`: on Flower, `deploy run` itself says who is awaited"
         )
     folder = Folder(exchange or locate(study.folder, study.path), notify)
-    requests = {site: folder.names(site, REQUEST) for site in study.sites}
-    runs = [_run_of(name) for names in requests.values() for name in names]
+    if (latest := LatestRun.read(study)) is None:
+        return []
     found = [
         _standing(folder, seal, site, name)
         for site, seal in seals(study).items()
-        for name in requests[site][-MAX_EXCHANGES:]
-        if _run_of(name) == max(runs) and name.removesuffix(REQUEST).rpartition("-")[2].isdigit()
+        for name in folder.names(site, REQUEST)[-MAX_EXCHANGES:]
+        if re.fullmatch(rf"{latest.run}-\d+{REQUEST}", name.partition("/")[2])
     ]
     return sorted(found, key=lambda standing: standing.exchange)
-
-
-def _run_of(name: str) -> str:
-    return name.partition("/")[2].rpartition("-")[0]
 
 
 def _standing(folder: Folder, seal: Seal, site: str, request: str) -> Standing:

@@ -45,6 +45,10 @@ class MixedMethod(ABC):
     threaded: ClassVar[bool] = True
     #: The multiples of Newton's step that are tried far from the optimum.
     shares: ClassVar[tuple[float, ...]] = (1, 0.5)
+    secure_caution: ClassVar[str] = (
+        "a mixed model's totals under many covariances can be solved for each site's size and "
+        "means, though not for whose they are; with few sites, that is easily guessed"
+    )
 
     @abstractmethod
     def start(self, federation: Federation) -> Arrays:

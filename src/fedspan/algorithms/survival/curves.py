@@ -7,11 +7,11 @@ the life table, and it is Kaplan and Meier's estimate where all times lie on the
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import Refusal
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.types import Array
@@ -38,20 +38,17 @@ class Curves:
     grid: tuple[float, ...]
     groups: int = 1
 
+    caution: ClassVar[str] = (
+        "its survival curves may count a single row in an interval, which shows roughly when that "
+        "person had the event or was last seen"
+    )
+
     @site_step("Curves.count_by_time", sends={"counts": Counts()})
     def count_by_time(self, cohort: Cohort) -> Reply:
         """By group, the events, censorings and entries in each interval; a count may be 1."""
-        rows, floors = cohort.rows, cohort.floors
+        rows = cohort.rows
         grid, event = np.array(self.grid), rows["y"] > 0
         counts = _count(grid, self.groups, rows["group"], rows.get("start"), rows["time"], event)
-        if ((counts > 0) & (counts < floors.level_count)).any():
-            problem = (
-                f"its survival curves count fewer than {floors.level_count} rows in some "
-                "intervals, which shows roughly when those people had the event or were last seen"
-            )
-            if floors.strict:
-                raise Refusal(f"it refuses under --strict, because {problem}")
-            cohort.note(problem)
         return Reply(send={"counts": counts})
 
 

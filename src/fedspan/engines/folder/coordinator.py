@@ -5,6 +5,7 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 
 from fedspan.core.storage import write_atomically, write_json
+from fedspan.core.types import Json
 from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, file_digest, pauses
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.sealing import Seal
@@ -33,6 +34,8 @@ class FolderTransport(Transport):
         self, requests: Mapping[str, Message], timeout: float
     ) -> Generator[tuple[str, Message], None, None]:
         stem, sealed = self._seal(requests)
+        if not self._once:
+            self._folder.say_once(f"Watching {self._folder.show()} for {', '.join(self.sites)}.")
         unwritten, waiting = list(requests), list(requests)
         for _ in pauses(0 if self._once else timeout):
             with self._folder.patiently(self._once):
@@ -58,22 +61,40 @@ class FolderTransport(Transport):
             )
         return None
 
+    def repeat_last(self) -> None:
+        """Write the latest requests again where they are missing, unless they were answered."""
+        stem, missing = f"{self._run}-{self._latest()['number']:06}", []
+        for site in self.sites:
+            name, copy = f"{site}/{stem}", self._copy(stem, site)
+            if copy.exists() and self._folder.read(name + REPLY) is None:
+                self._folder.ensure(name + REQUEST, copy.read_bytes())
+                missing.append(site)
+        if missing:
+            self._folder.say_once(self._carry(stem, missing))
+
     def _seal(self, requests: Mapping[str, Message]) -> tuple[str, dict[str, bytes]]:
         """The name that these requests go by, and their files, which are made only once."""
         asked = digest({site: digest(request) for site, request in requests.items()})
-        index = self._outbox / _LATEST
-        latest = json.loads(index.read_bytes()) if index.exists() else {"number": 0}
+        latest, index = self._latest(), self._outbox / _LATEST
         number = latest["number"] + (latest.get("asked") != asked)
         stem = f"{self._run}-{number:06}"
-        copies = {site: self._outbox / f"{number}-{self.sites.index(site)}" for site in requests}
+        copies = {site: self._copy(stem, site) for site in requests}
         if number > latest["number"]:
             for site, request in requests.items():
                 name = f"{site}/{stem}{REQUEST}"
                 write_atomically(copies[site], self._seals[site].close(request, name))
-            write_json(index, {"number": number, "asked": asked})
+            write_json(index, {"run": self._run, "number": number, "asked": asked})
             for stale in set(self._outbox.iterdir()) - {index, *copies.values()}:
                 stale.unlink()
         return stem, {site: copy.read_bytes() for site, copy in copies.items()}
+
+    def _latest(self) -> Json:
+        index = self._outbox / _LATEST
+        latest = json.loads(index.read_bytes()) if index.exists() else {}
+        return latest if latest.get("run") == self._run else {"number": 0}
+
+    def _copy(self, stem: str, site: str) -> Path:
+        return self._outbox / f"{stem}-{self.sites.index(site)}"
 
     def _name_strays(self, site: str, stem: str) -> None:
         """A reply under a name that no request had may be the awaited one, misplaced."""

@@ -59,6 +59,8 @@ class FolderSite:
         reply = respond(request)
         sealed = self.seal.close(reply, name.removesuffix(REQUEST) + REPLY, answers)
         is_last = request.is_last or reply.is_last
+        if reply.is_last:
+            self.folder.say_once(self._carry(name))
         write_atomically(self._path, json.dumps([name, is_last]).encode() + b"\n" + sealed)
         return _Kept(name, is_last, sealed, is_new=True)
 
@@ -77,9 +79,11 @@ class FolderSite:
         again = f"Put its next request in {self.folder.show(self.name)}, and run this again."
         if kept is None or kept.is_last:
             return Awaiting("The coordinator is awaited: no request has come yet.", again)
-        reply = self.folder.show(kept.name.removesuffix(REQUEST) + REPLY)
-        carry = f"Unless the folder is shared, carry {reply} to the coordinator."
-        return Awaiting("The coordinator is awaited.", carry, again)
+        return Awaiting("The coordinator is awaited.", self._carry(kept.name), again)
+
+    def _carry(self, request: str) -> str:
+        reply = self.folder.show(request.removesuffix(REQUEST) + REPLY)
+        return f"Unless the folder is shared, carry {reply} to the coordinator."
 
     def _gave_up(self, timeout: float) -> SiteError:
         return SiteError(

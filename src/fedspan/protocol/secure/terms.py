@@ -20,8 +20,9 @@ USUAL_WINDOW = (29, 36)
 #: Limits what a request can make a site allocate.
 MAX_CELLS = 1 << 22
 #: The header's entries. After two counts come flags, each a random number where it is set: that
-#: the site waits for pooled counts, and that it needs a digit below, or from, each of the 66.
-TALLY_SIZE, COUNTS_SIZE, WAITING, BELOW, ABOVE = 0, 1, 2, 3, 3 + ring.DIGITS
+#: the site waits for pooled counts, that it refuses, and that it needs a digit below, or from,
+#: each of the 66.
+TALLY_SIZE, COUNTS_SIZE, WAITING, REFUSING, BELOW, ABOVE = 0, 1, 2, 3, 4, 4 + ring.DIGITS
 HEADER_SIZE = ABOVE + ring.DIGITS
 FLAG_DIGITS = 2
 
@@ -38,6 +39,8 @@ class Wanted:
     #: The bits of each extreme that are known, and their number.
     prefixes: list[int] = field(default_factory=list)
     known: int = 0
+    #: Whether the tally's table is to hold the sites' refusals instead.
+    refusals: bool = False
 
     @classmethod
     def from_json(cls, given: Json) -> Self:
@@ -80,7 +83,7 @@ def conceal(passed: Passed, wanted: Wanted, masks: Masks, request: str) -> Array
         return masks.noise((FLAG_DIGITS, are_set.size), f"{request}/{name}/set") * are_set.ravel()
 
     header = np.zeros(HEADER_SIZE, bool)
-    header[WAITING] = passed.waiting
+    header[[WAITING, REFUSING]] = passed.waiting, bool(passed.refusal)
     if wanted.window and len(sums := flatten(answer.total)):
         window, (low, high) = wanted.window_for(len(sums)), ring.needed(sums)
         shape = (window[1] - window[0], len(sums))
@@ -92,7 +95,10 @@ def conceal(passed: Passed, wanted: Wanted, masks: Masks, request: str) -> Array
             use = f"{request}/sums"
             hidden["sums"] = masks.hide(lambda block: ring.encode(sums[block], window), shape, use)
     entries = tally_entries(plain_json(answer.tally))
-    if wanted.tally:
+    if wanted.refusals:
+        refusals = {passed.refusal: 1} if passed.refusal else {}
+        hide("tally", wanted.tally_table.encode(tally_entries(refusals)))
+    elif wanted.tally:
         hide("tally", wanted.tally_table.encode(entries), passed.waiting and not passed.is_census)
     if wanted.counts:
         hide("counts", wanted.counts_table.encode(passed.counts))

@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 
 from fedspan.core.aggregate import Answer
-from fedspan.core.errors import NonFiniteError, SiteError
+from fedspan.core.errors import NonFiniteError, Refusal, SiteError
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.protocol.secure import extremes, ring
 from fedspan.protocol.secure.table import tally_from
-from fedspan.protocol.secure.terms import ABOVE, BELOW, COUNTS_SIZE, TALLY_SIZE, WAITING, Wanted
+from fedspan.protocol.secure.terms import (
+    ABOVE,
+    BELOW,
+    COUNTS_SIZE,
+    REFUSING,
+    TALLY_SIZE,
+    WAITING,
+    Wanted,
+)
 
 #: The cells with which a table starts.
 TALLY_CELLS, COUNT_CELLS = 512, 384
@@ -46,6 +54,12 @@ class Totals:
         flags, sizes = _are_set(total["header"]), total["header"][0].tolist()
         if total["header"][1, [TALLY_SIZE, COUNTS_SIZE]].any():
             raise SiteError(f"the sites' masks do not cancel {when}: compare their fingerprints")
+        if wanted.refusals:
+            reasons = tally_from(wanted.tally_table.decode(total["tally"]) or {})
+            raise Refusal("; ".join(list(reasons)[:5])[:2_000] or "a site refuses to answer")
+        if flags[REFUSING]:
+            self.wanted = Wanted(None, TALLY_CELLS, known=extremes.KEY_BITS, refusals=True)
+            return
         waiting = bool(flags[WAITING])
         counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms)) if waiting else 0
         if waiting and not self._is_census:

@@ -1,0 +1,58 @@
+"""The latest run of a study through a folder, which the coordinator notes beside its key.
+
+Sites answer only the newest run. So a second one, begun by a mistyped `--out`, would cost all the
+hand-overs of the first.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from fedspan.core import unfinished
+from fedspan.core.errors import RunFolderError
+from fedspan.core.runfolder import MANIFEST
+from fedspan.core.storage import write_json
+from fedspan.core.studyfolder import INDEX
+from fedspan.study.studyfile import StudyFile
+
+_FILE = "latest-run.json"
+
+
+@dataclass(frozen=True)
+class LatestRun:
+    run: str
+    out: str
+    #: Digests of the plan and, once the run has ended, of what it wrote.
+    plan: str
+    result: str | None = None
+
+    @classmethod
+    def read(cls, study: StudyFile) -> Self | None:
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return cls(**json.loads((study.secrets / _FILE).read_bytes()))
+        return None
+
+    def write(self, study: StudyFile) -> None:
+        write_json(study.secrets / _FILE, asdict(self))
+
+    def has_ended(self, out: Path, plan: str) -> bool:
+        """Whether `out` holds what this run ended with."""
+        is_whole = unfinished.read_job(out) is None
+        return is_whole and (self.plan, self.result) == (plan, result_digest(out))
+
+    def check_is_not_left_for(self, out: Path) -> None:
+        job = unfinished.read_job(Path(self.out)) or {}
+        if job.get("run") == self.run and Path(self.out).resolve() != out.resolve():
+            raise RunFolderError(
+                f"this study is under way with --out {self.out}: go on with that, or give up "
+                "that run with --overwrite"
+            )
+
+
+def result_digest(out: Path) -> str:
+    files = [out / name for name in (INDEX, MANIFEST)]
+    files += sorted(out.glob(f"*/{MANIFEST}"))
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
