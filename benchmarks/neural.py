@@ -27,7 +27,7 @@ PEERS = Path(__file__).parent / "neural_peers"
 SITES = {"mlp": 1000, "cnn": 100}
 #: A peer is timed by its fastest round after the first, and fedspan by its fastest whole fit.
 PEER_ROUNDS = {"FedAvg": 6, "FedRep": 3}
-OWN_ROUNDS = {"mlp": 50, "cnn": 8}
+OWN_ROUNDS = {"mlp": 50, "cnn": 15}
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(PEERS)}
 
 
@@ -65,6 +65,7 @@ def peers(workload, python):
     yield "plain loop, 2 processes", [*plain, "2"]
     if workload.name == "cnn":
         yield "plain loop, channels-last", [*plain, "1", "channels-last"]
+        yield "plain loop, 2 processes, channels-last", [*plain, "2", "channels-last"]
         return
     yield "plain loop, 1 thread", [*plain, "1", "one-thread"]
     if python and workload.method == "FedRep":

@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fedspan import NeuralClassifier, NeuralRegressor
 from fedspan.neural import APFL, CNN, LSTM, MLP, FedAvg, FedProx, FedRep, group, trainer
 from fedspan.neural.network import EVERYTHING
+from fedspan.neural.paths.dropout import OwnDropout
 from fedspan.neural.paths.span import SpanLinear
 from tests.support.networks import (
     Mlp,
@@ -71,6 +73,18 @@ def around(code):
     return lambda: Around(code)
 
 
+class Recurrent(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.gru, self.head = nn.GRU(2, 3, **options), nn.LazyLinear(3)
+        self(torch.zeros(1, 4, 2))
+
+    def forward(self, x):
+        first = self.gru.batch_first
+        states, last = self.gru(x if first else x.transpose(0, 1))
+        return self.head(torch.cat([states.mean(dim=int(first)), *last], dim=1))
+
+
 def deep_head():
     head = nn.Sequential(nn.Linear(6, 5), nn.LayerNorm(5), nn.Tanh(), nn.Linear(5, 3))
     return with_head(nn.Linear(4, 6), nn.ReLU(), head=head)
@@ -84,6 +98,9 @@ CASES = {
     "cnn with view": (viewing_cnn, (1, 16, 16), "Dense Loop"),
     "lstm": (lambda: LSTM(3, words=9, width=4, hidden=5), 6, "Dense Loop"),
     "frozen lstm": (lambda: LSTM(3, np.eye(9), hidden=5), 6, "Dense Loop"),
+    "gru": (lambda: Recurrent(batch_first=True), (4, 2), "Dense Vmapped"),
+    "deep gru": (lambda: Recurrent(num_layers=2, bidirectional=True), (4, 2), "Dense Vmapped"),
+    "gru with no bias": (lambda: Recurrent(bias=False), (4, 2), "Dense Loop"),
     "embedding": (
         lambda: with_head(nn.Embedding(9, 2, sparse=True), nn.Flatten()),
         3,
@@ -288,3 +305,44 @@ def test_dropout_acts_repeatably_and_leaves_the_callers_stream_alone(layer, path
     # With every unit dropped, no gradient reaches the body.
     untouched = built(lambda: with_head(nn.Linear(4, 6))).body[0].weight
     torch.testing.assert_close(fit(1.0).module_for().body[0].weight, untouched)
+
+
+def test_own_dropout_drops_at_its_rate_and_keeps_the_mean():
+    with OwnDropout(1):
+        first, second = (functional.dropout(torch.ones(100_001), 0.2) for _ in range(2))
+    assert first.unique().tolist() == [0, 1.25]
+    assert float((first == 0).double().mean()) == pytest.approx(0.2, abs=0.005)
+    assert float((first * second == 0).double().mean()) == pytest.approx(0.36, abs=0.005)
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(4, 4).tril(-1).bool(), torch.eye(4).double()])
+@pytest.mark.parametrize("scale", [None, 2.0])
+def test_attention_with_next_to_no_dropout_is_torchs(mask, scale):
+    parts = built(torch.randn, 3, 2, 4, 5).double().requires_grad_()
+    expected = functional.scaled_dot_product_attention(*parts, mask, scale=scale)
+    with OwnDropout(0):
+        found = functional.scaled_dot_product_attention(*parts, mask, 1e-12, scale=scale)
+    torch.testing.assert_close(found, expected)
+    slopes = [torch.autograd.grad(output.square().sum(), parts) for output in (found, expected)]
+    torch.testing.assert_close(*slopes)
+
+
+@pytest.mark.parametrize(
+    ("code", "own"),
+    [
+        (lambda m, x: m.body(x), True),
+        (lambda m, x: m.body(x) + torch.randn(1), False),
+        (lambda m, x: checkpoint(m.body, x, use_reentrant=False), False),
+    ],
+    ids=["dropout alone", "other draws", "recomputed"],
+)
+def test_a_transformer_has_its_own_dropout_only_if_that_is_all_it_draws(code, own, threads):
+    threads(2)
+    module = built(Around, lambda m, x: m.head(code(m, x).flatten(1)))
+    module.body = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
+    rows, state = site_rows(sizes=(5, 6), shape=(3, 2)), torch.get_rng_state()
+    first, second = (NeuralClassifier(module, rounds=2).fit(*rows) for _ in range(2))
+    plan = first._models.trainer.plan(EVERYTHING, (), torch.tensor(rows[0]).float())
+    assert plan.runner.own_dropout == own
+    assert_same_models(first, second, tolerance=0)
+    assert torch.equal(state, torch.get_rng_state())

@@ -1,7 +1,7 @@
 """One site at a time, through the module itself. It is the reference for the other paths."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from fedspan.neural.batches import Batch
 from fedspan.neural.items import Inputs
 from fedspan.neural.network import Network, Part
 from fedspan.neural.paths.base import Path
+from fedspan.neural.paths.dropout import OwnDropout
+from fedspan.neural.paths.gru import FusedGRU
 from fedspan.neural.paths.images import ChannelsLast
 from fedspan.neural.threads import seeded
 from fedspan.neural.weights import Weights
@@ -26,9 +28,18 @@ class Runner:
     random: bool = True
     #: How images go through it, if not in the usual way.
     images: type[ChannelsLast] | None = None
+    #: Whether all that it draws is dropout's masks, which `OwnDropout` can draw.
+    own_dropout: bool = False
+    fuses_gru: bool = False
+
+    def drawing(self, key: int, device: torch.device) -> AbstractContextManager[object]:
+        """Where a forward pass takes its random numbers from."""
+        if not self.random:
+            return nullcontext()
+        return OwnDropout(key) if self.own_dropout else seeded(key, device)
 
     def outputs(self, weights: Mapping[str, Tensor], x: Inputs, entry: str = "") -> Tensor:
-        with self._layout(x) as x:
+        with self._layout(x) as x, FusedGRU() if self.fuses_gru else nullcontext():
             output: Tensor = self.network.replica.run(weights, x, self.training, entry)
         # A module that ends in squeeze() also squeezes away a batch of one row.
         return output[None] if len(x) == 1 and output.shape[:1] != (1,) else output
@@ -55,9 +66,7 @@ class Loop(Path):
 
     def outputs(self, weights: Weights, batch: Batch) -> Tensor:
         x = self.inputs(batch)
-        with ExitStack() as stack:
-            if self.runner.random:
-                stack.enter_context(seeded(int(batch.keys[0]), x.device))
+        with self.runner.drawing(int(batch.keys[0]), x.device):
             return self._forward(weights, x)
 
     def gradient(

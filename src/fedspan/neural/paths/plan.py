@@ -5,7 +5,7 @@ The choice never depends on a clock, so a run gives the same bits every time.
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -64,11 +64,17 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Inp
             return plan
         if not trace.changes_input:
             plan = _dense_plan(plan, trace, varying, x) or _head_plan(plan, trace, varying, x)
-        if plan.layers or (isinstance(x, Items) and not plan.entry):
+        if plan.layers:
             return plan
-        if not _vmap_pays(network, plan.entry):
-            return plan
-        return replace(plan, vmaps=_vmap_runs(plan, x))
+        tunes = training != NOTHING and network.device.type == "cpu"
+        if tunes and network.has(nn.GRU):
+            plan = replace(plan, runner=replace(runner, fuses_gru=_gru_fuses(runner, x)))
+        stacks = isinstance(x, Tensor) or plan.entry
+        if stacks and _vmap_pays(plan.runner, plan.entry) and _vmap_runs(plan, x):
+            return replace(plan, vmaps=True)
+        if tunes and runner.random and _draws_only_dropout(plan.runner, x):
+            return replace(plan, runner=replace(plan.runner, own_dropout=True))
+        return plan
 
 
 class _Trace:
@@ -217,8 +223,41 @@ def _image_layout(runner: Runner, x: Tensor, branches: bool) -> type[ChannelsLas
     return None
 
 
-def _vmap_pays(network: Network, entry: str) -> bool:
+def _gru_fuses(runner: Runner, x: Inputs) -> bool:
+    try:
+        fused, _ = _gradient(replace(runner, fuses_gru=True), x, 0)
+        return _close(fused, _gradient(runner, x, 0)[0])
+    except RuntimeError:
+        return False
+
+
+def _draws_only_dropout(runner: Runner, x: Inputs) -> bool:
+    """Other draws move torch's stream. A pass that is recomputed restores it, but depends on it."""
+    own = replace(runner, own_dropout=True)
+    try:
+        (first, drew), (second, _) = _gradient(own, x, 0), _gradient(own, x, 1)
+    except (RuntimeError, TypeError, AttributeError):
+        return False
+    return not drew and first.equal(second)
+
+
+def _gradient(runner: Runner, x: Inputs, seed: int) -> tuple[Tensor, bool]:
+    """A gradient under this seed of torch's stream, and whether the stream moved."""
+    weights = runner.network.fresh_weights()
+    leaves = [weights[name].requires_grad_() for name in runner.network.trained(runner.training)]
+    with seeded(seed) as generator, torch.enable_grad():
+        before = generator.get_state()
+        with runner.drawing(0, x.device) if runner.own_dropout else nullcontext():
+            outputs = runner.outputs(weights, x.clone())
+        slopes = torch.autograd.grad(outputs.square().sum(), leaves, materialize_grads=True)
+        drew = not torch.equal(before, generator.get_state())
+    return torch.cat([slope.flatten() for slope in slopes]), drew
+
+
+def _vmap_pays(runner: Runner, entry: str) -> bool:
+    network = runner.network
     layers = list(network.module.get_submodule(entry).modules())
+    layers = [layer for layer in layers if not (runner.fuses_gru and isinstance(layer, nn.GRU))]
     if any(isinstance(layer, _NEVER_VMAPPED) for layer in layers):
         return False
     if network.device.type != "cpu":
