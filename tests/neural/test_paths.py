@@ -346,3 +346,15 @@ def test_a_transformer_has_its_own_dropout_only_if_that_is_all_it_draws(code, ow
     assert plan.runner.own_dropout == own
     assert_same_models(first, second, tolerance=0)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("path", ["auto", "loop"])
+def test_gradient_checkpointing_under_threads_keeps_dropouts_masks(path, threads):
+    def fit(count):
+        threads(count)
+        module = built(Around, lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)))
+        module.body = nn.Sequential(module.body, *(nn.Dropout(0.1) for _ in range(8)))
+        model = NeuralClassifier(module.double(), rounds=2, batch_size=2, path=path)
+        return model.fit(*site_rows(sizes=(12, 12, 12)))
+
+    assert_same_models(fit(3), fit(1))

@@ -32,7 +32,7 @@ class OwnDropout(TorchFunctionMode):
             return self._attention(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return func(*args, **kwargs)
 
     def _dropout(self, x: Tensor, p: float, training: bool = True, inplace: bool = False) -> Tensor:

@@ -52,7 +52,7 @@ class _Steps(torch.autograd.Function):
         x: Tensor, start: Tensor, u: Tensor, w: Tensor, a: Tensor, b: Tensor
     ) -> tuple[Tensor, ...]:
         width, recurrent = start.shape[2], w.mT.contiguous()
-        gates = (x.flatten(1, 2) @ u.mT).unflatten(1, x.shape[1:3])
+        gates = (x.flatten(1, 2) @ u.mT).view(*x.shape[:3], -1)
         both, carried = gates.split(2 * width, dim=-1)
         new = carried + a[:, None, None, 2 * width :]
         both += (a + b)[:, None, None, : 2 * width]
@@ -87,7 +87,7 @@ class _Steps(torch.autograd.Function):
         x, u, w, gates, new, before = context.saved_tensors
         r, z, carried = gates.chunk(3, dim=-1)
         # Each gate's gradient is the state's times a factor that is known for all steps at once.
-        slopes, moved = torch.empty_like(gates).unflatten(-1, (3, -1)), 1 - z
+        slopes, moved = torch.empty_like(gates).view(*z.shape[:3], 3, -1), 1 - z
         by_r, by_z, by_carried = slopes.unbind(-2)
         by_new = torch.ops.aten.tanh_backward(moved, new)
         torch.mul(by_new, r, out=by_carried)

@@ -14,7 +14,7 @@ from fedspan.neural.paths.base import Path
 from fedspan.neural.paths.dropout import OwnDropout
 from fedspan.neural.paths.gru import FusedGRU
 from fedspan.neural.paths.images import ChannelsLast
-from fedspan.neural.threads import seeded
+from fedspan.neural.threads import one_at_a_time, seeded
 from fedspan.neural.weights import Weights
 
 
@@ -26,6 +26,8 @@ class Runner:
     training: Part
     #: Whether a forward pass draws random numbers.
     random: bool = True
+    #: Whether the backward pass runs part of it again, for which torch rewinds its global stream.
+    recomputes: bool = True
     #: How images go through it, if not in the usual way.
     images: type[ChannelsLast] | None = None
     #: Whether all that it draws is dropout's masks, which `OwnDropout` can draw.
@@ -78,7 +80,8 @@ class Loop(Path):
             loss = self.objective.means(outputs, y).sum()
         if not loss.requires_grad:
             return Weights(), outputs
-        slopes = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        with one_at_a_time() if self.runner.recomputes else nullcontext():
+            slopes = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
         used = {name: slope for name, slope in zip(names, slopes, strict=True) if slope is not None}
         return Weights(used), outputs.detach()
 

@@ -5,7 +5,7 @@ The choice never depends on a clock, so a run gives the same bits every time.
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fedspan.neural.items import Inputs, Items, blocks
 from fedspan.neural.network import NOTHING, Network, Part
 from fedspan.neural.paths.dense import Dropout, Layer, Linear
+from fedspan.neural.paths.dropout import OwnDropout
 from fedspan.neural.paths.images import ChannelsLast, PooledConvolutions, has_narrow_convolution
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.tracing import Recorder, dense_tail, is_reshape
@@ -54,7 +55,7 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Inp
         before = generator.get_state()
         trace = _Trace(network, training, x, _enclosing(network.parameters, varying))
         drew = not torch.equal(before, generator.get_state())
-        runner = Runner(network, training, random=drew or trace.branches)
+        runner = Runner(network, training, drew or trace.branches, trace.recorder.recomputes)
         if isinstance(x, Tensor) and x.ndim == 4 and network.has(nn.Conv2d):
             runner = replace(runner, images=_image_layout(runner, x, trace.branches))
         if training != NOTHING:
@@ -96,8 +97,10 @@ class _Trace:
                     self._watch(name, layer, hooks)
             with torch.enable_grad(), self.recorder:
                 self.output = network.replica.run(weights, given, training)
-        #: Whether another pass might make other calls.
-        self.branches = self.recorder.branches or chance != _other_generators()
+        #: Whether another pass, or the backward one, might make other calls.
+        self.branches = (
+            self.recorder.branches or self.recorder.recomputes or chance != _other_generators()
+        )
         self.weights = weights
         self.names = {id(value): name for name, value in weights.items()}
         self.changes_input = isinstance(given, Tensor) and given._version > 0
@@ -225,33 +228,27 @@ def _image_layout(runner: Runner, x: Tensor, branches: bool) -> type[ChannelsLas
 
 def _gru_fuses(runner: Runner, x: Inputs) -> bool:
     try:
-        fused, _ = _gradient(replace(runner, fuses_gru=True), x, 0)
-        return _close(fused, _gradient(runner, x, 0)[0])
+        return _close(_gradient(replace(runner, fuses_gru=True), x), _gradient(runner, x))
     except RuntimeError:
         return False
 
 
-def _draws_only_dropout(runner: Runner, x: Inputs) -> bool:
-    """Other draws move torch's stream. A pass that is recomputed restores it, but depends on it."""
-    own = replace(runner, own_dropout=True)
-    try:
-        (first, drew), (second, _) = _gradient(own, x, 0), _gradient(own, x, 1)
-    except (RuntimeError, TypeError, AttributeError):
-        return False
-    return not drew and first.equal(second)
-
-
-def _gradient(runner: Runner, x: Inputs, seed: int) -> tuple[Tensor, bool]:
-    """A gradient under this seed of torch's stream, and whether the stream moved."""
+def _gradient(runner: Runner, x: Inputs) -> Tensor:
     weights = runner.network.fresh_weights()
     leaves = [weights[name].requires_grad_() for name in runner.network.trained(runner.training)]
-    with seeded(seed) as generator, torch.enable_grad():
+    with seeded(0), torch.enable_grad():
+        loss = runner.outputs(weights, x.clone()).square().sum()
+        slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return torch.cat([slope.flatten() for slope in slopes])
+
+
+def _draws_only_dropout(runner: Runner, x: Inputs) -> bool:
+    with seeded(0) as generator, suppress(RuntimeError, TypeError, AttributeError):
         before = generator.get_state()
-        with runner.drawing(0, x.device) if runner.own_dropout else nullcontext():
-            outputs = runner.outputs(weights, x.clone())
-        slopes = torch.autograd.grad(outputs.square().sum(), leaves, materialize_grads=True)
-        drew = not torch.equal(before, generator.get_state())
-    return torch.cat([slope.flatten() for slope in slopes]), drew
+        with OwnDropout(0):
+            runner.outputs(runner.network.fresh_weights(), x.clone())
+        return torch.equal(before, generator.get_state())
+    return False
 
 
 def _vmap_pays(runner: Runner, entry: str) -> bool:

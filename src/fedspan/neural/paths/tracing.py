@@ -1,6 +1,7 @@
 """Reading a module's structure from the torch calls of one forward pass."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,11 +39,15 @@ class Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         #: Whether the module's own code read a value, so that other rows may take another branch.
         self.branches = False
+        #: Whether the backward pass will run part of the module again, to save memory.
+        self.recomputes = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        self.recomputes = self.recomputes or "torch.utils.checkpoint" in callers
         if func in READS:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             self.branches |= not caller.startswith(_NEVER_BRANCH)
