@@ -1,30 +1,127 @@
+"""Each experiment's quick version shows the direction that docs/papers.md reports."""
+
 import json
 
 import pandas as pd
 import pytest
 
+from fedspan.experiments.papers.fedsplit import growth
 from fedspan.experiments.reproduction import Setup, catalogue
 
 
-@pytest.mark.parametrize("name", catalogue())
-def test_the_quick_version_writes_its_figure_and_table(cli, tmp_path, name):
-    outcome = cli("reproduce", name, "--quick", "--out", tmp_path, "--json")
-    assert outcome.code == 0, outcome.err
-    files = json.loads(outcome.out)
-    assert len(pd.read_csv(files["table"])) > 1
+@pytest.fixture
+def quick(tmp_path):
+    """The experiment's table, once it has been drawn."""
+
+    def run(name, **options):
+        from matplotlib.figure import Figure
+
+        table = catalogue()[name].run(Setup(True, None, 0, tmp_path, **options))
+        catalogue()[name].draw(figure := Figure(layout="constrained"), table)
+        assert figure.axes[0].has_data()
+        return table
+
+    return run
+
+
+def last(table, *keys):
+    return table.groupby(list(keys)).last()
+
+
+def test_the_command_writes_a_figure_and_a_table(cli, tmp_path):
+    files = json.loads(cli("reproduce", "fedrep-rows", "--quick", "--out", tmp_path, "--json").out)
+    assert list(pd.read_csv(files["table"])) == ["rows", "seed", "method", "mse"]
     assert sorted(map(str, tmp_path.iterdir())) == [files["table"], files["figure"]]
 
 
-def test_fedrep_needs_fewer_rows_than_training_alone(tmp_path):
-    table = catalogue()["fedrep-rows"].run(Setup(True, None, 0, tmp_path))
-    errors = table[table["rows"] == 10].groupby("method")["mse"].mean()
+def test_fedrep_needs_fewer_rows_than_training_alone(quick):
+    errors = quick("fedrep-rows").groupby(["rows", "method"])["mse"].mean()[10]
     assert errors["FedRep"] < 0.1 * min(errors["Local only"], errors["FedAvg"])
 
 
-def test_the_codes_protocol_searches_each_rate_but_fedreps(tmp_path):
-    setup = Setup(True, None, 0, tmp_path, seeds=1, only=("FedRep", "Local"))
-    table = catalogue()["fedrep-tables-code"].run(setup)
+def test_more_sites_and_more_head_steps_converge_faster(quick):
+    distance = last(quick("fedrep-sites"), "sites", "method")["distance"]
+    assert (distance[100] < distance[10] / 2).all()
+    assert distance[100, "FedRep"] < distance[100, "10GD-GD"] < distance[100, "GD-GD"]
+
+
+def test_fedreps_lead_over_gradient_steps_grows_with_the_sites(quick):
+    loss = last(quick("fedrep-loss"), "method", "rows", "sites")["loss"]
+    lead = loss["GD-GD"] / loss["FedRep"]
+    assert 1 < lead[5, 5] < lead[5, 50] and 1 < lead[10, 5] < lead[10, 50]
+
+
+def test_a_new_site_is_accurate_from_one_row_more_than_the_rank(quick):
+    errors = quick("fedrep-new-site").groupby(["method", "new_rows"])["mse"].mean()
+    assert errors["FedRep", 3] < 0.1 * min(errors["FedRep", 2], errors["Local only", 3])
+
+
+def test_more_head_epochs_do_not_hurt_fedrep(quick):
+    accuracy = last(quick("fedrep-epochs"), "method", "epochs")["accuracy"]
+    assert accuracy["FedRep", 3] > accuracy["FedRep", 1] > accuracy["FedAvg"].max()
+
+
+def test_new_sites_gain_by_tuning_the_head(quick):
+    accuracy = quick("fedrep-transfer").groupby("head_epochs")["accuracy"].mean()
+    assert accuracy[2] > accuracy[1]
+
+
+def test_on_two_classes_a_site_fedrep_beats_one_model_and_auto_beats_all(quick):
+    accuracy = quick("fedrep-tables", seeds=1).set_index("method")["accuracy"]
+    assert accuracy["FedRep"] > 10 + accuracy[["FedAvg", "FedProx"]].max()
+    assert accuracy.idxmax() == "Auto"
+
+
+@pytest.mark.parametrize("name", ["fedrep-tables-code", "fedrep-tables-small"])
+def test_the_codes_protocol_searches_each_rate_but_fedreps(quick, name):
+    table = quick(name, seeds=1, only=("FedRep", "Local"))
     assert dict(zip(table["method"], table["rate"], strict=True)) == {"FedRep": 0.05, "Local": 0.1}
+
+
+def test_local_steps_and_fedprox_stop_at_the_predicted_wrong_points(quick):
+    ends = last(quick("fedsplit-fixed-points"), "method")
+    wrong = ends[ends["gap"] > 1e-9]
+    assert set(wrong.index) == {"FedGD, e = 10", "FedGD, e = 100", "FedProx"}
+    assert wrong["gap"].tolist() == pytest.approx(wrong["predicted_gap"].tolist())
+
+
+@pytest.mark.parametrize("name", ["fedsplit-least-squares", "fedsplit-logistic"])
+def test_fedsplit_has_no_floor_and_needs_fewer_rounds_than_fedgd(quick, name):
+    for _, table in quick(name).groupby("problem"):
+        ends = last(table, "method")
+        rounds = ends["round"]
+        assert (ends["gap"].drop("FedGD, e = 1") <= 1e-12).all()
+        assert rounds["FedSplit, e = 10"] < rounds["FedSplit, e = 1"] < rounds["FedGD, e = 1"]
+        assert rounds["FedSplit, exact"] < rounds["FedGD, e = 1"] / 2
+
+
+def test_fedsplits_rounds_grow_as_the_root_of_fedgds(quick):
+    powers = {name: growth(own) for name, own in quick("fedsplit-conditioning").groupby("method")}
+    assert powers["FedSplit"] == pytest.approx(0.5, abs=0.1)
+    assert powers["FedGD, step 1/L"] == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["manifolds-kpca", "manifolds-mnist"])
+def test_the_projected_method_overcomes_drift_with_half_of_svrgs_traffic(quick, name):
+    ends = last(quick(name), "method")
+    assert ends["distance"]["projected"] < 0.01 * ends["distance"][["RFedAvg", "RFedProx"]].min()
+    assert ends["bytes_up"]["projected"] < 0.55 * ends["bytes_up"]["RFedSVRG"]
+
+
+def test_noiseless_completion_has_no_drift_to_correct(quick):
+    distance = last(quick("manifolds-completion"), "method")["distance"]
+    assert distance.max() < 1e-4 and distance["RFedAvg"] < distance["projected"]
+
+
+def test_more_local_steps_get_further_in_a_round(quick):
+    distance = last(quick("manifolds-local-steps"), "local_steps", "problem")["distance"]
+    assert (distance[10] < 0.1 * distance[1]).all()
+
+
+def test_small_batches_leave_a_floor_in_kpca_but_not_in_completion(quick):
+    distance = last(quick("manifolds-batch-size"), "problem", "batch_size")["distance"]
+    assert distance["kPCA", 4] > 10 * distance["kPCA", 0]
+    assert distance["completion"].max() <= 1e-10
 
 
 def test_a_finished_trial_is_not_run_again(tmp_path):

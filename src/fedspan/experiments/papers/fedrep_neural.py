@@ -20,6 +20,7 @@ from fedspan.experiments.papers.fedrep_settings import (
     QUICK,
     QUICK_CODE,
     SETTINGS,
+    SMALL_SETTINGS,
     Setting,
     find_dataset,
 )
@@ -138,7 +139,8 @@ def _best_rate(setup: Setup, setting: Setting, split: Any, method: Json, name: s
     """The rate that scores best on a fifth of the training rows. The test rows have no say."""
 
     def score(rate: float) -> float:
-        trial, label = setting.with_training(lr=rate, holdout=0.2), f"{name} trying rate {rate}"
+        trial = setting.with_training(lr=rate, holdout=0.2, **setting.search)
+        label = f"{name} trying rate {rate}"
         try:
             return float(_trained(setup, trial, split, method, setup.seed, label)["score"])
         except NonFiniteError:
@@ -221,6 +223,13 @@ REPRODUCTIONS = [
         "fedrep-tables-code",
         "FedRep Table 1 on CIFAR-10, by the authors' code, with a rate searched for each baseline",
         partial(tables, CODE_SETTINGS, QUICK_CODE),
+        _draw_tables,
+        size=(7.5, 6),
+    ),
+    Reproduction(
+        "fedrep-tables-small",
+        "FedRep Table 1 by the authors' code, with a narrower network and no augmentation",
+        partial(tables, SMALL_SETTINGS, QUICK_CODE),
         _draw_tables,
         size=(7.5, 6),
     ),

@@ -1,6 +1,7 @@
 """The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2.
 
-There are two protocols: `SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' code.
+`SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' code. `SMALL_SETTINGS` is the
+code's protocol with a narrower network and no augmentation, which two cores can run.
 """
 
 from dataclasses import dataclass, field, replace
@@ -53,6 +54,8 @@ class Setting:
     body_epochs: int = 1
     #: The rates among which each method but FedRep chooses; none to keep the protocol's.
     rates: tuple[float, ...] = ()
+    #: How a trial of a rate differs from the run itself.
+    search: dict[str, Json] = field(default_factory=dict)
 
     @property
     def rate(self) -> float:
@@ -144,6 +147,15 @@ CODE_SETTINGS = {
     name: _as_in_code(setting, 1 if name == "cifar10-100-2" else 5)
     for name, setting in SETTINGS.items()
     if setting.dataset == "cifar10"
+}
+SMALL_SETTINGS = {
+    name: replace(
+        setting,
+        model=setting.model | {"channels": [16, 32]},
+        training=setting.training | {"augment": None},
+        search={"rounds": 25, "last_rounds": 2},
+    )
+    for name, setting in CODE_SETTINGS.items()
 }
 
 #: Stands in for every setting under --quick.

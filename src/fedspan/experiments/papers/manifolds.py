@@ -42,7 +42,7 @@ def _mnist(setup: Setup) -> Problem:
 
 
 def _compare(make: Callable[[Setup], Problem], setup: Setup) -> pd.DataFrame:
-    problem, limits = cache(partial(make, setup)), (setup.size(120, 15), _TARGET, setup.seed)
+    problem, limits = cache(partial(make, setup)), (setup.size(120, 50), _TARGET, setup.seed)
 
     def tuned(method: str) -> tuple[Settings, problems.History]:
         tried = problems.candidates(method, coarse=setup.quick)
@@ -80,7 +80,7 @@ def _vary(name: str, cases: dict[str, list[Settings]], setup: Setup) -> pd.DataF
     for title, variants in cases.items():
         problem = makers[title](setup)
         for settings in variants[:: setup.size(1, 3)]:
-            limits = (setup.size(300, 15), _TARGET, setup.seed)
+            limits = (setup.size(300, 140), _TARGET, setup.seed)
             trial = partial(problems.race, problem, "ProjectedGradient", settings, *limits)
             history = setup.trial(f"{title}: {settings}", trial)
             curves.append(
