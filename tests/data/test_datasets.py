@@ -136,7 +136,7 @@ def test_npz(tmp_path):
     dataset = read_dataset(write(tmp_path, {"d.npz": arrays}) / "d.npz", y="kind")
     assert (dataset.train.X.shape, dataset.train.y.tolist()) == ((2, 3, 8, 9), [1, 0])
     assert (dataset.classes, dataset.train.groups.tolist()) == (("cat", "dog"), ["7", "8"])
-    with pytest.raises(SettingError, match="no option 'size'; it has x, y, group"):
+    with pytest.raises(SettingError, match="must be one of x, y, group, not 'size'"):
         read_dataset(tmp_path / "d.npz", size=3)
 
 

@@ -294,7 +294,7 @@ def test_parameters_follow_scikit_learn():
     changed = clone(model).set_params(method__head_epochs=2, lr=0.5)
     assert changed.method == FedRep("head", 2) and model.get_params()["method__head_epochs"] == 10
     assert model.get_metadata_routing().score.requests["sites"] is True
-    with pytest.raises(SettingError, match="FedRep has no setting 'mu'"):
+    with pytest.raises(SettingError, match=r"a setting of FedRep must be one of head, .*not 'mu'"):
         model.set_params(method__mu=1)
 
 

@@ -11,6 +11,7 @@ from fedspan.experiments.train import Experiment, run_trials
 from fedspan.neural.algorithm import Training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPERIMENTS = sorted(p.name for p in EXAMPLES.glob("*.toml") if b"[partition]" in p.read_bytes())
 EXPERIMENT = """
 data = { path = "digits.npz" }
 partition = { rule = "shards", sites = 6, classes_per_site = 2 }
@@ -94,7 +95,7 @@ def test_an_interrupted_experiment_resumes_where_it_was(cli, file, tmp_path, mon
     assert len(rounds) == 4 * 3 + 1
 
 
-@pytest.mark.parametrize("name", [path.name for path in sorted(EXAMPLES.glob("*.toml"))])
+@pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_examples_run(name, digits, tmp_path):
     texts = pd.DataFrame({"text": ["a good film", "so bad"] * 15, "label": [1, 0] * 15})
     texts.assign(source=list("xyz") * 10).to_csv(tmp_path / "reviews.csv", index=False)
@@ -123,8 +124,12 @@ def test_one_trial_is_a_model_and_numbers_are_regressed(cli, file, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("rounds = 3", "round = 3", "[training] has no entry 'round'; it takes rounds"),
+        ("rounds = 3", "round = 3", "did you mean 'rounds'"),
         ("rounds = 3", "rounds = ", "is not valid TOML"),
+        pytest.param("[16]", "[" * 5000, "the limit is 30 levels", id="deep lists"),
+        pytest.param("[16]", "[" * 30 + "]" * 30, "the limit is 30 levels", id="31 levels"),
+        pytest.param("lr = 0.001", "a." * 400_000 + "b = 1", "30 levels", id="long key"),
+        pytest.param("[16]", "[16]" + " " * 2**20, "at most 1 MiB", id="large"),
         ("sites = 6, ", "", "the shards partition needs sites"),
         ('"FedAvg"', '"FedAverage"', "method must be one of FedRep"),
         ("lr = 0.001", 'head = "last"', "no submodule 'last'"),
@@ -141,3 +146,8 @@ def test_a_mistake_is_named_before_any_training(old, new, message, cli, file, tm
     outcome = cli("train", file, "--out", tmp_path / "run")
     assert outcome.code == 1 and message in outcome.err and outcome.err.count("\n") == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_a_deeply_nested_value_of_set_is_refused(cli, file, tmp_path):
+    outcome = cli("train", file, "--out", tmp_path / "run", "--set", "model.hidden=" + "[" * 5000)
+    assert outcome.code == 1 and "the limit is 30 levels" in outcome.err

@@ -41,6 +41,8 @@ def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
 def check_keys(what: str, given: Iterable[str], known: Iterable[str]) -> None:
     known = list(known)
     for key in given:
+        if not known:
+            raise SettingError(f"{key!r} is not {what}: there are none")
         check_choice(what, key, known)
 
 

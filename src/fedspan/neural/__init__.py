@@ -9,7 +9,6 @@ if find_spec("torch") is None:
     raise FedspanError("neural models need PyTorch: in fedspan's folder, pip install '.[torch]'")
 
 from fedspan.neural.auto import Auto
-from fedspan.neural.group import Group
 from fedspan.neural.methods.apfl import APFL
 from fedspan.neural.methods.base import Method
 from fedspan.neural.methods.ditto import Ditto
@@ -24,9 +23,8 @@ from fedspan.neural.methods.local import Local
 from fedspan.neural.methods.perfedavg import PerFedAvg
 from fedspan.neural.methods.scaffold import SCAFFOLD
 from fedspan.neural.models import CNN, LSTM, MLP
-from fedspan.neural.network import EVERYTHING, NOTHING, Part
+from fedspan.neural.network import EVERYTHING, Part
 from fedspan.neural.transforms import CropAndFlip
-from fedspan.neural.weights import Weights
 
 #: A method named in a run folder is looked up here, never imported.
 METHODS: dict[str, Any] = {
@@ -44,7 +42,6 @@ __all__ = [
     "L2GD",
     "LSTM",
     "MLP",
-    "NOTHING",
     "SCAFFOLD",
     "Auto",
     "CropAndFlip",
@@ -54,11 +51,9 @@ __all__ = [
     "FedPer",
     "FedProx",
     "FedRep",
-    "Group",
     "LGFedAvg",
     "Local",
     "Method",
     "Part",
     "PerFedAvg",
-    "Weights",
 ]

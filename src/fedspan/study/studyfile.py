@@ -1,7 +1,6 @@
 """A study file: the plan, and who takes part in it and how."""
 
 import math
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -10,6 +9,7 @@ from typing import Self
 
 from fedspan.core.checks import check_keys, check_number
 from fedspan.core.errors import SettingError
+from fedspan.core.tomlfile import read_toml
 from fedspan.core.types import Json
 from fedspan.data.codebook.files import read_codebook
 from fedspan.engines.flower import certificates
@@ -20,7 +20,6 @@ from fedspan.study import plan as plans
 from fedspan.study.invitation import Invitation, split_address
 from fedspan.study.plan import Plan, check_name
 
-MAX_BYTES = 1 << 20
 FLOWER_TIMEOUT = 600.0
 #: The keys of [data] that may also stand at the top.
 _DATA_KEYS = ("codebook", "where")
@@ -43,14 +42,9 @@ class StudyFile:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        given = read_toml(path, "a study file")
         try:
-            if path.stat().st_size > MAX_BYTES:
-                raise SettingError(f"a study file is at most {MAX_BYTES >> 20} MiB")
-            return cls.parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.absolute())
-        except RecursionError:
-            raise SettingError(f"{path}: its lists or tables are nested too deeply") from None
-        except UnicodeError:
-            raise SettingError(f"{path}: a study file is TOML, saved as UTF-8") from None
+            return cls.parse(given, path.absolute())
         except ValueError as error:
             raise SettingError(f"{path}: {error}") from None
 

@@ -11,6 +11,7 @@ import typer
 from fedspan.cli import options
 from fedspan.cli.output import notify
 from fedspan.core.errors import RunFolderError, SettingError
+from fedspan.core.tomlfile import parse_toml
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -80,7 +81,7 @@ def _entry(text: str) -> tuple[str, Any]:
     if name in ("data.path", "data.glove"):
         return name, str(Path(value).expanduser().absolute())
     try:
-        return name, tomllib.loads(f"value = {value}")["value"]
+        return name, parse_toml(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return name, value
 

@@ -2,12 +2,12 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
 from fedspan.core.errors import SettingError
+from fedspan.core.tomlfile import parse_toml
 from fedspan.core.types import Json
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.codebook.redcap import from_redcap
@@ -51,5 +51,5 @@ def _parse(path: Path) -> Json:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB, which is the limit")
     if path.suffix.lower() == ".toml":
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return parse_toml(path.read_text(encoding="utf-8-sig"))
     return json.loads(path.read_bytes())

@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedspan.core.checks import check_choice
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.checks import check_choice, check_keys
+from fedspan.core.errors import DataError
 from fedspan.data.datasets.cifar import CIFAR_FILE, PICKLED_FILE, read_cifar
 from fedspan.data.datasets.examples import Dataset
 from fedspan.data.datasets.idx import IDX_FILE, read_idx
@@ -36,11 +36,7 @@ def read_dataset(path: str | PathLike[str], format: str | None = None, **options
     format = detect_format(path) if format is None else format
     check_choice("format", format, READERS)
     accepted = list(inspect.signature(READERS[format]).parameters)[1:]
-    if unknown := [name for name in options if name not in accepted]:
-        raise SettingError(
-            f"the {format} format has no option {unknown[0]!r}; "
-            f"it has {', '.join(accepted) or 'none'}"
-        )
+    check_keys(f"an option of the {format} format", options, accepted)
     return READERS[format](path, **options)
 
 

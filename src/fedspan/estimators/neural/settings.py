@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedspan.core.checks import check_choice
+from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError
 from fedspan.core.portable import LISTED_FACTORIES, Factory, import_name
 from fedspan.core.types import Json
@@ -125,11 +125,7 @@ def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[s
 
 
 def _check_settings(kind: type[Method | Auto], settings: Mapping[str, Any]) -> None:
-    known = [field.name for field in fields(kind)]
-    if unknown := sorted(set(settings) - set(known)):
-        raise SettingError(
-            f"{kind.__name__} has no setting {unknown[0]!r}; it has {', '.join(known)}"
-        )
+    check_keys(f"a setting of {kind.__name__}", settings, (field.name for field in fields(kind)))
 
 
 def _described(value: Any) -> Json:

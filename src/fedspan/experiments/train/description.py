@@ -3,16 +3,16 @@
 import inspect
 import os
 import sys
-import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from fedspan.core.checks import check_choice, check_integer
+from fedspan.core.checks import check_choice, check_integer, check_keys
 from fedspan.core.errors import SettingError
+from fedspan.core.tomlfile import read_toml
 from fedspan.core.types import Json
 from fedspan.data.partition import PARTITIONERS, Partitioner
 from fedspan.estimators.neural import NeuralClassifier
@@ -52,10 +52,7 @@ class Experiment:
     def read(cls, path: str | PathLike[str], changes: Mapping[str, Json] | None = None) -> Self:
         """`changes` replace the file's entries, as in `{"training.rounds": 5}`."""
         path = Path(path)
-        try:
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise SettingError(f"{path} is not valid TOML: {error}") from None
+        document = read_toml(path, "an experiment file")
         for entry, value in (changes or {}).items():
             table, _, key = entry.partition(".")
             if not key or not isinstance(document.setdefault(table, {}), dict):
@@ -65,12 +62,10 @@ class Experiment:
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Json], folder: Path | None = None) -> Self:
-        _check_known(
-            "the experiment", document, ["data", "partition", "model", "training", "method"]
-        )
+        check_keys("a table", document, ["data", "partition", "model", "training", "method"])
         data, partition, model = (_table(document, name) for name in ("data", "partition", "model"))
         training = _table(document, "training") if "training" in document else {}
-        _check_known("[training]", training, [*_TRAINING, "seeds"])
+        check_keys("an entry of [training]", training, [*_TRAINING, "seeds"])
         seeds = _seeds(training.pop("seeds", [0]))
         partition_seed = partition.pop("seed", 0)
         partitioner, folder = _partitioner(partition), folder or Path.cwd()
@@ -85,11 +80,6 @@ def _table(document: Mapping[str, Json], name: str) -> dict[str, Json]:
     return dict(document[name])
 
 
-def _check_known(where: str, given: Iterable[str], known: list[str]) -> None:
-    if unknown := [name for name in given if name not in known]:
-        raise SettingError(f"{where} has no entry {unknown[0]!r}; it takes {', '.join(known)}")
-
-
 def _seeds(seeds: Json) -> tuple[int, ...]:
     for seed in seeds if isinstance(seeds, list | tuple) else ():
         check_integer("a seed", seed, minimum=0)
@@ -102,7 +92,7 @@ def _partitioner(table: dict[str, Json]) -> Partitioner:
     rule = table.pop("rule", None)
     check_choice("the partition's rule", rule, PARTITIONERS)
     parameters = inspect.signature(PARTITIONERS[rule]).parameters
-    _check_known(f"the {rule} partition", table, [*parameters, "seed"])
+    check_keys(f"an entry of the {rule} partition", table, [*parameters, "seed"])
     if missing := [n for n, p in parameters.items() if p.default is p.empty and n not in table]:
         raise SettingError(f"the {rule} partition needs {' and '.join(missing)}")
     return PARTITIONERS[rule](**table)
