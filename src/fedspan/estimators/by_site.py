@@ -1,12 +1,16 @@
 """An effect at each site beside the pooled one, for any regression."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.heterogeneity import Heterogeneity
-from fedspan.data.columns import find_column
+from fedspan.core.errors import SettingError
+from fedspan.data.cells import in_order
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.formula import Formula
 from fedspan.estimators.coefficients import coefficient_table, number, p_value
 
 #: By site and then by coefficient, the site's own estimate and standard error.
@@ -19,17 +23,28 @@ def find_coefficients(
     """The positions of coefficients that are asked for by their own name or by their term's."""
     known = {name: [place] for place, name in enumerate(names)} | dict(terms)
     asked = [wanted] if isinstance(wanted, str) else wanted
-    found = (known[find_column(list(known), name, "the model")] for name in asked)
-    return list(dict.fromkeys(place for places in found for place in places))
+    labels = (label for name in asked for label in _labels(name, known))
+    return list(dict.fromkeys(place for label in labels for place in known[label]))
+
+
+def _labels(name: str, known: Collection[str]) -> list[str]:
+    """A term may be typed as in the formula: I(age>65) is "I(age > 65)", and factor(x) is "x"."""
+    if match_column(known, name) is None:
+        by_factors = {frozenset(label.split(":")): label for label in known}
+        with suppress(SettingError, KeyError):
+            if terms := Formula(name).terms:
+                return [by_factors[frozenset(f.label for f in term)] for term in terms]
+    return [find_column(list(known), name, "the model")]
 
 
 def by_site_table(
     estimates: SiteEstimates, name: str, level: float = 0.95, ratio: bool = False
 ) -> pd.DataFrame:
     """One coefficient at each site that is not withheld; NaN where it has no estimate."""
-    pairs = np.array([own.get(name, (np.nan, np.nan)) for own in estimates.values()], float)
+    sites = in_order(list(estimates))
+    pairs = np.array([estimates[site].get(name, (np.nan, np.nan)) for site in sites], float)
     values, errors = pairs.reshape(-1, 2).T
-    index = pd.Index(list(estimates), name="site")
+    index = pd.Index(sites, name="site")
     return coefficient_table(index, values, errors, level, ratio=ratio)
 
 

@@ -103,6 +103,16 @@ def agree_formula(
     return replace(encoder, moments=tuple(zip(means, scales, strict=True)))
 
 
+def knot_sentences(encoder: FormulaEncoder | None) -> list[str]:
+    """With digits enough to repeat the fit in R."""
+    found = []
+    for spline, knots in encoder.knots.items() if encoder else ():
+        low, *inner, high = (f"{knot:.10g}" for knot in knots)
+        between = f" and inner knots at {', '.join(inner)}" * bool(inner)
+        found.append(f"The spline {spline} has boundary knots at {low} and {high}{between}.")
+    return found
+
+
 def _typical_values(encoder: FormulaEncoder) -> Array | float:
     try:
         return np.asarray(encoder.transform(encoder.typical_row())[0])

@@ -104,7 +104,9 @@ def forest(
             axes.set_xscale("log")
             decades = np.ptp(np.log10(axes.get_xlim()))
             spaced = ticker.LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
-            axes.xaxis.set_major_locator(spaced if decades > 1 else ticker.MaxNLocator(6))
+            # Its steps divide 1, so the line of no effect has a label.
+            even = ticker.MaxNLocator(9, steps=[1, 2, 2.5, 5, 10])
+            axes.xaxis.set_major_locator(spaced if decades > 1 else even)
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_locator(ticker.NullLocator())
 

@@ -21,13 +21,15 @@ def side_by_side(records: Mapping[str, RunRecord], pages: Mapping[str, Page]) ->
     """A row for each term, and for each model its estimate, interval and p-value."""
     tables = {name: from_record(record).coef_table() for name, record in records.items()}
     terms = list(dict.fromkeys(term for table in tables.values() for term in table.index))
-    text = pd.DataFrame({"Term": [*terms, "Rows", "Sites"]})
+    counts = {name: _counts(record) for name, record in records.items()}
+    counted = [c for c in ("Rows", "Events", "Sites") if any(c in own for own in counts.values())]
+    text = pd.DataFrame({"Term": [*terms, *counted]})
     heads = ["Term"]
     for name, table in tables.items():
         estimate = _estimate_name(table, pages[name])
         cells = {term: _cells(row) for term, row in table.iterrows()}
-        counts = [(f"{n:,}", "") for n in (records[name].n_rows, len(records[name].site_rows))]
-        column = [*(cells.get(term, ("", "")) for term in terms), *counts]
+        column = [cells.get(term, ("", "")) for term in terms]
+        column += [(counts[name].get(what, ""), "") for what in counted]
         text = pd.concat([text, pd.DataFrame(column)], axis=1)
         heads += [f"{name}: {estimate} (95% CI)", "p"]
     wide = pd.concat(tables, axis=1).reindex(terms)
@@ -47,6 +49,12 @@ def side_by_side(records: Mapping[str, RunRecord], pages: Mapping[str, Page]) ->
             Table(columns, rows, ["p"], numbers, "Likelihood-ratio tests of nested models")
         )
     return Section("The models side by side", [*blocks, *notes])
+
+
+def _counts(record: RunRecord) -> dict[str, str]:
+    events = record.facts.get("n_events")
+    counts = {"Rows": record.n_rows, "Events": events, "Sites": len(record.site_rows)}
+    return {what: f"{count:,}" for what, count in counts.items() if count is not None}
 
 
 def _estimate_name(table: pd.DataFrame, page: Page) -> str:

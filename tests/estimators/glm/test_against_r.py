@@ -289,3 +289,17 @@ def test_overdispersion_is_remarked_on_only_where_there_is_some():
     assert remarked(rng.poisson(3 * spread))
     assert remarked(rng.poisson(3 * spread), sample_weight=np.full(2000, 5))
     assert remarked(rng.poisson(time / 10 * spread) / time, sample_weight=time)
+
+
+@pytest.mark.parametrize("theta", [0.05, 1e9])
+def test_a_negative_binomial_needs_few_exchanges_however_the_counts_scatter(theta):
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(300, 2))
+    y = rng.poisson(300 * np.exp(X[:, 0]) * rng.gamma(theta, 1 / theta, 300))
+    assert FederatedGLM("negbin").fit(X, y).n_exchanges_ - 2 <= 10
+
+
+def test_the_summary_gives_a_splines_knots():
+    model = FederatedGLM(formula="~ ns(x0, knots=5, Boundary.knots=c(1, 9))")
+    text = model.fit(np.arange(12.0)[:, None], np.arange(12) % 5).summary()
+    assert "boundary knots at 1 and 9 and inner knots at 5." in text

@@ -183,3 +183,17 @@ def test_a_new_site_gets_the_fixed_effects(tmp_path):
 def test_bad_input_is_refused(formula, change, settings, message):
     with pytest.raises((DataError, SettingError), match=message):
         fit(formula, ROWS.assign(**change), **settings)
+
+
+@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+def test_a_term_may_be_typed_as_in_the_formula():
+    model = fit("y ~ I(z>5) + factor(h)*x", random="I(z>5)", by_site=["factor(h)", "x:h"])
+    assert list(model.variance_table().index) == ["intercept", "I(z > 5)=TRUE", "residual"]
+    assert list(model.heterogeneity().index) == ["h=M", "h=M:x"]
+
+
+@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+def test_few_sites_that_differ_widely_take_few_exchanges():
+    rows = ROWS.query("site > 's07'")
+    model = fit("y ~ x + z", rows.assign(y=rows.y + 40 * rows["size"]), random=["x", "z"])
+    assert model.converged_ and model.n_exchanges_ - 2 <= 10

@@ -45,6 +45,11 @@ class NegativeBinomial(Poisson):
         mean = np.exp(np.minimum(predictor, MAX_EXPONENT))
         return np.asarray(weight * mean / (1 + self.alpha * mean))
 
+    def first_guess(self, y: Array, average: float) -> Array:
+        # The logarithms of very scattered counts lie far below that of their mean.
+        pull = (self.alpha / 6) ** 2
+        return (super().first_guess(y, average) + pull * average) / (1 + pull)
+
     def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
         return np.asarray(weight * (self.in_alpha(predictor, y)[0] - log_factorial(y)))
 
@@ -73,6 +78,8 @@ class NegativeBinomialNewton(FederatedNewton):
 
     −ℓ is not convex in α. But a row's variance is proportional to v = α + 1/μ, so the step fits
     the curve a·log v + b/v, as for a normal variance, to −ℓ with β at its best. β then follows.
+    What β loses by not being at its best is itself proportional to 1/v, and the terms in `alone`
+    allow for that: without them β overshoots whenever α falls far.
     """
 
     loss: NegativeBinomial
@@ -84,13 +91,13 @@ class NegativeBinomialNewton(FederatedNewton):
         sides = np.c_[gradient[:-1], hessian[:-1, -1]]
         alone, drift = solve_definite(hessian[:-1, :-1], sides).T
         v = alpha + 1 / self.average
-        slope = (gradient[-1] - drift @ gradient[:-1]) * v
+        slope = (gradient[-1] - drift @ gradient[:-1]) * v - gradient[:-1] @ alone / 2
         curvature = (hessian[-1, -1] - drift @ hessian[:-1, -1]) * v**2 + slope
         fits = min(curvature, curvature + slope) > 0
         leap = -np.log1p(slope / curvature) if fits else -np.sign(slope)
         change = max(-alpha, v * np.expm1(np.clip(leap, -MAX_LOG_STEP, MAX_LOG_STEP)))
         decrement = np.sqrt(abs(gradient[:-1] @ alone) + abs(slope * change / v))
-        return x + np.append(-alone - drift * change, change), float(decrement)
+        return x + np.append(-alone - (drift + alone / v) * change, change), float(decrement)
 
     @site_step(
         "NegativeBinomialNewton.differentiate", sends=summed("hessian", "objective", "gradient")

@@ -64,6 +64,7 @@ class GLMSteps:
         rows, family = cohort.rows, self.family
         guess = family.link(family.first_guess(rows["y"], self.average))
         losses, slope, curvature = family.terms(guess, rows["y"])
+        curvature = family.information(guess, curvature, np.ones(cohort.n_rows))
         working = guess - slope / curvature - rows["offset"]
         weight, given = rows["weight"] * curvature, rows["given weight"]
         near = LinearExpansion(cohort, guess, losses, slope, weight, family.site_effects)

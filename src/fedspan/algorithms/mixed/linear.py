@@ -163,6 +163,7 @@ class LinearMixed(MixedMethod):
             "gradient": gradient,
             "hessian": hessian,
             "slope": slope,
+            "trace": sums["precision"] - self.reml * np.tensordot(sums["slopes"], P),
             "fisher": sums["fisher"],
             # How x, and its covariance, move with each entry of T.
             "x_slopes": (dr @ P)[:, :-1],

@@ -8,6 +8,7 @@ Each exchange carries a few candidates, and the best is kept:
     Newton's step in T, which converges quadratically, on the boundary too
     Fisher scoring in D, kept positive semi-definite, which is near exact from afar when the sites
     are alike in size, and leaves a boundary that is no optimum
+    for a linear model, a fixed-point step, which is near exact when D is far too large
 
 The objective is minus the log-likelihood. The residual is Newton's step in standard errors.
 """
@@ -148,17 +149,26 @@ def candidates(state: Arrays, shares: Sequence[float] = (1,)) -> list[Arrays]:
             moved["x"] += step @ state["x_slopes"]
         return moved
 
-    def scoring(share: float) -> Arrays:
-        return point(share * alone, (1 - share) * np.diag(spread**2) + share * scored)
+    def toward(covariance: Array, share: float) -> Arrays:
+        return point(share * alone, (1 - share) * np.diag(spread**2) + share * covariance)
 
     alone = -np.linalg.lstsq(state["hessian"][:moving, :moving], state["gradient"][:moving])[0]
     scored = _score(np.diag(spread**2), state["slope"], state["fisher"])
     if state["residual"] < NEAR and reach == 1:
-        return [newton(step), scoring(1)]
+        return [newton(step), toward(scored, 1)]
     # Along a nearly flat axis Newton's step is wild, and spoils every multiple of it.
     cut = [newton_step(state, radius)[0] for radius in (2, 0.4)][: len(shares) // 2]
     steps = [*(share * step for share in shares), *cut]
-    return [*(newton(reach * step) for step in steps), scoring(reach), scoring(reach / 2)]
+    last = toward(_fixed_point(state), reach) if "trace" in state else toward(scored, reach / 2)
+    return [*(newton(reach * step) for step in steps), toward(scored, reach), last]
+
+
+def _fixed_point(state: Arrays) -> Array:
+    """Twice the slope is a "trace" less the effects' scatter. This rescales D by their ratio."""
+    spread, trace = state["spread"], state["trace"]
+    values, vectors = np.linalg.eigh(trace * np.outer(spread, spread))
+    root = (vectors / np.sqrt(values.clip(1e-12))) @ vectors.T * np.outer(spread, spread)
+    return np.asarray(root @ (trace - 2 * state["slope"]) @ root)
 
 
 def _score(covariance: Array, slope: Array, fisher: Array) -> Array:

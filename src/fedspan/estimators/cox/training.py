@@ -175,6 +175,9 @@ def _curves(
         tally = ask_all(federation, survey.count_groups).tally["levels"][column]
         groups = tuple(merge_levels(column, tally, as_written=False))
         survey.check(len(groups))
+        # As a term, the column may have an order from the codebook.
+        terms = (term.levels for term in design.encoder.schema.columns if term.name == column)
+        groups = next((levels for levels in terms if set(levels) == set(groups)), groups)
     mean, square = follow_up / federation.n_rows
     if (grid := settings.grid) is None:
         grid = curves.usual_grid(mean, np.sqrt(max(square - mean**2, 0)))

@@ -6,6 +6,7 @@ from fedspan.core.errors import listed
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import heterogeneity_sentences
 from fedspan.estimators.coefficients import joint_sentences, number, printable_table
+from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
@@ -76,6 +77,7 @@ def remarks(record: RunRecord) -> list[str]:
     solver += f"; {outcome} {rounds:,} round{'s' * (rounds != 1)}."
     return [
         *[f"Reference levels: {references}."] * bool(references),
+        *knot_sentences(fit.formula_encoder),
         *joint_sentences(fit.joint_tests(settings)),
         *heterogeneity_sentences(fit.heterogeneity, len(record.site_rows)),
         *_imputation(fit, settings),

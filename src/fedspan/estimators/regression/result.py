@@ -17,6 +17,7 @@ from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators import by_site, coefficients
 from fedspan.estimators.base import empty_sites
+from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.results import Fitted
 
@@ -136,13 +137,9 @@ class FittedRegression(Fitted):
     def remarks(self, n_sites: int) -> list[str]:
         """The sentences under the coefficient table."""
         references = ", ".join(f"{name}={level}" for name, level in self.encoder.references.items())
-        knots = (
-            f"Knots of {spline}: {', '.join(f'{knot:.10g}' for knot in knots)}."
-            for spline, knots in self.encoder.knots.items()
-        )
         return [
             *[f"Reference levels: {references}."] * bool(references),
-            *knots,
+            *knot_sentences(self.encoder),
             *coefficients.joint_sentences(self.joint_tests()),
             *self.findings(),
             *by_site.heterogeneity_sentences(self.heterogeneity, n_sites),

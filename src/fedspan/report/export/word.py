@@ -120,7 +120,7 @@ def _fit(grid: Sequence[Sequence[str]]) -> tuple[Pt, list[int]]:
     """The largest font in which no figure breaks over lines, and each column's width."""
     # A heading, which is bold, may wrap between words, and so may a long cell.
     characters = [
-        min(30, max([*(1.3 * len(word) for word in head.split()), *map(len, cells), 3]))
+        min(30, max([*(1.3 * len(word) for word in head.split()), *map(len, cells), 5]))
         for head, *cells in zip(*grid, strict=True)
     ]
     room = max(_TEXT_WIDTH - _CELL_MARGINS * len(characters), _TEXT_WIDTH // 4)

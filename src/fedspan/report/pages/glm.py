@@ -6,6 +6,7 @@ from typing import Any
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
+from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.glm import summary as words
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.result import FittedGLM, site_table, term_columns
@@ -111,7 +112,8 @@ def _methods(fit: FittedGLM, settings: GLMSettings) -> str:
         extras.append(f"a penalty of alpha {settings.alpha:g} and l1_ratio {settings.l1_ratio:g}")
     text = [
         f"{name} with the {fit.link} link modelled {outcome} on {covariates or 'an intercept'}"
-        f"{', with ' * bool(extras)}{joined(extras)}."
+        f"{', with ' * bool(extras)}{joined(extras)}.",
+        *knot_sentences(fit.formula_encoder),
     ]
     if fit.negbin_alpha is not None:
         text.append("θ was estimated by maximum likelihood, and held fixed for standard errors.")

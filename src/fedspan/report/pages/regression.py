@@ -8,6 +8,7 @@ import pandas as pd
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
+from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.regression.result import FittedRegression
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section
@@ -64,9 +65,4 @@ def terms_sentences(fit: FittedRegression) -> list[str]:
     found = [f"Its terms were {joined(list(encoder.terms))}." if encoder.terms else ""]
     if offsets := [offset.label for offset in encoder.formula.offsets]:
         found.append(f"It had the fixed term {joined(offsets)}.")
-    for spline, (low, *inner, high) in encoder.knots.items():
-        between = f" and inner knots at {joined([f'{k:.4g}' for k in inner])}" * bool(inner)
-        found.append(
-            f"The spline {spline} had boundary knots at {low:.4g} and {high:.4g}{between}."
-        )
-    return found
+    return found + knot_sentences(encoder)
