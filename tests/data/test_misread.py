@@ -7,9 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedspan import FederatedGLM, FedspanWarning, MatrixCompletion, PersonalizedRegressor, Sites
+from fedspan import (
+    FederatedGLM,
+    FederatedPCA,
+    FederatedSummary,
+    FedspanWarning,
+    MatrixCompletion,
+    PersonalizedRegressor,
+    Sites,
+)
 from fedspan.core.errors import DataError
 from fedspan.data import cells
+from fedspan.estimators import inputs
 from tests.data.support import OwnFilesEngine, schema_of
 from tests.support.solo_engine import through_json
 
@@ -112,6 +121,10 @@ def test_codes_stay_apart_in_fitting_and_predicting():
     ("texts", "declared", "levels", "missing"),
     [
         (["c 1.0 2.0 2.5", "c 1 2 .a"], True, ("1", "2", "2.5"), 1),
+        (["c 1.0 2.0 1 2 ? 3"], True, ("1", "2", "3"), 1),
+        (["c -1.00 2.00 -1 2 other"], True, ("-1", "2", "other"), 0),
+        (["c 250 250.0 V10"], True, ("250", "250.0", "V10"), 0),
+        (["c 250 250.0 250.00"], True, ("250", "250.0", "250.00"), 0),
         (["c 02134 10001", "c 10001 90210"], False, ("02134", "10001", "90210"), 0),
         (["c NAN LAX", "c LAX"], False, ("LAX", "NAN"), 0),
         (["c EU NA", "c EU"], True, ("EU", "NA"), 0),
@@ -130,6 +143,51 @@ def test_which_cells_are_codes(texts, declared, levels, missing, engine, write):
     sites = Sites(write(*texts), categorical=["c"] * declared)
     column = schema_of(sites, engine=engine).columns[0]
     assert (column.levels, column.missing) == (levels, missing)
+
+
+def test_a_file_with_one_spelling_follows_another_file_or_the_codebook(write):
+    warnings.simplefilter("ignore", FedspanWarning)
+    paths = write("c 250 250.0 250.1", "c 250.0 250.0")
+    codebook = {
+        "fields": [{"name": "c", "type": "string", "categories": ["250", "250.0", "250.1"]}]
+    }
+    assert schema_of(Sites(paths, categorical=["c"])).columns[0].counts == (1, 3, 1)
+    declared = schema_of(Sites(paths, codebook=codebook), engine=OwnFilesEngine())
+    assert declared.columns[0].counts == (1, 3, 1)
+
+
+def test_a_frame_joined_from_two_programs_has_each_level_once():
+    X = pd.DataFrame({"cp": pd.Categorical(["1.0", "2.0", "1", "2"] * 3)})
+    assert list(FederatedGLM().fit(X, np.sin(range(12))).coef_table().index[1:]) == ["cp=2"]
+
+
+@pytest.mark.parametrize("model", ["glm", "personal", "completion"])
+def test_names_that_a_run_stored_in_another_spelling_still_match(model, monkeypatch):
+    sites, y = np.repeat(["1e+05", "7"], 12), np.repeat([9.0, 1.0], 12) + np.sin(range(24))
+    X = pd.DataFrame({"x": np.cos(range(24))})
+    if model == "completion":
+        X = pd.DataFrame({"user": np.repeat(["3e+05", "1"], 12), "item": ["2e+05", "1", "2"] * 8})
+    model = {
+        "glm": FederatedGLM(site_effects=True),
+        "personal": PersonalizedRegressor(rank=0),
+        "completion": MatrixCompletion(1, ridge=1.0),
+    }[model]
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(cells, "identifier", cells.label)
+        wanted = model.fit(X, y, sites=sites).predict(X, sites=sites)
+    model._adopt(model._record)
+    assert "1e+05" in model._record.private.names
+    assert model.predict(X, sites=sites).tolist() == wanted.tolist()
+    plain = X.replace({"3e+05": "300000", "2e+05": "200000"})
+    assert model.predict(plain[:12], sites=100_000) == pytest.approx(wanted[:12])
+
+
+def test_numbers_whose_squares_vanish_are_refused():
+    X = pd.DataFrame({"zero": np.zeros(8), "p": [1e-200, *np.linspace(0, 1, 7)]})
+    assert schema_of(inputs.table_source(X, np.arange(8), {})).columns[1].scale > 0.3
+    for model in (FederatedPCA(), FederatedSummary()):
+        with pytest.raises(DataError, match="'tiny' holds only numbers too small"):
+            model.fit(X.assign(tiny=[1e-170, -1e-170] * 4))
 
 
 def test_several_answers_are_levels_but_halves_are_numbers(write):

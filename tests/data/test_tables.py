@@ -210,6 +210,15 @@ def test_a_code_page_is_found_and_named(encoding, words, tmp_path):
     assert ",".join(towns[40_000:]) == words
 
 
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_lines_of_utf8_and_of_windows_1252_may_share_a_file(start, tmp_path):
+    lines = "Zürich,1\nGenève,2\n"
+    content = f"{start}town,x\n{lines * 1000}".encode() + lines.encode("cp1252")
+    with pytest.warns(FedspanWarning, match="not Unicode"):
+        towns = table_of(tmp_path, content).cells.town
+    assert towns.tolist() == ["Zürich", "Genève"] * 1001
+
+
 @pytest.mark.parametrize("line", [b"x", b"x" * 1023 + b"\n"], ids=["one line", "many lines"])
 def test_a_row_meets_the_stated_limit(line, tmp_path):
     def rows(size):

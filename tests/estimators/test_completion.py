@@ -248,3 +248,16 @@ def test_ids_that_are_whole_numbers_come_back_as_numbers(dtype):
 def test_a_new_id_that_only_looks_like_a_number_is_kept_as_it_is(model, newcomer):
     model.adapt([(newcomer, 1)], [4.0])
     assert newcomer in list(model.user_ids_)
+
+
+@pytest.mark.parametrize(("shift", "unit"), [(1e9, 1), (0, 1e-130), (-1e100, 1e92)])
+def test_the_origin_and_unit_of_the_ratings_do_not_matter(shift, unit, model):
+    moved = MatrixCompletion(2).fit(PAIRS, shift + unit * STARS, sites=REGION)
+    assert_allclose((moved.predict(PAIRS) - shift) / unit, model.predict(PAIRS), atol=1e-5)
+
+
+def test_tiny_ratings_and_a_huge_rank_are_refused():
+    with pytest.raises(DataError, match="'rating' holds only numbers too small"):
+        MatrixCompletion(2).fit(PAIRS, 1e-170 * STARS)
+    with pytest.raises(SettingError, match="rank is 5,000, and the limit is 500"):
+        MatrixCompletion(5000).fit(PAIRS, STARS)

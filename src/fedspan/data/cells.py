@@ -104,10 +104,21 @@ def identifier(value: Any) -> str:
     return text
 
 
-def site_labels(values: Any) -> tuple[Array, list[str]]:
+def identifiers(values: Iterable[Any], known: Collection[str] = ()) -> list[str]:
+    """As the `known` ids spell them, since a stored run may hold 1e+05 for 100000."""
+    if not known:
+        return list(map(identifier, values))
+    names = [text if text in known else identifier(text) for text in map(label, values)]
+    if all(name in known for name in names):
+        return names
+    stored = {identifier(name): name for name in known}
+    return [name if name in known else stored.get(name, name) for name in names]
+
+
+def site_labels(values: Any, known: Collection[str] = ()) -> tuple[Array, list[str]]:
     """Codes into distinct names, -1 where empty. Any text is a name, even "NA"."""
     codes, distinct = _factorize(values)
-    return _recode(codes, list(map(identifier, distinct)), {""})
+    return _recode(codes, identifiers(distinct, known), {""})
 
 
 def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]:
@@ -127,15 +138,21 @@ def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]
 def own_codes(dtype: pd.CategoricalDtype) -> set[str]:
     """The categories that are codes, and so neither another spelling of a number nor a gap."""
     texts = [value for value in dtype.categories.tolist() if isinstance(value, str)]
-    if are_number_codes(texts):
-        return set(filter(_WHOLE_NUMBER.fullmatch, texts))
-    return set(GAP_CODES) if are_letter_codes(texts) else set()
+    return number_codes(texts) or (set(GAP_CODES) if are_letter_codes(texts) else set())
 
 
-def are_number_codes(texts: Iterable[str]) -> bool:
-    """Whether whole numbers differ in their decimals, like 250 and 250.0: no program writes so."""
-    whole = (text for text in texts if text.isdigit() or _WHOLE_NUMBER.fullmatch(text))
-    return len({text.partition(".")[2] for text in whole}) > 1
+def number_codes(texts: Collection[str]) -> set[str]:
+    """The texts like 250.0 that are other codes than 250.
+
+    A file joined from two programs' output has both 1 and 1.0, so that alone shows nothing. It
+    takes a third spelling, such as 250.00, or a code that is no whole number, such as 250.1.
+    """
+    padded = set(filter(_WHOLE_NUMBER.fullmatch, texts))
+    others = [text for text in texts if text not in padded]
+    bare = [text for text in others if text.removeprefix("-").isdigit()]
+    spellings = len({text.partition(".")[2] for text in padded}) + bool(bare)
+    coded = sum(any(map(str.isdigit, text)) for text in others) > len(bare)
+    return padded if spellings > 2 or (spellings == 2 and coded) else set()
 
 
 def are_letter_codes(texts: Collection[str]) -> bool:

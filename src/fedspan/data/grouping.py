@@ -1,6 +1,6 @@
 """From a table in memory to sites' rows, leaving out and counting those that cannot be used."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +18,14 @@ from fedspan.data.reading import plain_columns
 SINGLE_SITE = "all"
 
 
-def site_codes(sites: Any, n_rows: int) -> tuple[Array, list[str]]:
-    """Each row's code into the site names, or -1. `sites` is None, one name, or one a row."""
+def site_codes(sites: Any, n_rows: int, known: Collection[str] = ()) -> tuple[Array, list[str]]:
+    """Each row's code into the site names, or -1. `sites` is None, one name, or one a row.
+
+    A name is spelled as among those that a fitted model has `known`.
+    """
     if sites is None or np.isscalar(sites):
-        return np.zeros(n_rows, np.intp), [
-            SINGLE_SITE if sites is None else cells.identifier(sites)
-        ]
+        names = [SINGLE_SITE] if sites is None else cells.identifiers([sites], known)
+        return np.zeros(n_rows, np.intp), names
     values = sites if isinstance(sites, pd.Series) else np.asarray(sites, _dtype_of(sites))
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -31,7 +33,7 @@ def site_codes(sites: Any, n_rows: int) -> tuple[Array, list[str]]:
         raise DataError(
             f"sites must name the site of each of the {n_rows} rows, but has shape {values.shape}"
         )
-    return cells.site_labels(values)
+    return cells.site_labels(values, known)
 
 
 def group_table(

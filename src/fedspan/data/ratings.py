@@ -21,7 +21,7 @@ from fedspan.core.private import ragged
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
-from fedspan.data.reading import RowNamer, number_column
+from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_tiny
 
 _COHORT_BYTES = 64 << 20
 
@@ -64,9 +64,13 @@ class RatingSurvey:
     cohort_bytes: ClassVar[int] = _COHORT_BYTES
 
     @site_step("RatingSurvey.survey", sends=summed("sum", "squares") | {"items": Counts()})
-    def survey(self, cohort: Cohort) -> Reply:
+    def survey(self, cohort: Cohort, about: Array | None = None) -> Reply:
         """The sum and sum of squares of the ratings and, with no catalogue, each item's count."""
         ratings = number_column(cohort.rows["y"], cohort.describe_row)
+        if about is not None:
+            if abs(about) < MIN_MAGNITUDE:
+                refuse_tiny(ratings[:, None], [cohort.rows["y"].name], cohort.describe_row)
+            ratings = ratings - about
         tally = {}
         if self.list_items:
             codes, names = read_ids(cohort.rows["X"].iloc[:, 1], "item", cohort.describe_row)
@@ -81,13 +85,19 @@ class RatingSurvey:
 def agree_ratings(
     federation: Federation, catalogue: Sequence[str] | None, center: bool
 ) -> RatingEncoder:
-    """One exchange. It leaves each site's user ids in its private state, as "ids"."""
-    answer = federation.ask(RatingSurvey(list_items=catalogue is None).survey)
+    """One exchange, or two if rounding swallows the variance.
+
+    It leaves each site's user ids in its private state, as "ids".
+    """
+    survey = RatingSurvey(list_items=catalogue is None).survey
+    answer = federation.ask(survey)
     items = cells.in_order(list(answer.tally["items"])) if catalogue is None else catalogue
     mean = float(answer.total["sum"] / federation.n_rows) if center else 0.0
     mean_square = float(answer.total["squares"] / federation.n_rows)
-    # Where rounding swallows the variance, any scale near its size will do.
-    variance = max(mean_square - mean**2, 1e-15 * mean_square)
+    if (variance := mean_square - mean**2) < max(1e-10 * mean_square, MIN_MAGNITUDE**2):
+        squares = federation.sum(survey, about=mean)["squares"]
+        # Ratings that are all alike differ from their mean by its rounding.
+        variance = max(float(squares) / federation.n_rows, 1e-28 * mean_square)
     return RatingEncoder(tuple(items), mean, variance**0.5 or 1.0)
 
 

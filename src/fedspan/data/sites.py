@@ -229,8 +229,8 @@ class OwnFiles(Sites):
 
 def site_of_file(file: Path, known: Collection[str], named_by_folder: bool) -> str:
     """The site that a further file stands for, by the rule that named the `known` sites."""
-    name = table_name(file)
-    return _folder_name(file) if named_by_folder and name not in known else name
+    name, folder = cells.identifiers([table_name(file), _folder_name(file)], known)
+    return folder if named_by_folder and name not in known else name
 
 
 def _folder_name(file: Path) -> str:
@@ -261,11 +261,12 @@ def _share_codes(parts: list[_Part]) -> None:
     """Make a column that holds codes in one file a category with the same levels in all."""
     for name in {name for part in parts for name in part.coded}:
         found = [(p.frame, own) for p in parts if (own := match_column(p.frame, name)) is not None]
-        columns = [_as_category(frame[own]) for frame, own in found]
+        codes = {code for f, own in found if f[own].dtype == "category" for code in f[own].unique()}
+        columns = [_as_category(frame[own], codes) for frame, own in found]
         levels = sorted({level for column in columns for level in column.cat.categories})
         for (frame, own), column in zip(found, columns, strict=True):
             frame[own] = column.cat.set_categories(levels)
 
 
-def _as_category(column: pd.Series) -> pd.Series:
-    return pd.Series(pd.Categorical.from_codes(*cells.labels(column)), name=column.name)
+def _as_category(column: pd.Series, codes: Collection[str] = ()) -> pd.Series:
+    return pd.Series(pd.Categorical.from_codes(*cells.labels(column, codes)), name=column.name)

@@ -7,7 +7,11 @@ from fedspan.algorithms.summaries.suppression import hidden_cells, hidden_parts
 
 
 def feasible_range(by_group, by_site, masks, groups_hidden, cell):
-    """The least and most that a cell can be, given all that is shown."""
+    """The least and most that a cell can be, given all that is shown.
+
+    Since zeros are seldom hidden, a reader takes a mark for 1 or more, unless its column is too
+    small to show any count.
+    """
     levels = len(by_group)
     table = np.column_stack([by_group, by_group.sum(axis=1), by_site])
     index = np.arange(table.size).reshape(table.shape)
@@ -25,16 +29,29 @@ def feasible_range(by_group, by_site, masks, groups_hidden, cell):
     for column in set(range(table.shape[1])) - {middle, *np.flatnonzero(groups_hidden)}:
         equation(index[:, column], table[:, column].sum())
     hidden = np.column_stack(masks).ravel()
-    bounds = [(0, None) if h else (n, n) for h, n in zip(hidden, table.ravel(), strict=True)]
+    blank = np.column_stack(masks).all(axis=0) & ((table.sum(0) < 5) | (table.max(0) < 2))
+    blank[:middle] |= groups_hidden
+    least = (np.minimum(table, 1) * ~blank).ravel()
+    bounds = [(low, None if h else low) for h, low in zip(hidden, np.where(hidden, least, table.ravel()), strict=True)]
     aim = np.eye(table.size)[cell]
     return [s * linprog(s * aim, A_eq=lines, b_eq=totals, bounds=bounds).fun for s in (1, -1)]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_no_small_cell_is_shown_or_can_be_worked_out(seed):
+def generated(seed):
+    """Counts by level, group and site. Odd seeds have few gaps at each of many sites."""
     random = np.random.default_rng(seed)
-    shape = random.integers([2, 1, 1], [5, 4, 4])
+    shape = random.integers([2, 1, 1], [5, 4, 8 if seed % 2 else 4])
     cube = random.poisson(np.exp(random.normal(1.5, 1.6, shape)))
+    if seed % 2:
+        cube[-1] = random.random(shape[1:]) < 0.8 / shape[1]
+    return cube
+
+
+ONE_GAP_AT_EACH_SITE = np.array([[[20, 30, 40, 50, 60]], [[1, 1, 1, 1, 1]]])
+
+
+@pytest.mark.parametrize("cube", [ONE_GAP_AT_EACH_SITE, *map(generated, range(20))])
+def test_no_small_cell_is_shown_or_can_be_worked_out(cube):
     by_group, by_site = cube.sum(axis=2), cube.sum(axis=1)
     groups_hidden = hidden_parts(by_group.sum(axis=0), 5)
     masks = hidden_cells(by_group, by_site, groups_hidden, 5)

@@ -16,7 +16,7 @@ import torch
 from sklearn.base import clone
 
 from fedspan import NeuralClassifier, Reply, Sites, connect, run, site_step
-from fedspan.core.errors import DataError, FedspanWarning, NonFiniteError, SettingError, SiteError
+from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
 from fedspan.core.private import PrivateState
 from fedspan.core.storage import ArrayStore
 from fedspan.engines import RayEngine
@@ -149,12 +149,13 @@ def test_workers_read_the_files_and_hold_equal_shares_of_rows(tmp_path, monkeypa
     assert processes["a"] == processes["b"] == processes["c"] != processes["d"]
 
 
-def test_a_worker_tells_of_its_guesses_and_makes_none_about_a_decimal_mark(tmp_path):
+def test_a_worker_tells_of_its_guesses_and_a_decimal_mark_is_settled_as_in_one_process(tmp_path):
     paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
     paths[0].write_text('x,town\n"0,912",Oslo\n')
     paths[1].write_bytes('x,town\n"1,861",Zürich\n'.encode("cp1252"))
-    with pytest.raises(DataError, match="--decimal"):
-        connect(Sites(paths), RayEngine(workers=2)).__enter__()
+    with pytest.warns(FedspanWarning), connect(Sites(paths), RayEngine(workers=2)) as federation:
+        # So a run that one process began can be resumed here.
+        assert federation.engine.fingerprint() == Sites(paths).load().fingerprint()
     with (
         pytest.warns(FedspanWarning, match="b.csv is not Unicode"),
         connect(Sites(paths, decimal=","), RayEngine(workers=2)) as federation,

@@ -1,13 +1,14 @@
 """Which cells of a table to hide: the small ones, and enough others that none can be worked out.
 
 A table with its totals is a flow in a network, with an edge for each cell. A hidden cell can be
-worked out from the sums just when it lies on no cycle of hidden cells, so each
-such cell gets the cycle that hides least besides.
+worked out from the sums just when no flow can go round a cycle of hidden cells through it, so
+each such small cell gets the cycle that hides least besides. Zeros are shown, so a reader knows
+that a hidden 1 can only be more: flow goes through it in one direction.
 """
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.sparse.csgraph import depth_first_order, dijkstra
+from scipy.sparse.csgraph import connected_components, depth_first_order, dijkstra
 
 from fedspan.core.types import Array
 
@@ -41,18 +42,24 @@ def hidden_cells(
         second + levels + site,
     ]
     counts = np.r_[by_group.sum(0), by_group.ravel(), by_group.sum(1), by_site.ravel()]
-    hidden = (counts > 0) & (counts < floor)
+    small = (counts > 0) & (counts < floor)
+    # Where a whole column is small, or has only ones, its zeros say what its rows are.
+    of_groups, of_sites = (
+        table.any(0) & ((table.sum(0) < floor) | (table.max(0) < min(2, floor)))
+        for table in (by_group, by_site)
+    )
+    blank = np.r_[[False] * groups, (of_groups | hidden_groups)[group], [False] * levels, of_sites[site]]
+    small[:groups] &= hidden_groups
+    hidden = small | blank
     hidden[:groups] = hidden_groups
-    hidden[groups : groups + by_group.size] |= hidden_groups[group]
-    # Where a whole column is small, its zeros say what its few rows are.
-    sizes = np.r_[np.zeros(groups), by_group.sum(0)[group], np.zeros(levels), by_site.sum(0)[site]]
-    hidden |= (sizes > 0) & (sizes < floor)
     if hidden.any():
         # A zero bounds what its cycle can shift, so it is the last resort.
         costs = np.where(counts > 0, counts, counts.sum() + 1).astype(float)
         costs[:groups] = np.inf
         network = _Network(np.concatenate(tails), np.concatenate(heads), counts, costs, hidden)
-        network.protect(floor)
+        network.protect(small, counts > 1 - blank, floor)
+        # For any cell that had no such cycle.
+        network.protect(small, counts > 0, floor)
     _, in_groups, totals, in_sites = np.split(hidden, np.cumsum([groups, by_group.size, levels]))
     return in_groups.reshape(by_group.shape), totals, in_sites.reshape(by_site.shape)
 
@@ -67,14 +74,14 @@ class _Network:
         order = np.argsort(ends, kind="stable")
         self.incident = np.split(order % len(tails), np.cumsum(np.bincount(ends))[:-1])
 
-    def protect(self, floor: int) -> None:
-        before, hopeless = -1, set[int]()
+    def protect(self, small: Array, can_fall: Array, floor: int) -> None:
+        before, open_ = -1, small.copy()
         while before < (before := int(self.hidden.sum())):
             for node in reversed(range(1, self.size)):
                 self._fill(node, floor)
-            while bridges := [edge for edge in self._bridges() if edge not in hopeless]:
-                self._close_cycle(bridges[0])
-                hopeless.add(bridges[0])
+            while (exposed := open_ & self._fixed(can_fall)).any():
+                self._close_cycle(edge := int(exposed.argmax()), can_fall)
+                open_[edge] = False
 
     def _fill(self, node: int, floor: int) -> None:
         """Where a line's total is known, its hidden cells must be several, and reach the floor."""
@@ -89,19 +96,29 @@ class _Network:
                         break
                     self.hidden[edge] = True
 
-    def _close_cycle(self, edge: int) -> None:
+    def _close_cycle(self, edge: int, can_fall: Array) -> None:
         costs = np.where(self.hidden, 1e-6, self.costs)
         costs[edge] = np.inf
-        start, node = int(self.tails[edge]), int(self.heads[edge])
-        graph = self._graph(np.isfinite(costs), costs)
-        _, previous = dijkstra(graph, directed=False, indices=start, return_predecessors=True)
-        while previous[node] >= 0:
-            self.hidden[self.edge[frozenset((node, node := int(previous[node])))]] = True
+        # The way back from its head lets it rise, and the way on from its tail lets it fall.
+        ends = [int(self.heads[edge]), int(self.tails[edge])]
+        graph = self._graph(np.isfinite(costs), can_fall, costs)
+        lengths, previous = dijkstra(graph, indices=ends, return_predecessors=True)
+        way = int(can_fall[edge] and lengths[1, ends[0]] < lengths[0, ends[1]])
+        node = ends[1 - way]
+        while previous[way, node] >= 0:
+            self.hidden[self.edge[frozenset((node, node := int(previous[way, node])))]] = True
 
-    def _bridges(self) -> list[int]:
-        """The hidden edges on no cycle of hidden edges, by a depth-first search."""
-        graph = self._graph(self.hidden, np.ones(len(self.hidden)))
-        graph = (graph + graph.T).tocsr()
+    def _fixed(self, can_fall: Array) -> Array:
+        """The edges between strong components, and the bridges within them."""
+        graph = self._graph(self.hidden, can_fall, np.ones(len(self.hidden)))
+        _, component = connected_components(graph, connection="strong")
+        free = self.hidden & (component[self.tails] == component[self.heads])
+        free[self._bridges(free)] = False
+        return np.asarray(~free)
+
+    def _bridges(self, edges: Array) -> list[int]:
+        """Those of these edges that are on no cycle of them, by a depth-first search."""
+        graph = self._graph(edges, edges, np.ones(len(edges)))
         unseen, bridges = np.diff(graph.indptr) > 0, []
         while unseen.any():
             order, parents = depth_first_order(graph, int(unseen.argmax()))
@@ -117,6 +134,9 @@ class _Network:
                     bridges.append(self.edge[frozenset((node, parent))])
         return bridges
 
-    def _graph(self, edges: Array, weights: Array) -> csr_array:
-        places = self.tails[edges].astype(np.int32), self.heads[edges].astype(np.int32)
-        return csr_array((weights[edges], places), shape=(self.size, self.size))
+    def _graph(self, edges: Array, can_fall: Array, weights: Array) -> csr_array:
+        back = edges & can_fall
+        starts = np.r_[self.tails[edges], self.heads[back]].astype(np.int32)
+        ends = np.r_[self.heads[edges], self.tails[back]].astype(np.int32)
+        arcs = np.r_[weights[edges], weights[back]]
+        return csr_array((arcs, (starts, ends)), shape=(self.size, self.size))

@@ -31,6 +31,7 @@ def command(
     """List the items that users would rate highest, from a run of `fedspan complete`."""
     from fedspan.cli.outfile import column_names
     from fedspan.core.storage import check_replaceable
+    from fedspan.data import cells
     from fedspan.data.tables import write_table
     from fedspan.estimators.completion import MatrixCompletion
     from fedspan.estimators.loading import load
@@ -42,7 +43,8 @@ def command(
     if user:
         table = model.recommend(user, top, site_name, not include_rated)
     else:
-        held = slice(None) if site_name is None else model.user_sites_ == site_name
+        (site,) = cells.identifiers([site_name], set(model.user_sites_))
+        held = slice(None) if site_name is None else model.user_sites_ == site
         if not len(users := model.user_ids_[held]):
             at = (
                 "; they are in the sites' own run folders" if site_name is None else " at that site"

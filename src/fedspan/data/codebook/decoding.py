@@ -146,11 +146,11 @@ def _decode_column(
     if len(rows) < len(column):
         table, column = whole.some_rows(rows), column.iloc[rows].reset_index(drop=True)
     codes, distinct = pd.factorize(column)
-    texts = [cells.label(value) for value in distinct.tolist()]
+    declared = {*written.codes, *field.levels, *field.levels.values()}
+    texts = [v if v in declared else cells.label(v) for v in distinct.tolist()]
     # A declared code counts even if it is one that usually marks a gap, such as NA for Namibia.
     gaps = {cells.fold(code) for code in (*field.gaps, *written.gaps)}
     gaps -= {cells.fold(code) for code in written.codes}
-    declared = {*written.codes, *field.levels, *field.levels.values()}
     is_gap = [
         cells.fold(text) in gaps or (text in cells.MISSING_MARKS and text not in declared)
         for text in texts

@@ -218,15 +218,17 @@ def _labelled(entries: Json, where: str) -> dict[str, str]:
     if not isinstance(entries, list):
         raise SettingError(f"{where} needs a list in place of {entries!r:.60}")
     labels: dict[str, str] = {}
-    for entry in entries:
-        value, label = (
-            (entry.get("value"), entry.get("label"))
-            if isinstance(entry, Mapping)
-            else (entry, None)
-        )
+    pairs = [
+        (e.get("value"), e.get("label")) if isinstance(e, Mapping) else (e, None) for e in entries
+    ]
+    kept = cells.number_codes([value for value, _ in pairs if isinstance(value, str)])
+    for entry, (value, label) in zip(entries, pairs, strict=True):
         if not isinstance(value, str | int | float):
             raise SettingError(f"{where} lists {entry!r:.60}, which has no value")
-        code, named = cells.label(value), cells.label(label or value)
+        code, named = (
+            t if isinstance(t, str) and t in kept else cells.label(t)
+            for t in (value, label or value)
+        )
         if labels.setdefault(code, named) != named:
             raise SettingError(f"{where} has two labels for the code {code!r}")
     return labels

@@ -76,7 +76,7 @@ class Notation:
             column = codes.without_grouping(column)
         if not declared:
             return column
-        if cells.are_number_codes(distinct(column)):
+        if cells.number_codes(distinct(column)):
             return codes.as_category(column)
         category = self._letter_codes(name, column, declared=True)
         return column if category is None else category

@@ -1,5 +1,6 @@
 """A file's bytes as UTF-8."""
 
+import codecs
 import io
 import re
 import warnings
@@ -12,26 +13,21 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _ENCODINGS += [*(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5"]
 #: A word or two fit several code pages about equally, and then the commonest is the best guess.
 _WESTERN_PRIOR = 0.012
+#: Windows-1252's letters for the surrogates that stand for bytes which are not UTF-8.
+_WESTERN = {0xDC00 + b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(128, 256)}
 
 
 def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
-    head = content[: 1 << 16]
+    head, name = content[: 1 << 16], "utf-8"
     is_wide = head.count(0) > len(head) / 8
-    if encoding is None and not is_wide and content.isascii():
-        name = "ascii"
-    else:
+    if encoding or is_wide or not _is_utf8(content):
         name = encoding or _encoding(head if is_wide else _accented_words(content))
-    try:
-        if name != "ascii":
-            content = content.decode(name).removeprefix("\ufeff").encode()
-    except UnicodeError:
-        raise DataError(
-            f"{path} is not text, or not whole {name}: give its --encoding, or save it as UTF-8"
-        ) from None
+        content = _decoded(content, name, path).encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
     head = content[: 1 << 16]
     if len(re.findall(rb"[\x01-\x08\x0e-\x19]", head)) > len(head) / 50 or head[:1] == b"\0":
         raise DataError(f"{path} is not text: save it as CSV, xlsx or Parquet")
-    if encoding is None and not name.startswith(("ascii", "utf")):
+    if encoding is None and not name.startswith("utf"):
         warnings.warn(
             f"{path} is not Unicode, and is read as {name}: if names look wrong, give its "
             "--encoding",
@@ -41,10 +37,25 @@ def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
     return content
 
 
+def _decoded(content: bytes, name: str, path: Path) -> str:
+    if codecs.lookup(name).name == "cp1252":
+        # A file that was added to on another system has lines of UTF-8 too.
+        return content.decode(errors="surrogateescape").translate(_WESTERN)
+    try:
+        return content.decode(name)
+    except UnicodeError:
+        raise DataError(
+            f"{path} is not text, or not whole {name}: give its --encoding, or save it as UTF-8"
+        ) from None
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.isascii() or len(content.decode(errors="ignore").encode()) == len(content)
+
+
 def _accented_words(content: bytes) -> bytes:
     """A table is mostly digits, which would drown the few words that show its encoding."""
-    accented = (line for line in io.BytesIO(content) if not line.isascii())
-    lines = b"".join(islice(accented, 1000))[: 1 << 22]
+    lines = b"".join(islice(filterfalse(_is_utf8, io.BytesIO(content)), 1000))[: 1 << 22]
     words = filterfalse(bytes.isascii, re.findall(rb"[@-\xff]+", lines))
     return b" ".join(dict.fromkeys(words))
 

@@ -15,7 +15,7 @@ from ray import cloudpickle
 from fedspan.core.aggregate import Answer
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Census, Engine
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import FINGERPRINT_MODULUS, FileSource, SiteData, Source
@@ -58,7 +58,13 @@ class RayEngine(Engine):
         self._shipped: dict[int, tuple[object, Shipped]] = {}
         self._snapshot_time, self._logged_bytes = time.monotonic(), 0
         if isinstance(source, FileSource) and source.site_files():
-            return self._open_files(source)
+            try:
+                return self._open_files(source)
+            except DataError:
+                # Read together, as in one process, the files may settle what one leaves open.
+                if not all(path.exists() for path in source.site_files().values()):
+                    raise
+                self.close()
         data = source.load()
         census = Census.of(data)
         if rows := dict(zip(data.names, data.sizes.tolist(), strict=True)):

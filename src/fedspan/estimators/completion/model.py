@@ -22,6 +22,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
+from fedspan.data import cells
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.completion import training
@@ -42,7 +43,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     shared. User ids, biases and factors stay at their sites.
 
     Args:
-        rank: The most factors. Those that the ratings do not support shrink to zero.
+        rank: The most factors, up to 500. Those that the ratings do not support shrink to zero.
         solver: "als" is alternating least squares from sums. "projected" is `ProjectedGradient`,
             whose messages are smaller. "auto" is "als", unless a setting needs the other.
         biases: Fit the intercept and the biases.
@@ -184,7 +185,8 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     ) -> Mapping[str, Array]:
         pairs = named_columns(frame, self._completed.fit.label_columns, where)
         # A file's name stands for a site only if there is such a site.
-        if isinstance(sites, str) and sites not in self._record.private.index:
+        known = self._record.private.index
+        if isinstance(sites, str) and cells.identifiers([sites], known)[0] not in known:
             sites = None
         return {"prediction": self._completed.predict(pairs, sites, describe_row)}
 

@@ -58,7 +58,7 @@ class Completed:
         return self._as_ratings(predict(self.users, self.items, user, item))
 
     def find_users(self, column: pd.Series, sites: Any, describe_row: RowNamer) -> Array:
-        found = self.user_table.find(*_identify(column, sites, describe_row))
+        found = self.user_table.find(*self._identify(column, sites, describe_row))
         advice = "they count as an average user until adapt has their ratings"
         if not len(self.user_table.ids):
             advice += ". A coordinator's model holds no users: use a site's own run folder"
@@ -88,7 +88,7 @@ class Completed:
         """The users of these ratings, fitted as those in training were."""
         if len(y) != len(pairs):
             raise DataError(f"y has {len(y)} rows, but X has {len(pairs)}")
-        ids, homes = _identify(pairs.iloc[:, 0], sites, describe_row)
+        ids, homes = self._identify(pairs.iloc[:, 0], sites, describe_row)
         homes = self._homes(ids) if homes is None else homes
         ratings = (number_column(y, describe_row) - self.encoder.center) / self.encoder.scale
         item = self.encoder.find_items(pairs.iloc[:, 1], describe_row)
@@ -104,6 +104,18 @@ class Completed:
         factors = model.solve(equations, prior)[:, 1 : model.width]
         homes, ids = (members.get_level_values(level).to_numpy(object) for level in (0, 1))
         return UserTable(homes, ids, factors, np.c_[user, item[usable]])
+
+    def _identify(
+        self, users: pd.Series, sites: Any, describe_row: RowNamer
+    ) -> tuple[Array, Array | None]:
+        """Each row's user id, and its site's name if sites are given."""
+        codes, ids = read_ids(users, "user", describe_row)
+        if sites is None:
+            return np.array(ids, object)[codes], None
+        homes, names = site_codes(sites, len(users), self.record.private.index)
+        if (homes < 0).any():
+            raise DataError(f"{describe_row(int(homes.argmin()))}: the site is missing")
+        return np.array(ids, object)[codes], np.array(names, object)[homes]
 
     def _homes(self, ids: Array) -> Array:
         """A known user's site; for a new one the only site, or else a site of their own."""
@@ -124,17 +136,6 @@ def factor_model(settings: dict[str, Any]) -> FactorModel:
 
 def _with_average(factors: Array, average: Array) -> Array:
     return np.column_stack([np.ones(len(factors) + 1), np.vstack([factors, average])])
-
-
-def _identify(users: pd.Series, sites: Any, describe_row: RowNamer) -> tuple[Array, Array | None]:
-    """Each row's user id, and its site's name if sites are given."""
-    codes, ids = read_ids(users, "user", describe_row)
-    if sites is None:
-        return np.array(ids, object)[codes], None
-    homes, names = site_codes(sites, len(users))
-    if (homes < 0).any():
-        raise DataError(f"{describe_row(int(homes.argmin()))}: the site is missing")
-    return np.array(ids, object)[codes], np.array(names, object)[homes]
 
 
 def _warn_of_unknown(column: pd.Series, unknown: Array, role: str, outcome: str) -> None:

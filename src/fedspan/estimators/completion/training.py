@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from fedspan.estimators.completion.model import MatrixCompletion
 
 SOLVERS = ("auto", "als", "projected")
+#: Each user and item holds rank² numbers, and takes rank³ operations a round.
+MAX_RANK = 500
 
 
 def check_settings(estimator: "MatrixCompletion") -> None:
@@ -33,7 +35,8 @@ def check_settings(estimator: "MatrixCompletion") -> None:
     check_solver(estimator, _solver(estimator))
     if isinstance(estimator.ridge, str) and estimator.ridge != "auto":
         raise SettingError(f"ridge must be a number or 'auto', not {estimator.ridge!r}")
-    factor_model(estimator.get_params())
+    if factor_model(estimator.get_params()).rank > MAX_RANK:
+        raise SettingError(f"rank is {estimator.rank:,}, and the limit is {MAX_RANK}")
     if (bounds := estimator.bounds) is not None:
         if np.shape(bounds) != (2,):
             raise SettingError(f"bounds must be the lowest and the highest rating, not {bounds!r}")

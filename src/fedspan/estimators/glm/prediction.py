@@ -124,7 +124,7 @@ class Predictor:
                 "this model has site effects: say which site each row is from, with sites= "
                 "(--site or --site-name on the command line)"
             )
-        codes, names = site_codes(sites, n_rows)
+        codes, names = site_codes(sites, n_rows, record.private.index)
         known = dict(
             zip(record.private.names, centred_effects(record, self.fit.shift), strict=True)
         )

@@ -1,7 +1,7 @@
 """Arrays, tensors, frames and torch Datasets, as the rows of sites."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -107,6 +107,7 @@ def new_rows(
     layout: Layout,
     labelled: bool,
     describe_row: Any = None,
+    known: Collection[str] = (),
 ) -> SiteData:
     """(X, y, sites) for a fitted model, checked against the rows of its fit."""
     (X, y, sites), describe_row = rows, describe_row or "row {}".format
@@ -122,7 +123,7 @@ def new_rows(
     if labelled:
         targets = _targets(x, y, classify=fitted.classes is not None)
         columns["y"] = encode_targets(targets, fitted.classes, describe_row)
-    codes, names = _sites(X, x, sites)
+    codes, names = _sites(X, x, sites, known)
     if (codes < 0).any():
         if labelled:
             raise DataError(f"{describe_row(int(np.argmin(codes)))} has no site")
@@ -201,12 +202,12 @@ def _targets(x: Any, y: Any, classify: bool) -> Array:
     return targets.reshape(-1) if classify else targets
 
 
-def _sites(X: Any, x: Any, sites: Any) -> tuple[Array, list[str]]:
+def _sites(X: Any, x: Any, sites: Any, known: Collection[str] = ()) -> tuple[Array, list[str]]:
     if is_by_site(X):
         if sites is not None:
             raise SettingError("X has a Dataset for each site, so leave out sites")
         sites = np.repeat(np.fromiter(X, object, len(X)), x.sizes)
-    return site_codes(as_array(sites) if hasattr(sites, "detach") else sites, len(x))
+    return site_codes(as_array(sites) if hasattr(sites, "detach") else sites, len(x), known)
 
 
 def _joined(train: Any, test: Any) -> Any:

@@ -61,7 +61,7 @@ class NeuralModel(FederatedEstimator):
         If the estimator normalises its inputs, `normalize=True` gives a module that does so too,
         and `False` the plain one. The default is the plain one, with a warning.
         """
-        name = cells.label(self._sites_or_default(site))
+        (name,) = cells.identifiers([self._sites_or_default(site)], self._record.private.index)
         self._warn_of_missing([name])
         if normalize is None and self.normalize is not None:
             message = (
@@ -148,7 +148,8 @@ class NeuralModel(FederatedEstimator):
         check_is_fitted(self)
         if not is_by_site(X):
             sites = self._sites_or_default(sites, required=adapting)
-        data = new_rows((X, y, sites), self._result, self._layout(), labelled, describe_row)
+        known = self._record.private.index
+        data = new_rows((X, y, sites), self._result, self._layout(), labelled, describe_row, known)
         if not adapting:
             self._warn_of_missing(data.names)
         return data

@@ -170,7 +170,7 @@ class PersonalizedModel(FederatedEstimator):
                 f"this model differs over {len(self.sites_):,} sites, so it needs the site of each "
                 "row: pass sites=, or give --site or --site-name"
             )
-        return site_codes(sites, n_rows)
+        return site_codes(sites, n_rows, self._record.private.index)
 
     def _scores(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"
