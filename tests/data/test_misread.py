@@ -186,7 +186,7 @@ def test_numbers_whose_squares_vanish_are_refused():
     X = pd.DataFrame({"zero": np.zeros(8), "p": [1e-200, *np.linspace(0, 1, 7)]})
     assert schema_of(inputs.table_source(X, np.arange(8), {})).columns[1].scale > 0.3
     for model in (FederatedPCA(), FederatedSummary()):
-        with pytest.raises(DataError, match="'tiny' holds only numbers too small"):
+        with pytest.raises(DataError, match="'tiny' are too small"):
             model.fit(X.assign(tiny=[1e-170, -1e-170] * 4))
 
 

@@ -257,7 +257,7 @@ def test_the_origin_and_unit_of_the_ratings_do_not_matter(shift, unit, model):
 
 
 def test_tiny_ratings_and_a_huge_rank_are_refused():
-    with pytest.raises(DataError, match="'rating' holds only numbers too small"):
+    with pytest.raises(DataError, match="'rating' are too small"):
         MatrixCompletion(2).fit(PAIRS, 1e-170 * STARS)
     with pytest.raises(SettingError, match="rank is 5,000, and the limit is 500"):
         MatrixCompletion(5000).fit(PAIRS, STARS)

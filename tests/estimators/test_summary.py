@@ -78,6 +78,16 @@ def test_small_cells_and_their_complements_are_in_no_output(tmp_path):
     pd.testing.assert_frame_equal(fedspan.load(tmp_path / "run").table_, model.table_)
 
 
+def test_a_mean_is_not_shown_where_it_would_settle_a_hidden_count_of_gaps():
+    X = pd.DataFrame({"x": np.sin(range(66))}).mask(
+        lambda x: x.index.isin([0, 6, 7, 8, 9])[:, None]
+    )
+    model = FederatedSummary().fit(X, sites=np.repeat(["a", "b", "c"], [6, 20, 40]))
+    # Of six rows at least one is a gap, and a mean would say that at least five are not.
+    assert line(model, "x", "a")[["missing", "mean"]].isna().all()
+    assert line(model, "x", "c")["mean"] == pytest.approx(X["x"][26:].mean())
+
+
 def test_a_small_group_is_hidden_with_another():
     X, y, sites = patients()
     y[:2] = "other"

@@ -9,6 +9,8 @@ import pytest
 
 from fedspan import FederatedSummary, Sites, Study, load, report
 from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
+from fedspan.protocol.coordinator import _share
 from fedspan.study.plan import Plan
 from tests.support.folder_study import AWAITING, FolderStudy
 
@@ -73,6 +75,63 @@ def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure
     minors = sum((pd.read_csv(file)["age"] < 18).sum() for file in files)
     assert rows[-1] == ("All sites", 600, 600 - minors, minors, f"not age >= 18: {minors}")
     assert [row[0] for row in rows[:-1]] == ([] if secure else list(SITES))
+
+
+def test_plain_sums_with_no_floor_give_the_secure_table(files):
+    (plain,) = Study("plan.toml").run(files, min_level_count=1).values()
+    Path("plan.toml").write_text(f"secure = true{PLAN}")
+    (secure,) = Study("plan.toml").run(files).values()
+    pd.testing.assert_frame_equal(figures(plain), figures(secure), rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_secure_total_rests_on_the_few_values_of_a_group(files, monkeypatch):
+    for site, file in zip(SITES, files, strict=True):
+        frame = pd.read_csv(file)
+        frame.loc[:9, "arm"] = "Usual" if site == "west" else "usual"
+        frame.loc[int(site == "west") : 9, "age"] = np.nan
+        frame.to_csv(file, index=False)
+    totals, ask = [], Federation.ask
+
+    def listening(*arguments, **message):
+        totals.append((answer := ask(*arguments, **message)).total)
+        return answer
+
+    plan = {"model": "FederatedSummary", "data": {"target": "arm", "features": ["age"]}}
+    monkeypatch.setattr(Federation, "ask", listening)
+    (model,) = Study(plan | {"secure": True}).run(files).values()
+    (_, values, *sums), histograms = totals[-1]["moments"][0], totals[-1]["histograms"][0]
+    assert values[2] == 1
+    assert not np.any(sums, axis=0)[2] and not histograms[2].any()
+    assert histograms[-1].sum() == 1 + values[:2].min()
+    pooled = FederatedSummary().fit(Sites(files, **plan["data"]))
+    pd.testing.assert_frame_equal(figures(model), figures(pooled))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_site_is_told_nothing_of_another_sites_faults(files):
+    for file, rows in zip(files, (31, 47), strict=False):
+        frame = pd.read_csv(file)
+        frame.assign(age=frame["age"].mask(frame.index < rows, -99)).to_csv(file, index=False)
+    (model,) = Study({"model": "FederatedSummary"}).run(files).values()
+    assert "(31, 47)" in json.dumps(model.codebook_)
+    for site in SITES:
+        told = _share(model._record, site)
+        text = json.dumps([told["facts"], told["training"]["findings"]])
+        assert [other for other in SITES if other in text] == [site]
+        assert ("-99" in text) == (site != "west")
+        assert "47" not in str(told["training"]["findings"])
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_row_of_no_site_is_accounted_for(files, secure):
+    rows = pd.concat(pd.read_csv(f"{site}.csv").assign(site=site) for site in SITES)
+    rows.iloc[0, -1] = ""
+    rows.to_csv("all.csv", index=False)
+    plan = {"model": "FederatedSummary", "data": {"site": "site", "features": ["age"]}}
+    (model,) = Study(plan | {"secure": secure}).run(["all.csv"]).values()
+    (section,) = (s for s in report.page(model._record).sections if s.heading == "Rows")
+    assert section.blocks[1].rows[-1] == ("All sites", 600, 599, 1, "missing site: 1")
 
 
 def test_a_secure_plan_may_list_the_sites_summaries(files):

@@ -30,6 +30,11 @@ def test_every_model_gives_the_same_result_secure_as_plain(shared_data, tmp_path
     for name, model in plain.items():
         tolerance = 1e-5 if "Neural" in model._record.kind else 1e-9
         heart.assert_same_arrays(secure[name]._record, model._record, tolerance)
+    # A table has no arrays. Plain sums have no exact quartiles, and secure ones no site's column.
+    found, wanted = (study["FederatedSummary"].table_.loc[:, :"sd"] for study in (secure, plain))
+    pd.testing.assert_frame_equal(
+        found, wanted.query("split != 'site'").reset_index(drop=True), rtol=1e-9
+    )
 
 
 def test_nothing_but_masked_arrays_and_their_shapes_reaches_the_coordinator(files, tmp_path):

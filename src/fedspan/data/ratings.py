@@ -21,7 +21,7 @@ from fedspan.core.private import ragged
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
-from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_tiny
+from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_small
 
 _COHORT_BYTES = 64 << 20
 
@@ -68,8 +68,8 @@ class RatingSurvey:
         """The sum and sum of squares of the ratings and, with no catalogue, each item's count."""
         ratings = number_column(cohort.rows["y"], cohort.describe_row)
         if about is not None:
-            if abs(about) < MIN_MAGNITUDE:
-                refuse_tiny(ratings[:, None], [cohort.rows["y"].name], cohort.describe_row)
+            if abs(about) < MIN_MAGNITUDE and ratings.any():
+                refuse_small(cohort.rows["y"].name)
             ratings = ratings - about
         tally = {}
         if self.list_items:

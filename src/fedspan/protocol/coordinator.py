@@ -24,6 +24,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import FINGERPRINT_MODULUS, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
+from fedspan.data.checks.reporting import findings_for
 from fedspan.protocol.exchange import Ask, BySite
 from fedspan.protocol.transport import Message, Transport
 from fedspan.protocol.vetting import Vetter, read_census, read_fingerprint, read_floor
@@ -209,7 +210,7 @@ def _share(record: RunRecord, site: str) -> dict[str, Json]:
         return {site: by_site[site]} if site in by_site else {}
 
     facts, training = dict(record.facts), dict(record.training)
-    training["findings"] = [f for f in training["findings"] if site in (f["sites"] or [site])]
+    training["findings"] = findings_for(site, training["findings"])
     for name in facts.get("per_site", ()):
         if facts.get(name) is not None:
             facts[name] = own(facts[name])

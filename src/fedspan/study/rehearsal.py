@@ -44,7 +44,7 @@ def rehearse(
         plan.check()
     run = secrets.token_hex(8)
     try:
-        sites = _site_files(plan, [file.absolute() for file in files], reading, run)
+        sites, siteless = _site_files(plan, [file.absolute() for file in files], reading, run)
         plan.check_sites(list(sites))
         keys = {name: X25519PrivateKey.generate() for name in sites if plan.secure}
         shared = {
@@ -68,7 +68,7 @@ def rehearse(
             exchanger = Exchanger(transport, run, math.inf, hurry=False)
             fitting = Fitting(plan, exchanger, progress=progress)
             fitting.run()
-            _take_over(fitting, fitting.tell_sites(math.inf) if fitting.fitted else {})
+            _take_over(fitting, fitting.tell_sites(math.inf) if fitting.fitted else {}, siteless)
     finally:
         _read_once.cache_clear()
     return fitting
@@ -98,17 +98,18 @@ def rehearsed_site(name: str, files: list[str], study: Json, key: str | None = N
 
 def _site_files(
     plan: Plan, files: list[Path], reading: Mapping[str, Any], run: str
-) -> dict[str, list[Path]]:
-    """Each site's own file or, where a column names the sites, all the files."""
+) -> tuple[dict[str, list[Path]], dict[str, int]]:
+    """Each site's own file or, where a column names the sites, all files; and the rows of none."""
     whole = Sites(files)
     for file in files:
         file.open("rb").close()
     if len(columns := {analysis.data.get("site") for analysis in plan.analyses}) > 1:
         raise SettingError("all analyses have the same sites: give `site` once, under [data]")
     if columns == {None}:
-        return {name: [file] for name, file in whole.site_files().items()}
+        return {name: [file] for name, file in whole.site_files().items()}, {}
     data = _read(plan.analyses[0].rows({str(n): f for n, f in enumerate(files)}, **reading), run)
-    return dict.fromkeys(sorted([*data.names, *data.empty]), files)
+    siteless = {why: rows for why, rows in data.dropped.items() if why == "missing site" and rows}
+    return dict.fromkeys(sorted([*data.names, *data.empty]), files), siteless
 
 
 def _read(source: Any, run: str) -> SiteData:
@@ -131,7 +132,7 @@ def _parsed(plan: str) -> Plan:
     return Plan.parse(json.loads(plan))
 
 
-def _take_over(fitting: Fitting, receipts: BySite) -> None:
+def _take_over(fitting: Fitting, receipts: BySite, siteless: dict[str, int]) -> None:
     """Give the fitted models what the sites kept and noted."""
     for site, receipt in receipts.items():
         if "error" in receipt.details:
@@ -142,5 +143,8 @@ def _take_over(fitting: Fitting, receipts: BySite) -> None:
         private = PrivateState.join(PrivateState.unpack(part.arrays) for part in parts)
         notes = {site: said for part in parts for site, said in part.details["notes"].items()}
         estimator.set_params(engine="local", progress=False)
-        training = record.training | {"notes": notes}
+        training = record.training | {
+            "notes": notes,
+            "dropped": record.training["dropped"] | siteless,
+        }
         estimator._adopt(replace(record, private=private, training=training))

@@ -32,7 +32,10 @@ def feasible_range(by_group, by_site, masks, groups_hidden, cell):
     blank = np.column_stack(masks).all(axis=0) & ((table.sum(0) < 5) | (table.max(0) < 2))
     blank[:middle] |= groups_hidden
     least = (np.minimum(table, 1) * ~blank).ravel()
-    bounds = [(low, None if h else low) for h, low in zip(hidden, np.where(hidden, least, table.ravel()), strict=True)]
+    bounds = [
+        (low, None if h else low)
+        for h, low in zip(hidden, np.where(hidden, least, table.ravel()), strict=True)
+    ]
     aim = np.eye(table.size)[cell]
     return [s * linprog(s * aim, A_eq=lines, b_eq=totals, bounds=bounds).fun for s in (1, -1)]
 

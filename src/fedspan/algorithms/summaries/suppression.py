@@ -48,7 +48,9 @@ def hidden_cells(
         table.any(0) & ((table.sum(0) < floor) | (table.max(0) < min(2, floor)))
         for table in (by_group, by_site)
     )
-    blank = np.r_[[False] * groups, (of_groups | hidden_groups)[group], [False] * levels, of_sites[site]]
+    blank = np.r_[
+        [False] * groups, (of_groups | hidden_groups)[group], [False] * levels, of_sites[site]
+    ]
     small[:groups] &= hidden_groups
     hidden = small | blank
     hidden[:groups] = hidden_groups

@@ -20,6 +20,7 @@ class Tabulation:
 
     Sums by group have one more entry than there are groups. A site whose terms are not masked
     puts all its rows of a column there, if any group's would rest on fewer than its floor.
+    Any site puts there the values, though not the counts, of the groups that are `joined`.
 
     Args:
         numbers: The names of the columns of "numbers".
@@ -42,7 +43,7 @@ class Tabulation:
             ),
         },
     )
-    def tabulate(self, cohort: Cohort, means: Array, edges: Array) -> Reply:
+    def tabulate(self, cohort: Cohort, means: Array, edges: Array, joined: Array) -> Reply:
         """Counts of levels and gaps, sums, squares and histograms by group, and its summary."""
         group, sites = cohort.rows["group"], cohort.spread(np.arange(len(cohort)))
         slots, floor = self.groups + 1, cohort.floors.level_count
@@ -54,8 +55,9 @@ class Tabulation:
             known = ~np.isnan(values)
             slot = self._slots(cohort, name, np.where(known, 0, -1), 1)
             deviations = np.where(known, values - means[j], 0)
-            weights = (np.ones(len(slot)), known, deviations, deviations**2)
-            moments[j] = [np.bincount(slot, weight, slots) for weight in weights]
+            moments[j, :2] = [np.bincount(slot, weight, slots) for weight in (None, known)]
+            slot = np.where(joined[j, group], self.groups, slot)
+            moments[j, 2:] = [np.bincount(slot, deviations**power, slots) for power in (1, 2)]
             counted = countable(cohort, values, group)
             bins = np.where(np.isnan(counted), -1, np.searchsorted(edges[j], counted, "right"))
             histograms[j] = _crossed(slot, slots, bins, histograms.shape[2])[:, :-1]

@@ -34,6 +34,14 @@ from fedspan.data.schema import Column, Schema
 
 #: Any more are only in the report.
 MAX_WARNINGS = 20
+_CAUSES = {
+    "unit": "seems to be in another unit",
+    "coding": "seems to be coded otherwise",
+    "spelling": "seems to be spelled otherwise",
+    "gap code": "seems to hold {code} for a gap",
+    "empty": "is empty, or nearly so,",
+    "constant": "is constant",
+}
 
 
 def warn_of_findings(
@@ -66,6 +74,19 @@ def warn_of_findings(
         texts.append(f"the report has {len(findings) - MAX_WARNINGS:,} more warnings about columns")
     for text in texts:
         warnings.warn(text, FedspanWarning, stacklevel=4)
+
+
+def findings_for(site: str, findings: list[Json]) -> list[Json]:
+    """What a site may be told: no other site's name, nor its figures."""
+    own = []
+    for found in findings:
+        if site in found["sites"] and len(found["sites"]) > 1:
+            cause = _CAUSES[found["cause"]].format(code=found["code"])
+            text = f"column {found['column']!r} {cause} at site {site!r}, among others"
+            own.append(found | {"sites": [site], "text": f"{text}: ask the coordinator for more"})
+        elif site in (found["sites"] or [site]):
+            own.append(found)
+    return own
 
 
 def note_findings(host: SiteHost, preparer: object) -> bool:

@@ -8,14 +8,25 @@ from fedspan.data.levels import is_yes_no
 from fedspan.data.schema import Column, Schema
 
 
-def draft_codebook(schema: Schema, findings: Sequence[Json]) -> Json:
+def draft_codebook(schema: Schema) -> Json:
     """It holds no range, since the least and greatest values are single people's."""
-    columns = [*schema.columns, *filter(None, [schema.target])]
-    fields = [_field(c, [f for f in findings if f["column"] == c.name]) for c in columns]
+    fields = list(map(_field, [*schema.columns, *filter(None, [schema.target])]))
     return {"$schema": "https://datapackage.org/profiles/2.0/tableschema.json", "fields": fields}
 
 
-def _field(column: Column, findings: Sequence[Json]) -> Json:
+def with_findings(draft: Json, findings: Sequence[Json]) -> Json:
+    """These are not stored in the draft, which every site receives."""
+    fields = [dict(field) for field in draft["fields"]]
+    for field in fields:
+        own = [found for found in findings if found["column"] == field["name"]]
+        if codes := [found["code"] for found in own if found["code"]]:
+            field["missingValues"] = ["", *codes]
+        if own:
+            field["description"] = "To check: " + "; ".join(found["text"] for found in own)
+    return draft | {"fields": fields}
+
+
+def _field(column: Column) -> Json:
     field: Json = {"name": column.name, "title": "", "type": "number"}
     levels = column.levels or column.two_codes
     if is_yes_no(levels):
@@ -29,10 +40,6 @@ def _field(column: Column, findings: Sequence[Json]) -> Json:
         field["type"] = "date"
     else:
         field["unit"] = ""
-    if codes := [found["code"] for found in findings if found["code"]]:
-        field["missingValues"] = ["", *codes]
-    if findings:
-        field["description"] = "To check: " + "; ".join(found["text"] for found in findings)
     return field
 
 

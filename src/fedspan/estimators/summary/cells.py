@@ -31,7 +31,11 @@ class Cells:
         by_site[:, -1] = total - by_site.sum(axis=1)
         hidden_groups = np.append(hidden_groups, False)
         in_groups, overall, in_sites = hidden_cells(by_group, by_site, hidden_groups, floor)
-        unseen = [hidden_parts(counts[0], floor) for counts in (by_group, by_site)]
+        # A mean says that its values reach the floor, which could settle a hidden count.
+        unseen = [
+            hidden_parts(values, floor) | hidden_parts(values - (hidden & (values == floor)), floor)
+            for values, hidden in ((by_group[0], in_groups[0]), (by_site[0], in_sites[0]))
+        ]
         groups = map(_hide, self.groups, in_groups.T, unseen[0] | hidden_groups, hidden_groups)
         sites = map(_hide, self.sites.values(), in_sites.T, unseen[1])
         return Cells(

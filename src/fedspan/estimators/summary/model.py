@@ -10,6 +10,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
+from fedspan.data.codebook.draft import with_findings
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
 from fedspan.data.survey import CellSurvey, SpreadSurvey
@@ -75,4 +76,4 @@ class FederatedSummary(FederatedEstimator):
     def _expose(self, record: RunRecord) -> None:
         fitted = FittedSummary.of(record)
         self.table_, self.differences_ = fitted.table(), fitted.differences()
-        self.codebook_ = fitted.codebook
+        self.codebook_ = with_findings(fitted.codebook, record.training["findings"])

@@ -14,6 +14,7 @@ from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells, reading
+from fedspan.data.agreement import MAX_CLASSES
 from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
@@ -33,7 +34,11 @@ class HistogramSurvey(SpreadSurvey):
 
     @site_step(
         "HistogramSurvey.measure_and_count",
-        sends=SPREAD_SENDS | {"histograms": Counts("each column's values in coarse bins")},
+        sends=SPREAD_SENDS
+        | {
+            "histograms": Counts("each column's values in coarse bins"),
+            "gaps": Counts("with secure sums, each column's gaps by group"),
+        },
     )
     def measure_and_count(
         self, cohort: Cohort, means: Array, scales: Array, intervals: Array
@@ -42,12 +47,17 @@ class HistogramSurvey(SpreadSurvey):
         reply = self.measure_spread(cohort, means, scales)
         frame = reading.named_columns(cohort.rows["X"], self.numbers, f"site {cohort.names[0]!r}")
         block = reading.number_block(frame, cohort.describe_row, self.forms)
-        groups = cells.labels(cohort.rows["y"])[0] if self.target_kind else 0
+        groups, labels = cells.labels(cohort.rows["y"]) if self.target_kind else (0, [])
         edges = bin_edges(intervals)
         histograms = np.zeros((len(edges), edges.shape[1] + 1), np.int64)
+        gaps = {}
         for j, column in enumerate(block.T):
             histograms[j] = histogram(countable(cohort, column, groups), edges[j])
-        return replace(reply, send={**reply.send, "histograms": histograms})
+            if cohort.secure and 0 < len(labels) <= MAX_CLASSES and np.isnan(column).any():
+                counts = np.bincount(groups, np.isnan(column)).astype(int).tolist()
+                gaps[self.numbers[j]] = {g: n for g, n in zip(labels, counts, strict=True) if n}
+        tally = {**reply.tally, "gaps": gaps} if gaps else reply.tally
+        return replace(reply, send={**reply.send, "histograms": histograms}, tally=tally)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.data.agreement import agree_schema
 from fedspan.data.codebook.draft import draft_codebook
 from fedspan.data.codebook.model import Codebook, Field
+from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column
 from fedspan.data.survey import SpreadSurvey
 from fedspan.estimators.summary.cells import Cells, level_cells, number_cells
@@ -46,8 +47,25 @@ class _FirstHistograms:
         answer = self.federation.ask(
             step, means=means, scales=scales, intervals=self.search.intervals
         )
-        self.histograms = answer.total["histograms"]
+        self.histograms, self.gaps = answer.total["histograms"], answer.tally.get("gaps", {})
         return answer
+
+    def joined(self, columns: list[Column], target: Column | None, floor: int) -> Array:
+        """(columns, groups): those to sum as one, lest a total rest on fewer values than the floor.
+
+        Sites that send plain sums hold their own to the floor.
+        """
+        joined = np.zeros((len(columns), len(target.levels) if target else 1), bool)
+        if target is not None and self.federation.secure:
+            for own, column in zip(joined, columns, strict=True):
+                gaps = self.gaps.get(column.name, {})
+                values = np.array(target.counts)
+                for group, rows in zip(
+                    find_levels(target.levels, [*gaps]), gaps.values(), strict=True
+                ):
+                    values[group] -= rows
+                own[:] = hidden_parts(values, floor)
+        return joined
 
     def of(self, columns: list[Column]) -> tuple[Search, Array]:
         """The search among these columns alone, and the edges of their next histograms."""
@@ -71,8 +89,9 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
         tuple((name, len(levels)) for name, levels in described.levels.items()),
     )
     means = np.array([column.mean for column in described.numbers])
-    answer = federation.ask(tabulation.tabulate, means=means, edges=edges)
-    pooled = dict(_number_cells(described, answer.total, search, edges))
+    joined = first.joined(described.numbers, schema.target, floor)
+    answer = federation.ask(tabulation.tabulate, means=means, edges=edges, joined=joined)
+    pooled = dict(_number_cells(described, answer.total, search, edges, joined))
     pooled |= _level_cells(described, answer.total["counts"])
 
     sizes = answer.total["rows"]
@@ -101,7 +120,7 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
         groups=list(groups),
         group_rows=group_rows[: len(groups)],
         floor=floor,
-        codebook=draft_codebook(schema, federation.findings),
+        codebook=draft_codebook(schema),
         blurred=federation.floors.level_count > 1 and not federation.secure,
         by_site=by_site,
         per_site=["by_site"],
@@ -109,7 +128,7 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
 
 
 def _number_cells(
-    described: Described, total: Arrays, search: Search, edges: Array
+    described: Described, total: Arrays, search: Search, edges: Array, joined: Array
 ) -> Iterator[tuple[str, list[Json]]]:
     """Each column's cells by group, then of the rows not split, then of all."""
     for j, column in enumerate(described.numbers):
@@ -125,7 +144,9 @@ def _number_cells(
                 FedspanWarning,
                 stacklevel=2,
             )
-        yield column.name, number_cells(_with_total(total["moments"][j]), column.mean, quartiles)
+        moments = _with_total(total["moments"][j])
+        moments[2:, np.flatnonzero(joined[j])] = np.nan
+        yield column.name, number_cells(moments, column.mean, quartiles)
 
 
 def _level_cells(described: Described, counts: Array) -> dict[str, list[Json]]:
