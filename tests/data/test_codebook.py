@@ -290,3 +290,8 @@ def test_a_codebook_mends_the_altered_hospitals(shared_data, folder, sites):
     expected = pooled[["sex", "chol", "oldpeak"]]
     np.testing.assert_allclose(found[["sex=male", "chol", "oldpeak"]], expected, rtol=tolerance)
     assert np.exp(found[["sex=male", "oldpeak"]]).round(2).tolist() == [4.19, 2.07]
+
+
+def test_a_factor_left_blank_is_no_conversion():
+    with pytest.raises(SettingError, match="give the factor"):
+        Sites("t.csv", codebook=CODEBOOK, mapping={"temp": {"unit": "°F", "factor": None}})

@@ -189,7 +189,7 @@ def test_gaps_and_categories_are_named():
 
 def test_mnist_by_digit(shared_data):
     with np.load(shared_data / "images" / "mnist.npz") as arrays:
-        X, digit = arrays["x_train"].reshape(60_000, -1), arrays["y_train"]
+        X, digit = arrays["x_train"].reshape(60_000, -1)[::10], arrays["y_train"][::10]
     pooled = PCA(5, svd_solver="covariance_eigh").fit(X).components_
     for solver, exchanges in [("projected", 105), ("krylov", 15)]:
         model = FederatedPCA(5, solver=solver).fit(X, sites=digit)

@@ -138,6 +138,14 @@ def test_odd_columns_and_no_groups_make_a_page(columns, tmp_path):
         assert cells[-1] == "2024-01-30 [2024-01-15, 2024-02-14]"
 
 
+def test_very_small_numbers_are_not_printed_as_zero():
+    model = FederatedSummary().fit(pd.DataFrame({"x": 1e-20 * np.arange(1, 10)}))
+    assert [row[1] for row in report.page(model._record).lead[0].rows] == [
+        "5e-20 (2.74e-20)",
+        "5e-20 [3e-20, 7e-20]",
+    ]
+
+
 def test_too_many_groups_are_refused():
     X, _, sites = patients()
     with pytest.raises(DataError, match="limit is 20"):

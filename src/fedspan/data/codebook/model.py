@@ -131,7 +131,7 @@ class Own:
             raise SettingError(
                 f"{where} maps a code to {unknown[0]!r}, which is none of its levels"
             )
-        converts = "factor" in stored or "offset" in stored
+        converts = stored.get("factor") is not None or stored.get("offset") is not None
         unit = _of_type(stored, "unit", str, target.unit, where)
         if cells.fold(unit) != cells.fold(target.unit) and not converts:
             raise SettingError(f"{where} is in {unit!r}: give the factor to {target.unit!r}")

@@ -143,12 +143,12 @@ def _lines(label: str, column: Json, cells: list[Json]) -> Iterator[list[str]]:
                 f"\u2003{level}", lambda cell, j=j: _count(cell["counts"][j], shares(cell)[j])
             )
     else:
-        digits = _digits(column["overall"])
+        pattern = _pattern(column["overall"])
 
         def show(value: float | None, is_date: bool = column["kind"] == "date") -> str:
             if value is None:
                 return "–"
-            return str(np.datetime64(math.floor(value), "D")) if is_date else f"{value:,.{digits}f}"
+            return str(np.datetime64(math.floor(value), "D")) if is_date else format(value, pattern)
 
         def moments(cell: Json) -> tuple[str, str]:
             return show(cell["mean"]), show(cell["sd"], False) + " days" * (
@@ -168,11 +168,12 @@ def _count(count: int | None, share: float | None = None) -> str:
     return HIDDEN if count is None else f"{count:,}" + ("" if share is None else f" ({share:.1%})")
 
 
-def _digits(cell: Json) -> int:
-    """Decimals that show a column's spread to two or three digits."""
+def _pattern(cell: Json) -> str:
+    """A format that shows a column's spread to two or three digits."""
     low, _, high = cell["quartiles"] or [None] * 3
     spread = min(filter(None, [cell["sd"], (high or 0) - (low or 0)]), default=cell["mean"] or 1)
-    return min(12, max(0, 2 - math.floor(math.log10(abs(spread) * 2))))
+    digits = 2 - math.floor(math.log10(abs(spread) * 2))
+    return f",.{max(0, digits)}f" if abs(digits) <= 12 else ".3g"
 
 
 def _head(name: str, rows: int | None) -> str:
