@@ -55,7 +55,8 @@ def _is_utf8(content: bytes) -> bool:
 
 def _accented_words(content: bytes) -> bytes:
     """A table is mostly digits, which would drown the few words that show its encoding."""
-    lines = b"".join(islice(filterfalse(_is_utf8, io.BytesIO(content)), 1000))[: 1 << 22]
+    foreign = (line for line in io.BytesIO(content) if not _is_utf8(line))
+    lines = b"".join(islice(foreign, 1000))[: 1 << 22]
     words = filterfalse(bytes.isascii, re.findall(rb"[@-\xff]+", lines))
     return b" ".join(dict.fromkeys(words))
 
