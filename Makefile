@@ -4,14 +4,22 @@ DEMO := .venv-demo
 DEV := .venv
 # Ray and Flower contact outside addresses by default; CI sets this to cut them off.
 ISOLATE ?=
+# One thread in each of the parallel processes, which would otherwise compete for the cores.
+PYTEST = OMP_NUM_THREADS=1 $(ISOLATE) $(DEV)/bin/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint setup
+.PHONY: demo test quick docs lint setup
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/fedspan demo --overwrite
 
 test: setup
-	$(ISOLATE) $(DEV)/bin/python -m pytest
+	$(PYTEST)
+
+quick: setup
+	$(PYTEST) -m "not slow"
+
+docs: setup
+	$(DEV)/bin/mkdocs build --strict
 
 lint: setup
 	$(DEV)/bin/ruff check .

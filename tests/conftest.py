@@ -16,6 +16,12 @@ def shared_data():
     return SHARED_DATA
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Syncing matters only at a power cut, which no test has."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
 @dataclass
 class Outcome:
     code: int

@@ -50,6 +50,12 @@ def test_each_analysis_is_its_own_fit_and_they_share_exchanges(files, tmp_path, 
     assert again.code == 1 and "already holds a study" in again.err
 
 
+@pytest.mark.parametrize("name", ["con", "AUX", "nul.1", "report.html"])
+def test_an_analysis_needs_a_name_that_every_site_can_give_a_folder(name):
+    with pytest.raises(SettingError, match="that name"):
+        Study({"analysis": [LOGISTIC | {"name": name}]})
+
+
 def test_a_column_may_name_the_sites(tables, files, tmp_path):
     pd.concat(tables, names=["ward"]).droplevel(1).to_csv(tmp_path / "all.csv")
     effects = LOGISTIC | {"settings": {"family": "binomial", "site_effects": True}}

@@ -50,7 +50,7 @@ def start(
     with locked(out):
         if unfinished.read_job(out) and not overwrite:
             raise RunFolderError(
-                f"{out} holds an unfinished run: finish it with `fedspan resume {out}`, or "
+                f"{out} holds an unfinished run: finish it with `{unfinished.resuming(out)}`, or "
                 "replace it with --overwrite"
             )
         note = unfinished.begin_job(out, command, arguments)
@@ -96,7 +96,7 @@ def _complete(note: dict[str, Any], out: Path, as_json: bool) -> None:
         write_run(out, record, overwrite=True)
         write_html(report.page(record), out / REPORT)
     except KeyboardInterrupt:
-        notify(f"Interrupted. Go on with: fedspan resume {out}")
+        notify(f"Interrupted. Go on with: {unfinished.resuming(out)}")
         raise SystemExit(130) from None
     unfinished.discard(out)
     show(record, out, as_json)

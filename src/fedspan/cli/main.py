@@ -4,6 +4,8 @@ import io
 import pkgutil
 import sys
 import warnings
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Annotated
 
@@ -47,6 +49,11 @@ def build_app() -> typer.Typer:
     return app
 
 
+@cache
+def _command() -> Callable[..., object]:
+    return typer.main.get_command(build_app())
+
+
 def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -55,7 +62,7 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings(), provenance.running(command):
         warnings.showwarning = show_warning
         try:
-            build_app()(arguments, prog_name="fedspan")
+            _command()(arguments, prog_name="fedspan")
         except FedspanError as error:
             _fail(str(error))
         except OSError as error:

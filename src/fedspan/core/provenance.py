@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
@@ -14,7 +16,8 @@ _commands: list[str | None] = [None]
 
 def command_line(arguments: Sequence[str]) -> str:
     """The command as it could be typed again, less any password in an address."""
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", shlex.join(["fedspan", *arguments]))
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", join(["fedspan", *arguments]))
 
 
 @contextmanager

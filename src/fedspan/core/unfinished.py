@@ -34,6 +34,11 @@ def begin_job(out: Path, command: str, arguments: dict[str, Json]) -> dict[str, 
     return job
 
 
+def resuming(out: Path) -> str:
+    """The command that goes on with the run, to paste into a shell."""
+    return provenance.command_line(["resume", str(out)])
+
+
 def check_is_ours(out: Path) -> None:
     """A folder of the user's may have the same name, and starting a job would delete it."""
     folder = out / UNFINISHED

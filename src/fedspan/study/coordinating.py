@@ -1,7 +1,6 @@
 """The coordinator's side of a study on real sites, from the first request to the results."""
 
 import secrets
-import shlex
 import shutil
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -72,7 +71,7 @@ class Coordination:
                     record = self._fit(transport, job)
             except SiteError:
                 if unfinished.read_job(out) is not None:
-                    self.notify(f"The run is saved. Go on with: fedspan resume {_quoted(out)}")
+                    self.notify(f"The run is saved. Go on with: {unfinished.resuming(out)}")
                 raise
             finally:
                 if created and not any(path.name != ".lock" for path in out.iterdir()):
@@ -161,7 +160,7 @@ class Coordination:
             job["attempts"] |= {name: job["attempts"].get(name, 0) + 1 for name in fitting.errors}
             unfinished.write_job(out, job | {"failed": True})
             if not study.plan.single:
-                self.notify(f"Try {', '.join(resumable)} again with: fedspan resume {_quoted(out)}")
+                self.notify(f"Try {', '.join(resumable)} again with: {unfinished.resuming(out)}")
         else:
             has_result = fitting.fitted or not study.plan.single
             if study.folder is not None and has_result and (latest := LatestRun.read(study)):
@@ -196,7 +195,3 @@ def _is_repairable(error: Exception) -> bool:
     if isinstance(error, FedspanError):
         return isinstance(error, SiteError | RunFolderError) and not isinstance(error, Refusal)
     return True
-
-
-def _quoted(path: Path) -> str:
-    return shlex.quote(str(path))

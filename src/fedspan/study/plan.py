@@ -132,6 +132,8 @@ def _analysis(entry: Mapping[str, Json], defaults: Mapping[str, Json]) -> Analys
     check_name(entry["name"], "its")
     if entry["name"].casefold() in (UNFINISHED, INDEX, REPORT):
         raise SettingError("a study's folder needs that name for itself")
+    if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", entry["name"]):
+        raise SettingError("a site on Windows could not make a folder of that name")
     model, data = entry["model"], entry.get("data", {})
     given = {
         "model": register(model) if isinstance(model, type) else model,

@@ -112,7 +112,7 @@ class StudyFile:
         else:
             hosts = [split_address(self.address)[0], certificates.own_address(self.listening[0])]
             certificates.ensure_certificate(self.secrets, hosts)
-            authority = (self.secrets / certificates.AUTHORITY).read_text()
+            authority = (self.secrets / certificates.AUTHORITY).read_text("ascii")
             way = {"address": self.address, "authority": authority}
         agreement = {site: str(own.agreement) for site, own in keys.items()}
         return Invitation(list(self.sites), plan=self.plan.to_json(), keys=agreement, **way)

@@ -197,5 +197,5 @@ def test_a_wrong_address_is_refused_at_once():
 @pytest.mark.parametrize(("engine", "package"), [("ray", "ray"), ("flower", "flwr")])
 def test_a_missing_extra_says_what_to_install(monkeypatch, engine, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(SettingError, match=rf"pip install 'fedspan\[{engine}\]'"):
+    with pytest.raises(SettingError, match=rf"pip install .*\[{engine}\]"):
         drift(engine)

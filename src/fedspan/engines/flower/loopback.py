@@ -63,8 +63,9 @@ def loopback(sites: Mapping[str, LoopbackSite], scratch: Path) -> Iterator[Trans
         listener = stack.enter_context(bind(LOOPBACK, 0))
         settings = {
             "address": f"{LOOPBACK}:{listener.getsockname()[1]}",
-            "authority": (tls / AUTHORITY).read_text(),
+            "authority": (tls / AUTHORITY).read_text("ascii"),
             "scratch": str(scratch.absolute()),
+            "parent": os.getpid(),
         }
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -81,7 +82,7 @@ def loopback(sites: Mapping[str, LoopbackSite], scratch: Path) -> Iterator[Trans
 
 
 class _Process:
-    """A site's process. It ends when its standard input closes, as it does if this one dies."""
+    """A site's process. It ends by itself if this one dies."""
 
     def __init__(
         self, name: str, site: LoopbackSite, settings: Json, environment: Mapping[str, str]
@@ -120,7 +121,9 @@ class _Process:
                 stdout=log,
                 stderr=log,
                 env=self._environment,
-                process_group=0,  # so that Ctrl-C goes to the parent alone
+                # So that Ctrl-C goes to the parent alone, on POSIX and on Windows.
+                process_group=0,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self.idle_starts += 1
         assert self._child.stdin is not None

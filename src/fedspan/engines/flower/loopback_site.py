@@ -6,7 +6,11 @@ import os
 import shutil
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from fedspan.core.errors import FedspanError
 from fedspan.core.portable import Factory
@@ -16,10 +20,12 @@ from fedspan.engines.flower.client import serve
 GAVE_UP = 3
 
 
-def _end_with_parent(scratch: str) -> None:
-    # Not through sys.stdin, whose lock a thread must not hold when Python exits.
-    while os.read(0, 1):
-        pass
+def _end_with_parent(parent: int, scratch: str) -> None:
+    # Not by waiting for standard input to close: on Windows that blocks the loading of libraries.
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
@@ -30,7 +36,8 @@ def _quiet(line: str) -> None:
 
 def main() -> None:
     given = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_parent, args=[given["scratch"]], daemon=True).start()
+    watched = given["parent"], given["scratch"]
+    threading.Thread(target=_end_with_parent, args=watched, daemon=True).start()
     key, folder = Path(given["key"]), Path(given["folder"])
     try:
         respond = Factory(*given["responder"]).built
