@@ -295,3 +295,24 @@ def test_a_codebook_mends_the_altered_hospitals(shared_data, folder, sites):
 def test_a_factor_left_blank_is_no_conversion():
     with pytest.raises(SettingError, match="give the factor"):
         Sites("t.csv", codebook=CODEBOOK, mapping={"temp": {"unit": "°F", "factor": None}})
+
+
+@pytest.mark.parametrize(
+    ("field", "top", "meant"),
+    [
+        ({"missingValue": ["-99"]}, {}, "missingValues"),
+        ({"constraints": {"minimun": 0}}, {}, "minimum"),
+        ({}, {"missing_values": ["-99"]}, "missingValues"),
+    ],
+)
+def test_a_misspelled_rule_is_refused(field, top, meant, files):
+    book = {"fields": [{"name": "x0", "type": "number", **field}], **top}
+    with pytest.raises(SettingError, match=f"did you mean '{meant}'"):
+        Sites(files["s0"], codebook=book).load()
+
+
+def test_a_misspelled_field_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("age,chol\n50,200\n60,-99\n")
+    book = {"fields": [{"name": "age"}, {"name": "chl", "missingValues": ["-99"]}]}
+    with pytest.warns(FedspanWarning, match="'chol' is not in the codebook.*'chl'"):
+        Sites(tmp_path / "a.csv", codebook=book).load()

@@ -36,11 +36,12 @@ def run(commands):
     for _ in range(200):
         statuses = []
         for number, command in enumerate(commands):
-            seconds = rng.uniform(0.2, 1) * took[number]
-            while (status := attempt(command, seconds)[0]) is not None:
-                assert status in (0, 75), (command, status)
-                seconds /= 2
-            killed[number] += 1
+            for _ in range(1 if number else 2):  # the first is the coordinator, who has most to do
+                seconds = rng.uniform(0.2, 1) * took[number]
+                while (status := attempt(command, seconds)[0]) is not None:
+                    assert status in (0, 75), (command, status)
+                    seconds /= 2
+                killed[number] += 1
             status, used = attempt(command)
             assert status in (0, 75), (command, status)
             took[number] = max(used, took[number] / 2)

@@ -46,9 +46,9 @@ def check_keys(what: str, given: Iterable[str], known: Iterable[str]) -> None:
         check_choice(what, key, known)
 
 
-def nearest(given: str, choices: Iterable[str]) -> str:
+def nearest(given: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """The end of a message that offers the closest spelling, or nothing if none is close."""
     folded = {choice.casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(given.casefold(), folded, n=1)
+    close = difflib.get_close_matches(given.casefold(), folded, n=1, cutoff=cutoff)
     close = close or [key for key in folded if len(given) > 2 and given.casefold() in key]
     return f"; did you mean {folded[close[0]]!r}?" if close else ""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fedspan.core.checks import nearest
 from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
@@ -45,6 +46,11 @@ class Intake:
             raise DataError(
                 f"{table.path} has none of the codebook's fields: {listed(list(fields))}"
             )
+        absent = [name for name in fields if name not in decoded.sources]
+        for column in decoded.table.cells.columns.difference(list(fields)) if absent else ():
+            if column != site_column and used(column) and (hint := nearest(column, absent, 0.8)):
+                message = f"column {column!r} is not in the codebook, so no rule applies{hint}"
+                warnings.warn(message, FedspanWarning, stacklevel=3)
         codes = {name: fields[name].codes for name in tested if fields[name].kind == "category"}
         masks = Selection(decoded.table, codes, self._sought).failing(self._clauses)
         self._masks.append(masks)

@@ -101,8 +101,8 @@ class Coordination:
         out = self.out
         unfinished.check_is_ours(out)
         job = unfinished.read_job(out)
-        is_same = job and job["command"] == "deploy" and job["with"].get("plan", plan) == plan
-        if is_same and (not overwrite or (self.once and not job.get("failed"))):
+        goes_on = job and (not overwrite or (self.once and not job.get("failed")))
+        if job and goes_on and job["command"] == "deploy" and job["with"].get("plan", plan) == plan:
             return job
         check_writable(out, overwrite)
         if job and not overwrite:

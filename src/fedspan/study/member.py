@@ -67,6 +67,7 @@ class Member:
         if self.plan is not None:
             models = {analysis.name: analysis.model for analysis in self.plan.analyses}
         models |= {str(name): "" for name in study["failed"] if self.plan is None}
+        runs = {name: runs[name] for name in models if name in runs}
         failures = {name: self._why_failed(name, study) for name in models if name not in runs}
         single = self.plan.single if self.plan else bool(study["single"])
         details = {"site": self.name, "sites": list(self.sites), "secure": self.policy.secure}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from fedspan.core.checks import nearest
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Json
 from fedspan.data import cells, dates
@@ -20,6 +21,8 @@ _FIELD_KEYS |= {"constraints", "categories", "categoriesOrdered", "missingValues
 _FIELD_KEYS |= {"trueValues", "falseValues", "decimalChar", "groupChar"}
 #: Other properties are allowed, but these would be taken for rules that are being kept.
 _MISPLACED = {"minimum", "maximum", "min", "max", "range", "enum", "levels", "codes", "missing"}
+_CONSTRAINTS = {"required", "unique", "minimum", "maximum", "enum", "minLength", "maxLength"}
+_CONSTRAINTS |= {"exclusiveMinimum", "exclusiveMaximum", "pattern", "jsonSchema"}
 _MAPPING_KEYS = ("name", "codes", "unit", "factor", "offset", "missingValues", "format")
 
 
@@ -63,19 +66,19 @@ class Field:
         if not (isinstance(stored, Mapping) and isinstance(stored.get("name"), str)):
             raise SettingError("each of the codebook's fields needs a name")
         where = f"field {stored['name']!r} of the codebook"
-        alike = {key.lower(): key for key in _FIELD_KEYS}
-        for key in sorted(stored.keys() - _FIELD_KEYS):
-            if key in _MISPLACED or key.lower().replace("_", "") in alike:
-                raise SettingError(
-                    f"{where} has {key!r}: write levels as categories, codes for gaps as "
-                    "missingValues, and a range as constraints with minimum and maximum"
-                )
+        if misplaced := sorted(stored.keys() & _MISPLACED):
+            raise SettingError(
+                f"{where} has {misplaced[0]!r}: write levels as categories, codes for gaps as "
+                "missingValues, and a range as constraints with minimum and maximum"
+            )
+        _check_spelling(stored, _FIELD_KEYS, where)
         kind = _of_type(stored, "type", str, "any", where)
         if kind not in KINDS:
             raise SettingError(
                 f"{where} has the type {kind!r}: use one of {listed(list(KINDS), 7)}"
             )
         rules = _of_type(stored, "constraints", Mapping, {}, where)
+        _check_spelling(rules, _CONSTRAINTS, where)
         levels = _labelled(stored.get("categories", rules.get("enum", [])), where)
         if kind == "boolean":
             said = {"falseValues": "0", "trueValues": "1"}
@@ -162,6 +165,7 @@ class Codebook:
             raise SettingError(
                 "a codebook needs a list of fields, as a Frictionless Table Schema has"
             )
+        _check_spelling(stored, {"fields", "fieldsMatch", "missingValues", "sites"}, "the codebook")
         fields: dict[str, Field] = {}
         for entry in stored["fields"]:
             read = Field.from_json(entry, stored.get("missingValues", []))
@@ -188,6 +192,13 @@ class Codebook:
     def field_of(self, column: str) -> Field | None:
         alike = (f for f in self.fields.values() if cells.fold(f.name) == cells.fold(column))
         return self.fields.get(column) or next(alike, None)
+
+
+def _check_spelling(stored: Json, known: set[str], where: str) -> None:
+    """The standard allows any other property, so a misspelled rule would silently not apply."""
+    for key in sorted(stored.keys() - known, key=str):
+        if hint := nearest(str(key), known, cutoff=0.8):
+            raise SettingError(f"{where} has {key!r}{hint}")
 
 
 def level_of(target: Field, text: str) -> str | None:
