@@ -350,7 +350,7 @@ def tied():
         ({"module": tied()}, "'body.weight' is tied between head and the rest"),
         ({"module": mlp(5)}, r"cannot take rows of shape \(4,\)"),
         ({"module": mlp(outputs=2)}, "gives 2 outputs a row, but y has 3 classes"),
-        ({"module": mlp().half()}, "float32"),
+        ({"module": nn.Sequential(nn.Linear(4, 4), mlp())}, "float32"),
         ({"module": mlp().requires_grad_(False)}, "no parameter to train"),
         ({"module": nn.LazyLinear(3)}, "lazy layers"),
         ({"module": mlp}, "must be a torch.nn.Module"),

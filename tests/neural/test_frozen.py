@@ -187,3 +187,25 @@ def test_only_the_sites_need_the_gpu(monkeypatch):
     model = NeuralClassifier("tests.support.networks:mlp", FedAvg(), **settings).fit(X, Y, SITES)
     monkeypatch.undo()
     assert model.predict(X).shape == Y.shape
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_module_in_half_precision_is_trained_and_saved_in_float32(dtype, tmp_path):
+    half, rows = built(fixed_body).to(dtype), site_rows()
+    NeuralClassifier(half, rounds=2).fit(*rows).save(tmp_path)
+    loaded = load(tmp_path, module=half)
+    assert half.head.weight.dtype == dtype
+    assert_same_models(loaded, NeuralClassifier(half.float(), rounds=2).fit(*rows), 0)
+
+
+def test_a_hook_that_asks_for_the_gradient_of_a_layers_output_changes_nothing():
+    """Hugging Face's gradient checkpointing adds one."""
+    plain, hooked, rows = built(mlp), built(mlp), site_rows()
+    hooked.body.register_forward_hook(lambda _, x, output: output.requires_grad_())
+    for path in ("auto", "loop"):
+        first, second = (
+            NeuralClassifier(module, FedRep("head"), rounds=2, holdout=0.3, path=path).fit(*rows)
+            for module in (plain, hooked)
+        )
+        assert_same_models(first, second)
+        np.testing.assert_allclose(*(m.predict_proba(rows[0], rows[2]) for m in (first, second)))

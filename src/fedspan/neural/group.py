@@ -131,7 +131,7 @@ class Group:
         schedule = replace(self._schedule, batch_size=size, shuffle=False)
         outputs = None
         for batch in schedule.batches(1, "outputs", path.width, path.pads):
-            block = path.outputs(weights.at(batch.sites), batch)
+            block = path.outputs(weights.at(batch.sites), batch).detach()
             if outputs is None:
                 outputs = block.new_empty((len(self.x), *block.shape[2:]))
             real = ... if batch.real is None else batch.real

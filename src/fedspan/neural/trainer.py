@@ -19,7 +19,7 @@ from fedspan.neural.devices import check_present, deterministic, is_present, par
 from fedspan.neural.features import FeatureCache
 from fedspan.neural.group import Group
 from fedspan.neural.items import Inputs, Items, Key, as_array, map_arrays
-from fedspan.neural.network import NOTHING, Network, Part, first_line
+from fedspan.neural.network import NOTHING, Network, Part, copy_module, first_line
 from fedspan.neural.objectives import LOSSES, Objective, UserLoss
 from fedspan.neural.optimizers import OPTIMIZERS
 from fedspan.neural.paths.loop import Runner
@@ -250,6 +250,9 @@ def build_module(module: Any, seed: int) -> nn.Module:
             "module must be a torch.nn.Module, or name a function that returns one, "
             f"not a {type(module).__name__}"
         )
+    # Many pretrained models come in half precision, which neither NumPy nor the sums can hold.
+    if any(value.dtype in (torch.float16, torch.bfloat16) for value in module.parameters()):
+        return copy_module(module).float()
     return module
 
 

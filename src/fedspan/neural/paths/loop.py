@@ -48,7 +48,7 @@ class Runner:
 
     def features(self, weights: Mapping[str, Tensor], x: Inputs, entry: str) -> Tensor:
         with self._layout(x) as x:
-            return self.network.replica.input_of(entry, weights, x, self.training)
+            return self.network.replica.input_of(entry, weights, x, self.training).detach()
 
     @contextmanager
     def _layout(self, x: Inputs) -> Iterator[Inputs]:
