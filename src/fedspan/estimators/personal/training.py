@@ -10,7 +10,7 @@ from pandas.api.types import is_list_like
 from fedspan.algorithms import validation
 from fedspan.algorithms.personal.holdout import Holdout
 from fedspan.algorithms.personal.nonlinear.directions import ResidualSteps
-from fedspan.algorithms.personal.nonlinear.fitting import MAX_FEATURES, NonlinearFit
+from fedspan.algorithms.personal.nonlinear.fitting import NonlinearFit, is_too_wide
 from fedspan.algorithms.personal.nonlinear.steps import NonlinearSteps
 from fedspan.algorithms.personal.nonlinear.terms import PROBABILITIES, Ramps
 from fedspan.algorithms.personal.predictor import Predictor
@@ -151,7 +151,8 @@ class Training:
     def _ramps(self) -> Ramps | None:
         """None for a linear model, as that of a very wide table is."""
         encoder, numeric = self._encoder, numeric_features(self._encoder)
-        if not self.settings.nonlinear or not 1 < len(encoder.features) <= MAX_FEATURES:
+        wide = is_too_wide(len(self.schema.columns), len(encoder.features), self._outcome)
+        if not self.settings.nonlinear or wide or len(encoder.features) == 1:
             return None
         quantiles = _QUANTILES.find(self.federation, numeric, PROBABILITIES, means=0, scales=1)
         columns = column_labels(encoder)[1]

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fedspan.algorithms.personal.nonlinear.fitting import MAX_FEATURES
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.estimators.personal.fitted import FittedPersonal
@@ -143,7 +142,7 @@ def _fit_sentence(record: RunRecord, fitted: FittedPersonal) -> str:
     if fitted.nonlinear:
         return f"{text} It has curves and interactions, so its coefficients are a linear summary."
     if record.settings.get("nonlinear") and len(fitted.mean) > 1:
-        return f"{text} With over {MAX_FEATURES} features, the model stays linear."
+        return f"{text} With {len(fitted.mean):,} features, too many for curves, it stays linear."
     return text
 
 

@@ -28,6 +28,7 @@ def descending(values: Array) -> Array:
 def ramps_of(ramps: Ramps, kind: Kind, columns: Array, most: float) -> Array:
     """The ramps of this kind, for as many of these columns in turn as fit within `most`."""
     by_column = [np.flatnonzero((ramps.kinds == kind) & (ramps.columns == c)) for c in columns]
+    by_column = [own for own in by_column if len(own) <= most]
     fitting = np.cumsum([len(own) for own in by_column]) <= most
     return np.concatenate([np.zeros(0, int), *by_column[: fitting.sum()]])
 

@@ -9,20 +9,27 @@ from fedspan.algorithms.personal.nonlinear.growth import CURVE, Growth, Model, R
 from fedspan.algorithms.personal.nonlinear.steps import NonlinearSteps
 from fedspan.algorithms.personal.nonlinear.terms import Kind, Ramps
 from fedspan.algorithms.personal.nonlinear.variances import Variances
-from fedspan.algorithms.personal.predictor import Predictor
+from fedspan.algorithms.personal.predictor import LEVEL, Predictor
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.ranks import RankSelection
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 
-#: A table with more features than this gets the linear model.
-MAX_FEATURES = 512
+#: A table with more columns or features than this gets the linear model; see `is_too_wide`.
+MAX_COLUMNS, MAX_FEATURES = 512, 2048
 #: The most rounds for growing the terms, and for a refit of γ.
 GROWTH_ROUNDS, REFIT_ROUNDS = 16, 4
 #: The refits that follow make small gains in the heads' covariance worthless.
 LOOSER = 50
 #: A column's curve differs between sites if its variance is this many standard errors.
 CLEAR = 2.0
+#: The heads' own variances, which rank 0 has for free, take up much of what one direction explains.
+FIRST_SURCHARGE = 0.15
+
+
+def is_too_wide(columns: int, features: int, outcome: Outcome) -> bool:
+    """Each output has a matrix of the terms' cross products."""
+    return columns > MAX_COLUMNS or features**2 * outcome.outputs > MAX_FEATURES**2
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class NonlinearFit:
             keep_private=True,
             label=label,
         )
-        selection = RankSelection.from_state(result.state)
+        selection = replace(RankSelection.from_state(result.state), first_surcharge=FIRST_SURCHARGE)
         model = self._refit(model, fedrep.tuned(selection.best), REFIT_ROUNDS, "Curves")
         return model, selection.scores(), result
 
@@ -76,7 +83,11 @@ class NonlinearFit:
         squares = (model.coefficients**2).mean(axis=1) / model.noise + (model.probes**2).mean(
             (0, 2)
         )
-        squares[model.head_terms] += predictor.scales**2 + (predictor.basis**2).sum(axis=1)
+        spreads, own = (
+            predictor.scales**2 + (predictor.basis**2).sum(axis=1),
+            model.head_terms != LEVEL,
+        )
+        squares[model.head_terms[own]] += spreads[own]
         kinds = np.append(len(Kind), model.prior.kinds[1:])
         variances = np.bincount(kinds, squares)[kinds] / np.bincount(kinds)[kinds]
         variances[0] = self.outcome.free_spread**2

@@ -27,6 +27,8 @@ class RankSelection:
     started: int = 0
     #: Whether the pilot fits are over, and the ranks are being compared.
     final: bool = False
+    #: What the first direction's surcharge is multiplied by. It is not part of the state.
+    first_surcharge: float = 1.0
 
     def scores(self) -> dict[int, float]:
         """By rank: the objective plus the charge for B. Lower is better."""
@@ -56,9 +58,9 @@ class RankSelection:
 
     def _penalty(self, rank: int) -> float:
         numbers = max(1, self.evidence.dimensions - (rank - 1) / 2)
-        return rank * (
-            COST_OF_A_PARAMETER * numbers + SURCHARGE * min(numbers, SURCHARGED_PARAMETERS)
-        )
+        surcharged = rank - (rank > 0) * (1 - self.first_surcharge)
+        surcharge = surcharged * SURCHARGE * min(numbers, SURCHARGED_PARAMETERS)
+        return rank * COST_OF_A_PARAMETER * numbers + surcharge
 
     def to_state(self) -> Arrays:
         state = self.evidence.to_arrays()
