@@ -28,7 +28,7 @@ from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.agreement import agree_schema
 from fedspan.data.grouping import site_codes
-from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.reading import RowNamer, named_columns, row_number
 from fedspan.data.schema import Column, Kind
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
@@ -39,6 +39,11 @@ from fedspan.estimators.personal.fitted import FittedPersonal
 from fedspan.estimators.personal.prediction import Heads, warn_if_far_outside
 from fedspan.estimators.personal.training import Settings, Training
 
+_SCORER_HINT = (
+    ". scikit-learn's named scorers pass only X: for them, keep the sites in a column of X, and "
+    "name it with site_column="
+)
+
 
 class PersonalizedModel(FederatedEstimator):
     """A model for each site: a shared part, plus a shrunk head on a shared representation.
@@ -46,6 +51,8 @@ class PersonalizedModel(FederatedEstimator):
     Args:
         rank: The number of shared directions, a list of them to choose from, or "auto".
         nonlinear: Also learn curves and interactions. Coefficients are then a linear summary.
+        site_column: The column of X that holds each row's site, in place of `sites`. Tools that
+            pass only X to `predict`, such as scikit-learn's named scorers, need it.
         categorical: Columns to treat as categories even if they hold numbers.
         holdout: If given, first hold out this share of each site's rows and compare with the
             baselines on them (`comparison_`), and then fit on all rows.
@@ -72,6 +79,7 @@ class PersonalizedModel(FederatedEstimator):
         rank: int | Sequence[int] | str = "auto",
         *,
         nonlinear: bool = False,
+        site_column: str | None = None,
         categorical: Sequence[str] | None = None,
         holdout: float | None = None,
         baselines: bool = False,
@@ -85,6 +93,7 @@ class PersonalizedModel(FederatedEstimator):
     ) -> None:
         self.rank = rank
         self.nonlinear = nonlinear
+        self.site_column = site_column
         self.categorical = categorical
         self.holdout = holdout
         self.baselines = baselines
@@ -102,10 +111,16 @@ class PersonalizedModel(FederatedEstimator):
         if y is None and not isinstance(X, Sites):
             raise DataError("fit requires y to be passed, but the target y is None")
         y = None if y is None else inputs.as_series(y, "y")
+        if self.site_column is not None:
+            if sites is not None or isinstance(X, Sites) or not inputs.has_column_names(X):
+                raise SettingError("site_column needs a frame with named columns, and no sites=")
+            frame = inputs.as_frame(X)
+            sites = named_columns(frame, [self.site_column], "X").iloc[:, 0]
+            X = frame.drop(columns=sites.name)
         source = inputs.table_source(X, sites, {"y": y})
         return self._fit(source, named=inputs.has_column_names(X), **self._target_facts(y))
 
-    def adapt(self, X: Any, y: Any, sites: Any) -> Self:
+    def adapt(self, X: Any, y: Any, sites: Any = None) -> Self:
         """Fit these sites' heads from these rows alone, in place. The shared part does not move."""
         inputs.check_order(X, y=y, sites=sites)
         inputs.check_not_column_name(sites, X)
@@ -164,13 +179,15 @@ class PersonalizedModel(FederatedEstimator):
         check_is_fitted(self)
         return inputs.frame_for_prediction(self, X, self.schema_.names)
 
-    def _site_codes(self, sites: Any, n_rows: int) -> tuple[Array, list[str]]:
+    def _site_codes(self, sites: Any, frame: pd.DataFrame, where: str) -> tuple[Array, list[str]]:
+        if sites is None and (column := self._record.settings.get("site_column")) is not None:
+            sites = named_columns(frame, [column], where).iloc[:, 0]
         if sites is None and (sites := self._record.default_site(self.sites_)) is None:
             raise DataError(
                 f"this model differs over {len(self.sites_):,} sites, so it needs the site of each "
-                "row: pass sites=, or give --site or --site-name"
+                "row: pass sites=, or give --site or --site-name" + _SCORER_HINT * (where == "X")
             )
-        return site_codes(sites, n_rows, self._record.private.index)
+        return site_codes(sites, len(frame), self._record.private.index)
 
     def _scores(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer = row_number, where: str = "X"
@@ -180,7 +197,7 @@ class PersonalizedModel(FederatedEstimator):
     def _encoded(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> tuple[Array, Array, list[str]]:
-        codes, names = self._site_codes(sites, len(frame))
+        codes, names = self._site_codes(sites, frame, where)
         X = self._fitted.encoder.transform(frame, describe_row, where)
         warn_if_far_outside(self._fitted, X)
         return X, codes, names
@@ -204,7 +221,7 @@ class PersonalizedModel(FederatedEstimator):
         """The encoded X and y of the rows that have a target and a site, and their sites."""
         if len(y) != len(frame):
             raise DataError(f"y has {len(y)} rows, but {where} has {len(frame)}")
-        codes, names = self._site_codes(sites, len(frame))
+        codes, names = self._site_codes(sites, frame, where)
         used = np.flatnonzero((codes >= 0) & ~cells.is_missing(y))
         if not len(used):
             raise DataError(f"{where} has no row with both a target and a site")
@@ -218,7 +235,7 @@ class PersonalizedModel(FederatedEstimator):
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, int]:
-        if sites is None:
+        if sites is None and self._record.settings.get("site_column") is None:
             raise DataError(
                 "adapt needs the rows' site: pass sites=, or give --site or --site-name"
             )

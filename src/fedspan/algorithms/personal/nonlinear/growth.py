@@ -357,5 +357,7 @@ def _noise_slope(moments: Array, rows: float) -> float:
     level, slope = fit = inverse @ moments[:2, 2]
     variance = (moments[2, 2] - fit @ moments[:2, 2]) / rows * inverse[1, 1]
     # A slope within three standard errors counts for nothing.
-    shrinkage = max(0.0, 1 - 9 * variance / (slope**2 + 1e-300))
+    if slope**2 <= max(9 * variance, 0):
+        return 0.0
+    shrinkage = 1 - 9 * max(variance, 0) / slope**2
     return float(np.clip(NOISE_SLOPE_SHARE * shrinkage * slope / max(level, 1e-12), -2, 2))
