@@ -14,10 +14,14 @@ from fedspan.report.verdict import unbeaten
 
 OUTCOMES = {
     "a number": lambda score, noise: score + noise,
+    "a skewed number": lambda score, noise: np.exp((score + noise) / 2),
     "two classes": lambda score, noise: score + noise > 0,
     "two separable classes": lambda score, noise: score > 0,
     "three separable classes": lambda score, noise: np.digitize(score, [-0.7, 0.7]),
 }
+#: Rows, sites, and the spread of the sites' levels. The fits take these in turn.
+ALIKE = [(240, 6, 0.0), (400, 40, 0.0)]
+UNLIKE = [(800, 50, 0.8)]
 
 
 def claims_a_win(outcome, nonlinear, seed, rows, sites, spread):
@@ -29,20 +33,17 @@ def claims_a_win(outcome, nonlinear, seed, rows, sites, spread):
     return not unbeaten(kind(nonlinear=nonlinear, holdout=0.25).fit(X, y, site).comparison_)
 
 
-def rows(fits):
-    for outcome in OUTCOMES:
-        wins = (
-            sum(claims_a_win(outcome, nonlinear, seed, *case) for seed in range(count))
-            for case, count in [((240, 6, 0.0), fits), ((800, 50, 0.8), 1)]
-            for nonlinear in (False, True)
-        )
-        yield outcome, *wins
+def wins(outcome, nonlinear, cases, fits):
+    return sum(claims_a_win(outcome, nonlinear, n, *cases[n % len(cases)]) for n in range(fits))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    fits = int(sys.argv[1]) if sys.argv[1:] else 10
-    cases = [f"Alike, of {fits}", "Unlike, of 1"]
-    print_table(
-        ["Outcome", *(f"{c}: {m}" for c in cases for m in ("linear", "nonlinear"))], rows(fits)
-    )
+    fits = int(sys.argv[1]) if sys.argv[1:] else 30
+    columns = {
+        f"{name}, of {count}: {model}": (model == "nonlinear", cases, count)
+        for name, cases, count in [("Alike", ALIKE, fits), ("Unlike", UNLIKE, -(-fits // 6))]
+        for model in ("linear", "nonlinear")
+    }
+    rows = ([outcome, *(wins(outcome, *each) for each in columns.values())] for outcome in OUTCOMES)
+    print_table(["Outcome", *columns], rows)

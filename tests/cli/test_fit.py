@@ -18,6 +18,18 @@ def table(tmp_path, monkeypatch):
     return table
 
 
+@pytest.fixture(autouse=True)
+def blank_plots(request, monkeypatch):
+    """Drawing takes most of a small fit's time, so only the tests that ask for `plots` do it."""
+    if "plots" not in request.fixturenames:
+        monkeypatch.setattr("fedspan.report.plots.render", lambda *_: b"")
+
+
+@pytest.fixture
+def plots():
+    pass
+
+
 def snapshot(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -141,7 +153,7 @@ def test_predict_names_what_is_wrong_and_keeps_its_input(cli, table, tmp_path):
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_user_text_stays_text(cli, table, tmp_path):
+def test_user_text_stays_text(cli, table, tmp_path, plots):
     names = ["<script>alert(1)</script>", "../../up", "[red]x[/red]", "\x1b[2J", "NA", "007", "7"]
     table["site"] = table["site"].replace({f"s{i}": name for i, name in enumerate(names)})
     table.rename(columns={"x0": "$\\oops{$", "y": "<b>\x1b[1m[/y]"}).to_csv("data.csv", index=False)
@@ -155,7 +167,7 @@ def test_user_text_stays_text(cli, table, tmp_path):
     assert set(names) <= set(fedspan.load("run").sites_)
 
 
-def test_the_demo_beats_both_baselines(cli, tmp_path):
+def test_the_demo_beats_both_baselines(cli, tmp_path, plots):
     summary = json.loads(cli("demo", "--json").out)
     assert summary["beats_both"] and summary["rank"] == 1
     html = (tmp_path / "fedspan-demo/report.html").read_text()
@@ -196,7 +208,7 @@ def test_sites_named_by_folder_are_found_again(cli, table, tmp_path):
     files = ["s0/train.csv", "s1/train.csv", "--test", "s0/test.csv", "--test", "s1/test.csv"]
     assert cli("fit", *files, "--target", "y", "--out", "run").err == ""
     assert list(fedspan.load("run").site_scores_) == ["s0", "s1"]
-    assert cli("predict", "run", "s1/test.csv", "--out", "out.csv").err == ""
+    assert cli("predict", "run", "s1/train.csv", "--out", "out.csv").err == ""
     cli("adapt", "run", "s2/train.csv", "--out", "more")
     assert fedspan.load("more").sites_ == ["s0", "s1", "s2"]
 
@@ -243,7 +255,7 @@ def test_classes_and_levels_may_have_decimal_commas(cli, table):
 
 
 def test_repeated_column_options_add_up(cli):
-    cli(*FIT, "data.csv", "--holdout", 0, "--drop", "x0,x1", "--drop", "x4")
+    cli(*FIT, "data.csv", "--holdout", 0, "--drop", "x0,x1", "--drop", "x4,x5,x6,x7,x8")
     assert fedspan.load("run").terms_ == ["x2", "x3"]
 
 
@@ -255,3 +267,12 @@ def test_intervals_validation_and_the_linear_model(cli):
     predicted = pd.read_csv("new.csv")
     assert 0.88 < predicted["y"].between(predicted["lower"], predicted["upper"]).mean() < 0.97
     assert "level" in cli("predict", "run", "data.csv", "--out", "x.csv", "--interval", "90").err
+
+
+def test_a_model_with_a_site_column_predicts_from_a_file(cli, table):
+    table["site"] = table["site"].str.replace("s", "00")
+    table.to_csv("data.csv", index=False)
+    model = fedspan.PersonalizedRegressor(site_column="site")
+    model.fit(table.drop(columns="y"), table["y"]).save("run")
+    assert cli("predict", "run", "data.csv", "--out", "out.csv").err == ""
+    np.testing.assert_allclose(pd.read_csv("out.csv")["prediction"], model.predict(table))

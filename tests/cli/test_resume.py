@@ -45,9 +45,9 @@ def test_a_run_stopped_three_times_ends_with_the_same_bits(cli, tmp_path):
     stop_after([*FIT, "run"], run, 5, signal.SIGKILL)
     assert "fedspan resume" in cli("predict", "run", "data.csv", "--out", "out.csv").err
     assert "unfinished run" in cli(*FIT, "run").err
-    message, code = stop_after(["resume", "run"], run, 25, signal.SIGINT)
+    message, code = stop_after(["resume", "run"], run, 20, signal.SIGINT)
     assert (message.strip(), code) == ("Interrupted. Go on with: fedspan resume run", 130)
-    stop_after(["resume", "run"], run, 55, signal.SIGKILL)
+    stop_after(["resume", "run"], run, 35, signal.SIGKILL)
     assert cli("resume", "run").code == 0
 
     cli(*FIT, "unbroken")

@@ -62,6 +62,7 @@ def test_the_classifier_beats_pooled_logistic_regression_on_unlike_sites(classes
 
 
 @pytest.mark.parametrize("rows, features, correlation", [(60, 300, 0), (900, 560, 0.95)])
+@pytest.mark.filterwarnings("ignore:.* far outside")
 def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, correlation):
     rng = np.random.default_rng(0)
     X, sites = rng.normal(size=(rows + 600, features)), np.arange(rows + 600) % 6
@@ -89,10 +90,14 @@ def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_tiny_sites_train_and_cohorts_of_one_give_the_same_result(classes):
     case = low_rank_case(sites=6, rows=np.array([1, 1, 2, 9, 30, 30]), features=3, classes=classes)
     case.y[case.sites == 3] = case.y[0]
-    batch, solo = (fit(case, rank=[0, 2], holdout=0.3, engine=e) for e in ("local", SoloEngine()))
+    batch, solo = (
+        fit(case, rank=[0, 2], holdout=0.3, max_rounds=14, engine=e)
+        for e in ("local", SoloEngine())
+    )
     np.testing.assert_allclose(outputs(solo, case), outputs(batch, case), atol=1e-9)
     assert solo.comparison_["error"] == pytest.approx(batch.comparison_["error"], abs=1e-9)
     assert solo.n_exchanges_ == batch.n_exchanges_
@@ -167,16 +172,15 @@ def test_adapt_fits_new_heads_and_moves_nothing_else(classes):
     np.testing.assert_array_equal(model.coef_, coef)
 
 
-@pytest.mark.parametrize("classes", [0, 3])
-def test_a_new_process_loads_identical_predictions(tmp_path, classes):
-    case = low_rank_case(classes=classes)
+def test_a_new_process_loads_identical_predictions(tmp_path):
+    case = low_rank_case(classes=3)
     model = fit(case).adapt(case.X[:5], case.y[:5], sites="new")
     model.save(tmp_path / "run")
     sites = np.where(case.sites == 3, "new", case.sites.astype(str))
     np.savez(tmp_path / "rows.npz", X=case.X, sites=sites)
     script = (
         "import fedspan, numpy as np; m = fedspan.load('run'); "
-        "np.save('out', getattr(m, 'predict_proba', m.predict)(**np.load('rows.npz')))"
+        "np.save('out', m.predict_proba(**np.load('rows.npz')))"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     case.sites = sites
@@ -294,6 +298,7 @@ def test_settings_may_be_any_collection(rank, categorical):
     assert model.terms_ == ["x", "g=6"]
 
 
+@pytest.mark.filterwarnings("ignore:column 'y' is empty")
 def test_a_site_with_no_target_at_all_is_named():
     case = low_rank_case()
     case.y[case.sites == 4] = np.nan

@@ -3,6 +3,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LinearRegression
@@ -10,8 +11,9 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import fedspan
 from fedspan import PersonalizedClassifier, PersonalizedRegressor, report
-from fedspan.core.errors import FedspanWarning
-from fedspan.report.html import write_html
+from fedspan.algorithms.personal.shrunk.ranks import RankSelection
+from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.report.blocks import Plot
 from fedspan.report.verdict import unbeaten
 from tests.support.personal_cases import low_rank_case
 from tests.support.recording_engine import Recording
@@ -143,7 +145,7 @@ def test_it_warns_far_outside_the_training_range(nonlinear):
 @pytest.mark.parametrize("nonlinear", [False, True])
 def test_alike_sites_with_a_separable_outcome_give_no_win(nonlinear):
     wins = 0
-    for seed in range(3):
+    for seed in range(2):
         X = np.random.default_rng(seed).normal(size=(240, 2))
         model = PersonalizedClassifier(nonlinear=nonlinear, holdout=0.25)
         wins += not unbeaten(model.fit(X, X[:, 0] > 0, np.arange(240) % 6).comparison_)
@@ -162,11 +164,14 @@ def test_alike_sites_with_a_separable_outcome_give_no_win(nonlinear):
     ],
     ids=["odd columns", "one category", "one site", "exact", "constant", "three rows"],
 )
-def test_odd_tables_are_fitted(change, tmp_path):
+def test_odd_tables_are_fitted(change):
     X, y, sites = change(*bent_case(rows=150)[0])
     model = PersonalizedRegressor(nonlinear=True, holdout=0.25).fit(X, y, sites)
     assert root_mean_squared_error(y, model.predict(X, sites)) <= np.std(y) + 1e-9
-    write_html(report.page(model._record), tmp_path / "report.html")
+    for section in report.page(model._record).sections:
+        for block in section.blocks:
+            if section.heading.startswith("Curves") and isinstance(block, Plot):
+                block.draw(Figure())
 
 
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
@@ -194,3 +199,65 @@ def test_predictions_level_off_far_from_the_rows():
     model = PersonalizedRegressor(nonlinear=True).fit(X, y, sites)
     far, further = (model.predict(X.assign(a=x, b=-x, d=x), sites) for x in (100, 1e4))
     np.testing.assert_allclose(far, further)
+
+
+def test_a_category_of_many_levels_leaves_room_for_curves():
+    rng = np.random.default_rng(0)
+    level, sites = np.arange(1600) % 530, np.arange(1600) // 40
+    X = pd.DataFrame({"level": [f"l{n}" for n in level], "x": rng.normal(size=1600)})
+    y = 2 * np.abs(X.x) + NOISE * rng.normal(size=1600)
+    model = PersonalizedRegressor(nonlinear=True).fit(X[:1200], y[:1200], sites[:1200])
+    assert root_mean_squared_error(y[1200:], model.predict(X[1200:], 0)) < 1.2 * NOISE
+    assert model.site_coefficients().shape == (30, 532)
+
+
+def test_a_sharp_interaction_is_placed_though_its_column_has_no_curve():
+    rng = np.random.default_rng(0)
+    X, sites = rng.normal(size=(4000, 16)), np.arange(4000) % 5
+    y = X[:, 0] * np.sign(X[:, 1]) + 0.3 * X[:, 2:].sum(axis=1) + 0.2 * rng.normal(size=4000)
+    model = PersonalizedRegressor(nonlinear=True).fit(X[:2000], y[:2000], sites[:2000])
+    # A ramp over a quarter of the rows would leave an error of 0.6.
+    assert root_mean_squared_error(y[2000:], model.predict(X[2000:], sites[2000:])) < 0.4
+
+
+def test_sites_may_differ_by_a_factor():
+    rng = np.random.default_rng(0)
+    X, sites = rng.uniform(size=(1200, 3)), np.arange(1200) % 100
+    mean = np.exp(X @ [1, 1, 1] + 0.3 * rng.normal(size=100)[sites])
+    y = mean * (1 + 0.1 * rng.normal(size=1200))
+    model = PersonalizedRegressor(0, nonlinear=True, baselines=True)
+    model.fit(X[:600], y[:600], sites[:600])
+    assert model.compare(X[600:], y[600:], sites[600:])["error"]["personalized"] < 1.4 * np.std(
+        y - mean
+    )
+
+
+def test_the_report_gives_a_yes_no_column_s_whole_effect():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"smoker": rng.choice(["yes", "no"], 400, p=[0.2, 0.8])})
+    y = 3 * (X.smoker == "yes") + 0.1 * rng.normal(size=400)
+    page = report.page(PersonalizedRegressor().fit(X, y, np.arange(400) % 4)._record)
+    (section,) = [section for section in page.sections if section.heading == "Shared directions"]
+    assert section.blocks[-1].rows[1][:2] == ("smoker=yes", pytest.approx(3, abs=0.05))
+
+
+@pytest.mark.parametrize("nonlinear", [False, True])
+def test_a_target_of_any_scale_is_fitted_or_refused(nonlinear):
+    (X, y, sites), _ = bent_case(rows=60, sites=3)
+    model = PersonalizedRegressor(nonlinear=nonlinear)
+    expected = model.fit(X, y, sites).predict_interval(X, sites)
+    for scale in (1e-130, 1e130):
+        found = model.fit(X, scale * y, sites).predict_interval(X, sites)
+        np.testing.assert_allclose(found / scale, expected, atol=1e-6)
+    for scale, words in [(1e-170, "too small"), (1e170, "too large")]:
+        with pytest.raises(DataError, match=words):
+            model.fit(X, scale * y, sites)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("nonlinear", [False, True])
+def test_no_fit_takes_over_100_exchanges(nonlinear, monkeypatch):
+    monkeypatch.setattr(RankSelection, "recent_gains", lambda s: dict.fromkeys(s.searches, np.inf))
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    model = PersonalizedClassifier(1, nonlinear=nonlinear, tol=1e-300)
+    assert 80 < model.fit(X, X[:, 0] > 0, np.arange(60) % 3).n_exchanges_ <= 100

@@ -44,6 +44,8 @@ def read_rows(
     """
     if site is not None and site_name is not None:
         raise SettingError("give --site or --site-name, not both")
+    if site is None and site_name is None:
+        site = record.settings.get("site_column")
     table = read_table(path, dialect)
     fitted = record.training["columns"]
     written = table

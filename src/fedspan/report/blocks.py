@@ -1,5 +1,6 @@
 """The parts of a report. They hold plain text only; the renderers escape it."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -94,6 +95,11 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """A key for sorting alphabetically, with "ward 2" before "ward 10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
 
 
 def plot_label(text: str, length: int = 32) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedspan.core.types import Json
 from fedspan.estimators.validation import Validated
-from fedspan.report.blocks import Block, Plot, Section, Table, counted
+from fedspan.report.blocks import Block, Plot, Section, Table, counted, natural_order
 
 MEASURES = {
     "rows": "Rows",
@@ -64,10 +64,10 @@ def validation_sections(fitted: Validated) -> list[Section]:
         )
         blocks.append(Plot(caption, draw, (1 + 3.25 * len(curves), 3.6)))
     for label, result in results.items():
-        if result["sites"]:
+        if sites := result["sites"]:
             blocks += [
                 f"{label}, by site. Few rows make these noisy.",
-                _table("Site", result["sites"]),
+                _table("Site", {site: sites[site] for site in sorted(sites, key=natural_order)}),
             ]
     return [Section("Validation", blocks)] if blocks else []
 

@@ -8,14 +8,16 @@ from fedspan.algorithms.personal.nonlinear.support import supported
 from fedspan.core.ragged import Ragged
 
 
-def test_the_marginal_covariance_matches_dense_algebra():
-    rng, sites = np.random.default_rng(0), Ragged(np.array([1, 3, 3, 9]))
-    A, B = rng.normal(size=(16, 4)), rng.normal(size=(16, 5))
-    owners = sites.spread(np.arange(4))
-    inverse = np.linalg.inv(np.eye(16) + A @ A.T * (owners[:, None] == owners))
+@pytest.mark.parametrize("width", [4, 22])
+def test_the_marginal_covariance_matches_dense_algebra(width):
+    rng, sites = np.random.default_rng(0), Ragged(np.array([1, 3, 3, 23, 50]))
+    A, B, scales = (rng.normal(size=(80, columns)) for columns in (width, 5, 1))
+    owners = sites.spread(np.arange(5))
+    inverse = np.linalg.inv(np.eye(80) + A @ A.T * (owners[:, None] == owners))
     marginal = Marginal(sites, A)
     np.testing.assert_allclose(marginal.solve(B), inverse @ B)
-    np.testing.assert_allclose(marginal.whiten(B).T @ marginal.whiten(B), B.T @ inverse @ B)
+    whitened = marginal.whiten(B, scales)
+    np.testing.assert_allclose(whitened.T @ whitened, (scales * B).T @ inverse @ (scales * B))
     np.testing.assert_allclose(marginal.diagonal(), inverse.diagonal())
 
 

@@ -1,13 +1,14 @@
 """The covariance of a site's rows once its head is integrated out."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 
 
 class Marginal:
-    """V = I + AAᵀ at each site, factored through the smaller of AAᵀ and AᵀA.
+    """V = I + AAᵀ at each site, factored through AAᵀ if it has few rows, and else through AᵀA.
 
     With CCᵀ = I + AᵀA, V⁻¹ = I − AC⁻ᵀC⁻¹Aᵀ = RᵀR for R = I − A(C + I)⁻ᵀC⁻¹Aᵀ.
     """
@@ -18,7 +19,7 @@ class Marginal:
         for _, (a,) in sites.stacks(A):
             gram = a @ a.mT if _is_short(a) else a.mT @ a
             root = np.linalg.cholesky(gram + np.eye(gram.shape[1]))
-            self._roots.append((root, np.linalg.inv(root)))
+            self._roots.append((root, _inverses(root)))
 
     def solve(self, B: Array) -> Array:
         """V⁻¹B."""
@@ -32,15 +33,16 @@ class Marginal:
                 out[:] = b - a @ (inverse.mT @ (inverse @ (a.mT @ b)))
         return solved
 
-    def whiten(self, B: Array) -> Array:
-        """RB, whose cross products are those of generalised least squares."""
-        whitened = np.empty_like(B)
-        for (_, (a, b, out)), (root, inverse) in zip(
-            self.sites.stacks(self.A, B, whitened), self._roots, strict=True
+    def whiten(self, B: Array, scales: Array) -> Array:
+        """R(scales·B), whose cross products are those of generalised least squares."""
+        whitened = np.empty(B.shape)
+        for (_, (a, b, scale, out)), (root, inverse) in zip(
+            self.sites.stacks(self.A, B, scales, whitened), self._roots, strict=True
         ):
             if _is_short(a):
-                np.matmul(inverse, b, out=out)
+                np.matmul(inverse * scale.mT, b, out=out)
             else:
+                b = scale * b
                 middle = np.linalg.solve((root + np.eye(root.shape[1])).mT, inverse)
                 np.subtract(b, (a @ middle) @ (a.mT @ b), out=out)
         return whitened
@@ -58,5 +60,13 @@ class Marginal:
         return diagonal
 
 
+def _inverses(roots: Array) -> Array:
+    """Of lower triangular matrices. One call for each pays only if they are large."""
+    if roots.shape[1] < 20:
+        return np.linalg.inv(roots)
+    return np.array([lapack.dtrtri(root.T)[0].T for root in roots])
+
+
 def _is_short(stack: Array) -> bool:
-    return bool(stack.shape[1] <= stack.shape[2])
+    """Up to twice as many rows as columns, one product with V's own factor beats two with A."""
+    return bool(stack.shape[1] <= 2 * stack.shape[2])

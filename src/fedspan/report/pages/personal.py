@@ -1,6 +1,5 @@
 """The report of a personalised model."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,16 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.estimators.personal.fitted import FittedPersonal
 from fedspan.report import sections
-from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
+from fedspan.report.blocks import (
+    Block,
+    Page,
+    Plot,
+    Section,
+    Table,
+    counted,
+    natural_order,
+    plot_label,
+)
 from fedspan.report.pages.personal_curves import curve_sections
 from fedspan.report.validation import validation_lead, validation_methods, validation_sections
 from fedspan.report.verdict import BASELINE_PHRASES, metric_name, unbeaten, verdict
@@ -180,7 +188,7 @@ def _gain_sections(record: RunRecord, fitted: FittedPersonal) -> list[Section]:
 def _site_section(record: RunRecord, fitted: FittedPersonal) -> Section:
     scores = fitted.site_scores
     rows = record.site_rows | fitted.adapted
-    sites = sorted({*rows, *scores}, key=_natural_order)
+    sites = sorted({*rows, *scores}, key=natural_order)
     if not scores:
         return Section("Sites", [Table(("Site", "Rows"), [(site, rows[site]) for site in sites])])
     table = [
@@ -196,15 +204,13 @@ def _site_section(record: RunRecord, fitted: FittedPersonal) -> Section:
     return Section("Sites", [note, Table(columns, table)])
 
 
-def _natural_order(name: str) -> tuple[str, str]:
-    """Alphabetical, with "ward 2" before "ward 10"."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
-
-
 def _direction_section(fitted: FittedPersonal) -> Section:
     names = fitted.encoder.feature_names
     directions, lengths = fitted.directions
-    spreads, mean = fitted.spreads, fitted.shared.mean
+    # The indicator of a yes/no column is standardised as a number is.
+    categories = {column.name for column in fitted.schema.columns if column.levels}
+    steps = np.array([f.scale if f.column in categories else 1 for f in fitted.encoder.features])
+    spreads, mean = fitted.spreads / steps, fitted.shared.mean / steps[:, None]
     target = fitted.target
     unit = _unit(fitted)
     blocks: list[Block] = []

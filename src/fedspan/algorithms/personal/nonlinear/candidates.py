@@ -18,6 +18,10 @@ MAX_CANDIDATES, MAX_PROPOSED, MAX_FOUND = 300, 400, 40
 MAX_ALIKE = 6
 #: The z² at which a product is proposed, and at which it is added.
 PROMISING, CONVINCING = 5.0, 17.0
+#: Nor is one proposed for a z² under this much a row, which would save about 0.01% of the error.
+WORTHWHILE = 2.5e-4
+#: With more rows than this the search finds what matters, and fewer likely products are added.
+AMPLE_ROWS = 25_000
 
 
 def descending(values: Array) -> Array:

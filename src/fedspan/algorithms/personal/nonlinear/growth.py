@@ -44,7 +44,7 @@ class Model:
     basis: Array
     #: (outputs, terms, PROBES): draws of the error in the coefficients.
     probes: Array
-    #: By column: the weight of its own curve, from 0 to 1.
+    #: By column: the weight of its curve and its found products, from 0 to 1.
     weights: Array
     #: By head term: its variance over the standard error of that.
     head_evidence: Array
@@ -248,8 +248,11 @@ class Growth(Refit):
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         model, number = Model.from_state(state), federation.round
         if model.searching and number in SEARCH_ROUNDS:
-            model = self._search(federation, model, self._room(federation, model))
-            return self._state(model, max(model.gain, model.rows))
+            room = self._room(federation, model)
+            model = self._completed(self._search(federation, model, room), room)
+            # With ample rows the likely products matter so little that the refit can fit them.
+            done = not model.searching and number >= MIN_ROUNDS and model.rows > choose.AMPLE_ROWS
+            return self._state(model, max(model.gain, (not done) * model.rows))
         before = model
         model, sums, freedom = self._step(federation, model)
         room = self._room(federation, model)
@@ -261,13 +264,16 @@ class Growth(Refit):
                 model = model.with_noise_slope(_noise_slope(sums["noise"], model.rows))
         if number > max(SEARCH_ROUNDS):
             model = replace(model, searching=False)
-        if not model.searching and not np.isin(model.prior.kinds, PRODUCTS).any():
-            most = room * choose.MAX_PRODUCTS
-            model = model.with_terms(
-                *choose.likely_products(model.terms.ramps, model.weights, most)
-            )
+        model = self._completed(model, room)
         growing = model.searching or len(model.terms) > len(before.terms) - before.proposed
         return self._state(model, max(model.gain, (growing or number < MIN_ROUNDS) * model.rows))
+
+    def _completed(self, model: Model, room: float) -> Model:
+        """Once the search is over, add the likely products."""
+        if model.searching or np.isin(model.prior.kinds, PRODUCTS).any():
+            return model
+        most = min(room, choose.AMPLE_ROWS / model.rows) * choose.MAX_PRODUCTS
+        return model.with_terms(*choose.likely_products(model.terms.ramps, model.weights, most))
 
     def _room(self, federation: Federation, model: Model) -> float:
         """The share of the most terms to use: less for few rows, many classes or huge sites."""
@@ -314,6 +320,7 @@ class Growth(Refit):
             **model.predictor.to_arrays(),
         )
         statistics = (sums["slopes"] ** 2 / (sums["variances"] + 1e-12)).max(axis=0)
+        statistics[statistics < choose.WORTHWHILE * model.rows] = 0
         found = choose.significant_products(
             terms, candidates, parents, statistics, room * choose.MAX_PROPOSED
         )
@@ -340,14 +347,15 @@ class Growth(Refit):
 
 
 def _column_weights(model: Model, grams: Array, coefficients: Array) -> Array:
-    """The size of each column's own curve against the largest, flattened so that none is 0."""
-    columns = model.terms.columns
-    own = np.flatnonzero(columns[:, 1] == 0)[1:]
-    same = columns[own, :1] == columns[own, 0]
+    """The size of each column's effects against the largest, flattened so that none is 0."""
+    own = np.flatnonzero(~np.isin(model.prior.kinds, PRODUCTS))[1:]
+    columns = model.terms.columns[own]
+    same = (columns[:, None] == columns).all(axis=2)
     squares = np.zeros(len(model.weights))
     for gram, values in zip(grams, coefficients[own].T, strict=True):
         parts = values * ((gram[np.ix_(own, own)] * same) @ values)
-        squares += np.bincount(columns[own, 0], parts, len(squares))
+        squares += np.bincount(columns.ravel(), parts.repeat(3), len(squares))
+    squares[0] = 0
     return np.asarray((np.maximum(squares, 0) / (squares.max() + 1e-300) + 0.002) ** 0.3)
 
 

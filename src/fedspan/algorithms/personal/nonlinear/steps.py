@@ -48,7 +48,7 @@ class NonlinearSteps:
     name: str = "personal"
 
     #: The terms are many times as wide as X.
-    cohort_bytes: ClassVar[int] = 1 << 20
+    cohort_bytes: ClassVar[int] = 1 << 19
 
     @site_step(
         "NonlinearSteps.gram",
@@ -63,8 +63,8 @@ class NonlinearSteps:
         upper = np.triu(np.ones((features.shape[1],) * 2, bool))
         sums: dict[str, Any] = {"gram": [], "gradient": [], "weighted": []}
         for problem in problems:
-            terms = problem.marginal.whiten(problem.root * features)
-            residuals = problem.marginal.whiten(problem.response)[:, 0]
+            terms = problem.marginal.whiten(features, problem.root)
+            residuals = problem.marginal.whiten(problem.response, np.ones_like(problem.root))[:, 0]
             sums["gram"].append((terms.T @ terms)[upper])
             sums["gradient"].append(residuals @ terms)
             sums["weighted"].append(residuals**2 @ np.square(terms, out=terms))
@@ -86,13 +86,18 @@ class NonlinearSteps:
         scores, Z = predictor.split(features)
         problems = self._solve(cohort, predictor, scores, Z, ROUND_STEPS)[1]
         right = Ramps(candidates).values(cohort.rows["X"]).T
-        left = np.hstack([right, features[:, parents]])
-        slopes, variances = np.zeros((2, len(problems), left.shape[1], right.shape[1]))
+        left = features[:, parents]
+        slopes, variances = np.zeros(
+            (2, len(problems), len(candidates) + len(parents), len(candidates))
+        )
         for output, problem in enumerate(problems if cohort.floors.level_count <= 1 else []):
             residuals = problem.root * problem.marginal.solve(problem.response)
             spread = problem.root if self.outcome.classes else residuals
-            slopes[output] = left.T @ (residuals * right)
-            variances[output] = np.square(left).T @ np.square(spread * right)
+            weighted = residuals * right
+            slopes[output] = np.vstack([right.T @ weighted, left.T @ weighted])
+            squares = np.square(right, out=weighted)
+            squares *= spread
+            variances[output] = np.vstack([squares.T @ squares, (spread * left**2).T @ squares])
         sums = {"slopes": slopes, "variances": variances}
         return Reply(send=sums | _spreads(problems, Z, features, probes))
 

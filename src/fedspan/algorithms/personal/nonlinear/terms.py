@@ -164,13 +164,13 @@ class Terms:
         return Terms(Ramps(self.ramps.table[used]), np.searchsorted(used, self.factors))
 
     def matrix(self, X: Array) -> Array:
-        """(rows, terms)."""
+        """(rows, terms), stored term by term."""
         ramps = self.ramps.values(X)
         values = ramps[self.factors[:, 0]]
         for factor in self.factors.T[1:]:
             for term in np.flatnonzero(factor):
                 values[term] *= ramps[factor[term]]
-        return np.ascontiguousarray(values.T)
+        return np.asarray(values.T)
 
     def averaged(self, column: int) -> "Terms":
         """These terms, with the ramps of all other columns held at their means."""
