@@ -50,9 +50,11 @@ def test_a_run_stopped_three_times_ends_with_the_same_bits(cli, tmp_path):
     stop_after(["resume", "run"], run, 35, signal.SIGKILL)
     assert cli("resume", "run").code == 0
 
-    cli(*FIT, "unbroken")
-    for path in (tmp_path / "unbroken").iterdir():
-        assert (run / path.name).read_bytes() == path.read_bytes(), path.name
+    # The report holds the command, so both runs go by one name.
+    resumed = run.rename(tmp_path / "resumed")
+    cli(*FIT, "run")
+    for path in run.iterdir():
+        assert (resumed / path.name).read_bytes() == path.read_bytes(), path.name
     assert "already finished" in cli("resume", "run").err
 
 

@@ -90,14 +90,12 @@ def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_tiny_sites_train_and_cohorts_of_one_give_the_same_result(classes):
     case = low_rank_case(sites=6, rows=np.array([1, 1, 2, 9, 30, 30]), features=3, classes=classes)
     case.y[case.sites == 3] = case.y[0]
-    batch, solo = (
-        fit(case, rank=[0, 2], holdout=0.3, max_rounds=14, engine=e)
-        for e in ("local", SoloEngine())
-    )
+    settings = {"rank": [0, 2], "holdout": 0.3, "max_rounds": 14}
+    with warnings.catch_warnings(action="ignore"):
+        batch, solo = (fit(case, **settings, engine=e) for e in ("local", SoloEngine()))
     np.testing.assert_allclose(outputs(solo, case), outputs(batch, case), atol=1e-9)
     assert solo.comparison_["error"] == pytest.approx(batch.comparison_["error"], abs=1e-9)
     assert solo.n_exchanges_ == batch.n_exchanges_
