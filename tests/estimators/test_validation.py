@@ -93,3 +93,15 @@ def test_a_secure_plan_cannot_leave_sites_out():
     plan = {"model": "FederatedGLM", "data": {"target": "y"}, "secure": True}
     with pytest.raises(SettingError, match="cannot run with secure sums"):
         fedspan.Study(plan | {"settings": {"validate": "leave-site-out"}})
+
+
+@pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
+@pytest.mark.parametrize("model", ["FederatedGLM", "PersonalizedRegressor"])
+def test_a_study_leaves_sites_out(model, tmp_path):
+    case = low_rank_case(sites=3, rows=40, features=2)
+    case.table().to_csv(tmp_path / "rows.csv", index=False)
+    settings = {"validate": "leave-site-out"}
+    plan = {"model": model, "settings": settings, "data": {"site": "site", "target": "y"}}
+    studied = fedspan.Study(plan).run(tmp_path / "rows.csv")["main"]
+    local = getattr(fedspan, model)(**settings).fit(case.X, case.y, sites=case.sites)
+    assert studied.leave_site_out_["rmse"] == pytest.approx(local.leave_site_out_["rmse"])

@@ -107,16 +107,18 @@ class FoldSteps:
 
     @site_step("FoldSteps.run", sends={"*/*": Sum()})
     def run(self, cohort: Cohort, **message: Array) -> Reply:
-        """The sums of one of the model's own steps, for each refit that includes this site."""
+        """The sums of one of the model's own steps for each refit, or zeros if it is left out."""
         folds = fold_of_rows(cohort, self.groups)[cohort.offsets[:-1]]
         send: dict[str, ArrayLike] = {}
         keep: Arrays = {}
         for fold, owner, name, round in self.steps:
-            if not (inside := folds != fold).any():
-                continue
-            step = find_step(owner, name)
-            reply = step(_FoldCohort(cohort, inside, fold, round), **_part(message, fold))
+            inside, step = folds != fold, find_step(owner, name)
+            # All sites must send the same shapes. One that is left out runs the step to learn them.
+            sites = inside | ~inside.any()
+            reply = step(_FoldCohort(cohort, sites, fold, round), **_part(message, fold))
             check_declared(step.step_info, reply)  # type: ignore[attr-defined]
+            if not inside.any():
+                reply = Reply(send={key: np.zeros_like(value) for key, value in reply.send.items()})
             send |= {f"{fold}/{key}": value for key, value in reply.send.items()}
             for key, value in reply.keep.items():
                 keep[f"{fold}/{key}"] = np.zeros((len(cohort), *np.shape(value)[1:]))
