@@ -54,6 +54,6 @@ def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, file
 
 def test_small_counts_by_time_are_noted_or_refused(files):
     study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
-    with pytest.warns(fedspan.FedspanWarning, match="curves count fewer than 5 rows"):
+    with pytest.warns(fedspan.FedspanWarning, match="curves may count a single row"):
         assert not study.run(files).failures
     assert "under --strict" in study.run(files, strict=True).failures["cox"]

@@ -68,7 +68,7 @@ def test_a_bad_study_is_refused_with_its_cause(cli, changes, message):
 
 def test_a_study_that_is_not_toml_is_named(cli):
     Path("study.toml").write_text("model: glm")
-    assert_refused(cli("deploy", "invite", "study.toml"), "study.toml: Expected '='")
+    assert_refused(cli("deploy", "invite", "study.toml"), "study.toml is not valid TOML: Exp")
 
 
 def test_a_study_names_code_as_a_factory():

@@ -86,3 +86,12 @@ def test_components_from_secure_sums_cost_no_more_exchanges(solver, table, tmp_p
     local = FederatedPCA(**settings).fit(Sites(table, **data))
     np.testing.assert_allclose(found.components_, local.components_, atol=1e-8)
     assert found.n_exchanges_ == local.n_exchanges_
+
+
+def test_sites_are_left_out_in_turn_as_they_are_locally(table):
+    settings = {"family": "binomial", "formula": "binomial ~ age", "validate": "leave-site-out"}
+    plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": settings}
+    (found,) = Study(plan).run(table, min_level_count=1).values()
+    local = FederatedGLM(**settings).fit(Sites(table, site="site"))
+    for measure in ("brier", "auc"):
+        assert found.leave_site_out_[measure] == pytest.approx(local.leave_site_out_[measure])

@@ -8,8 +8,9 @@ import pytest
 
 import fedspan
 from fedspan import Factory, Sites
+from fedspan.core.release import Floors
 from fedspan.core.runfolder import read_run
-from tests.support.folder_study import FolderStudy, assert_all_succeed
+from tests.support.folder_study import FolderStudy
 
 NUMBERS = {"features": ["x0", "x1"]}
 LABELLED = NUMBERS | {"target": "y"}
@@ -40,7 +41,7 @@ def test_a_site_ends_with_its_own_part_and_the_coordinator_with_none(secure, tab
     }
     plan = [{"name": k, "model": k, "data": d, "settings": s} for k, (d, s) in MODELS.items()]
     study = FolderStudy(cli, tmp_path, tables, analysis=plan, secure=secure)
-    assert_all_succeed(study.finish("--min-level-count", 1))
+    study.watch(floors=Floors(level_count=1))
     assert (study.home("s1") / "run" / "report.html").exists()
 
     new = tmp_path / "s1" / "data.csv"

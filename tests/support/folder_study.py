@@ -1,8 +1,12 @@
 """A study through a folder, run in this process with the commands that its parties would type."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 from fedspan.protocol.log import read_sent
+from fedspan.study.coordinating import Coordination
+from fedspan.study.joining import Invited
+from fedspan.study.studyfile import StudyFile
 from tests.support.consortium import write_toml
 
 AWAITING = 75
@@ -66,6 +70,19 @@ class FolderStudy:
             if outcomes["coordinator"].code != AWAITING:
                 return outcomes
             assert self.passes < most, outcomes
+
+    def watch(self, exchange=None, **own):
+        """Every party stays until the end, each in a thread."""
+        with ThreadPoolExecutor(len(self.sites)) as pool:
+            joined = []
+            for site in self.sites:
+                files = self.root / site / "data.csv", self.root / site / "study.invitation"
+                invited = Invited(site, *files, self.home(site), **own)
+                invited.review()
+                out = self.home(site) / "run"
+                joined.append(pool.submit(invited.join, out, len, timeout=300, exchange=exchange))
+            Coordination(StudyFile.read(self.path), self.out, len, exchange).run()
+            assert [site.result() for site in joined] == [[]] * len(self.sites)
 
     def sent(self, site):
         return list(read_sent(self.home(site))) if (self.home(site) / "sent.jsonl").exists() else []

@@ -5,15 +5,11 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 
 import fedspan
 from fedspan.core.runfolder import read_run
-from fedspan.study.coordinating import Coordination
-from fedspan.study.joining import Invited
-from fedspan.study.studyfile import StudyFile
 from tests.support import heart
 from tests.support.folder_study import AWAITING, FolderStudy, assert_all_succeed
 
@@ -61,24 +57,10 @@ def test_each_side_says_what_to_carry_and_knows_when_it_is_done(tables, tmp_path
 
 
 def test_by_default_both_sides_watch_an_fsspec_address_to_the_end(tables, tmp_path, cli):
-    study, address = FolderStudy(cli, tmp_path, tables, **LINEAR), f"memory://{tmp_path.name}"
-    threads = []
-    for site in study.sites:
-        own = tmp_path / site
-        invited = Invited(site, own / "data.csv", own / "study.invitation", study.home(site))
-        invited.review()
-        options = {"timeout": 600, "exchange": address}
-        threads.append(
-            threading.Thread(target=invited.join, args=(own / "run", len), kwargs=options)
-        )
-        threads[-1].start()
-    Coordination(StudyFile.read(study.path), study.out, len, address).run()
-    for thread in threads:
-        thread.join()
-    assert (
-        fedspan.load(tmp_path / "s2" / "run").coef_.tolist()
-        == fedspan.load(study.out).coef_.tolist()
-    )
+    study = FolderStudy(cli, tmp_path, tables, **LINEAR)
+    study.watch(f"memory://{tmp_path.name}")
+    own, shared = (fedspan.load(run) for run in (study.home("s2") / "run", study.out))
+    assert own.coef_.tolist() == shared.coef_.tolist()
     assert not study.exchange().exists()
 
 
