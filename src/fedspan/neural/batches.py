@@ -32,6 +32,11 @@ class Batch:
         """A tensor or `Items` of (rows, ...), as (sites, slots, ...)."""
         if not isinstance(per_row, Tensor):
             return per_row[self.rows]
+        # Each call lets go of Python's lock, and waits to get it back: one call beats three.
+        if per_row.ndim == 1:
+            return per_row.take(self.rows)
+        if per_row.ndim == 2:
+            return torch.embedding(per_row, self.rows)
         return torch.unflatten(per_row.index_select(0, self.rows.view(-1)), 0, self.rows.shape)
 
 

@@ -40,7 +40,8 @@ class RowLoss:
 
     def slope(self, outputs: Tensor, y: Tensor, real: Tensor | None) -> Tensor:
         """The gradient of each site's mean loss by its outputs, as (sites, slots, width)."""
-        slope = self.slope_of_rows(outputs.reshape(*y.shape[:2], -1), y)
+        outputs = outputs if outputs.ndim == 3 else outputs.reshape(*y.shape[:2], -1)
+        slope = self.slope_of_rows(outputs, y)
         if real is None:
             return slope.div_(y.shape[1])
         return slope.mul_(real[..., None]).div_(real.sum(dim=1)[:, None, None])
@@ -58,9 +59,7 @@ class CrossEntropy(RowLoss):
     def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         if outputs.shape[-1] == 1:
             return outputs.sigmoid().sub_(y[..., None])
-        labels = y.unsqueeze(-1)
-        minus_one = outputs.new_full((), -1).expand(labels.shape)
-        return outputs.softmax(dim=-1).scatter_add_(-1, labels, minus_one)
+        return outputs.softmax(dim=-1).scatter_(-1, y.unsqueeze(-1), -1, reduce="add")
 
     def curvature(self, width: int) -> float:
         return 1 / 4 if width == 1 else 1 / 2

@@ -35,9 +35,12 @@ class Linear:
         weight = weights[self.weight]
         if is_common(weight):
             weight = weight[0]
-        output = x @ weight.mT
-        if self.bias is not None:
-            output += weights[self.bias].unsqueeze(1)
+        if self.bias is None:
+            output = x @ weight.mT
+        elif weight.ndim == 2:
+            output = (x @ weight.mT).add_(weights[self.bias].unsqueeze(1))
+        else:
+            output = torch.baddbmm(weights[self.bias].unsqueeze(1), x, weight.mT)
         return output, lambda slope: slope @ weight
 
     def gradient(self, x: Tensor, slope: Tensor, batch: Batch, names: Sequence[str]) -> Weights:
@@ -117,4 +120,4 @@ class Dense(Path):
             output, backward = layer.forward(x, weights, batch)
             tape.append((layer, x, backward))
             x = output
-        return x.view(*x.shape[:2], *self.row_shape), tape
+        return x if len(self.row_shape) == 1 else x.view(*x.shape[:2], *self.row_shape), tape
