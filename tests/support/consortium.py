@@ -3,8 +3,6 @@
 import json
 import shutil
 import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
 
@@ -12,6 +10,7 @@ import psutil
 
 from fedspan.protocol.keys import ensure_site_keys
 from fedspan.protocol.log import read_sent
+from tests.support import forked
 
 #: Only a hang takes this long.
 PATIENCE = 900
@@ -57,13 +56,8 @@ class Consortium:
             self.kill(party)
 
     def start(self, party, *arguments):
-        with (self.folder / party / "output.txt").open("a") as output:
-            self.processes[party] = subprocess.Popen(
-                [sys.executable, "-m", "fedspan", *map(str, arguments)],
-                cwd=self.folder / party,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+        own = self.folder / party
+        self.processes[party] = forked.start(["-m", "fedspan", *arguments], own, own / "output.txt")
 
     def run(self):
         self.start("coordinator", "deploy", "run", "study.toml", "--out", "run")
@@ -77,7 +71,7 @@ class Consortium:
 
     def family(self, party):
         """The party's command and all that it started."""
-        if self.processes[party].poll() is not None:
+        if self.processes[party].exitcode is not None:
             return []
         root = psutil.Process(self.processes[party].pid)
         return [root, *root.children(recursive=True)]
@@ -89,23 +83,24 @@ class Consortium:
             for process in family:
                 with suppress(psutil.NoSuchProcess):
                     send(process)
-        self.processes[party].wait()
+        self.processes[party].join()
 
     def wait(self, party):
-        return self.processes[party].wait(PATIENCE)
+        self.processes[party].join(PATIENCE)
+        return self.processes[party].exitcode
 
     def wait_for_round(self, site, number):
         deadline = time.monotonic() + PATIENCE
         while not any(line.get("round", 0) >= number for line in self.sent(site)):
             for party in ("coordinator", site):
-                assert self.processes[party].poll() is None, self.output(party)
+                assert self.processes[party].exitcode is None, self.output(party)
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
     def wait_for(self, party, words):
         deadline = time.monotonic() + PATIENCE
         while words not in self.output(party):
-            assert self.processes[party].poll() is None and time.monotonic() < deadline
+            assert self.processes[party].exitcode is None and time.monotonic() < deadline
             time.sleep(0.05)
 
     def finish(self):

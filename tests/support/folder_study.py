@@ -2,8 +2,10 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 from fedspan.protocol.log import read_sent
+from fedspan.protocol.site import log
 from fedspan.study.coordinating import Coordination
 from fedspan.study.joining import Invited
 from fedspan.study.studyfile import StudyFile
@@ -73,7 +75,8 @@ class FolderStudy:
 
     def watch(self, exchange=None, **own):
         """Every party stays until the end, each in a thread."""
-        with ThreadPoolExecutor(len(self.sites)) as pool:
+        # Each site puts the logger's level back as it found it, which threads do out of order.
+        with patch.object(log, "setLevel"), ThreadPoolExecutor(len(self.sites)) as pool:
             joined = []
             for site in self.sites:
                 files = self.root / site / "data.csv", self.root / site / "study.invitation"

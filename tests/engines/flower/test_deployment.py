@@ -1,4 +1,4 @@
-"""Real processes: a SuperLink with TLS, and a SuperNode for each site."""
+"""Real processes: a SuperLink with TLS, and a node for each site."""
 
 import json
 import shutil

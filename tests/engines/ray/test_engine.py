@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ import ray
 import torch
 from sklearn.base import clone
 
-from fedspan import NeuralClassifier, Reply, Sites, connect, run, site_step
+from fedspan import NeuralClassifier, Sites, connect, run
 from fedspan.core.errors import FedspanWarning, NonFiniteError, SettingError, SiteError
 from fedspan.core.private import PrivateState
 from fedspan.core.storage import ArrayStore
@@ -23,33 +22,9 @@ from fedspan.engines import RayEngine
 from fedspan.engines.ray import cluster, shard
 from fedspan.engines.ray import engine as ray_engine
 from tests.support.consortium import listening_hosts
+from tests.support.dying import Fragile, Inspect
 from tests.support.networks import assert_same_models, built, mlp, site_rows
 from tests.support.toy import Drift, TableRows, toy_data
-
-
-@dataclass(frozen=True)
-class Inspect:
-    @site_step
-    def process(self, cohort):
-        return Reply(facts=dict.fromkeys(cohort.names, os.getpid()))
-
-    @site_step
-    def die(self, cohort):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-@dataclass(frozen=True)
-class Fragile(Drift):
-    """Kills its worker once, in the second exchange of round 4, with writes pending."""
-
-    fuse: Path | None = None
-
-    @site_step
-    def look(self, cohort):
-        if cohort.round == 4 and "s3" in cohort.names and self.fuse.exists():
-            self.fuse.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().look(cohort)
 
 
 class Jittered(torch.utils.data.Dataset):

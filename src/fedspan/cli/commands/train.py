@@ -11,7 +11,6 @@ import typer
 from fedspan.cli import options
 from fedspan.cli.output import notify
 from fedspan.core.errors import RunFolderError, SettingError
-from fedspan.core.tomlfile import parse_toml
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -75,6 +74,8 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
 
 def _entry(text: str) -> tuple[str, Any]:
     """A value is read as TOML if it is that, and as text if not. Paths hold from anywhere."""
+    from fedspan.core.tomlfile import parse_toml
+
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise SettingError(f"--set takes TABLE.ENTRY=VALUE, not {text!r}")
