@@ -1,6 +1,6 @@
-"""How often the 95% intervals of an imputed GLM cover the truth, over generated studies.
+"""How often the 95% intervals of an imputed regression cover the truth, over generated studies.
 
-Usage: python -m benchmarks.imputation [STUDIES]
+Usage: python -m benchmarks.imputation [STUDIES [gaussian] [binomial] [cox] [mixed]]
 """
 
 import sys
@@ -9,8 +9,7 @@ import time
 import numpy as np
 
 from benchmarks.measure import print_table
-from fedspan import FederatedGLM
-from tests.support.glm_cases import GAPPY_TRUTH, gappy
+from tests.support.glm_cases import GAPPY_TRUTH, gappy, gappy_model
 
 IMPUTATIONS = 10
 
@@ -20,11 +19,11 @@ def measure(family, studies):
     for seed in range(studies):
         whole, X, y, sites = gappy(family, seed)
         fits = {
-            "imputed": FederatedGLM(family, impute=IMPUTATIONS, random_state=seed).fit(
+            "imputed": gappy_model(family, impute=IMPUTATIONS, random_state=seed).fit(
                 X, y, sites=sites
             ),
-            "complete rows": FederatedGLM(family).fit(X, y, sites=sites),
-            "no gaps": FederatedGLM(family).fit(whole, y, sites=sites),
+            "complete rows": gappy_model(family).fit(X, y, sites=sites),
+            "no gaps": gappy_model(family).fit(whole, y, sites=sites),
         }
         for name, model in fits.items():
             tables[name].append(
@@ -40,6 +39,7 @@ def measure(family, studies):
 
 if __name__ == "__main__":
     studies = int(sys.argv[1]) if sys.argv[1:] else 500
-    lines = (line for family in ("gaussian", "binomial") for line in measure(family, studies))
+    families = sys.argv[2:] or ["gaussian", "binomial", "cox", "mixed"]
+    lines = (line for family in families for line in measure(family, studies))
     print_table(["Family", "Fit", *GAPPY_TRUTH, "Largest bias / spread"], lines)
     print(f"\n{studies} studies of each family took {time.process_time():.0f} CPU seconds.")

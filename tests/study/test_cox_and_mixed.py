@@ -52,6 +52,22 @@ def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, file
     assert all(f"'the {name}' has one value in all but fewer" in failures[name] for name in plan)
 
 
+def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
+    for site, own in TABLES.items():
+        own.assign(x=own.x.mask(own.even == 0)).to_csv(tmp_path / f"{site}.csv", index=False)
+    files, chains = sorted(tmp_path.iterdir()), {"impute": 2, "impute_cycles": 1}
+    formulas = {"FederatedCox": "Surv(time, status) ~ x + z", "FederatedMixed": "y ~ x + z"}
+    entries = [
+        {"name": kind, "model": kind, "settings": chains | {"formula": formula}}
+        for kind, formula in formulas.items()
+    ]
+    results = Study({"sites": list(TABLES), "analysis": entries, "secure": True}).run(files)
+    for kind, formula in formulas.items():
+        local = getattr(fedspan, kind)(formula, **chains).fit(Sites(files))
+        assert results[kind].n_obs_ == 397
+        assert results[kind].coef_table().values == pytest.approx(local.coef_table().values)
+
+
 def test_small_counts_by_time_are_noted_or_refused(files):
     study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
     with pytest.warns(fedspan.FedspanWarning, match="curves may count a single row"):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 
-from fedspan import FederatedGLM
+from fedspan import FederatedCox, FederatedGLM, FederatedMixed
 
 FAMILIES = {
     "gaussian": sm.families.Gaussian(),
@@ -123,11 +123,24 @@ def gappy(family, seed, sizes=(60, 120, 180, 240)):
     y = rng.normal(predictor) if family == "gaussian" else 1 * (rng.logistic(predictor) > 0)
     whole = pd.DataFrame({"age": age, "marker": marker, "smoker": smoker})
     whole["stage"] = np.array(["I", "II", "III"])[stage]
+    level = rng.normal(0, 0.5, len(sizes))[sites] if family in ("cox", "mixed") else 0
+    if family == "mixed":
+        y = rng.normal(predictor + level)
+    if family == "cox":
+        event, censoring = rng.exponential(np.exp(-predictor - level)), rng.exponential(2, len(y))
+        whole["time"], y = np.minimum(event, censoring), 1 * (event < censoring)
     risk = 0.8 * (y - y.mean()) / y.std() + 0.4 * age + shifts[3] - 1.4
     X = whole.copy()
     for name in ("marker", "smoker", "stage"):
         X[name] = X[name].mask(rng.logistic(risk) > 0)
     return whole, X, y, sites
+
+
+def gappy_model(family, **settings):
+    """For `gappy`, whose families are the GLM's, "mixed" and "cox"."""
+    if family == "cox":
+        return FederatedCox("Surv(time, y) ~ age + marker + smoker + stage", **settings)
+    return FederatedMixed(**settings) if family == "mixed" else FederatedGLM(family, **settings)
 
 
 def real(folder, name):

@@ -53,6 +53,10 @@ BySite = Annotated[
     list[str] | None,
     typer.Option(help="Also estimate this term at each site alone. Repeat it for each term."),
 ]
+Impute = Annotated[
+    int, typer.Option(help="Impute missing features this many times, and pool the fits.")
+]
+ImputeCycles = Annotated[int, typer.Option(help="The cycles of the chained equations.")]
 Seed = Annotated[int, typer.Option(help="The seed of every random choice.")]
 Engine = Annotated[str, typer.Option(help="Where the sites run: local, ray or flower.")]
 Module = Annotated[

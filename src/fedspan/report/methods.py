@@ -54,3 +54,12 @@ def provenance(record: "RunRecord") -> str:
 def joined(words: Sequence[str]) -> str:
     """As in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def imputation_methods(count: int, cycles: int, outcome: str = "the outcome") -> str:
+    return (
+        f"Missing covariates were imputed {count} times by chained equations "
+        f"({counted(cycles, 'cycle')} of normal or multinomial logistic models on the other "
+        f"covariates and {outcome}, with a random intercept for the site), and the fits were "
+        "pooled by Rubin's rules."
+    )

@@ -18,12 +18,13 @@ class Pooled:
     between: Array
     m: int
     #: The degrees of freedom without gaps; None for a normal test.
-    complete: float | None
+    complete: float | Array | None
 
     @property
     def missing_share(self) -> Array:
         """For each estimate, the share of its variance that is due to the gaps."""
-        return np.asarray((1 + 1 / self.m) * self.between.diagonal() / self.total.diagonal())
+        with np.errstate(invalid="ignore"):  # a column that was left out has neither
+            return np.asarray((1 + 1 / self.m) * self.between.diagonal() / self.total.diagonal())
 
     @property
     def freedom(self) -> Array:
@@ -43,4 +44,4 @@ class Pooled:
             freedom = 4 + (t - 4) * (1 + (1 - 2 / t) / rise) ** 2
         else:
             freedom = t * (1 + 1 / k) * (1 + 1 / rise) ** 2 / 2
-        return float(statistic), float(min(freedom, self.complete or np.inf))
+        return float(statistic), min(float(freedom), float(self.complete or np.inf))

@@ -50,8 +50,11 @@ def command(
     time_transform: Annotated[
         str, typer.Option(help="Test proportional hazards against time (identity), or its log.")
     ] = "identity",
+    impute: options.Impute = 0,
+    impute_cycles: options.ImputeCycles = 5,
     max_rounds: Annotated[int, typer.Option(help="Give up after this many rounds.")] = 50,
     engine: options.Engine = "local",
+    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -77,6 +80,9 @@ def command(
             "curves": curves_by or curves or bool(grid),
             "times": grid or None,
             "time_transform": time_transform,
+            "impute": impute,
+            "impute_cycles": impute_cycles,
+            "random_state": seed,
             "max_rounds": max_rounds,
             "engine": engine,
         },

@@ -39,10 +39,8 @@ def command(
     ] = "classical",
     cluster: options.Cluster = None,
     by_site: options.BySite = None,
-    impute: Annotated[
-        int, typer.Option(help="Impute missing features this many times, and pool the fits.")
-    ] = 0,
-    impute_cycles: Annotated[int, typer.Option(help="The cycles of the chained equations.")] = 5,
+    impute: options.Impute = 0,
+    impute_cycles: options.ImputeCycles = 5,
     validate: Annotated[
         str | None,
         typer.Option(help="apparent: AUC and calibration. leave-site-out: also at new sites."),

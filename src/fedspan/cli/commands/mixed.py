@@ -37,8 +37,11 @@ def command(
         bool, typer.Option("--laplace", help="Use Laplace's approximation even for one effect.")
     ] = False,
     by_site: options.BySite = None,
+    impute: options.Impute = 0,
+    impute_cycles: options.ImputeCycles = 5,
     max_rounds: Annotated[int, typer.Option(help="Give up after this many rounds.")] = 50,
     engine: options.Engine = "local",
+    seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -62,6 +65,9 @@ def command(
             "positive": positive,
             "reference": options.reference_levels(reference),
             "by_site": by_site,
+            "impute": impute,
+            "impute_cycles": impute_cycles,
+            "random_state": seed,
             "max_rounds": max_rounds,
             "engine": engine,
         },

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from fedspan.algorithms.survival.risk_sets import RiskSets
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.messages import Reply, site_step
@@ -17,6 +18,7 @@ from fedspan.data.formula import FormulaEncoder
 from fedspan.data.levels import find_levels, is_yes_no, merge_levels
 from fedspan.data.reading import number_column
 from fedspan.data.schema import Column
+from fedspan.estimators.glm.imputing import TableImputer
 from fedspan.estimators.glm.response import weights
 
 MAX_CURVES = 12
@@ -47,8 +49,8 @@ class SurvivalDesign:
         prepared["weight"] = (
             weights(rows["weight"], describe) if weighted else np.ones(cohort.n_rows)
         )
-        if strata := [_strata(rows[role]) for role in sorted(rows) if role.startswith("strata")]:
-            prepared["stratum"] = np.unique(strata, axis=1, return_inverse=True)[1].ravel()
+        if strata := _strata(cohort):
+            prepared["stratum"] = _joined(strata)
         if "cluster" in rows:
             prepared["cluster"] = cells.labels(rows["cluster"])[0]
         return prepared
@@ -67,6 +69,24 @@ class SurvivalDesign:
                 times["time"][wrong.argmax()],
             )
         return times | {"y": (status == target.levels.index(self.event)).astype(float)}
+
+
+@dataclass(frozen=True)
+class SurvivalImputer(TableImputer):
+    """The outcome enters as the event, and Nelson and Aalen's cumulative hazard in its stratum."""
+
+    design: SurvivalDesign
+
+    @property
+    def auxiliary_names(self) -> list[str]:
+        return ["event", "hazard", *["log weight"] * ("weight" in self.roles)]
+
+    def auxiliary(self, cohort: Cohort) -> Arrays:
+        times = self.design.times(cohort)
+        stratum = _joined([cohort.spread(np.arange(len(cohort))), *_strata(cohort)])
+        sets = RiskSets.of(stratum, times.get("start"), times["time"], times["y"] > 0)
+        hazard = sets.exposures(1 / sets.totals(np.ones((cohort.n_rows, 1))))
+        return {"event": times["y"], "hazard": hazard[:, 0]}
 
 
 @dataclass(frozen=True)
@@ -133,7 +153,16 @@ def _codes(column: pd.Series, levels: tuple[str, ...]) -> Array:
     return np.asarray(np.array(find_levels(levels, labels))[codes])
 
 
-def _strata(column: pd.Series) -> Array:
+def _strata(cohort: Cohort) -> list[Array]:
+    rows = cohort.rows
+    return [_stratum(rows[role]) for role in sorted(rows) if role.startswith("strata")]
+
+
+def _joined(codes: list[Array]) -> Array:
+    return np.asarray(np.unique(codes, axis=1, return_inverse=True)[1].ravel())
+
+
+def _stratum(column: pd.Series) -> Array:
     """Codes that join the spellings of a level, as a feature's are joined."""
     codes, labels = cells.labels(column)
     counts = dict(zip(labels, np.bincount(codes).tolist(), strict=True))

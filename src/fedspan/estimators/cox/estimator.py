@@ -42,6 +42,8 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         curves: True for one survival curve, or a column for one curve a group.
         times: The grid of the curves; by default about 50 round times.
         time_transform: Test proportional hazards against time ("identity") or its "log".
+        impute: Fill in missing features this many times, and pool the fits. 0 drops their rows.
+        impute_cycles: How often the chained equations visit each incomplete column.
 
     Attributes:
         coef_, coef_names_, covariance_: The log hazard ratios, their names and covariance.
@@ -65,6 +67,8 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         curves: bool | str = False,
         times: Sequence[float] | None = None,
         time_transform: str = "identity",
+        impute: int = 0,
+        impute_cycles: int = 5,
         max_rounds: int = 50,
         engine: str | Engine = "local",
         random_state: Any = 0,
@@ -80,6 +84,8 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         self.curves = curves
         self.times = times
         self.time_transform = time_transform
+        self.impute = impute
+        self.impute_cycles = impute_cycles
         self.max_rounds = max_rounds
         self.engine = engine
         self.random_state = random_state

@@ -1,6 +1,8 @@
 """What a Cox model's run stores, its tables, and its findings in words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -71,6 +73,16 @@ class FittedCox(FittedRegression):
             raise SettingError("a likelihood-ratio test does not hold with robust errors")
         return super().likelihood()
 
+    def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
+        def mean(values: Sequence[float | None]) -> float | None:
+            return None if None in values else float(np.mean(np.array(values)))
+
+        trends = [
+            (term, mean([fit.trends[k][1] for fit in fits]), df)
+            for k, (term, _, df) in enumerate(self.trends)
+        ]
+        return {"trends": trends, "concordance": mean([fit.concordance for fit in fits])}
+
     def description(self) -> str:
         roles = self.roles
         span = f"from {roles['start']!r} to" if "start" in roles else "on"
@@ -85,8 +97,8 @@ class FittedCox(FittedRegression):
         from scipy import stats
 
         figures, df = [f"{self.n_events:,} events"], int(self.estimated.sum())
-        assert self.log_likelihood is not None
-        figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
+        if self.log_likelihood is not None:
+            figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
         if len(others := [level for level in self.target.levels if level != self.event]) > 1:
             figures[0] += f", with {listed(others)} taken as censored"
         if not df:
@@ -94,7 +106,7 @@ class FittedCox(FittedRegression):
         if self.concordance is not None:
             figures.append(f"concordance within strata {self.concordance:.3f}")
         found = ["; ".join(figures) + ".", f"Standard errors are {self.errors}."]
-        if self.clusters is None:
+        if self.clusters is None and self.log_likelihood is not None:
             ratio = 2 * (self.log_likelihood - self.null_log_likelihood)
             test = f"χ²({df}) {number(ratio)}, p {p_value(stats.chi2.sf(ratio, df))}"
             found.append(f"Likelihood-ratio test of all terms: {test}.")

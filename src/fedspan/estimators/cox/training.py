@@ -1,7 +1,7 @@
 """The coordinator's side of a Cox model, from the settings to the curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from fedspan.algorithms.survival.by_site import CoxBySite
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.loop import run
+from fedspan.core.loop import Result, run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula import FormulaEncoder
@@ -23,9 +23,16 @@ from fedspan.data.levels import merge_levels
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
-from fedspan.estimators.cox.design import CurveDesign, GroupSurvey, SurvivalDesign, event_level
+from fedspan.estimators.cox.design import (
+    CurveDesign,
+    GroupSurvey,
+    SurvivalDesign,
+    SurvivalImputer,
+    event_level,
+)
 from fedspan.estimators.cox.result import ALL_TERMS, FittedCox
 from fedspan.estimators.declared import Declared
+from fedspan.estimators.regression.imputations import fit_imputations
 from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
 from fedspan.estimators.regression.settings import RegressionSettings
 
@@ -67,6 +74,7 @@ class CoxSettings(RegressionSettings):
     def scope(self) -> Scope:
         parts: dict[type, Any] = {
             **self.parts,
+            **self.imputing_parts(SurvivalImputer),
             SurvivalDesign: {},
             cox.StratifiedCox: dict(vars(self.method)),
         }
@@ -87,9 +95,30 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
     assert encoder.target is not None
     event, guessed = event_level(encoder.target, settings.positive, declared.classes)
     compared = find_coefficients(settings.by_site or (), encoder.feature_names, encoder.terms)
-    design, method = SurvivalDesign(encoder, event), settings.method
-    federation.prepare(design)
-    result = run(method, federation, rounds=settings.max_rounds, tolerance=cox.TOLERANCE)
+    design = SurvivalDesign(encoder, event)
+    if settings.imputes(encoder):
+        chains = settings.impute, settings.impute_cycles
+        imputer = SurvivalImputer(encoder.schema, tuple(declared.roles), *chains, design)
+        fitted, result = fit_imputations(
+            federation, design, imputer, lambda _: _fit(federation, settings, design, declared, [])
+        )
+    else:
+        federation.prepare(design)
+        fitted, result = _fit(federation, settings, design, declared, compared)
+    extras = _curves(federation, settings, design, result.state) if settings.curves else {}
+    return Trained(*replace(fitted, event_guessed=guessed, **extras).stored(), result)
+
+
+def _fit(
+    federation: Federation,
+    settings: CoxSettings,
+    design: SurvivalDesign,
+    declared: Declared,
+    compared: list[int],
+) -> tuple[FittedCox, Result]:
+    """Of the rows that the sites have prepared."""
+    encoder, method, rounds = design.encoder, settings.method, settings.max_rounds
+    result = run(method, federation, rounds=rounds, tolerance=cox.TOLERANCE, keep_private=True)
     state = result.state
     if 0 < abs(state["null_follow_up"][0]) / federation.n_rows < MIN_MAGNITUDE:
         refuse_small("time")
@@ -103,8 +132,6 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
     extras: dict[str, Any] = {}
     if compared:
         extras |= _by_site(federation, settings, encoder, np.where(unbounded, 0, x), compared)
-    if settings.curves:
-        extras |= _curves(federation, settings, design, state["null_follow_up"])
     typical = float(state["null_event_weight"])
     fitted = FittedCox(
         schema=encoder.schema,
@@ -120,8 +147,7 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
         aic=float(2 * kept.sum() - 2 * total["log_likelihood"]),
         empty_sites=federation.empty_sites,
         ratio="hazard ratio",
-        event=event,
-        event_guessed=guessed,
+        event=design.event,
         n_events=int(state["null_events"]),
         null_log_likelihood=float(state["null_log_likelihood"]),
         cov_type="cluster" if "cluster" in declared.roles else settings.cov_type,
@@ -131,7 +157,7 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
         trends=_trends(encoder, total, kept, kept & ~unbounded),
         **extras,
     )
-    return Trained(*fitted.stored(), result)
+    return fitted, result
 
 
 def _covariance(total: Arrays, kept: Array) -> Array:
@@ -167,7 +193,7 @@ def _by_site(
 
 
 def _curves(
-    federation: Federation, settings: CoxSettings, design: SurvivalDesign, follow_up: Array
+    federation: Federation, settings: CoxSettings, design: SurvivalDesign, state: Arrays
 ) -> dict[str, Any]:
     groups: tuple[str, ...] = ()
     if isinstance(column := settings.curves, str):
@@ -178,7 +204,7 @@ def _curves(
         # As a term, the column may have an order from the codebook.
         terms = (term.levels for term in design.encoder.schema.columns if term.name == column)
         groups = next((levels for levels in terms if set(levels) == set(groups)), groups)
-    mean, square = follow_up / federation.n_rows
+    mean, square = state["null_follow_up"] / federation.n_rows
     if (grid := settings.grid) is None:
         grid = curves.usual_grid(mean, np.sqrt(max(square - mean**2, 0)))
     federation.prepare(CurveDesign(design, groups))

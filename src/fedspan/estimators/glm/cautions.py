@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fedspan.core.errors import listed
-from fedspan.data.formula import Formula
 from fedspan.data.levels import is_yes_no
 from fedspan.estimators.base import empty_sites
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.imputed import imputation_cautions
 
 #: Below this many clusters, clustered standard errors are too small.
 FEW_CLUSTERS = 30
@@ -25,10 +25,6 @@ _SMALL_SITES = (
     "the sites are small and each estimates its own variance, so Q and I² overstate how much they "
     "differ: a mixed model with a random slope does not"
 )
-_IMPUTED_STRAIGHT = (
-    "the imputations take every column as straight and additive, so the formula's curves and "
-    "interactions are pulled towards zero where they involve a column with gaps"
-)
 
 
 def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
@@ -41,8 +37,8 @@ def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
             f"the model gives the odds of {fit.target.name!r} = {fit.classes[1]!r}, against "
             f"{fit.classes[0]!r}: choose the event with --positive (positive= in Python)"
         )
-    if fit.imputations and fit.formula_encoder and not _is_additive(fit.formula_encoder.formula):
-        found.append(_IMPUTED_STRAIGHT)
+    if fit.imputations:
+        found += imputation_cautions(fit.formula_encoder)
     from_residuals = fit.dispersion != 1 or fit.cov_type != "classical"
     most = max((effect["sites"] for effect in fit.heterogeneity.values()), default=0)
     if from_residuals and most > 1 and fit.n_obs < SMALL_SITE * most:
@@ -60,13 +56,6 @@ def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
     if fit.condition_number and fit.condition_number > ILL_CONDITIONED:
         found.append(_ill_conditioned(fit.condition_number))
     return found
-
-
-def _is_additive(formula: Formula) -> bool:
-    return all(
-        len(term) == 1 and term[0].column and term[0].kind in ("value", "category")
-        for term in formula.terms
-    )
 
 
 def _collinear(columns: Mapping[str, Sequence[str]], site_effects: bool) -> str:

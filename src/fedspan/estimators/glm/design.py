@@ -14,13 +14,8 @@ from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import FormulaEncoder
-from fedspan.estimators.glm.imputing import Imputer
+from fedspan.estimators.glm.imputing import Imputer, out_of_range
 from fedspan.estimators.glm.response import Response, total_offset, weights
-
-_OUT_OF_RANGE = (
-    ", from an imputed value, which may lie outside its column's range: compute the term in the "
-    "file, so that it is imputed on that scale"
-)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,8 +43,7 @@ class TableDesign(Design):
             except DataError as error:
                 if not (self.imputer and formula):
                     raise
-                # The agreement on the formula has computed it from the values that the rows have.
-                raise DataError(f"{error.public.rpartition(':')[0]}{_OUT_OF_RANGE}") from None
+                raise out_of_range(error) from None
             yield shared | {"X": X, "offset": offset + added}
 
     @property

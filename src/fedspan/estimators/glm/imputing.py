@@ -1,16 +1,20 @@
-"""A GLM's table as chained equations see it, and its completed copies as frames again."""
+"""A regression's table as chained equations see it, and its completed copies as frames again."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.imputation.chained import ChainedEquations
 from fedspan.algorithms.imputation.regression import Variable
+from fedspan.core.checks import check_integer
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Arrays
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import FormulaEncoder
@@ -19,22 +23,29 @@ from fedspan.estimators.glm.response import Response, total_offset, weights
 
 #: The most coefficients in one variable's model. Each chain sends a square matrix of them.
 MAX_COEFFICIENTS = 500
+MAX_IMPUTATIONS = 200
 
 
 @dataclass(frozen=True)
-class Imputer:
+class TableImputer(ABC):
     """A preparer. Each variable is predicted from the others, the outcome, offset and weight.
 
     "X" is there for the gate: it is the table's columns, and a flag for each variable's gaps.
     """
 
     schema: Schema
-    response: Response
-    #: The formula, if there is one. It may compute the outcome.
-    formula: FormulaEncoder | None
     roles: tuple[str, ...]
     chains: int
     cycles: int
+
+    @property
+    @abstractmethod
+    def auxiliary_names(self) -> list[str]:
+        """Those of the `auxiliary` columns, and of "log weight", that are predictors."""
+
+    @abstractmethod
+    def auxiliary(self, cohort: Cohort) -> Arrays:
+        """What the outcome and the other roles say about a row."""
 
     @property
     def feature_names(self) -> list[str]:
@@ -43,7 +54,7 @@ class Imputer:
     @cached_property
     def equations(self) -> ChainedEquations:
         variables = tuple(Variable(self._starts[c.name], _shares(c)) for c in self._incomplete)
-        width = len(self._scales) + len(self._auxiliary_names)
+        width = len(self._scales) + len(self.auxiliary_names)
         return ChainedEquations(variables, width, self.chains, self.cycles)
 
     def check(self) -> None:
@@ -61,26 +72,20 @@ class Imputer:
                 )
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        rows, describe, X = cohort.rows, cohort.describe_row, self._read(cohort)
-        y = self.response.read(rows["y"], describe, self.formula)
-        target = (self.formula or self.schema).target
-        assert target is not None
-        weight = weights(rows["weight"], describe) if "weight" in rows else np.ones(len(y))
-        auxiliary = {
-            "outcome": (y - target.mean) / (target.scale or 1.0),
-            "log outcome": np.log(np.maximum(y, 0) + 0.1 * abs(target.mean) + 1e-300),
-            "offset": total_offset(rows, describe),
-            "log weight": np.log(np.where(weight > 0, weight, 1)),
-        }
+        rows, X = cohort.rows, self._read(cohort)
+        weight = np.ones(cohort.n_rows)
+        if "weight" in rows:
+            weight = weights(rows["weight"], cohort.describe_row)
+        auxiliary = self.auxiliary(cohort) | {"log weight": np.log(np.where(weight > 0, weight, 1))}
         table, gaps = self._split(X)
-        table = np.column_stack([table, *(auxiliary[name] for name in self._auxiliary_names)])
+        table = np.column_stack([table, *(auxiliary[name] for name in self.auxiliary_names)])
         return {"X": X, "table": table, "gaps": gaps, "counted": weight > 0}
 
-    def frames(self, cohort: Cohort) -> Iterator[pd.DataFrame]:
-        """The cohort's features as each chain completes them."""
+    def frames(self, cohort: Cohort, first: int = 0) -> Iterator[pd.DataFrame]:
+        """The cohort's features as each chain, from the `first` on, completes them."""
         X = self._read(cohort)
         table, gaps = self._split(X)
-        for filled in self.equations.completed(cohort, table, gaps):
+        for filled in islice(self.equations.completed(cohort, table, gaps), first, None):
             # Where nothing was drawn, standardising and undoing it must not round a cell.
             cells = np.where(filled == table, X[:, : len(self._scales)], self._undo(filled))
             yield pd.DataFrame({c.name: self._column(c, cells) for c in self.schema.columns})
@@ -137,8 +142,17 @@ class Imputer:
             values += [indicator] * (len(shares) - 1) if (shares := _shares(column)) else [value]
         return np.array(values)
 
+
+@dataclass(frozen=True)
+class Imputer(TableImputer):
+    """For a GLM or a mixed model."""
+
+    response: Response
+    #: The formula, if there is one. It may compute the outcome.
+    formula: FormulaEncoder | None
+
     @property
-    def _auxiliary_names(self) -> list[str]:
+    def auxiliary_names(self) -> list[str]:
         wanted = {
             "outcome": True,
             "log outcome": self.response.family not in ("gaussian", "binomial"),
@@ -146,6 +160,39 @@ class Imputer:
             "log weight": "weight" in self.roles,
         }
         return [name for name, used in wanted.items() if used]
+
+    def auxiliary(self, cohort: Cohort) -> Arrays:
+        y = self.response.read(cohort.rows["y"], cohort.describe_row, self.formula)
+        target = (self.formula or self.schema).target
+        assert target is not None
+        return {
+            "outcome": (y - target.mean) / (target.scale or 1.0),
+            "log outcome": np.log(np.maximum(y, 0) + 0.1 * abs(target.mean) + 1e-300),
+            "offset": total_offset(cohort.rows, cohort.describe_row) + np.zeros(len(y)),
+        }
+
+
+def check_imputations(impute: int, cycles: int) -> None:
+    check_integer("impute", impute, minimum=0)
+    check_integer("impute_cycles", cycles)
+    if impute == 1 or impute > MAX_IMPUTATIONS:
+        raise SettingError(
+            f"impute is the number of imputations, from 2 to {MAX_IMPUTATIONS}, such as 20; "
+            f"not {impute!r}"
+        )
+
+
+def imputation_parts(imputer: type[TableImputer], chains: int, cycles: int) -> Parts:
+    fixed = {"chains": chains, "cycles": cycles}
+    return {imputer: fixed, ChainedEquations: fixed, Variable: {}}
+
+
+def out_of_range(error: DataError) -> DataError:
+    """For a term that failed, although the agreement computed it from the values that rows have."""
+    return DataError(
+        f"{error.public.rpartition(':')[0]}, from an imputed value, which may lie outside its "
+        "column's range: compute the term in the file, so that it is imputed on that scale"
+    )
 
 
 def _shares(column: Column) -> tuple[float, ...]:

@@ -16,10 +16,10 @@ from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
+from fedspan.estimators.glm.imputing import check_imputations
 from fedspan.estimators.glm.validating import check_validate
 
 FAMILIES = families.FAMILIES | {"negbin": NegativeBinomial}
-MAX_IMPUTATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,7 @@ class GLMSettings:
             raise SettingError(
                 f"by_site takes a term's name or a list of them, not {self.by_site!r}"
             )
-        check_integer("impute", self.impute, minimum=0)
-        check_integer("impute_cycles", self.impute_cycles)
-        if self.impute == 1 or self.impute > MAX_IMPUTATIONS:
-            raise SettingError(
-                f"impute is the number of imputations, from 2 to {MAX_IMPUTATIONS}, such as 20; "
-                f"not {self.impute!r}"
-            )
+        check_imputations(self.impute, self.impute_cycles)
         if self.needs_matrices and self.alpha:
             raise SettingError(f"{self.needs_matrices} cannot be combined with a penalty (alpha)")
         if self.solver == "fedsplit" and (self.family == "negbin" or self.impute):

@@ -1,8 +1,5 @@
 """A fit in words and as a printable table, for `summary()`, the terminal and the report."""
 
-import numpy as np
-
-from fedspan.core.errors import listed
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import heterogeneity_sentences
 from fedspan.estimators.coefficients import joint_sentences, number, printable_table
@@ -10,6 +7,7 @@ from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.imputed import imputation_sentence
 
 _ERRORS = {"classical": "classical", "robust": "robust (HC0)", "cluster": "clustered by site"}
 _SOLVERS = {"newton": "federated Newton", "fedsplit": "FedSplit"}
@@ -105,18 +103,7 @@ def _excess(fit: FittedGLM) -> float | None:
 def _imputation(fit: FittedGLM, settings: GLMSettings) -> list[str]:
     if not fit.imputations:
         return ["No feature had a gap, so nothing was imputed."] * bool(settings.impute)
-    gappy = [column for column in fit.schema.columns if column.missing]
-    text = (
-        f"Pooled from {fit.imputations} imputations of {sum(c.missing for c in gappy):,} missing "
-        f"values in {listed([column.name for column in gappy])}."
-    )
-    if fit.pooled:
-        shares = np.nan_to_num(fit.pooled.missing_share)
-        text += (
-            f" The gaps make up at most {shares.max():.0%} of a coefficient's variance "
-            f"({fit.terms[shares.argmax()]!r})."
-        )
-    return [text]
+    return [imputation_sentence(fit.schema, fit.imputations, fit.pooled, fit.terms)]
 
 
 def as_text(record: RunRecord, level: float) -> str:

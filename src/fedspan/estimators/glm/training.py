@@ -17,8 +17,6 @@ from fedspan.algorithms.glm.negbin import NegativeBinomial, NegativeBinomialNewt
 from fedspan.algorithms.glm.solving import Solution, Solver, cheaper_solver
 from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.algorithms.heterogeneity import heterogeneity
-from fedspan.algorithms.imputation.chained import ChainedEquations
-from fedspan.algorithms.imputation.regression import Variable
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import run
@@ -32,7 +30,7 @@ from fedspan.estimators.by_site import find_coefficients
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
 from fedspan.estimators.glm.design import TableDesign
-from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer
+from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer, imputation_parts
 from fedspan.estimators.glm.response import Response
 from fedspan.estimators.glm.result import FittedGLM, term_columns
 from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
@@ -69,8 +67,8 @@ def scope(settings: GLMSettings) -> Scope:
     if settings.by_site:
         parts[FitAlone] = {}
     if settings.impute:
-        chains = {"chains": settings.impute, "cycles": settings.impute_cycles}
-        parts |= {Imputer: chains, ChainedEquations: chains, Variable: {}, EachImputation: {}}
+        parts |= imputation_parts(Imputer, settings.impute, settings.impute_cycles)
+        parts[EachImputation] = {}
         exchanges += settings.impute_cycles * MAX_COEFFICIENTS
     return Scope(parts, exchanges, unused)
 
@@ -164,7 +162,7 @@ def _design(
     imputer = None
     if settings.impute and any(column.missing for column in schema.columns):
         roles = tuple(declared.roles)
-        imputer = Imputer(schema, response, formula, roles, settings.impute, settings.impute_cycles)
+        imputer = Imputer(schema, roles, settings.impute, settings.impute_cycles, response, formula)
         imputer.check()
     family = _family(settings, target)
     offsets = "offset" in declared.roles or (formula and formula.formula.offsets)

@@ -46,6 +46,8 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         categorical: Columns to treat as categories even if they hold numbers.
         reference: For a categorical column, the level to compare with; by default the first.
         by_site: Terms to estimate at each site alone too, with a test of heterogeneity.
+        impute: Fill in missing features this many times, and pool the fits. 0 drops their rows.
+        impute_cycles: How often the chained equations visit each incomplete column.
 
     Attributes:
         intercept_, coef_, coef_names_, covariance_: The fixed effects.
@@ -73,6 +75,8 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         categorical: Collection[str] | None = None,
         reference: Mapping[str, Any] | None = None,
         by_site: str | Sequence[str] | None = None,
+        impute: int = 0,
+        impute_cycles: int = 5,
         max_rounds: int = 50,
         engine: str | Engine = "local",
         random_state: Any = 0,
@@ -88,6 +92,8 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         self.categorical = categorical
         self.reference = reference
         self.by_site = by_site
+        self.impute = impute
+        self.impute_cycles = impute_cycles
         self.max_rounds = max_rounds
         self.engine = engine
         self.random_state = random_state

@@ -1,6 +1,8 @@
 """What a mixed model's run stores, its tables, and its findings in words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -95,12 +97,21 @@ class FittedMixed(FittedRegression):
         )
 
     def likelihood(self) -> Likelihood:
-        if self.log_likelihood is None:
+        if self.method == "REML":
             raise SettingError("a likelihood-ratio test needs maximum likelihood, not REML: --ml")
         # A variance of 0 is on the boundary, where the ratio is not χ².
         own = {"family or method": (self.family, self.method), "random effects": self.effect_names}
         found = super().likelihood()
         return replace(found, setup={**found.setup, **own})
+
+    def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
+        residual = sum(fit.residual_variance or 0 for fit in fits) / len(fits)
+        return {
+            "effect_covariance": np.mean([fit.effect_covariance for fit in fits], axis=0),
+            "effect_rank": max(fit.effect_rank for fit in fits),
+            "residual_variance": residual or None,
+            "restricted_log_likelihood": None,
+        }
 
     def description(self) -> str:
         slopes = "".join(f" and slope of {name!r}" for name in self.effect_names[1:])
@@ -129,15 +140,22 @@ class FittedMixed(FittedRegression):
             # Of the larger to the smaller of two random sites (Larsen and Merlo 2005).
             median = np.exp(min(0.6744898 * np.sqrt(2 * self.site_variance), 700))
             shares.append(f"Median {self.ratio} between two sites{at} {number(median)}.")
-        if self.log_likelihood is None or self.aic is None:
+        if self.imputations:
+            figures = "the variances are the imputations' means"
+        elif self.log_likelihood is None or self.aic is None:
             figures = f"REML criterion {number(-2 * (self.restricted_log_likelihood or 0), 7)}"
         else:
             figures = f"log-likelihood {number(self.log_likelihood, 7)}; AIC {number(self.aic, 7)}"
-        tests = " Degrees of freedom are Satterthwaite's." * (self.freedom is not None)
+        tests = " Degrees of freedom are Satterthwaite's." * (self.family == "gaussian")
         return [*found, " ".join(shares), f"Fitted by {METHODS[self.method]}; {figures}.{tests}"]
 
     def cautions(self) -> list[str]:
         found = super().cautions()
+        if self.imputations and self.slopes:
+            found.append(
+                "the imputations give every site the same slopes, so the slopes' variances are "
+                "pulled towards zero"
+            )
         if self.effect_rank == 0:
             found.append(
                 "the variance between sites is estimated as 0: they differ no more than chance "
@@ -148,7 +166,7 @@ class FittedMixed(FittedRegression):
                 "the covariance of the sites' effects is singular, with a variance of 0 or a "
                 "correlation of ±1: the fit is valid, but the data may not support every slope"
             )
-        if self.freedom is None and self.n_sites < FEW_SITES:
+        if self.family != "gaussian" and self.n_sites < FEW_SITES:
             found.append(
                 f"with only {self.n_sites} sites their variance is uncertain and tends to be too "
                 "small, as do the errors of the intercept and of effects that differ by site"

@@ -13,12 +13,18 @@ from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.algorithms.heterogeneity import heterogeneity
 from fedspan.algorithms.mixed.generalized import GeneralizedMixed, whole_covariance
 from fedspan.algorithms.mixed.linear import LinearMixed, joint_freedom, satterthwaite
-from fedspan.algorithms.mixed.method import TOLERANCE, MixedMethod, covariance_of, newton_step
+from fedspan.algorithms.mixed.method import (
+    TOLERANCE,
+    MeanEffects,
+    MixedMethod,
+    covariance_of,
+    newton_step,
+)
 from fedspan.algorithms.units import changed_covariance, to_own_units
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.loop import run
+from fedspan.core.loop import Result, run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula import Formula, FormulaEncoder
@@ -26,9 +32,11 @@ from fedspan.data.levels import is_yes_no
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
 from fedspan.estimators.declared import Declared
+from fedspan.estimators.glm.imputing import Imputer
 from fedspan.estimators.glm.response import Response
 from fedspan.estimators.mixed.design import MixedDesign
 from fedspan.estimators.mixed.result import FittedMixed
+from fedspan.estimators.regression.imputations import fit_imputations
 from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
 from fedspan.estimators.regression.settings import RegressionSettings, names
 
@@ -77,6 +85,8 @@ class MixedSettings(RegressionSettings):
             parts[LinearMixed] = {"reml": self.reml}
         else:
             parts[GeneralizedMixed] = {"family": self.family, "laplace": self.laplace}
+        if self.impute:
+            parts |= {**self.imputing_parts(Imputer), MeanEffects: {}}
         if self.by_site:
             parts |= {FitAlone: {}, GLMSteps: {}, FAMILIES[self.family]: {"site_effects": False}}
         # `FitAlone` holds a `GLMSteps`, but runs none of its steps.
@@ -96,11 +106,36 @@ def train(federation: Federation, settings: MixedSettings, declared: Declared) -
         raise SettingError("by_site compares slopes, in a model with an intercept")
     design = MixedDesign(encoder, response, settings.slopes)
     size = _checked_size(design)
+
+    def fit_imputation(number: int) -> tuple[FittedMixed, Result]:
+        found = _fit(federation, settings, design, declared, [])
+        ask_all(federation, MeanEffects(size).update, fits=number + 1)
+        return found
+
+    if settings.imputes(encoder):
+        chains = settings.impute, settings.impute_cycles
+        imputer = Imputer(encoder.schema, tuple(declared.roles), *chains, response, encoder)
+        fitted, result = fit_imputations(federation, design, imputer, fit_imputation)
+    else:
+        federation.prepare(design)
+        fitted, result = _fit(federation, settings, design, declared, compared)
+    return Trained(*fitted.stored(), result)
+
+
+def _fit(
+    federation: Federation,
+    settings: MixedSettings,
+    design: MixedDesign,
+    declared: Declared,
+    compared: list[int],
+) -> tuple[FittedMixed, Result]:
+    """Of the rows that the sites have prepared."""
+    encoder, response, size = design.encoder, design.response, len(design.slopes) + 1
     method: MixedMethod = LinearMixed(size, settings.reml)
     if settings.family != "gaussian":
         method = GeneralizedMixed(size, settings.family, response.average, settings.laplace)
-    federation.prepare(design)
-    result = run(method, federation, rounds=settings.max_rounds, tolerance=TOLERANCE)
+    rounds = settings.max_rounds
+    result = run(method, federation, rounds=rounds, tolerance=TOLERANCE, keep_private=True)
     state = method.finish(federation, result.state)
 
     kept, slopes = state["kept"], design.slopes
@@ -136,7 +171,7 @@ def train(federation: Federation, settings: MixedSettings, declared: Declared) -
         effect_rank=int(np.count_nonzero(state["spread"])),
         **own,
     )
-    return Trained(*fitted.stored(), result)
+    return fitted, result
 
 
 def _agree(federation: Federation, settings: MixedSettings, declared: Declared) -> FormulaEncoder:

@@ -105,7 +105,7 @@ class FormulaRegression(FederatedEstimator, Generic[Settings, Result]):
             roles = {role: series[role].name for role in series if role != "y"}
             model = self._checked.model
             self._declared = Declared.of(roles, X, columns["y"], model, from_pandas)
-        source = inputs.table_source(X, sites, columns, complete=True)
+        source = inputs.table_source(X, sites, columns, complete=not self._checked.impute)
         self._fit(source, named=named, roles=roles)
         for message in self._regression.cautions():
             warnings.warn(message, FedspanWarning, stacklevel=3)

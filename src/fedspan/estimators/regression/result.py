@@ -1,15 +1,17 @@
 """What the run of a Cox or mixed model stores, its tables, and its cautions."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.collinear import partners
 from fedspan.algorithms.heterogeneity import Heterogeneity
-from fedspan.core.errors import FedspanWarning, listed
+from fedspan.algorithms.imputation.rubin import Pooled
+from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.formula import FormulaEncoder
@@ -18,6 +20,7 @@ from fedspan.data.schema import Column, Schema
 from fedspan.estimators import by_site, coefficients
 from fedspan.estimators.base import empty_sites
 from fedspan.estimators.formulas import knot_sentences
+from fedspan.estimators.imputed import imputation_cautions, imputation_sentence
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.results import Fitted
 
@@ -50,6 +53,9 @@ class FittedRegression(Fitted):
     #: For t and F tests: the degrees of freedom by coefficient, and by term of several.
     freedom: Array | None = None
     term_freedom: dict[str, float] = field(default_factory=dict)
+    #: How many fits were pooled, and the covariance of their estimates.
+    imputations: int = 0
+    between: Array | None = None
     by_site: dict[str, Any] = field(default_factory=dict)
     heterogeneity: dict[str, Heterogeneity] = field(default_factory=dict)
     per_site: list[str] = field(default_factory=list)
@@ -86,14 +92,16 @@ class FittedRegression(Fitted):
         for term, places in self.encoder.terms.items():
             if len(places) > 1:
                 freedom = self.term_freedom.get(term)
+                test = pooled.joint_test if (pooled := self._pooled(freedom)) else None
                 tests.append(
-                    coefficients.joint_tests(estimates, covariance, {term: places}, freedom)
+                    coefficients.joint_tests(estimates, covariance, {term: places}, freedom, test)
                 )
         return pd.concat(tests) if tests else coefficients.joint_tests(estimates, None, {})
 
     def likelihood(self) -> Likelihood:
         """What a likelihood-ratio test compares."""
-        assert self.log_likelihood is not None
+        if self.log_likelihood is None:
+            raise SettingError("a likelihood-ratio test does not hold for a model with imputations")
         offsets = {offset.label for offset in self.encoder.formula.offsets}
         parts = {role: name for role, name in self.roles.items() if role != "group"}
         return Likelihood(
@@ -104,6 +112,10 @@ class FittedRegression(Fitted):
             parameters=self.n_obs - self.df_resid,
             deviance=-2 * self.log_likelihood,
         )
+
+    def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
+        """The fields that only this kind of model has, pooled from imputations."""
+        raise NotImplementedError
 
     def description(self) -> str:
         """The model, in a sentence."""
@@ -120,6 +132,8 @@ class FittedRegression(Fitted):
                 f"{self.target.name!r} does not say yes or no, so {self.event!r} is taken as the "
                 "event: choose it with --positive"
             )
+        if self.imputations:
+            found += imputation_cautions(self.encoder)
         if self.collinear:
             causes = "; ".join(
                 f"{name!r} {f'is a combination of {listed(others)}' if others else self._constant}"
@@ -137,10 +151,12 @@ class FittedRegression(Fitted):
     def remarks(self, n_sites: int) -> list[str]:
         """The sentences under the coefficient table."""
         references = ", ".join(f"{name}={level}" for name, level in self.encoder.references.items())
+        imputed = self.schema, self.imputations, self._pooled(None), self.encoder.feature_names
         return [
             *[f"Reference levels: {references}."] * bool(references),
             *knot_sentences(self.encoder),
             *coefficients.joint_sentences(self.joint_tests()),
+            *([imputation_sentence(*imputed)] if self.imputations else []),
             *self.findings(),
             *by_site.heterogeneity_sentences(self.heterogeneity, n_sites),
             *(f"Warning: {message}." for message in self.cautions()),
@@ -162,6 +178,11 @@ class FittedRegression(Fitted):
         X[rows] = self.encoder.transform(*arguments) * self.encoder.scales
         offset[rows] = self.encoder.offset(*arguments)
         return X, offset
+
+    def _pooled(self, complete: float | None) -> Pooled | None:
+        if self.between is None:
+            return None
+        return Pooled(self.coefficients, self.covariance, self.between, self.imputations, complete)
 
     @property
     def _constant(self) -> str:

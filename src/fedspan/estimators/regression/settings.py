@@ -14,6 +14,8 @@ from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.schema import Kind
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
+from fedspan.estimators.glm.imputing import TableImputer, check_imputations, imputation_parts
+from fedspan.estimators.regression.imputations import Completed
 
 #: Each exchange carries matrices of this many rows and columns.
 MAX_COEFFICIENTS = 500
@@ -26,6 +28,8 @@ class RegressionSettings:
     categorical: Collection[str] | None
     reference: Mapping[str, Any] | None
     by_site: str | Sequence[str] | None
+    impute: int
+    impute_cycles: int
     max_rounds: int
 
     specials: ClassVar[tuple[str, ...]] = ()
@@ -35,7 +39,9 @@ class RegressionSettings:
         if not isinstance(self.reference, Mapping | None):
             raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
         names("categorical", self.categorical)
-        names("by_site", self.by_site)
+        check_imputations(self.impute, self.impute_cycles)
+        if names("by_site", self.by_site) and self.impute:
+            raise SettingError("by_site and impute go together only in a GLM: ask for one of them")
         if self.formula is not None:
             Formula(self.formula, self.specials)
 
@@ -54,7 +60,15 @@ class RegressionSettings:
     @property
     def exchanges(self) -> int:
         """The agreement, the rounds, and a few exchanges on either side of them."""
-        return 5 + FORMULA_EXCHANGES + self.max_rounds + 6
+        imputing = bool(self.impute) * self.impute_cycles * MAX_COEFFICIENTS
+        return 5 + FORMULA_EXCHANGES + imputing + (self.max_rounds + 6) * (self.impute or 1)
+
+    def imputing_parts(self, imputer: type[TableImputer]) -> Parts:
+        parts = imputation_parts(imputer, self.impute, self.impute_cycles)
+        return {**parts, Completed: {}} if self.impute else {}
+
+    def imputes(self, encoder: FormulaEncoder) -> bool:
+        return bool(self.impute) and any(column.missing for column in encoder.schema.columns)
 
     def scope(self) -> Scope:
         raise NotImplementedError

@@ -11,7 +11,7 @@ from fedspan.estimators.coefficients import number, p_value
 from fedspan.estimators.cox.result import FittedCox
 from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, plot_label
 from fedspan.report.coefficients import text_table
-from fedspan.report.methods import joined
+from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.pages import regression
 from fedspan.report.pages.regression import records
 
@@ -35,10 +35,10 @@ def summary(record: RunRecord) -> dict[str, Any]:
 def page(record: RunRecord) -> Page:
     fit = FittedCox.of(record)
     own = [Section("Survival", _curves(fit)), Section("Proportional hazards", _trends(fit))]
-    return regression.page(record, fit, "Cox regression", own, _methods(fit))
+    return regression.page(record, fit, "Cox regression", own, _methods(fit, record.settings))
 
 
-def _methods(fit: FittedCox) -> str:
+def _methods(fit: FittedCox, settings: dict[str, Any]) -> str:
     strata = joined(["site", *fit.strata])
     sentences = [
         f"Time to the event {fit.outcome} was analysed by Cox regression stratified by {strata}, "
@@ -47,6 +47,9 @@ def _methods(fit: FittedCox) -> str:
         f"Rows were weighted by {fit.roles['weight']}." if "weight" in fit.roles else "",
         *regression.terms_sentences(fit),
     ]
+    if fit.imputations:
+        outcome = "the outcome, as the event and its Nelson–Aalen cumulative hazard"
+        sentences.append(imputation_methods(fit.imputations, settings["impute_cycles"], outcome))
     if fit.trends:
         sentences.append(
             f"Intervals and tests are Wald's, and standard errors are {fit.errors}. Proportional "
@@ -73,6 +76,8 @@ def _trends(fit: FittedCox) -> list[Block]:
     about = f"A small p says that the term's hazard ratio changes with {fit.trend}."
     if fit.clusters is not None:
         about += " As in R, this test takes the rows as independent."
+    if fit.imputations:
+        about += " Each χ² is the imputations' mean, so it is only a guide."
     return [about, text_table(pd.DataFrame(text), tests)]
 
 

@@ -14,7 +14,7 @@ from fedspan.estimators.glm.settings import GLMSettings
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section, counted
 from fedspan.report.coefficients import by_site_sections, forest, text_table
-from fedspan.report.methods import joined
+from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.validation import validation_lead, validation_methods, validation_sections
 
 _FACTS = (
@@ -118,12 +118,7 @@ def _methods(fit: FittedGLM, settings: GLMSettings) -> str:
     if fit.negbin_alpha is not None:
         text.append("θ was estimated by maximum likelihood, and held fixed for standard errors.")
     if fit.imputations:
-        text.append(
-            f"Missing covariates were imputed {fit.imputations} times by chained equations "
-            f"({counted(settings.impute_cycles, 'cycle')} of normal or multinomial logistic models "
-            "on the other covariates and the outcome, with a random intercept for the site), and "
-            "the fits were pooled by Rubin's rules."
-        )
+        text.append(imputation_methods(fit.imputations, settings.impute_cycles))
     if fit.cov_type:
         text.append(
             f"Standard errors are {words.kind_of_errors(fit)}, and tests and intervals are "

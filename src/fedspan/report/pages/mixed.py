@@ -11,7 +11,7 @@ from fedspan.estimators.coefficients import number, printable_table
 from fedspan.estimators.mixed.result import METHODS, FittedMixed
 from fedspan.report.blocks import Block, Page, Plot, Section, plot_label
 from fedspan.report.coefficients import MAX_FOREST_ROWS, forest, text_table
-from fedspan.report.methods import joined
+from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.pages import regression
 from fedspan.report.pages.regression import records
 
@@ -32,15 +32,15 @@ def page(record: RunRecord) -> Page:
     variances = fit.variances()
     printed = text_table(variances.map(number).reset_index(), variances)
     own = [Section("Variance components", [printed]), *_site_sections(record, fit)]
-    return regression.page(record, fit, fit.title, own, _methods(fit))
+    return regression.page(record, fit, fit.title, own, _methods(fit, record.settings))
 
 
-def _methods(fit: FittedMixed) -> str:
+def _methods(fit: FittedMixed, settings: dict[str, Any]) -> str:
     effects = "a random intercept for the site"
     if slopes := fit.effect_names[1:]:
         effects += f" and correlated random slopes for {joined(slopes)}"
     tests = "Intervals and tests are Wald's, from the Hessian in all parameters."
-    if fit.freedom is not None:
+    if fit.family == "gaussian":
         tests = "Intervals and tests use Satterthwaite's degrees of freedom."
     model = fit.title if fit.family == "poisson" else fit.title.lower()
     sentences = [
@@ -50,6 +50,8 @@ def _methods(fit: FittedMixed) -> str:
         *(f"The {role} was {name}." for role, name in fit.roles.items()),
         tests,
     ]
+    if fit.imputations:
+        sentences.append(imputation_methods(fit.imputations, settings["impute_cycles"]))
     return " ".join(filter(None, sentences))
 
 
@@ -63,7 +65,7 @@ def _site_sections(record: RunRecord, fit: FittedMixed) -> list[Section]:
         about = (
             f"How far each site's {'intercept' if name == 'intercept' else f'slope of {name!r}'} "
             "is from the fixed effect, shrunk toward 0 by the model. The intervals take the "
-            "fitted parameters as known."
+            f"fitted parameters{' and imputed values' * bool(fit.imputations)} as known."
         )
         text = printable_table(own.loc[:, :"ci_high"]).drop(columns=["z", "p"])
         blocks: list[Block] = [about, _plot(own, name), text_table(text, own)]

@@ -29,6 +29,8 @@ def summary(fit: FittedRegression) -> dict[str, Any]:
         "coefficients": records(fit.table()),
         "joint_tests": records(fit.joint_tests()),
     }
+    if fit.imputations:
+        result["imputations"] = fit.imputations
     if fit.heterogeneity:
         result["heterogeneity"] = records(heterogeneity_table(fit.heterogeneity))
         own = {n: by_site_table(fit.by_site, n, ratio=bool(fit.ratio)) for n in fit.heterogeneity}
