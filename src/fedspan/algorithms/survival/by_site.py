@@ -34,7 +34,7 @@ class CoxBySite:
             own, best = own + better[:, None] * step, np.where(better, value, best)
             step = np.where(better[:, None], (inverse @ score[:, :, None])[:, :, 0], step / 2)
             step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True) / 5)
-            if np.abs(step).max() < 1e-8:
+            if np.abs(step).max() < 1e-12:
                 break
         variances = np.einsum("jii->ji", inverse)
         if self.robust or "cluster" in cohort.rows:
