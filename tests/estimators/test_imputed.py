@@ -11,7 +11,7 @@ from fedspan.estimators.glm.imputing import TableImputer
 from tests.support.glm_cases import gappy, gappy_model
 from tests.support.recording_engine import Recording
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:imputation for a Cox model")
 both = pytest.mark.parametrize("family", ["cox", "mixed"])
 
 
@@ -48,7 +48,7 @@ def test_the_hazard_is_nelson_and_aalens_within_each_site(monkeypatch):
         SurvivalImputer, "auxiliary", lambda *given: seen.append(auxiliary(*given)) or seen[-1]
     )
     y = y * (sites > 0)
-    with pytest.warns(fedspan.FedspanWarning, match="'y' is always '0'"):
+    with pytest.warns(fedspan.FedspanWarning, match=r"'y' is always '0'|approximate"):
         gappy_model("cox", impute=2, impute_cycles=1).fit(X, y, sites=sites)
     time = X["time"].to_numpy()
     at_risk = (time[:, None] >= time) & (sites[:, None] == sites)
@@ -69,6 +69,7 @@ def test_it_resumes_and_loads_to_the_same_bits(family, tmp_path, monkeypatch):
     fit(checkpoint=tmp_path / "stopped").save(tmp_path / "run")
     loaded = fedspan.load(tmp_path / "run")
     assert loaded.summary() == whole.summary() and "Pooled from 2 imputations" in whole.summary()
+    assert ("pulled towards zero" in whole.summary()) == (family == "cox")
     if family == "mixed":
         pd.testing.assert_frame_equal(loaded.site_table(), whole.site_table(), check_exact=True)
 

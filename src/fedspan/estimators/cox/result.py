@@ -127,6 +127,11 @@ class FittedCox(FittedRegression):
                 f"robust standard errors from only {self.clusters} clusters are unreliable, and "
                 f"usually too small: they need about {FEW_CLUSTERS}"
             )
+        if self.imputations:
+            found.append(
+                "imputation for a Cox model is approximate: where columns with gaps have strong "
+                "effects, those are pulled towards zero, so compare with the complete rows' fit"
+            )
         if "weight" in self.roles and self.clusters is None:
             found.append(
                 "classical standard errors take a weight as a number of like rows: for sampling "
