@@ -6,7 +6,7 @@ so it is given only the signs between the factors, which are named f0, f1 and so
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pandas as pd
@@ -147,22 +147,16 @@ class Formula:
 
     def blocks(self, categories: Sequence[Factor], intercept: bool) -> list[list[Block]]:
         """For each term, the blocks that add its span to that of the terms before it."""
-        from formulaic import Formula as Expanded
-
         names = {factor: f"f{number}" for number, factor in enumerate(self.factors)}
         factors = dict(zip(names.values(), names, strict=True))
-        example = {
-            n: pd.Categorical([0, 1]) if f in categories else [0, 1] for f, n in names.items()
-        }
         terms = ["1"] * intercept + [":".join(names[f] for f in term) for term in self.terms]
         if not self.terms:
             return []
-        matrix: Any = Expanded(terms).get_model_matrix(pd.DataFrame(example), context={})
-        coded = (
-            [{factors[f.factor.expr]: f.reduced for f in b.factors} for b in term.scoped_terms]
-            for term in matrix.model_spec.structure[intercept:]
-        )
-        return [[tuple((f, b[f]) for f in names if f in b) for b in blocks] for blocks in coded]
+        coded = _coding(tuple(terms), tuple(f in categories for f in names))[intercept:]
+        return [
+            [tuple((f, block[n]) for n, f in factors.items() if n in block) for block in blocks]
+            for blocks in coded
+        ]
 
     @property
     def _leaves(self) -> Iterator[Expression]:
@@ -288,6 +282,7 @@ def _closing(tokens: list[Token], opening: int) -> int:
     raise invalid("has a bracket that is never closed")
 
 
+@lru_cache
 def _expand(signs: str) -> list[list[str]]:
     from formulaic import Formula as Expanded
     from formulaic.errors import FormulaicError
@@ -303,6 +298,19 @@ def _expand(signs: str) -> list[list[str]]:
             "has a sign, bracket or term out of place: join terms with +, * or :, put arithmetic "
             "inside I(), and put a column's name between backticks if it has spaces"
         ) from None
+
+
+@lru_cache
+def _coding(terms: tuple[str, ...], is_category: tuple[bool, ...]) -> list[list[dict[str, bool]]]:
+    """For each term's blocks, whether each factor leaves out its reference level."""
+    from formulaic import Formula as Expanded
+
+    example = {f"f{n}": pd.Categorical([0, 1]) if c else [0, 1] for n, c in enumerate(is_category)}
+    matrix: Any = Expanded(list(terms)).get_model_matrix(pd.DataFrame(example), context={})
+    return [
+        [{f.factor.expr: f.reduced for f in block.factors} for block in term.scoped_terms]
+        for term in matrix.model_spec.structure
+    ]
 
 
 def _most_terms(node: Any) -> int:
