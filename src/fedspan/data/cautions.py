@@ -25,22 +25,30 @@ _CUT_SHORT = re.compile(r"\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)")
 
 def warn_of_features(features: pd.DataFrame) -> None:
     """Name the ids that would enter a model as numbers, and labels that may be misread."""
-    plain = plain_columns(features)
-    head = features.iloc[:ROWS_TO_SPOT_AN_ID, plain].to_numpy(float)
-    whole = ((head == np.round(head)) | np.isnan(head)).all(axis=0)
-    unique = np.asarray((np.diff(np.sort(head, axis=0), axis=0) > 0).all(axis=0))
-    for name, differs in zip(features.columns[plain][whole], unique[whole], strict=True):
-        named = _ID_NAME.fullmatch(name) is not None
-        if (named and features[name].nunique() > 2) or (differs and _numbers_rows(features[name])):
-            _warn(
-                f"column {name!r} looks like an id, but is used as a number: leave it out with "
-                "--drop, or list it with --categorical"
-            )
-    for name, column in features.iloc[:, ~plain].items():
+    for name in id_columns(features):
+        _warn(
+            f"column {name!r} looks like an id, but is used as a number: leave it out with "
+            "--drop, or list it with --categorical"
+        )
+    for name, column in features.iloc[:, ~plain_columns(features)].items():
         if column.dtype != "category" and column.dtype.kind == "O":
             _warn_of_labels(
                 name, set(map(str.strip, map(str, column.array[:1000].dropna().tolist())))
             )
+
+
+def id_columns(features: pd.DataFrame) -> list[str]:
+    """The columns of numbers that seem to be ids, by their name or their values."""
+    plain = plain_columns(features)
+    head = features.iloc[:ROWS_TO_SPOT_AN_ID, plain].to_numpy(float)
+    whole = ((head == np.round(head)) | np.isnan(head)).all(axis=0)
+    unique = np.asarray((np.diff(np.sort(head, axis=0), axis=0) > 0).all(axis=0))
+    return [
+        name
+        for name, differs in zip(features.columns[plain][whole], unique[whole], strict=True)
+        if (_ID_NAME.fullmatch(name) and features[name].nunique() > 2)
+        or (differs and _numbers_rows(features[name]))
+    ]
 
 
 def _warn_of_labels(name: str, texts: set[str]) -> None:

@@ -1,0 +1,176 @@
+"""A first plan for some files. It is rehearsed on them, so it runs as it is."""
+
+import json
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedspan.core.errors import DataError, FedspanError, listed
+from fedspan.core.release import Floors
+from fedspan.core.types import Json
+from fedspan.data import cautions, cells
+from fedspan.data.columns import find_column
+from fedspan.data.sites import Sites
+from fedspan.data.tables import ROW_LABELS, read_table
+from fedspan.study.plan import MIN_SECURE_SITES, Plan
+from fedspan.study.rehearsal import rehearse
+
+MAX_COLUMNS = 100
+#: A regression loses every row with a gap, so the draft's leaves out a column with a larger share.
+MAX_GAPS = 0.1
+MAX_LEVELS = 10
+
+_EXAMPLE = """
+# A regression, to complete. FederatedCox and FederatedMixed take a formula too.
+# [[analysis]]
+# name = "regression"
+# model = "FederatedGLM"
+# settings = {formula = "outcome ~ exposure + age", family = "binomial"}"""
+
+
+def draft_plan(
+    files: Sequence[Path],
+    site: str | None,
+    target: str | None,
+    floors: Floors,
+    reading: Mapping[str, Any],
+) -> str:
+    """Commented TOML for a descriptive table and, given a `target`, a regression."""
+    header = list(read_table(files[0], Sites(files, **reading).dialect).cells.columns)
+    site, target = (name and find_column(header, name, str(files[0])) for name in (site, target))
+    columns = [name for name in header if name not in (site, target, *ROW_LABELS)]
+    with warnings.catch_warnings(action="ignore"):
+        sites = Sites(files, site=site, features=[], **reading).load().names
+        data = {**reading, **({"site": site} if site else {})}
+        trial = _Trial(files, len(sites) >= MIN_SECURE_SITES, data, floors)
+        family = _family(trial, target) if target else None
+        groups = {"target": target} if family == "binomial" else {}
+        features, left_out, fields = _describable(trial, columns[:MAX_COLUMNS], groups)
+        rows = Sites(files, features=features, **data).load().columns["X"]
+        left_out |= dict.fromkeys(cautions.id_columns(rows), "it looks like an id")
+        features = [name for name in features if name not in left_out]
+        few_gaps = [n for n in features if cells.is_missing(rows[n]).mean() <= MAX_GAPS]
+        terms = [n for n in few_gaps if len(fields[n].get("categories", ())) <= MAX_LEVELS]
+        regression = _regression(trial, target, family, terms) if target and family else [_EXAMPLE]
+    if not features:
+        raise DataError(f"{files[0]} has no column to describe but ids")
+    lines = [
+        "# A plan of analyses, drafted by `fedspan study --init`.",
+        "",
+        "# With secure sums, which need three sites, the coordinator learns only totals.",
+        *_entries({"secure": trial.secure}),
+        "",
+        "# For real sites: their names, and the folder through which messages go.",
+        f"# sites = {_toml(sorted(sites))}",
+        '# folder = "exchange"',
+        "",
+        "# What all analyses share.",
+        "[data]",
+        *_entries(data),
+        '# where = "age >= 18"         # a filter on rows',
+        '# categorical = ["stage"]     # numbers that are really labels',
+        '# codebook = "codebook.json"  # labels, units, ranges and codes for gaps',
+        "",
+        "[[analysis]]",
+        *_entries({"name": "table1", "model": "FederatedSummary"}),
+        *_entries(groups, "data."),
+        "data.features = [",
+        *(f"    {_toml(name)},  # {_one_line(_contents(fields[name]))}" for name in features),
+        "]",
+        *(_comment(f"Left out {name!r}: {why}") for name, why in left_out.items()),
+        *([f"# Left out all but the first {MAX_COLUMNS} columns."] * (len(columns) > MAX_COLUMNS)),
+        *regression,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Rehearses one analysis at a time on the files."""
+
+    files: Sequence[Path]
+    secure: bool
+    data: Json
+    floors: Floors
+
+    def fit(self, model: str, data: Json, settings: Json = None) -> Any:
+        given = {"model": model, "data": self.data | data, "settings": settings or {}}
+        plan = Plan.parse(given | {"secure": self.secure})
+        fitting = rehearse(plan, self.files, "local", self.floors, (), {}, progress=False)
+        for error in fitting.errors.values():
+            raise error
+        return next(iter(fitting.fitted.values()))
+
+
+def _family(trial: _Trial, target: str) -> str:
+    (field,) = trial.fit("FederatedSummary", {"features": [target]}).codebook_["fields"]
+    if field["type"] == "boolean" or len(field.get("categories", ())) == 2:
+        return "binomial"
+    if "categories" in field:
+        raise DataError(
+            f"--target needs numbers or two levels, but {target!r} holds {_contents(field)}"
+        )
+    return "gaussian"
+
+
+def _describable(
+    trial: _Trial, columns: Sequence[str], groups: Json
+) -> tuple[list[str], dict[str, str], dict[str, Json]]:
+    """The columns that the sites answer for, why they refuse the others, and what each holds."""
+    kept, left_out = list(columns), {}
+    while True:
+        try:
+            summary = trial.fit("FederatedSummary", {"features": kept, **groups})
+        except FedspanError as error:
+            named = [name for name in kept if f"column {name!r}" in str(error)]
+            if not named or len(kept) == 1:
+                raise
+            kept.remove(named[0])
+            left_out[named[0]] = str(error)
+        else:
+            found = {field["name"]: field for field in summary.codebook_["fields"]}
+            return kept, left_out, {n: found[find_column(found, n, "the data")] for n in kept}
+
+
+def _regression(trial: _Trial, target: str, family: str, terms: list[str]) -> list[str]:
+    data, settings = {"target": target, "features": terms}, {"family": family}
+    lines = [
+        "[[analysis]]",
+        *_entries({"name": "regression", "model": "FederatedGLM"}),
+        *_entries(data, "data."),
+        *_entries(settings, "settings."),
+    ]
+    try:
+        trial.fit("FederatedGLM", data, settings)
+    except FedspanError as error:
+        return ["", _comment(f"This does not run yet: {error}"), *(f"# {line}" for line in lines)]
+    note = (
+        f"On the columns with at most {MAX_GAPS:.0%} gaps and {MAX_LEVELS} levels. Choose your own."
+    )
+    return ["", _comment(note), *lines]
+
+
+def _contents(field: Json) -> str:
+    levels = [c["label"] if isinstance(c, dict) else c for c in field.get("categories", ())]
+    kind = listed(levels, 5) if levels else field["type"].replace("boolean", "yes or no")
+    return ". ".join(filter(None, [kind, field.get("description")]))
+
+
+def _entries(table: Mapping[str, Json], prefix: str = "") -> list[str]:
+    return [f"{prefix}{key} = {_toml(value)}" for key, value in table.items()]
+
+
+def _toml(value: Json) -> str:
+    """JSON's text, booleans and lists are TOML's too, once the delete character is escaped."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(_one_line(text), 100, initial_indent="# ", subsequent_indent="#   ")
