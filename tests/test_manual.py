@@ -2,20 +2,25 @@
 
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from statsmodels.duration.hazard_regression import PHReg
 
 import fedspan
+from fedspan.experiments import demo_study
+from tests.support.folder_study import AWAITING
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def snippets(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def name_of(page):
@@ -59,3 +64,56 @@ def test_the_algorithm_example_finds_its_centres():
     )
     assert "within the tolerance" in done.stdout
     assert "[[20.  0.]\n [ 0. 21.]]" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_tutorial_gives_the_output_that_it_shows(cli, tmp_path, monkeypatch):
+    """In one process, so parties that run at once take turns. .ci/check-install uses a shell."""
+    monkeypatch.chdir(tmp_path)
+    tutorial, said, parties = ROOT / "docs/tutorial.md", [], []
+
+    def is_waiting(*arguments):
+        done = cli(*arguments)
+        said.append(done.err + done.out)
+        assert done.code in (0, AWAITING), said[-1]
+        return done.code == AWAITING
+
+    for line in "".join(snippets(tutorial, "sh")).splitlines():
+        program, *arguments = shlex.split(line.removesuffix("&"))
+        if arguments[:2] in (["deploy", "join"], ["deploy", "run"]):
+            parties.append([*arguments, "--once"])
+        elif program == "wait":
+            for _ in range(12):
+                parties = [party for party in parties if is_waiting(*party)]
+        elif program == "cd":
+            monkeypatch.chdir(*arguments)
+        elif program == "fedspan":
+            assert not is_waiting(*arguments)
+        else:
+            said.append(subprocess.check_output([program, *arguments], text=True))
+    output = " ".join(" ".join(said).split())
+    shown = "".join(snippets(tutorial, "text")).replace("...", "").splitlines()
+    assert [line for line in shown if " ".join(line.split()) not in output] == []
+    assert snippets(tutorial, "toml") == [demo_study.PLAN]
+    assert "1.11 (0.92 to 1.33) & 0.267 & 0.70 (0.58 to 0.85)" in Path("models.tex").read_text()
+    assert Path("paper.docx").exists() and Path("sites.svg").exists()
+
+
+@pytest.mark.slow
+def test_the_readme_s_plan_runs_on_the_demo_s_files(tmp_path):
+    (tmp_path / "plan.toml").write_text(*snippets(ROOT / "README.md", "toml"))
+    tables = demo_study.hospital_tables(0)
+    for site, table in tables.items():
+        table.to_csv(tmp_path / f"{site}.csv", index=False)
+    results = fedspan.Study(tmp_path / "plan.toml").run(sorted(tmp_path.glob("*.csv")))
+    rows = pd.concat(tables, names=["site"]).reset_index()
+    pooled = PHReg.from_formula(
+        "days ~ I(1.0 * (treated == 'yes')) + age + I(1.0 * (sex == 'male'))"
+        " + I(1.0 * (smoker == 'yes'))",
+        rows,
+        status=(rows["died"] == "yes").to_numpy(),
+        strata=rows["site"].to_numpy(),
+        ties="efron",
+    ).fit()
+    assert not results.failures
+    assert results["survival"].coef_table()["coef"].tolist() == pytest.approx(pooled.params)

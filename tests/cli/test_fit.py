@@ -167,8 +167,13 @@ def test_user_text_stays_text(cli, table, tmp_path, plots):
     assert set(names) <= set(fedspan.load("run").sites_)
 
 
-def test_the_demo_beats_both_baselines(cli, tmp_path, plots):
-    summary = json.loads(cli("demo", "--json").out)
+def test_the_demo_beats_both_baselines_and_keeps_an_edited_plan(cli, tmp_path, plots):
+    (tmp_path / "fedspan-demo/checkpoint").mkdir(parents=True)
+    (plan := tmp_path / "fedspan-demo/study/plan.toml").parent.mkdir()
+    plan.write_text(edited := 'model = "FederatedSummary"\ndata.features = ["age"]')
+    summary = json.loads(cli("demo", "--json", "--overwrite").out)
+    assert plan.read_text() == edited and (tmp_path / "fedspan-demo/digits.csv").exists()
+    assert fedspan.load("fedspan-demo/study-results").table_["column"].unique().tolist() == ["age"]
     assert summary["beats_both"] and summary["rank"] == 1
     html = (tmp_path / "fedspan-demo/report.html").read_text()
     parts = ["beat both", "Gain against", "<h2>Curves", "Shared dir", "<h2>Sites", "What left"]

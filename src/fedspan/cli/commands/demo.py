@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import notify
+from fedspan.cli.output import notify, print_blocks
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
@@ -22,10 +22,11 @@ def command(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train on made-up patients at unlike clinics. Needs no download."""
+    """Fit a model for every site, and run a secure study, on made-up patients. No download."""
     from fedspan.cli import job
 
     job.start("demo", {"seed": seed, "nonlinear": not linear}, out, overwrite, as_json)
+    _run_study(out / "study", out / "study-results", seed, as_json)
 
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
@@ -42,7 +43,8 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     else:
         kind, target, table = PersonalizedClassifier, "parity", job.out / "digits.csv"
         about = f"Odd or even? Handwritten digits at {SITES} sites that each see a few kinds"
-    write_table((clinic_table if nonlinear else digit_table)(seed), table)
+    write_table(clinic_table(seed), job.out / "clinics.csv")
+    write_table(digit_table(seed), job.out / "digits.csv")
     notify(f"{about}: {table}")
     model = kind(
         nonlinear=nonlinear,
@@ -52,3 +54,25 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
         progress=True,
     )
     return model.fit(Sites(table, site="site", target=target))._record
+
+
+def _run_study(folder: Path, out: Path, seed: int, quiet: bool) -> None:
+    from fedspan.core.runfolder import REPORT
+    from fedspan.core.storage import write_atomically
+    from fedspan.data.tables import write_table
+    from fedspan.experiments.demo_study import PLAN, hospital_tables
+    from fedspan.report.pages.study import page
+    from fedspan.study.api import Study
+
+    folder.mkdir(exist_ok=True)
+    tables = {folder / f"{site}.csv": table for site, table in hospital_tables(seed).items()}
+    for file, table in tables.items():
+        write_table(table, file)
+    # One that is already there may have been edited.
+    if not (plan := folder / "plan.toml").exists():
+        write_atomically(plan, PLAN.encode())
+    notify(f"Does a treatment lower mortality? A study of made-up patients, to edit: {plan}")
+    result = Study(plan).run(list(tables), out, overwrite=True, progress=True)
+    if not quiet:
+        shown = page(result._record)
+        print_blocks(shown.verdict, *shown.lead, f"Report: {out / REPORT}")

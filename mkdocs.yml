@@ -1,0 +1,81 @@
+site_name: fedspan
+hooks: [docs/site_hooks.py]
+use_directory_urls: false
+exclude_docs: |
+  site_hooks.py
+  __pycache__/
+not_in_nav: |
+  examples/
+  licence.md
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  # No page fetches anything from another host.
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 2}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Start:
+      - Overview: index.md
+      - Tutorial: tutorial.md
+      - choosing.md
+      - coming-from.md
+      - glossary.md
+  - A study: [studies.md, deployment.md, publishing.md]
+  - For a data steward: [steward.md, privacy.md]
+  - Data: [files.md, codebook.md, describe.md]
+  - Inference: [glm.md, cox.md, mixed.md, formulas.md]
+  - Prediction and structure: [personalized.md, pca.md, completion.md]
+  - Networks: [neural.md, pretrained.md, train.md, datasets.md]
+  - Extending it: [own-analysis.md, own-algorithm.md, own-method.md, convex.md, manifolds.md]
+  - Reference:
+      - commands.md
+      - api.md
+      - Classes and functions:
+          - reference/fedspan.md
+          - reference/fedspan.algorithms.personal.md
+          - reference/fedspan.algorithms.convex.md
+          - reference/fedspan.algorithms.riemannian.md
+          - reference/fedspan.neural.md
+          - reference/fedspan.data.datasets.md
+          - reference/fedspan.data.partition.md
+          - reference/fedspan.experiments.train.md
+      - runs.md
+      - ray.md
+  - Measurements:
+      - papers.md
+      - GLMs: benchmarks/glm.md
+      - Personalised models: benchmarks/personal.md
+      - Neural models: benchmarks/neural.md
+      - PCA and completion: benchmarks/manifolds.md
+      - Checks and Table 1: benchmarks/checks.md
+      - Engines and secure sums: benchmarks/engines.md
+  - The project: [architecture.md, contributing.md, security.md]
