@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -28,3 +29,28 @@ def test_a_saved_checkpoint_resumes(name, tmp_path):
     case, settings = VARIANTS.get(name, (name, {}))
     model = fit(case, checkpoint=tmp_path / "checkpoint", **settings)
     np.testing.assert_allclose(output(case, model), np.loadtxt(RUNS / f"{name}.txt"), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["v1-glm", "v1-regressor", "v1-pca"])
+def test_a_first_release_s_manifest_that_lacks_an_entry_is_named_or_harmless(name, cli, tmp_path):
+    run = shutil.copytree(RUNS / name, tmp_path / "run")
+    whole, refused = (run / "manifest.json").read_text(), 0
+    for part in ("facts", "training"):
+        for key in json.loads(whole)[part]:
+            manifest = json.loads(whole)
+            del manifest[part][key]
+            (run / "manifest.json").write_text(json.dumps(manifest))
+            predict = ["predict", run, RUNS / "rows.csv", "--out", tmp_path / "p.csv"]
+            for command in (["report", run, "--list"], predict):
+                outcome = cli(*command)
+                assert outcome.code == 0 or "error: " in outcome.err
+                refused += "is damaged" in outcome.err
+    assert refused
+
+
+def test_an_edited_checkpoint_is_not_resumed(tmp_path):
+    fit("v1-glm", checkpoint=tmp_path)
+    index = json.loads((tmp_path / "checkpoint.json").read_text())
+    (tmp_path / "checkpoint.json").write_text(json.dumps(index | {"seed": 7}))
+    with pytest.raises(fedspan.FedspanError, match="edited or is damaged"):
+        fit("v1-glm", checkpoint=tmp_path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedspan.core.engine import Engine
 from fedspan.core.errors import RunFolderError, SettingError
-from fedspan.core.storage import ArrayStore, plain_json, read_versioned, write_json
+from fedspan.core.storage import ArrayStore, naming_damage, plain_json, read_checked, write_checked
 from fedspan.core.traffic import Traffic
 from fedspan.core.types import Arrays, Json
 
@@ -44,7 +44,7 @@ class Checkpoint:
         self._entries: list[Entry] = []
         self._position = 0
         index = folder / INDEX
-        self._saved = read_versioned(index, FORMAT_VERSION) if index.exists() else None
+        self._saved = read_checked(index, FORMAT_VERSION) if index.exists() else None
 
     def begin(self, engine: Engine, traffic: Traffic, seed: int) -> tuple[Traffic, int]:
         """Take up the saved run if there is one. Returns the traffic and seed to go on with."""
@@ -54,7 +54,8 @@ class Checkpoint:
         if self._saved is None:
             self.save()
         else:
-            self._restore(self._saved)
+            with naming_damage(self._folder / INDEX):
+                self._restore(self._saved)
         return self._traffic, self._seed
 
     @property
@@ -100,7 +101,7 @@ class Checkpoint:
                 for e in self._entries
             ],
         }
-        write_json(self._folder / INDEX, index)
+        write_checked(self._folder / INDEX, index)
         self._store.prune([*private["files"], *(str(entry.file) for entry in self._entries)])
         ended = time.monotonic()
         pause = self._interval and max(self._interval, (ended - started) / MAX_OVERHEAD)

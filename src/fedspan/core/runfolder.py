@@ -1,7 +1,5 @@
 """A fitted model on disk: a JSON manifest, shared arrays, and private arrays apart."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +11,10 @@ from fedspan.core.storage import (
     ArrayStore,
     is_array_file,
     locked,
-    plain_json,
+    naming_damage,
+    read_checked,
     read_versioned,
-    write_json,
+    write_checked,
 )
 from fedspan.core.types import Arrays, Json
 
@@ -93,7 +92,7 @@ def write_run(folder: Path, record: RunRecord, overwrite: bool = False) -> None:
         }
         # First, so that the old run's report never stands beside the new run.
         (folder / REPORT).unlink(missing_ok=True)
-        write_json(folder / MANIFEST, manifest | {"checksum": _checksum(plain_json(manifest))})
+        write_checked(folder / MANIFEST, manifest)
         store.prune([shared, *private])
 
 
@@ -104,14 +103,8 @@ def read_run(folder: Path) -> RunRecord:
         if not folder.exists():
             raise RunFolderError(f"{folder} does not exist")
         raise RunFolderError(f"{folder} is not a run folder: it has no {MANIFEST}")
-    manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
-    checksum = manifest.pop("checksum", None)
-    if (checksum or manifest["format_version"] > 1) and checksum != _checksum(manifest):
-        raise RunFolderError(
-            f"{folder / MANIFEST} was edited or is damaged: its checksum does not match"
-        )
-    store = ArrayStore(folder)
-    try:
+    manifest, store = read_checked(folder / MANIFEST, FORMAT_VERSION, since=2), ArrayStore(folder)
+    with naming_damage(folder / MANIFEST):
         return RunRecord(
             kind=manifest["kind"],
             settings=dict(manifest["settings"]),
@@ -123,13 +116,6 @@ def read_run(folder: Path) -> RunRecord:
             ),
             provenance=dict(manifest.get("provenance", {})),
         )
-    except (KeyError, TypeError, ValueError) as error:
-        raise RunFolderError(f"{folder / MANIFEST} is damaged: {error!r}") from None
-
-
-def _checksum(manifest: dict[str, Json]) -> str:
-    """Of the content, so that other line ends or indentation do not matter."""
-    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:20]
 
 
 def _is_leftover(path: Path) -> bool:

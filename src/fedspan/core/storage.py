@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from fedspan.core.errors import RunFolderError, SettingError
+from fedspan.core.errors import FedspanError, RunFolderError, SettingError
 from fedspan.core.types import Arrays, Json
 
 _ARRAY_FILE = re.compile(r"[a-z]+-(?P<digest>[0-9a-f]{20})\.safetensors")
@@ -130,6 +130,31 @@ def read_versioned(path: Path, newest: int) -> dict[str, Json]:
     return document
 
 
+def write_checked(path: Path, document: dict[str, Json]) -> None:
+    write_json(path, document | {"checksum": _checksum(plain_json(document))})
+
+
+def read_checked(path: Path, newest: int, since: int | None = None) -> dict[str, Json]:
+    """As `read_versioned`, and any checksum must match. From version `since` there must be one."""
+    document = read_versioned(path, newest)
+    checksum = document.pop("checksum", None)
+    is_required = since is not None and document["format_version"] >= since
+    if (checksum or is_required) and checksum != _checksum(document):
+        raise RunFolderError(f"{path} was edited or is damaged: its checksum does not match")
+    return document
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """A file of the first release has no checksum, so damage shows only as it is used."""
+    try:
+        yield
+    except FedspanError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RunFolderError(f"{path} is damaged: {error!r}") from error
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create the folder and keep other processes from writing to it. Re-entrant."""
@@ -159,6 +184,11 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _checksum(document: dict[str, Json]) -> str:
+    """Of the content, so that other line ends or indentation do not matter."""
+    return _digest(json.dumps(document).encode())
 
 
 def _digest(content: bytes) -> str:

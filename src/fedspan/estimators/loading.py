@@ -4,8 +4,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedspan.core.errors import FedspanError, RunFolderError
+from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import RunRecord, read_run
+from fedspan.core.storage import naming_damage
 from fedspan.estimators.registry import MODELS, estimator_class
 
 
@@ -17,12 +18,8 @@ def load(path: str | PathLike[str], **supplied: Any) -> Any:
     record = read_run(Path(path))
     if not isinstance(record.kind, str) or record.kind not in MODELS:
         raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
-    try:
+    with naming_damage(Path(path)):
         return from_record(record, **supplied)
-    except FedspanError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise RunFolderError(f"{path} does not hold a whole {record.kind}: {error!r}") from error
 
 
 def from_record(record: RunRecord, **supplied: Any) -> Any:

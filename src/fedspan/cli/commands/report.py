@@ -34,6 +34,7 @@ def command(
 ) -> None:
     """Write a run's report, tables or figures, and print its summary."""
     from fedspan.core.runfolder import REPORT
+    from fedspan.core.storage import naming_damage
     from fedspan.core.studyfolder import read_study
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
@@ -41,7 +42,8 @@ def command(
     from fedspan.report.pages import study as pages
 
     study = read_study(run)
-    page, path = pages.page(study), out or run / REPORT
+    with naming_damage(run):
+        page, path = pages.page(study), out or run / REPORT
     if listing:
         return print_blocks(*map(str, [*numbered(page, Table), *numbered(page, Plot)]))
     written, left_out = write_page(page, path, table or (), figure or (), overwrite or not out)
