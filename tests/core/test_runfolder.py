@@ -98,7 +98,7 @@ def test_a_write_that_dies_before_the_manifest_leaves_the_old_run(tmp_path, monk
         raise KeyboardInterrupt
 
     write_run(tmp_path, simple(1.0))
-    monkeypatch.setattr(runfolder, "write_json", die)
+    monkeypatch.setattr(runfolder, "write_checked", die)
     with pytest.raises(KeyboardInterrupt):
         write_run(tmp_path, simple(2.0), overwrite=True)
     assert read_run(tmp_path).shared["x"] == 1.0

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fedspan.core.errors import Refusal
@@ -32,7 +33,7 @@ class Scope:
     unused: Collection[str] = ()
     identifiers: bool = False
 
-    @property
+    @cached_property
     def steps(self) -> dict[str, StepInfo]:
         """By id, in the order of the parts and then of their definitions."""
         found = (

@@ -18,6 +18,8 @@ def load(path: str | PathLike[str], **supplied: Any) -> Any:
     record = read_run(Path(path))
     if not isinstance(record.kind, str) or record.kind not in MODELS:
         raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
+    if not record.training.keys() >= {"rows", "columns"}:
+        raise RunFolderError(f"{path} is damaged: it does not say what it was fitted on")
     with naming_damage(Path(path)):
         return from_record(record, **supplied)
 

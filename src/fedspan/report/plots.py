@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Sequence
 
 import matplotlib as mpl
+from matplotlib import rcsetup
 from matplotlib.figure import Figure
 
 from fedspan.report.blocks import PALETTE, Plot
 
 CREATOR = "written by fedspan"
 _STYLE = {
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=PALETTE),
+    "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
