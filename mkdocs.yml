@@ -73,6 +73,7 @@ nav:
   - Measurements:
       - papers.md
       - GLMs: benchmarks/glm.md
+      - Cox and mixed models: benchmarks/cox_and_mixed.md
       - Personalised models: benchmarks/personal.md
       - Neural models: benchmarks/neural.md
       - PCA and completion: benchmarks/manifolds.md

@@ -5,6 +5,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pandas as pd
@@ -12,8 +13,9 @@ import pytest
 from statsmodels.duration.hazard_regression import PHReg
 
 import fedspan
+from fedspan.cli.main import main
 from fedspan.experiments import demo_study
-from tests.support.folder_study import AWAITING
+from fedspan.report import plots
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -67,31 +69,34 @@ def test_the_algorithm_example_finds_its_centres():
 
 
 @pytest.mark.slow
-def test_the_tutorial_gives_the_output_that_it_shows(cli, tmp_path, monkeypatch):
-    """In one process, so parties that run at once take turns. .ci/check-install uses a shell."""
+def test_the_tutorial_gives_the_output_that_it_shows(tmp_path, monkeypatch, capsys):
+    """In one process, with a thread for each party. .ci/check-install uses a shell."""
     monkeypatch.chdir(tmp_path)
-    tutorial, said, parties = ROOT / "docs/tutorial.md", [], []
+    tutorial, render, parties, codes = ROOT / "docs/tutorial.md", plots.render, [], []
 
-    def is_waiting(*arguments):
-        done = cli(*arguments)
-        said.append(done.err + done.out)
-        assert done.code in (0, AWAITING), said[-1]
-        return done.code == AWAITING
+    def command(arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(arguments)
+        codes.append(ended.value.code)
 
     for line in "".join(snippets(tutorial, "sh")).splitlines():
         program, *arguments = shlex.split(line.removesuffix("&"))
+        # Drawing every party's reports would take half of the time.
+        monkeypatch.setattr(plots, "render", render if "report run" in line else lambda *_: b"")
         if arguments[:2] in (["deploy", "join"], ["deploy", "run"]):
-            parties.append([*arguments, "--once"])
+            parties.append(threading.Thread(target=command, args=[arguments], daemon=True))
+            parties[-1].start()
         elif program == "wait":
-            for _ in range(12):
-                parties = [party for party in parties if is_waiting(*party)]
+            for party in parties:
+                party.join(timeout=120)
         elif program == "cd":
             monkeypatch.chdir(*arguments)
         elif program == "fedspan":
-            assert not is_waiting(*arguments)
+            command(arguments)
         else:
-            said.append(subprocess.check_output([program, *arguments], text=True))
-    output = " ".join(" ".join(said).split())
+            print(subprocess.check_output([program, *arguments], text=True))
+    output = " ".join(" ".join(capsys.readouterr()).split())
+    assert not any(codes) and not any(party.is_alive() for party in parties), output
     shown = "".join(snippets(tutorial, "text")).replace("...", "").splitlines()
     assert [line for line in shown if " ".join(line.split()) not in output] == []
     assert snippets(tutorial, "toml") == [demo_study.PLAN]
