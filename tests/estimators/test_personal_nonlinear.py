@@ -220,18 +220,6 @@ def test_a_sharp_interaction_is_placed_though_its_column_has_no_curve():
     assert root_mean_squared_error(y[2000:], model.predict(X[2000:], sites[2000:])) < 0.4
 
 
-def test_sites_may_differ_by_a_factor():
-    rng = np.random.default_rng(0)
-    X, sites = rng.uniform(size=(1200, 3)), np.arange(1200) % 100
-    mean = np.exp(X @ [1, 1, 1] + 0.3 * rng.normal(size=100)[sites])
-    y = mean * (1 + 0.1 * rng.normal(size=1200))
-    model = PersonalizedRegressor(0, nonlinear=True, baselines=True)
-    model.fit(X[:600], y[:600], sites[:600])
-    assert model.compare(X[600:], y[600:], sites[600:])["error"]["personalized"] < 1.4 * np.std(
-        y - mean
-    )
-
-
 def test_the_report_gives_a_yes_no_column_s_whole_effect():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"smoker": rng.choice(["yes", "no"], 400, p=[0.2, 0.8])})

@@ -11,13 +11,6 @@ from fedspan.core.types import Array, Arrays
 
 #: No row's noise is taken to be under this share of the usual.
 LEAST_NOISE = 0.4
-#: The noise is modelled as growing by this share of its measured slope: at the full slope, rows
-#: with large targets, which decide the RMSE, count for too little.
-NOISE_SLOPE_SHARE = 0.6
-#: Among `head_terms`: the level of the target, as the noise measures it. Where noise grows with
-#: the target, sites often differ by a factor, and their coefficient for this term is that.
-LEVEL = -1
-LEAST_LEVEL = 0.2
 
 
 @dataclass(frozen=True)
@@ -48,13 +41,7 @@ class Predictor:
     def split(self, features: Array) -> tuple[Array, Array]:
         """From φ: the shared scores, and z."""
         scores = features @ self.coefficients
-        if self.head_terms is None:
-            return scores, features
-        Z = features[:, self.head_terms]
-        if (is_level := self.head_terms == LEVEL).any():
-            rise = np.maximum(self.noise_slope / NOISE_SLOPE_SHARE * scores, LEAST_LEVEL - 1)
-            Z[:, is_level] = features[:, :1] + rise
-        return scores, Z
+        return scores, features if self.head_terms is None else features[:, self.head_terms]
 
     def noise_scales(self, scores: Array) -> Array:
         """Each row's noise, against that at the mean of the target."""

@@ -9,7 +9,7 @@ from fedspan.algorithms.personal.nonlinear.growth import CURVE, Growth, Model, R
 from fedspan.algorithms.personal.nonlinear.steps import NonlinearSteps
 from fedspan.algorithms.personal.nonlinear.terms import Kind, Ramps
 from fedspan.algorithms.personal.nonlinear.variances import Variances
-from fedspan.algorithms.personal.predictor import LEVEL, Predictor
+from fedspan.algorithms.personal.predictor import Predictor
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.ranks import RankSelection
 from fedspan.core.federation import Federation
@@ -83,11 +83,7 @@ class NonlinearFit:
         squares = (model.coefficients**2).mean(axis=1) / model.noise + (model.probes**2).mean(
             (0, 2)
         )
-        spreads, own = (
-            predictor.scales**2 + (predictor.basis**2).sum(axis=1),
-            model.head_terms != LEVEL,
-        )
-        squares[model.head_terms[own]] += spreads[own]
+        squares[model.head_terms] += predictor.scales**2 + (predictor.basis**2).sum(axis=1)
         kinds = np.append(len(Kind), model.prior.kinds[1:])
         variances = np.bincount(kinds, squares)[kinds] / np.bincount(kinds)[kinds]
         variances[0] = self.outcome.free_spread**2

@@ -9,7 +9,7 @@ from fedspan.algorithms.personal.nonlinear import candidates as choose
 from fedspan.algorithms.personal.nonlinear.steps import NonlinearSteps, step_length
 from fedspan.algorithms.personal.nonlinear.terms import Kind, Ramps, Terms, single_terms
 from fedspan.algorithms.personal.nonlinear.variances import Ridge, Variances, noise_variance
-from fedspan.algorithms.personal.predictor import LEVEL, NOISE_SLOPE_SHARE, Predictor
+from fedspan.algorithms.personal.predictor import Predictor
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core import seeding
 from fedspan.core.federation import Federation
@@ -20,12 +20,15 @@ STARTS = np.array([0.1, 0.01, 0.05, 0.02, 0.01, 0.01, 0.01, 0.01, 0.003, 3.0])
 #: The variance of the shared intercept, which leaves it all but free.
 FREE = 1e4
 #: The kinds of a head's terms.
-INTERCEPT, SLOPE, FACTOR, CURVE = range(4)
+INTERCEPT, SLOPE, CURVE = range(3)
 MAX_HEAD_CURVES = 40
 #: A category with more levels than this has the same effects at all sites.
 MAX_HEAD_LEVELS = 200
 MAX_PARENTS = 40
 PRODUCTS = range(Kind.LINE_BY_LINE, Kind.FOUND)
+#: The noise is modelled as growing by this share of its measured slope: at the full slope, rows
+#: with large targets, which decide the RMSE, count for too little.
+NOISE_SLOPE_SHARE = 0.6
 SEARCH_ROUNDS = (3, 5, 7, 9, 11)
 #: The heads' variances need this many rounds.
 MIN_ROUNDS = 6
@@ -127,17 +130,6 @@ class Model:
         return replace(
             self, head_terms=terms, head_prior=prior, basis=basis, head_evidence=evidence
         )
-
-    def with_noise_slope(self, slope: float) -> "Model":
-        """Once the noise grows with the target, the heads may scale the target too."""
-        model = replace(self, noise_slope=slope)
-        if not slope or LEVEL in self.head_terms:
-            return model
-        one = np.ones(1, int)
-        added = Variances.starting_at(
-            self.head_prior.values[:1], one, len(self.weights) * one, FACTOR * one
-        )
-        return model.with_heads(np.append(self.head_terms, LEVEL), self.head_prior.join(added))
 
     def to_state(self) -> Arrays:
         packed = {"prior": self.prior.to_array(), "head_prior": self.head_prior.to_array()}
@@ -261,7 +253,7 @@ class Growth(Refit):
         else:
             model = self._refined(self._tuned_heads(model, sums), freedom, room)
             if not self.outcome.classes:
-                model = model.with_noise_slope(_noise_slope(sums["noise"], model.rows))
+                model = replace(model, noise_slope=_noise_slope(sums["noise"], model.rows))
         if number > max(SEARCH_ROUNDS):
             model = replace(model, searching=False)
         model = self._completed(model, room)
