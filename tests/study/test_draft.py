@@ -65,6 +65,7 @@ def test_two_sites_in_one_file_get_plain_sums_and_keep_the_reading_options(cli):
         (["--init", "b.csv", "--target", "stage", "--overwrite"], "numbers or two levels"),
         (["--init", "b.csv", "--target", "dead", "--overwrite"], "no column 'dead'"),
         (["--init", "b.csv", "--min-rows", "41", "--overwrite"], "fewer than 41"),
+        (["--init", "a.csv", "b.csv", "c.csv", "--site", "name", "--overwrite"], "not 120"),
         (["plan.toml", "b.csv", "--site", "unit", "--out", "results"], "go with --init"),
         (["plan.toml", "b.csv"], "--out results"),
     ],

@@ -19,6 +19,8 @@ from fedspan.study.plan import MIN_SECURE_SITES, Plan
 from fedspan.study.rehearsal import rehearse
 
 MAX_COLUMNS = 100
+#: The time of a secure rehearsal grows with the square of the sites.
+MAX_SITES = 100
 #: A regression loses every row with a gap, so the draft's leaves out a column with a larger share.
 MAX_GAPS = 0.1
 MAX_LEVELS = 10
@@ -44,6 +46,11 @@ def draft_plan(
     columns = [name for name in header if name not in (site, target, *ROW_LABELS)]
     with warnings.catch_warnings(action="ignore"):
         sites = Sites(files, site=site, features=[], **reading).load().names
+        if len(sites) > MAX_SITES:
+            raise DataError(
+                f"a draft takes up to {MAX_SITES} sites, not {len(sites):,}: write the plan by "
+                "hand, or use a model's own command, such as `fedspan describe`"
+            )
         data = {**reading, **({"site": site} if site else {})}
         trial = _Trial(files, len(sites) >= MIN_SECURE_SITES, data, floors)
         family = _family(trial, target) if target else None
