@@ -38,7 +38,7 @@ class Predictions:
         sums, own = {"errors": errors.sum(axis=0)}, _error_measures(errors, self.classes)
         if self.classes and self.expected.shape[1] == 1:
             scores = logit(np.clip(self.expected[:, 0], 1e-12, 1 - 1e-12))
-            owners = sites.spread(np.arange(len(sites)))
+            owners = sites.site_numbers
             order = np.lexsort((scores, weights == 0, owners))
             weights = (weights * sites.spread(counts >= floor))[order]
             scores, events = scores[order], weights * self.targets[order, 0]

@@ -79,8 +79,8 @@ def resume(out: Path, as_json: bool) -> None:
         return _complete(note, out, as_json)
 
 
-def show(record: RunRecord, out: Path, as_json: bool, html: Path | None = None) -> None:
-    html = html or out / REPORT
+def show(record: RunRecord, out: Path, as_json: bool) -> None:
+    html = out / REPORT
     if as_json:
         print_json(report.summary(record) | {"run": str(out), "report": str(html)})
     else:

@@ -74,7 +74,7 @@ class Cohort(Ragged):
 
     def permutation(self, purpose: str) -> Array:
         """Row positions that shuffle each site's rows among themselves."""
-        return np.lexsort((self.uniform(purpose), self.spread(np.arange(len(self)))))
+        return np.lexsort((self.uniform(purpose), self.site_numbers))
 
     @property
     def floors(self) -> Floors:
@@ -95,7 +95,12 @@ class Cohort(Ragged):
         data = self._host.data
         return data.describe_row(int(data.order[self._positions[row]]))
 
+    def describe_site(self) -> str:
+        """The first site as a message names it, for a fault in columns that all its sites share."""
+        return f"site {self.names[0]!r}"
+
     def site_of(self, row: int) -> str:
+        """The name of the site that holds this row."""
         return self.names[int(np.searchsorted(self.offsets, row, side="right")) - 1]
 
 

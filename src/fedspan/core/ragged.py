@@ -32,6 +32,11 @@ class Ragged:
         """Each row's position within its site."""
         return np.asarray(np.arange(self.n_rows) - self.spread(self.offsets[:-1]))
 
+    @property
+    def site_numbers(self) -> Array:
+        """The position of each row's site."""
+        return self.spread(np.arange(len(self)))
+
     def spread(self, per_site: Array) -> Array:
         """(sites, ...) → (rows, ...): each row gets its site's entry."""
         return np.repeat(per_site, self.sizes, axis=0)

@@ -1,6 +1,7 @@
 """From a table to the matrix that a model sees, the same way at every site."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,8 +31,37 @@ class Feature:
     scale: float = 1.0
 
 
+class FeatureMatrix(ABC):
+    """The names, centres, scales and terms of an encoder's columns, from its `features`."""
+
+    @property
+    @abstractmethod
+    def features(self) -> list[Feature]: ...
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def centers(self) -> Array:
+        return np.array([feature.center for feature in self.features])
+
+    @cached_property
+    def scales(self) -> Array:
+        return np.array([feature.scale for feature in self.features])
+
+    @property
+    def terms(self) -> dict[str, list[int]]:
+        """By term, its columns in the matrix. The intercept is no term."""
+        terms: dict[str, list[int]] = {}
+        for place, feature in enumerate(self.features):
+            if feature.column is not None:
+                terms.setdefault(feature.column, []).append(place)
+        return terms
+
+
 @dataclass(frozen=True)
-class Encoder:
+class Encoder(FeatureMatrix):
     """The intercept, then each column's value or level indicators, then flags for missing cells.
 
     A missing number takes the pooled mean; a missing or unknown level takes the levels' pooled
@@ -72,21 +102,9 @@ class Encoder:
         return features
 
     @property
-    def feature_names(self) -> list[str]:
-        return [feature.name for feature in self.features]
-
-    @property
     def optional_columns(self) -> list[int]:
         """The flags for missing cells, which a site's gate may make constant."""
         return list(range(len(self.features) - len(self._flagged), len(self.features)))
-
-    @cached_property
-    def centers(self) -> Array:
-        return np.array([feature.center for feature in self.features])
-
-    @cached_property
-    def scales(self) -> Array:
-        return np.array([feature.scale for feature in self.features])
 
     @property
     def cohort_bytes(self) -> int:
@@ -96,7 +114,7 @@ class Encoder:
         return min(max(COHORT_BYTES, 4096 * raw), 8 * COHORT_BYTES) * raw // encoded + 1
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        where = f"site {cohort.names[0]!r}"
+        where = cohort.describe_site()
         rows = {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
         if cohort.floors.level_count > 1:
             self._hide_rare_gaps(cohort, rows["X"])

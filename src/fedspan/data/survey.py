@@ -70,7 +70,7 @@ class SpreadSurvey:
     @site_step("SpreadSurvey.measure_spread", sends=SPREAD_SENDS)
     def measure_spread(self, cohort: Cohort, means: Array, scales: Array | None = None) -> Reply:
         """Sums of deviations from the pooled means, counts of levels, and signs of odd coding."""
-        frame, where = cohort.rows["X"], f"site {cohort.names[0]!r}"
+        frame, where = cohort.rows["X"], cohort.describe_site()
         numeric = [(reading.named_columns(frame, self.numbers, where), self.forms)]
         labelled = [c for _, c in reading.named_columns(frame, self.categories, where).items()]
         if self.target_kind == "number":
@@ -163,6 +163,6 @@ def _count_text(cohort: Cohort, column: pd.Series) -> dict[str, float]:
     telling = words & cohort.spread(cohort.totals(words.astype(int)) >= WORDS_TO_SPOT_AN_ID)
     if telling.any():
         codes, distinct = pd.factorize(column)
-        pairs = cohort.spread(np.arange(len(cohort)))[telling] * len(distinct) + codes[telling]
+        pairs = cohort.site_numbers[telling] * len(distinct) + codes[telling]
         counts |= {"sampled": len(pairs), "distinct": len(pd.unique(pairs))}
     return {key: count for key, count in counts.items() if count}

@@ -15,13 +15,14 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from fedspan.core.errors import SettingError
+from fedspan.data import numerals
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 30
 
 _TOKEN = re.compile(
-    r"""\s*(?:(?P<text>'[^']*'|"[^"]*"|[‘“„][^’”“]*[’”“]|\d{4}-\d\d-\d\d\b)
-    |(?P<number>[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.]))
+    rf"""\s*(?:(?P<text>'[^']*'|"[^"]*"|[‘“„][^’”“]*[’”“]|\d{{4}}-\d\d-\d\d\b)
+    |(?P<number>{numerals.PLAIN}(?![\w.]))
     |(?P<column>`[^`]+`|[^\W\d][\w.]*)
     |(?P<sign><=|>=|==|!=|<>|&&|\|\||[<>=≤≥≠&|!(),\[\]]))""",
     re.VERBOSE,

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.heterogeneity import Heterogeneity
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, listed
 from fedspan.data.cells import in_order
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.formula import Formula
@@ -15,6 +16,28 @@ from fedspan.estimators.coefficients import coefficient_table, number, p_value
 
 #: By site and then by coefficient, the site's own estimate and standard error.
 SiteEstimates = Mapping[str, Mapping[str, Sequence[float]]]
+
+
+class BySiteMixin:
+    """The methods of an estimator with the setting `by_site`. `_fitted` is its stored result."""
+
+    @property
+    def _fitted(self) -> Any:
+        raise NotImplementedError
+
+    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
+        known, fit = list(self.heterogeneity().index), self._fitted
+        if term is None and len(known) > 1:
+            raise SettingError(f"say which coefficient: {listed(known)}")
+        name = known[0] if term is None else find_column(known, term, "by_site")
+        return by_site_table(fit.by_site, name, level, bool(fit.ratio))
+
+    def heterogeneity(self) -> pd.DataFrame:
+        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
+        if not self._fitted.heterogeneity:
+            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
+        return heterogeneity_table(self._fitted.heterogeneity)
 
 
 def find_coefficients(

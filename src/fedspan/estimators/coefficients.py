@@ -7,7 +7,11 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.checks import check_number
+from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
+
+#: Below this many clusters, clustered standard errors are too small.
+FEW_CLUSTERS = 30
 
 
 def coefficient_table(
@@ -108,6 +112,21 @@ def printable_table(
         if inferred:
             columns[f"its {interval}"] = between("ratio_low", "ratio_high")
     return pd.DataFrame(columns)
+
+
+def summary_text(
+    record: RunRecord, description: str, n_obs: int, table: pd.DataFrame, remarks: Sequence[str]
+) -> str:
+    """What a regression's `summary()` returns, around its `printable_table`."""
+    dropped, sites = sum(record.training["dropped"].values()), len(record.site_rows)
+    lines = [
+        description,
+        f"Rows used: {n_obs:,}; dropped: {dropped:,}; sites: {sites:,}.",
+        "",
+        *[table.set_index("term").rename_axis(None).to_string(), ""] * bool(len(table)),
+        *remarks,
+    ]
+    return "\n".join(lines)
 
 
 def number(value: float, digits: int = 4) -> str:

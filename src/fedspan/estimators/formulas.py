@@ -20,12 +20,12 @@ from fedspan.core.types import Array
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.formula.grammar import Factor
-from fedspan.data.formula.splines import knot_shares
 from fedspan.data.formula.survey import FormulaSurvey
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
+from fedspan.estimators.knots import place_knots
 
 #: The most that `agree_formula` needs: three for knots, and one for the columns' moments.
 FORMULA_EXCHANGES = 4
@@ -79,7 +79,7 @@ def agree_formula(
     """
     named = {find_column(schema.names, n, "the formula"): v for n, v in (reference or {}).items()}
     encoder = FormulaEncoder(formula, schema, False, True, reference=named)
-    encoder = replace(encoder, knots=_knots(federation, encoder))
+    encoder = replace(encoder, knots=place_knots(federation, encoder))
     encoder = replace(
         encoder,
         intercept=formula.intercept if intercept is None else intercept,
@@ -103,16 +103,6 @@ def agree_formula(
     return replace(encoder, moments=tuple(zip(means, scales, strict=True)))
 
 
-def knot_sentences(encoder: FormulaEncoder | None) -> list[str]:
-    """With digits enough to repeat the fit in R."""
-    found = []
-    for spline, knots in encoder.knots.items() if encoder else ():
-        low, *inner, high = (f"{knot:.10g}" for knot in knots)
-        between = f" and inner knots at {', '.join(inner)}" * bool(inner)
-        found.append(f"The spline {spline} has boundary knots at {low} and {high}{between}.")
-    return found
-
-
 def _typical_values(encoder: FormulaEncoder) -> Array | float:
     try:
         return np.asarray(encoder.transform(encoder.typical_row())[0])
@@ -126,38 +116,3 @@ def _computed_target(outcome: Factor, mean: float, scale: float, rows: int) -> C
     counts = {"0": rows - round(mean * rows), "1": round(mean * rows)}
     levels = tuple(level for level in counts if counts[level])
     return Column(outcome.label, "category", 0, mean, scale, levels, tuple(map(counts.get, levels)))  # type: ignore[arg-type]
-
-
-def _knots(federation: Federation, encoder: FormulaEncoder) -> dict[str, tuple[float, ...]]:
-    survey = FormulaSurvey(encoder, splines=True)
-    quantiles = _pooled_quantiles(federation, survey) if survey.unplaced else {}
-    placed = {}
-    for spline in (f for f in encoder.formula.factors if f.kind in ("ns", "bs")):
-        found = quantiles.get(spline, [])
-        inner = found[1:-1] if spline.knots is None else spline.knots
-        low, high = spline.boundary or (found[0], found[-1])
-        placed[spline.label] = knots = (low, *inner, high)
-        if not (np.diff(knots) > 0).all():
-            raise DataError(
-                f"{spline.label} has knots at {', '.join(f'{knot:g}' for knot in knots)}, which "
-                "must rise from the first to the last: use fewer df, or give knots=c(...) and "
-                "Boundary.knots=c(...)"
-            )
-    return placed
-
-
-def _pooled_quantiles(federation: Federation, survey: FormulaSurvey) -> dict[Factor, list[float]]:
-    splines, schema = survey.unplaced, survey.encoder.schema
-    columns = {column.name: column for column in schema.columns if column.kind == "number"}
-    plain = [columns.get(match_column(columns, f.column or "") or "") for f in splines]
-    if all(plain):
-        means, scales = np.array([(column.mean, column.scale) for column in plain if column]).T
-    else:
-        means, scales = survey.moments(federation, np.zeros(len(splines)))
-    shares = np.unique(np.concatenate([knot_shares(spline) for spline in splines]))
-    federation.prepare(survey)
-    found = Quantiles().find(federation, np.arange(len(splines)), shares, means, scales, 2)
-    return {
-        spline: row[np.searchsorted(shares, knot_shares(spline))].tolist()
-        for spline, row in zip(splines, found, strict=True)
-    }

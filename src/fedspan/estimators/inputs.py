@@ -1,7 +1,7 @@
 """What users pass as X, y and sites, turned into frames and sources."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +58,12 @@ def check_not_column_name(sites: Any, X: Any) -> None:
             f"sites={sites!r} would put every row at one site of that name: pass the column "
             f"itself, as in sites=table[{sites!r}]"
         )
+
+
+def check_roles(model: str, given: Iterable[str], known: Sequence[str]) -> None:
+    """Refuse a column's role, such as "offset", that the model does not have."""
+    if unknown := sorted(set(given) - set(known)):
+        raise SettingError(f"{model} knows the roles {', '.join(known)}, not {unknown[0]!r}")
 
 
 def check_order(X: Any, **others: Any) -> None:

@@ -8,11 +8,31 @@ import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.heterogeneity import Heterogeneity
-from fedspan.estimators.by_site import SiteEstimates, by_site_table, heterogeneity_sentences
+from fedspan.estimators.by_site import (
+    SiteEstimates,
+    by_site_table,
+    heterogeneity_sentences,
+    heterogeneity_table,
+)
 from fedspan.estimators.coefficients import coefficient_table, printable_table
 from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, plot_label
 
 MAX_FOREST_ROWS = 60
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A frame as `--json` prints it: a dictionary for each row, with its index."""
+    return list(table.reset_index().to_dict("records"))
+
+
+def by_site_summary(
+    estimates: SiteEstimates, found: Mapping[str, Heterogeneity], ratio: str | None
+) -> dict[str, Any]:
+    """What `--json` prints of the coefficients that each site estimated alone, if any."""
+    if not found:
+        return {}
+    own = {name: records(by_site_table(estimates, name, ratio=bool(ratio))) for name in found}
+    return {"heterogeneity": records(heterogeneity_table(found)), "by_site": own}
 
 
 def text_table(text: pd.DataFrame, exact: pd.DataFrame | None = None) -> Table:

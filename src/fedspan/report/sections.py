@@ -42,9 +42,7 @@ def traffic_sentence(record: RunRecord) -> str:
     )
 
 
-def convergence_section(
-    record: RunRecord, curves: Mapping[str, str], logarithmic: bool = True
-) -> Section:
+def convergence_section(record: RunRecord, curves: Mapping[str, str]) -> Section:
     """A panel for each entry of the history in `curves`, which gives its label."""
     training = record.training
     history = training["history"]
@@ -57,7 +55,7 @@ def convergence_section(
             axes.plot(rounds, values, marker="." if len(rounds) <= 40 else None)
             axes.set(xlabel="round", ylabel=label)
             axes.locator_params(axis="x", integer=True)
-            if logarithmic and max(values) > 20 * min(values) >= 0:
+            if max(values) > 20 * min(values) >= 0:
                 axes.set_yscale("log", nonpositive="mask")
 
     outcome = "Converged" if training["converged"] else "Did not converge"

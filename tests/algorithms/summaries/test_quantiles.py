@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedspan.algorithms.summaries.histograms import blurred
+from fedspan.algorithms.summaries.microaggregation import microaggregate
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData
@@ -80,5 +80,5 @@ def test_no_bin_of_a_site_with_floors_holds_fewer_rows():
         ([], []),
     ],
 )
-def test_blurred_values(values, expected):
-    assert blurred(np.array(values, float), 3).tolist() == expected
+def test_microaggregated_values(values, expected):
+    assert microaggregate(np.array(values, float), 3).tolist() == expected

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ConvexMethod, ask_all, norm
+from fedspan.algorithms.all_sites import ask_all
+from fedspan.algorithms.convex.method import ConvexMethod, norm
 from fedspan.algorithms.convex.penalty import ElasticNet, WhitenedPenalty
 from fedspan.algorithms.convex.proximal import ExactProx, ProximalSolver, Subproblem
 from fedspan.core.checks import check_integer, check_number

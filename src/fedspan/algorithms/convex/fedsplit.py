@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.losses import ConvexLoss
-from fedspan.algorithms.convex.method import ConvexMethod, ask_all, progress
+from fedspan.algorithms.convex.method import ConvexMethod, progress
 from fedspan.algorithms.convex.proximal import ExactProx, ProximalSolver, Subproblem
 from fedspan.core.checks import check_number
 from fedspan.core.cohort import Cohort

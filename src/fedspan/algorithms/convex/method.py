@@ -1,15 +1,13 @@
 """What the convex methods share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedspan.algorithms.convex.losses import ConvexLoss
 from fedspan.core.aggregate import Answer
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import FedspanError, SettingError
+from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory, resolve
@@ -43,20 +41,6 @@ class ConvexMethod:
     def count_unknowns(self, cohort: Cohort) -> Reply:
         """The number of coefficients."""
         return Reply(send={"width": len(cohort) * self.f.width(cohort)})
-
-
-def ask_all(federation: Federation, step: Callable[..., Reply], /, **message: ArrayLike) -> Answer:
-    """One exchange that is worth nothing unless every site answers."""
-    if federation.sample is not None:
-        name = type(step.__self__).__name__  # type: ignore[attr-defined]
-        raise SettingError(f"{name} needs every site in every round: use participation=1")
-    answer = federation.ask(step, **message)
-    if answer.sites < federation.size:
-        raise FedspanError(
-            f"only {answer.sites} of {federation.size} sites answered, and an exact fit needs "
-            "them all: bring the others back, and resume"
-        )
-    return answer
 
 
 def progress(federation: Federation, answer: Answer) -> Arrays:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING, ConvexMethod, ask_all
+from fedspan.algorithms.all_sites import ask_all
+from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING, ConvexMethod
 from fedspan.algorithms.convex.penalty import ElasticNet
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.core.cohort import Cohort

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.glm.design import Design
 from fedspan.algorithms.glm.steps import GLMSteps

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.glm.conditioning import Conditioned
 from fedspan.algorithms.glm.design import Design, apply

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.newton import FederatedNewton, newton_step
 from fedspan.algorithms.glm.design import completions
 from fedspan.algorithms.glm.separation import has_flattened

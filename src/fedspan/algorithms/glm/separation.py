@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.glm.steps import PROBE_POWER, GLMSteps
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays

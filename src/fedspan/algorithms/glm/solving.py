@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
-from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.newton import newton_step
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.algorithms.convex.quadratic import cholesky

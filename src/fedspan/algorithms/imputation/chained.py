@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.quadratic import cholesky, solve_definite
 from fedspan.algorithms.imputation.regression import Regression, Variable, normal
 from fedspan.core import seeding

@@ -64,7 +64,7 @@ class CohortRatings:
             users = Ragged(np.maximum.reduceat(user, cohort.offsets[:-1]) + 1)
             user = user + cohort.spread(users.offsets[:-1])
             if apart:
-                item = item + cohort.spread(np.arange(len(cohort))) * n_items
+                item = item + cohort.site_numbers * n_items
             columns = n_items * len(cohort) if apart else n_items
             observed = Observed.of(user, item, cohort.rows["y"], columns)
             return cls(users, np.unique(user, return_index=True)[1], observed)

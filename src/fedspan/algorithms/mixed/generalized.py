@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.collinear import independent
 from fedspan.algorithms.convex.families import FAMILIES, Family
-from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.mixed.integrals import Integral
 from fedspan.algorithms.mixed.method import (
     MixedMethod,

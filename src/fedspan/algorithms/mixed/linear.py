@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.collinear import independent
-from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.mixed.method import (
     MixedMethod,

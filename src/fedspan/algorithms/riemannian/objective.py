@@ -26,7 +26,7 @@ class Minibatch:
 
     def choose(self, terms: Ragged, rows: Array | slice = slice(None)) -> tuple[Ragged, Array]:
         """The layout and positions of the chosen terms. `rows` picks one row for each term."""
-        order = np.argsort(terms.spread(np.arange(len(terms))) + self.draws[rows] / 2)
+        order = np.argsort(terms.site_numbers + self.draws[rows] / 2)
         chosen = np.sort(order[terms.row_numbers < self.size])
         return Ragged(np.minimum(terms.sizes, self.size)), chosen
 

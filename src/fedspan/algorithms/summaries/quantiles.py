@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedspan.algorithms.summaries.histograms import Search, bin_edges, blurred_within, histogram
+from fedspan.algorithms.summaries.histograms import Search, bin_edges, histogram
+from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
@@ -22,7 +23,7 @@ class Quantiles:
     One exchange finds quartiles to 2% of a standard deviation, and a second to 0.01%, which is
     exact for values of up to four digits.
 
-    A site with floors counts its `blurred` values, so that whichever bins are asked for, each
+    A site with floors counts microaggregated values, so that whichever bins are asked for, each
     holds no row or at least the floor. Its share of a quantile is then off by fewer ranks than
     the floor. With secure sums the counts are exact, and their total shows the values near the
     quantiles one by one, but not whose they are or at which site.
@@ -30,7 +31,7 @@ class Quantiles:
     Args:
         matrix: The name of the prepared array.
         rows: The name of a prepared mask or weight. Only rows where it is not 0 count, once each.
-        always_blur: Blur under secure sums too, so that they do not change the result.
+        always_blur: Microaggregate under secure sums too, so that they do not change the result.
     """
 
     matrix: str = "X"
@@ -85,6 +86,4 @@ def countable(
     """A column as the sites' floors let it be counted in bins, for each of some groups apart."""
     if (cohort.secure and not always) or (floor := cohort.floors.level_count) <= 1:
         return values
-    return blurred_within(
-        values, cohort.spread(np.arange(len(cohort))) + len(cohort) * groups, floor
-    )
+    return microaggregate_by_group(values, cohort.site_numbers + len(cohort) * groups, floor)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.algorithms.summaries.histograms import blurred_within
+from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
 from fedspan.algorithms.summaries.quantiles import countable
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
@@ -45,7 +45,7 @@ class Tabulation:
     )
     def tabulate(self, cohort: Cohort, means: Array, edges: Array, joined: Array) -> Reply:
         """Counts of levels and gaps, sums, squares and histograms by group, and its summary."""
-        group, sites = cohort.rows["group"], cohort.spread(np.arange(len(cohort)))
+        group, sites = cohort.rows["group"], cohort.site_numbers
         slots, floor = self.groups + 1, cohort.floors.level_count
         moments = np.zeros((len(means), 4, slots))
         histograms = np.zeros((len(means), slots, edges.shape[1] + 1), np.int64)
@@ -61,7 +61,7 @@ class Tabulation:
             counted = countable(cohort, values, group)
             bins = np.where(np.isnan(counted), -1, np.searchsorted(edges[j], counted, "right"))
             histograms[j] = _crossed(slot, slots, bins, histograms.shape[2])[:, :-1]
-            shown = blurred_within(values, sites + len(cohort) * group, floor)
+            shown = microaggregate_by_group(values, sites + len(cohort) * group, floor)
             own[name] = _site_numbers(cohort, values, shown)
         for (name, size), codes in zip(self.levels, cohort.rows["levels"].T, strict=True):
             counts.append(_crossed(self._slots(cohort, name, codes, size), slots, codes, size).T)
@@ -82,7 +82,7 @@ class Tabulation:
         group: Array = cohort.rows["group"]
         if cohort.secure or (floor := cohort.floors.level_count) <= 1:
             return group
-        cells = cohort.spread(np.arange(len(cohort))) * self.groups + group
+        cells = cohort.site_numbers * self.groups + group
         counts = _crossed(cells, len(cohort) * self.groups, codes, size)[:, :-1]
         small = np.asarray(((counts > 0) & (counts < floor)).reshape(len(cohort), -1).any(axis=1))
         if small.any() and self.groups > 1:
@@ -105,7 +105,7 @@ def _site_numbers(cohort: Cohort, values: Array, shown: Array) -> list[Json]:
     sizes = cohort.totals(known.astype(np.int64))
     means = cohort.totals(np.where(known, values, 0)) / sizes
     squares = cohort.totals(np.where(known, values - cohort.spread(means), 0) ** 2)
-    ordered = shown[np.lexsort((shown, cohort.spread(np.arange(len(cohort)))))]
+    ordered = shown[np.lexsort((shown, cohort.site_numbers))]
     last = np.maximum(cohort.totals((~np.isnan(shown)).astype(np.int64)) - 1, 0)
     places = last[:, None] * np.array(QUARTILES)
     low, high = (

@@ -13,8 +13,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.collinear import independent
-from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING, ask_all
+from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.survival.concordance import count_pairs
 from fedspan.algorithms.survival.likelihood import PartialLikelihood, within_sites

@@ -21,7 +21,7 @@ LOWEST_PREDICTOR = -300.0
 
 def within_sites(cohort: Cohort, name: str) -> Array:
     """Codes for the rows of one site that share a prepared code; for the site if it has none."""
-    sites = cohort.spread(np.arange(len(cohort)))
+    sites = cohort.site_numbers
     if name not in cohort.rows:
         return sites
     return np.asarray(sites * (int(cohort.rows[name].max()) + 1) + cohort.rows[name])

@@ -106,7 +106,7 @@ def level_profiles(
     if len(labels) > MAX_COMPARED_LEVELS:
         return
     width = len(labels) + 1
-    places = cohort.spread(np.arange(len(cohort))) * width + codes + 1
+    places = cohort.site_numbers * width + codes + 1
     counts = np.bincount(places, minlength=len(cohort) * width).reshape(-1, width)[:, 1:]
     values, held = counts.sum(axis=1), (counts > 0).sum(axis=1)
     kinds = [*((counts > 0).T & (values >= MIN_VALUES)), (held == 1) & (values >= MIN_ROWS)]

@@ -17,7 +17,7 @@ from fedspan.core.host import COHORT_BYTES
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
-from fedspan.data.encoding import Encoder, Feature
+from fedspan.data.encoding import Encoder, Feature, FeatureMatrix
 from fedspan.data.formula.grammar import Expression, Factor, evaluate
 from fedspan.data.formula.splines import spline_basis
 from fedspan.data.formula.terms import Block, Formula
@@ -29,7 +29,7 @@ MAX_WIDTH = 10_000
 
 
 @dataclass(frozen=True)
-class FormulaEncoder:
+class FormulaEncoder(FeatureMatrix):
     """As `Encoder`, for a formula's terms. A feature's `column` is the label of its term.
 
     Args:
@@ -78,27 +78,6 @@ class FormulaEncoder:
         ]
 
     @property
-    def feature_names(self) -> list[str]:
-        return [feature.name for feature in self.features]
-
-    @cached_property
-    def centers(self) -> Array:
-        return np.array([feature.center for feature in self.features])
-
-    @cached_property
-    def scales(self) -> Array:
-        return np.array([feature.scale for feature in self.features])
-
-    @property
-    def terms(self) -> dict[str, list[int]]:
-        """By term, its columns in the matrix. The intercept is no term."""
-        terms: dict[str, list[int]] = {}
-        for place, feature in enumerate(self.features):
-            if feature.column is not None:
-                terms.setdefault(feature.column, []).append(place)
-        return terms
-
-    @property
     def references(self) -> dict[str, str]:
         """The level that each category's coefficients compare with."""
         compared = (factor for _, block in self._blocks for factor, reduced in block if reduced)
@@ -114,7 +93,7 @@ class FormulaEncoder:
         return COHORT_BYTES * (len(self.schema.columns) + 1) // (len(self.features) + 1) + 1
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        where = f"site {cohort.names[0]!r}"
+        where = cohort.describe_site()
         return {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
 
     def transform(

@@ -15,7 +15,7 @@ import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Array
-from fedspan.data import cells
+from fedspan.data import cells, numerals
 
 #: ("number", 2.0), ("column", name), ("is", name, level), ("scale", name), or an operation.
 Expression = tuple[Any, ...]
@@ -24,9 +24,9 @@ MAX_FACTOR_TOKENS = 200
 MAX_SPLINE_COLUMNS = 15
 
 _TOKEN = re.compile(
-    r"""\s*(?:(?P<quoted>`[^`]+`)|(?P<text>"[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’)
+    rf"""\s*(?:(?P<quoted>`[^`]+`)|(?P<text>"[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’)
     |(?P<name>(?:[^\W\d]|\.(?!\d))[\w.]*)
-    |(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?(?![\w.]))
+    |(?P<number>(?![+-])(?a:{numerals.PLAIN})(?![\w.]))
     |(?P<sign>%in%|\*\*|[<>=!]=|[-+*/:^~()\[\],=<>&|!]))""",
     re.VERBOSE,
 )

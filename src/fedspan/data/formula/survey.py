@@ -41,7 +41,7 @@ class FormulaSurvey:
     def prepare(self, cohort: Cohort) -> Arrays:
         encoder, describe = self.encoder, cohort.describe_row
         if self.splines:
-            where = f"site {cohort.names[0]!r}"
+            where = cohort.describe_site()
             return {"X": encoder.arguments(self.unplaced, cohort.rows["X"], describe, where)}
         rows = encoder.prepare(cohort)
         if self._with_outcome:

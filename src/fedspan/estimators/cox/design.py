@@ -44,7 +44,7 @@ class SurvivalDesign:
     def prepare(self, cohort: Cohort) -> Arrays:
         rows, describe = cohort.rows, cohort.describe_row
         prepared = self.encoder.prepare(cohort) | self.times(cohort)
-        prepared["offset"] = self.encoder.offset(rows["X"], describe, f"site {cohort.names[0]!r}")
+        prepared["offset"] = self.encoder.offset(rows["X"], describe, cohort.describe_site())
         weighted = "weight" in rows
         prepared["weight"] = (
             weights(rows["weight"], describe) if weighted else np.ones(cohort.n_rows)
@@ -83,7 +83,7 @@ class SurvivalImputer(TableImputer):
 
     def auxiliary(self, cohort: Cohort) -> Arrays:
         times = self.design.times(cohort)
-        stratum = _joined([cohort.spread(np.arange(len(cohort))), *_strata(cohort)])
+        stratum = _joined([cohort.site_numbers, *_strata(cohort)])
         sets = RiskSets.of(stratum, times.get("start"), times["time"], times["y"] > 0)
         hazard = sets.exposures(1 / sets.totals(np.ones((cohort.n_rows, 1))))
         return {"event": times["y"], "hazard": hazard[:, 0]}

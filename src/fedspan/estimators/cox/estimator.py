@@ -199,10 +199,8 @@ def _numbered(strata: Sequence[Any], taken: Collection[str]) -> dict[str, Any]:
 
 
 def _with_roles(sites: Sites, settings: CoxSettings) -> Sites:
-    if unknown := [
-        role for role in sites.roles if role.rstrip(" 0123456789") != "strata" and role not in ROLES
-    ]:
-        raise SettingError(f"a Cox model knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
+    not_strata = (role for role in sites.roles if role.rstrip(" 0123456789") != "strata")
+    inputs.check_roles("a Cox model", not_strata, ROLES)
     if sites.target is None and settings.model.target is None:
         raise SettingError("a Cox model needs a status: give --status, or Surv(time, status) ~ ...")
     if isinstance(settings.curves, str) and settings.model.dotted and sites.features is None:

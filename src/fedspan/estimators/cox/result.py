@@ -11,14 +11,12 @@ from fedspan.algorithms.survival.curves import life_table
 from fedspan.core.checks import check_number
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Array
-from fedspan.estimators.coefficients import number, p_value
+from fedspan.estimators.coefficients import FEW_CLUSTERS, number, p_value
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.regression.result import FittedRegression
 
 #: The row of the test of proportional hazards that is for all terms together.
 ALL_TERMS = "all terms"
-#: Below this many clusters, clustered standard errors are too small.
-FEW_CLUSTERS = 30
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

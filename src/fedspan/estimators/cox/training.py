@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedspan.algorithms.convex.method import ask_all
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.heterogeneity import heterogeneity
 from fedspan.algorithms.survival import cox, curves

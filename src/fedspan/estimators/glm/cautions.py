@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from fedspan.core.errors import listed
 from fedspan.data.levels import is_yes_no
 from fedspan.estimators.base import empty_sites
+from fedspan.estimators.coefficients import FEW_CLUSTERS
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
 from fedspan.estimators.imputed import imputation_cautions
 
-#: Below this many clusters, clustered standard errors are too small.
-FEW_CLUSTERS = 30
 #: With fewer rows a site, estimated weights inflate Cochran's Q by about 5% or more.
 SMALL_SITE = 50
 #: Beyond this condition number, rounding in the data costs half the digits.

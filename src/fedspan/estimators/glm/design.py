@@ -25,7 +25,7 @@ class TableDesign(Design):
     imputer: Imputer | None = None
 
     def read(self, cohort: Cohort) -> Iterator[Arrays]:
-        rows, describe, where = cohort.rows, cohort.describe_row, f"site {cohort.names[0]!r}"
+        rows, describe, where = cohort.rows, cohort.describe_row, cohort.describe_site()
         formula = self.encoder if isinstance(self.encoder, FormulaEncoder) else None
         y = self.response.read(rows["y"], describe, formula)
         shared = {
@@ -67,6 +67,6 @@ class TableDesign(Design):
 def _first_rows(cohort: Cohort) -> Array:
     """For each row, the first of its cluster. The same id at two sites is two clusters."""
     codes, names = cells.site_labels(cohort.rows["cluster"])
-    keys = cohort.spread(np.arange(len(cohort))) * len(names) + codes
+    keys = cohort.site_numbers * len(names) + codes
     _, first, cluster = np.unique(keys, return_index=True, return_inverse=True)
     return np.asarray(cohort.row_numbers[first[cluster]])

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedspan.algorithms.glm.steps import KEPT_SIGN
 from fedspan.core.engine import Engine
-from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
+from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
@@ -25,7 +25,7 @@ from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.sites import Sites
 from fedspan.estimators import formulas, inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.by_site import by_site_table, heterogeneity_table
+from fedspan.estimators.by_site import BySiteMixin
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.prediction import Predictor
@@ -39,7 +39,7 @@ ROLES = ("weight", "offset", "exposure", "cluster")
 _STATISTICS = ("n_obs", "df_resid", "deviance", "dispersion", "log_likelihood", "aic")
 
 
-class FederatedGLM(RegressorMixin, FederatedEstimator):
+class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
     """The generalised linear model of the pooled rows, fitted from the sites' sums.
 
     Args:
@@ -150,8 +150,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             given |= _by_row({"offset": offset, "exposure": exposure}, len(X))
             roles = {r: inputs.as_series(v, r).name for r, v in given.items() if v is not None}
             self._declared = Declared.of(roles, X, y, settings.parsed, from_pandas)
-        if unknown := sorted(set(roles) - set(ROLES)):
-            raise SettingError(f"a GLM knows the roles {', '.join(ROLES)}, not {unknown[0]!r}")
+        inputs.check_roles("a GLM", roles, ROLES)
         if "exposure" in roles and FAMILIES[self.family].link_name != "log":
             raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
         source = inputs.table_source(X, sites, {"y": y, **given}, complete=not self.impute)
@@ -199,8 +198,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
         With a logit or log link it goes on with ratio, ratio_low and ratio_high, which are exp
         of the coefficient and its interval.
         """
-        check_is_fitted(self)
-        return self._predictor.fit.table(level)
+        return self._fitted.table(level)
 
     def site_table(self, level: float = 0.95) -> pd.DataFrame:
         """Each site's own intercept, in the columns of `coef_table`."""
@@ -214,23 +212,7 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
 
         The statistic is χ² where there is no denominator, and else F.
         """
-        check_is_fitted(self)
-        return self._predictor.fit.joint_tests(self._predictor.settings)
-
-    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
-        names, fit = list(self.heterogeneity().index), self._predictor.fit
-        if term is None and len(names) > 1:
-            raise SettingError(f"say which coefficient: {listed(names)}")
-        name = names[0] if term is None else find_column(names, term, "by_site")
-        return by_site_table(fit.by_site, name, level, bool(fit.ratio))
-
-    def heterogeneity(self) -> pd.DataFrame:
-        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
-        check_is_fitted(self)
-        if not self._predictor.fit.heterogeneity:
-            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
-        return heterogeneity_table(self._predictor.fit.heterogeneity)
+        return self._fitted.joint_tests(self._predictor.settings)
 
     def summary(self, level: float = 0.95) -> str:
         """The coefficient table as text, under the facts of the fit."""
@@ -282,6 +264,11 @@ class FederatedGLM(RegressorMixin, FederatedEstimator):
             self.theta_ = 1 / fit.negbin_alpha if fit.negbin_alpha else np.inf
         if settings.family == "binomial":
             self.classes_ = self._predictor.classes[self._predictor.class_order]
+
+    @property
+    def _fitted(self) -> FittedGLM:
+        check_is_fitted(self)
+        return self._predictor.fit
 
     @property
     def _offset_columns(self) -> dict[str, str]:

@@ -91,7 +91,7 @@ class TableImputer(ABC):
             yield pd.DataFrame({c.name: self._column(c, cells) for c in self.schema.columns})
 
     def _read(self, cohort: Cohort) -> Array:
-        where = f"site {cohort.names[0]!r}"
+        where = cohort.describe_site()
         return self._encoder.transform(cohort.rows["X"], cohort.describe_row, where)
 
     def _split(self, X: Array) -> tuple[Array, Array]:

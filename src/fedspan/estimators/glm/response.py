@@ -14,6 +14,7 @@ from fedspan.data.formula import FormulaEncoder
 from fedspan.data.levels import find_levels
 from fedspan.data.reading import RowNamer, number_column
 from fedspan.data.schema import Column
+from fedspan.estimators.declared import Declared
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,16 @@ class Response:
         average = counts[positive] / (counts[negative] + counts[positive])
         return cls(family, target.name, average, (negative, positive))
 
-    def with_event(self, positive: object) -> Self:
+    @classmethod
+    def for_fit(cls, family: str, target: Column, declared: Declared, positive: object) -> Self:
+        """The outcome's coding for a new fit, with `positive` as the event unless it is None."""
+        response = cls.of(family, target, "weight" in declared.roles, declared.classes)
+        # A third class is refused by the site that holds it, which can name the row.
+        if positive is None or (response.classes and target.levels[2:]):
+            return response
+        return response._with_event(positive)
+
+    def _with_event(self, positive: object) -> Self:
         label = cells.label(positive)
         if not self.classes:
             raise SettingError(

@@ -75,7 +75,7 @@ class FittedGLM(Estimate, Validated):
 
     def joint_tests(self, settings: GLMSettings) -> pd.DataFrame:
         estimates = np.where(self.estimated, self.coefficients, np.nan)
-        terms, pooled = term_columns(self.encoder(settings)), self.pooled
+        terms, pooled = self.encoder(settings).terms, self.pooled
         test = pooled.joint_test if pooled else None
         return joint_tests(estimates, self.covariance, terms, self.degrees_of_freedom, test)
 
@@ -102,7 +102,7 @@ class FittedGLM(Estimate, Validated):
             terms=(
                 *["intercept"] * settings.centred,
                 *["site effects"] * settings.site_effects,
-                *term_columns(self.encoder(settings)),
+                *self.encoder(settings).terms,
             ),
             parameters=self.n_obs - self.df_resid,
             # Each negative binomial has a θ of its own, so their deviances do not compare.
@@ -118,15 +118,6 @@ class FittedGLM(Estimate, Validated):
         index = pd.Index(self.terms, name="term")
         freedom = self.pooled.freedom if self.pooled else self.degrees_of_freedom
         return coefficient_table(index, estimates, errors, level, freedom, bool(self.ratio))
-
-
-def term_columns(encoder: Encoder | FormulaEncoder) -> dict[str, list[int]]:
-    """By term, the positions of its coefficients. The intercept is no term."""
-    terms: dict[str, list[int]] = {}
-    for place, feature in enumerate(encoder.features):
-        if feature.column is not None:
-            terms.setdefault(feature.column, []).append(place)
-    return terms
 
 
 def site_table(record: RunRecord, level: float = 0.95) -> pd.DataFrame:

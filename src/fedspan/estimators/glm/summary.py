@@ -2,12 +2,12 @@
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.by_site import heterogeneity_sentences
-from fedspan.estimators.coefficients import joint_sentences, number, printable_table
-from fedspan.estimators.formulas import knot_sentences
+from fedspan.estimators.coefficients import joint_sentences, number, printable_table, summary_text
 from fedspan.estimators.glm.cautions import cautions
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
 from fedspan.estimators.imputed import imputation_sentence
+from fedspan.estimators.knots import knot_sentences
 
 _ERRORS = {"classical": "classical", "robust": "robust (HC0)", "cluster": "clustered by site"}
 _SOLVERS = {"newton": "federated Newton", "fedsplit": "FedSplit"}
@@ -109,13 +109,4 @@ def _imputation(fit: FittedGLM, settings: GLMSettings) -> list[str]:
 def as_text(record: RunRecord, level: float) -> str:
     fit, settings = FittedGLM.of(record), GLMSettings.of(record.settings)
     table = printable_table(fit.table(level), fit.ratio, fit.statistic, level)
-    dropped = sum(record.training["dropped"].values())
-    lines = [
-        model_sentence(fit, settings),
-        f"Rows used: {fit.n_obs:,}; dropped: {dropped:,}; sites: {len(record.site_rows):,}.",
-        "",
-        table.set_index("term").rename_axis(None).to_string(),
-        "",
-        *remarks(record),
-    ]
-    return "\n".join(lines)
+    return summary_text(record, model_sentence(fit, settings), fit.n_obs, table, remarks(record))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex import AcceleratedFedSplit, ElasticNet, ExactProx, FederatedNewton
 from fedspan.algorithms.convex.families import Family
-from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.algorithms.glm.alone import FitAlone
 from fedspan.algorithms.glm.conditioning import Conditioned, condition
@@ -32,7 +32,7 @@ from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formul
 from fedspan.estimators.glm.design import TableDesign
 from fedspan.estimators.glm.imputing import MAX_COEFFICIENTS, Imputer, imputation_parts
 from fedspan.estimators.glm.response import Response
-from fedspan.estimators.glm.result import FittedGLM, term_columns
+from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 from fedspan.estimators.glm.validating import validate, validation_parts
 
@@ -155,10 +155,7 @@ def _design(
         )
     target = (formula or schema).target
     assert target is not None
-    response = Response.of(settings.family, target, "weight" in declared.roles, declared.classes)
-    # A third class is refused by the site that holds it, which can name the row.
-    if settings.positive is not None and not (response.classes and target.levels[2:]):
-        response = response.with_event(settings.positive)
+    response = Response.for_fit(settings.family, target, declared, settings.positive)
     imputer = None
     if settings.impute and any(column.missing for column in schema.columns):
         roles = tuple(declared.roles)
@@ -187,7 +184,7 @@ def _family(settings: GLMSettings, target: Column) -> Family:
 def _compared(settings: GLMSettings, design: TableDesign) -> list[int]:
     """The positions of the coefficients that each site is to estimate alone."""
     encoder = design.encoder
-    places = find_coefficients(settings.by_site or (), encoder.feature_names, term_columns(encoder))
+    places = find_coefficients(settings.by_site or (), encoder.feature_names, encoder.terms)
     if encoder.intercept and 0 in places:
         raise SettingError("by_site compares slopes: site_effects gives each site's intercept")
     return places

@@ -50,7 +50,7 @@ class MixedDesign:
     def prepare(self, cohort: Cohort) -> Arrays:
         rows, describe, encoder = cohort.rows, cohort.describe_row, self.encoder
         X, ones = encoder.prepare(cohort)["X"], np.ones(cohort.n_rows)
-        offset = encoder.offset(rows["X"], describe, f"site {cohort.names[0]!r}")
+        offset = encoder.offset(rows["X"], describe, cohort.describe_site())
         return {
             "X": X,
             "Z": np.column_stack([ones, X[:, self.slopes]]),

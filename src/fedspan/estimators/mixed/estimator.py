@@ -117,10 +117,7 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         model = self._checked.model
         given = dict(zip(ROLES, (sample_weight, offset, exposure), strict=True))
         roles = X.roles if isinstance(X, Sites) else [r for r in given if given[r] is not None]
-        if unknown := sorted(set(roles) - set(ROLES)):
-            raise SettingError(
-                f"a mixed model knows the roles {', '.join(ROLES)}, not {unknown[0]!r}"
-            )
+        inputs.check_roles("a mixed model", roles, ROLES)
         if "exposure" in roles and self.family != "poisson":
             raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
         if isinstance(X, Sites) and X.target is None and model.target is None:

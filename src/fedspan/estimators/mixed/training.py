@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.families import FAMILIES
-from fedspan.algorithms.convex.method import ask_all
 from fedspan.algorithms.glm.alone import FitAlone
 from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.algorithms.heterogeneity import heterogeneity
@@ -100,7 +100,8 @@ def train(federation: Federation, settings: MixedSettings, declared: Declared) -
             "Python), or give one file for each"
         )
     encoder = _agree(federation, settings, declared)
-    response = _response(settings, encoder, declared)
+    assert encoder.target is not None
+    response = Response.for_fit(settings.family, encoder.target, declared, settings.positive)
     compared = find_coefficients(settings.by_site or (), encoder.feature_names, encoder.terms)
     if (compared and not encoder.intercept) or 0 in compared:
         raise SettingError("by_site compares slopes, in a model with an intercept")
@@ -183,16 +184,6 @@ def _agree(federation: Federation, settings: MixedSettings, declared: Declared) 
             if "weight" not in declared.roles:
                 raise
     return settings.agree(federation, "number", declared)
-
-
-def _response(settings: MixedSettings, encoder: FormulaEncoder, declared: Declared) -> Response:
-    target = encoder.target
-    assert target is not None
-    response = Response.of(settings.family, target, "weight" in declared.roles, declared.classes)
-    # A third class is refused by the site that holds it, which can name the row.
-    if settings.positive is None or (response.classes and target.levels[2:]):
-        return response
-    return response.with_event(settings.positive)
 
 
 def _by_site(

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.core.errors import FedspanWarning, SettingError, listed
+from fedspan.core.errors import FedspanWarning, SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
-from fedspan.data.columns import find_column
 from fedspan.data.sites import Sites
-from fedspan.estimators import by_site, coefficients, inputs
+from fedspan.estimators import coefficients, inputs
 from fedspan.estimators.base import FederatedEstimator
+from fedspan.estimators.by_site import BySiteMixin
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.regression.result import FittedRegression
@@ -24,7 +24,7 @@ Result = TypeVar("Result", bound=FittedRegression)
 Settings = TypeVar("Settings", bound=RegressionSettings)
 
 
-class FormulaRegression(FederatedEstimator, Generic[Settings, Result]):
+class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Result]):
     """A subclass's `fit` gathers its columns, and ends in `_fit_rows`."""
 
     _result_type: type[Result]
@@ -41,33 +41,12 @@ class FormulaRegression(FederatedEstimator, Generic[Settings, Result]):
         """For each term of several columns, Wald's test that all its coefficients are 0."""
         return self._fitted.joint_tests()
 
-    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
-        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
-        known, fit = list(self.heterogeneity().index), self._fitted
-        if term is None and len(known) > 1:
-            raise SettingError(f"say which coefficient: {listed(known)}")
-        name = known[0] if term is None else find_column(known, term, "by_site")
-        return by_site.by_site_table(fit.by_site, name, level, bool(fit.ratio))
-
-    def heterogeneity(self) -> pd.DataFrame:
-        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
-        if not self._fitted.heterogeneity:
-            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
-        return by_site.heterogeneity_table(self._fitted.heterogeneity)
-
     def summary(self, level: float = 0.95) -> str:
         """The coefficient table as text, under the facts of the fit."""
-        fit, sites = self._fitted, len(self._record.site_rows)
+        fit, record = self._fitted, self._record
         table = coefficients.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
-        dropped = sum(self.dropped_rows_.values())
-        lines = [
-            fit.description(),
-            f"Rows used: {fit.n_obs:,}; dropped: {dropped:,}; sites: {sites:,}.",
-            "",
-            *[table.set_index("term").rename_axis(None).to_string(), ""] * bool(len(table)),
-            *fit.remarks(sites),
-        ]
-        return "\n".join(lines)
+        remarks = fit.remarks(len(record.site_rows))
+        return coefficients.summary_text(record, fit.description(), fit.n_obs, table, remarks)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -19,8 +19,8 @@ from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators import by_site, coefficients
 from fedspan.estimators.base import empty_sites
-from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.imputed import imputation_cautions, imputation_sentence
+from fedspan.estimators.knots import knot_sentences
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.results import Fitted
 

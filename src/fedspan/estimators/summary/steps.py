@@ -45,7 +45,7 @@ class HistogramSurvey(SpreadSurvey):
     ) -> Reply:
         """Sums of deviations, counts of levels, signs of odd coding, and coarse histograms."""
         reply = self.measure_spread(cohort, means, scales)
-        frame = reading.named_columns(cohort.rows["X"], self.numbers, f"site {cohort.names[0]!r}")
+        frame = reading.named_columns(cohort.rows["X"], self.numbers, cohort.describe_site())
         block = reading.number_block(frame, cohort.describe_row, self.forms)
         groups, labels = cells.labels(cohort.rows["y"]) if self.target_kind else (0, [])
         edges = bin_edges(intervals)
@@ -79,9 +79,7 @@ class Described:
         }
 
     def prepare(self, cohort: Cohort) -> Arrays:
-        frame = reading.named_columns(
-            cohort.rows["X"], self.schema.names, f"site {cohort.names[0]!r}"
-        )
+        frame = reading.named_columns(cohort.rows["X"], self.schema.names, cohort.describe_site())
         forms = {column.name: column.form for column in self.schema.columns}
         names = [column.name for column in self.numbers]
         levels = np.empty((cohort.n_rows, len(self.levels)), np.intp)

@@ -10,10 +10,9 @@ from fedspan.core.types import Array
 from fedspan.estimators.coefficients import number, p_value
 from fedspan.estimators.cox.result import FittedCox
 from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, plot_label
-from fedspan.report.coefficients import text_table
+from fedspan.report.coefficients import records, text_table
 from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.pages import regression
-from fedspan.report.pages.regression import records
 
 #: The most times that show their numbers at risk.
 LISTED_TIMES = 11

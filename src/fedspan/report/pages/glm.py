@@ -4,16 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 from fedspan.core.runfolder import RunRecord
-from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
-from fedspan.estimators.formulas import knot_sentences
 from fedspan.estimators.glm import summary as words
 from fedspan.estimators.glm.cautions import cautions
-from fedspan.estimators.glm.result import FittedGLM, site_table, term_columns
+from fedspan.estimators.glm.result import FittedGLM, site_table
 from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.estimators.knots import knot_sentences
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section, counted
-from fedspan.report.coefficients import by_site_sections, forest, text_table
+from fedspan.report.coefficients import (
+    by_site_sections,
+    by_site_summary,
+    forest,
+    records,
+    text_table,
+)
 from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.validation import validation_lead, validation_methods, validation_sections
 
@@ -37,26 +42,18 @@ def summary(record: RunRecord) -> dict[str, Any]:
         "family": settings.family,
         **{name: getattr(fit, name) for name in _FACTS},
         "warnings": cautions(fit, settings),
-        "coefficients": fit.table().reset_index().to_dict("records"),
+        "coefficients": records(fit.table()),
     }
-    result["joint_tests"] = fit.joint_tests(settings).reset_index().to_dict("records")
+    result["joint_tests"] = records(fit.joint_tests(settings))
     if fit.negbin_alpha is not None:
         result["theta"] = 1 / fit.negbin_alpha if fit.negbin_alpha else None
     if settings.validate:
         result |= fit.validation_summary()
     if fit.imputations:
         result["imputations"] = fit.imputations
-    if fit.heterogeneity:
-        rows = heterogeneity_table(fit.heterogeneity).reset_index().to_dict("records")
-        result["heterogeneity"] = rows
-        result["by_site"] = {
-            name: by_site_table(fit.by_site, name, ratio=bool(fit.ratio))
-            .reset_index()
-            .to_dict("records")
-            for name in fit.heterogeneity
-        }
+    result |= by_site_summary(fit.by_site, fit.heterogeneity, fit.ratio)
     if settings.site_effects:
-        result["site_effects"] = site_table(record).reset_index().to_dict("records")
+        result["site_effects"] = records(site_table(record))
     return result
 
 
@@ -102,7 +99,7 @@ def _convergence(record: RunRecord, fit: FittedGLM) -> Section:
 
 def _methods(fit: FittedGLM, settings: GLMSettings) -> str:
     outcome = fit.target.name + (f" = {fit.classes[1]}" if fit.classes else "")
-    terms = list(term_columns(fit.encoder(settings)))
+    terms = list(fit.encoder(settings).terms)
     covariates = joined(terms) if len(terms) <= 20 else f"{len(terms):,} terms"
     name = "Logistic regression" if settings.family == "binomial" else words.title(settings)
     extras = [f"{column} as the {role}" for role, column in fit.roles.items() if role != "cluster"]

@@ -10,10 +10,9 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.estimators.coefficients import number, printable_table
 from fedspan.estimators.mixed.result import METHODS, FittedMixed
 from fedspan.report.blocks import Block, Page, Plot, Section, plot_label
-from fedspan.report.coefficients import MAX_FOREST_ROWS, forest, text_table
+from fedspan.report.coefficients import MAX_FOREST_ROWS, forest, records, text_table
 from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.pages import regression
-from fedspan.report.pages.regression import records
 
 _FACTS = ("family", "method", "icc", "residual_variance", "restricted_log_likelihood")
 

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
 from fedspan.core.runfolder import RunRecord
-from fedspan.estimators.by_site import by_site_table, heterogeneity_table
 from fedspan.estimators.coefficients import printable_table
-from fedspan.estimators.formulas import knot_sentences
+from fedspan.estimators.knots import knot_sentences
 from fedspan.estimators.regression.result import FittedRegression
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section
-from fedspan.report.coefficients import by_site_sections, forest, text_table
+from fedspan.report.coefficients import (
+    by_site_sections,
+    by_site_summary,
+    forest,
+    records,
+    text_table,
+)
 from fedspan.report.methods import joined
-
-
-def records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    return list(table.reset_index().to_dict("records"))
 
 
 def summary(fit: FittedRegression) -> dict[str, Any]:
@@ -31,11 +30,7 @@ def summary(fit: FittedRegression) -> dict[str, Any]:
     }
     if fit.imputations:
         result["imputations"] = fit.imputations
-    if fit.heterogeneity:
-        result["heterogeneity"] = records(heterogeneity_table(fit.heterogeneity))
-        own = {n: by_site_table(fit.by_site, n, ratio=bool(fit.ratio)) for n in fit.heterogeneity}
-        result["by_site"] = {name: records(table) for name, table in own.items()}
-    return result
+    return result | by_site_summary(fit.by_site, fit.heterogeneity, fit.ratio)
 
 
 def page(
