@@ -328,6 +328,26 @@ def test_attention_with_next_to_no_dropout_is_torchs(mask, scale):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"need_weights": True},
+        {"key_padding_mask": torch.arange(4) > torch.tensor([[1], [3], [0]])},
+        {"attn_mask": torch.arange(96).view(6, 4, 4) % 3 == 0},
+        {"attn_mask": torch.eye(4).bool(), "key_padding_mask": torch.eye(3, 4).bool()},
+    ],
+    ids=["plain", "weights", "padding", "a mask a head", "both"],
+)
+def test_self_attention_with_next_to_no_dropout_is_torchs(options):
+    layer = built(lambda: nn.MultiheadAttention(6, 2, 1e-12, batch_first=True).double())
+    nn.init.normal_(layer.in_proj_bias)
+    x, options = torch.randn(3, 4, 6).double(), {"need_weights": False} | options
+    with OwnDropout(0):
+        found = layer(x, x, x, **options)
+    torch.testing.assert_close(found, layer(x, x, x, **options))
+
+
+@pytest.mark.parametrize(
     ("code", "own"),
     [
         (lambda m, x: m.body(x), True),

@@ -4,6 +4,7 @@ torch's global stream serves one thread at a time, and draws a mask several time
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,14 @@ class OwnDropout(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if _is_plain_self_attention(*args, **kwargs):
+                return self._self_attention(*args, **kwargs), None
+            with self._torchs_stream():
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _torchs_stream(self) -> AbstractContextManager[object]:
+        return seeded(int(self._bits.random_raw()))
 
     def _dropout(self, x: Tensor, p: float, training: bool = True, inplace: bool = False) -> Tensor:
         if not (training and 0 < p < 1):
@@ -59,7 +65,7 @@ class OwnDropout(TorchFunctionMode):
         if not dropout_p:
             return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
         if is_causal or options.get("enable_gqa"):
-            with seeded(int(self._bits.random_raw())):
+            with self._torchs_stream():
                 return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)
         scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
         scores = (query * scale) @ key.mT
@@ -71,3 +77,31 @@ class OwnDropout(TorchFunctionMode):
         sees = (attn_mask > -torch.inf).any(dim=-1, keepdim=True)
         shares = (scores + attn_mask.masked_fill(~sees, 0)).softmax(dim=-1)
         return (self._dropout(shares, dropout_p) @ value) * sees
+
+    def _self_attention(self, *args: Any, **options: Any) -> Tensor:
+        x, _, _, width, heads, weight, bias, _, _, _, p, out_weight, out_bias = args
+        (steps, rows, _), mask, padding = x.shape, options["attn_mask"], options["key_padding_mask"]
+        if mask is not None and mask.ndim == 3:
+            mask = mask.view(rows, heads, steps, steps)
+        if padding is not None:
+            mask = padding[:, None, None] + (0 if mask is None else mask)
+        projected = functional.linear(x, weight, bias).view(steps, rows, 3, heads, -1)
+        query, key, value = projected.permute(2, 1, 3, 0, 4).contiguous().unbind()
+        mixed = self._attention(query, key, value, mask, p if options["training"] else 0.0)
+        mixed = mixed.permute(2, 0, 1, 3).reshape(steps, rows, width)
+        return functional.linear(mixed, out_weight, out_bias)
+
+
+def _is_plain_self_attention(*args: Any, **options: Any) -> bool:
+    """As `nn.TransformerEncoderLayer` calls it, with any masks as numbers to add."""
+    query, key, value, _, _, weight, _, key_bias, _, adds_zero, *_ = args
+    masks = (options[name] for name in ("attn_mask", "key_padding_mask"))
+    extras = (key_bias, options["static_k"], options["static_v"])
+    return (
+        query is key is value
+        and query.ndim == 3
+        and weight is not None
+        and not (adds_zero or options["need_weights"] or options["is_causal"])
+        and all(extra is None for extra in extras)
+        and all(mask is None or mask.is_floating_point() for mask in masks)
+    )

@@ -243,7 +243,7 @@ def _gradient(runner: Runner, x: Inputs) -> Tensor:
 
 
 def _draws_only_dropout(runner: Runner, x: Inputs) -> bool:
-    with seeded(0) as generator, suppress(RuntimeError, TypeError, AttributeError):
+    with seeded(0) as generator, suppress(RuntimeError, TypeError):
         before = generator.get_state()
         with OwnDropout(0):
             runner.outputs(runner.network.fresh_weights(), x.clone())
