@@ -33,6 +33,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
+            extensions: [docs/site_hooks.py]
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true

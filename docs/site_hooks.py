@@ -5,6 +5,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
 
 import fedspan
@@ -53,6 +54,18 @@ def on_page_markdown(markdown, page, **_):
     # Python-Markdown would show the backslash of a bar that is escaped in a table's code.
     markdown = re.sub(r"`[^`\n]+`", lambda code: code[0].replace(r"\|", "|"), markdown)
     return markdown.replace(' title="not run"', "")
+
+
+class SeveralNames(griffe.Extension):
+    """Keep `a, b: text` in a docstring as two names. After a plain space, b would be a's type."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            obj.docstring.value = re.sub(
+                r"(?m)^ {4}(\w+, )+\w+:",
+                lambda names: names[0].replace(", ", ",\N{NO-BREAK SPACE}"),
+                obj.docstring.value,
+            )
 
 
 def _as_markdown(file):
