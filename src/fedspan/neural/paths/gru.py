@@ -53,7 +53,7 @@ class _Steps(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         width, recurrent = start.shape[2], w.mT.contiguous()
         gates = (x.flatten(1, 2) @ u.mT).view(*x.shape[:3], -1)
-        both, carried = gates.split(2 * width, dim=-1)
+        both, carried = torch.split(gates, 2 * width, dim=-1)
         new = carried + a[:, None, None, 2 * width :]
         both += (a + b)[:, None, None, : 2 * width]
         carried.copy_(b[:, None, None, 2 * width :])
