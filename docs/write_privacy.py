@@ -28,7 +28,7 @@ AREAS = {
 def steps():
     """Every step that fedspan defines, with its module."""
     for found in pkgutil.walk_packages(fedspan.__path__, "fedspan."):
-        if found.name.split(".")[1] in ("algorithms", "data", "estimators", "neural"):
+        if found.name.split(".")[1] in ("algorithms", "core", "data", "estimators", "neural"):
             module = import_module(found.name)
             for owner in vars(module).values():
                 if isinstance(owner, type) and owner.__module__ == found.name:

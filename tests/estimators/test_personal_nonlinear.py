@@ -249,3 +249,13 @@ def test_no_fit_takes_over_100_exchanges(nonlinear, monkeypatch):
     X = np.random.default_rng(0).normal(size=(60, 2))
     model = PersonalizedClassifier(1, nonlinear=nonlinear, tol=1e-300)
     assert 80 < model.fit(X, X[:, 0] > 0, np.arange(60) % 3).n_exchanges_ <= 100
+
+
+@pytest.mark.filterwarnings("ignore:.* far outside")
+def test_intervals_hold_with_far_fewer_rows_than_features():
+    rng = np.random.default_rng(0)
+    X, sites = rng.normal(size=(430, 100)) + rng.normal(size=(430, 1)), np.arange(430) % 5
+    y = X @ rng.normal(size=100) / 10 + X[:, 0] + NOISE * rng.normal(size=430)
+    model = PersonalizedRegressor(nonlinear=True).fit(X[:30], y[:30], sites[:30])
+    lower, upper = model.predict_interval(X[30:], sites[30:]).T
+    assert ((lower < y[30:]) & (y[30:] < upper)).mean() > 0.75

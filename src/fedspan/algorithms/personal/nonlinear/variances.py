@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import cholesky, lapack
 
-from fedspan.algorithms.personal.shrunk.evidence import NOISE_FLOOR
+from fedspan.algorithms.personal.shrunk.evidence import NOISE_FLOOR, WIDE_SQUARES
 from fedspan.core.types import Array
 
 #: In degrees of freedom: how firmly a term is held to its group, and a group to its kind.
@@ -102,4 +102,6 @@ class Ridge:
 
 
 def noise_variance(misfit: float, rows: float, freedom: float) -> float:
-    return max(misfit, 0.0) / max(rows - freedom, 0.05 * rows) + NOISE_FLOOR
+    """Where the terms could soon fit every row, it is kept from falling to 0."""
+    squares = max(misfit, 0.0) + WIDE_SQUARES * (freedom > rows / 2)
+    return squares / max(rows - freedom, 0.05 * rows) + NOISE_FLOOR
