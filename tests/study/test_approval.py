@@ -178,3 +178,18 @@ def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypa
     rows = pd.read_csv(tmp_path / "s1" / "data.csv").drop(columns="label")
     predicted = fedspan.load(tmp_path / "s1" / "run").predict_proba(rows, sites="s1")
     np.testing.assert_allclose(predicted, np.loadtxt(RELEASED / "s1-expected.txt"), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"), [({}, 5_050), ({"solver": "newton"}, 1_550), ({"max_rounds": 20}, 110)]
+)
+def test_the_limit_of_exchanges_follows_the_settings(settings, limit):
+    (analysis,) = Plan.parse(LOGISTIC | {"settings": settings}).analyses
+    assert analysis.scope.exchanges == limit
+
+
+def test_a_review_says_that_it_cannot_know_the_knots(files):
+    for formula, is_noted in (("y ~ ns(x0, df=2)", True), ("y ~ x0", False)):
+        plan = Plan.parse({"model": "FederatedGLM", "settings": {"formula": formula}})
+        found = Member("s0", [files["s0"]], list(files), plan, Floors()).reviews["main"]
+        assert any("knots" in note for note in found.notes) == is_noted

@@ -170,3 +170,27 @@ def test_an_older_key_serves_a_study_that_is_not_secure(tables, tmp_path, cli):
     study.write(**LINEAR)
     outcome = cli("deploy", "invite", study.path)
     assert outcome.code == 1 and "s0.pub has no key for secure sums" in outcome.err
+
+
+@pytest.mark.parametrize("change", [{"format_version": 1, "keys": {}}, {"keys": {}}])
+def test_a_secure_plan_without_the_keys_to_mask_is_no_invitation(change, tables, tmp_path, cli):
+    study = FolderStudy(cli, tmp_path, tables, **LINEAR)
+    path = tmp_path / "s0" / "study.invitation"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    study.run()
+    for outcome in (study.review("s0"), study.join("s0")):
+        assert outcome.code == 1 and "is not an invitation" in outcome.err
+    assert study.sent("s0") == []
+
+
+def test_the_log_holds_a_masked_refusal_and_not_the_sums_that_it_replaced(tables, tmp_path, cli):
+    rare = {site: table.assign(z=0) for site, table in tables.items()}
+    rare["s0"].iloc[0, -1] = 1
+    study = FolderStudy(cli, tmp_path, rare, **LINEAR)
+    assert "a site refuses" in study.finish()["coordinator"].err
+    census, *refused, _ = study.sent("s0")
+    assert census["masked"]["asks for the pooled counts"] and census["masked"]["tally"]
+    assert refused and all("column 'z'" in line["masked"]["refusal"] for line in refused)
+    assert not any(line["arrays"] or "tally" in line["masked"] for line in refused)
+    assert not any("refusal" in line.get("masked", ()) for line in study.sent("s1"))
+    assert "refusal" in cli("deploy", "log", "s0", "--folder", study.home("s0")).out

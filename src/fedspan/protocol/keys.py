@@ -1,5 +1,6 @@
 """The keys with which the parties sign, and with which sites agree on their masks."""
 
+import codecs
 import os
 import re
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class PublicKeys:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = path.read_bytes().strip()
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
         try:
             key = formats.load_ssh_public_key(content)
         except (ValueError, UnsupportedAlgorithm):

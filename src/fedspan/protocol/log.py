@@ -27,6 +27,10 @@ class Outgoing:
         """The site's own terms."""
         return self.message.arrays if self.masked is None else self.masked[0]
 
+    @property
+    def refuses(self) -> bool:
+        return "error" in self.message.details or bool(self.masked and self.masked[1]["refusal"])
+
     def line(self) -> dict[str, Json]:
         """JSON is logged whole, and arrays by shape."""
         line = {

@@ -18,7 +18,7 @@ from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
-from fedspan.core.types import Json
+from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.raw import raw_columns
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
@@ -81,6 +81,10 @@ class SiteSettings:
     #: Sees the replies of one exchange before they are logged or sent, and may raise.
     confirm: Callable[[Sequence[Outgoing]], None] = lambda replies: None
 
+    def __post_init__(self) -> None:
+        if self.policy.secure and self.masks is None:
+            raise SiteError("a secure study needs every site's key, or its sums would be plain")
+
 
 @dataclass
 class _Opened:
@@ -112,7 +116,7 @@ class Site:
         for outgoing in replies.values():
             log_sent(self._settings.folder, outgoing, self._durable)
             when = f" in round {round}" if (round := outgoing.heading.get("round")) else ""
-            said = "Refused" if "error" in outgoing.message.details else "Answered"
+            said = "Refused" if outgoing.refuses else "Answered"
             log.info("%s %s%s.", said, outgoing.heading["step"], when)
         return wrap({name: outgoing.message for name, outgoing in replies.items()})
 
@@ -232,16 +236,12 @@ class Site:
         self, passed: Passed, sent: dict[str, Json], part: Message, state: RunState, reply: Outgoing
     ) -> Message:
         answer, masks = passed.answer, self._settings.masks
-        arrays, sent = (
-            answer.pack()[1],
-            sent | {"facts": answer.facts, "step": reply.heading["step"]},
-        )
+        sent = sent | {"facts": answer.facts, "step": reply.heading["step"]}
         if masks is None:
             self._answered.add(*_place(part))
-            return Message(sent | {"tally": answer.tally}, arrays)
+            return Message(sent | {"tally": answer.tally}, answer.pack()[1])
         request, wanted = digest(part), Wanted.from_json(part.details["wanted"])
-        counts = sorted(passed.counts.values()) if wanted.counts else []
-        reply.masked = arrays, {"tally": answer.tally, "counts for the floors": counts}
+        reply.masked = _under_masks(passed, wanted)
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
             message = Message(sent | {"layout": layout_of(answer)}, hidden)
@@ -278,6 +278,18 @@ class Site:
 
     def _state(self, details: Mapping[str, Json]) -> RunState:
         return RunState(self._settings.folder, details["run"], self._durable)
+
+
+def _under_masks(passed: Passed, wanted: Wanted) -> tuple[Arrays, dict[str, Json]]:
+    """For the log. A site that waits for the pooled counts, or refuses, sends noise as its sums."""
+    details: dict[str, Json] = {
+        "counts for the floors": sorted(passed.counts.values()) if wanted.counts else [],
+        "asks for the pooled counts": passed.waiting and not passed.refusal,
+        "refusal": passed.refusal,
+    }
+    if wanted.refusals or (passed.waiting and not passed.is_census):
+        return {}, details
+    return passed.answer.pack()[1], {"tally": passed.answer.tally} | details
 
 
 def _asked(part: Message) -> str:

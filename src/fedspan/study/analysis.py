@@ -67,8 +67,12 @@ class Analysis:
                     f"{sent[0]!r} from each site by name"
                 )
 
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self._kind).parameters
+
     def estimator(self, **runtime: Any) -> Any:
-        parameters = inspect.signature(self._kind).parameters
+        parameters = self.parameters
         known = [name for name in parameters if name not in RUNTIME_PARAMETERS]
         check_keys("a [settings] key", self.settings, known)
         for name in known:

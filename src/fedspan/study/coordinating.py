@@ -50,7 +50,12 @@ class Coordination:
     def run(self, overwrite: bool = False) -> StudyRecord:
         study, out = self.study, self.out
         self._check()
-        plan = digest([study.plan.to_json(), study.sites])
+        # Masks follow from all of the invitation, so a secure run cannot go on under another.
+        plan = digest(
+            study.invitation().fingerprint
+            if study.plan.secure
+            else [study.plan.to_json(), study.sites]
+        )
         if study.folder is not None and not overwrite and (latest := LatestRun.read(study)):
             if latest.has_ended(out, plan):
                 return self._ended(latest)
@@ -65,7 +70,7 @@ class Coordination:
             job["with"] |= {"exchange": self.exchange, "once": self.once}
             unfinished.write_job(out, job)
             if study.folder is not None:
-                LatestRun(job["run"], str(out.absolute()), plan).write(study)
+                LatestRun(job["run"], str(out.absolute()), plan, None, self.exchange).write(study)
             try:
                 with self._connect(job["run"]) as transport, provenance.running(job.get("typed")):
                     record = self._fit(transport, job)
@@ -107,8 +112,8 @@ class Coordination:
         check_writable(out, overwrite)
         if job and not overwrite:
             raise RunFolderError(
-                f"{out} holds an unfinished run of another plan: restore that plan, or replace "
-                "the run with --overwrite"
+                f"{out} holds an unfinished run of another plan or invitation: restore the study "
+                "file and the keys, or replace the run with --overwrite"
             )
         return None
 

@@ -76,11 +76,11 @@ class Invitation:
         else:
             check_address(self.folder)
             from_pem(str(self.coordinator))
-        is_secure = version > 1 and self.plan.get("secure")
+        if (self.plan is None) != (version == 1):
+            raise ValueError
+        masking = self.sites if version > 1 and self.plan.get("secure") else []
         keys = {bytes.fromhex(key) for key in self.keys.values() if len(key) == 64}
-        if is_secure and not (
-            sorted(self.keys) == sorted(self.sites) and len(keys) == len(self.keys)
-        ):
+        if sorted(self.keys) != sorted(masking) or len(keys) != len(masking):
             raise ValueError
 
 

@@ -169,7 +169,8 @@ class Invited:
                 f"the study's result was not stored: {site.errors.get('', 'join again')}"
             )
         if not joined.has_results:
-            why = "; ".join(site.errors.values()) or "the coordinator knows why"
+            earlier = f"the coordinator knows why, and {self.folder / NODE_LOG} has any error here"
+            why = "; ".join(site.errors.values()) or earlier
             raise SiteError(f"the study ended with no result: {why}")
         return joined.failed
 

@@ -28,6 +28,8 @@ class LatestRun:
     #: Digests of the plan and, once the run has ended, of what it wrote.
     plan: str
     result: str | None = None
+    #: What stood in place of the study file's `folder`.
+    exchange: str | None = None
 
     @classmethod
     def read(cls, study: StudyFile) -> Self | None:

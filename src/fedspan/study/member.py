@@ -21,6 +21,8 @@ from fedspan.study.analysis import Analysis, differences
 from fedspan.study.plan import Plan
 from fedspan.study.review import Review, review
 
+_OUTDATED = ": if the plan has changed, it needs the new invitation"
+
 
 @dataclass
 class Member:
@@ -92,9 +94,10 @@ class Member:
         if name not in self.reviews:
             raise Refusal(
                 f"it refuses the analysis {name[:100]!r}, which is not in the approved plan"
+                + _OUTDATED
             )
         if other := differences(asked, self.reviews[name].analysis):
-            raise Refusal(f"it refuses another {listed(other)} than the approved plan's")
+            raise Refusal(f"it refuses another {listed(other)} than the approved plan's{_OUTDATED}")
         return self.reviews[name]
 
     def _review(self, analyses: Sequence[Analysis]) -> dict[str, Review]:
@@ -111,7 +114,8 @@ class Member:
         reasons = dict(data.dropped_by_site.get(self.name, {}))
         if self.name not in data.names:
             dropped = "; ".join(f"{n:,} dropped for {why}" for why, n in reasons.items())
-            raise Refusal("its file has no usable row for this site", dropped)
+            others = f"its rows are those of {listed(data.names)}"
+            raise Refusal("its file has no usable row for this site", dropped or others)
         if len({*data.names, *data.empty, *data.dropped_by_site}) == 1:
             return data
         own = data.select(np.array([data.names.index(self.name)]))

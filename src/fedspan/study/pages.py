@@ -16,6 +16,7 @@ from fedspan.estimators.registry import MODELS
 from fedspan.protocol.log import Outgoing
 from fedspan.report.blocks import Block, Page, Section, Table, counted, format_bytes
 from fedspan.report.codebook import codebook_blocks
+from fedspan.study.analysis import Analysis
 from fedspan.study.joining import Invited
 from fedspan.study.plan import Plan
 from fedspan.study.review import Review
@@ -140,7 +141,7 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
         facts.append(("Rows used", "; ".join([f"{data.sizes[0]:,}", *reasons])))
         facts += [(f"Columns used: {r}", ", ".join(names)) for r, names in _columns(data).items()]
     if found.scope is not None:
-        facts.append(("Exchanges", f"at most {found.scope.exchanges:,}"))
+        facts.append(("Exchanges", _limit(found.scope.exchanges, analysis, plan)))
     blocks.append(Table(("This analysis", ""), facts))
     if analysis.data.get("codebook") is not None:
         blocks += codebook_blocks(analysis.data["codebook"], site.name, site.reading.get("mapping"))
@@ -156,6 +157,12 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
         rows += [(step.id, step.about, sends_in_words(step, plan)) for step in _steps(found)]
         blocks.append(Table(("Step", "What may leave", "Arrays"), rows))
     return Section(f"Analysis {analysis.name}", blocks)
+
+
+def _limit(exchanges: int, analysis: Analysis, plan: Plan) -> str:
+    repeats = ", each of which a secure sum may repeat" * plan.secure
+    lower = "; the setting max_rounds can lower this" * ("max_rounds" in analysis.parameters)
+    return f"at most {exchanges:,}{repeats}{lower}"
 
 
 def _steps(found: Review) -> Sequence[StepInfo]:
@@ -202,7 +209,8 @@ def _logged(line: Json) -> str:
     terms += [
         f"{name} (counts)" for name in {**details.get("tally", {}), **masked.get("tally", {})}
     ]
-    terms += [name for name in masked if name != "tally"]
+    terms += [name for name in masked if name not in ("tally", "refusal")]
+    terms += [f"refusal ({masked['refusal']})"] if "refusal" in masked else []
     own = next(iter(details.get("facts", {}).values()), None)
     plain = [name for name in details if name not in ("tally", "kept", "layout", "facts")]
     if own is not None:

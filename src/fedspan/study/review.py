@@ -7,6 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
+from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import DataError, FedspanError, FedspanWarning, Refusal
@@ -15,6 +16,7 @@ from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData, Source
 from fedspan.data.checks.reporting import note_findings
+from fedspan.data.formula import FormulaEncoder
 from fedspan.data.raw import raw_columns
 from fedspan.engines.local import LocalEngine
 from fedspan.study.analysis import Analysis
@@ -80,6 +82,12 @@ def _review(
         stopped = _try(analysis, gate, sites, found)
     found.refusals = _distinct(found.refusals)
     found.cautions, found.notes = list(gate.cautions), [*found.reading, *gate.host.notes]
+    if {FormulaEncoder, Quantiles} <= found.scope.parts.keys():
+        found.notes.append(
+            "knots that the formula does not give are placed from the rows of all sites, so a "
+            "piece of a spline may yet hold too few of this site's; that is checked when it is "
+            "asked"
+        )
     if stopped and not found.refusals:
         found.notes.append(
             f"on this file alone the analysis would stop, because {stopped}; what comes after "

@@ -34,9 +34,9 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Stand
         raise SettingError(
             f"{study.path} has no `folder`: on Flower, `deploy run` itself says who is awaited"
         )
-    folder = Folder(exchange or locate(study.folder, study.path), notify)
     if (latest := LatestRun.read(study)) is None:
         return []
+    folder = Folder(exchange or latest.exchange or locate(study.folder, study.path), notify)
     found = [
         _standing(folder, seal, site, name)
         for site, seal in seals(study).items()

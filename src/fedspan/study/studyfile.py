@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from fedspan.core.checks import check_keys, check_number
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, listed
 from fedspan.core.tomlfile import read_toml
 from fedspan.core.types import Json
 from fedspan.data.codebook.files import read_codebook
@@ -63,7 +63,8 @@ class StudyFile:
             raise SettingError(f"sites must be a list, not {self.sites!r}")
         for site in self.sites:
             check_name(site, "a site's")
-        if len(set(self.sites)) < len(self.sites):
+        # Each has a subfolder, and many drives take no notice of letter case.
+        if len({site.casefold() if self.folder else site for site in self.sites}) < len(self.sites):
             raise SettingError(f"sites must name each site once, not {self.sites!r}")
         if self.sites:
             self.plan.check_sites(self.sites)
@@ -121,9 +122,12 @@ class StudyFile:
         folder = self.path.parent / self.keys
         files = {site: folder / f"{site}.pub" for site in self.sites}
         if missing := [file.name for file in files.values() if not file.is_file()]:
+            strays = sorted(file.name for file in folder.glob("*.pub") if file.stem not in files)
             raise SettingError(
                 f"{folder} lacks {', '.join(missing)}: each site makes its own with "
                 "`fedspan deploy key NAME`"
+                + f". No site has the name of {listed(strays)}"
+                * bool(strays)
             )
         keys = {site: PublicKeys.read(file) for site, file in files.items()}
         holders: dict[str, str] = {}

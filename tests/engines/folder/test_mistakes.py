@@ -109,3 +109,66 @@ def test_overwrite_gives_up_a_run_that_has_failed(study, tables):
     assert study.run("--overwrite").code == AWAITING
     assert_all_succeed(study.finish())
     assert fedspan.load(study.out)._record.n_rows == 134
+
+
+def replace_key(study, site):
+    shutil.rmtree(study.home(site))
+    study.cli("deploy", "key", site, "--folder", study.home(site))
+    shutil.copy(study.home(site) / f"{site}.pub", study.coordinator / "keys")
+
+
+def test_a_run_goes_on_when_a_site_sends_a_new_key(study):
+    hand_over(study)
+    replace_key(study, "s0")
+    assert_all_succeed(study.finish(most=12))
+
+
+def test_a_secure_run_must_begin_afresh_under_a_new_invitation(tables, tmp_path, cli):
+    study = FolderStudy(cli, tmp_path, tables, **LINEAR, secure=True)
+    hand_over(study)
+    replace_key(study, "s0")
+    outcome = study.run()
+    assert outcome.code == 1 and "another plan or invitation" in outcome.err
+    assert "The invitation is new" in study.run("--overwrite").err
+    for site in study.sites:
+        shutil.copy(study.path.with_suffix(".invitation"), study.root / site)
+    assert_all_succeed(study.finish(most=12))
+
+
+def test_a_site_with_an_outdated_invitation_is_told_so(study):
+    study.write(**LINEAR, settings={"cov_type": "robust"})
+    assert "needs the new invitation" in hand_over(study)[1].err
+    assert "needs the new invitation" in study.run().err
+
+
+def test_status_looks_where_the_run_put_its_requests(study, cli):
+    study.run("--exchange", study.root / "stick")
+    assert "Awaited: s0" in cli("deploy", "status", study.path).out
+
+
+def test_files_saved_on_windows_give_the_same_fingerprint(study, cli):
+    fingerprint = study.invited.out.splitlines()[-1].removeprefix("Fingerprint: ")
+    key, invitation = study.coordinator / "keys" / "s0.pub", study.root / "s0" / "study.invitation"
+    for path in (study.path, key, invitation):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert fingerprint in cli("deploy", "invite", study.path).out
+    assert fingerprint in study.review("s0").out
+    assert study.run().code == AWAITING
+
+
+def test_a_name_in_another_letter_case_is_pointed_out(study, tables, tmp_path, cli):
+    keys = study.coordinator / "keys"
+    (keys / "s0.pub").rename(keys / "S_0.pub")
+    assert "No site has the name of 'S_0.pub'" in study.run().err
+    study.write(**LINEAR, sites=["s0", "S0"])
+    assert "name each site once" in study.run().err
+    named = {site: table.assign(at=site.upper()) for site, table in tables.items()}
+    plan = LINEAR | {"data": LINEAR["data"] | {"site": "at"}}
+    other = FolderStudy(cli, tmp_path / "other", named, **plan)
+    assert "its rows are those of 'S0'" in other.review("s0").err
+
+
+def test_the_log_asked_for_from_another_folder_says_so(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = cli("deploy", "log", "s0")
+    assert outcome.code == 1 and "another --folder" in outcome.err

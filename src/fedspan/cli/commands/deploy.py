@@ -204,10 +204,14 @@ def status(
 @command.command()
 def log(name: Name, folder: Folder = None, as_json: options.AsJson = False) -> None:
     """Site: list all that it has sent."""
-    from fedspan.protocol.log import read_sent
+    from fedspan.protocol.log import SENT_LOG, read_sent
     from fedspan.study.pages import log_table
 
-    lines = list(read_sent(folder or Path(name)))
+    if not ((home := folder or Path(name)) / SENT_LOG).exists():
+        raise FedspanError(
+            f"{home / SENT_LOG} is not there: the site has sent nothing, or has another --folder"
+        )
+    lines = list(read_sent(home))
     if as_json:
         return print_json(lines)
     return print_blocks(log_table(lines), whole=True)

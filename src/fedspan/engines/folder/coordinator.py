@@ -8,6 +8,7 @@ from fedspan.core.storage import write_atomically, write_json
 from fedspan.core.types import Json
 from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, file_digest, pauses
 from fedspan.protocol.envelope import digest
+from fedspan.protocol.keys import as_pem
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Message, Transport
 
@@ -74,7 +75,9 @@ class FolderTransport(Transport):
 
     def _seal(self, requests: Mapping[str, Message]) -> tuple[str, dict[str, bytes]]:
         """The name that these requests go by, and their files, which are made only once."""
-        asked = digest({site: digest(request) for site, request in requests.items()})
+        # A site whose key was replaced cannot read the file that was made for the old one.
+        keys = {site: as_pem(self._seals[site].other) for site in requests}
+        asked = digest({site: [digest(request), keys[site]] for site, request in requests.items()})
         latest, index = self._latest(), self._outbox / _LATEST
         number = latest["number"] + (latest.get("asked") != asked)
         stem = f"{self._run}-{number:06}"

@@ -59,7 +59,10 @@ def scope(settings: GLMSettings) -> Scope:
         splits = settings.solver != "newton" and not settings.impute
         solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * splits
         parts |= {part: {} for part in (*solvers, ElasticNet, WhitenedPenalty)}
-    exchanges = 3 * (settings.max_rounds or WIDE_LIMITS[1]) + 50
+    # A round may be followed by a check and a probe, except in a model too wide for matrices.
+    exchanges = 3 * (settings.max_rounds or DENSE_LIMITS[1]) + 50
+    if not (settings.max_rounds or settings.solver == "newton" or settings.needs_matrices):
+        exchanges = max(exchanges, WIDE_LIMITS[1] + 50)
     if settings.parsed:
         parts |= formula_parts(settings.parsed)
         exchanges += FORMULA_EXCHANGES
