@@ -16,7 +16,7 @@ class SmallCohorts(Drift):
 
 def test_values_come_in_order_from_other_threads(monkeypatch):
     monkeypatch.setattr(threads, "_blas_threads", lambda: 2)
-    results = list(threads.in_order(lambda n: (n, threading.get_ident()), range(40), True))
+    results = list(threads.map_in_threads(lambda n: (n, threading.get_ident()), range(40), True))
     assert [n for n, _ in results] == list(range(40))
     assert threading.get_ident() not in {worker for _, worker in results}
 

@@ -40,7 +40,7 @@ def server(monkeypatch):
             f"http://127.0.0.1:{server.server_port}{name}": f"md5:{hashlib.md5(data).hexdigest()}"
             for name, data in FILES.items()
         }
-        listing = catalogue.Listing("idx", checksums, classes=("a", "b"))
+        listing = catalogue.CatalogueEntry("idx", checksums, classes=("a", "b"))
         monkeypatch.setattr(catalogue, "CATALOGUE", {"tiny": listing})
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

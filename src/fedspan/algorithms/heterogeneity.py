@@ -34,7 +34,7 @@ class Heterogeneity(TypedDict):
 def site_estimates(
     cohort: Cohort, names: Sequence[str], estimates: Array, variances: Array, pooled: Array
 ) -> Reply:
-    """From (sites, effects) arrays, with NaN where a site has no estimate.
+    """The reply that compares sites, from (sites, effects) arrays with NaN for no estimate.
 
     Deviations are taken from the `pooled` estimates, so that Q loses no digits.
     """

@@ -11,6 +11,13 @@ def principal_angle_distance(first: Array, second: Array) -> float:
 
     Collins et al. 2021, Definition 1. The columns must be independent, and need not be
     orthonormal.
+
+    Args:
+        first, second: Bases with the same number of rows.
+
+    Examples:
+        >>> round(principal_angle_distance(np.array([1.0, 0.0]), np.array([4.0, 3.0])), 3)
+        0.6
     """
     first, second = (np.reshape(basis, (len(basis), -1)) for basis in (first, second))
     if len(first) != len(second):

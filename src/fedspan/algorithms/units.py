@@ -7,7 +7,10 @@ from fedspan.core.types import Array
 
 
 def to_own_units(centers: Array, scales: Array) -> Array:
-    """The matrix that does it. Centres move into the first coefficient."""
+    """The matrix that takes standardised coefficients to the columns' own units.
+
+    Centres move into the first coefficient.
+    """
     change = np.diag(1 / scales)
     change[:1] -= centers / scales
     return change

@@ -17,7 +17,7 @@ CURVE_GROUPS = 10
 
 @dataclass(frozen=True)
 class Predictions:
-    """For rows laid site after site. A row of weight 0 is not scored."""
+    """Predictions and outcomes, for rows laid site after site. A row of weight 0 is not scored."""
 
     sites: Ragged
     #: (rows, outputs): numbers, or probabilities and class indicators. Two classes have one column.
@@ -55,7 +55,7 @@ class Predictions:
         return sums, _by_site(own)
 
     def _row_errors(self) -> Array:
-        """Room for the count; 1; the squared error; for classes the log-loss."""
+        """Each row's terms: room for the count, 1, the squared error and, for classes, log-loss."""
         expected, targets = self.expected, self.targets
         ones, squares = np.ones(len(targets)), ((targets - expected) ** 2).sum(axis=1)
         if not self.classes:
@@ -98,7 +98,7 @@ def _error_measures(errors: Array, classes: bool) -> Arrays:
 
 
 def _risk_measures(sites: Ragged, scores: Array, weights: Array, events: Array) -> Arrays:
-    """By site, from rows in ascending order of their log-odds."""
+    """Each site's AUC, calibration slope and rates, from rows in ascending order of log-odds."""
     totals, positives = sites.totals(weights), sites.totals(events)
     with np.errstate(all="ignore"):
         # Mann and Whitney's count, in which a tie is half a pair.

@@ -8,7 +8,7 @@ from fedspan.estimators.loading import load
 
 
 def load_model(run: Path, module: str | None) -> Any:
-    """`module` names the user's function, which may lie in the working directory."""
+    """Load a run. `module` names the user's function, which may lie in the working directory."""
     if module is None:
         return load(run)
     sys.path.append(str(Path.cwd()))

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedspan.core.errors import SettingError
 from fedspan.core.runfolder import RunRecord
-from fedspan.data.cells import GAP_CODES, is_missing
+from fedspan.data.cells import AMBIGUOUS_MARKS, is_missing
 from fedspan.data.columns import find_column, match_column, match_columns
 from fedspan.data.intake import Intake
 from fedspan.data.reading import RowNamer, named_columns
@@ -38,7 +38,9 @@ def read_rows(
     site_name: str | None = None,
     select: bool = False,
 ) -> NewRows:
-    """Sites come from the options, the column used in fitting, the run's own site, or the file.
+    """Read a table as the run's own was read, and find each row's site.
+
+    Sites come from the options, the column used in fitting, the run's own site, or the file.
 
     With `select`, only the rows that meet the fit's filter are kept.
     """
@@ -95,7 +97,7 @@ def _typed(table: Table, record: RunRecord, site: str | None) -> pd.DataFrame:
         return [n for n in match_columns(table.cells.columns, filter(None, names)) if n is not None]
 
     outcomes = [fitted["target"], *fitted["roles"].values()]
-    coded = present(name for name in levels if GAP_CODES.intersection(levels[name]))
+    coded = present(name for name in levels if AMBIGUOUS_MARKS.intersection(levels[name]))
     frame = table.typed(
         keep_text=present([site, *record.facts.get("label_columns", []), *levels]),
         categorical=coded,

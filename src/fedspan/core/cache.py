@@ -9,7 +9,10 @@ Value = TypeVar("Value")
 
 
 class CohortCache:
-    """Keeps what comes first and evicts nothing: cohorts recur in a cycle, which defeats LRU."""
+    """Values by cohort and key, up to a budget of bytes.
+
+    It evicts nothing: cohorts recur in a cycle, which defeats LRU.
+    """
 
     def __init__(self, budget: int) -> None:
         self._room = budget

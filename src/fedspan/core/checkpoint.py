@@ -36,7 +36,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, settings: Json, defaults: Json = None) -> None:
-        """`defaults` stand for the settings that an earlier release did not have."""
+        """Open the checkpoint in a folder. `defaults` fill in settings that an old one lacks."""
         self._defaults = plain_json(defaults or {})
         self._folder = folder
         self._store = ArrayStore(folder)

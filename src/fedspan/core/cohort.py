@@ -20,11 +20,19 @@ Value = TypeVar("Value")
 
 
 class Cohort(Ragged):
-    """Some sites, in ascending size. A real site is a cohort of one.
+    """The rows and private state of some sites, as a site step sees them. A real site is one.
 
-    `rows[name]` holds their rows site after site, and must not be written to. Per-site arrays
-    have the sites along their first axis; `matmul`, `cross`, `totals` and `spread` join the two.
-    Every site has at least one row.
+    The sites stand in ascending size, and each has at least one row. Per-site arrays have the sites
+    along their first axis; `matmul`, `cross`, `totals` and `spread` join them to the rows.
+
+    Attributes:
+        rows: Each column by name, with its rows site after site. It must not be written to.
+        names, sizes: Each site's name and number of rows.
+        round: The round under way, from 1, or 0 outside a round.
+
+    Examples:
+        >>> def site_means(cohort):
+        ...     return cohort.totals(cohort.rows["y"]) / cohort.sizes
     """
 
     def __init__(self, host: "SiteHost", sites: Array, seed: int, round: int) -> None:

@@ -49,6 +49,8 @@ class Census:
 
 
 class Engine(ABC):
+    """A place where the sites' data is read and their steps run."""
+
     #: The most work that a crash may lose, in seconds.
     checkpoint_seconds: float = 5.0
     #: Whether a user's code must come as a `Factory`, because a live object cannot travel.

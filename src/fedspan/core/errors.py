@@ -10,7 +10,15 @@ def listed(names: Sequence[object], most: int = 8) -> str:
 
 
 class FedspanError(Exception):
-    """A failure with a known cause. The command prints it without a traceback."""
+    """A failure with a known cause. The command prints it without a traceback.
+
+    Examples:
+        >>> try:
+        ...     fedspan.load("no-such-run")
+        ... except fedspan.FedspanError as error:
+        ...     print(error)
+        no-such-run does not exist
+    """
 
     @property
     def public(self) -> str:
@@ -56,7 +64,7 @@ class SiteError(FedspanError):
 
 
 class Refusal(SiteError):
-    """A site will not answer. The `detail` is for its own operator, and never leaves."""
+    """A site's refusal to answer. The `detail` is for its own operator, and never leaves."""
 
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(message, detail)
@@ -72,4 +80,9 @@ class Refusal(SiteError):
 
 
 class FedspanWarning(UserWarning):
-    """Something the user should know about a result that was still produced."""
+    """Something the user should know about a result that was still produced.
+
+    Examples:
+        >>> import warnings
+        >>> warnings.simplefilter("error", fedspan.FedspanWarning)  # stop at the first
+    """

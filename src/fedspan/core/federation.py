@@ -19,7 +19,22 @@ from fedspan.core.types import Arrays, Json
 
 
 class Federation:
-    """Runs site steps and returns their replies combined. It never sees a row."""
+    """Runs site steps and returns their replies combined. It never sees a row.
+
+    `fedspan.connect` makes one.
+
+    Attributes:
+        names, size: The sites that take part, and how many they are.
+        rows, n_rows: Their usable rows by name, and in all.
+        seed: The seed of every random choice.
+        round: The round under way, from 1, or 0 outside a round.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({"a": {"y": np.ones(2)}, "b": {"y": np.ones(3)}})
+        >>> with fedspan.connect(data) as federation:
+        ...     federation.rows
+        {'a': 2, 'b': 3}
+    """
 
     def __init__(
         self,

@@ -99,6 +99,8 @@ def _part(arrays: Arrays, fold: int) -> Arrays:
 
 @dataclass(frozen=True)
 class FoldSteps:
+    """One step for each leave-site-out refit, carried by a single exchange."""
+
     groups: Groups
     #: For each fold that is not done: its number, its step's owner and name, and its round.
     steps: Sequence[tuple[int, Any, str, int]]

@@ -17,7 +17,7 @@ from fedspan.core.messages import Preparer, Reply, Request, as_arrays, check_dec
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.sitedata import SiteData
-from fedspan.core.threads import in_order
+from fedspan.core.threads import map_in_threads
 from fedspan.core.types import Array, Arrays
 
 #: Small enough for a cohort's working set to stay in the processor's last cache.
@@ -56,18 +56,18 @@ class SiteHost:
         """Run the step. What it keeps is pending until `ledger.commit()`."""
         self.catch_up(request)
         answer = Answer()
-        cohorts = self._cut(self._sampled(request), request.algorithm)
-        replies = in_order(partial(self._run, request), cohorts, _threaded(request.algorithm))
+        cohorts = self._cohorts(self._sampled(request), request.algorithm)
+        replies = map_in_threads(partial(self._run, request), cohorts, _threaded(request.algorithm))
         for sites, reply in zip(cohorts, replies, strict=True):
             check_declared(request.info, reply)
             if _non_finite(reply):
-                raise self._blame(request, sites, reply)
+                raise self._non_finite_error(request, sites, reply)
             self.ledger.keep(sites, as_arrays(reply.keep))
             answer.add(Answer.of(reply, len(sites)))
         return answer
 
     def catch_up(self, request: Request) -> None:
-        """Prepare the rows as the request says, unless they are so prepared."""
+        """Bring the prepared rows, the cache and the private state up to date with a request."""
         self.ledger.enter(request.generation)
         # A sample's cohorts never recur, so their cache lasts one round.
         scope = (request.stage, None if request.sample is None else request.round)
@@ -86,8 +86,8 @@ class SiteHost:
         prepared: Arrays = {}
         offsets = self.data.offsets
         preparer = request.preparer
-        cohorts = self._cut(np.arange(len(self.data.names)), preparer)
-        parts = in_order(
+        cohorts = self._cohorts(np.arange(len(self.data.names)), preparer)
+        parts = map_in_threads(
             lambda sites: preparer.prepare(Cohort(self, sites, request.seed, round=0)),
             cohorts,
             _threaded(preparer),
@@ -108,7 +108,7 @@ class SiteHost:
         index = self.private.index
         return np.array(sorted(index[name] for name in request.sample if name in index), np.intp)
 
-    def _cut(self, sites: Array, algorithm: Any) -> list[Array]:
+    def _cohorts(self, sites: Array, algorithm: Any) -> list[Array]:
         if not len(sites):
             return []
         features = self.prepared.get("X", self.data.columns.get("X"))
@@ -126,7 +126,7 @@ class SiteHost:
         with np.errstate(all="ignore"):
             return step(Cohort(self, sites, request.seed, request.round), **request.message)
 
-    def _blame(self, request: Request, sites: Array, reply: Reply) -> NonFiniteError:
+    def _non_finite_error(self, request: Request, sites: Array, reply: Reply) -> NonFiniteError:
         """Find the site behind a non-finite reply by running halves of its cohort again."""
         names = ", ".join(_non_finite(reply))
         when = request.when

@@ -10,7 +10,7 @@ from fedspan.core.types import Array, Arrays, Json
 
 
 class PrivateLedger:
-    """Writes show at once, and can be undone until they are committed."""
+    """The sites' private state, whose writes show at once and can be undone until committed."""
 
     #: The file of each shard at the last save.
     _files: list[str]

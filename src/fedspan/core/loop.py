@@ -19,8 +19,9 @@ Monitor = Callable[[Federation, Arrays], Mapping[str, float]]
 
 
 class Algorithm(Protocol):
-    """All that the coordinator remembers between rounds is in the state, which is read-only.
+    """What `run` needs of a method: a first state, and a round that returns the next.
 
+    All that the coordinator remembers between rounds is in the state, which is read-only.
     Checkpoints know it by its class's name. A class that is renamed keeps the old one as `loop_id`.
     """
 
@@ -31,6 +32,8 @@ class Algorithm(Protocol):
 
 @dataclass(frozen=True)
 class Result:
+    """The last state of a round loop, its history, and how it ended."""
+
     state: Arrays
     #: For each round: its number, the exchanges and bytes so far, the state's scalars, and
     #: whatever the monitor returned.
@@ -58,12 +61,33 @@ def run(
     label: str | None = None,
     earlier: Sequence[dict[str, float]] = (),
 ) -> Result:
-    """Run at most `rounds` rounds, each on a fresh sample of `participation` of the sites.
+    """Run an algorithm's rounds over a federation, until it converges or the rounds run out.
 
-    The loop stops early once `criterion`, a scalar of the state or the monitor, is at most
-    `tolerance`. With no tolerance, running every round counts as converged. `start` replaces
-    `algorithm.start`. The monitor runs after each round and can ask all sites. Sites begin
-    with no private state, unless `keep_private`. Rounds are counted on from an `earlier` history.
+    Args:
+        algorithm: An object with `start(federation)` and `round(federation, state)`.
+        federation: The sites, from `fedspan.connect`.
+        rounds: The most rounds.
+        tolerance: Stop once `criterion` is at most this. With None, running every round counts
+            as converged.
+        criterion: The name of a scalar of the state or of the monitor.
+        participation: The share of the sites that is sampled afresh for each round.
+        start: A first state, in place of `algorithm.start`.
+        monitor: Called with the federation and the state after each round. It can ask all sites,
+            and its numbers join the history.
+        keep_private: Let the sites begin with the private state that they have, and not none.
+        label: The name beside the progress bar.
+        earlier: A history from which the rounds are counted on.
+
+    Returns:
+        A result with `state`, `history`, `n_rounds`, `converged` and `reason`.
+
+    Examples:
+        >>> from fedspan.algorithms.convex import FederatedNewton, LeastSquares
+        >>> data = fedspan.SiteData.from_sites({"a": {"X": np.eye(2), "y": np.array([1.0, 2.0])}})
+        >>> with fedspan.connect(data) as federation:
+        ...     method = FederatedNewton(LeastSquares())
+        ...     fedspan.run(method, federation, rounds=5, tolerance=1e-9).state["x"]
+        array([1., 2.])
     """
     check_integer("rounds", rounds, minimum=0)
     check_number("participation", participation, above=0, maximum=1)

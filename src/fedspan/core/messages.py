@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reply:
-    """What a site step returns for its cohort. Only `keep` stays at the sites."""
+    """What a site step returns for its cohort. Only `keep` stays at the sites.
+
+    Examples:
+        >>> reply = fedspan.Reply(send={"total": 12.0}, keep={"own total": np.array([5.0, 7.0])})
+    """
 
     #: Arrays summed over the cohort's sites.
     send: Mapping[str, ArrayLike] = field(default_factory=dict)
@@ -59,6 +63,17 @@ def site_step(id: Any = None, *, sends: Sends | None = None) -> Any:
             By default it is `Class.method`.
         sends: Each entry that its reply may hold, as `Sum`, `Counts`, `Extreme` or `PerSite`.
             Any other is stopped at the site. Without it, all that the step sends counts as sums.
+
+    Examples:
+        >>> class Total:
+        ...     @fedspan.site_step("total.add", sends={"y": fedspan.Sum()})
+        ...     def add(self, cohort):
+        ...         "The sum of the outcome."
+        ...         return fedspan.Reply(send={"y": cohort.rows["y"].sum()})
+        >>> data = fedspan.SiteData.from_sites({"a": {"y": np.ones(2)}, "b": {"y": np.ones(3)}})
+        >>> with fedspan.connect(data) as federation:
+        ...     federation.sum(Total().add)
+        {'y': array(5.)}
     """
 
     def mark(method: Any) -> Any:

@@ -35,7 +35,16 @@ class NotAllowed(SettingError):
 
 @dataclasses.dataclass(frozen=True)
 class Factory:
-    """The user's code by name: `Factory("package.module:function", {"width": 3})`."""
+    """The user's code by its name, so that a real site can import it and build its own copy.
+
+    Args:
+        name: A function or class, as "package.module:function".
+        arguments: The keywords to call it with, as JSON.
+
+    Examples:
+        >>> fedspan.Factory("fractions:Fraction", {"numerator": 3, "denominator": 6}).built
+        Fraction(1, 2)
+    """
 
     name: str
     arguments: Mapping[str, Json] = dataclasses.field(default_factory=dict)
@@ -66,7 +75,7 @@ def resolve(value: Any) -> Any:
 
 @contextmanager
 def only_from(packages: Collection[str] | None) -> Iterator[None]:
-    """Within this, a name must be a listed factory, or lie in one of these packages."""
+    """Limit `import_name` to the listed factories and these packages. None sets no limit."""
     token = _allowed.set(None if packages is None else set(packages))
     try:
         yield
@@ -75,6 +84,7 @@ def only_from(packages: Collection[str] | None) -> Iterator[None]:
 
 
 def import_name(name: str) -> Any:
+    """The object that a name such as "package.module:function" stands for."""
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise SettingError(f"{name!r} is not of the form package.module:function")

@@ -22,7 +22,7 @@ def command_line(arguments: Sequence[str]) -> str:
 
 @contextmanager
 def running(command: str | None) -> Iterator[None]:
-    """Runs that are made within this record the command."""
+    """Record this command in the runs that are made within the block."""
     _commands.append(command)
     try:
         yield
@@ -31,6 +31,6 @@ def running(command: str | None) -> Iterator[None]:
 
 
 def current() -> dict[str, str | None]:
-    """The command is None for a fit that was started from Python."""
+    """The version, today's date and the command, which is None for a fit started from Python."""
     today = date.today().isoformat()
     return {"version": VERSION, "date": today, "command": _commands[-1]}

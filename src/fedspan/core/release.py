@@ -21,7 +21,14 @@ class Release:
 
 @dataclass(frozen=True)
 class Sum(Release):
-    """An array in `Reply.send`, added over the sites."""
+    """Declares an array in `Reply.send`, which is added over the sites.
+
+    Args:
+        about: What it is, in words for a data steward.
+
+    Examples:
+        >>> sends = {"gradient": fedspan.Sum("the gradient of the site's loss")}
+    """
 
     fields = ("send",)
     label = "sum"
@@ -29,7 +36,14 @@ class Sum(Release):
 
 @dataclass(frozen=True)
 class Extreme(Release):
-    """An array in `Reply.low` or `Reply.high`, of which the coordinator needs only the extreme."""
+    """Declares an array in `Reply.low` or `Reply.high`, of which only the extreme is needed.
+
+    Args:
+        about: What it is, in words for a data steward.
+
+    Examples:
+        >>> sends = {"largest": fedspan.Extreme("the largest eigenvalue")}
+    """
 
     fields = ("low", "high")
     label = "extreme"
@@ -37,9 +51,14 @@ class Extreme(Release):
 
 @dataclass(frozen=True)
 class Counts(Release):
-    """Nested counts in `Reply.tally`, or an array of counts in `Reply.send`.
+    """Declares nested counts in `Reply.tally`, or an array of counts in `Reply.send`.
 
-    With `floored`, the tally is `{column: {level: rows}}`, and each level is held to the floor.
+    Args:
+        about: What it is, in words for a data steward.
+        floored: The tally is `{column: {level: rows}}`, and each level is held to the floor.
+
+    Examples:
+        >>> sends = {"levels": fedspan.Counts("the rows of each level", floored=True)}
     """
 
     floored: bool = False
@@ -50,10 +69,18 @@ class Counts(Release):
 
 @dataclass(frozen=True)
 class PerSite(Release):
-    """The JSON in `Reply.facts`, which goes out under the site's name. A step has at most one.
+    """Declares the JSON in `Reply.facts`, which goes out under the site's name.
 
-    A secure study withholds it unless the plan lists its `group` in `per_site`. So a model must
-    work without it, or say that it is `required`.
+    A step has at most one. A secure study withholds it unless the plan lists its `group` in
+    `per_site`.
+
+    Args:
+        about: What it is, in words for a data steward.
+        group: "rows", "scores", "effects", "summaries" or "checks".
+        required: Whether the model cannot work without it.
+
+    Examples:
+        >>> sends = {"error": fedspan.PerSite("its error on held-out rows", group="scores")}
     """
 
     group: str = "scores"
@@ -95,7 +122,7 @@ def per_site(sends: Sends | None) -> tuple[str, PerSite] | None:
 
 @dataclass(frozen=True)
 class Floors:
-    """The least that a site's sums may rest on.
+    """The fewest rows that a site lets its sums rest on.
 
     Args:
         rows: The fewest usable rows of non-zero weight.

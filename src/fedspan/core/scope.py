@@ -18,7 +18,9 @@ Parts = Mapping[type, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Scope:
-    """A site works this out from its own copy of the plan, and refuses whatever lies outside it.
+    """The steps, settings and number of exchanges that one analysis may ask of a site.
+
+    A site works this out from its own copy of the plan, and refuses whatever lies outside it.
 
     Args:
         parts: Every dataclass that a request may hold: owners of steps, preparers, and what they
@@ -35,7 +37,7 @@ class Scope:
 
     @cached_property
     def steps(self) -> dict[str, StepInfo]:
-        """By id, in the order of the parts and then of their definitions."""
+        """The steps that may run, by id, in the order of the parts and of their definitions."""
         found = (
             member.step_info
             for part in self.parts
@@ -46,12 +48,12 @@ class Scope:
         return {step.id: step for step in found if step.id not in self.unused}
 
     def cautions(self, secure: bool) -> list[str]:
-        """What the parts say that no floor covers, in a `caution` or a `secure_caution`."""
+        """The disclosure risks that no floor covers: each part's `caution` or `secure_caution`."""
         names = ["caution", *["secure_caution"] * secure]
         return [getattr(part, n) for part in self.parts for n in names if hasattr(part, n)]
 
     def build(self, described: Json) -> Any:
-        """As `from_json`, but it imports nothing, and takes the fixed fields from the plan."""
+        """Rebuild a request's dataclass without importing, and with the plan's fixed fields."""
         return from_json(described, self._build_part)
 
     def _build_part(self, name: str, fields: Mapping[str, Json]) -> Any:

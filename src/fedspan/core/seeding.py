@@ -24,7 +24,7 @@ def site_keys(names: Sequence[str]) -> Array:
 
 
 def counter_uniform(stream: int, keys: Array, counters: Array) -> Array:
-    """Draw number `counters` of the streams (`stream`, `keys`), on [0, 1).
+    """Uniform draws on [0, 1), each fixed by the `stream`, one site's key and one counter.
 
     SplitMix64 is counter based, so all sites draw in one array operation.
     """

@@ -36,7 +36,7 @@ def odd_cells(matrix: Array, tolerance: float = 0.0) -> Array:
 
 
 def odd_design_cells(design: Array) -> Array:
-    """As `odd_cells`, for computed columns, whose equal values may differ by rounding."""
+    """Which cells differ from their column's commonest value by more than rounding."""
     return odd_cells(design, _ROUNDING / 10 * float(np.abs(design).max(initial=0)))
 
 

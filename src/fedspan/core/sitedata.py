@@ -39,6 +39,11 @@ class SiteData:
     A column is an array, a pandas frame, or any object with `len`, indexing by an integer array
     and `row_digests(index)`. Columns are never copied or reordered: `order` lists their rows
     site by site. Sites stand by size and then name, so that equal sizes lie side by side.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({"a": {"y": np.ones(3)}, "b": {"y": np.ones(2)}})
+        >>> data.names, data.sizes
+        (('b', 'a'), array([2, 3]))
     """
 
     names: tuple[str, ...]

@@ -63,7 +63,7 @@ def is_array_file(path: Path) -> bool:
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
-    """Unless `durable`, the file outlasts the process but perhaps not a power cut."""
+    """Write a file whole or not at all. Unless `durable`, a power cut may still lose it."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
@@ -94,7 +94,7 @@ def write_json(path: Path, value: Json) -> None:
 
 
 def append_json(path: Path, value: Json, durable: bool = True) -> None:
-    """Add a line. It starts afresh if a crash cut the last one short."""
+    """Add a line of JSON to a file, on a new line even if a crash cut the last one short."""
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         start = b"" if file.read() in (b"", b"\n") else b"\n"
@@ -103,7 +103,7 @@ def append_json(path: Path, value: Json, durable: bool = True) -> None:
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Json]]:
-    """The lines of `append_json`, less any that a crash cut short."""
+    """The objects in a file of JSON lines, less any that a crash cut short."""
     with path.open("rb") as lines:
         for line in lines:
             with suppress(ValueError):
@@ -131,11 +131,12 @@ def read_versioned(path: Path, newest: int) -> dict[str, Json]:
 
 
 def write_checked(path: Path, document: dict[str, Json]) -> None:
+    """Write a JSON object with a checksum of its content."""
     write_json(path, document | {"checksum": _checksum(plain_json(document))})
 
 
 def read_checked(path: Path, newest: int, since: int | None = None) -> dict[str, Json]:
-    """As `read_versioned`, and any checksum must match. From version `since` there must be one."""
+    """Read a versioned JSON object and verify its checksum, required from version `since` on."""
     document = read_versioned(path, newest)
     checksum = document.pop("checksum", None)
     is_required = since is not None and document["format_version"] >= since
@@ -146,7 +147,10 @@ def read_checked(path: Path, newest: int, since: int | None = None) -> dict[str,
 
 @contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
-    """A file of the first release has no checksum, so damage shows only as it is used."""
+    """Turn the errors that a damaged run or checkpoint causes into one that names its path.
+
+    A file of the first release has no checksum, so damage shows only as it is used.
+    """
     try:
         yield
     except FedspanError:
@@ -187,7 +191,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _checksum(document: dict[str, Json]) -> str:
-    """Of the content, so that other line ends or indentation do not matter."""
+    """A digest of the JSON content, whatever its line ends or indentation."""
     return _digest(json.dumps(document).encode())
 
 

@@ -50,7 +50,10 @@ def check_writable(folder: Path, overwrite: bool) -> None:
 
 
 def write_study(folder: Path, study: StudyRecord) -> None:
-    """Replace what `check_writable` has allowed. No result of an earlier study is left."""
+    """Write a study's runs and index, leaving no result of an earlier study in the folder.
+
+    Call `check_writable` first.
+    """
     with locked(folder):
         earlier = _index(folder)["analyses"] if is_study(folder) else []
         for name in (entry["name"] for entry in earlier):
@@ -69,7 +72,7 @@ def write_study(folder: Path, study: StudyRecord) -> None:
 
 
 def read_study(folder: Path) -> StudyRecord:
-    """An ordinary run folder is a study of one model."""
+    """The study in a folder. An ordinary run folder counts as a study of one model."""
     if not is_study(folder):
         record = runfolder.read_run(folder)
         return StudyRecord({"main": record.kind}, {"main": record}, single=True)

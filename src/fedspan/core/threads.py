@@ -11,21 +11,21 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 #: With fewer items than this a thread, BLAS makes the better use of the cores.
-MIN_ITEMS_A_THREAD = 2
+MIN_ITEMS_PER_THREAD = 2
 #: This many results a thread are held at once.
-BATCH_A_THREAD = 6
+RESULTS_PER_THREAD = 6
 
 
-def in_order(
+def map_in_threads(
     work: Callable[[Item], Value], items: Sequence[Item], threaded: bool
 ) -> Iterator[Value]:
     """`map`, on as many threads as BLAS would use. No work runs while the caller has a value."""
-    threads = _blas_threads() if threaded and len(items) >= 2 * MIN_ITEMS_A_THREAD else 1
-    threads = min(threads, len(items) // MIN_ITEMS_A_THREAD)
+    threads = _blas_threads() if threaded and len(items) >= 2 * MIN_ITEMS_PER_THREAD else 1
+    threads = min(threads, len(items) // MIN_ITEMS_PER_THREAD)
     if threads < 2:
         yield from map(work, items)
         return
-    batch = BATCH_A_THREAD * threads
+    batch = RESULTS_PER_THREAD * threads
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(items), batch):
             with _blas().limit(limits=1):

@@ -17,7 +17,7 @@ _TOO_DEEP = f"lists or tables are nested too deeply: the limit is {MAX_DEPTH} le
 
 
 def read_toml(path: Path, what: str) -> dict[str, Json]:
-    """`what` names the kind of file in messages, such as "a study file"."""
+    """The content of a TOML file. `what` names it in messages, such as "a study file"."""
     if path.stat().st_size > MAX_BYTES:
         raise SettingError(f"{path}: {what} is at most {MAX_BYTES >> 20} MiB")
     try:
@@ -31,7 +31,7 @@ def read_toml(path: Path, what: str) -> dict[str, Json]:
 
 
 def parse_toml(text: str) -> dict[str, Json]:
-    """Raises `SettingError` if it is too deep, and tomllib's own error if it is no TOML."""
+    """The content of TOML text. Too deep is a `SettingError`, and invalid is tomllib's own."""
     if _LONG_KEY.search(text):
         raise SettingError(_TOO_DEEP)
     try:

@@ -40,7 +40,7 @@ def resuming(out: Path) -> str:
 
 
 def check_is_ours(out: Path) -> None:
-    """A folder of the user's may have the same name, and starting a job would delete it."""
+    """Refuse a user's own folder in the place of the checkpoint, which a new job would delete."""
     folder = out / UNFINISHED
     if not folder.exists() or (folder / JOB).exists():
         return
@@ -52,7 +52,7 @@ def check_is_ours(out: Path) -> None:
 
 
 def discard(out: Path) -> None:
-    """Rename first, so that a kill cannot leave half a checkpoint."""
+    """Delete an unfinished run. It is renamed first, so that a kill cannot leave half of it."""
     shutil.rmtree(out / _DISCARDED, ignore_errors=True)
     with suppress(FileNotFoundError):
         (out / UNFINISHED).rename(out / _DISCARDED)

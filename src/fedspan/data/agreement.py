@@ -41,7 +41,7 @@ _NUMBER_WITH_UNIT = re.compile(
 
 @dataclass(frozen=True)
 class _Counted:
-    """One column after the first exchange."""
+    """One column's pooled counts of numbers, dates and words, from the first exchange."""
 
     name: str
     counts: Counter[str]
@@ -150,7 +150,7 @@ def agree_schema(
 
 
 def _in_declared_order(column: Column, codebook: Codebook) -> Column:
-    """With its levels as the codebook lists them, so that its first is the reference."""
+    """The column with its levels in the codebook's order, so that its first is the reference."""
     field = codebook.field_of(column.name)
     counts = dict(zip(column.levels, column.counts, strict=True))
     levels = tuple(level for level in field.codes if level in counts) if field else ()
@@ -252,7 +252,7 @@ def _check_not_measurement(
 
 
 def _warn_if_mostly_numbers(entry: _Counted, levels: list[str]) -> None:
-    """A word such as "-" may be a missing mark in a scale, while "3+" is surely a level."""
+    """Warn of a category that is numbers but for a word, such as "-", that may mark a gap."""
     words = [level for level in levels if not re.match(r"[<>≤≥=+\-. ]*\d", level)]
     mostly = 2 * entry.counts["numbers"] > entry.present and len(levels) > max(2, 2 * len(words))
     if words and mostly and not entry.declared and entry.target_kind is None:

@@ -20,7 +20,7 @@ _ID_NAME = re.compile(
 )
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AP]M)?", re.IGNORECASE)
 #: A spreadsheet shows six digits of a number of twelve or more, and saves just those as CSV.
-_CUT_SHORT = re.compile(r"\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)")
+_ROUNDED_ID = re.compile(r"\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)")
 
 
 def warn_of_features(features: pd.DataFrame) -> None:
@@ -47,7 +47,7 @@ def id_columns(features: pd.DataFrame) -> list[str]:
         name
         for name, differs in zip(features.columns[plain][whole], unique[whole], strict=True)
         if (_ID_NAME.fullmatch(name) and features[name].nunique() > 2)
-        or (differs and _numbers_rows(features[name]))
+        or (differs and _looks_like_row_ids(features[name]))
     ]
 
 
@@ -65,8 +65,8 @@ def _warn_of_labels(name: str, texts: set[str]) -> None:
         )
 
 
-def warn_of_cut_ids(column: pd.Series) -> None:
-    if isinstance(column.dtype, pd.StringDtype) and column.str.fullmatch(_CUT_SHORT.pattern).any():
+def warn_of_rounded_ids(column: pd.Series) -> None:
+    if isinstance(column.dtype, pd.StringDtype) and column.str.fullmatch(_ROUNDED_ID.pattern).any():
         _warn(
             f"column {column.name!r} has ids like 1.23457E+11, whose last digits a spreadsheet "
             "has lost, so different ones may count as one: export the column as text"
@@ -84,7 +84,7 @@ def warn_of_site_names(names: Sequence[str]) -> None:
             return
 
 
-def _numbers_rows(column: pd.Series) -> bool:
+def _looks_like_row_ids(column: pd.Series) -> bool:
     """Whether the values count the rows, or are all different and have the same many digits."""
     low, high = float(column.min()), float(column.max())
     if len(column) < ROWS_TO_SPOT_AN_ID or not 0 <= low <= high < np.inf or not column.is_unique:

@@ -22,7 +22,7 @@ MISSING_MARKS = frozenset(
     | {"NULL", "Null", "null", "#NULL!", "\\N"}
 )
 #: The marks that may also be codes, as of North America and of Nadi's airport.
-GAP_CODES = frozenset({"NA", "NAN"})
+AMBIGUOUS_MARKS = frozenset({"NA", "NAN"})
 #: Each word for no, with its word for yes.
 OPPOSITES = {"0": "1", "no": "yes", "n": "y", "false": "true", "f": "t", "nein": "ja"}
 OPPOSITES |= {"non": "oui", "não": "sim", "falsch": "wahr", "faux": "vrai"}
@@ -35,7 +35,7 @@ STRAY_SHARE = 0.05
 FORMULA = r"[\t\r]| *[=+\-@]"
 
 _NUMBER = re.compile(numerals.PLAIN + "|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
+_WITH_ZERO_FRACTION = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
 #: How R and spreadsheets write a round or long number. Without its sign, 1E5 is a code.
 _WITH_EXPONENT = re.compile(r"-?[1-9]([.,]\d+)?[eE]\+\d\d?", re.ASCII)
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
@@ -66,7 +66,7 @@ def label(value: Any) -> str:
     if text[:1] == "'" and re.match(FORMULA, text[1:]):
         # As `write_table` guards it.
         return text[1:].strip()
-    whole = _WHOLE_NUMBER.fullmatch(text)
+    whole = _WITH_ZERO_FRACTION.fullmatch(text)
     return whole[1] if whole else text
 
 
@@ -86,7 +86,7 @@ def truth(text: str) -> bool | None:
 def identifier(value: Any) -> str:
     """The one spelling of a site, user or item: 100000, 1e+05 and 100,000 agree."""
     text = label(value)
-    if text.isdigit() or not numerals.is_written(text):
+    if text.isdigit() or not numerals.is_number(text):
         return text
     if _WITH_EXPONENT.fullmatch(text):
         number = Decimal(text.replace(",", "."))
@@ -105,7 +105,7 @@ def identifier(value: Any) -> str:
 
 
 def identifiers(values: Iterable[Any], known: Collection[str] = ()) -> list[str]:
-    """As the `known` ids spell them, since a stored run may hold 1e+05 for 100000."""
+    """The values as ids, spelled as the `known` ones are: a run may hold 1e+05 for 100000."""
     if not known:
         return list(map(identifier, values))
     names = [text if text in known else identifier(text) for text in map(label, values)]
@@ -138,7 +138,7 @@ def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]
 def own_codes(dtype: pd.CategoricalDtype) -> set[str]:
     """The categories that are codes, and so neither another spelling of a number nor a gap."""
     texts = [value for value in dtype.categories.tolist() if isinstance(value, str)]
-    return number_codes(texts) or (set(GAP_CODES) if are_letter_codes(texts) else set())
+    return number_codes(texts) or (set(AMBIGUOUS_MARKS) if are_letter_codes(texts) else set())
 
 
 def number_codes(texts: Collection[str]) -> set[str]:
@@ -147,7 +147,7 @@ def number_codes(texts: Collection[str]) -> set[str]:
     A file joined from two programs' output has both 1 and 1.0, so that alone shows nothing. It
     takes a third spelling, such as 250.00, or a code that is no whole number, such as 250.1.
     """
-    padded = set(filter(_WHOLE_NUMBER.fullmatch, texts))
+    padded = set(filter(_WITH_ZERO_FRACTION.fullmatch, texts))
     others = [text for text in texts if text not in padded]
     bare = [text for text in others if text.removeprefix("-").isdigit()]
     spellings = len({text.partition(".")[2] for text in padded}) + bool(bare)
@@ -159,13 +159,13 @@ def are_letter_codes(texts: Collection[str]) -> bool:
     """Whether NA or NAN stands among a few capitals each, like EU and APAC."""
     others = set(texts) - MISSING_MARKS
     return (
-        not GAP_CODES.isdisjoint(texts)
+        not AMBIGUOUS_MARKS.isdisjoint(texts)
         and all(re.fullmatch("[A-Z]{2,5}", text) for text in others)
         and (not others or any(len(text) <= 3 and truth(text) is None for text in others))
     )
 
 
-def in_order(names: list[str]) -> list[str]:
+def sort_labels(names: list[str]) -> list[str]:
     """Labels by value if all are numbers, and else by spelling."""
     names = sorted(names)
     return sorted(names, key=float) if all(map(is_number, names)) else names
@@ -190,6 +190,7 @@ def read(column: pd.Series) -> tuple[Array, Array]:
 
 
 def meaning(text: str) -> tuple[float, Cell]:
+    """A label's value, or NaN, and the kind of cell that it is."""
     if is_number(text):
         return float(text), Cell.NUMBER
     if not text.isascii():
@@ -198,11 +199,11 @@ def meaning(text: str) -> tuple[float, Cell]:
             return float(text), Cell.NUMBER
     if (answer := truth(text)) is not None:
         return float(answer), Cell.YES_NO
-    if numerals.is_written(text):
+    if numerals.is_number(text):
         return np.nan, Cell.UNSURE_NUMBER
     if (day := dates.parse(text)) is not None:
         return day, Cell.DATE
-    return np.nan, Cell.UNSURE_DATE if dates.needs_order(text) else Cell.WORD
+    return np.nan, Cell.UNSURE_DATE if dates.is_ambiguous(text) else Cell.WORD
 
 
 def numbers(column: pd.Series) -> tuple[Array, Array]:

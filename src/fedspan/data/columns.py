@@ -24,7 +24,7 @@ def match_columns(columns: Iterable[str], names: Iterable[str]) -> list[str | No
 
 
 def _as_read(known: set[str], name: str) -> str | None:
-    """A header is tidied when it is read, and the user may give it as the file has it."""
+    """The column whose name is this one tidied, as a header is when it is read."""
     return tidied if (tidied := label(name)) in known else None
 
 
@@ -38,7 +38,7 @@ def find_column(columns: Iterable[str], name: str, where: str) -> str:
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str], where: str) -> list[str]:
-    """As `find_column` for each name, in linear time. No column stands for two names."""
+    """The column for each name, found in linear time. No column stands for two names."""
     known, names = list(columns), list(names)
     found: dict[str, str] = {}
     columns_found = []

@@ -84,7 +84,7 @@ def days(column: pd.Series) -> Array:
 
 
 def parse(text: str, day_first: bool | None = None) -> float | None:
-    """None unless the text is a date. Those like 01/02/2024 need `day_first`."""
+    """A date as days from 1970, or None. Those like 01/02/2024 need `day_first`."""
     if day_first is not None and (match := _EITHER_ORDER.fullmatch(text)):
         day, month = ("first", "second") if day_first else ("second", "first")
         return _days(match, match[month], match[day])
@@ -94,12 +94,13 @@ def parse(text: str, day_first: bool | None = None) -> float | None:
     return None
 
 
-def needs_order(text: str) -> bool:
+def is_ambiguous(text: str) -> bool:
+    """Whether the text is a date like 01/02/2024, which takes an order of day and month."""
     return any(parse(text, day_first) is not None for day_first in (True, False))
 
 
 def is_date(text: str) -> bool:
-    return parse(text) is not None or needs_order(text)
+    return parse(text) is not None or is_ambiguous(text)
 
 
 def find_order(texts: Iterable[str]) -> bool | None:
@@ -113,7 +114,7 @@ def find_order(texts: Iterable[str]) -> bool | None:
 
 
 def _full_year(two_digits: int) -> int:
-    """By the rule of spreadsheets."""
+    """The year that two digits stand for, by the rule of spreadsheets."""
     return two_digits + (2000 if two_digits < 30 else 1900)
 
 

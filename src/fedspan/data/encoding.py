@@ -62,7 +62,7 @@ class FeatureMatrix(ABC):
 
 @dataclass(frozen=True)
 class Encoder(FeatureMatrix):
-    """The intercept, then each column's value or level indicators, then flags for missing cells.
+    """Turns a table into a matrix: the intercept, values and level indicators, and gap flags.
 
     A missing number takes the pooled mean; a missing or unknown level takes the levels' pooled
     shares. As a preparer it replaces "X" and "y": a class by its index, a number by its value.
@@ -108,7 +108,7 @@ class Encoder(FeatureMatrix):
 
     @property
     def cohort_bytes(self) -> int:
-        """Cohorts are cut by their raw rows, which indicators may widen many times over."""
+        """The raw bytes of a cohort, few enough for its indicators to widen it many times over."""
         raw, encoded = len(self.schema.columns) + 1, len(self.features) + 1
         # Each cohort pays for every column, so wide tables get larger ones.
         return min(max(COHORT_BYTES, 4096 * raw), 8 * COHORT_BYTES) * raw // encoded + 1

@@ -17,7 +17,7 @@ from fedspan.data.where import columns_of, parse_where
 
 
 class Intake:
-    """Takes the files of one source in turn. The arguments are those of `Sites`, as JSON."""
+    """Applies a codebook and a row filter to each file of a `Sites`, whose arguments it takes."""
 
     def __init__(self, codebook: Json, mapping: Json, where: str | None = None) -> None:
         if mapping is not None and codebook is None:
@@ -68,7 +68,7 @@ class Intake:
 
 
 def warn_of_unknown_sites(codebook: Codebook, sites: Sequence[str]) -> None:
-    """A mapping under a misspelled name would silently not be applied."""
+    """Warn of a mapping for a site that does not exist, which would silently not be applied."""
     known = set(map(cells.fold, sites))
     for name in codebook.sites:
         if cells.fold(name) not in known:

@@ -43,7 +43,7 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
     suspect = len(alike) <= 2 or {"0", "1"} <= counts.keys()
     if all(said) and odd and suspect and not as_written:
         _warn(f"column {name!r} says yes or no, but also {odd[0]!r}, which counts as another level")
-    return {level: counts[level] for level in cells.in_order(list(counts))}
+    return {level: counts[level] for level in cells.sort_labels(list(counts))}
 
 
 def find_levels(levels: Sequence[str], labels: Sequence[str]) -> list[int]:

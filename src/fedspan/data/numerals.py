@@ -22,7 +22,7 @@ AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _ANY = re.compile(ANY, re.ASCII)
 
 
-def is_written(text: str) -> bool:
+def is_number(text: str) -> bool:
     """Whether the text is a number as any country writes it."""
     return _ANY.fullmatch(text) is not None
 

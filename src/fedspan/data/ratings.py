@@ -85,13 +85,13 @@ class RatingSurvey:
 def agree_ratings(
     federation: Federation, catalogue: Sequence[str] | None, center: bool
 ) -> RatingEncoder:
-    """One exchange, or two if rounding swallows the variance.
+    """Agree on the items and the ratings' scale, in one exchange or, if rounding needs it, two.
 
     It leaves each site's user ids in its private state, as "ids".
     """
     survey = RatingSurvey(list_items=catalogue is None).survey
     answer = federation.ask(survey)
-    items = cells.in_order(list(answer.tally["items"])) if catalogue is None else catalogue
+    items = cells.sort_labels(list(answer.tally["items"])) if catalogue is None else catalogue
     mean = float(answer.total["sum"] / federation.n_rows) if center else 0.0
     mean_square = float(answer.total["squares"] / federation.n_rows)
     if (variance := mean_square - mean**2) < max(1e-10 * mean_square, MIN_MAGNITUDE**2):

@@ -60,7 +60,7 @@ def number_column(
 
 
 def unchecked_block(frame: pd.DataFrame, describe_row: RowNamer, forms: Mapping[str, str]) -> Array:
-    """As `number_block`, but of any numeric type, to save a copy, and with infinities left in."""
+    """The frame as a matrix of any numeric type, to save a copy, with infinities left in."""
     plain = plain_columns(frame)
     if "date" in forms.values():
         plain &= [forms.get(name) != "date" for name in frame.columns]
@@ -90,7 +90,7 @@ def plain_block(frame: pd.DataFrame) -> Array:
 
 
 def pieces(block: Array) -> Iterator[slice]:
-    """Runs of rows. They depend on the shape alone, so sums repeat to the bit."""
+    """Slices of rows that fit the cache. They depend on the shape alone, so sums repeat exactly."""
     step = max(16 if block.ndim == 2 else 1, _PIECE_VALUES // max(1, block[:1].size))
     return (slice(start, start + step) for start in range(0, len(block), step))
 

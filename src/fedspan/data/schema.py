@@ -49,6 +49,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Schema:
+    """The pooled rows' count, their feature columns and their target."""
+
     rows: int
     columns: tuple[Column, ...]
     target: Column | None = None

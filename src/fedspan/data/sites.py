@@ -17,7 +17,7 @@ from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
-from fedspan.data.tables.marks import Unsettled, settle_marks
+from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 
 FilePath = str | PathLike[str]
 
@@ -44,6 +44,13 @@ class Sites:
             content, which it becomes. Columns are named, and rows tested, in its terms.
         mapping: How these files write the codebook's columns, as a file or as its content.
         where: The condition that a row must meet, such as "age >= 18".
+
+    Examples:
+        >>> pd.DataFrame({"x": [1, 2], "y": [3, 5]}).to_csv("north.csv", index=False)
+        >>> pd.DataFrame({"x": [4, 6], "y": [9, 13]}).to_csv("south.csv", index=False)
+        >>> files = fedspan.Sites(["north.csv", "south.csv"], target="y")
+        >>> fedspan.FederatedGLM().fit(files).coef_.round(3)
+        array([2.])
     """
 
     paths: FilePath | Sequence[FilePath]
@@ -111,7 +118,7 @@ class Sites:
 
     @property
     def file_sites(self) -> Sequence[str | None]:
-        """As `site_names`, or None for each file when a column names the sites."""
+        """The site that each file stands for, or None for each when a column names the sites."""
         return self.site_names if self.site is None else [None] * len(self.files)
 
     def site_files(self) -> dict[str, Path]:
@@ -137,7 +144,9 @@ class Sites:
             parts.append(self._select(table, intake.text_columns))
             lines.append(table.lines)
             del table
-        settle_marks([p.frame for p in parts], [p.unsettled for p in parts], guess=self._is_whole)
+        resolve_decimal_marks(
+            [p.frame for p in parts], [p.ambiguous for p in parts], guess=self._is_whole
+        )
         _share_codes(parts)
         features = _concatenate([part.frame[part.features] for part in parts], files)
         others = {
@@ -202,11 +211,11 @@ class Sites:
         levels = list(map(find, self.categorical))
         levels += [name for name in texts if name in features or name == roles.get("y")]
         for name in (*ids, *levels):
-            cautions.warn_of_cut_ids(table.cells[name])
+            cautions.warn_of_rounded_ids(table.cells[name])
         outcomes = set(roles.values()) - {*ids, *levels}
-        frame, unsettled = table.convert(ids, {*features, *roles.values()}, levels, outcomes)
+        frame, ambiguous = table.convert(ids, {*features, *roles.values()}, levels, outcomes)
         coded = [n for n in frame.select_dtypes("category") if table.cells[n].dtype != "category"]
-        return _Part(frame, unsettled, coded, features, roles)
+        return _Part(frame, ambiguous, coded, features, roles)
 
 
 @dataclass(frozen=True)
@@ -214,7 +223,7 @@ class _Part:
     """The columns of one file that are used, and their parts."""
 
     frame: pd.DataFrame
-    unsettled: dict[str, Unsettled]
+    ambiguous: dict[str, AmbiguousNumbers]
     #: The columns that the reader found to hold codes.
     coded: list[str]
     features: list[str]

@@ -30,6 +30,8 @@ SPREAD_SENDS = summed("deviations", "squares") | {
 
 @dataclass(frozen=True)
 class CellSurvey:
+    """The first step towards a schema, which counts each column's numbers, dates and words."""
+
     cohort_bytes: ClassVar[int] = COHORT_BYTES
     threaded: ClassVar[bool] = True
 
@@ -44,7 +46,10 @@ class CellSurvey:
 
 @dataclass(frozen=True)
 class SpreadSurvey:
-    """The target, if any, comes last among the means or the levels."""
+    """The second step towards a schema, which measures numbers and counts levels.
+
+    The target, if any, comes last among the means or the levels.
+    """
 
     cohort_bytes: ClassVar[int] = COHORT_BYTES
     threaded: ClassVar[bool] = True

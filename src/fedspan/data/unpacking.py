@@ -57,7 +57,7 @@ def read_bytes(path: Path) -> bytes:
 
 @contextmanager
 def open_stream(path: Path) -> Iterator[IO[bytes]]:
-    """As `read_bytes`, for a file that is read piece by piece."""
+    """A file opened to be read piece by piece, and unpacked if it is gzip, bzip2 or xz."""
     with reading(path), path.open("rb") as file:
         decompress = _decompressor(file.peek(10))
         yield decompress(file) if decompress else file

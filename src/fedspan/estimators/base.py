@@ -45,7 +45,7 @@ class Trained:
 
 
 class FederatedEstimator(BaseEstimator):
-    """A subclass writes `_train` and `_expose`, and its `fit` calls `_fit`.
+    """The base of every estimator. A subclass writes `_train` and `_expose`, and calls `_fit`.
 
     Fitting and loading both end in `_adopt`, so a loaded model is the fitted one.
     """
@@ -143,7 +143,7 @@ class FederatedEstimator(BaseEstimator):
         self._adopt(record)
         # A model that records them warns of them along with its other cautions.
         if federation.empty_sites and "empty_sites" not in record.facts:
-            warnings.warn(empty_sites(federation.empty_sites), FedspanWarning, stacklevel=3)
+            warnings.warn(empty_sites_warning(federation.empty_sites), FedspanWarning, stacklevel=3)
         if not self.converged_:
             message = f"{kind} did not converge: {trained.result.reason}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -171,7 +171,7 @@ class FederatedEstimator(BaseEstimator):
         return int(self.random_state)
 
 
-def empty_sites(sites: Sequence[str]) -> str:
+def empty_sites_warning(sites: Sequence[str]) -> str:
     return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedspan.algorithms.heterogeneity import Heterogeneity
 from fedspan.core.errors import SettingError, listed
-from fedspan.data.cells import in_order
+from fedspan.data.cells import sort_labels
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.formula import Formula
 from fedspan.estimators.coefficients import coefficient_table, number, p_value
@@ -51,7 +51,7 @@ def find_coefficients(
 
 
 def _labels(name: str, known: Collection[str]) -> list[str]:
-    """A term may be typed as in the formula: I(age>65) is "I(age > 65)", and factor(x) is "x"."""
+    """The model's labels for a term as a formula has it: "I(age > 65)" for I(age>65)."""
     if match_column(known, name) is None:
         by_factors = {frozenset(label.split(":")): label for label in known}
         with suppress(SettingError, KeyError):
@@ -64,7 +64,7 @@ def by_site_table(
     estimates: SiteEstimates, name: str, level: float = 0.95, ratio: bool = False
 ) -> pd.DataFrame:
     """One coefficient at each site that is not withheld; NaN where it has no estimate."""
-    sites = in_order(list(estimates))
+    sites = sort_labels(list(estimates))
     pairs = np.array([estimates[site].get(name, (np.nan, np.nan)) for site in sites], float)
     values, errors = pairs.reshape(-1, 2).T
     index = pd.Index(sites, name="site")

@@ -29,14 +29,14 @@ def coefficient_table(
     distribution = stats.norm() if freedom is None else stats.t(freedom)
     with np.errstate(all="ignore"):
         statistics = estimates / errors
-        reach = distribution.isf((1 - level) / 2) * errors
+        half_width = distribution.isf((1 - level) / 2) * errors
         table = {
             "coef": estimates,
             "std_err": errors,
             "statistic": statistics,
             "p_value": 2 * distribution.sf(np.abs(statistics)),
-            "ci_low": estimates - reach,
-            "ci_high": estimates + reach,
+            "ci_low": estimates - half_width,
+            "ci_high": estimates + half_width,
         }
         if ratio:
             sources = {"ratio": "coef", "ratio_low": "ci_low", "ratio_high": "ci_high"}

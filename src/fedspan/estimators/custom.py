@@ -23,7 +23,7 @@ from fedspan.estimators.base import FederatedEstimator, Trained
 
 @dataclass(eq=False, repr=False)
 class CustomAnalysis(FederatedEstimator):
-    """Subclass it as a dataclass whose fields are the settings, and write `compute`.
+    """The base of an analysis of your own: a dataclass of its settings, with a method `compute`.
 
     A plan names it as `model = "module:Class"`. Sites then run the steps of the dataclasses in
     its module, and hold each of their fields that has a setting's name to the plan's value.
@@ -31,6 +31,15 @@ class CustomAnalysis(FederatedEstimator):
     Attributes:
         result_: The arrays that `compute` returned.
         columns_: The names of the columns of "X".
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass
+        ... class RowCount(fedspan.CustomAnalysis):
+        ...     def compute(self, federation):
+        ...         return {"rows": federation.n_rows}
+        >>> RowCount().fit(np.eye(3), sites=["a", "a", "b"]).result_
+        {'rows': array(3)}
     """
 
     _: KW_ONLY

@@ -14,6 +14,8 @@ from fedspan.data.schema import Schema
 
 @dataclass(frozen=True)
 class Declared:
+    """The roles and orders of levels that a regression's input declares."""
+
     #: Which of weight, offset, cluster and the like the rows have.
     roles: Collection[str] = ()
     #: The levels of those columns whose type declares them, in its order, and of such an outcome.
@@ -44,7 +46,7 @@ class Declared:
 
 
 def _order(dtype: Any, from_pandas: bool) -> list[str]:
-    """Polars declares an order only for an Enum: its other categories are listed as first seen."""
+    """The levels that a dtype declares, in order. Of Polars' types, only an Enum declares any."""
     declared = isinstance(dtype, pd.CategoricalDtype) and (from_pandas or dtype.ordered)
     kept = cells.own_codes(dtype) if declared else set()
     return [x if x in kept else cells.label(x) for x in dtype.categories] if declared else []

@@ -32,7 +32,7 @@ FORMULA_EXCHANGES = 4
 
 
 def formula_parts(formula: Formula) -> Parts:
-    """What a `Scope` needs beside `TABLE_PARTS`. A site takes the formula from its own plan."""
+    """A formula's parts of a `Scope`, beside `TABLE_PARTS`. A site reads it from its own plan."""
     parts = {FormulaEncoder: {"formula": formula}, FormulaSurvey: {}}
     splines = any(factor.kind in ("ns", "bs") for factor in formula.factors)
     return {**parts, **Quantiles().parts} if splines else parts

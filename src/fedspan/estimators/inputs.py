@@ -52,7 +52,7 @@ def as_series(values: Any, name: str) -> pd.Series:
 
 
 def check_not_column_name(sites: Any, X: Any) -> None:
-    """One text names the site of all rows, which is not what a column's name would mean."""
+    """Refuse a column's name as `sites`, where one text would be the site of all rows."""
     if isinstance(sites, str) and sites in getattr(X, "columns", ()):
         raise SettingError(
             f"sites={sites!r} would put every row at one site of that name: pass the column "
@@ -67,7 +67,7 @@ def check_roles(model: str, given: Iterable[str], known: Sequence[str]) -> None:
 
 
 def check_order(X: Any, **others: Any) -> None:
-    """Rows are paired by position, which is wrong if an index has X's labels in another order."""
+    """Warn of an argument that has X's index in another order, since rows pair by position."""
     if not isinstance(X, pd.DataFrame | pd.Series):
         return
     for name, values in others.items():

@@ -13,6 +13,7 @@ from fedspan.data.formula.survey import FormulaSurvey
 
 
 def place_knots(federation: Federation, encoder: FormulaEncoder) -> dict[str, tuple[float, ...]]:
+    """By each spline's label, its knots from the lower boundary to the upper."""
     survey = FormulaSurvey(encoder, splines=True)
     quantiles = _pooled_quantiles(federation, survey) if survey.unplaced else {}
     placed = {}
@@ -31,7 +32,7 @@ def place_knots(federation: Federation, encoder: FormulaEncoder) -> dict[str, tu
 
 
 def knot_sentences(encoder: FormulaEncoder | None) -> list[str]:
-    """With digits enough to repeat the fit in R."""
+    """A sentence on each spline's knots, with digits enough to repeat the fit in R."""
     found = []
     for spline, knots in encoder.knots.items() if encoder else ():
         low, *inner, high = (f"{knot:.10g}" for knot in knots)

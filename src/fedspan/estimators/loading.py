@@ -13,7 +13,14 @@ from fedspan.estimators.registry import MODELS, estimator_class
 def load(path: str | PathLike[str], **supplied: Any) -> Any:
     """The estimator saved in a run folder. Loading runs no code from the folder.
 
-    Code that a model needs, such as a neural `module`, is supplied by keyword.
+    Args:
+        path: The run folder.
+        **supplied: Code that the model needs, such as a neural `module`.
+
+    Examples:
+        >>> fedspan.FederatedPCA(2).fit(np.eye(3)).save("run")
+        >>> fedspan.load("run").n_components_
+        2
     """
     record = read_run(Path(path))
     if not isinstance(record.kind, str) or record.kind not in MODELS:

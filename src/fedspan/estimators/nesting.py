@@ -20,6 +20,8 @@ from fedspan.estimators.registry import estimator_class
 
 @dataclass(frozen=True)
 class Likelihood:
+    """What a likelihood-ratio test needs to know of one fitted model."""
+
     #: What two models must have in common, by its name for a message: family, offsets and so on.
     setup: Mapping[str, Any]
     #: The outcome and the columns that it read. Their pooled figures tell if rows are the same.
@@ -41,9 +43,22 @@ class LikelihoodRatio(NamedTuple):
 
 
 def likelihood_ratio_test(first: Any, second: Any) -> LikelihoodRatio:
-    """Test two fitted or loaded models, given in either order, as R's `anova(test="LRT")` does.
+    """The likelihood-ratio test of two nested models, as R's `anova(test="LRT")` gives it.
 
-    It raises `SettingError` with the reason unless they are nested, and fitted to the same rows.
+    Args:
+        first, second: Fitted or loaded regressions, in either order.
+
+    Returns:
+        Its `statistic`, `df` and `p_value`, and the terms that the larger model has `added`.
+
+    Raises:
+        SettingError: With the reason, unless they are nested and fitted to the same rows.
+
+    Examples:
+        >>> table = pd.DataFrame({"x": [1, 2, 3, 4], "z": [0, 1, 1, 0], "y": [1, 4, 6, 5]})
+        >>> small, large = (fedspan.FederatedGLM(formula=f) for f in ("y ~ x", "y ~ x + z"))
+        >>> fedspan.likelihood_ratio_test(small.fit(table), large.fit(table)).added
+        ('z',)
     """
     pair = (_likelihood(model) for model in (first, second))
     return _test(*sorted(pair, key=lambda model: model.parameters))
@@ -112,7 +127,7 @@ def _test(smaller: Likelihood, larger: Likelihood) -> LikelihoodRatio:
 
 
 def _key(term: str) -> frozenset[str]:
-    """The same for a:b and b:a."""
+    """A term's set of factors, which is the same for a:b and b:a."""
     return frozenset(term.split(":"))
 
 

@@ -11,7 +11,7 @@ from fedspan.core.types import Array, Arrays, Json
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fitted:
-    """A subclass lists what its model stores, as a frozen, keyword-only dataclass.
+    """The base of a model's stored result, which is a frozen, keyword-only dataclass.
 
     A field of type `Array` lives in `record.shared` and any other in `record.facts`, under its own
     name or its `metadata["key"]`. A type with `to_json` and `from_json`, such as `Schema`, is

@@ -15,10 +15,20 @@ from fedspan.data.grouping import site_codes
 
 
 class WithinSiteKFold(BaseCrossValidator):
-    """Deals each site's shuffled rows to the folds in turn.
+    """K-fold cross-validation that splits each site's shuffled rows evenly over the folds.
 
     A site's only row is never tested, since its site would then be unknown. The splitter requests
     `sites` in metadata routing; without routing, pass them as `groups`.
+
+    Args:
+        n_splits: The number of folds.
+        random_state: The seed of the shuffle.
+
+    Examples:
+        >>> sites = np.array(["a", "a", "b", "b"])
+        >>> folds = fedspan.WithinSiteKFold(2).split(np.eye(4), groups=sites)
+        >>> [sites[test].tolist() for _, test in folds]
+        [['a', 'b'], ['a', 'b']]
     """
 
     __metadata_request__split: ClassVar = {"sites": True}

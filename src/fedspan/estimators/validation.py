@@ -10,6 +10,8 @@ LEAVE_SITE_OUT = "leave-site-out"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Validated(Fitted):
+    """The part of a stored result that says how well the model predicts."""
+
     #: What `algorithms.validation.summarise` gives at the sites that took part, with "rows_from":
     #: "holdout", "test" or "training". Then each site's own measures, if they may be known.
     validation: Json = None

@@ -13,7 +13,7 @@ PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5
 
 @dataclass(frozen=True)
 class Table:
-    """Numbers are formatted and set right; a column of text is set left unless in `right`."""
+    """A table. Numbers are formatted and set right; text is set left unless it is in `right`."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -32,7 +32,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
-    """`draw` gets a Matplotlib figure, and is called only when the plot is written."""
+    """A captioned figure. `draw` gets a Matplotlib figure, and is called only to write it."""
 
     caption: str
     draw: Callable[[Any], None]
@@ -52,7 +52,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """The terminal shows the verdict and the lead; the HTML report goes on with the sections."""
+    """A report. The terminal shows the verdict and the lead; HTML goes on with the sections."""
 
     title: str
     verdict: str

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
-from fedspan.data.codebook.model import Codebook, Field, Own
+from fedspan.data.codebook.model import Codebook, Field, FieldMapping
 from fedspan.data.columns import match_column
 from fedspan.report.blocks import Block, Table
 
@@ -26,7 +26,7 @@ def codebook_blocks(stored: Json, site: str, mapping: Json) -> list[Block]:
             field.type,
             _values(field),
             _gaps(field),
-            _written(own.get(name, Own())),
+            _written(own.get(name, FieldMapping())),
         )
         for name, field in codebook.fields.items()
     ]
@@ -43,11 +43,11 @@ def _values(field: Field) -> str:
     return " ".join(filter(None, [", ".join(levels), *parts, field.unit]))
 
 
-def _gaps(field: Field | Own) -> str:
+def _gaps(field: Field | FieldMapping) -> str:
     return ", ".join(filter(None, field.gaps))
 
 
-def _written(own: Own) -> str:
+def _written(own: FieldMapping) -> str:
     parts = [
         own.name and f"called {own.name}",
         ", ".join(f"{code} is {meant}" for code, meant in own.codes.items()),

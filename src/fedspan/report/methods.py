@@ -52,7 +52,7 @@ def provenance(record: "RunRecord") -> str:
 
 
 def joined(words: Sequence[str]) -> str:
-    """As in "a, b and c"."""
+    """The words as a list in a sentence: "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

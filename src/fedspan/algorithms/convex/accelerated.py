@@ -35,13 +35,21 @@ MIN_SHARE = 1e-100
 
 @dataclass(frozen=True)
 class AcceleratedFedSplit(ConvexMethod):
-    """`state["best"]` is the point with the smallest pooled gradient so far, `residual` its norm.
+    """FedSplit with Anderson acceleration, which needs no step to be tuned.
+
+    `state["best"]` is the point with the smallest pooled gradient so far, and `residual` its norm.
 
     Args:
+        loss: Each site's loss.
         step: With `balanced`, in units of the inverse of each site's mean curvature.
-        balanced: Make pⱼ the mean eigenvalue of the site's Hessian at the start, in place of 1.
+        balanced: Weigh each site by the mean eigenvalue of its first Hessian, in place of 1.
         memory: The number of rounds that are mixed.
-        damping: Scales r. Below 1 the plain step converges even without strong convexity.
+        damping: Scales each update. Below 1 a plain step converges even without strong convexity.
+        prox: How a site solves its step: `ExactProx` or `GradientProx`.
+        penalty: An `ElasticNet` that is added to the pooled loss.
+
+    Examples:
+        >>> method = AcceleratedFedSplit(Logistic(), penalty=ElasticNet(l2=1.0))  # for fedspan.run
     """
 
     step: float = 1.0

@@ -14,22 +14,24 @@ PIECE_VALUES = 1 << 17
 
 
 class Expansion(ABC):
+    """The losses of a cohort's sites to second order, each around its own point."""
+
     @property
     @abstractmethod
     def value(self) -> Array:
-        """(sites,)."""
+        """Each site's loss, as (sites,)."""
 
     @property
     @abstractmethod
     def gradient(self) -> Array:
-        """(sites, d)."""
+        """Each site's gradient, as (sites, d)."""
 
     @abstractmethod
     def times(self, vectors: Array) -> Array:
         """Each site's Hessian times its own vector, with no d × d matrix."""
 
     def hessians(self) -> Array:
-        """(sites, d, d)."""
+        """Each site's Hessian, as (sites, d, d)."""
         axes = np.eye(self.gradient.shape[1])
         columns = np.stack([self.times(np.broadcast_to(e, self.gradient.shape)) for e in axes], 1)
         return np.asarray((columns + columns.mT) / 2)
@@ -73,7 +75,7 @@ class DifferencedExpansion(Expansion):
 
 @dataclass
 class LinearExpansion(Expansion):
-    """For a loss of η = Xx, whose Hessian is Xᵀ diag(curvature) X."""
+    """The expansion of a loss of η = Xx, whose Hessian is Xᵀ diag(curvature) X."""
 
     cohort: Cohort
     #: By row: η, and the weighted loss with its first and second derivatives in η.

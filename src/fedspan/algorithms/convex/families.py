@@ -17,7 +17,7 @@ _TINY = 1e-300
 
 @dataclass(frozen=True)
 class Family(LinearLoss):
-    """With `site_effects`, fⱼ(x) is the minimum over an intercept of the site's own.
+    """A GLM's loss. With `site_effects`, it is minimised over each site's own intercept.
 
     That is still smooth and convex in x, so the methods never see the sites' intercepts.
     """
@@ -44,7 +44,7 @@ class Family(LinearLoss):
         weighed = cohort.totals(weight) > 0
         return np.where(weighed, self._intercepts(cohort, shared, cohort.rows["y"], weight), 0)
 
-    def open_sides(self, y: Array) -> Array:
+    def separation_sides(self, y: Array) -> Array:
         """1 or −1 for a row whose loss falls for ever as its predictor rises or falls; else 0."""
         return np.zeros(len(y))
 
@@ -64,7 +64,7 @@ class Family(LinearLoss):
 
     @abstractmethod
     def log_likelihoods(self, predictor: Array, y: Array, weight: Array, scale: float) -> Array:
-        """By row, for positive weights that divide the variance."""
+        """Each row's log-likelihood, for positive weights that divide the variance."""
 
     @abstractmethod
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array: ...
@@ -94,7 +94,7 @@ class Gaussian(Family, LeastSquares):
 
 @dataclass(frozen=True)
 class Binomial(Family):
-    """y is 0 or 1, or the share of successes among `weight` trials."""
+    """The logit model of a y that is 0 or 1, or the share of successes among `weight` trials."""
 
     link_name = "logit"
     ratio_name = "odds ratio"
@@ -105,7 +105,7 @@ class Binomial(Family):
             value[mixed] -= logistic_terms(self.link(y[mixed]), y[mixed])[0]
         return value, slope, curvature
 
-    def open_sides(self, y: Array) -> Array:
+    def separation_sides(self, y: Array) -> Array:
         return np.asarray((y == 1).astype(float) - (y == 0))
 
     def mean(self, predictor: Array) -> Array:
@@ -171,7 +171,7 @@ class Poisson(_LogLinked):
         mean, excess = np.exp(predictor), predictor - np.log(np.where(y > 0, y, 1))
         return np.where(y > 0, y * (np.expm1(excess) - excess), mean), mean - y, mean
 
-    def open_sides(self, y: Array) -> Array:
+    def separation_sides(self, y: Array) -> Array:
         return np.where(y == 0, -1.0, 0.0)
 
     def first_guess(self, y: Array, average: float) -> Array:

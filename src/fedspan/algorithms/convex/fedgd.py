@@ -19,6 +19,17 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class FedGD(ConvexMethod):
+    """Local gradient steps and a mean, which misses the minimum with more than one epoch.
+
+    Args:
+        loss: Each site's loss.
+        step: The size of a gradient step.
+        epochs: The steps that a site takes in a round.
+
+    Examples:
+        >>> method = FedGD(LeastSquares(), step=0.01, epochs=10)  # for fedspan.run
+    """
+
     step: float
     epochs: int = 1
 

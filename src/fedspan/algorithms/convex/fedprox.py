@@ -22,6 +22,17 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class FedProx(ConvexMethod):
+    """A proximal step at each site and a mean, which misses the minimum where sites differ.
+
+    Args:
+        loss: Each site's loss.
+        step: The size of the proximal step.
+        prox: How a site solves it: `ExactProx` or `GradientProx`.
+
+    Examples:
+        >>> method = FedProx(LeastSquares(), step=0.1)  # for fedspan.run
+    """
+
     step: float
     prox: ProximalSolver = field(default_factory=ExactProx)
 

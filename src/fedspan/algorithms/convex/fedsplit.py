@@ -28,10 +28,24 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class FedSplit(ConvexMethod):
-    """Sites send the change in zⱼ, so x stays the mean over all of them when only some are asked.
+    """FedSplit (Pathak and Wainwright 2020), which finds the pooled minimum by proximal steps.
+
+    Sites send the change in their point zⱼ, so x stays the mean over all of them when only some
+    are asked.
 
     Args:
-        damping: Scales the update of zⱼ. Below 1 the method converges even where ℓ = 0.
+        loss: Each site's loss.
+        step: The size s of the proximal step; see `paper_step`.
+        prox: How a site solves its step: `ExactProx` or `GradientProx`.
+        damping: Scales the update of zⱼ. Below 1 the method converges even without strong
+            convexity.
+
+    Examples:
+        >>> sites = {n: {"X": np.eye(2), "y": np.full(2, y)} for n, y in {"a": 1, "b": 3}.items()}
+        >>> with fedspan.connect(fedspan.SiteData.from_sites(sites)) as federation:
+        ...     step = paper_step(*curvature_bounds(federation, LeastSquares()))
+        ...     fedspan.run(FedSplit(LeastSquares(), step), federation, rounds=5).state["x"]
+        array([2., 2.])
     """
 
     step: float
@@ -74,7 +88,15 @@ class FedSplit(ConvexMethod):
 
 
 def paper_step(strong_convexity: float, smoothness: float) -> float:
-    """s = 1/√(ℓL)."""
+    """FedSplit's best step in theory, 1/√(ℓL).
+
+    Args:
+        strong_convexity, smoothness: ℓ and L, as `curvature_bounds` gives them.
+
+    Examples:
+        >>> paper_step(1.0, 16.0)
+        0.25
+    """
     if not strong_convexity > 1e-14 * smoothness:
         raise SettingError(
             "the paper's step needs a strongly convex loss at every site, which a site with a "
@@ -86,7 +108,19 @@ def paper_step(strong_convexity: float, smoothness: float) -> float:
 def curvature_bounds(
     federation: Federation, loss: ConvexLoss | Factory, x: Array | None = None
 ) -> tuple[float, float]:
-    """ℓ and L: the extreme eigenvalues among the sites' Hessians at x, by default zero."""
+    """The least and the greatest eigenvalue among the sites' Hessians, ℓ and L, in one exchange.
+
+    Args:
+        federation: The sites.
+        loss: Each site's loss.
+        x: Where the Hessians are taken; by default at zero.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({"a": {"X": np.diag([1.0, 4.0]), "y": np.ones(2)}})
+        >>> with fedspan.connect(data) as federation:
+        ...     curvature_bounds(federation, LeastSquares())
+        (1.0, 16.0)
+    """
     message = {} if x is None else {"x": x}
     answer = ask_all(federation, _Spectrum(loss).bound_eigenvalues, **message)
     return max(0.0, float(answer.low["smallest"])), float(answer.high["largest"])

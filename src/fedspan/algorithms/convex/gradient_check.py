@@ -18,9 +18,18 @@ from fedspan.core.types import Array
 def check_gradient(
     loss: ConvexLoss | Factory, federation: Federation, tolerance: float = 1e-5
 ) -> float:
-    """The relative error of the gradient's slopes at a random point near zero, in one exchange.
+    """The relative error of a loss's gradient at a random point near zero, in one exchange.
 
-    Raises `SettingError` if it is above `tolerance`.
+    Args:
+        loss: The loss, whose gradient is compared with differences of its value.
+        federation: The sites.
+        tolerance: An error above this raises `SettingError`.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({"a": {"X": np.eye(2), "y": np.ones(2)}})
+        >>> with fedspan.connect(data) as federation:
+        ...     check_gradient(Logistic(), federation) < 1e-8
+        True
     """
     total = federation.sum(_ConvexSlopes(loss, federation.seed).compare)
     return compare_slopes(total["claimed"], total["measured"], tolerance, "Check the gradient")

@@ -16,7 +16,14 @@ Terms = tuple[Array, Array, Array]
 
 
 class ConvexLoss(ABC):
-    """Any smooth convex fⱼ. A subclass writes `value_and_gradient`."""
+    """The base of any smooth convex loss of a site's rows. A subclass writes `value_and_gradient`.
+
+    Examples:
+        >>> class SquaredDistance(ConvexLoss):
+        ...     def value_and_gradient(self, cohort, x):
+        ...         gaps = cohort.spread(x) - cohort.rows["X"]
+        ...         return cohort.totals((gaps**2).sum(axis=1)), cohort.totals(2 * gaps)
+    """
 
     #: Whether several cohorts may be evaluated at once.
     thread_safe: ClassVar[bool] = False
@@ -41,9 +48,15 @@ class ConvexLoss(ABC):
 
 
 class LinearLoss(ConvexLoss):
-    """fⱼ(x) = Σᵢ wᵢ ℓ(aᵢᵀx + oᵢ, yᵢ) over a site's rows. A subclass writes `terms`.
+    """The base of a loss Σᵢ wᵢ ℓ(aᵢᵀx + oᵢ, yᵢ) over a site's rows. A subclass writes `terms`.
 
     The rows hold "X" and "y", and may hold "weight" and "offset".
+
+    Examples:
+        >>> class PoissonLoss(LinearLoss):
+        ...     def terms(self, predictor, y):
+        ...         mean = np.exp(predictor)
+        ...         return mean - y * predictor, mean - y, mean
     """
 
     profiled: ClassVar[bool] = False
@@ -73,7 +86,11 @@ class LinearLoss(ConvexLoss):
 
 @dataclass(frozen=True)
 class LeastSquares(LinearLoss):
-    """fⱼ(x) = ‖Aⱼx − bⱼ‖²/2."""
+    """The loss ‖Xx − y‖²/2 of a site's rows "X" and "y".
+
+    Examples:
+        >>> method = FederatedNewton(LeastSquares())
+    """
 
     thread_safe = True
 
@@ -88,7 +105,13 @@ class LeastSquares(LinearLoss):
 
 @dataclass(frozen=True)
 class Logistic(LinearLoss):
-    """fⱼ(x) = Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for the label 1, and −1 for 0 or −1."""
+    """The logistic loss of a site's rows "X", with labels "y" of 0 and 1, or of −1 and 1.
+
+    It is Σᵢ log(1 + exp(−bᵢaᵢᵀx)), where bᵢ is 1 for the label 1, and else −1.
+
+    Examples:
+        >>> method = FederatedNewton(Logistic())
+    """
 
     thread_safe = True
 

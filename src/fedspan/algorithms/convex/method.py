@@ -20,6 +20,8 @@ OBJECTIVE_ROUNDING = 1e-10
 
 @dataclass(frozen=True)
 class ConvexMethod:
+    """The base of the convex methods: it holds the loss, and starts at zero."""
+
     loss: ConvexLoss | Factory
 
     @property
@@ -44,7 +46,7 @@ class ConvexMethod:
 
 
 def progress(federation: Federation, answer: Answer) -> Arrays:
-    """F and the norm of its gradient, unless the answer lacks some site's part of them."""
+    """The pooled objective and the norm of its gradient, or nothing if a site did not answer."""
     if answer.sites < federation.size:
         return {}
     total = answer.total

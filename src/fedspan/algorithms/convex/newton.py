@@ -25,6 +25,16 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class FederatedNewton(ConvexMethod):
+    """Newton's method on the sums of the sites' gradients and Hessians.
+
+    Args:
+        loss: Each site's loss.
+        penalty: An `ElasticNet` that is added to the pooled loss.
+
+    Examples:
+        >>> method = FederatedNewton(Logistic(), ElasticNet(l1=0.5))  # for fedspan.run
+    """
+
     penalty: ElasticNet | None = None
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:

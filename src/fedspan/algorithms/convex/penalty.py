@@ -12,7 +12,15 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True, eq=False)
 class ElasticNet:
-    """g(x) = Σₖ l1ₖ|xₖ| + l2ₖxₖ²/2. Each strength is one number, or one for each coordinate."""
+    """The penalty g(x) = Σₖ l1ₖ|xₖ| + l2ₖxₖ²/2.
+
+    Args:
+        l1, l2: The lasso's and the ridge's strength: one number, or one for each coordinate.
+
+    Examples:
+        >>> ElasticNet(l1=1.0, l2=2.0).value(np.array([3.0, -1.0]))
+        14.0
+    """
 
     l1: Array | float = 0.0
     l2: Array | float = 0.0

@@ -48,7 +48,15 @@ class Subproblem:
 
 @dataclass(frozen=True)
 class GradientProx:
-    """The paper's inexact update: e gradient steps of size 1/(1 + s(ℓ + L)/2)."""
+    """An inexact proximal step, as in the FedSplit paper: gradient steps of 1/(1 + s(ℓ + L)/2).
+
+    Args:
+        steps: How many a site takes.
+        strong_convexity, smoothness: ℓ and L, as `curvature_bounds` gives them.
+
+    Examples:
+        >>> method = FedSplit(LeastSquares(), 0.25, prox=GradientProx(10, 1.0, 16.0))
+    """
 
     steps: int
     strong_convexity: float
@@ -72,10 +80,16 @@ class GradientProx:
 
 @dataclass(frozen=True)
 class ExactProx:
-    """Newton's method, until the subproblem's gradient has shrunk by the factor `tolerance`.
+    """A proximal step solved by Newton's method at each site.
 
     Least squares takes one step with (I + sAⱼᵀAⱼ)⁻¹, computed once. Where that matrix would
     dwarf a site's rows, conjugate gradients take its place.
+
+    Args:
+        tolerance: Stop once the subproblem's gradient has shrunk by this factor.
+
+    Examples:
+        >>> method = FedSplit(Logistic(), 0.25, prox=ExactProx(tolerance=1e-6))
     """
 
     tolerance: float = 1e-10

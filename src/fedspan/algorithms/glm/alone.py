@@ -24,7 +24,10 @@ MIN_FREEDOM = 10
 
 @dataclass(frozen=True)
 class FitAlone:
-    """Newton's method at every site, from the pooled solution, in the directions that it can."""
+    """Fits the GLM at each site alone, by Newton's method from the pooled solution.
+
+    A site moves only in the directions that its own rows determine.
+    """
 
     steps: GLMSteps
     names: tuple[str, ...]
@@ -65,28 +68,30 @@ class FitAlone:
 
         classical = self.steps.errors == "classical"
         informative = self.steps.expected(near) if classical else near
-        inverse, open_axes = _invert(informative.hessians(), least)
-        leaks = np.linalg.norm(contrasts @ open_axes, axis=2) / np.linalg.norm(contrasts, axis=1)
-        rank = len(start) - np.count_nonzero(open_axes.any(axis=1), axis=1)
+        inverse, null_axes = _invert(informative.hessians(), least)
+        undetermined_share = np.linalg.norm(contrasts @ null_axes, axis=2) / np.linalg.norm(
+            contrasts, axis=1
+        )
+        rank = len(start) - np.count_nonzero(null_axes.any(axis=1), axis=1)
         variances = self._variances(near, inverse @ contrasts.T, contrasts, rank)
-        return x @ contrasts.T, np.where(leaks < 1e-5, variances, np.nan)
+        return x @ contrasts.T, np.where(undetermined_share < 1e-5, variances, np.nan)
 
     def _variances(
-        self, near: LinearExpansion, pulls: Array, contrasts: Array, rank: Array
+        self, near: LinearExpansion, influence: Array, contrasts: Array, rank: Array
     ) -> Array:
-        """By the pooled fit's kind of errors; robust ones stand in for those clustered by site."""
+        """Each site's variances, of the pooled fit's kind. Robust stands in for by site."""
         steps, cohort = self.steps, near.cohort
         rows = cohort.totals((cohort.rows["weight"] > 0).astype(int))
         freedom = rows - rank - steps.family.site_effects
         freedom = np.where(freedom >= MIN_FREEDOM, freedom, np.nan)
         if steps.errors == "classical":
-            variances: Array = np.vecdot(pulls.mT, contrasts)
+            variances: Array = np.vecdot(influence.mT, contrasts)
             if not steps.family.has_dispersion:
                 return variances
             squares = near.slope**2 / np.maximum(steps.expected(near).curvature, 1e-100)
             factor = cohort.totals(squares) / freedom
         else:
-            variances = cohort.totals(cohort.matmul(steps.scores(near), pulls) ** 2)
+            variances = cohort.totals(cohort.matmul(steps.scores(near), influence) ** 2)
             factor = np.where(np.isnan(freedom), np.nan, 1)
             if steps.clustered:
                 clusters = count_clusters(cohort)
@@ -100,6 +105,6 @@ class FitAlone:
 def _invert(hessians: Array, least: Array) -> tuple[Array, Array]:
     """Each site's pseudo-inverse, and as columns the axes that it leaves undetermined."""
     values, axes = np.linalg.eigh(hessians)
-    firm = values > least
-    inverse = (axes * np.where(firm, 1 / values, 0)[:, None]) @ axes.mT
-    return inverse, axes * ~firm[:, None]
+    determined = values > least
+    inverse = (axes * np.where(determined, 1 / values, 0)[:, None]) @ axes.mT
+    return inverse, axes * ~determined[:, None]

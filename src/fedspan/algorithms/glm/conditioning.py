@@ -26,6 +26,8 @@ MAX_PASSES = 8
 
 @dataclass(frozen=True)
 class Conditioned:
+    """A design in a well-conditioned basis, without its collinear columns."""
+
     design: Design
     #: What `weigh_columns` gives in this design.
     sums: Arrays
@@ -40,7 +42,10 @@ class Conditioned:
 def condition(
     federation: Federation, steps: GLMSteps, design: Design, first: Arrays
 ) -> Conditioned:
-    """`first` is the sites' answer in `design`, which has no basis yet."""
+    """Leave out collinear columns, and find a well-conditioned basis for the others.
+
+    `first` is what `weigh_columns` gave in `design`, which has no basis yet.
+    """
     width = len(design.encoder.scales)
     kept = np.arange(width)
     while True:

@@ -34,7 +34,7 @@ class Columns(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Design(ABC):
-    """The sites' preparer. "X" is the standardised matrix times `basis`."""
+    """Prepares a GLM's rows. "X" is the standardised matrix times `basis`."""
 
     encoder: Columns
     family: Family
@@ -81,12 +81,12 @@ class Design(ABC):
 
     @cached_property
     def to_slopes(self) -> Array:
-        """From the solvers' x to the coefficients of the centred columns in their own units."""
+        """The map from the solvers' x to the centred columns' coefficients, in their own units."""
         return apply(1 / self.encoder.scales, self.basis if self.basis is not None else np.ones(1))
 
     @property
     def to_coefficients(self) -> Array:
-        """The same as a whole matrix, with the intercept taken where every column is 0."""
+        """The matrix from the solvers' x to the coefficients of the uncentred columns."""
         mapping = apply(self.to_slopes, np.eye(self.to_slopes.shape[-1]))
         if self.encoder.intercept:
             mapping[0] -= self.encoder.centers @ mapping
@@ -106,7 +106,7 @@ class Design(ABC):
             prepared |= {"y": y - rows["offset"] - self.shift, "offset": np.zeros(len(y))}
         if self.family.site_effects:
             # A site with one outcome has an infinite effect, and says nothing about the slopes.
-            sides = cohort.totals(self.family.open_sides(y) * (weight > 0))
+            sides = cohort.totals(self.family.separation_sides(y) * (weight > 0))
             idle = np.abs(sides) == cohort.totals((weight > 0).astype(int))
             prepared["separation sign"] = cohort.spread(np.sign(sides) * idle) * (weight > 0)
             prepared["weight"] = weight * cohort.spread(~idle)

@@ -72,7 +72,7 @@ class Estimate:
 def estimate(
     federation: Federation, start: Conditioned, solution: Solution, penalized: bool
 ) -> Estimate:
-    """Sites with effects are left holding them."""
+    """A solution's coefficients, covariance and statistics. Sites keep any effects of their own."""
     design, steps, sums, x = start.design, solution.steps, solution.sums, solution.x
     family, imputed = steps.family, solution.imputed
     rows, sites = int(start.sums["rows"]), int(start.sums["sites"])

@@ -15,7 +15,7 @@ from fedspan.algorithms.convex.newton import FederatedNewton, newton_step
 from fedspan.algorithms.glm.design import completions
 from fedspan.algorithms.glm.separation import has_flattened
 from fedspan.algorithms.glm.solving import Solution, Solver
-from fedspan.algorithms.glm.steps import INFORMED, GLMSteps
+from fedspan.algorithms.glm.steps import INFERENCE_SUMS, GLMSteps
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
@@ -31,7 +31,7 @@ _SEPARATED = (
 
 @dataclass(frozen=True)
 class EachImputation:
-    """Every array in the state and in a reply has the imputations along its first axis."""
+    """Newton's method on all imputations at once, which lie along every array's first axis."""
 
     method: FederatedNewton
     steps: GLMSteps
@@ -51,7 +51,7 @@ class EachImputation:
         replies = map(self.method.differentiate, completions(cohort), x)
         return Reply(send=_stack(as_arrays(reply.send) for reply in replies))
 
-    @site_step("EachImputation.inform", sends=INFORMED)
+    @site_step("EachImputation.inform", sends=INFERENCE_SUMS)
     def inform(self, cohort: Cohort, x: Array) -> Reply:
         """For each imputation, the deviance, likelihood, gradient, information and scores."""
         fits = zip(completions(cohort), map(self.steps.at, x), strict=True)
@@ -59,7 +59,7 @@ class EachImputation:
 
 
 def solve_imputations(solver: Solver, first: Solution, count: int) -> Solution:
-    """Leaves `solver.start.design` holding all `count` imputations."""
+    """Fit all `count` imputations, which `solver.start.design` holds from then on."""
     if first.separation:
         raise DataError(_SEPARATED)
     solver.start = replace(solver.start, design=replace(solver.start.design, imputations=count))
@@ -86,7 +86,7 @@ def _error(solver: Solver, x: Array, sums: Arrays) -> float:
     target, decrement = newton_step(sums["hessian"], sums["gradient"], x, None)
     if solver.may_separate and has_flattened(solver.start.sums, sums["hessian"], target - x):
         raise DataError(_SEPARATED)
-    return decrement / solver.unit(sums["objective"])
+    return decrement / solver.standard_error(sums["objective"])
 
 
 def _stack(parts: Iterable[Arrays]) -> Arrays:

@@ -63,7 +63,7 @@ class NegativeBinomial(Poisson):
         return value + y * predictor, slope, curvature
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
-        """The loss is that of a logistic model of y successes and θ failures."""
+        """Each site's best intercept, as in a logistic model of y successes and θ failures."""
         if self.alpha == 0:
             return super()._intercepts(cohort, shared, y, weight)
         trials = y + 1 / self.alpha
@@ -94,8 +94,8 @@ class NegativeBinomialNewton(FederatedNewton):
         slope = (gradient[-1] - drift @ gradient[:-1]) * v - gradient[:-1] @ alone / 2
         curvature = (hessian[-1, -1] - drift @ hessian[:-1, -1]) * v**2 + slope
         fits = min(curvature, curvature + slope) > 0
-        leap = -np.log1p(slope / curvature) if fits else -np.sign(slope)
-        change = max(-alpha, v * np.expm1(np.clip(leap, -MAX_LOG_STEP, MAX_LOG_STEP)))
+        log_step = -np.log1p(slope / curvature) if fits else -np.sign(slope)
+        change = max(-alpha, v * np.expm1(np.clip(log_step, -MAX_LOG_STEP, MAX_LOG_STEP)))
         decrement = np.sqrt(abs(gradient[:-1] @ alone) + abs(slope * change / v))
         return x + np.append(-alone - (drift + alone / v) * change, change), float(decrement)
 
@@ -122,7 +122,7 @@ class NegativeBinomialNewton(FederatedNewton):
 
 
 def _log_product(y: Array, alpha: float) -> Terms:
-    """A(y, α) and its two derivatives."""
+    """Σₖ log(1 + kα) over k < y, and its two derivatives in α."""
     from scipy.special import digamma, gammaln, polygamma
 
     if alpha * STIRLING_THETA > 1:

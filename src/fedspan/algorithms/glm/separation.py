@@ -35,7 +35,7 @@ def has_flattened(first: Arrays, hessian: Array, step: Array) -> bool:
 def find_separation(
     federation: Federation, steps: GLMSteps, x: Array, step: Array, error: float
 ) -> Separation | None:
-    """`error` is the length of the step in standard errors."""
+    """The separation that Newton's step shows, if any. `error` is its length in standard errors."""
     answer = ask_all(federation, steps.probe, x=x, step=step)
     if answer.total["unseparated"] == 0:
         return Separation(True, x)

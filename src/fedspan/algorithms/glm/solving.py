@@ -40,7 +40,7 @@ EXCHANGE_COST = 100_000
 
 
 def cheaper_solver(width: int) -> str:
-    """Newton sends about 8 matrices. FedSplit sends 2, and about 40 pairs of vectors."""
+    """The solver that costs less: Newton's 8 matrices, or FedSplit's 2 and 40 pairs of vectors."""
     matrix, vectors = EXCHANGE_COST + width**2, EXCHANGE_COST + 2 * width
     return "newton" if 8 * matrix <= 2 * matrix + 40 * vectors else "fedsplit"
 
@@ -63,6 +63,8 @@ class Solution:
 
 @dataclass
 class Solver:
+    """Runs Newton's method or FedSplit on a GLM until it is within `tolerance` standard errors."""
+
     federation: Federation
     steps: GLMSteps
     start: Conditioned
@@ -82,7 +84,7 @@ class Solver:
             sums = self._inform(x)
             hessian = sums["hessian"]
             target, decrement = newton_step(hessian, sums["gradient"], x, self.penalty)
-            error = decrement / self.unit(sums["objective"])
+            error = decrement / self.standard_error(sums["objective"])
             close = error <= self.tolerance
             separation = None
             if self.may_separate and has_flattened(self.start.sums, hessian, target - x):
@@ -164,7 +166,7 @@ class Solver:
         return penalty.unwhiten(best) if penalty else whitener @ best
 
     def _whiten(self, whitener: Array) -> None:
-        """Send it once for each site to keep, unless the copies would not fit in one machine."""
+        """Have the sites whiten their columns. They keep the matrix if all its copies fit."""
         federation, design = self.federation, self.start.design
         if whitener.nbytes * federation.size > MAX_KEPT_BYTES:
             federation.prepare(replace(design, whitener=whitener))
@@ -194,11 +196,11 @@ class Solver:
         return result
 
     def _errors(self, state: Arrays) -> dict[str, float]:
-        """In standard errors: of the point that the round sent out, and of the solver's answer.
+        """The distances from the optimum, in standard errors, of the point sent and the next.
 
         Of several imputations, the worst counts.
         """
-        unit = self.unit(state["objective"].min())
+        unit = self.standard_error(state["objective"].min())
         left = error = float(state["residual"].max()) / unit
         if "forecast" in state and error < SAFE_STEP:
             # The decrement of a Newton step is at most about the square of the one before.
@@ -209,7 +211,7 @@ class Solver:
         self.federation.prepare(self.start.design)
         return ask_all(self.federation, self.steps.inform, x=x).total
 
-    def unit(self, objective: Array) -> float:
+    def standard_error(self, objective: Array) -> float:
         """The length, in the Hessian's norm, of one standard error."""
         sums = self.start.sums
         if self.steps.family.has_dispersion:

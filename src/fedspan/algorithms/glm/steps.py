@@ -19,15 +19,17 @@ NEGLIGIBLE_CURVATURE = 1e-20
 #: The sum of this power stands for a maximum, which it overstates 2.4 times at a million rows.
 PROBE_POWER = 16
 #: The private array that holds the sign of an infinite site effect, as run folders name it.
-KEPT_SIGN = "escape"
-INFORMED = summed("objective", "gradient", "pearson", "likelihood", "hessian", "information")
-INFORMED |= summed(
+SEPARATION_SIGN = "escape"
+INFERENCE_SUMS = summed("objective", "gradient", "pearson", "likelihood", "hessian", "information")
+INFERENCE_SUMS |= summed(
     "scores", "clusters", "excess", "excess variance", "fractions", "alpha curvature"
 )
 
 
 @dataclass(frozen=True)
 class GLMSteps:
+    """The site steps of a GLM other than its solver's: the start, inference and separation."""
+
     family: Family
     #: The pooled mean of the outcome.
     average: float
@@ -76,7 +78,7 @@ class GLMSteps:
             "weight": given.sum(),
             "rows": np.count_nonzero(given),
             "sites": np.count_nonzero(cohort.totals(given)),
-            "sides": family.open_sides(rows["y"]) @ (given > 0),
+            "sides": family.separation_sides(rows["y"]) @ (given > 0),
         }
         if not family.site_effects:
             return Reply(send=sums)
@@ -89,7 +91,7 @@ class GLMSteps:
         """Nothing: the sites receive the matrix that whitens their columns."""
         return Reply(keep={"whitener": np.broadcast_to(whitener, (len(cohort), *whitener.shape))})
 
-    @site_step("GLMSteps.inform", sends=INFORMED)
+    @site_step("GLMSteps.inform", sends=INFERENCE_SUMS)
     def inform(self, cohort: Cohort, x: Array) -> Reply:
         """The deviance, likelihood, gradient, information and squared scores at the estimate."""
         near = self.family.expand(cohort, x)
@@ -120,7 +122,7 @@ class GLMSteps:
     def probe(self, cohort: Cohort, x: Array, step: Array) -> Reply:
         """A count of wrong predictions, and how far a step moves predictions either way."""
         near, weight = self.family.expand(cohort, x), cohort.rows["weight"]
-        sides = self.family.open_sides(cohort.rows["y"])
+        sides = self.family.separation_sides(cohort.rows["y"])
         influential = near.curvature > NEGLIGIBLE_CURVATURE * weight
         moves = (near.design @ step) * influential
         against = np.where(sides == 0, np.abs(moves), -sides * moves)
@@ -144,7 +146,7 @@ class GLMSteps:
         ]
         effects, weights = np.mean(each, axis=0), cohort.totals(cohort.rows["weight"])
         signs = np.sign(cohort.totals(cohort.rows["separation sign"]))
-        keep = {"effect": effects, KEPT_SIGN: signs, "weighed": weights > 0}
+        keep = {"effect": effects, SEPARATION_SIGN: signs, "weighed": weights > 0}
         if matrices:
             variances = self._effect_variances(near, matrices)
             keep["variance"] = np.where(weights > 0, variances, 0)
@@ -160,7 +162,7 @@ class GLMSteps:
         return totals
 
     def expected(self, near: LinearExpansion) -> LinearExpansion:
-        """With the curvature's expectation in its place."""
+        """The expansion with the expected curvature in place of the observed."""
         weight = near.cohort.rows["weight"]
         information = self.family.information(near.predictor, near.curvature, weight)
         return near if information is near.curvature else replace(near, curvature=information)
@@ -172,7 +174,7 @@ class GLMSteps:
         return np.asarray(self.family.log_likelihoods(predictor, y, weight, scale).sum())
 
     def _effect_variances(self, near: LinearExpansion, matrices: Arrays) -> Array:
-        """An effect is its site's own mean residual, less the site's mean row times the slopes.
+        """The variance of each site's effect: its mean residual less its mean row's prediction.
 
         The rows must be measured from the pooled centre; `origin` is where the columns are zero.
         """
@@ -199,8 +201,11 @@ def _first_rows(cohort: Cohort) -> Array:
 
 
 def _excess_variance(near: LinearExpansion) -> Arrays:
-    """For Dean and Lawless's (1989) test, if weights count copies of a row, and if they are the
-    exposures of rates. Only rates can be fractions."""
+    """The sums for Dean and Lawless's (1989) test of overdispersion.
+
+    They come twice: for weights that count copies of a row, and for weights that are the
+    exposures of rates. Only rates can be fractions.
+    """
     y, weight = near.cohort.rows["y"], near.cohort.rows["weight"]
     copies = np.c_[np.where(weight > 0, weight, 1), np.ones(len(y))]
     return {

@@ -37,9 +37,9 @@ PRECISIONS = 1e-4, 1e4
 
 @dataclass(frozen=True)
 class ChainedEquations:
-    """The rows hold "table", whose first column is ones, its "gaps" by variable, and "counted".
+    """Imputes the "gaps", by variable, of the prepared "table", whose first column is ones.
 
-    Rows that are not counted get imputations, but inform none.
+    Rows that are not "counted" get imputations, but inform none.
     """
 
     variables: tuple[Variable, ...]
@@ -129,7 +129,7 @@ class ChainedEquations:
             yield filled
 
     def _kept(self, cohort: Cohort) -> Array:
-        """(gaps, chains), with the gaps row after row."""
+        """The values that the sites last drew, as (gaps, chains) with the gaps row after row."""
         return np.concatenate(list(cohort.private("imputed", default=np.array(None))))
 
     def _first_draws(self, cohort: Cohort) -> Array:

@@ -58,7 +58,7 @@ class Variable:
 
 
 class Regression:
-    """At the coefficients β, (predictors, width), with each site's intercept at its best."""
+    """One variable's model at β, (predictors, width), with each site's intercept at its best."""
 
     def __init__(
         self,
@@ -79,16 +79,16 @@ class Regression:
             self.curvature = spread * observed[:, None, None]
             own = cohort.totals(self.curvature) + precision * np.eye(variable.width)
             #: The intercepts' posterior covariance, over σ².
-            self.doubt = np.linalg.inv(own)
+            self.posterior = np.linalg.inv(own)
             slope = cohort.totals(self.residuals) + precision * self.intercepts
-            step = -np.vecdot(self.doubt, slope[:, None])
+            step = -np.vecdot(self.posterior, slope[:, None])
             longest = np.abs(step).max(axis=1, keepdims=True)
             if longest.max() < 1e-10:
                 break
             self.intercepts += step / np.maximum(1, longest * bool(variable.shares))
 
     def sums(self) -> Arrays:
-        """The gradient and Hessian are in β's entries, column after column."""
+        """The gradient and Hessian in β, column after column, and the sums for the variances."""
         Z, (sites, width) = self.Z, self.intercepts.shape
         hessian = np.empty((width, Z.shape[1], width, Z.shape[1]))
         mixed = np.empty((sites, width, Z.shape[1], width))
@@ -99,21 +99,21 @@ class Regression:
                 self.cohort.totals(weighted),
             )
         flat = mixed.reshape(sites, -1, width)
-        absorbed = np.tensordot(flat @ self.doubt, flat, axes=([0, 2], [0, 2]))
+        absorbed = np.tensordot(flat @ self.posterior, flat, axes=([0, 2], [0, 2]))
         squares = np.sum(self.intercepts**2)
-        doubt = np.trace(self.doubt, axis1=1, axis2=2).sum()
+        total_variance = np.trace(self.posterior, axis1=1, axis2=2).sum()
         return {
             "gradient": (self.residuals.T @ Z).ravel(),
             "hessian": hessian.reshape(absorbed.shape) - absorbed,
             "squares": np.sum(self.residuals**2) + self.precision * squares,
             "rows": self.observed.sum(),
             "intercept squares": squares,
-            "intercept freedom": sites * width - self.precision * doubt,
+            "intercept freedom": sites * width - self.precision * total_variance,
         }
 
     def predictors(self, noise: Array) -> Array:
         """Each row's η, with its site's intercept drawn by this N(0, σ²) noise."""
-        drawn = self.intercepts + np.vecdot(np.linalg.cholesky(self.doubt), noise[:, None])
+        drawn = self.intercepts + np.vecdot(np.linalg.cholesky(self.posterior), noise[:, None])
         return np.asarray(self.shared + self.cohort.spread(drawn))
 
 

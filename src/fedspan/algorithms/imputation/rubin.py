@@ -13,6 +13,8 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True, eq=False)
 class Pooled:
+    """The estimates of m imputations, pooled, with their total and between covariances."""
+
     estimates: Array
     total: Array
     between: Array
@@ -28,7 +30,7 @@ class Pooled:
 
     @property
     def freedom(self) -> Array:
-        """For each estimate, by Barnard and Rubin (1999)."""
+        """Each estimate's degrees of freedom, by Barnard and Rubin (1999)."""
         share, full = np.maximum(self.missing_share, 1e-8), self.complete
         observed = np.inf if full is None else (full + 1) / (full + 3) * full * (1 - share)
         return np.asarray(1 / (share**2 / (self.m - 1) + 1 / observed))

@@ -39,7 +39,7 @@ class SummedCovariance:
 
 
 def _eigenpairs(scatter: Array) -> tuple[Array, Array]:
-    """Descending, and as accurate under unequal column scales as an SVD of the rows would be."""
+    """Eigenvalues, descending, and vectors, as accurate at unequal scales as an SVD of the rows."""
     squares = scatter.diagonal()
     if squares.max() <= _EVEN_VARIANCES * squares[squares > 0].min(initial=np.inf):
         values, vectors = np.linalg.eigh(scatter)

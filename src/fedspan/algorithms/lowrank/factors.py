@@ -52,7 +52,7 @@ class Equations:
     target: Array
 
     def gradient(self, unknowns: Array) -> Array:
-        """Of half the squared error."""
+        """The gradient of half the squared error."""
         return np.asarray(np.einsum("nij,nj->ni", self.gram, unknowns) - self.target)
 
 
@@ -98,7 +98,7 @@ class FactorModel:
         return moments[..., self._places]
 
     def equations(self, moments: Array, weighted: Array) -> Equations:
-        """From the other side's Σ E[zzᵀ] and Σ rating·E[z], over each one's ratings."""
+        """Each member's normal equations, from the other side's Σ E[zzᵀ] and Σ rating·E[z]."""
         inputs = self._inputs
         gram = moments.take(self._places[np.ix_(inputs, inputs)], axis=1)
         return Equations(gram, weighted[:, inputs] - moments[:, self._places[1, inputs]])

@@ -64,10 +64,10 @@ class MaskedLeastSquares(Objective):
 
 
 def item_moments(
-    model: FactorModel, points: Array, biases: Array | None = None, doubts: Array | None = None
+    model: FactorModel, points: Array, biases: Array | None = None, uncertainty: Array | None = None
 ) -> Array:
     """The items' moments, with the orthonormal factors scaled to a mean square of one."""
     vectors = np.ones((*points.shape[:-1], model.width))
     vectors[..., 1] = 0 if biases is None else biases
     vectors[..., 2:] = np.sqrt(points.shape[-2]) * points
-    return model.moments(vectors) if doubts is None else model.moments(vectors) + doubts
+    return model.moments(vectors) if uncertainty is None else model.moments(vectors) + uncertainty

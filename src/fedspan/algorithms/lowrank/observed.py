@@ -14,7 +14,7 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True)
 class Observed:
-    """Users × items. A pair that is rated twice counts as two measurements."""
+    """The ratings as sparse users × items matrices. A pair rated twice counts twice."""
 
     counts: Any
     ratings: Any
@@ -57,7 +57,7 @@ class CohortRatings:
 
     @classmethod
     def of(cls, cohort: Cohort, n_items: int, apart: bool = False) -> "CohortRatings":
-        """With `apart`, each site has its own copy of the items."""
+        """The cohort's ratings, cached. With `apart`, each site has its own copy of the items."""
 
         def gather() -> CohortRatings:
             user, item = cohort.rows["user"], cohort.rows["item"]

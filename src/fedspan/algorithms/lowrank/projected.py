@@ -33,7 +33,7 @@ class ProjectedCompletion(UserRegression):
     method: ProjectedGradient
 
     def site_bytes(self, width: int) -> int:
-        """Each site has its own copy of the items' moments and equations."""
+        """The memory of one site, which has its own copy of the items' moments and equations."""
         return self.method.site_bytes(width) + 24 * self.n_items * self.model.width**2
 
     def start(self, federation: Federation) -> Arrays:
@@ -67,7 +67,9 @@ class ProjectedCompletion(UserRegression):
             ridge, biases = state["item_ridge"][0, 0], state["biases"]
             slopes = total["slopes"] + share * ridge * (biases - state["item_mean"][0])
             state["biases"] = biases - slopes / (state["counts"] + ridge)
-        state["items"] = item_moments(model, state["point"], state["biases"], self._doubts(state))
+        state["items"] = item_moments(
+            model, state["point"], state["biases"], self._item_uncertainty(state)
+        )
         if federation.round <= WARM_UP:
             return state
 
@@ -89,12 +91,12 @@ class ProjectedCompletion(UserRegression):
     def descend(self, cohort: Cohort, **message: Array) -> Reply:
         """The site's move of the item factors, each item's count and error, and sums over users."""
         model, context = self.model, {name: message.pop(name) for name in _CONTEXT}
-        prior, doubts = Prior.among(context, "user"), self._doubts(context)
+        prior, uncertainty = Prior.among(context, "user"), self._item_uncertainty(context)
         biases = context["biases"] if model.biases else None
-        objective = MaskedLeastSquares(item_biases=biases, item_doubts=doubts, prior=prior)
+        objective = MaskedLeastSquares(item_biases=biases, item_doubts=uncertainty, prior=prior)
         reply = replace(self.method, objective=objective).descend(cohort, **message)
 
-        items = item_moments(model, self.method.geometry.project(message["x"]), biases, doubts)
+        items = item_moments(model, self.method.geometry.project(message["x"]), biases, uncertainty)
         ratings, users = self.fit_users(cohort, items, prior)
         moments, weighted = ratings.observed.item_sums(model, users)
         error = model.squared_error(items, moments, weighted, ratings.observed.squares.sum())
@@ -109,6 +111,6 @@ class ProjectedCompletion(UserRegression):
         average = self.model.equations(state["users"][None], np.zeros((1, self.model.width)))
         return np.asarray(state["counts"][:, None, None] * average.gram)
 
-    def _doubts(self, state: Arrays) -> Array:
+    def _item_uncertainty(self, state: Arrays) -> Array:
         inverse = np.linalg.inv(self._grams(state) + state["item_ridge"])
         return self.model.spread(state["user_noise"] * inverse)

@@ -33,7 +33,7 @@ class Spectrum:
 
 
 def choose_solver(features: int, rank: int) -> str:
-    """One exchange for narrow data, or where a Krylov basis would soon be as wide as the data."""
+    """The solver for "auto": the covariance, unless the data is wide and the rank far less."""
     return "covariance" if features <= max(MAX_NARROW_FEATURES, 4 * rank) else "krylov"
 
 
@@ -68,7 +68,7 @@ def by_projection(
     tolerance: float,
     participation: float,
 ) -> Spectrum:
-    """The method finds the subspace, and one more exchange the components within it."""
+    """Eigenpairs by the projected method, and one more exchange to rotate within its subspace."""
     result = run(
         method, federation, rounds=rounds, tolerance=tolerance, participation=participation
     )

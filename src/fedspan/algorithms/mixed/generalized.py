@@ -20,8 +20,8 @@ from fedspan.algorithms.mixed.method import (
     MixedMethod,
     check_identified,
     fisher_sum,
-    settled,
     stacked,
+    with_residual,
 )
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
@@ -38,7 +38,10 @@ _SUMS = ("objective", "gradient", "hessian", "slope", "fisher")
 
 @dataclass(frozen=True)
 class GeneralizedMixed(MixedMethod):
-    """`average` is the pooled mean of y. With `laplace`, one effect gets no quadrature either."""
+    """Fits a binomial or Poisson mixed model. `average` is the pooled mean of y.
+
+    One random effect gets adaptive quadrature unless `laplace`; several get Laplace's method.
+    """
 
     family: str = "binomial"
     average: float = 0.5
@@ -62,7 +65,7 @@ class GeneralizedMixed(MixedMethod):
             {"x": x, "basis": np.eye(size), "spread": np.full(size, s)} for s in FIRST_SPREADS
         ]
         best = min(self.expand(federation, points, state), key=lambda p: float(p["objective"]))
-        return state | settled(best)
+        return state | with_residual(best)
 
     def expand(self, federation: Federation, points: list[Arrays], state: Arrays) -> list[Arrays]:
         total = ask_all(federation, self.differentiate, **stacked(points)).total
@@ -90,7 +93,7 @@ class GeneralizedMixed(MixedMethod):
             "fisher": fisher_sum(cohort.cross(Z, curvature[:, None] * Z)),
             "rows": used.sum(),
             "weight": curvature.sum(),
-            "sides": loss.open_sides(y) @ used,
+            "sides": loss.separation_sides(y) @ used,
             # What the log-likelihood has beyond minus the loss.
             "saturated": likelihoods.sum() + deviance.sum(),
         }

@@ -22,7 +22,7 @@ DIFFERENCE = 1e-4
 
 @dataclass(frozen=True)
 class Integral:
-    """At the coefficients x and the factor Λ of the covariance of Z's effects."""
+    """The sites' marginal likelihoods at the coefficients x and the effects' covariance ΛΛᵀ."""
 
     cohort: Cohort
     family: Family
@@ -42,7 +42,7 @@ class Integral:
 
     @cached_property
     def mode(self) -> "_Integrand":
-        """By Newton's method, in which each site halves its own step."""
+        """The integrand at each site's mode, by Newton's method with steps halved site by site."""
         start = np.zeros((len(self.cohort), self.Z.shape[1])) if self.guess is None else self.guess
         at, share = _Integrand(self, start), np.ones((len(self.cohort), 1))
         for _ in range(200):
@@ -59,7 +59,7 @@ class Integral:
         return at
 
     def laplace(self) -> tuple[float, Array, Array]:
-        """f, with its gradient and Hessian in x and then T."""
+        """Laplace's −log-likelihood, with its gradient and Hessian in x and Λ's lower triangle."""
         value = self.mode.value.sum() + np.linalg.slogdet(self.mode.hessian)[1].sum() / 2
         entries, width = triangle(len(self.factor)), len(self.x)
 
@@ -93,7 +93,10 @@ class Integral:
         return np.linalg.solve(np.eye(len(self.factor)) + S @ self.factor @ self.factor.T, S)
 
     def quadrature(self) -> tuple[float, Array, Array]:
-        """As `laplace`, for one effect. The derivatives are posterior moments (Louis 1982)."""
+        """The −log-likelihood of one random effect by quadrature, with its gradient and Hessian.
+
+        The derivatives are posterior moments (Louis 1982).
+        """
         cohort, X, z = self.cohort, self.cohort.rows["X"], self.Z[:, 0]
         points, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_POINTS)
         width = self.mode.hessian[:, 0, 0] ** -0.5

@@ -24,8 +24,8 @@ from fedspan.algorithms.mixed.method import (
     directions,
     fisher_sum,
     in_triangle,
-    settled,
     stacked,
+    with_residual,
 )
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
@@ -50,9 +50,11 @@ class _Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearMixed(MixedMethod):
+    """Fits a linear mixed model, by REML or else by maximum likelihood."""
+
     reml: bool = True
 
-    shares = (1, 0.3, 0.6, 1.5, 2.5, 4)
+    step_multiples = (1, 0.3, 0.6, 1.5, 2.5, 4)
 
     def start(self, federation: Federation) -> Arrays:
         size = self.size
@@ -74,7 +76,7 @@ class LinearMixed(MixedMethod):
         state |= {"kept": kept, "gram": gram}
         points = [{"basis": np.eye(size), "spread": spread} for spread in spreads]
         best = min(self._expanded(points, total, state), key=lambda p: float(p["objective"]))
-        return state | settled(best)
+        return state | with_residual(best)
 
     def expand(self, federation: Federation, points: list[Arrays], state: Arrays) -> list[Arrays]:
         total = ask_all(federation, self.differentiate, **stacked(points)).total
@@ -131,7 +133,7 @@ class LinearMixed(MixedMethod):
         ]
 
     def _profile(self, sums: Arrays, spread: Array, state: Arrays) -> Arrays:
-        """f and its derivatives, at the x and σ² that are best for this covariance."""
+        """The objective and its derivatives, at the x and σ² that are best for this covariance."""
         C, kept = sums["products"], np.append(state["kept"], False)
         P, block = np.zeros_like(C), np.ix_(kept, kept)
         if kept.any():
@@ -182,8 +184,8 @@ def satterthwaite(state: Arrays, contrasts: Array) -> Array:
         variances = np.einsum("ia,ab,ib->i", contrasts, state["covariance"], contrasts)
         slopes = np.einsum("ia,kab,ib->ik", contrasts, state["covariance_slopes"], contrasts)
         slopes /= variances[:, None]
-    doubt = np.einsum("ik,kl,il->i", slopes, np.linalg.pinv(state["hessian"]), slopes)
-    return np.asarray(2 / (2 / state["freedom"] + np.nan_to_num(doubt).clip(0)))
+    relative_variance = np.einsum("ik,kl,il->i", slopes, np.linalg.pinv(state["hessian"]), slopes)
+    return np.asarray(2 / (2 / state["freedom"] + np.nan_to_num(relative_variance).clip(0)))
 
 
 def joint_freedom(state: Arrays, contrasts: Array) -> float:

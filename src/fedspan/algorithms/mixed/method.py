@@ -36,7 +36,7 @@ NEAR = 0.3
 
 @dataclass(frozen=True)
 class MixedMethod(ABC):
-    """The rows are "X", "y", "weight", "offset" and "Z", which has `size` columns.
+    """Fits a mixed model to "X", "y", "weight", "offset" and "Z", which has `size` columns.
 
     A point has the arrays "x", "basis" (U) and "spread" (s). Expanded, it also has the
     "objective", its "gradient" and "hessian" in the moving part of x and then T, and its "slope"
@@ -47,7 +47,7 @@ class MixedMethod(ABC):
 
     threaded: ClassVar[bool] = True
     #: The multiples of Newton's step that are tried far from the optimum.
-    shares: ClassVar[tuple[float, ...]] = (1, 0.5)
+    step_multiples: ClassVar[tuple[float, ...]] = (1, 0.5)
     secure_caution: ClassVar[str] = (
         "a mixed model's totals under many covariances can be solved for each site's size and "
         "means, though not for whose they are; with few sites, that is easily guessed"
@@ -55,20 +55,20 @@ class MixedMethod(ABC):
 
     @abstractmethod
     def start(self, federation: Federation) -> Arrays:
-        """A first point, expanded and settled, and the mask of the columns that are "kept"."""
+        """A first point, expanded and with its residual, and the mask of the "kept" columns."""
 
     @abstractmethod
     def expand(self, federation: Federation, points: list[Arrays], state: Arrays) -> list[Arrays]:
         """One exchange: each point, expanded. The sites keep their effects at the first."""
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        expanded = self.expand(federation, candidates(state, self.shares), state)
+        expanded = self.expand(federation, candidates(state, self.step_multiples), state)
         best = min(expanded, key=lambda point: float(point["objective"]))
         rounding = OBJECTIVE_ROUNDING * abs(state["objective"])
         if best["objective"] <= state["objective"] + rounding:
-            return state | settled(best)
+            return state | with_residual(best)
         # Near the optimum, a quadrature's error can hide a gain that its gradient shows.
-        if (newton := settled(expanded[0]))["residual"] < state["residual"] / 2 < NEAR / 2:
+        if (newton := with_residual(expanded[0]))["residual"] < state["residual"] / 2 < NEAR / 2:
             return state | newton
         return state | {"reach": state["reach"] / 8}
 
@@ -85,7 +85,7 @@ class MixedMethod(ABC):
 
 @dataclass(frozen=True)
 class MeanEffects:
-    """Called after the fit to each imputation, it leaves the sites' effects as their means."""
+    """Keeps the running mean of each site's random effects over the imputations' fits."""
 
     size: int
 
@@ -130,7 +130,7 @@ def fisher_sum(precision: Array) -> Array:
     return np.asarray(np.einsum("jac,jbd->abcd", precision, precision) / 2)
 
 
-def settled(point: Arrays) -> Arrays:
+def with_residual(point: Arrays) -> Arrays:
     """An expanded point with its residual, which is at least 1 where it is no minimum."""
     step, minimum = newton_step(point)
     residual = max(np.sqrt(abs(point["gradient"] @ step)), float(not minimum))
@@ -138,7 +138,7 @@ def settled(point: Arrays) -> Arrays:
 
 
 def newton_step(point: Arrays, radius: float = np.inf) -> tuple[Array, bool]:
-    """Downhill even where the curvature is negative, and whether it nowhere is.
+    """Newton's step, downhill even at negative curvature, and whether there was none.
 
     The step is cut to `radius` along each axis of the Hessian, once that has a unit diagonal.
     """
@@ -148,7 +148,8 @@ def newton_step(point: Arrays, radius: float = np.inf) -> tuple[Array, bool]:
     return -vectors @ along.clip(-radius, radius) / lengths, bool(values[0] > -1e-6)
 
 
-def candidates(state: Arrays, shares: Sequence[float] = (1,)) -> list[Arrays]:
+def candidates(state: Arrays, step_multiples: Sequence[float] = (1,)) -> list[Arrays]:
+    """The points to try in the next round, with Newton's step first."""
     spread, reach = state["spread"], float(state["reach"])
     entries, step = triangle(len(spread)), newton_step(state)[0]
     moving = len(step) - len(entries)
@@ -171,25 +172,28 @@ def candidates(state: Arrays, shares: Sequence[float] = (1,)) -> list[Arrays]:
         return point(share * alone, (1 - share) * np.diag(spread**2) + share * covariance)
 
     alone = -np.linalg.lstsq(state["hessian"][:moving, :moving], state["gradient"][:moving])[0]
-    scored = _score(np.diag(spread**2), state["slope"], state["fisher"])
+    scored = _fisher_scoring(np.diag(spread**2), state["slope"], state["fisher"])
     if state["residual"] < NEAR and reach == 1:
         return [newton(step), toward(scored, 1)]
     # Along a nearly flat axis Newton's step is wild, and spoils every multiple of it.
-    cut = [newton_step(state, radius)[0] for radius in (2, 0.4)][: len(shares) // 2]
-    steps = [*(share * step for share in shares), *cut]
+    cut = [newton_step(state, radius)[0] for radius in (2, 0.4)][: len(step_multiples) // 2]
+    steps = [*(share * step for share in step_multiples), *cut]
     last = toward(_fixed_point(state), reach) if "trace" in state else toward(scored, reach / 2)
     return [*(newton(reach * step) for step in steps), toward(scored, reach), last]
 
 
 def _fixed_point(state: Arrays) -> Array:
-    """Twice the slope is a "trace" less the effects' scatter. This rescales D by their ratio."""
+    """The covariance D rescaled by the ratio of the effects' scatter to their "trace".
+
+    Twice the slope is that trace less the scatter.
+    """
     spread, trace = state["spread"], state["trace"]
     values, vectors = np.linalg.eigh(trace * np.outer(spread, spread))
     root = (vectors / np.sqrt(values.clip(1e-12))) @ vectors.T * np.outer(spread, spread)
     return np.asarray(root @ (trace - 2 * state["slope"]) @ root)
 
 
-def _score(covariance: Array, slope: Array, fisher: Array) -> Array:
+def _fisher_scoring(covariance: Array, slope: Array, fisher: Array) -> Array:
     """The covariance that minimises the quadratic model, by accelerated projected gradients."""
     # In these coordinates the curvature of sites that are alike is the same in every direction.
     scale, scaled = np.eye(len(slope)), fisher

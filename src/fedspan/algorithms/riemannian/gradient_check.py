@@ -23,9 +23,19 @@ def check_gradient(
     federation: Federation,
     tolerance: float = 1e-5,
 ) -> float:
-    """The relative error of the gradient's slopes at a random point, in one exchange.
+    """The relative error of an objective's gradient at a random point, in one exchange.
 
-    Raises `SettingError` if it is above `tolerance`.
+    Args:
+        objective: The cost, whose gradient is compared with differences of its value.
+        manifold: Where the point lies.
+        federation: The sites.
+        tolerance: An error above this raises `SettingError`.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({"a": {"X": np.diag([3.0, 1.0])}})
+        >>> with fedspan.connect(data) as federation:
+        ...     check_gradient(KPCA(), Sphere(2), federation) < 1e-6
+        True
     """
     probe = _Slopes(objective, manifold)
     point, geometry = probe.start(federation)["point"], probe.geometry

@@ -12,7 +12,11 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True)
 class KPCA(Objective):
-    """fᵢ(X) = −tr(XᵀAᵢᵀAᵢX)/2, where Aᵢ is the site's `rows["X"]` as they stand."""
+    """The cost of principal components, −tr(XᵀAᵀAX)/2, where A is a site's "X" as it stands.
+
+    Examples:
+        >>> method = ProjectedGradient(KPCA(), Stiefel(10, 3))  # 3 components of 10 columns
+    """
 
     def evaluate(
         self, cohort: Cohort, points: Array, batch: Minibatch | None = None

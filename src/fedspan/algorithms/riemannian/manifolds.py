@@ -14,7 +14,18 @@ _INVERSION_STEPS = 100
 
 
 class Manifold(ABC):
-    """A subclass gives its shape and two projections, from which the rest follows."""
+    """The base of a manifold. A subclass gives its shape and two projections.
+
+    Examples:
+        >>> class Circle(Manifold):
+        ...     shape = (2,)
+        ...     def project(self, arrays):
+        ...         return arrays / np.linalg.norm(arrays, axis=-1, keepdims=True)
+        ...     def project_tangent(self, points, vectors):
+        ...         return vectors - points * np.vecdot(points, vectors)[..., None]
+        >>> Circle().retract(np.array([1.0, 0.0]), np.array([0.0, 0.75]))
+        array([0.8, 0.6])
+    """
 
     @property
     @abstractmethod
@@ -48,7 +59,15 @@ class Manifold(ABC):
 
 @dataclass(frozen=True)
 class Stiefel(Manifold):
-    """Matrices with orthonormal columns."""
+    """Matrices with orthonormal columns.
+
+    Args:
+        rows, columns: The shape of a matrix, which has at least as many rows as columns.
+
+    Examples:
+        >>> Stiefel(2, 2).project(np.diag([3.0, 5.0])).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
 
     rows: int
     columns: int
@@ -102,7 +121,12 @@ class _UnitLength(Manifold):
 
 @dataclass(frozen=True)
 class Sphere(_UnitLength):
-    """Vectors of `size` numbers and length one."""
+    """Vectors of `size` numbers and length one.
+
+    Examples:
+        >>> Sphere(2).project(np.array([3.0, 4.0]))
+        array([0.6, 0.8])
+    """
 
     size: int
 
@@ -116,7 +140,15 @@ class Sphere(_UnitLength):
 
 @dataclass(frozen=True)
 class Oblique(_UnitLength):
-    """Matrices whose columns have length one."""
+    """Matrices whose columns have length one.
+
+    Args:
+        rows, columns: The shape of a matrix.
+
+    Examples:
+        >>> Oblique(2, 2).project(np.array([[3.0, 0.0], [4.0, 2.0]])).tolist()
+        [[0.6, 0.0], [0.8, 1.0]]
+    """
 
     rows: int
     columns: int
@@ -138,6 +170,11 @@ class CustomManifold(Manifold):
         point_shape: The shape of a point.
         projection: `projection(array)` is the nearest point of the manifold.
         tangent_projection: `tangent_projection(point, vector)` is the vector's tangent part.
+
+    Examples:
+        >>> unit, tangent = lambda a: a / np.linalg.norm(a), lambda p, v: v - p * (p @ v)
+        >>> CustomManifold((2,), unit, tangent).project(np.array([3.0, 4.0]))
+        array([0.6, 0.8])
     """
 
     point_shape: tuple[int, ...]

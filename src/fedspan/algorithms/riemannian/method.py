@@ -19,7 +19,9 @@ from fedspan.core.types import Array, Arrays
 
 @dataclass(frozen=True)
 class ManifoldMethod:
-    """Minimises the mean of the sites' costs. The state's `point` is the answer so far.
+    """The base of the methods that minimise the sites' mean cost over a manifold.
+
+    The state's `point` is the answer so far.
 
     Args:
         step: The size η of a local step.

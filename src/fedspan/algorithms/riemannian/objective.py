@@ -32,7 +32,14 @@ class Minibatch:
 
 
 class Objective(ABC):
-    """The costs fᵢ of a cohort's sites. The methods minimise their sum."""
+    """The base of a cost at each site, whose sum is minimised. A subclass writes `evaluate`.
+
+    Examples:
+        >>> class Alignment(Objective):  # takes no minibatches
+        ...     def evaluate(self, cohort, points, batch=None):
+        ...         totals = cohort.totals(cohort.rows["X"])
+        ...         return -np.vecdot(totals, points), -totals
+    """
 
     @abstractmethod
     def evaluate(
@@ -60,6 +67,16 @@ class CustomObjective(Objective):
     """An objective from two functions of one point and one site's rows, `{"X": ..., ...}`.
 
     For minibatches the cost must be a sum over the rows.
+
+    Args:
+        cost: `cost(point, rows)` is one number.
+        gradient: `gradient(point, rows)` is its Euclidean gradient, in the point's shape.
+
+    Examples:
+        >>> objective = CustomObjective(
+        ...     cost=lambda x, rows: -(rows["X"] @ x).sum(),
+        ...     gradient=lambda x, rows: -rows["X"].sum(axis=0),
+        ... )
     """
 
     cost: Callable[[Array, Mapping[str, Any]], float]

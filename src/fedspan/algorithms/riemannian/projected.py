@@ -21,7 +21,9 @@ _EVEN_WEIGHT = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ProjectedGradient(ManifoldMethod):
-    """Zhang, Hu, So and Johansson 2024, Algorithm 1. With P the projection and p = P(x):
+    """Projected gradient steps on a manifold, corrected for the drift of sites that differ.
+
+    Zhang, Hu, So and Johansson 2024, Algorithm 1. With P the projection and p = P(x):
 
         site:         ẑ = z = p;  τ times:  gₜ = grad fᵢ(z),  ẑ ← ẑ − η(gₜ + cᵢ),  z = P(ẑ)
         coordinator:  x ← p + η_g (mean ẑ − p)
@@ -38,6 +40,20 @@ class ProjectedGradient(ManifoldMethod):
     The state's `residual` is the root mean square of the sites' moves ẑ − p, rescaled to
     η τ = 1/curvature if the step is automatic. It vanishes only where the mean cost is stationary
     and the corrections have settled.
+
+    Args:
+        objective, manifold: The sites' cost, and where the point lies.
+        step, server_step: The local step η and the coordinator's η_g; by default automatic.
+        local_steps: The steps τ that a site takes in a round.
+        batch_size: The terms of its cost that a site draws for a step; by default all.
+        initial: Where to start; by default at random.
+
+    Examples:
+        >>> data = fedspan.SiteData.from_sites({n: {"X": np.diag([3.0, 1.0])} for n in "ab"})
+        >>> with fedspan.connect(data) as federation:
+        ...     result = fedspan.run(ProjectedGradient(KPCA(), Sphere(2)), federation, rounds=30)
+        >>> abs(result.state["point"]).round(3)
+        array([1., 0.])
     """
 
     server_step: float | None = None
@@ -163,7 +179,7 @@ class ProjectedGradient(ManifoldMethod):
 
     @staticmethod
     def _weights(cohort: Cohort, mean_curvature: Array | None) -> Array:
-        """They average one over all sites."""
+        """Each site's weight, which follows its curvature. They average one over all sites."""
         if mean_curvature is None:
             return np.ones(len(cohort))
         relative = cohort.private("curvature", default=0.0) / mean_curvature

@@ -27,6 +27,11 @@ class RFedAvg(ManifoldMethod):
 
     With unlike sites and τ > 1 it settles on a wrong answer, which the state's `residual`, the
     length of the last move, does not show. `step` has no default.
+
+    Its arguments are those of `ProjectedGradient`, without `server_step`.
+
+    Examples:
+        >>> method = RFedAvg(KPCA(), Stiefel(10, 3), step=0.01)  # for fedspan.run
     """
 
     def __post_init__(self) -> None:

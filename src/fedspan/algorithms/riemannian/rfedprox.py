@@ -18,6 +18,9 @@ class RFedProx(RFedAvg):
         y ← R_y(−η (grad fᵢ(y) − μ R_y⁻¹(x)))
 
     `pull` is μ. It lessens the drift of unlike sites, and does not remove it.
+
+    Examples:
+        >>> method = RFedProx(KPCA(), Stiefel(10, 3), step=0.01, pull=1.0)  # for fedspan.run
     """
 
     pull: float

@@ -20,6 +20,9 @@ class RFedSVRG(RFedAvg):
 
     The transport T is the tangent projection. grad f(x) costs a second exchange in each round.
     It is the mean over the sites that take part, so it is exact only when all do.
+
+    Examples:
+        >>> method = RFedSVRG(KPCA(), Stiefel(10, 3), step=0.01)  # for fedspan.run
     """
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:

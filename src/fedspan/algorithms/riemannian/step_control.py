@@ -55,7 +55,10 @@ def noisy_stride(state: Arrays, direction: Array, span: Array, share: float) -> 
 
 
 def within_reach(stride: float, point: Array, direction: Array) -> float:
-    """No move is longer than half the point, beyond which a projection says little."""
+    """The stride, cut so that the move is at most half the point's length.
+
+    Beyond that a projection says little.
+    """
     length, limit = np.linalg.norm(direction), np.linalg.norm(point) / 2
     return float(limit / length if stride * length > limit else stride)
 

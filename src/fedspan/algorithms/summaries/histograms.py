@@ -13,7 +13,7 @@ BINS = 256
 
 
 def bin_edges(intervals: Array) -> Array:
-    """(..., intervals, 2) → (..., edges), ascending."""
+    """The ascending edges (..., edges) that cut intervals (..., intervals, 2) into equal bins."""
     edges = np.linspace(intervals[..., 0], intervals[..., 1], BINS + 1, axis=-1)
     return np.sort(edges.reshape(*intervals.shape[:-2], intervals.shape[-2] * (BINS + 1)), axis=-1)
 
@@ -26,7 +26,7 @@ def histogram(values: Array, edges: Array) -> Array:
 
 @dataclass(frozen=True)
 class Search:
-    """For each of some columns, the ranges known to hold the values beside each quantile."""
+    """The state of a search for columns' quantiles: the ranges that are known to hold them."""
 
     probabilities: Array
     #: (columns, intervals, 2): what the next histograms should cover.
@@ -40,7 +40,7 @@ class Search:
     def start(
         cls, probabilities: ArrayLike, means: Array, scales: Array, rows: int, share: ArrayLike = 1
     ) -> Self:
-        """From the moments of at most `rows` values, of which the search is among `share` or more.
+        """A first search, from the moments of at most `rows` values, over `share` of them or more.
 
         By Cantelli's inequality, at most 1 / (1 + k²) of the values lie k deviations to one side.
         """
@@ -79,7 +79,7 @@ class Search:
         return np.reshape(padded, (len(fine), width))
 
     def narrowed(self, histograms: Array, edges: Array | None = None) -> Self:
-        """After the pooled `histogram` of each column, over these edges or else `intervals`."""
+        """The search after each column's pooled histogram, over `edges` or else `intervals`."""
         edges = bin_edges(self.intervals) if edges is None else edges
         below = np.cumsum(histograms, axis=1)
         counts = below[:, -1]

@@ -29,7 +29,7 @@ def microaggregate(values: Array, floor: int) -> Array:
 
 
 def microaggregate_by_group(values: Array, groups: Array, floor: int) -> Array:
-    """Each group's `microaggregate` values in that group's rows, in any order, and else NaN."""
+    """The values microaggregated within each group, in any order in its rows, padded with NaN."""
     if floor <= 1:
         return values
     result = np.full(len(values), np.nan)

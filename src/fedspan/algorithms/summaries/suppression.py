@@ -14,8 +14,10 @@ from fedspan.core.types import Array
 
 
 def hidden_parts(sizes: Array, floor: int) -> Array:
-    """For parts of a known whole: those under the floor, and others until two or more are hidden
-    that together reach it."""
+    """A mask of the parts of a known whole to hide.
+
+    They are those under the floor, and others until two or more together reach it.
+    """
     hidden = (sizes > 0) & (sizes < floor)
     for part in np.argsort(sizes, kind="stable") if hidden.any() else ():
         if hidden.sum() > 1 and sizes[hidden].sum() >= floor:
@@ -27,8 +29,11 @@ def hidden_parts(sizes: Array, floor: int) -> Array:
 def hidden_cells(
     by_group: Array, by_site: Array, hidden_groups: Array, floor: int
 ) -> tuple[Array, Array, Array]:
-    """Masks for two tables of the same levels, (levels, groups) and (levels, sites), and for the
-    levels' totals. The size of each site counts as known, and that of each group unless hidden."""
+    """The cells to hide in a table by group, in the levels' totals, and in a table by site.
+
+    The tables are (levels, groups) and (levels, sites). The size of each site counts as known,
+    and that of each group unless it is hidden.
+    """
     levels, groups = by_group.shape
     level, group = (part.ravel() for part in np.indices(by_group.shape))
     again, site = (part.ravel() for part in np.indices(by_site.shape))
@@ -67,6 +72,8 @@ def hidden_cells(
 
 
 class _Network:
+    """A table as a flow network, whose edges are its cells."""
+
     def __init__(self, tails: Array, heads: Array, counts: Array, costs: Array, hidden: Array):
         self.tails, self.heads, self.counts, self.costs = tails, heads, counts, costs
         self.hidden, self.size = hidden, int(heads.max()) + 1

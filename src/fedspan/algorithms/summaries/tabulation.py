@@ -16,7 +16,9 @@ QUARTILES = (0.25, 0.5, 0.75)
 
 @dataclass(frozen=True)
 class Tabulation:
-    """Reads the prepared "numbers" (NaN for a gap), "levels" (-1 for a gap) and "group".
+    """Sums by group the prepared "numbers" (NaN for a gap) and "levels" (-1 for a gap).
+
+    The prepared "group" is each row's group.
 
     Sums by group have one more entry than there are groups. A site whose terms are not masked
     puts all its rows of a column there, if any group's would rest on fewer than its floor.

@@ -15,7 +15,10 @@ MAX_STEPS = 30
 
 @dataclass(frozen=True)
 class CoxBySite:
-    """`names` are the coefficients that are compared. With `robust`, errors are a sandwich."""
+    """Fits the Cox model at each site alone, for the coefficients `names`.
+
+    With `robust`, the errors are a sandwich.
+    """
 
     names: tuple[str, ...]
     robust: bool = False

@@ -36,7 +36,7 @@ _TRENDS = ("trend_score", "trend_cross", "trend_information")
 
 @dataclass(frozen=True)
 class StratifiedCox:
-    """The rows are those of `PartialLikelihood`. With a "cluster", the errors are clustered by it.
+    """Fits a Cox model to the rows of `PartialLikelihood`, with errors clustered by any "cluster".
 
     Args:
         cov_type: Without one, "robust" squares each row's score and "cluster" each site's.

@@ -33,7 +33,10 @@ def usual_grid(mean: float, deviation: float) -> Array:
 
 @dataclass(frozen=True)
 class Curves:
-    """The rows are "y" (1 for an event), "time" and "group", and may have a "start"."""
+    """Counts events and censorings on a grid of times, for survival curves.
+
+    The rows are "y" (1 for an event), "time" and "group", and may have a "start".
+    """
 
     grid: tuple[float, ...]
     groups: int = 1
@@ -72,7 +75,7 @@ def _count(
 
 
 def life_table(counts: Array, level: float = 0.95) -> dict[str, Array]:
-    """One group's columns, at time 0 and each time of the grid.
+    """One group's life table, at time 0 and each time of the grid.
 
     Errors are Greenwood's, and intervals are on the logarithm, as R's `survfit` has them.
     """

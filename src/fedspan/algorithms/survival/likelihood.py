@@ -28,8 +28,11 @@ def within_sites(cohort: Cohort, name: str) -> Array:
 
 
 class PartialLikelihood:
-    """The rows are "X", "y" (1 for an event), "time", "weight" and "offset", and may have a
-    "start" and a "stratum". `x` is the coefficients, or one row of them for each site."""
+    """A cohort's partial likelihood at the coefficients x, or at one row of them for each site.
+
+    The rows are "X", "y" (1 for an event), "time", "weight" and "offset", and may have a
+    "start" and a "stratum".
+    """
 
     def __init__(self, cohort: Cohort, x: Array) -> None:
         rows = cohort.rows
@@ -48,18 +51,18 @@ class PartialLikelihood:
 
     @property
     def terms(self) -> Array:
-        """ℓ, event by event."""
+        """Each event's term of the log partial likelihood."""
         own = (self.weight * self.predictor)[self.sets.events]
         return np.asarray(own - self.event_weight * np.log(self.total_risk))
 
     @cached_property
     def means(self) -> Array:
-        """(events, columns): x̄."""
+        """(events, columns): the risk-weighted mean of x in each event's risk set."""
         return np.asarray(self.sets.totals(self.risk[:, None] * self.X) / self.total_risk[:, None])
 
     @cached_property
     def schoenfeld(self) -> Array:
-        """(events, columns): U, event by event."""
+        """(events, columns): each event's term of the score."""
         events = self.sets.events
         return np.asarray(
             self.weight[events, None] * self.X[events] - self.event_weight[:, None] * self.means
@@ -70,12 +73,12 @@ class PartialLikelihood:
         return np.asarray(self.risk * self.sets.exposures((factor * self.hazard)[:, None])[:, 0])
 
     def information(self, factor: Array | float = 1.0) -> Array:
-        """I, with each event's term multiplied by its factor."""
+        """The information matrix, with each event's term multiplied by its factor."""
         squares = (self.X.T * self.expected(factor)) @ self.X
         return np.asarray(squares - (self.means.T * (factor * self.event_weight)) @ self.means)
 
     def by_site(self, cohort: Cohort) -> tuple[Array, Array, Array]:
-        """Each site's own ℓ, U and I."""
+        """Each site's own log-likelihood, score and information."""
         events, (rows, width) = self.sets.events, self.X.shape
         terms, means = np.zeros((rows, width + 1)), np.zeros((rows, width))
         terms[events] = np.column_stack([self.terms, self.schoenfeld])
@@ -87,7 +90,7 @@ class PartialLikelihood:
         return totals[:, 0], totals[:, 1:], squares - cohort.cross(means, means)
 
     def score_residuals(self) -> Array:
-        """(rows, columns): each row's part in U, for a sandwich (Lin and Wei 1989)."""
+        """(rows, columns): each row's part in the score, for a sandwich (Lin and Wei 1989)."""
         sets = self.sets
         residuals = self.risk[:, None] * sets.exposures(self.hazard[:, None] * self.means)
         residuals -= self.expected()[:, None] * self.X

@@ -14,7 +14,9 @@ TIED = 1e-10
 
 @dataclass(frozen=True, eq=False)
 class RiskSets:
-    """A slot is one distinct event time of one stratum. A stratum's slots lie together, in order.
+    """The rows at risk at each event, by slot: one distinct event time of one stratum.
+
+    A stratum's slots lie together, in order.
 
     Efron's rule gives each event a risk set of its own: the k-th of d tied events, counting from
     0, sees the tied rows at 1 − k/d of their weight.

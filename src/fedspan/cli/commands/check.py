@@ -12,7 +12,7 @@ from fedspan.core.errors import listed
 from fedspan.report.blocks import Block, Table, counted
 
 if TYPE_CHECKING:
-    from fedspan.data.codebook.listing import Listing
+    from fedspan.data.codebook.listing import FileDepartures
 
 
 @options.grouped()
@@ -42,7 +42,7 @@ def command(
     raise typer.Exit(any(listing.departures or listing.absent for listing in listings))
 
 
-def _blocks(listing: "Listing") -> list[Block]:
+def _blocks(listing: "FileDepartures") -> list[Block]:
     cells = [(d["row"], d["column"], d["value"], d["problem"]) for d in listing.departures]
     verdict = f"{counted(len(cells), 'cell')} of its" if cells else "no cell of its"
     verb = "depart" if len(cells) > 1 else "departs"

@@ -103,7 +103,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
 
 
 def _check_test(path: Path, user: str, item: str, rating: str, dialect: "Dialect") -> None:
-    """A fault in the test file must show before the fit, not after it."""
+    """Refuse a faulty test file before the fit, and not after it."""
     import numpy as np
 
     from fedspan.cli.rows import NewRows

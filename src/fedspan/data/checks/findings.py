@@ -46,7 +46,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One column's pooled facts, and the profiles of some sites.
+    """Compares the sites' profiles of one column with each other and with the pooled column.
 
     Args:
         rows: The rows of all sites.
@@ -327,7 +327,7 @@ def at_sites(sites: Collection[str]) -> str:
 
 
 def _codes(profile: Profile) -> str:
-    *first, last = cells.in_order(list(profile.levels))
+    *first, last = cells.sort_labels(list(profile.levels))
     return f"{', '.join(first)} and {last}"
 
 

@@ -23,7 +23,7 @@ GAP_CODES = frozenset({0, -1, -7, -9.9, *_HIGH_CODES, *(-code for code in _HIGH_
 
 @dataclass(frozen=True)
 class Profile:
-    """One column at one site, or at several together. Codes for gaps count only in `codes`."""
+    """A summary of one column at one site or several. Codes for gaps count only in `codes`."""
 
     rows: int
     values: int = 0
@@ -38,7 +38,7 @@ class Profile:
 
     @classmethod
     def of_numbers(cls, column: Array, floor: int = 1) -> Self:
-        """No count in it, nor what its counts leave over, is of fewer rows than `floor`."""
+        """The profile of a column of numbers. No count, nor any remainder, is under `floor`."""
         distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
         if not len(distinct):
             return cls(len(column))
@@ -110,7 +110,7 @@ def _gap_codes(distinct: Array, counts: Array) -> Array:
 
 
 def _is_far(code: float, rows: int, others: Array, counts: Array) -> bool:
-    """`others` start with the value nearest to the code."""
+    """Whether a number lies far from `others`, which start with the value nearest to it."""
     if counts.sum() < MIN_VALUES or len(others) < 2 or (code > 0) != (code > others[0]):
         return False
     mean, sd = _moments(others, counts)

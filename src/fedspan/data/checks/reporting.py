@@ -77,7 +77,7 @@ def warn_of_findings(
 
 
 def findings_for(site: str, findings: list[Json]) -> list[Json]:
-    """What a site may be told: no other site's name, nor its figures."""
+    """The findings that a site may be told, without any other site's name or figures."""
     own = []
     for found in findings:
         if site in found["sites"] and len(found["sites"]) > 1:

@@ -57,7 +57,7 @@ class SiteMoments:
 
 
 def number_profiles(cohort: Cohort, block: Array, moments: SiteMoments, scales: Array) -> Profiles:
-    """Of the sites whose numbers stand out from the pooled means and `scales`."""
+    """The profiles of the sites whose numbers stand out from the pooled means and `scales`."""
     if len(scales) > MAX_COMPARED_COLUMNS:
         return
     shifts = moments.deviations / moments.values
@@ -102,7 +102,7 @@ def number_profiles(cohort: Cohort, block: Array, moments: SiteMoments, scales: 
 def level_profiles(
     cohort: Cohort, codes: Array, labels: Sequence[str]
 ) -> Iterator[tuple[str, Profile]]:
-    """Of the largest sites that have each level, only one level, or none."""
+    """The profiles of the largest sites that have each level, only one level, or none."""
     if len(labels) > MAX_COMPARED_LEVELS:
         return
     width = len(labels) + 1

@@ -10,7 +10,7 @@ from fedspan.core.errors import DataError, listed
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.cells import Cell
-from fedspan.data.codebook.model import Codebook, Field, Own, SiteMapping, level_of
+from fedspan.data.codebook.model import Codebook, Field, FieldMapping, SiteMapping, level_of
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.tables import Table
 
@@ -64,7 +64,9 @@ def decode(
     site: str | None = None,
     site_column: str | None = None,
 ) -> Decoded:
-    """The rows are `site`'s, or those of the sites that a column names.
+    """Rewrite a table in the codebook's terms, and find the cells that depart from it.
+
+    The rows are `site`'s, or those of the sites that a column names.
 
     What `own` maps replaces what the codebook maps for the site. Fields that are not `wanted`
     only take their names, and other columns stay as they are.
@@ -76,7 +78,7 @@ def decode(
     made: dict[str, dict[str, pd.Series]] = {}
     departures, sources = [], {}
     for name, field in codebook.fields.items():
-        ways = [mapping.get(name, Own()) for _, mapping in groups]
+        ways = [mapping.get(name, FieldMapping()) for _, mapping in groups]
         found = [_source(table, codebook, field, way, name in wanted) for way in ways]
         if not (named := [source for source in found if source is not None]) or None in found:
             continue
@@ -113,7 +115,7 @@ def _by_mapping(
     codes, names = np.zeros(len(table.cells), np.intp), [site or ""]
     if site_column is not None and codebook.sites:
         field = codebook.field_of(site_column)
-        name = (field and own.get(field.name, Own()).name) or site_column
+        name = (field and own.get(field.name, FieldMapping()).name) or site_column
         column = table.cells[find_column(table.cells.columns, name, str(table.path))]
         codes, names = cells.site_labels(column)
         names = [(field and level_of(field, name)) or name for name in names]
@@ -123,7 +125,7 @@ def _by_mapping(
 
 
 def _source(
-    table: Table, codebook: Codebook, field: Field, written: Own, needed: bool
+    table: Table, codebook: Codebook, field: Field, written: FieldMapping, needed: bool
 ) -> str | None:
     known = table.cells.columns
     if written.name is not None:
@@ -139,7 +141,7 @@ def _source(
 
 
 def _decode_column(
-    whole: Table, column: pd.Series, rows: Array, field: Field, written: Own
+    whole: Table, column: pd.Series, rows: Array, field: Field, written: FieldMapping
 ) -> tuple[pd.Series, dict[tuple[str, str], Array]]:
     """The values in these rows, and masks of the cells that depart, by problem and kind."""
     table = whole
@@ -180,7 +182,7 @@ def _measured(
     column: pd.Series,
     missing: Array,
     field: Field,
-    written: Own,
+    written: FieldMapping,
     broken: dict[tuple[str, str], Array],
 ) -> tuple[pd.Series, Array]:
     """Numbers in the codebook's unit, or dates as days, and which are gaps."""

@@ -9,13 +9,13 @@ from fedspan.data.schema import Column, Schema
 
 
 def draft_codebook(schema: Schema) -> Json:
-    """It holds no range, since the least and greatest values are single people's."""
+    """A Table Schema for these columns. It has no range, whose ends would be single people's."""
     fields = list(map(_field, [*schema.columns, *filter(None, [schema.target])]))
     return {"$schema": "https://datapackage.org/profiles/2.0/tableschema.json", "fields": fields}
 
 
 def with_findings(draft: Json, findings: Sequence[Json]) -> Json:
-    """These are not stored in the draft, which every site receives."""
+    """The draft with the checks' findings added. The stored draft goes to every site without."""
     fields = [dict(field) for field in draft["fields"]]
     for field in fields:
         own = [found for found in findings if found["column"] == field["name"]]

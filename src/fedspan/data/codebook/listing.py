@@ -14,7 +14,7 @@ from fedspan.data.tables import ROW_LABELS, read_table
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileDepartures:
     file: str
     rows: int
     #: Each with its row, column, value and problem, in the order of the rows.
@@ -24,12 +24,12 @@ class Listing:
     undeclared: list[str]
 
 
-def list_departures(source: Sites) -> list[Listing]:
+def list_departures(source: Sites) -> list[FileDepartures]:
     files = zip(source.files, source.file_sites, strict=True)
     return [_of_file(source, file, site) for file, site in files]
 
 
-def _of_file(source: Sites, file: Path, site: str | None) -> Listing:
+def _of_file(source: Sites, file: Path, site: str | None) -> FileDepartures:
     codebook, table = Codebook.from_json(source.codebook), read_table(file, source.dialect)
     own = codebook.mapping(source.mapping or {})
     decoded = decode(table, codebook, own, codebook.fields, site, source.site)
@@ -42,7 +42,7 @@ def _of_file(source: Sites, file: Path, site: str | None) -> Listing:
     ]
     columns = table.cells.columns
     known = {*decoded.sources.values(), *ROW_LABELS, match_column(columns, source.site or "")}
-    return Listing(
+    return FileDepartures(
         str(file),
         len(table.cells),
         sorted(departures, key=lambda departure: departure["row"]),

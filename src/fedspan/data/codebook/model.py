@@ -111,7 +111,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Own:
+class FieldMapping:
     """How one site writes a field: value in the codebook's unit = own value × factor + offset."""
 
     name: str | None = None
@@ -150,11 +150,13 @@ class Own:
 
 
 #: By the name of the field.
-SiteMapping = Mapping[str, Own]
+SiteMapping = Mapping[str, FieldMapping]
 
 
 @dataclass(frozen=True)
 class Codebook:
+    """The study's fields by name, and how particular sites write them."""
+
     fields: Mapping[str, Field]
     #: By site, the mappings that the codebook itself holds.
     sites: Mapping[str, SiteMapping] = field(default_factory=dict)
@@ -185,7 +187,7 @@ class Codebook:
         if unknown := [name for name in stored if name not in self.fields]:
             raise SettingError(f"{where} has {unknown[0]!r}, which is no field of the codebook")
         return {
-            name: Own.from_json(own, self.fields[name], f"{name!r} in {where}")
+            name: FieldMapping.from_json(own, self.fields[name], f"{name!r} in {where}")
             for name, own in stored.items()
         }
 
@@ -195,7 +197,7 @@ class Codebook:
 
 
 def _check_spelling(stored: Json, known: set[str], where: str) -> None:
-    """The standard allows any other property, so a misspelled rule would silently not apply."""
+    """Refuse a key that is close to a known one: the standard would let it pass unused."""
     for key in sorted(stored.keys() - known, key=str):
         if hint := nearest(str(key), known, cutoff=0.8):
             raise SettingError(f"{where} has {key!r}{hint}")
@@ -225,7 +227,7 @@ def _of_type(stored: Mapping[str, Json], key: str, kind: Any, default: Any, wher
 
 
 def _labelled(entries: Json, where: str) -> dict[str, str]:
-    """From the standard's list of values, or of objects with a value and a label."""
+    """Labels by code, from a list of values or of objects with a value and a label."""
     if not isinstance(entries, list):
         raise SettingError(f"{where} needs a list in place of {entries!r:.60}")
     labels: dict[str, str] = {}

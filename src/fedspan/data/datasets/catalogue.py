@@ -15,7 +15,7 @@ from fedspan.data.datasets.formats import detect_format, read_dataset
 
 
 @dataclass(frozen=True)
-class Listing:
+class CatalogueEntry:
     format: str
     #: Checksums by address; empty for a set that its makers publish only as a script.
     files: Mapping[str, str] = field(default_factory=dict)
@@ -28,9 +28,9 @@ def _idx_files(base: str, *checksums: str) -> dict[str, str]:
     return {f"{base}/{n}-ubyte.gz": f"md5:{c}" for n, c in zip(names, checksums, strict=True)}
 
 
-def _cifar(variant: int, checksum: str) -> Listing:
+def _cifar(variant: int, checksum: str) -> CatalogueEntry:
     url = f"https://www.cs.toronto.edu/~kriz/cifar-{variant}-binary.tar.gz"
-    return Listing("cifar", {url: f"md5:{checksum}"}, {"variant": variant})
+    return CatalogueEntry("cifar", {url: f"md5:{checksum}"}, {"variant": variant})
 
 
 _CHARACTERS = digits + ascii_uppercase + ascii_lowercase
@@ -48,7 +48,7 @@ _EMNIST_CLASSES = {
 _GARMENTS = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 CATALOGUE = {
-    "mnist": Listing(
+    "mnist": CatalogueEntry(
         "idx",
         _idx_files(
             "https://ossci-datasets.s3.amazonaws.com/mnist",
@@ -59,7 +59,7 @@ CATALOGUE = {
         ),
         classes=tuple(digits),
     ),
-    "fashion-mnist": Listing(
+    "fashion-mnist": CatalogueEntry(
         "idx",
         _idx_files(
             "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
@@ -71,13 +71,15 @@ CATALOGUE = {
         classes=tuple(_GARMENTS.split(",")),
     ),
     **{
-        f"emnist-{split}": Listing("idx", _EMNIST_FILE, {"prefix": f"emnist-{split}"}, tuple(names))
+        f"emnist-{split}": CatalogueEntry(
+            "idx", _EMNIST_FILE, {"prefix": f"emnist-{split}"}, tuple(names)
+        )
         for split, names in _EMNIST_CLASSES.items()
     },
     "cifar10": _cifar(10, "c32a1d4ab5d03f1284b67883e8d87530"),
     "cifar100": _cifar(100, "03b5dce01913d631647c71ecec9e9cb8"),
-    "femnist": Listing("leaf", classes=tuple(_CHARACTERS)),
-    "sent140": Listing("leaf", classes=("negative", "positive")),
+    "femnist": CatalogueEntry("leaf", classes=tuple(_CHARACTERS)),
+    "sent140": CatalogueEntry("leaf", classes=("negative", "positive")),
 }
 
 
@@ -87,36 +89,43 @@ def load_dataset(
     download: bool = False,
     progress: bool = False,
 ) -> Dataset:
-    """Read a named data set from `folder`, or from its subfolder of that name.
+    """Read a well-known data set by its name.
 
-    With `download`, a set that is not there is fetched into that subfolder and checked against
-    its checksum. `folder` defaults to the user's cache, and may also be a copy in another format.
+    Args:
+        name: Such as "mnist", "fashion-mnist", "emnist-letters", "cifar10" or "femnist".
+        folder: It, or its subfolder of that name, holds the files or a copy in another format.
+            By default it is the user's cache.
+        download: Fetch a set that is not there into that subfolder, and check its checksum.
+        progress: Show a bar for the download.
+
+    Examples:
+        >>> cifar = load_dataset("cifar10", download=True)  # doctest: +SKIP
     """
     check_choice("the data set", name, CATALOGUE)
-    listing = CATALOGUE[name]
+    entry = CATALOGUE[name]
     root = cache_folder() if folder is None else Path(folder).expanduser()
     own = root / _family(name)
     try:
         return _read(name, own if folder is None else _find_folder(name, root))
     except DataError as error:
-        if not listing.files:
+        if not entry.files:
             advice = "make it with the scripts at https://github.com/TalwalkarLab/leaf"
             raise DataError(f"cannot load {name}: {error}; {advice}") from None
         if not download:
             advice = "give its folder, or allow a download"
             raise DataError(f"cannot load {name}: {error}; {advice}") from None
-    for url, checksum in listing.files.items():
+    for url, checksum in entry.files.items():
         fetch(url, checksum, own, progress)
     return _read(name, own)
 
 
 def _family(name: str) -> str:
-    """EMNIST's splits come in one archive."""
+    """The folder name of a data set. EMNIST's splits share one, as they come in one archive."""
     return "emnist" if name.startswith("emnist") else name
 
 
 def _find_folder(name: str, root: Path) -> Path:
-    """MNIST and Fashion-MNIST have the same file names, so not just any subfolder will do."""
+    """The folder that holds this data set, and not another with the same file names."""
     if not root.is_dir():
         return root
     wanted = _letters(_family(name))
@@ -125,8 +134,10 @@ def _find_folder(name: str, root: Path) -> Path:
         return own[0]
     if CATALOGUE[name].format == "idx" and wanted != "emnist":
         plain = {"raw", "train", "test"}
-        strangers = [path for path in folders if path.name not in plain and "idx" not in path.name]
-        if strangers and _letters(root.name) != wanted and not any(root.glob("*idx*")):
+        other_folders = [
+            path for path in folders if path.name not in plain and "idx" not in path.name
+        ]
+        if other_folders and _letters(root.name) != wanted and not any(root.glob("*idx*")):
             return root / name
     return root
 
@@ -136,19 +147,19 @@ def _letters(name: str) -> str:
 
 
 def _read(name: str, path: Path) -> Dataset:
-    listing = CATALOGUE[name]
-    archives = [path / url.rpartition("/")[2] for url in listing.files]
+    entry = CATALOGUE[name]
+    archives = [path / url.rpartition("/")[2] for url in entry.files]
     if len(archives) == 1 and archives[0].is_file():
         path = archives[0]
     format = detect_format(path)
     # Folders of images and npz files are how people keep copies.
     if format not in ("images", "npz"):
-        format = listing.format
-    dataset = read_dataset(path, format, **(listing.options if format == listing.format else {}))
-    if dataset.test is None and listing.files and format == listing.format:
+        format = entry.format
+    dataset = read_dataset(path, format, **(entry.options if format == entry.format else {}))
+    if dataset.test is None and entry.files and format == entry.format:
         raise DataError(f"{path} lacks the test files")
-    expected = listing.options.get("variant", len(listing.classes))
+    expected = entry.options.get("variant", len(entry.classes))
     if len(dataset.classes) > expected:
         raise DataError(f"{path} has {len(dataset.classes)} classes, but {name} has {expected}")
     numbered = all(label.isdecimal() for label in dataset.classes)
-    return replace(dataset, classes=listing.classes) if listing.classes and numbered else dataset
+    return replace(dataset, classes=entry.classes) if entry.classes and numbered else dataset

@@ -16,7 +16,7 @@ _PIXELS = 3 * 32 * 32
 
 
 def read_cifar(path: Path, variant: int | None = None, coarse: bool = False) -> Dataset:
-    """`variant`, 10 or 100, picks one where both lie. `coarse` takes the 20 superclasses."""
+    """Read CIFAR. `variant`, 10 or 100, picks one of both; `coarse` takes the 20 superclasses."""
     batches: dict[int, dict[str, Examples]] = {10: {}, 100: {}}
     names: dict[int, tuple[str, ...]] = {}
     name_files = {"batches.meta.txt": 10, f"{'coarse' if coarse else 'fine'}_label_names.txt": 100}

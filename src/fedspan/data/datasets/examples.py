@@ -20,11 +20,20 @@ MAX_CLASS_NUMBER = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Images are uint8 (rows, channels, height, width), and texts an array of strings."""
+    """The inputs and targets of one part of a data set, such as its training rows.
+
+    Args:
+        X: The inputs. Images are uint8 (rows, channels, height, width), and texts strings.
+        y: Class numbers, or measurements.
+        groups: Each row's writer, user or site, as text.
+
+    Examples:
+        >>> len(Examples(np.eye(3), np.array([0, 1, 0])))
+        3
+    """
 
     X: Array
     y: Array
-    #: Each row's writer, user or site, as text.
     groups: Array | None = None
 
     def __post_init__(self) -> None:
@@ -53,9 +62,20 @@ class Examples:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """A data set in memory: its training examples, any test examples, and its classes.
+
+    Args:
+        train, test: The two parts.
+        classes: The name of each class number; empty when the targets are measurements.
+
+    Examples:
+        >>> dataset = Dataset(Examples(np.eye(10), np.arange(10) % 2), classes=("no", "yes"))
+        >>> len(dataset.with_test(0.2).test)
+        2
+    """
+
     train: Examples
     test: Examples | None = None
-    #: The name of each class number; empty when the targets are measurements.
     classes: tuple[str, ...] = ()
 
     @classmethod

@@ -31,7 +31,18 @@ _NAMES_TO_JUDGE_BY = 200
 
 
 def read_dataset(path: str | PathLike[str], format: str | None = None, **options: Any) -> Dataset:
-    """Read a file, a folder or an archive. `options` are those of the format's reader."""
+    """Read a data set from a file, a folder or an archive.
+
+    Args:
+        path: Where it lies.
+        format: "idx", "cifar", "leaf", "images", "npz" or "sentences"; by default it is detected.
+        **options: Those of the format's reader, such as `size` for images.
+
+    Examples:
+        >>> np.savez("tiny.npz", x=np.eye(3), y=["cat", "dog", "cat"])
+        >>> read_dataset("tiny.npz").classes
+        ('cat', 'dog')
+    """
     path = Path(path).expanduser()
     format = detect_format(path) if format is None else format
     check_choice("format", format, READERS)

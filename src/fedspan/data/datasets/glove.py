@@ -26,7 +26,16 @@ _MAX_LINE_BYTES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Glove:
-    #: `words[i]` has the vector `vectors[i]`. Entry 0 is padding, and 1 any unknown word.
+    """Word vectors, as `read_glove` returns them.
+
+    Attributes:
+        words, vectors: `words[i]` has `vectors[i]`. Entry 0 is padding, and 1 any unknown word.
+
+    Examples:
+        >>> Glove(("<padding>", "<unknown>", "good"), np.eye(3)).encode(["Good film"], length=3)
+        array([[0, 2, 1]])
+    """
+
     words: tuple[str, ...]
     vectors: Array
 
@@ -56,13 +65,29 @@ def tokenize(text: str) -> list[str]:
 
 
 def vocabulary(texts: Iterable[str]) -> set[str]:
+    """The distinct words and marks of these texts, in lower case, for `read_glove`.
+
+    Examples:
+        >>> sorted(vocabulary(["It wasn't good."]))
+        ['.', 'good', 'it', 'not', 'was']
+    """
     return {word for text in texts for word in tokenize(text)}
 
 
 def read_glove(path: str | PathLike[str], words: Collection[str] | None = None) -> Glove:
-    """Read a word and its numbers from each line, keeping only `words` if they are given.
+    """Read word vectors from a text file that has a word and its numbers on each line.
 
     Padding has a vector of zeros, and the unknown word the mean of those kept.
+
+    Args:
+        path: The file, which may be compressed.
+        words: Keep only these; by default all.
+
+    Examples:
+        >>> with open("vectors.txt", "w") as file:
+        ...     print("good 0.1 0.9", file=file)
+        >>> read_glove("vectors.txt").words
+        ('<padding>', '<unknown>', 'good')
     """
     wanted = None if words is None else {word.encode() for word in words}
     vectors: dict[str, Array] = {}
@@ -92,7 +117,7 @@ def read_glove(path: str | PathLike[str], words: Collection[str] | None = None) 
 
 
 def _lines(stream: IO[bytes]) -> Iterator[bytes]:
-    """With any line end. As bytes, since some words hold what Unicode counts as a space."""
+    """The lines as bytes, with any line end. Some words hold what Unicode counts as a space."""
     with io.TextIOWrapper(stream, "latin-1") as text:
         while line := text.readline(_MAX_LINE_BYTES):
             yield line.encode("latin-1")
@@ -107,5 +132,5 @@ def _vector(values: list[bytes]) -> Array | None:
 
 
 def _ends_in_decimal(word: bytes) -> bool:
-    """Then the line has too many numbers, and no word with a space in it."""
+    """Whether a "word" ends in a number, which shows that its line has too many of them."""
     return re.search(rb" -?\d+\.\d+(e-?\d+)?$", word) is not None

@@ -18,7 +18,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 
 
 def read_idx(path: Path, prefix: str | None = None) -> Dataset:
-    """`prefix`, such as "emnist-letters", picks one of several sets that lie together."""
+    """Read IDX files. `prefix`, such as "emnist-letters", picks one of several sets."""
     arrays: dict[tuple[str, str], Array] = {}
     sources: dict[tuple[str, str], str] = {}
     chosen = prefix

@@ -18,7 +18,7 @@ MAX_IMAGE_PIXELS = 64_000_000
 
 
 def read_images(path: Path, size: int | tuple[int, int] | None = None) -> Dataset:
-    """`[train|test/][GROUP/]CLASS/image`. `size` is a side or (height, width) to resize to.
+    """Read `[train|test/][GROUP/]CLASS/image`, resized to `size`: a side, or (height, width).
 
     Grey images have one channel unless any image has colour. A `val` folder is the test part
     if there is no other.
@@ -100,7 +100,7 @@ def _check_like_first(images: dict[PurePosixPath, Array], name: PurePosixPath, p
 
 
 def _class_of(name: PurePosixPath, divided: bool) -> str:
-    """Empty for an image that lies at the top, or directly in `train` or `test`."""
+    """An image's class, or "" if it lies at the top or directly in `train` or `test`."""
     return "" if divided and part_of(PurePosixPath(*name.parts[-2:])) else name.parent.name
 
 

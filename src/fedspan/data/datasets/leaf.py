@@ -20,7 +20,7 @@ _STAGES = ("rem_user_data", "sampled_data", "all_data")
 
 
 def read_leaf(path: Path) -> Dataset:
-    """One file, or a folder of them. With `train` and `test` folders, only those are read."""
+    """Read one LEAF file or a folder. If it has `train` and `test` folders, only those count."""
     parts: dict[str, list[Examples]] = {"train": [], "test": []}
     if folders := leaf_folders(path):
         for part, folder in folders.items():

@@ -73,7 +73,7 @@ def _read_array(archive: zipfile.ZipFile, name: str, where: str) -> Array:
 
 
 def _targets(parts: Sequence[Array]) -> tuple[list[Array], tuple[str, ...]]:
-    """Labels that are text become class numbers."""
+    """Each part's targets, with text as class numbers, and the names of those classes."""
     parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
     if parts[0].dtype.kind == "U":
         classes = np.unique(np.concatenate(parts))

@@ -17,7 +17,7 @@ _USUAL_GROUPS = ("site", "source", "user", "client", "group")
 def read_sentences(
     path: Path, text: str = "text", label: str = "label", group: str | None = None
 ) -> Dataset:
-    """The arguments name the columns. Classes are numbered in the order of their labels."""
+    """Read the named columns of a table. Classes are numbered in the order of their labels."""
     table = read_table(path)
     columns = table.cells.columns
     text, label = (find_column(columns, name, str(path)) for name in (text, label))

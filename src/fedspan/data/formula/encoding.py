@@ -30,7 +30,7 @@ MAX_WIDTH = 10_000
 
 @dataclass(frozen=True)
 class FormulaEncoder(FeatureMatrix):
-    """As `Encoder`, for a formula's terms. A feature's `column` is the label of its term.
+    """Turns a table into the matrix of a formula's terms. A feature's `column` is its term.
 
     Args:
         schema: The columns that the formula reads, as the table has them.
@@ -89,7 +89,7 @@ class FormulaEncoder(FeatureMatrix):
 
     @property
     def cohort_bytes(self) -> int:
-        """Cohorts are cut by their raw rows, which the terms may widen many times over."""
+        """The raw bytes of a cohort, few enough for the terms to widen it many times over."""
         return COHORT_BYTES * (len(self.schema.columns) + 1) // (len(self.features) + 1) + 1
 
     def prepare(self, cohort: Cohort) -> Arrays:

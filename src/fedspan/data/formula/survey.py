@@ -16,7 +16,7 @@ from fedspan.data.formula.grammar import Factor
 
 @dataclass(frozen=True)
 class FormulaSurvey:
-    """As a preparer, "X" is the formula's columns, or with `splines` the splines' arguments.
+    """Measures a formula's columns, or with `splines` the splines' arguments, prepared as "X".
 
     "y" is the outcome, where the formula computes one.
     """

@@ -113,7 +113,7 @@ class Formula:
 
     @property
     def terms(self) -> list[Term]:
-        """Without the intercept and offsets, in R's order."""
+        """The terms in R's order, without the intercept and offsets."""
         return [term for term in self._parsed.terms if term[0].kind != "offset"]
 
     @property
@@ -266,7 +266,7 @@ def _split(tokens: list[Token], sign: str) -> list[list[Token]]:
 
 
 def _balanced_sum(names: list[str]) -> str:
-    """Bracketed by halves, since a long run of + is too deep a tree to walk."""
+    """The names joined by +, bracketed by halves, since a long run is too deep a tree to walk."""
     if len(names) < 2:
         return names[0] if names else _NO_TERM
     half = len(names) // 2

@@ -24,6 +24,16 @@ __all__ = [
 
 
 class Partitioner(Protocol):
+    """A rule for `partition`, whose `split` returns the data set with each row's site in `groups`.
+
+    Examples:
+        >>> from dataclasses import replace
+        >>> class ByClass:
+        ...     def split(self, dataset, rng):
+        ...         train = replace(dataset.train, groups=dataset.train.y.astype(str))
+        ...         return replace(dataset, train=train, test=None)
+    """
+
     def split(self, dataset: Dataset, rng: np.random.Generator) -> Dataset: ...
 
 
@@ -41,6 +51,17 @@ def partition(dataset: Dataset, partitioner: Partitioner, seed: int = 0) -> Data
     """The data set with each row's site in `train.groups` and `test.groups`.
 
     Every site gets a training row. Without test rows, a fifth of each site's are held out.
+
+    Args:
+        dataset: The rows to split.
+        partitioner: The rule, such as `IID` or `Dirichlet`.
+        seed: The seed of its random choices.
+
+    Examples:
+        >>> from fedspan.data.datasets import Dataset, Examples
+        >>> split = partition(Dataset(Examples(np.eye(10), np.arange(10))), IID(sites=2))
+        >>> sorted(split.test.groups.tolist())
+        ['site0', 'site1']
     """
     check_integer("seed", seed, minimum=0)
     return partitioner.split(dataset, seeding.generator(seed, "partition")).with_test(seed=seed)

@@ -25,6 +25,14 @@ class FemnistLetters:
     Collins et al. 2021 follow Li et al. 2019, with 150 sites and a mean of 148 rows. Writers and
     the given test part are ignored, and a tenth of each site is held out. No image is used
     twice: with too few of a letter, the sites shrink.
+
+    Args:
+        sites: How many to make.
+        classes_per_site: The letters of each.
+        mean_rows: The mean number of training rows of a site.
+
+    Examples:
+        >>> rule = FemnistLetters(sites=150)  # for partition
     """
 
     sites: int = 150

@@ -14,7 +14,14 @@ from fedspan.data.partition.dealing import apportion, check_enough_rows, class_s
 
 @dataclass(frozen=True)
 class IID:
-    """Rows at random, in sites of equal size."""
+    """Rows at random, in sites of equal size.
+
+    Args:
+        sites: How many to make.
+
+    Examples:
+        >>> rule = IID(sites=100)  # for partition
+    """
 
     sites: int
 
@@ -27,7 +34,13 @@ class IID:
 class Shards:
     """Shards of one class each, dealt at random (McMahan et al. 2017), as in the FedRep paper.
 
-    A site may draw a class twice and so hold fewer classes, unless `distinct` is set.
+    Args:
+        sites: How many to make.
+        classes_per_site: The shards of each.
+        distinct: Give no site a class twice, which would leave it with fewer classes.
+
+    Examples:
+        >>> rule = Shards(sites=100, classes_per_site=2)  # for partition
     """
 
     sites: int
@@ -36,15 +49,23 @@ class Shards:
 
     def split(self, dataset: Dataset, rng: np.random.Generator) -> Dataset:
         sizes = class_sizes(dataset)
-        hands = _hands(dataset, self.sites, self.classes_per_site, self.distinct, rng)
-        return deal(dataset, _held(hands, len(sizes)), rng)
+        shard_classes = _shard_classes(
+            dataset, self.sites, self.classes_per_site, self.distinct, rng
+        )
+        return deal(dataset, _shard_counts(shard_classes, len(sizes)), rng)
 
 
 @dataclass(frozen=True)
 class Dirichlet:
     """Each class is spread over the sites in shares drawn from Dirichlet(alpha).
 
-    The smaller `alpha`, the more the sites differ, in their classes and in size.
+    Args:
+        sites: How many to make.
+        alpha: The smaller it is, the more the sites differ, in their classes and in size.
+        min_rows: The fewest rows of a site.
+
+    Examples:
+        >>> rule = Dirichlet(sites=100, alpha=0.3)  # for partition
     """
 
     sites: int
@@ -63,9 +84,16 @@ class Dirichlet:
 
 @dataclass(frozen=True)
 class LogNormal:
-    """Site sizes whose logarithms have the standard deviation `sigma`.
+    """Sites whose sizes are log-normal.
 
-    With `classes_per_site`, each site draws its rows from that many classes only.
+    Args:
+        sites: How many to make.
+        sigma: The standard deviation of the logarithms of their sizes.
+        classes_per_site: Draw each site's rows from only this many classes.
+        min_rows: The fewest rows of a site.
+
+    Examples:
+        >>> rule = LogNormal(sites=100, sigma=1.5)  # for partition
     """
 
     sites: int
@@ -78,14 +106,18 @@ class LogNormal:
         _check_sites(dataset, self.sites, self.min_rows)
         weights = _from_logarithms(rng.normal(0, self.sigma, (1, self.sites)))
         if self.classes_per_site is not None:
-            hands = _hands(dataset, self.sites, self.classes_per_site, True, rng)
-            weights = weights * _held(hands, len(dataset.classes))
+            shard_classes = _shard_classes(dataset, self.sites, self.classes_per_site, True, rng)
+            weights = weights * _shard_counts(shard_classes, len(dataset.classes))
         return deal(dataset, weights, rng, self.min_rows)
 
 
 @dataclass(frozen=True)
 class ByColumn:
-    """The data set's own groups, such as writers or users, are the sites."""
+    """The data set's own groups, such as writers or users, are the sites.
+
+    Examples:
+        >>> rule = ByColumn()  # for partition
+    """
 
     def split(self, dataset: Dataset, rng: np.random.Generator) -> Dataset:
         train, test = dataset.train, dataset.test
@@ -110,7 +142,7 @@ def _check_sites(dataset: Dataset, sites: int, min_rows: int = 1) -> None:
     check_enough_rows(dataset, sites * min_rows, f"{sites:,} sites")
 
 
-def _hands(
+def _shard_classes(
     dataset: Dataset, sites: int, each: int, distinct: bool, rng: np.random.Generator
 ) -> Array:
     """(sites, each) classes of shards. A class has shards in proportion to its rows."""
@@ -134,18 +166,18 @@ def _hands(
     if not distinct:
         return rng.permutation(np.repeat(np.arange(len(sizes)), shards)).reshape(sites, each)
     # Each class goes to the sites with the fewest classes so far, which always leaves room.
-    hands, filled = np.empty((sites, each), int), np.zeros(sites, int)
+    shard_classes, filled = np.empty((sites, each), int), np.zeros(sites, int)
     for label in rng.permutation(len(sizes)):
         takers = np.argsort(filled + rng.random(sites))[: shards[label]]
-        hands[takers, filled[takers]] = label
+        shard_classes[takers, filled[takers]] = label
         filled[takers] += 1
-    return hands
+    return shard_classes
 
 
-def _held(hands: Array, n_classes: int) -> Array:
+def _shard_counts(shard_classes: Array, n_classes: int) -> Array:
     """(classes, sites): how many shards of each class a site holds."""
-    held = np.zeros((n_classes, len(hands)))
-    np.add.at(held, (hands, np.arange(len(hands))[:, None]), 1)
+    held = np.zeros((n_classes, len(shard_classes)))
+    np.add.at(held, (shard_classes, np.arange(len(shard_classes))[:, None]), 1)
     return held
 
 

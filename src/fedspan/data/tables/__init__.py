@@ -26,7 +26,7 @@ _OTHER_FORMATS = {
 
 
 def read_table(path: Path, dialect: Dialect | None = None) -> Table:
-    """The format is told from the content, whatever the file's name."""
+    """Read a table. Its format is told from the content, whatever the file's name."""
     dialect = dialect or Dialect()
     return replace(_read_any(read_bytes(path), path, dialect), dialect=dialect)
 

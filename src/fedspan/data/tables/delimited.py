@@ -18,7 +18,7 @@ import pyarrow.csv
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import numerals
-from fedspan.data.cells import GAP_CODES
+from fedspan.data.cells import AMBIGUOUS_MARKS
 from fedspan.data.tables import spacing
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.layout import (
@@ -72,7 +72,7 @@ def read_delimited(content: bytes, path: Path, dialect: Dialect) -> Table:
     first_rows = head[records[number][1] :]
     if not re.search(rf"(^|{re.escape(separator)})-?\d", re.sub('"[^"]*"', '""', first_rows), re.M):
         return table
-    if not any(f'"{code}"'.encode() in content for code in GAP_CODES):
+    if not any(f'"{code}"'.encode() in content for code in AMBIGUOUS_MARKS):
         return replace(table, quoted={}) if f'"{header[-1]}"' in head else table
     marked = re.sub(b'"NAN?"', b'"\x01"', content[start:])
     body, _ = _read_body(marked, 0, separator, len(header), number + 2, path)
@@ -92,7 +92,7 @@ def _check_lines(content: bytes, path: Path) -> None:
 
 
 def _check_rows(body: list[Any], lines: Array, size: int, path: Path) -> None:
-    """A row with quotes may have many lines."""
+    """Refuse a row past the limit that quotes have spread over many lines."""
     if size > MAX_ROW_BYTES and len(lines):
         lengths = sum(pc.binary_length(column).to_numpy() for column in body)
         if np.max(lengths) > MAX_ROW_BYTES:
@@ -126,7 +126,7 @@ def _records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[
 
 
 def _find_separator(head: str, path: Path) -> str:
-    """The one that gives the most rows the same number of cells."""
+    """The separator that gives the most rows the same number of cells."""
     if told := re.match(r'"?sep=([ -~\t])"?[,;]*[\r\n]', head, re.IGNORECASE):
         return told[1] if told[1] != '"' else ","
     scores = {
@@ -149,7 +149,7 @@ def _find_gap(head: str) -> bytes | None:
 
 
 def _spaced_agreements(head: str) -> dict[bytes | None, float]:
-    """Of those that agree equally, the earlier is meant."""
+    """For each way to split at spaces, the share of rows that agree. The earlier wins a tie."""
     if not re.search("  |^ | $", head, re.MULTILINE):
         return {None: _agreement(head, " ")}
     gaps = {gap: spacing.with_tabs(head.encode(), gap).decode() for gap in spacing.GAPS}
@@ -171,7 +171,7 @@ def _agreement(head: str, separator: str) -> float:
 
 
 def _are_decimal_commas(rows: list[list[str]]) -> bool:
-    return all(numerals.is_written(",".join(row)) for row in rows)
+    return all(numerals.is_number(",".join(row)) for row in rows)
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -180,7 +180,7 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 
 def _header_number(rows: list[list[str]], width: int) -> int:
-    """Notes above the header have another width, or are told by `find_header`."""
+    """Which row is the header. Notes above it have another width, or `find_header` tells them."""
     candidates = [
         number
         for number, row in enumerate(rows)
@@ -284,7 +284,7 @@ def _ends_open(grid: pa.Table, content: bytes) -> bool:
 
 
 def _check_quotes(body: bytes, separator: str, first_line: int, path: Path) -> None:
-    """Arrow lets an open quote swallow the rows after it."""
+    """Refuse a quote that is never closed, which Arrow would let swallow the rows after it."""
     line = first_line
     try:
         for _ in _records(body.decode(), separator, strict=True):

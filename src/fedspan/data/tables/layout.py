@@ -44,7 +44,7 @@ def check_memory(size: int, path: Path) -> None:
 def is_numeral(cell: str) -> bool:
     """Whether the cell is a number, or a date like 31.01.2024."""
     text = cell.strip()
-    return numerals.is_written(text) or (text.replace(".", "").isdigit() and dates.is_date(text))
+    return numerals.is_number(text) or (text.replace(".", "").isdigit() and dates.is_date(text))
 
 
 def find_header(rows: Sequence[Sequence[str]]) -> int:
@@ -67,7 +67,7 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
 def build_table(
     path: Path, header: Sequence[str], body: Sequence[Any], lines: Array, separator: str | None
 ) -> Table:
-    """From the header and the columns of Arrow strings below it."""
+    """A table from its header and columns of Arrow strings, less empty rows and totals."""
     names = [column_name(cell) for cell in header]
     kept = [j for j, name in enumerate(names) if name or _filled(body[j]).any()]
     if unnamed := [j for j in kept[1:] if not names[j]]:
@@ -122,7 +122,7 @@ def _looks_like_data(header: Sequence[str], body: Sequence[Any]) -> bool:
 
 
 def _top(filled: list[set[int]], number: int) -> int:
-    """A one-column table has no title that could be told from its header."""
+    """The header's row, or for a one-column table its first filled row, since it has no title."""
     return number if len(filled[number]) > 1 else next(i for i, row in enumerate(filled) if row)
 
 

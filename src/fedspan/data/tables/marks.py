@@ -55,7 +55,7 @@ class Numerals:
 
     @cached_property
     def are_numbers(self) -> bool:
-        """But for a few stray words."""
+        """Whether the cells are numbers, but for a few stray words."""
         numbers = pc.sum(pc.or_(*self.fits.values())).as_py() or 0
         words = len(self.text) - self.text.null_count - numbers
         return bool(words < numbers and words <= max(1, cells.STRAY_SHARE * numbers))
@@ -73,7 +73,7 @@ class Numerals:
 
     @cached_property
     def written(self) -> set[str]:
-        """The marks in those cells."""
+        """The marks, point or comma, that stand in the ambiguous cells."""
         return set(pc.unique(pc.utf8_slice_codeunits(self.ambiguous, -4, -3)).to_pylist())
 
     def convert(self, mark: str) -> Any:
@@ -90,7 +90,7 @@ class Numerals:
 
 
 @dataclass(frozen=True)
-class Unsettled:
+class AmbiguousNumbers:
     """A column of numbers like 1,234, whose own file does not show what they are."""
 
     numerals: Numerals
@@ -122,23 +122,25 @@ class Unsettled:
         return self.written if fractional else OTHER_MARK[self.written]
 
 
-def settle_marks(
-    frames: Sequence[pd.DataFrame], unsettled: Sequence[Mapping[str, Unsettled]], guess: bool = True
+def resolve_decimal_marks(
+    frames: Sequence[pd.DataFrame],
+    ambiguous: Sequence[Mapping[str, AmbiguousNumbers]],
+    guess: bool = True,
 ) -> None:
-    """Convert each file's unsettled columns in place, alike in all files and with a warning.
+    """Convert each file's ambiguous columns in place, alike in all files and with a warning.
 
     Unless it may `guess`, it refuses them. One for which there is no guess stays text, which is
     refused by row if it is used.
     """
     are_decimals: dict[str, bool] = {}
-    for frame, columns in zip(frames, unsettled, strict=True):
+    for frame, columns in zip(frames, ambiguous, strict=True):
         for name, column in columns.items():
             advice = "give --decimal point or --decimal comma"
             if not guess:
                 raise DataError(f"{column.problem}, and other sites may differ: {advice}")
             same = (
                 (other, own, match_column(other, name))
-                for other, own in zip(frames, unsettled, strict=True)
+                for other, own in zip(frames, ambiguous, strict=True)
             )
             settled = [
                 f[n] for f, own, n in same if n and n not in own and f[n].dtype.kind in "fiu"

@@ -18,7 +18,7 @@ from fedspan.data import cells, dates
 from fedspan.data.tables import codes
 from fedspan.data.tables.codes import distinct
 from fedspan.data.tables.dialect import Dialect
-from fedspan.data.tables.marks import MARK_NAMES, Numerals, Unsettled
+from fedspan.data.tables.marks import MARK_NAMES, AmbiguousNumbers, Numerals
 
 _CELLS_TO_JUDGE_BY = 1000
 
@@ -39,10 +39,10 @@ class Notation:
     stored: Collection[str]
 
     def convert(self, name: str) -> Any:
-        """The column as numbers, dates, a category of codes, text, or `Unsettled`."""
+        """The column as numbers, dates, a category of codes, text, or `AmbiguousNumbers`."""
         column = self.text[name]
-        if self._told.pattern and _are_dates(column, self._told):
-            return _as_dates(column, self._told)
+        if self._given_date_format.pattern and _are_dates(column, self._given_date_format):
+            return _as_dates(column, self._given_date_format)
         values = cells.plain_numbers(column)
         if values is None and (gapped := codes.without_lettered_gaps(column)) is not column:
             column, values = gapped, cells.plain_numbers(gapped)
@@ -56,7 +56,11 @@ class Notation:
                 return category
             return self._padded(name, column) if _has_leading_zeros(column, values) else values
         head = column.drop_null()[:_CELLS_TO_JUDGE_BY]
-        if _lists_answers(head) and _lists_answers(column) and self._commas_list(name, column):
+        if (
+            _lists_answers(head)
+            and _lists_answers(column)
+            and self._commas_separate_answers(name, column)
+        ):
             return codes.as_category(column)
         if (numerals := Numerals.of(head)).are_numbers:
             if numerals.marks == {","} and (values := _with_decimal_commas(column)) is not None:
@@ -109,9 +113,9 @@ class Notation:
             guess = min(shown)
         elif written == {"."} or (written == {","} and self.separator in (",", ";")):
             guess = "," if written == {","} and self.separator == ";" else "."
-        return Unsettled(numerals, guess, self._where(name))
+        return AmbiguousNumbers(numerals, guess, self._where(name))
 
-    def _commas_list(self, name: str, column: Any) -> bool:
+    def _commas_separate_answers(self, name: str, column: Any) -> bool:
         """Whether cells like 1,3 list answers, and are no decimals."""
         if any(text.count(",") > 1 for text in distinct(column)):
             return True
@@ -127,7 +131,7 @@ class Notation:
         return lists
 
     def _padded(self, name: str, column: Any) -> Any:
-        """Whole numbers with leading zeros. Even as numbers they stay text, since 007 is not 7."""
+        """A column of whole numbers with leading zeros, as codes or as text, since 007 is not 7."""
         if codes.are_padded_codes(distinct(column), len(column)):
             self._warn(name, "has leading zeros, so it is read as codes: remove them from numbers")
             return codes.as_category(column)
@@ -141,7 +145,7 @@ class Notation:
         texts = distinct(column)
         if not cells.are_letter_codes(texts):
             return None
-        marks = cells.GAP_CODES.intersection(texts)
+        marks = cells.AMBIGUOUS_MARKS.intersection(texts)
         is_mark = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(marks, column.type))
         if self.quoted is not None:
             if name not in self.quoted or not self._other_columns.isdisjoint(self.quoted):
@@ -159,7 +163,7 @@ class Notation:
         return None
 
     def _day_first(self, name: str, column: Any) -> bool | None:
-        for order in (dates.find_order(distinct(column)), self._told.day_first):
+        for order in (dates.find_order(distinct(column)), self._given_date_format.day_first):
             if order is not None:
                 return order
         order = dates.find_order(cell for head in self._heads.values() for cell in distinct(head))
@@ -173,10 +177,10 @@ class Notation:
 
     @staticmethod
     def _looks_like_codes(head: Any) -> bool:
-        return cells.are_letter_codes([*distinct(head), *cells.GAP_CODES])
+        return cells.are_letter_codes([*distinct(head), *cells.AMBIGUOUS_MARKS])
 
     @cached_property
-    def _told(self) -> dates.DateFormat:
+    def _given_date_format(self) -> dates.DateFormat:
         given = self.dialect.date_format
         return dates.DateFormat.of(given) if given else dates.DateFormat()
 
@@ -186,13 +190,13 @@ class Notation:
 
     @cached_property
     def _other_columns(self) -> set[str]:
-        """Those that hold no letter codes, so that an NA in them is surely a gap."""
+        """The columns that hold no letter codes, so that an NA in them is surely a gap."""
         return {name for name, head in self._heads.items() if not self._looks_like_codes(head)}
 
     @cached_property
     def _gap_codes(self) -> frozenset[str]:
         heads = (self._heads[name] for name in self._other_columns)
-        return cells.GAP_CODES.intersection(text for head in heads for text in distinct(head))
+        return cells.AMBIGUOUS_MARKS.intersection(text for head in heads for text in distinct(head))
 
     @cached_property
     def _file_marks(self) -> set[str]:
@@ -222,7 +226,7 @@ def _lists_answers(column: Any) -> bool:
 
 
 def _with_decimal_commas(column: Any) -> Array | None:
-    """The usual case, without patterns, which are several times slower."""
+    """Plain numbers with decimal commas as floats, or None. Patterns are several times slower."""
     if _holds(column, "."):
         return None
     return cells.plain_numbers(pc.replace_substring(column, ",", "."))
@@ -247,7 +251,7 @@ def _has_leading_zeros(column: Any, values: Array) -> bool:
 
 
 def _is_unsure_date(text: str) -> bool:
-    return text[:1].isdigit() and dates.parse(text) is None and dates.needs_order(text)
+    return text[:1].isdigit() and dates.parse(text) is None and dates.is_ambiguous(text)
 
 
 def _are_dates(column: Any, written: dates.DateFormat) -> bool:

@@ -28,7 +28,7 @@ def is_statistical(content: bytes) -> bool:
 
 
 def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
-    """System and user-defined missing values become gaps, and values become their labels."""
+    """Read a Stata, SPSS or SAS file, with values as their labels and missing values as gaps."""
     import pyreadstat
 
     read = next(getattr(pyreadstat, _READERS[s]) for s in _READERS if re.match(s, content))
@@ -74,12 +74,12 @@ def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
 
 
 def _labels(column: pd.Series, labels: dict[Any, str]) -> dict[Any, str]:
-    """Without empty labels, and those of Stata's missing values, which have letters for codes."""
+    """A column's value labels, less empty ones and those of Stata's lettered missing values."""
     is_text = column.dtype == TEXT
     return {k: text for k, text in labels.items() if text.strip() and isinstance(k, str) == is_text}
 
 
 def _as_displayed(column: pd.Series) -> pd.Series:
-    """Stata's default type has seven digits, in which 2.3 is stored as 2.2999999523."""
+    """Single-precision numbers as they were typed: 2.3, and not the stored 2.2999999523."""
     shortest = pa.array(column.to_numpy(np.float32)).cast(pa.string()).cast(pa.float64())
     return pd.Series(shortest.to_numpy(), column.index)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from fedspan.core.errors import FedspanWarning
 from fedspan.core.types import Array
 from fedspan.data.tables.dialect import Dialect
-from fedspan.data.tables.marks import Unsettled, settle_marks
+from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 from fedspan.data.tables.notation import Notation
 
 #: What R and pandas call a column of row labels, which is a feature only if asked for.
@@ -52,8 +52,8 @@ class Table:
         Columns in `keep_text` hold ids, and those in `categorical` levels. Those in `outcomes`
         keep the codes 0 and 1 in place of their labels, so that 1 stays the event.
         """
-        frame, unsettled = self.convert(keep_text, only, categorical, outcomes)
-        settle_marks([frame], [unsettled])
+        frame, ambiguous = self.convert(keep_text, only, categorical, outcomes)
+        resolve_decimal_marks([frame], [ambiguous])
         return frame
 
     def some_rows(self, rows: Array) -> "Table":
@@ -63,8 +63,8 @@ class Table:
 
     def column(self, name: str) -> pd.Series:
         """One column as `typed` gives it, but with no guess, which another site might not share."""
-        frame, unsettled = self.convert((), {name}, (), ())
-        settle_marks([frame], [unsettled], guess=False)
+        frame, ambiguous = self.convert((), {name}, (), ())
+        resolve_decimal_marks([frame], [ambiguous], guess=False)
         return frame[name]
 
     def convert(
@@ -73,8 +73,8 @@ class Table:
         only: Collection[str] | None,
         categorical: Collection[str],
         outcomes: Collection[str],
-    ) -> tuple[pd.DataFrame, dict[str, Unsettled]]:
-        """As `typed`, but columns that need a guess stay text, listed for `settle_marks`."""
+    ) -> tuple[pd.DataFrame, dict[str, AmbiguousNumbers]]:
+        """The typed columns, and apart from them those that stay text for want of a guess."""
         columns = dict(self.cells.items())
         columns |= {name: self.binary_codes[name] for name in self.binary_codes if name in outcomes}
         text = {name: pa.array(column) for name, column in columns.items() if column.dtype == TEXT}
@@ -82,7 +82,7 @@ class Table:
         notation = Notation(self.path, text, self.separator, self.dialect, quoted, self.stored)
         if only is not None:
             columns = {name: column for name, column in columns.items() if name in only}
-        unsettled = {}
+        ambiguous = {}
         for name in columns:
             if name in self.notes:
                 warnings.warn(self.notes[name], FedspanWarning, stacklevel=3)
@@ -92,16 +92,16 @@ class Table:
             read = (
                 notation.labels(name, name in categorical) if is_label else notation.convert(name)
             )
-            if isinstance(read, Unsettled):
-                unsettled[name] = read
+            if isinstance(read, AmbiguousNumbers):
+                ambiguous[name] = read
             elif not isinstance(read, pa.Array | pa.ChunkedArray):
                 columns[name] = read
             elif read is not text[name]:
                 columns[name] = pd.array(read, TEXT)
-        return pd.DataFrame(columns, index=self.cells.index), unsettled
+        return pd.DataFrame(columns, index=self.cells.index), ambiguous
 
 
 def as_frame(table: pa.Table) -> pd.DataFrame:
-    """Text stays in Arrow's memory, and whole numbers with gaps stay exact."""
+    """An Arrow table as a frame. Text is not copied, and whole numbers with gaps stay exact."""
     types = {pa.string(): TEXT, pa.large_string(): TEXT}
     return table.to_pandas(types_mapper=types.get, ignore_metadata=True, integer_object_nulls=True)

@@ -54,7 +54,7 @@ def _is_utf8(content: bytes) -> bool:
 
 
 def _accented_words(content: bytes) -> bytes:
-    """A table is mostly digits, which would drown the few words that show its encoding."""
+    """The words with bytes beyond ASCII, which show the encoding that digits would drown."""
     foreign = (line for line in io.BytesIO(content) if not _is_utf8(line))
     lines = b"".join(islice(foreign, 1000))[: 1 << 22]
     words = filterfalse(bytes.isascii, re.findall(rb"[@-\xff]+", lines))

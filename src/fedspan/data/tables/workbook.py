@@ -41,7 +41,7 @@ class _Fraction(str):
 
 
 def read_workbook(content: bytes, path: Path) -> Table:
-    """The visible sheet with the most cells."""
+    """Read the visible sheet with the most cells."""
     try:
         sheets = _sheets(_checked(content, path))
     except (DataError, KeyboardInterrupt, MemoryError, SystemExit):
@@ -112,7 +112,7 @@ def _checked(content: bytes, path: Path) -> bytes:
 
 
 def _check_extent(sheet: bytes, path: Path) -> None:
-    """calamine takes memory for every cell up to the last row and column that hold a value."""
+    """Refuse a sheet that spans too many cells: calamine takes memory for the empty ones too."""
     row = column = height = width = 0
     numbers: dict[bytes, int] = {}
     for place in _PLACE.finditer(sheet):

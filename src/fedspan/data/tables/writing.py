@@ -26,7 +26,7 @@ _MAX_SHEET = (1_048_575, 16_384)
 
 
 def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> None:
-    """The file's name decides the format. A CSV copy of `like` keeps its semicolons."""
+    """Write a table in the format of its name. A CSV copy of `like` keeps its semicolons."""
     compress = _COMPRESSORS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compress else path).suffix.lower()
     if path.is_dir():

@@ -28,7 +28,7 @@ from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.completion import training
 from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_source
 from fedspan.estimators.completion.result import FittedCompletion
-from fedspan.estimators.completion.serving import Completed
+from fedspan.estimators.completion.serving import RatingPredictor
 from fedspan.estimators.completion.users import PRIVATE_NAMES
 from fedspan.estimators.inputs import as_series, check_order
 
@@ -55,6 +55,16 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         participation: The share of sites that the projected solver samples in a round.
         max_rounds: The most rounds.
         tol: Stop when a round moves the fitted ratings by this share of their noise.
+
+    Attributes:
+        item_ids_, item_biases_, item_factors_: The shared items.
+        user_ids_, user_sites_, user_biases_, user_factors_: The users whose sites this run holds.
+
+    Examples:
+        >>> pairs = pd.DataFrame({"user": list("aabbc"), "item": ["tea", "jam"] * 2 + ["tea"]})
+        >>> model = fedspan.MatrixCompletion(rank=1).fit(pairs, [5, 2, 4, 1, 5], pairs["user"])
+        >>> model.recommend("c")["item"].tolist()
+        ['jam']
     """
 
     _private_names = PRIVATE_NAMES
@@ -102,19 +112,19 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         self.progress = progress
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        """`sites` names each row's site; the user column makes each user a site."""
+        """Fit the ratings y. `sites` names each row's site, and may be the user column."""
         training.check_settings(self)
         source, facts = ratings_source(X, y, sites)
         return self._fit(source, **facts)
 
     def predict(self, X: Any, sites: Any = None) -> Array:
-        """An unknown user or item counts as an average one, with a warning.
+        """The rating of each pair. An unknown user or item counts as average, with a warning.
 
         `sites` is needed only for a user id that several sites use.
         """
         check_order(X, sites=sites)
         pairs = self._pairs(X)
-        return self._completed.predict(pairs, sites, row_number)
+        return self._predictor.predict(pairs, sites, row_number)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sites: Any = None) -> float:
         """R², as for any regressor."""
@@ -131,13 +141,13 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         check_is_fitted(self)
         check_integer("n", n)
         asked = pd.Series(list(users) if pd.api.types.is_list_like(users) else [users])
-        found = self._completed.find_users(asked, sites, row_number)
-        items, ratings = self._completed.top(found, n, exclude_rated)
+        found = self._predictor.find_users(asked, sites, row_number)
+        items, ratings = self._predictor.top(found, n, exclude_rated)
         row, place = np.nonzero(~np.isnan(ratings))
-        homes = {} if sites is None else {"site": np.broadcast_to(sites, len(asked))[row]}
+        site_column = {} if sites is None else {"site": np.broadcast_to(sites, len(asked))[row]}
         columns = {"user": asked.to_numpy()[row], "rank": place + 1}
         columns |= {"item": self.item_ids_[items[row, place]], "prediction": ratings[row, place]}
-        return pd.DataFrame(homes | columns)
+        return pd.DataFrame(site_column | columns)
 
     def adapt(self, X: Any, y: Any, sites: Any = None) -> Self:
         """Fit these users from these ratings alone, in place. The items do not move."""
@@ -155,40 +165,40 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         return training.train(self, federation)
 
     def _expose(self, record: RunRecord) -> None:
-        self._completed = completed = Completed(record, fit := FittedCompletion.of(record))
-        user_table, encoder = completed.user_table, completed.encoder
+        self._predictor = predictor = RatingPredictor(record, fit := FittedCompletion.of(record))
+        user_table, encoder = predictor.user_table, predictor.encoder
         whole_users, whole_items = fit.whole_ids
         self.solver_: str = fit.solver
         self.n_features_in_ = 2
         self.intercept_ = encoder.center
         self.item_ids_ = _ids(encoder.items, whole_items)
         self.user_ids_, self.user_sites_ = _ids(user_table.ids, whole_users), user_table.sites
-        self.item_biases_ = encoder.scale * completed.items[:-1, 1]
-        self.user_biases_ = encoder.scale * completed.users[:-1, 1]
-        self.item_factors_ = completed.items[:-1, 2:]
-        self.user_factors_ = encoder.scale * completed.users[:-1, 2:]
+        self.item_biases_ = encoder.scale * predictor.items[:-1, 1]
+        self.user_biases_ = encoder.scale * predictor.users[:-1, 1]
+        self.item_factors_ = predictor.items[:-1, 2:]
+        self.user_factors_ = encoder.scale * predictor.users[:-1, 2:]
 
     def _pairs(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        return as_pairs(X, self._completed.fit.label_columns)
+        return as_pairs(X, self._predictor.fit.label_columns)
 
     def _adapt(
         self, pairs: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer
     ) -> Mapping[str, int]:
-        fitted = self._completed.fit_users(pairs, y, sites, describe_row)
-        user_table = self._completed.user_table.updated(fitted)
+        fitted = self._predictor.fit_users(pairs, y, sites, describe_row)
+        user_table = self._predictor.user_table.updated(fitted)
         self._adopt(replace(self._record, private=user_table.to_private()))
         return Counter(fitted.sites[fitted.rated[:, 0]])
 
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
-        pairs = named_columns(frame, self._completed.fit.label_columns, where)
+        pairs = named_columns(frame, self._predictor.fit.label_columns, where)
         # A file's name stands for a site only if there is such a site.
         known = self._record.private.index
         if isinstance(sites, str) and cells.identifiers([sites], known)[0] not in known:
             sites = None
-        return {"prediction": self._completed.predict(pairs, sites, describe_row)}
+        return {"prediction": self._predictor.predict(pairs, sites, describe_row)}
 
     def _score_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
@@ -207,7 +217,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     def _adapt_table(
         self, frame: pd.DataFrame, y: pd.Series, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, int]:
-        pairs = named_columns(frame, self._completed.fit.label_columns, where)
+        pairs = named_columns(frame, self._predictor.fit.label_columns, where)
         return self._adapt(pairs, y, sites, describe_row)
 
 

@@ -25,8 +25,11 @@ _SCORES_AT_ONCE = 4_000_000
 
 
 @dataclass(frozen=True)
-class Completed:
-    """The vectors z of both sides end with that of an average member, so -1 means unknown."""
+class RatingPredictor:
+    """A fitted completion, applied to users and items.
+
+    Each side's vectors (1, bias, factors) end with an average member's, so -1 means unknown.
+    """
 
     record: RunRecord
     fit: FittedCompletion
@@ -88,22 +91,22 @@ class Completed:
         """The users of these ratings, fitted as those in training were."""
         if len(y) != len(pairs):
             raise DataError(f"y has {len(y)} rows, but X has {len(pairs)}")
-        ids, homes = self._identify(pairs.iloc[:, 0], sites, describe_row)
-        homes = self._homes(ids) if homes is None else homes
+        ids, user_sites = self._identify(pairs.iloc[:, 0], sites, describe_row)
+        user_sites = self._default_sites(ids) if user_sites is None else user_sites
         ratings = (number_column(y, describe_row) - self.encoder.center) / self.encoder.scale
         item = self.encoder.find_items(pairs.iloc[:, 1], describe_row)
         if not (usable := (item >= 0) & ~np.isnan(ratings)).any():
             raise DataError("no row has both a rating and an item that the model knows")
         _warn_of_unknown(pairs.iloc[:, 1], item < 0, "item", "their ratings are left out")
 
-        user, members = pd.MultiIndex.from_arrays([homes[usable], ids[usable]]).factorize()
+        user, members = pd.MultiIndex.from_arrays([user_sites[usable], ids[usable]]).factorize()
         fit, model = self.fit, self.model
         observed = Observed.of(user, item[usable], ratings[usable], len(fit.items))
         equations = observed.user_equations(model, fit.items)
         prior = Prior(fit.user_mean, fit.user_ridge, fit.user_noise)
         factors = model.solve(equations, prior)[:, 1 : model.width]
-        homes, ids = (members.get_level_values(level).to_numpy(object) for level in (0, 1))
-        return UserTable(homes, ids, factors, np.c_[user, item[usable]])
+        user_sites, ids = (members.get_level_values(level).to_numpy(object) for level in (0, 1))
+        return UserTable(user_sites, ids, factors, np.c_[user, item[usable]])
 
     def _identify(
         self, users: pd.Series, sites: Any, describe_row: RowNamer
@@ -112,16 +115,16 @@ class Completed:
         codes, ids = read_ids(users, "user", describe_row)
         if sites is None:
             return np.array(ids, object)[codes], None
-        homes, names = site_codes(sites, len(users), self.record.private.index)
-        if (homes < 0).any():
-            raise DataError(f"{describe_row(int(homes.argmin()))}: the site is missing")
-        return np.array(ids, object)[codes], np.array(names, object)[homes]
+        user_sites, names = site_codes(sites, len(users), self.record.private.index)
+        if (user_sites < 0).any():
+            raise DataError(f"{describe_row(int(user_sites.argmin()))}: the site is missing")
+        return np.array(ids, object)[codes], np.array(names, object)[user_sites]
 
-    def _homes(self, ids: Array) -> Array:
+    def _default_sites(self, ids: Array) -> Array:
         """A known user's site; for a new one the only site, or else a site of their own."""
         only, known = self.record.default_site(), self.user_table.find(ids, None)
-        homes = np.append(self.user_table.sites, only or "")[known]
-        return np.asarray(homes if only else np.where(known < 0, ids, homes))
+        user_sites = np.append(self.user_table.sites, only or "")[known]
+        return np.asarray(user_sites if only else np.where(known < 0, ids, user_sites))
 
     def _as_ratings(self, scaled: Array) -> Array:
         ratings = self.encoder.center + self.encoder.scale * scaled

@@ -18,7 +18,7 @@ PRIVATE_NAMES = ("ids", "users", "rated")
 
 @dataclass(frozen=True)
 class UserTable:
-    """A user is an id at a site: the same id at two sites is two users."""
+    """The users' ids, factors and rated items. The same id at two sites is two users."""
 
     sites: Array
     ids: Array
@@ -62,7 +62,7 @@ class UserTable:
         return private
 
     def updated(self, newer: "UserTable") -> "UserTable":
-        """With these users added, or put in the place of those of the same site and id."""
+        """The table with these users added, replacing any of the same site and id."""
         kept = newer.find(self.ids, self.sites) < 0
         rated = self.rated[kept[self.rated[:, 0]]]
         rated[:, 0] = (np.cumsum(kept) - 1)[rated[:, 0]]

@@ -26,7 +26,7 @@ MAX_CURVES = 12
 
 @dataclass(frozen=True)
 class SurvivalDesign:
-    """The sites' preparer. `event` is the label of an event; any other is a censoring."""
+    """Prepares the rows of a Cox model. `event` is an event's label; any other is a censoring."""
 
     encoder: FormulaEncoder
     event: str
@@ -73,7 +73,7 @@ class SurvivalDesign:
 
 @dataclass(frozen=True)
 class SurvivalImputer(TableImputer):
-    """The outcome enters as the event, and Nelson and Aalen's cumulative hazard in its stratum."""
+    """Imputes for a Cox model, given the event and its stratum's Nelson-Aalen cumulative hazard."""
 
     design: SurvivalDesign
 
@@ -91,7 +91,7 @@ class SurvivalImputer(TableImputer):
 
 @dataclass(frozen=True)
 class CurveDesign:
-    """The preparer for survival curves. Without `groups`, all rows make one curve."""
+    """Prepares the rows for survival curves. Without `groups`, all rows make one curve."""
 
     design: SurvivalDesign
     groups: tuple[str, ...] = ()
@@ -107,6 +107,8 @@ class CurveDesign:
 
 @dataclass(frozen=True)
 class GroupSurvey:
+    """Finds the groups of the survival curves, which are the levels of a column."""
+
     column: str
 
     @site_step("GroupSurvey.count_groups", sends={"levels": Counts(floored=True)})

@@ -49,8 +49,11 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         coef_, coef_names_, covariance_: The log hazard ratios, their names and covariance.
         n_obs_, n_events_, log_likelihood_, aic_, concordance_: The facts of the fit.
 
-    Example:
-        `FederatedCox("Surv(days, died) ~ age + arm").fit(table, sites=table["site"]).summary()`
+    Examples:
+        >>> table = pd.DataFrame({"days": [5, 8, 9, 12, 3, 4, 7, 20], "arm": [1, 0] * 4, "died": 1})
+        >>> model = fedspan.FederatedCox("Surv(days, died) ~ arm")
+        >>> model.fit(table, sites=["a"] * 4 + ["b"] * 4).coef_table()["ratio"].round(2).to_dict()
+        {'arm': 2.56}
     """
 
     _settings_type, _result_type = CoxSettings, FittedCox
@@ -104,7 +107,9 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         strata: Any = None,
         cluster: Any = None,
     ) -> Self:
-        """y is the status, and `strata` one column or a frame. Incomplete rows are dropped.
+        """Fit the model. y is the status, and `strata` one column or a frame.
+
+        Incomplete rows are dropped, unless they are imputed.
 
         A `Sites` has the status as its target, and time, start, strata, cluster and weight in
         `roles`, with further strata as "strata 2" and so on. A formula may name them instead.

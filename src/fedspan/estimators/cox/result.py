@@ -56,7 +56,7 @@ class FittedCox(FittedRegression):
         return table.assign(p_value=stats.chi2.sf(table["statistic"], table["df"]))
 
     def survival(self, level: float = 0.95) -> pd.DataFrame:
-        """Each curve until its last row has left, or the grid ends."""
+        """The life table of each group, until its last row has left or the grid ends."""
         check_number("level", level, above=0, below=1)
         assert self.grid is not None and self.counts is not None
         times, curves = pd.Index([0.0, *self.grid], name="time"), {}
@@ -138,5 +138,5 @@ class FittedCox(FittedRegression):
         return found
 
     @property
-    def _constant(self) -> str:
+    def _constant_column_reason(self) -> str:
         return f"does not vary within any {'stratum' if self.strata else 'site'} that has events"

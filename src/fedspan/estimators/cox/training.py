@@ -116,7 +116,7 @@ def _fit(
     declared: Declared,
     compared: list[int],
 ) -> tuple[FittedCox, Result]:
-    """Of the rows that the sites have prepared."""
+    """Fit the Cox model to the rows as the sites have prepared them."""
     encoder, method, rounds = design.encoder, settings.method, settings.max_rounds
     result = run(method, federation, rounds=rounds, tolerance=cox.TOLERANCE, keep_private=True)
     state = result.state

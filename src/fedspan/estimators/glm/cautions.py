@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fedspan.core.errors import listed
 from fedspan.data.levels import is_yes_no
-from fedspan.estimators.base import empty_sites
+from fedspan.estimators.base import empty_sites_warning
 from fedspan.estimators.coefficients import FEW_CLUSTERS
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import GLMSettings
@@ -29,7 +29,7 @@ _SMALL_SITES = (
 def cautions(fit: FittedGLM, settings: GLMSettings) -> list[str]:
     found = []
     if fit.empty_sites:
-        found.append(empty_sites(fit.empty_sites))
+        found.append(empty_sites_warning(fit.empty_sites))
     chosen = settings.positive is not None or fit.ordered_classes
     if fit.classes and not (chosen or is_yes_no(fit.classes)):
         found.append(

@@ -20,6 +20,8 @@ from fedspan.estimators.glm.response import Response, total_offset, weights
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TableDesign(Design):
+    """Prepares a GLM's rows from a table, by its encoder and the coding of its outcome."""
+
     encoder: Encoder | FormulaEncoder
     response: Response
     imputer: Imputer | None = None

@@ -13,7 +13,7 @@ from sklearn.utils import ClassifierTags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.algorithms.glm.steps import KEPT_SIGN
+from fedspan.algorithms.glm.steps import SEPARATION_SIGN
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
@@ -61,9 +61,19 @@ class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
         solver: "fedsplit" sends vectors, "newton" matrices; "auto" picks by the data's width.
         tol: Stop within this many standard errors of the optimum; by default 1e-7.
         max_rounds: By default 500. Very wide data gets 5,000, and a `tol` of 1e-5.
+
+    Attributes:
+        intercept_, coef_, coef_names_, covariance_: The coefficients, in the columns' own units.
+        n_obs_, df_resid_, deviance_, dispersion_, log_likelihood_, aic_: The facts of the fit.
+
+    Examples:
+        >>> table = pd.DataFrame({"dose": [1, 2, 3, 4] * 2, "ill": [0, 0, 1, 1, 0, 1, 0, 1]})
+        >>> model = fedspan.FederatedGLM("binomial", formula="ill ~ dose")
+        >>> model.fit(table, sites=["a"] * 4 + ["b"] * 4).coef_table()["ratio"].round(2).to_dict()
+        {'intercept': 0.01, 'dose': 5.71}
     """
 
-    _private_names = ("effect", KEPT_SIGN, "weighed", "variance")
+    _private_names = ("effect", SEPARATION_SIGN, "weighed", "variance")
     __metadata_request__fit = {"sites": True}  # noqa: RUF012
     __metadata_request__predict = {"sites": True}  # noqa: RUF012
     __metadata_request__predict_proba = {"sites": True}  # noqa: RUF012
@@ -127,7 +137,7 @@ class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
         exposure: Any = None,
         cluster: Any = None,
     ) -> Self:
-        """Rows with a missing value are dropped, and counted in `dropped_rows_`, unless imputed.
+        """Fit the model. Incomplete rows are dropped and counted, unless they are imputed.
 
         `cluster` names each row's patient, or other unit within its site, for clustered errors.
         A `Sites` names its own target, and its weight, offset, exposure and cluster in `roles`.
@@ -294,7 +304,7 @@ class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
 
 
 def _by_row(given: Mapping[str, Any], n_rows: int) -> dict[str, pd.Series]:
-    """Those that are not None, with a single number standing for every row."""
+    """The given values that are not None, as series. A single number stands for every row."""
     return {
         role: inputs.as_series(np.full(n_rows, values) if np.isscalar(values) else values, role)
         for role, values in given.items()

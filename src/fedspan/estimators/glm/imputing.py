@@ -28,7 +28,7 @@ MAX_IMPUTATIONS = 200
 
 @dataclass(frozen=True)
 class TableImputer(ABC):
-    """A preparer. Each variable is predicted from the others, the outcome, offset and weight.
+    """Prepares a table for imputing each variable from the others, the outcome, offset and weight.
 
     "X" is there for the gate: it is the table's columns, and a flag for each variable's gaps.
     """
@@ -41,7 +41,7 @@ class TableImputer(ABC):
     @property
     @abstractmethod
     def auxiliary_names(self) -> list[str]:
-        """Those of the `auxiliary` columns, and of "log weight", that are predictors."""
+        """The predictors that are not features: names from `auxiliary`, or "log weight"."""
 
     @abstractmethod
     def auxiliary(self, cohort: Cohort) -> Arrays:
@@ -123,7 +123,7 @@ class TableImputer(ABC):
 
     @cached_property
     def _incomplete(self) -> list[Column]:
-        """A column with one level needs no model."""
+        """The columns to impute: those with gaps, unless they have only one level."""
         return [
             column for column in self.schema.columns if column.missing and len(column.levels) != 1
         ]
@@ -145,7 +145,7 @@ class TableImputer(ABC):
 
 @dataclass(frozen=True)
 class Imputer(TableImputer):
-    """For a GLM or a mixed model."""
+    """Imputes for a GLM or a mixed model, given the outcome, offset and weight."""
 
     response: Response
     #: The formula, if there is one. It may compute the outcome.
@@ -188,7 +188,7 @@ def imputation_parts(imputer: type[TableImputer], chains: int, cycles: int) -> P
 
 
 def out_of_range(error: DataError) -> DataError:
-    """For a term that failed, although the agreement computed it from the values that rows have."""
+    """The error for a formula's term that is undefined at an imputed value."""
     return DataError(
         f"{error.public.rpartition(':')[0]}, from an imputed value, which may lie outside its "
         "column's range: compute the term in the file, so that it is imputed on that scale"
@@ -196,7 +196,7 @@ def out_of_range(error: DataError) -> DataError:
 
 
 def _shares(column: Column) -> tuple[float, ...]:
-    """Of a category's levels, or of a number's zeros and ones. A measurement has none."""
+    """The shares of a category's levels, or of zeros and ones; none for a measurement."""
     if column.kind == "category":
         return tuple(count / sum(column.counts) for count in column.counts)
     return (1 - column.mean, column.mean) if column.form == "binary" and column.scale else ()

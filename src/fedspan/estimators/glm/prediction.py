@@ -49,7 +49,10 @@ class Predictor:
 
     @property
     def class_order(self) -> Array:
-        """Sorted, as scikit-learn's metrics assume, but no precedes yes if no event was chosen."""
+        """The order of `classes_`: sorted, but no before yes if no event was chosen.
+
+        scikit-learn's metrics assume that the classes are sorted.
+        """
         chosen = self.settings.positive is not None or self.fit.ordered_classes
         return np.argsort(self.classes) if chosen else np.arange(2)
 

@@ -19,6 +19,8 @@ from fedspan.estimators.declared import Declared
 
 @dataclass(frozen=True)
 class Response:
+    """How a regression's outcome is read and coded as numbers."""
+
     family: str
     name: str
     #: The pooled mean of the coded outcome.
@@ -30,7 +32,7 @@ class Response:
 
     @classmethod
     def of(cls, family: str, target: Column, weighted: bool, order: Sequence[str] = ()) -> Self:
-        """Of two classes, the event is the later in `order`, or else among the levels."""
+        """A target's coding. Of two classes, the event is the later in `order` or its levels."""
         if target.kind == "number" or family != "binomial":
             if family in ("poisson", "negbin") and target.mean == 0 and target.scale == 0:
                 raise DataError(f"the count {target.name!r} is 0 in every row: nothing to fit")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.glm.estimates import Estimate
-from fedspan.algorithms.glm.steps import KEPT_SIGN
+from fedspan.algorithms.glm.steps import SEPARATION_SIGN
 from fedspan.algorithms.heterogeneity import Heterogeneity
 from fedspan.algorithms.imputation.rubin import Pooled
 from fedspan.core.errors import SettingError
@@ -137,4 +137,6 @@ def centred_effects(record: RunRecord, shift: float) -> Array:
     if "effect" not in values:
         return np.full(len(record.private.names), np.nan)
     effects = np.where(values["weighed"], values["effect"] + shift, np.nan)
-    return np.where(values[KEPT_SIGN] != 0, np.copysign(np.inf, values[KEPT_SIGN]), effects)
+    return np.where(
+        values[SEPARATION_SIGN] != 0, np.copysign(np.inf, values[SEPARATION_SIGN]), effects
+    )

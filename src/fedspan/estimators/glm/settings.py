@@ -64,10 +64,10 @@ class GLMSettings:
                 f"categorical and reference take column names, not {odd[0]!r}; an array's columns "
                 "are called x0, x1 and so on"
             )
-        self._check_additions()
+        self._check_combinations()
         check_validate(self.validate, self.site_effects, self.impute)
 
-    def _check_additions(self) -> None:
+    def _check_combinations(self) -> None:
         if self.positive is not None and self.family != "binomial":
             raise SettingError(
                 f"positive names a binomial model's event, and this is {self.family}"
@@ -104,7 +104,7 @@ class GLMSettings:
 
     @property
     def needs_matrices(self) -> str | None:
-        """A setting that works only with an unpenalised Hessian."""
+        """The name of a given setting that needs the unpenalised Hessian, if there is one."""
         wanted = {"negbin": self.family == "negbin", "impute": self.impute, "by_site": self.by_site}
         return next((name for name, given in wanted.items() if given), None)
 
@@ -119,14 +119,14 @@ class GLMSettings:
         return self.centred and not self.site_effects
 
     def references(self, schema: Schema, usual: Mapping[str, str]) -> dict[str, str]:
-        """`usual` holds reference levels for columns that `reference` does not name."""
+        """The reference level by column: from `reference`, or else from `usual`."""
         return dict(usual) | {
             find_column(schema.names, name, "the data"): level
             for name, level in (self.reference or {}).items()
         }
 
     def encoder(self, schema: Schema, usual: Mapping[str, str]) -> Encoder:
-        """For a model without a formula. Gaps are dropped or imputed, and so get no flags."""
+        """The encoder of a model without a formula. Gaps get no flags: none reach the model."""
         schema = replace(schema, columns=tuple(replace(c, missing=0) for c in schema.columns))
         return Encoder(
             schema, self.intercept, self.centred, reference=self.references(schema, usual)

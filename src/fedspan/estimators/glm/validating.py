@@ -38,7 +38,7 @@ def validation_parts(kind: str | None) -> Parts:
 
 
 def validate(solver: Solver, solution: Solution, kind: str | None) -> dict[str, Json]:
-    """The fields of `Validated`."""
+    """Score the fit as `kind` asks, and return the fields of `Validated`."""
     if kind is None:
         return {}
     federation, family = solver.federation, solution.steps.family

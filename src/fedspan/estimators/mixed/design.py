@@ -16,7 +16,7 @@ from fedspan.estimators.glm.response import Response, total_offset, weights
 
 @dataclass(frozen=True)
 class MixedDesign:
-    """The sites' preparer. "Z" is ones, and the columns of X that the `random` terms have."""
+    """Prepares a mixed model's rows. "Z" is ones, and the columns of the `random` terms."""
 
     encoder: FormulaEncoder
     response: Response
@@ -42,7 +42,7 @@ class MixedDesign:
 
     @property
     def shift(self) -> float:
-        """Taken from a Gaussian outcome, so that a large mean costs the residuals no digits."""
+        """The mean to take from a Gaussian outcome, so that it costs the residuals no digits."""
         return self.response.average * (
             self.response.family == "gaussian" and self.encoder.intercept
         )

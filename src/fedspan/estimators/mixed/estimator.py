@@ -54,8 +54,11 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         effect_covariance_, residual_variance_, icc_: The variance components.
         n_obs_, log_likelihood_, aic_: The facts of the fit. REML has neither of the last two.
 
-    Example:
-        `FederatedMixed("score ~ age", random="age").fit(table, sites=table["site"]).summary()`
+    Examples:
+        >>> table = pd.DataFrame({"age": [30, 40, 50] * 3, "score": [1, 2, 4, 4, 6, 7, 8, 8, 11]})
+        >>> model = fedspan.FederatedMixed("score ~ age").fit(table, sites=list("aaabbbccc"))
+        >>> model.coef_.round(2)
+        array([0.15])
     """
 
     _settings_type, _result_type = MixedSettings, FittedMixed
@@ -110,7 +113,9 @@ class FederatedMixed(FormulaRegression[MixedSettings, FittedMixed]):
         offset: Any = None,
         exposure: Any = None,
     ) -> Self:
-        """Incomplete rows are dropped. Weights are precisions, or a binomial share's trials.
+        """Fit the model. Weights are precisions, or a binomial share's trials.
+
+        Incomplete rows are dropped, unless they are imputed.
 
         A `Sites` has its weight, offset and exposure in `roles`.
         """

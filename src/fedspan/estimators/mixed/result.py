@@ -54,7 +54,7 @@ class FittedMixed(FittedRegression):
 
     @property
     def site_variance(self) -> float:
-        """Of the sites' predictors, where the columns with a slope are at their pooled means."""
+        """The variance of the predictor between sites, at the pooled mean of each random slope."""
         first = int(self.encoder.intercept)
         row = np.array([1, *(self.encoder.moments[place - first][0] for place in self.slopes)])
         return max(0.0, float(row @ self.effect_covariance @ row))

@@ -38,7 +38,7 @@ from fedspan.estimators.mixed.design import MixedDesign
 from fedspan.estimators.mixed.result import FittedMixed
 from fedspan.estimators.regression.imputations import fit_imputations
 from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
-from fedspan.estimators.regression.settings import RegressionSettings, names
+from fedspan.estimators.regression.settings import RegressionSettings, name_list
 
 MAX_EFFECTS = 6
 #: On the coefficients times the entries of the effects' covariance. A site sends its square.
@@ -66,14 +66,14 @@ class MixedSettings(RegressionSettings):
             )
         if self.model.random is not None and not Formula(self.model.random).intercept:
             raise SettingError("the sites always have a random intercept: write (1 + x | site)")
-        names("random", self.random)
+        name_list("random", self.random)
 
     @property
     def slopes(self) -> tuple[str, ...]:
         """The terms with a random slope, from `random` and from the formula."""
         barred = Formula(self.model.random or "1").terms
         labels = [":".join(factor.label for factor in term) for term in barred]
-        return tuple(labels + names("random", self.random))
+        return tuple(labels + name_list("random", self.random))
 
     def scope(self) -> Scope:
         parts: dict[type, Any] = {
@@ -130,7 +130,7 @@ def _fit(
     declared: Declared,
     compared: list[int],
 ) -> tuple[FittedMixed, Result]:
-    """Of the rows that the sites have prepared."""
+    """Fit the mixed model to the rows as the sites have prepared them."""
     encoder, response, size = design.encoder, design.response, len(design.slopes) + 1
     method: MixedMethod = LinearMixed(size, settings.reml)
     if settings.family != "gaussian":
@@ -176,7 +176,7 @@ def _fit(
 
 
 def _agree(federation: Federation, settings: MixedSettings, declared: Declared) -> FormulaEncoder:
-    """With weights, a binomial outcome may be shares of successes, and so a number."""
+    """Agree on the terms. With weights, a binomial outcome may be shares, and so a number."""
     if settings.family == "binomial":
         try:
             return settings.agree(federation, "category", declared)
@@ -189,7 +189,7 @@ def _agree(federation: Federation, settings: MixedSettings, declared: Declared) 
 def _by_site(
     federation: Federation, design: MixedDesign, x: Array, change: Array, places: list[int]
 ) -> dict[str, Any]:
-    """Alone, a site's model has no random effects."""
+    """Fit each site alone, without random effects, and compare the chosen coefficients."""
     compared, response = tuple(design.feature_names[j] for j in places), design.response
     steps = GLMSteps(FAMILIES[response.family](), response.average, "classical", dense=True)
     answer = ask_all(federation, FitAlone(steps, compared).estimate, x=x, contrasts=change[places])

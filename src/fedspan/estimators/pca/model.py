@@ -52,6 +52,11 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         participation: The share of sites that the projected solver samples in a round.
         max_rounds: The most rounds of an iterative solver.
         tol: The residual at which it stops.
+
+    Examples:
+        >>> X = np.array([[-3.0, 0], [3, 0], [0, -1], [0, 1]])
+        >>> fedspan.FederatedPCA(1).fit(X, sites=["a", "a", "b", "b"]).explained_variance_ratio_
+        array([0.9])
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
@@ -92,7 +97,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         self.progress = progress
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        """`sites` names each row's site. `y` is ignored."""
+        """Find the components. `sites` names each row's site, and `y` is ignored."""
         self._check_settings()
         return self._fit(inputs.table_source(X, sites, {}), named=inputs.has_column_names(X))
 

@@ -25,7 +25,7 @@ Settings = TypeVar("Settings", bound=RegressionSettings)
 
 
 class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Result]):
-    """A subclass's `fit` gathers its columns, and ends in `_fit_rows`."""
+    """A regression on a formula's terms. A subclass's `fit` ends in `_fit_rows`."""
 
     _result_type: type[Result]
     _settings_type: type[Settings]
@@ -72,7 +72,7 @@ class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Resul
     def _fit_rows(
         self, X: Any, sites: Any, columns: Mapping[str, Any], named: bool, from_pandas: bool
     ) -> Self:
-        """X has only the terms' columns. `columns` holds "y" and the other roles of a frame."""
+        """Fit X, which has only the terms' columns. `columns` holds "y" and the other roles."""
         if isinstance(X, Sites):
             roles = dict(X.roles)
             self._declared = Declared(roles)

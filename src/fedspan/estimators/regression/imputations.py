@@ -22,7 +22,7 @@ Fit = TypeVar("Fit", bound=FittedRegression)
 
 @dataclass(frozen=True)
 class Completed:
-    """The preparer `design`, on the rows as one imputation completes them."""
+    """Prepares the rows by `design`, once imputation `number` has filled their gaps."""
 
     design: Any
     imputer: TableImputer
@@ -51,7 +51,7 @@ def fit_imputations(
     imputer: TableImputer,
     fit: Callable[[int], tuple[Fit, Result]],
 ) -> tuple[Fit, Result]:
-    """`fit` is called with each imputation's number, once the sites have prepared its rows."""
+    """Impute the gaps, call `fit` with each imputation's number, and pool the fits."""
     imputer.check()
     federation.prepare(imputer)
     run(imputer.equations, federation, rounds=imputer.equations.rounds, label="Imputing")

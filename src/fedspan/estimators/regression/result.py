@@ -18,7 +18,7 @@ from fedspan.data.formula import FormulaEncoder
 from fedspan.data.reading import RowNamer, named_columns
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators import by_site, coefficients
-from fedspan.estimators.base import empty_sites
+from fedspan.estimators.base import empty_sites_warning
 from fedspan.estimators.imputed import imputation_cautions, imputation_sentence
 from fedspan.estimators.knots import knot_sentences
 from fedspan.estimators.nesting import Likelihood
@@ -30,6 +30,8 @@ STILL_MOVING = 0.01
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedRegression(Fitted):
+    """The stored result that the Cox and mixed models have in common."""
+
     schema: Schema
     encoder: FormulaEncoder
     #: In the columns' own units, and 0 where `estimated` is not.
@@ -126,7 +128,7 @@ class FittedRegression(Fitted):
         raise NotImplementedError
 
     def cautions(self) -> list[str]:
-        found = [empty_sites(self.empty_sites)] if self.empty_sites else []
+        found = [empty_sites_warning(self.empty_sites)] if self.empty_sites else []
         if self.event_guessed:
             found.append(
                 f"{self.target.name!r} does not say yes or no, so {self.event!r} is taken as the "
@@ -135,8 +137,9 @@ class FittedRegression(Fitted):
         if self.imputations:
             found += imputation_cautions(self.encoder)
         if self.collinear:
+            constant = self._constant_column_reason
             causes = "; ".join(
-                f"{name!r} {f'is a combination of {listed(others)}' if others else self._constant}"
+                f"{name!r} {f'is a combination of {listed(others)}' if others else constant}"
                 for name, others in list(self.collinear.items())[:12]
             )
             found.append(f"collinear columns were left out, and have no coefficient: {causes}")
@@ -185,7 +188,7 @@ class FittedRegression(Fitted):
         return Pooled(self.coefficients, self.covariance, self.between, self.imputations, complete)
 
     @property
-    def _constant(self) -> str:
+    def _constant_column_reason(self) -> str:
         return "is constant"
 
 

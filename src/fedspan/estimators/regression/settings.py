@@ -38,9 +38,9 @@ class RegressionSettings:
         check_integer("max_rounds", self.max_rounds)
         if not isinstance(self.reference, Mapping | None):
             raise SettingError(f"reference must map columns to levels, not be {self.reference!r}")
-        names("categorical", self.categorical)
+        name_list("categorical", self.categorical)
         check_imputations(self.impute, self.impute_cycles)
-        if names("by_site", self.by_site) and self.impute:
+        if name_list("by_site", self.by_site) and self.impute:
             raise SettingError("by_site and impute go together only in a GLM: ask for one of them")
         if self.formula is not None:
             Formula(self.formula, self.specials)
@@ -78,7 +78,7 @@ class RegressionSettings:
     ) -> FormulaEncoder:
         """Settle the columns and the terms. `coding` is as for `agree_formula`."""
         model, named = self.model, dict(self.reference or {})
-        labelled = [*names("categorical", self.categorical), *named, *model.categorical]
+        labelled = [*name_list("categorical", self.categorical), *named, *model.categorical]
         labelled += declared.orders
         schema = agree_schema(federation, model.target_kind(kind), labelled)
         reference = declared.first_levels(schema) | {n: cells.label(v) for n, v in named.items()}
@@ -91,7 +91,7 @@ class RegressionSettings:
         return encoder
 
 
-def names(setting: str, value: Any) -> list[str]:
+def name_list(setting: str, value: Any) -> list[str]:
     """A setting that is None, one name or several, as a list."""
     listing = [value] if isinstance(value, str) else () if value is None else value
     if not (isinstance(listing, Collection) and all(isinstance(name, str) for name in listing)):

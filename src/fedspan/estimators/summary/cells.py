@@ -46,12 +46,12 @@ class Cells:
 
 
 def level_cells(counts: Array) -> list[Json]:
-    """From (levels and gaps, cells)."""
+    """A category's table cells, from counts shaped (levels and gaps, cells)."""
     return [{"rows": sum(c), "missing": c[-1], "counts": c[:-1]} for c in counts.T.tolist()]
 
 
 def number_cells(moments: Array, center: float, quartiles: Array) -> list[Json]:
-    """From (4, cells): the rows, the values, and their sums and squares about `center`."""
+    """A number's table cells, from (4, cells): rows, values, sums and squares about `center`."""
     rows, values, sums, squares = moments
     with np.errstate(all="ignore"):
         variances = np.maximum(0, squares - sums**2 / values) / (values - 1)
@@ -66,7 +66,7 @@ def number_cells(moments: Array, center: float, quartiles: Array) -> list[Json]:
 
 
 def _lines(cell: Json) -> list[int]:
-    """Its counts, with the gaps last. A number has one level: any value."""
+    """A cell's counts by level, with the gaps last. A number has one level: any value."""
     return [*cell.get("counts", [cell["rows"] - cell["missing"]]), cell["missing"]]
 
 

@@ -17,7 +17,7 @@ TABLE_COLUMNS += ("mean", "sd", "q1", "median", "q3")  # type: ignore[assignment
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedSummary(Fitted):
-    """It holds no schema, whose counts are not suppressed."""
+    """A descriptive table as stored. It has no schema, whose counts would not be suppressed."""
 
     #: Each with its name, title, unit, kind and levels, and its "overall" and "groups" cells.
     #: "unsplit" says whether some site's rows are in no group's cell.
@@ -73,7 +73,7 @@ def difference(first: Json, second: Json) -> float:
 
 
 def shares(cell: Json) -> Sequence[float | None]:
-    """Of the rows with a value or, lest they give away a hidden number of gaps, of all rows."""
+    """Each level's share of the rows with a value, or of all rows if the gaps are hidden."""
     whole = (cell["rows"] or 0) - (cell["missing"] or 0)
     return [count / whole if count is not None and whole > 0 else None for count in cell["counts"]]
 

@@ -36,8 +36,11 @@ class FederatedSummary(FederatedEstimator):
             between a site and all rows.
         codebook_: The draft of a codebook, as a Frictionless Table Schema.
 
-    Example:
-        `FederatedSummary().fit(Sites("heart.csv", site="site", target="disease")).table_`
+    Examples:
+        >>> table = pd.DataFrame({"age": np.arange(20, 60) // 2 + 0.5})
+        >>> model = fedspan.FederatedSummary().fit(table, sites=["a", "b"] * 20)
+        >>> model.table_.set_index("part")["mean"].to_dict()
+        {'all': 20.0, 'a': 20.0, 'b': 20.0}
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
@@ -58,7 +61,7 @@ class FederatedSummary(FederatedEstimator):
         self.progress = progress
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        """`y` names each row's group, and `sites` its site."""
+        """Describe X. `y` names each row's group, and `sites` its site."""
         self._scope()
         self._grouped = (X.target if isinstance(X, Sites) else y) is not None
         return self._fit(inputs.table_source(X, sites, {"y": y}))

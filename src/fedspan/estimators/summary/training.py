@@ -30,7 +30,7 @@ FINE_BINS = 2_048
 
 @dataclass
 class _FirstHistograms:
-    """Adds them to the second exchange of `agree_schema`."""
+    """Coarse histograms of the columns, gathered in the second exchange of `agree_schema`."""
 
     federation: Federation
 
@@ -51,7 +51,7 @@ class _FirstHistograms:
         return answer
 
     def joined(self, columns: list[Column], target: Column | None, floor: int) -> Array:
-        """(columns, groups): those to sum as one, lest a total rest on fewer values than the floor.
+        """A (columns, groups) mask of the groups to sum as one, so that no total is too small.
 
         Sites that send plain sums hold their own to the floor.
         """
@@ -67,11 +67,11 @@ class _FirstHistograms:
                 own[:] = hidden_parts(values, floor)
         return joined
 
-    def of(self, columns: list[Column]) -> tuple[Search, Array]:
-        """The search among these columns alone, and the edges of their next histograms."""
+    def refined(self, columns: list[Column]) -> tuple[Search, Array]:
+        """The quantile search among these columns alone, and the edges of finer histograms."""
         place = {name: number for number, name in enumerate(self.names)}
         chosen = np.array([place[column.name] for column in columns], int)
-        search = _some(self.search, chosen)
+        search = _of_columns(self.search, chosen)
         return search, search.finer_edges(self.histograms[chosen], FINE_BINS)
 
 
@@ -82,7 +82,7 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
     if len(groups) > MAX_GROUPS:
         raise DataError(f"column {by!r} makes {len(groups)} groups, and the limit is {MAX_GROUPS}")
     federation.prepare(described := Described(schema))
-    search, edges = first.of(described.numbers)
+    search, edges = first.refined(described.numbers)
     tabulation = Tabulation(
         max(1, len(groups)),
         tuple(column.name for column in described.numbers),
@@ -134,7 +134,7 @@ def _number_cells(
     for j, column in enumerate(described.numbers):
         histograms = _with_total(total["histograms"][j].T).T
         each = np.full(len(histograms), j)
-        found = _some(search, each).narrowed(histograms, edges[each])
+        found = _of_columns(search, each).narrowed(histograms, edges[each])
         quartiles = found.quantiles
         spread = quartiles[:, 2] - quartiles[:, 0]
         if (loose := (found.error > 0.01 * spread) & (spread > 0) & (found.counts >= 20)).any():
@@ -159,5 +159,5 @@ def _with_total(by_group: Array) -> Array:
     return np.column_stack([by_group, by_group.sum(axis=1)])
 
 
-def _some(search: Search, columns: Array) -> Search:
+def _of_columns(search: Search, columns: Array) -> Search:
     return replace(search, intervals=search.intervals[columns], brackets=search.brackets[columns])

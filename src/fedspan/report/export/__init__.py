@@ -38,7 +38,7 @@ def write_page(
     figures: Sequence[int | str] = (),
     overwrite: bool = False,
 ) -> tuple[list[Item[Any]], list[Item[Any]]]:
-    """Returns the items chosen and written, and those for which the format had no room."""
+    """Write a page to a file. Returns the items written, and those that it had no room for."""
     from fedspan.report.export.marks import is_earlier_export, marked
 
     suffix = check_format(path)

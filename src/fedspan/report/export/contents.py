@@ -26,7 +26,7 @@ class Item(Generic[Shown]):
 
 
 def numbered(page: Page, kind: type[Shown]) -> list[Item[Shown]]:
-    """The findings come first, so that a paper which leaves out the rest has no gaps."""
+    """A page's tables or figures, numbered with the technical ones last, as a paper omits them."""
     found = [
         (block, block.caption or section.heading, section.technical or is_technical(block))
         for section in [Section(page.title, page.lead), *page.sections]
@@ -42,7 +42,7 @@ def is_technical(block: Block) -> bool:
 
 
 def chosen(page: Page, kind: type[Shown], wanted: Sequence[int | str]) -> list[Item[Shown]]:
-    """Those wanted, each by its number or by words of its caption. By default, the findings."""
+    """The tables or figures wanted, by number or words of a caption; by default the findings."""
     noun, items = "table" if kind is Table else "figure", numbered(page, kind)
     if not items:
         raise SettingError(f"this report has no {noun}")

@@ -14,7 +14,7 @@ _HTML = b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'
 
 
 def marked(content: bytes, suffix: str) -> bytes:
-    """Text ends with its own digest, and an archive with a comment that an editor drops."""
+    """The content marked as an export: text by its digest, an archive by a comment editors drop."""
     if suffix in _COMMENTS:
         digest = hashlib.sha256(content).hexdigest()[:16]
         return content + _COMMENTS[suffix] % f"{CREATOR} {digest}".encode()
@@ -26,7 +26,7 @@ def marked(content: bytes, suffix: str) -> bytes:
 
 
 def is_earlier_export(path: Path, new: bytes) -> bool:
-    """A CSV file can hold no mark, so it must have the header of the `new` content."""
+    """Whether a file is an unchanged export. CSV holds no mark, so must have the `new` header."""
     suffix = path.suffix.lower()
     if suffix == ".csv":
         with path.open("rb") as file:

@@ -19,7 +19,7 @@ _FIGURE = re.compile(r"[-+][\d.,]+(e[-+]\d+)?%?( (to |\()([-+\d.,e%) ]|to)+)?")
 
 def as_csv(table: Table) -> bytes:
     text = io.StringIO()
-    rows = (map(_inert, row) for row in _grid(table.exact or table))
+    rows = (map(_as_plain_text, row) for row in _grid(table.exact or table))
     csv.writer(text, lineterminator="\n").writerows(rows)
     # Without a byte order mark Excel reads the rest as the system's own code page.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
@@ -49,7 +49,7 @@ def as_workbook(page: Page, tables: Sequence[Item[Table]]) -> bytes:
 
 
 def _sheets(item: Item[Table]) -> dict[str, Table]:
-    """Where the whole figures have other rows than the printed table, a reader wants both."""
+    """An item's sheets: its exact figures, and the printed table too if its rows differ."""
     printed, exact = item.block, item.block.exact
     if exact is None or len(exact.rows) == len(printed.rows):
         return {item.label: exact or printed}
@@ -68,8 +68,8 @@ def _value(cell: Any) -> float | str | None:
     return int(cell) if isinstance(cell, Integral) else float(cell)
 
 
-def _inert(value: float | str | None) -> float | str | None:
-    """A leading apostrophe is how a text file tells a spreadsheet that a cell is text."""
+def _as_plain_text(value: float | str | None) -> float | str | None:
+    """The value, with a leading apostrophe if a spreadsheet would take it for a formula."""
     if not isinstance(value, str) or _FIGURE.fullmatch(value) or value == "-inf":
         return value
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -53,7 +53,7 @@ def page(record: RunRecord) -> Page:
         lead,
         [
             Section("Factors", [_scree(spreads), *_loadings(fit, loadings[:, :used])]),
-            Section("Items", [_favourites(fit)]),
+            Section("Items", [_best_liked(fit)]),
             sections.convergence_section(record, curves),
             sections.traffic_section(record),
             Section(
@@ -133,7 +133,7 @@ def _loadings(fit: FittedCompletion, loadings: Array) -> list[Block]:
     ]
 
 
-def _favourites(fit: FittedCompletion) -> Table:
+def _best_liked(fit: FittedCompletion) -> Table:
     items, average = _items(fit), fit.user_average
     ratings = items[:, 0] + average[0] + items[:, 1:] @ average[1:]
     ratings = fit.center + fit.scale * ratings

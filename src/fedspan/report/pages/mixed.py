@@ -73,7 +73,7 @@ def _site_sections(record: RunRecord, fit: FittedMixed) -> list[Section]:
 
 
 def _plot(effects: pd.DataFrame, name: str) -> Plot:
-    """Of many sites, some evenly spread by rank, since the strongest would hide the middle."""
+    """A forest plot of site effects, spread evenly by rank: the strongest would hide the middle."""
     ranks = np.unique(np.linspace(0, len(effects) - 1, MAX_FOREST_ROWS).round().astype(int))
     (plot,) = forest(effects.iloc[ranks], None, f"site's {plot_label(name)} less the fixed effect")
     assert isinstance(plot, Plot)

@@ -47,8 +47,8 @@ def page(record: RunRecord) -> Page:
         Table(heads, rows, right=("Share", "Together")),
         f"{sections.data_sentence(record)} Solver: {fit.solver}.",
     ]
-    if not record.settings["scale"] and (giant := _dominant_column(fit)):
-        lead.append(f"{giant!r} alone holds most of the variance. If units differ, use --scale.")
+    if not record.settings["scale"] and (dominant := _dominant_column(fit)):
+        lead.append(f"{dominant!r} alone holds most of the variance. If units differ, use --scale.")
     return Page(
         "Principal components",
         verdict,

@@ -57,7 +57,7 @@ def page(
 
 
 def terms_sentences(fit: FittedRegression) -> list[str]:
-    """For a methods paragraph."""
+    """The sentences of a methods paragraph that list the terms, offsets and knots."""
     encoder = fit.encoder
     found = [f"Its terms were {joined(list(encoder.terms))}." if encoder.terms else ""]
     if offsets := [offset.label for offset in encoder.formula.offsets]:

@@ -18,7 +18,7 @@ from fedspan.report.side_by_side import is_regression, side_by_side
 def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
     """What `--json` prints."""
     analyses = {
-        name: report.summary(_as_seen(study, name)) | {"run": str(study.folder_of(name, out))}
+        name: report.summary(_shown_record(study, name)) | {"run": str(study.folder_of(name, out))}
         if name in study.runs
         else {"model": model, "error": study.failures[name]}
         for name, model in study.models.items()
@@ -31,8 +31,8 @@ def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
 
 def page(study: StudyRecord) -> Page:
     if study.single:
-        return report.page(_as_seen(study, next(iter(study.runs))))
-    pages = {name: report.own_page(_as_seen(study, name)) for name in study.runs}
+        return report.page(_shown_record(study, next(iter(study.runs))))
+    pages = {name: report.own_page(_shown_record(study, name)) for name in study.runs}
     rows = [
         (name, model, study.runs[name].n_rows, pages[name].verdict)
         if name in pages
@@ -60,13 +60,12 @@ def page(study: StudyRecord) -> Page:
 def write_reports(study: StudyRecord, out: Path) -> None:
     if not study.single:
         for name in study.runs:
-            write_html(report.page(_as_seen(study, name)), out / name / REPORT)
+            write_html(report.page(_shown_record(study, name)), out / name / REPORT)
     write_html(page(study), out / REPORT)
 
 
-def _as_seen(study: StudyRecord, name: str) -> RunRecord:
-    """The rehearsal of a secure study has each site's private part, but shows it no more than the
-    coordinator's report will."""
+def _shown_record(study: StudyRecord, name: str) -> RunRecord:
+    """An analysis's record, without the private parts that a secure study's coordinator lacks."""
     record = study.runs[name]
     hidden = record.training.get("secure") and "site" not in record.training
     return replace(record, private=PrivateState()) if hidden else record
