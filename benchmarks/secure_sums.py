@@ -16,7 +16,7 @@ from measure import print_table, seconds
 from fedspan.core.aggregate import Answer
 from fedspan.core.gate import Passed
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.terms import Wanted, conceal
+from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import COUNT_CELLS, Totals, layout_of
 from fedspan.protocol.transport import Message
 
@@ -28,7 +28,7 @@ def ours(terms):
     """One site's seconds and bytes, and the total. It is a first reply, with the floors' counts."""
     keys = {str(site): X25519PrivateKey.generate() for site in range(len(terms))}
     public = {name: key.public_key().public_bytes_raw().hex() for name, key in keys.items()}
-    totals = Totals(Wanted(counts=COUNT_CELLS))
+    totals = Totals(TermRequest(counts=COUNT_CELLS))
 
     def mask(site):
         masks = Masks(str(site), keys[str(site)], public, "study")

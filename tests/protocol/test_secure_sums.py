@@ -14,7 +14,7 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.errors import NonFiniteError, SiteError
 from fedspan.core.gate import Passed
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.terms import Wanted, conceal
+from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import Totals, layout_of
 from tests.support.in_memory import SecureSitesInMemory
 from tests.support.toy import Drift, TableRows
@@ -29,7 +29,7 @@ def masks_of(count):
 
 def secure_total(answers):
     """The combined answer, and what the sites sent in each exchange."""
-    masks, totals, sent = masks_of(len(answers)), Totals(Wanted()), []
+    masks, totals, sent = masks_of(len(answers)), Totals(TermRequest()), []
     while totals.wanted is not None:
         request = f"request {len(sent)}"
         pairs = zip(answers, masks, strict=True)

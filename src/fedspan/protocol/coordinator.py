@@ -26,8 +26,8 @@ from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import findings_for
 from fedspan.protocol.exchange import Ask, BySite
+from fedspan.protocol.reply_checks import ReplyChecker, read_census, read_fingerprint, read_floor
 from fedspan.protocol.transport import Message, Transport
-from fedspan.protocol.vetting import Vetter, read_census, read_fingerprint, read_floor
 
 #: The failures that mean the same on every engine. Any other is the site's to repair.
 _KINDS: dict[str, type[FedspanError]] = {
@@ -83,7 +83,7 @@ class Coordinator(Engine):
         self._absent: set[str] = set()
         self._excused: set[str] = set()
         self._fingerprints: dict[str, str] = {}
-        self._vetter = Vetter()
+        self._checker = ReplyChecker()
         census, replies = self._census(sorted(self.channel.transport.sites))
         self._fingerprints = {site: read_fingerprint(site, r) for site, r in replies.items()}
         self.floors = Floors(level_count=max(read_floor(site, r) for site, r in replies.items()))
@@ -143,7 +143,7 @@ class Coordinator(Engine):
     ) -> tuple[Answer, BySite]:
         requests = {site: self._request([site], "step", details, request.message) for site in sites}
         replies, total = self._ask(requests, request.when, request.tolerant), Answer()
-        for answer in self._vetter.answers(request, replies):
+        for answer in self._checker.answers(request, replies):
             total.add(answer)
         return total, replies
 

@@ -10,8 +10,10 @@ from fedspan.protocol.transport import Message
 
 
 class ReplyJournal:
-    """A checkpoint holds whole rounds. A coordinator that stops within one, as it does at each
-    hand-over of files, asks again for the same things, and is answered from here."""
+    """Keeps each exchange's replies on disk, and answers a repeated request from there.
+
+    A checkpoint holds whole rounds, and a coordinator stops within one at each hand-over of files.
+    """
 
     def __init__(self, folder: Path, ask: Ask) -> None:
         self._folder, self._ask = folder, ask

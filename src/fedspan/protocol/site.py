@@ -24,7 +24,7 @@ from fedspan.data.raw import raw_columns
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
 from fedspan.protocol.log import Outgoing, log_sent
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.terms import Wanted, conceal
+from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import layout_of
 from fedspan.protocol.site_state import Answered, RunState
 from fedspan.protocol.transport import Message
@@ -98,7 +98,7 @@ class _Opened:
 
 
 class Site:
-    """All that it holds in memory is a cache: a new one can answer the next request."""
+    """Answers requests. Its memory is only a cache: a new one can answer the next request."""
 
     def __init__(self, settings: SiteSettings, approver: Approver) -> None:
         self._settings, self._approver = settings, approver
@@ -240,7 +240,7 @@ class Site:
         if masks is None:
             self._answered.add(*_place(part))
             return Message(sent | {"tally": answer.tally}, answer.pack()[1])
-        request, wanted = digest(part), Wanted.from_json(part.details["wanted"])
+        request, wanted = digest(part), TermRequest.from_json(part.details["wanted"])
         reply.masked = _under_masks(passed, wanted)
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
@@ -280,7 +280,7 @@ class Site:
         return RunState(self._settings.folder, details["run"], self._durable)
 
 
-def _under_masks(passed: Passed, wanted: Wanted) -> tuple[Arrays, dict[str, Json]]:
+def _under_masks(passed: Passed, wanted: TermRequest) -> tuple[Arrays, dict[str, Json]]:
     """For the log. A site that waits for the pooled counts, or refuses, sends noise as its sums."""
     details: dict[str, Json] = {
         "counts for the floors": sorted(passed.counts.values()) if wanted.counts else [],

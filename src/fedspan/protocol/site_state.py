@@ -101,7 +101,7 @@ class Answered:
             raise Refusal(f"it has answered the {limit:,} exchanges that the plan allows")
 
     def add(self, analysis: str, run: str, step: str, request: str = "", term: str = "") -> None:
-        """The same masks over two terms would show their difference."""
+        """Note an answer, and refuse a second term under the same masks, which would leak."""
         if self._terms.get(request, term) != term:
             raise Refusal(
                 "it has answered this request before with other values, and a mask covers only "

@@ -29,7 +29,7 @@ _ANY_FILE = {"site": Path("site")}
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """The coordinator and each site work out the rest from their own copies of these four."""
+    """One entry of a plan, from which the coordinator and each site work out the rest."""
 
     name: str
     #: A listed model, or `module:Class` from another package.

@@ -47,9 +47,14 @@ class Study:
     Args:
         plan: A study file, or a mapping with the same keys. Its mistakes are raised at once.
 
-    Example:
-        >>> results = Study("plan.toml").run(["north.csv", "south.csv"], out="results")
-        >>> results["primary"].coef_table()
+    Examples:
+        >>> x = np.arange(20.0)
+        >>> for site in ("north", "south"):
+        ...     pd.DataFrame({"x": x, "y": 2 * x + np.sin(x)}).to_csv(f"{site}.csv", index=False)
+        >>> line = {"name": "line", "model": "FederatedGLM", "data": {"target": "y"}}
+        >>> results = fedspan.Study({"analysis": [line]}).run(["north.csv", "south.csv"])
+        >>> results["line"].coef_.round(1).tolist()
+        [2.0]
     """
 
     def __init__(self, plan: FilePath | Mapping[str, Any]) -> None:

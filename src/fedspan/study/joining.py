@@ -96,7 +96,7 @@ class Invited:
         return Member(self.name, [self.data], sites, plan, self.floors, self.reading)
 
     def review(self) -> dict[str, Review]:
-        """It writes nothing, and reaches nobody."""
+        """What each analysis would do with the file. It writes nothing, and reaches nobody."""
         if self.invitation.keys and (self.folder / keys.AGREEMENT_KEY).exists():
             self._masks()
         elif self.invitation.keys:

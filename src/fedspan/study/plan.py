@@ -90,7 +90,7 @@ class Plan:
 
 
 def check_name(name: object, owner: str) -> None:
-    """It is also the name of a folder or of a key's file."""
+    """Refuse a name that could not also be that of a folder or of a key's file."""
     if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,98}\w)?", name):
         raise SettingError(
             f"{owner} name is text of up to 100 letters, digits, spaces, dots and hyphens, "

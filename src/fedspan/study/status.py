@@ -17,7 +17,7 @@ MAX_EXCHANGES = 50
 
 
 @dataclass(frozen=True)
-class Standing:
+class SiteStatus:
     """One site's part in one exchange of the latest run."""
 
     exchange: int
@@ -29,7 +29,7 @@ class Standing:
     request: str
 
 
-def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Standing]:
+def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[SiteStatus]:
     if study.folder is None:
         raise SettingError(
             f"{study.path} has no `folder`: on Flower, `deploy run` itself says who is awaited"
@@ -38,7 +38,7 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Stand
         return []
     folder = Folder(exchange or latest.exchange or locate(study.folder, study.path), notify)
     found = [
-        _standing(folder, seal, site, name)
+        _site_status(folder, seal, site, name)
         for site, seal in seals(study).items()
         for name in folder.names(site, REQUEST)[-MAX_EXCHANGES:]
         if re.fullmatch(rf"{latest.run}-\d+{REQUEST}", name.partition("/")[2])
@@ -46,7 +46,7 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[Stand
     return sorted(found, key=lambda standing: standing.exchange)
 
 
-def _standing(folder: Folder, seal: Seal, site: str, request: str) -> Standing:
+def _site_status(folder: Folder, seal: Seal, site: str, request: str) -> SiteStatus:
     stem, state, steps = request.removesuffix(REQUEST), "awaited", {}
     if opened := folder.open(stem + REPLY, seal, file_digest(folder.read(request) or b"")):
         parts = {name: part.details for name, part in unwrap(opened[0]).items()}
@@ -54,4 +54,4 @@ def _standing(folder: Folder, seal: Seal, site: str, request: str) -> Standing:
         state = "refused" if any("error" in own for own in parts.values()) else "answered"
         if parts.get("", {}).get("stored"):
             state, steps = "finished", {}
-    return Standing(int(stem.rpartition("-")[2]), site, state, steps, folder.show(request))
+    return SiteStatus(int(stem.rpartition("-")[2]), site, state, steps, folder.show(request))

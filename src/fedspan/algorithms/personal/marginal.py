@@ -48,7 +48,7 @@ class Marginal:
         return whitened
 
     def diagonal(self) -> Array:
-        """Of V⁻¹."""
+        """The diagonal of V⁻¹."""
         diagonal = np.empty(len(self.A))
         for (_, (a, out)), (_, inverse) in zip(
             self.sites.stacks(self.A, diagonal), self._roots, strict=True
@@ -61,12 +61,12 @@ class Marginal:
 
 
 def _inverses(roots: Array) -> Array:
-    """Of lower triangular matrices. One call for each pays only if they are large."""
+    """The inverses of lower triangular matrices. A call for each pays only if they are large."""
     if roots.shape[1] < 20:
         return np.linalg.inv(roots)
     return np.array([lapack.dtrtri(root.T)[0].T for root in roots])
 
 
 def _is_short(stack: Array) -> bool:
-    """Up to twice as many rows as columns, one product with V's own factor beats two with A."""
+    """Whether sites have so few rows that one product with V's own factor beats two with A."""
     return bool(stack.shape[1] <= 2 * stack.shape[2])

@@ -96,7 +96,7 @@ class _Process:
         self.idle_starts = 0
         self._start()
 
-    def tend(self, wanted: bool) -> None:
+    def restart_if_ended(self, wanted: bool) -> None:
         """Start it again if it died, or if it left and is `wanted`, unless that cannot help."""
         status = self._child.poll()
         if status is None or (status == 0 and not wanted):
@@ -135,7 +135,7 @@ class _Process:
 class _Supervised(Transport):
     def __init__(self, mailbox: Mailbox, processes: Mapping[str, _Process]) -> None:
         self.sites, self._mailbox, self._processes = mailbox.sites, mailbox, processes
-        mailbox.watch = self._tend
+        mailbox.watch = self._restart_ended
 
     def ask(
         self, requests: Mapping[str, Message], timeout: float
@@ -145,9 +145,9 @@ class _Supervised(Transport):
                 self._processes[site].idle_starts = 0
                 yield site, reply
 
-    def _tend(self, waiting: Collection[str]) -> None:
+    def _restart_ended(self, waiting: Collection[str]) -> None:
         for site, process in self._processes.items():
-            process.tend(site in waiting)
+            process.restart_if_ended(site in waiting)
 
 
 def _bypassing_proxies() -> dict[str, str]:

@@ -19,7 +19,14 @@ from fedspan.estimators.personal.model import PersonalizedModel
 
 
 class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
-    """A logistic model for each site. The parameters are those of `PersonalizedModel`."""
+    """A logistic model for each site. The parameters are those of `PersonalizedModel`.
+
+    Examples:
+        >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)
+        >>> model = fedspan.PersonalizedClassifier().fit(X, X[:, 0] > 4, sites=sites)
+        >>> model.predict([[1.0], [8.0]], sites="north").tolist()
+        [False, True]
+    """
 
     _target_kind = "category"
 

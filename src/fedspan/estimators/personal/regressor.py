@@ -17,7 +17,15 @@ from fedspan.estimators.personal.prediction import Heads, interval_margins
 
 
 class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
-    """A regression for each site. The parameters are those of `PersonalizedModel`."""
+    """A regression for each site. The parameters are those of `PersonalizedModel`.
+
+    Examples:
+        >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)
+        >>> y = X[:, 0] + 5 * (sites == "south") + np.sin(np.arange(40)) / 10
+        >>> model = fedspan.PersonalizedRegressor().fit(X, y, sites=sites)
+        >>> model.predict([[3.0], [3.0]], sites=["north", "south"]).round().tolist()
+        [3.0, 8.0]
+    """
 
     _target_kind = "number"
 

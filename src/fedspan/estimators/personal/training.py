@@ -149,7 +149,7 @@ class Training:
         return outcome_for(self.schema)
 
     def _ramps(self) -> Ramps | None:
-        """None for a linear model, as that of a very wide table is."""
+        """The pieces of the curves, or None for a linear model, as that of a wide table is."""
         encoder, numeric = self._encoder, numeric_features(self._encoder)
         wide = is_too_wide(len(self.schema.columns), len(encoder.features), self._outcome)
         if not self.settings.nonlinear or wide or len(encoder.features) == 1:
@@ -245,7 +245,7 @@ class Training:
         return shared.to_arrays() | predictor.to_arrays("model_") | own
 
     def _ranks(self, width: int) -> tuple[int, ...]:
-        """For heads of this width."""
+        """The ranks to try, for heads of this width."""
         features = len(self._encoder.features)
         if (ranks := _given_ranks(self.settings.rank)) is None:
             most = min(

@@ -12,9 +12,9 @@ from fedspan.core.types import Arrays, Json
 from fedspan.protocol.coordinator import Coordinator
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.exchange import BySite
-from fedspan.protocol.secure.terms import Wanted
+from fedspan.protocol.reply_checks import read_census, read_facts
+from fedspan.protocol.secure.terms import TermRequest
 from fedspan.protocol.secure.totals import COUNT_CELLS, TALLY_CELLS, Totals
-from fedspan.protocol.vetting import read_census, read_facts
 
 
 class SecureCoordinator(Coordinator):
@@ -37,7 +37,7 @@ class SecureCoordinator(Coordinator):
 
     def _census(self, sites: list[str]) -> tuple[Census, BySite]:
         self._pooled, self._counted, self._served = {}, [digest(None)], {}
-        totals = Totals(Wanted(tally=TALLY_CELLS, counts=COUNT_CELLS), is_census=True)
+        totals = Totals(TermRequest(tally=TALLY_CELLS, counts=COUNT_CELLS), is_census=True)
         replies = self._gather(sites, totals, "census", {}, {}, "at the start")
         named = Census.join(read_census(s, r) for s, r in replies.items() if r.details["facts"])
         rows, pooled = dict.fromkeys(sites) | dict(named.rows), totals.answer.tally
@@ -52,9 +52,9 @@ class SecureCoordinator(Coordinator):
         counts = [r for r in (request.info.sends or {}).values() if isinstance(r, Counts)]
         preparer = digest(details["request"]["preparer"])
         is_new = preparer not in self._counted
-        wanted = Wanted(tally=TALLY_CELLS * bool(counts))
+        wanted = TermRequest(tally=TALLY_CELLS * bool(counts))
         if request.label in self._served:
-            wanted = Wanted.from_json(self._served[request.label])
+            wanted = TermRequest.from_json(self._served[request.label])
         if is_new or any(release.floored for release in counts):
             wanted = replace(wanted, counts=COUNT_CELLS)
         totals = Totals(wanted)
@@ -79,7 +79,7 @@ class SecureCoordinator(Coordinator):
             asked = {"wanted": asdict(totals.wanted), "pooled": sorted(self._pooled.items())}
             request = self._request(sites, kind, details | asked, arrays)
             replies = self._ask(dict.fromkeys(sites, request), when)
-            layout = self._vetter.layout(replies, when)
+            layout = self._checker.layout(replies, when)
             totals.add([reply.arrays for reply in replies.values()], layout, when)
             self._pooled |= totals.pooled
             if totals.wanted is None:

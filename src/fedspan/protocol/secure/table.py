@@ -22,7 +22,7 @@ _DIGEST_BYTES, _NUMBER_BYTES, _PIECE_BYTES = 8, 4, 48
 
 @dataclass(frozen=True)
 class Table:
-    """It can be read if it has about 1.4 cells for each key of any site."""
+    """The form of a table of counts by key, which needs about 1.4 cells for each key."""
 
     cells: int
     key_bytes: int = _DIGEST_BYTES + _NUMBER_BYTES + _PIECE_BYTES

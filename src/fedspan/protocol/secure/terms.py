@@ -28,7 +28,7 @@ FLAG_DIGITS = 2
 
 
 @dataclass(frozen=True)
-class Wanted:
+class TermRequest:
     """Which parts of their answers the coordinator asks the sites for, and in what form."""
 
     #: The window for the sums, if they are many; None once the sums are known.
@@ -67,7 +67,7 @@ def flatten(*parts: Arrays) -> Array:
     return np.concatenate([np.zeros(0), *arrays], dtype=np.float64)
 
 
-def conceal(passed: Passed, wanted: Wanted, masks: Masks, request: str) -> Arrays:
+def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> Arrays:
     """Whatever the site cannot send yet, or not exactly, is noise, and its header says why.
 
     `request` is the digest of all that was asked.

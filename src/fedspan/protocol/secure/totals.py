@@ -18,7 +18,7 @@ from fedspan.protocol.secure.terms import (
     REFUSING,
     TALLY_SIZE,
     WAITING,
-    Wanted,
+    TermRequest,
 )
 
 #: The cells with which a table starts.
@@ -33,9 +33,9 @@ Layout = Mapping[str, tuple[np.dtype[Any], Sequence[int]]]
 class Totals:
     """One answer, which takes one exchange unless something does not fit or waits for counts."""
 
-    def __init__(self, wanted: Wanted, is_census: bool = False) -> None:
+    def __init__(self, wanted: TermRequest, is_census: bool = False) -> None:
         #: What to ask for next, or None once the answer is whole.
-        self.wanted: Wanted | None = wanted
+        self.wanted: TermRequest | None = wanted
         self.answer = Answer()
         #: The gate's counts, if any site needs them.
         self.pooled: dict[int, int] = {}
@@ -58,7 +58,7 @@ class Totals:
             reasons = tally_from(wanted.tally_table.decode(total["tally"]) or {})
             raise Refusal("; ".join(list(reasons)[:5])[:2_000] or "a site refuses to answer")
         if flags[REFUSING]:
-            self.wanted = Wanted(None, TALLY_CELLS, known=extremes.KEY_BITS, refusals=True)
+            self.wanted = TermRequest(None, TALLY_CELLS, known=extremes.KEY_BITS, refusals=True)
             return
         waiting = bool(flags[WAITING])
         counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms)) if waiting else 0
@@ -74,13 +74,13 @@ class Totals:
         is_whole = left.known == extremes.KEY_BITS and not (left.window or left.tally or counts)
         self.wanted = None if is_whole else left
 
-    def _counts(self, wanted: Wanted, total: Arrays, mean_size: int) -> int:
+    def _counts(self, wanted: TermRequest, total: Arrays, mean_size: int) -> int:
         """Returns the cells for another try, or 0."""
         counts = wanted.counts_table.decode(total["counts"]) if wanted.counts else None
         self.pooled |= counts or {}
         return _larger(wanted.counts, mean_size) if counts is None else 0
 
-    def _tally(self, wanted: Wanted, total: Arrays, size: int, sites: int) -> int:
+    def _tally(self, wanted: TermRequest, total: Arrays, size: int, sites: int) -> int:
         if self._has_tally or not size:
             return 0
         entries = wanted.tally_table.decode(total["tally"]) if wanted.tally else None
@@ -91,7 +91,7 @@ class Totals:
         return 0
 
     def _sums(
-        self, wanted: Wanted, total: Arrays, flags: Array, layout: Layout, when: str
+        self, wanted: TermRequest, total: Arrays, flags: Array, layout: Layout, when: str
     ) -> ring.Window | None:
         if wanted.window is None:
             return None
@@ -109,7 +109,7 @@ class Totals:
         self.served = replace(self.served, window=wanted.window)
         return None
 
-    def _extremes(self, wanted: Wanted, total: Arrays, layout: Layout) -> Wanted:
+    def _extremes(self, wanted: TermRequest, total: Arrays, layout: Layout) -> TermRequest:
         if "extremes" not in total:
             return replace(wanted, prefixes=[], known=extremes.KEY_BITS)
         lows, highs = (_size(layout, part) for part in ("low", "high"))

@@ -25,7 +25,7 @@ _SPREADS = ("misfit", "head_squares", "head_curvature", "head_information", "hea
 
 
 def step_length(outcome: Outcome) -> float:
-    """Of a Newton step. Several classes each take their own, and together would overshoot."""
+    """The share of a Newton step to take. Several classes' whole steps would overshoot."""
     return 0.7 if outcome.outputs > 1 else 1.0
 
 
@@ -41,7 +41,10 @@ class Working:
 
 @dataclass(frozen=True)
 class NonlinearSteps:
-    """Each message holds a `Predictor`. Rows are as for `ShrunkSteps`."""
+    """The sites' steps of the nonlinear model.
+
+    Each message holds a `Predictor`. Rows are as for `ShrunkSteps`.
+    """
 
     outcome: Outcome
     #: The private array that `keep_heads` writes.

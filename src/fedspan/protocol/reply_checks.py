@@ -19,8 +19,8 @@ from fedspan.protocol.transport import Message
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
-class Vetter:
-    """Steps declare no shapes, so replies are held against each other and against the past."""
+class ReplyChecker:
+    """Checks the shapes of replies against each other and the past, as steps declare none."""
 
     def __init__(self) -> None:
         self._expected: dict[object, Shapes] = {}
