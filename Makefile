@@ -6,6 +6,7 @@ DEV := .venv
 ISOLATE ?=
 # One thread in each of the parallel processes, which would otherwise compete for the cores.
 PYTEST = OMP_NUM_THREADS=1 $(ISOLATE) $(DEV)/bin/python -m pytest --numprocesses auto --dist worksteal
+SLOW_FOLDERS := engines experiments
 
 .PHONY: demo test quick docs lint setup
 
@@ -16,7 +17,7 @@ test: setup
 	$(PYTEST)
 
 quick: setup
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(SLOW_FOLDERS:%=--ignore=tests/%)
 
 docs: setup
 	$(DEV)/bin/mkdocs build --strict

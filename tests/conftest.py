@@ -1,3 +1,4 @@
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,13 @@ from fedspan.cli.main import main
 from tests.support import glm_cases
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared_data" in item.fixturenames:
+            item.add_marker("slow")
+    gc.freeze()  # every full collection would walk through all that torch and Ray have imported
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ def documented():
                 yield pytest.param(value.__doc__, beside, id=f"{module}.{name}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("docstring", "beside"), list(documented()))
 def test_an_example_prints_what_it_shows(docstring, beside, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

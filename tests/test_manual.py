@@ -16,6 +16,7 @@ import fedspan
 from fedspan.cli.main import main
 from fedspan.experiments import demo_study
 from fedspan.report import plots
+from tests.support import forked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -29,11 +30,12 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name_of)
 def test_a_page_s_snippets_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(snippets(page)))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    (process := forked.start(["page.py"], tmp_path, tmp_path / "output.txt")).join()
+    assert process.exitcode == 0, (tmp_path / "output.txt").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -18,6 +18,7 @@ def coefficients(outcome):
     return pd.DataFrame(json.loads(outcome.out)["coefficients"])
 
 
+@pytest.mark.slow
 def test_cox_by_options_is_cox_by_formula(cli, rows, tmp_path):
     common = "cox", rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"
     options = "--start", "start", "--time", "time", "--status", "status", "--features", "x,g"
@@ -33,6 +34,7 @@ def test_cox_by_options_is_cox_by_formula(cli, rows, tmp_path):
         assert found["coef"].tolist() == pytest.approx(expected["late entry"]["coef"])
 
 
+@pytest.mark.slow
 def test_cox_reports_and_predicts(cli, rows, tmp_path):
     run = tmp_path / "run"
     model = "--formula", "Surv(time, status) ~ x + g", "--curves-by", "h", "--by-site", "x"
@@ -47,6 +49,7 @@ def test_cox_reports_and_predicts(cli, rows, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_mixed_reports_and_predicts(cli, rows, tmp_path):
     run, r = tmp_path / "run", from_r()["mixed"]["slope"]
     model = "--formula", "y ~ x + z + g", "--random", "x"

@@ -67,6 +67,7 @@ def spoiled(column, spoil, sites=4, at=("s1",)):
     return frame, site
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sites", [3, 120])
 @pytest.mark.parametrize(("column", "spoil", "cause", "words"), FAULTS)
 def test_a_fault_is_named_with_its_site_column_and_cause(column, spoil, cause, words, sites):
@@ -119,6 +120,7 @@ def test_sites_that_each_answer_alone_give_the_same_findings():
     assert federation.findings == findings(frame, site) != []
 
 
+@pytest.mark.slow
 def test_honest_shifts_seldom_warn():
     random = np.random.default_rng(7)
     assert sum(bool(findings(*honest_sites(random, False))) for _ in range(50)) <= 1

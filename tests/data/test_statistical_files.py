@@ -33,6 +33,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_same_rows_as_csv(name, tmp_path):
     FRAME.to_csv(tmp_path / "t.csv", index=False)

@@ -105,6 +105,7 @@ def test_every_row_is_accounted_for(load):
     assert (data.names, data.empty) == (("a",), ())
 
 
+@pytest.mark.slow
 def test_a_command_filters_its_training_and_test_rows(cli, tmp_path):
     frame = pd.DataFrame({"s": ["a", "b"] * 40, "x": range(80)})
     frame["y"] = frame["x"].where(frame["x"] >= 20, 1000) + frame["x"] % 3

@@ -124,6 +124,7 @@ def test_a_site_with_floors_sends_no_cell_under_them():
     assert line(floored, "age", "drug")["median"] == line(model, "age", "drug")["median"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [["constant", "empty", "seen"], ["smoker"], ["age"]])
 def test_odd_columns_and_no_groups_make_a_page(columns, tmp_path):
     X, _, sites = patients(60)
@@ -152,6 +153,7 @@ def test_too_many_groups_are_refused():
         FederatedSummary().fit(X, X.index % 21, sites)
 
 
+@pytest.mark.slow
 def test_the_command_drafts_a_codebook_that_it_can_read_back(cli, tmp_path):
     X, y, sites = patients()
     X = (

@@ -3,6 +3,7 @@
 import copy
 from importlib import import_module
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,16 @@ from tests.support.networks import assert_same_models, built
 Y, SITES = np.array([1, 0, 0, 1, 1, 0, 1]), np.array(list("aaaabbb"))
 IMAGES = np.random.default_rng(0).integers(256, size=(7, 3, 48, 48), dtype=np.uint8)
 TEXTS = np.array(["Good.", "It broke at once.", "Bad", "A fine film", "Tasty!", "So slow", "Yes"])
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Without a network, look only in the cache: the library would go on trying for a minute."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    try:
+        httpx.head(constants.ENDPOINT, timeout=5)
+    except httpx.TransportError:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 def example(name, *packages):
@@ -53,7 +64,8 @@ def steps(parameters, logits, rows, epochs, lr, clip=np.inf):
         optimizer.step()
 
 
-def test_the_text_example_equals_a_plain_loop(tmp_path):
+@pytest.mark.slow
+def test_the_text_example_equals_a_plain_loop(hub, tmp_path):
     text = example("pretrained_text", "transformers", "peft")
     quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     factory = Factory(f"{text.__name__}:network", quiet)
@@ -79,7 +91,7 @@ def test_the_text_example_equals_a_plain_loop(tmp_path):
     )
 
 
-def test_the_image_example_equals_a_plain_loop():
+def test_the_image_example_equals_a_plain_loop(hub):
     images = example("pretrained_images", "timm")
     start = downloaded(Factory(f"{images.__name__}:network", {"classes": 2})).double()
     mean, spread = images.IMAGENET[..., None, None]

@@ -34,6 +34,7 @@ class TotalsOnly(SoloEngine):
         return PrivateState()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [FedRep("head", 2), Auto("head"), SCAFFOLD()], ids=repr)
 def test_the_score_and_the_page_need_only_totals(method):
     settings = {"rounds": 5, "holdout": 0.3}
@@ -47,6 +48,7 @@ def test_the_score_and_the_page_need_only_totals(method):
     assert "Each site's own score stayed at the site." in str(shown.sections)
 
 
+@pytest.mark.slow
 def test_a_report_needs_no_torch(tmp_path):
     arguments = ["report", str(RUNS / "v1-neural-classifier"), "--out", str(tmp_path / "r.html")]
     code = f"import sys, fedspan.cli.main as cli\ntry: cli.main({arguments})\n"
@@ -59,6 +61,7 @@ def plan(data, **settings):
     return {"name": "net", "model": "NeuralClassifier", "data": data, "settings": settings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{"name": "Auto", "head": "head"}, "SCAFFOLD"], ids=str)
 def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
     X, y, sites = site_rows((40, 44, 60))

@@ -20,6 +20,7 @@ def rows():
     return frame.assign(y=(rng.random(300) < 1 / (1 + np.exp(-frame["dose"]))).astype(int))
 
 
+@pytest.mark.slow
 def test_regressions_stand_side_by_side(rows, cli, tmp_path):
     def fit(model, *columns):
         return model.fit(rows[list(columns)], rows["y"], sites=[1, 2, 3] * 100)._record

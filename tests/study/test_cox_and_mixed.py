@@ -25,6 +25,7 @@ def files(tmp_path):
     return sorted(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_plan_gives_the_pooled_answers(secure, files):
     results = Study({"sites": list(TABLES), "analysis": PLAN, "secure": secure}).run(files)
@@ -38,6 +39,7 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert found.survival_table().equals(local.survival_table())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, files):
     top = max(own["z"].max() for own in TABLES.values())
@@ -52,6 +54,7 @@ def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, file
     assert all(f"'the {name}' has one value in all but fewer" in failures[name] for name in plan)
 
 
+@pytest.mark.slow
 def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
     for site, own in TABLES.items():
         own.assign(x=own.x.mask(own.even == 0)).to_csv(tmp_path / f"{site}.csv", index=False)

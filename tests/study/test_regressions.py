@@ -43,6 +43,7 @@ def run(table, names, **keys):
     return Study({"data": {"site": "site"}, "analysis": entries, **keys}).run(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_plan_gives_the_local_results(secure, table):
     results = run(table, ANALYSES, secure=secure)
@@ -77,6 +78,7 @@ def test_a_site_with_few_gaps_refuses_to_impute(table):
     assert "'gappy is missing'" in run(table, ["imputed"]).failures["imputed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["krylov", "projected"])
 def test_components_from_secure_sums_cost_no_more_exchanges(solver, table, tmp_path):
     data = {"site": "site", "features": ["gaussian", "time", "poisson"]}

@@ -1,6 +1,7 @@
 """What the coordinator and each real site end with, for every kind of model."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*did not converge")
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_site_ends_with_its_own_part_and_the_coordinator_with_none(secure, tables, tmp_path, cli):
@@ -41,7 +43,8 @@ def test_a_site_ends_with_its_own_part_and_the_coordinator_with_none(secure, tab
     }
     plan = [{"name": k, "model": k, "data": d, "settings": s} for k, (d, s) in MODELS.items()]
     study = FolderStudy(cli, tmp_path, tables, analysis=plan, secure=secure)
-    study.watch(floors=Floors(level_count=1))
+    with patch("fedspan.report.plots.render", return_value=b""):  # they are drawn below
+        study.watch(floors=Floors(level_count=1))
     assert (study.home("s1") / "run" / "report.html").exists()
 
     new = tmp_path / "s1" / "data.csv"
