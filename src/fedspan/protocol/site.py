@@ -113,11 +113,12 @@ class Site:
         with only_from(self._settings.allow):
             replies = self._replies(request)
         self._settings.confirm(list(replies.values()))
-        for outgoing in replies.values():
+        for name, outgoing in replies.items():
             log_sent(self._settings.folder, outgoing, self._durable)
             when = f" in round {round}" if (round := outgoing.heading.get("round")) else ""
             said = "Refused" if outgoing.refuses else "Answered"
-            log.info("%s %s%s.", said, outgoing.heading["step"], when)
+            whose = f" for {name}" * (len(replies) > 1)
+            log.info("%s %s%s%s.", said, outgoing.heading["step"], whose, when)
         return wrap({name: outgoing.message for name, outgoing in replies.items()})
 
     def _replies(self, request: Message) -> dict[str, Outgoing]:
