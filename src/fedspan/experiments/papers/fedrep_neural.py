@@ -228,7 +228,7 @@ REPRODUCTIONS = [
     ),
     Reproduction(
         "fedrep-tables-small",
-        "FedRep Table 1 by the authors' code, with a narrower network and no augmentation",
+        "FedRep Table 1 by the authors' code, with fewer rounds and channels and no augmentation",
         partial(tables, SMALL_SETTINGS, QUICK_CODE),
         _draw_tables,
         size=(7.5, 6),

@@ -1,7 +1,7 @@
 """The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2.
 
 `SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' code. `SMALL_SETTINGS` is the
-code's protocol with a narrower network and no augmentation, which two cores can run.
+code's protocol with half the rounds, a narrower network and no augmentation, for a processor.
 """
 
 from dataclasses import dataclass, field, replace
@@ -152,7 +152,7 @@ SMALL_SETTINGS = {
     name: replace(
         setting,
         model=setting.model | {"channels": [16, 32]},
-        training=setting.training | {"augment": None},
+        training=setting.training | {"rounds": 50, "augment": None},
         search={"rounds": 25, "last_rounds": 2},
     )
     for name, setting in CODE_SETTINGS.items()
