@@ -50,17 +50,20 @@ class StepInfo:
 
 
 @overload
-def site_step(id: Step, /) -> Step: ...
+def site_step(method: Step) -> Step: ...
 @overload
-def site_step(id: str | None = None, *, sends: Sends | None = None) -> Callable[[Step], Step]: ...
-def site_step(id: Any = None, *, sends: Sends | None = None) -> Any:
+def site_step(
+    id: str | None = None, /, *, sends: Sends | None = None
+) -> Callable[[Step], Step]: ...
+def site_step(method: Any = None, *, sends: Sends | None = None) -> Any:
     """Mark a method as one that sites run. It must be a pure function of its arguments.
 
     The first line of its docstring tells readers of the report what the sites send.
 
     Args:
-        id: Its name in checkpoints, logs and reports, which must outlast a renaming of the code.
-            By default it is `Class.method`.
+        method: The method or, where the decorator is called, the step's id. The id names it in
+            checkpoints, logs and reports, and must outlast a renaming of the code. By default it
+            is `Class.method`.
         sends: Each entry that its reply may hold, as `Sum`, `Counts`, `Extreme` or `PerSite`.
             Any other is stopped at the site. Without it, all that the step sends counts as sums.
 
@@ -76,13 +79,13 @@ def site_step(id: Any = None, *, sends: Sends | None = None) -> Any:
         {'y': array(5.)}
     """
 
-    def mark(method: Any) -> Any:
-        about = (method.__doc__ or "").strip().split("\n")[0]
-        method.step_info = StepInfo(name or method.__qualname__, about, sends)
-        return method
+    def mark(step: Any) -> Any:
+        about = (step.__doc__ or "").strip().split("\n")[0]
+        step.step_info = StepInfo(name or step.__qualname__, about, sends)
+        return step
 
-    name = None if callable(id) else id
-    return mark(id) if callable(id) else mark
+    name = None if callable(method) else method
+    return mark(method) if callable(method) else mark
 
 
 def check_declared(step: StepInfo, reply: Reply) -> None:
