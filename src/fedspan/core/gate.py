@@ -114,9 +114,12 @@ class Gate:
         for name, tally in answer.tally.items():
             release = (sends or {}).get(name, Counts(floored=name == "levels"))
             counts += level_counts(tally) if isinstance(release, Counts) and release.floored else []
+        passed = self._pass(answer, counts, pooled)
+        if not (self.policy.secure and answer.facts):
+            return passed
         is_safe = not (self._singles_out or any(c.is_under(self.policy.floors) for c in counts))
         name, release = per_site(sends) or ("facts", PerSite())
-        return self._withhold(self._pass(answer, counts, pooled), name, release, is_safe)
+        return self._withhold(passed, name, release, is_safe)
 
     def prepare(self, request: Request, pooled: Pooled) -> None:
         """Prepare the rows for this request, and check them before any step sees them."""
@@ -137,11 +140,8 @@ class Gate:
             self._hold(counts)
             return Passed(answer)
         self._hold([count for count in counts if count.kind == "identifier"])
-        floors, passed, constants = (
-            self.policy.floors,
-            Passed(answer),
-            self._constants(counts, pooled),
-        )
+        floors, passed = self.policy.floors, Passed(answer)
+        constants = self._constants(counts, pooled)
         for count in {*counts, *constants}:
             passed.counts[count.key] = passed.counts.get(count.key, 0) + count.rows
         if self.rows < floors.level_count:

@@ -181,7 +181,7 @@ class Candidate(Training):
         held_out, floor = cohort.rows["held_out"], cohort.floors.level_count
         rows = cohort.sizes - cohort.totals(held_out.astype(np.int64))
         counts = np.maximum(np.rint(self.auto.validation * rows), floor)
-        order = np.lexsort((cohort.rows["draw"], held_out, cohort.spread(np.arange(len(cohort)))))
+        order = np.lexsort((cohort.rows["draw"], held_out, cohort.site_numbers))
         return hold_out(cohort, order, counts * (rows - counts >= floor))
 
     def _each_site(self, cohort: Cohort, shared: Arrays, work: Callable[..., None]) -> None:

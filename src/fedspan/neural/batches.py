@@ -61,7 +61,7 @@ class Schedule:
         counters = sites.row_numbers + (np.arange(epochs)[:, None] << 32)
         draws = seeding.counter_uniform(stream, keys, counters)
         if self.shuffle:
-            order = np.argsort(draws + 2 * sites.spread(np.arange(len(sites))))
+            order = np.argsort(draws + 2 * sites.site_numbers)
         else:
             order = np.tile(np.arange(sites.n_rows), (epochs, 1))
         seeds = (draws * 2.0**32).astype(np.int64)

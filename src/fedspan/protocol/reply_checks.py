@@ -11,7 +11,6 @@ import numpy as np
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import NonFiniteError, SiteError
-from fedspan.core.folds import FoldSteps
 from fedspan.core.messages import Request
 from fedspan.core.types import Json
 from fedspan.protocol.transport import Message
@@ -28,9 +27,6 @@ class ReplyChecker:
     def answers(self, request: Request, replies: Mapping[str, Message]) -> list[Answer]:
         answers = [_read_answer(site, reply, request.when) for site, reply in replies.items()]
         shapes = {site: _shapes(reply) for site, reply in replies.items()}
-        if isinstance(request.algorithm, FoldSteps):  # a site sends nothing for its own fold
-            union = dict(entry for own in shapes.values() for entry in own)
-            shapes = {s: tuple(sorted((union | dict(own)).items())) for s, own in shapes.items()}
         asked = (request.stage, request.generation, request.label, _shapes_of(request))
         # Only the rounds of a sampled method are sure to be all alike.
         before = self._expected.get(asked) if len(shapes) > 1 or request.sample else None

@@ -4,7 +4,6 @@ Sites answer only the newest run. So a second one, begun by a mistyped `--out`, 
 hand-overs of the first.
 """
 
-import hashlib
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -16,6 +15,7 @@ from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import MANIFEST
 from fedspan.core.storage import write_json
 from fedspan.core.studyfolder import INDEX
+from fedspan.engines.folder.files import file_digest
 from fedspan.study.studyfile import StudyFile
 
 _FILE = "latest-run.json"
@@ -57,4 +57,4 @@ class LatestRun:
 def result_digest(out: Path) -> str:
     files = [out / name for name in (INDEX, MANIFEST)]
     files += sorted(out.glob(f"*/{MANIFEST}"))
-    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()
+    return file_digest(b"".join(f.read_bytes() for f in files if f.is_file()))

@@ -64,7 +64,7 @@ class FolderTransport(Transport):
 
     def repeat_last(self) -> None:
         """Write the latest requests again where they are missing, unless they were answered."""
-        stem, missing = f"{self._run}-{self._latest()['number']:06}", []
+        stem, missing = self._stem(self._latest()["number"]), []
         for site in self.sites:
             name, copy = f"{site}/{stem}", self._copy(stem, site)
             if copy.exists() and self._folder.read(name + REPLY) is None:
@@ -80,7 +80,7 @@ class FolderTransport(Transport):
         asked = digest({site: [digest(request), keys[site]] for site, request in requests.items()})
         latest, index = self._latest(), self._outbox / _LATEST
         number = latest["number"] + (latest.get("asked") != asked)
-        stem = f"{self._run}-{number:06}"
+        stem = self._stem(number)
         copies = {site: self._copy(stem, site) for site in requests}
         if number > latest["number"]:
             for site, request in requests.items():
@@ -95,6 +95,9 @@ class FolderTransport(Transport):
         index = self._outbox / _LATEST
         latest = json.loads(index.read_bytes()) if index.exists() else {}
         return latest if latest.get("run") == self._run else {"number": 0}
+
+    def _stem(self, number: int) -> str:
+        return f"{self._run}-{number:06}"
 
     def _copy(self, stem: str, site: str) -> Path:
         return self._outbox / f"{stem}-{self.sites.index(site)}"
