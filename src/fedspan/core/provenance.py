@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 #: Not a context variable: the analyses of a plan finish in threads of their own.
 _commands: list[str | None] = [None]
