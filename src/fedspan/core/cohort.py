@@ -25,6 +25,9 @@ class Cohort(Ragged):
     The sites stand in ascending size, and each has at least one row. Per-site arrays have the sites
     along their first axis; `matmul`, `cross`, `totals` and `spread` join them to the rows.
 
+    In a secure study, a site with no row for the analysis is a cohort of none. Only the shapes of
+    its reply matter, since it sends zeros.
+
     Attributes:
         rows: Each column by name, with its rows site after site. It must not be written to.
         names, sizes: Each site's name and number of rows.
@@ -105,7 +108,7 @@ class Cohort(Ragged):
 
     def describe_site(self) -> str:
         """The first site as a message names it, for a fault in columns that all its sites share."""
-        return f"site {self.names[0]!r}"
+        return f"site {self.names[0]!r}" if len(self) else "a site"
 
     def site_of(self, row: int) -> str:
         """The name of the site that holds this row."""
@@ -141,7 +144,7 @@ class _Rows(Mapping[str, Any]):
 
     @cached_property
     def _positions(self) -> Array | slice:
-        first, last = self._sites[[0, -1]]
-        if last - first == len(self._sites) - 1:
-            return slice(self._data.offsets[first], self._data.offsets[last + 1])
-        return self._data.positions(self._sites)
+        sites, offsets = self._sites, self._data.offsets
+        if len(sites) and sites[-1] - sites[0] == len(sites) - 1:
+            return slice(offsets[sites[0]], offsets[sites[-1] + 1])
+        return self._data.positions(sites)

@@ -30,6 +30,10 @@ class Census:
     total: int | None = None
     #: `dropped_by_site` summed over the sites, if it is withheld.
     reasons: Mapping[str, int] = field(default_factory=dict)
+    #: How many sites have rows, if it is withheld which.
+    with_rows: int | None = None
+    #: How many real sites lost all their rows to missing values. A study does not name them.
+    unusable: int = 0
 
     @classmethod
     def of(cls, data: SiteData) -> Self:
@@ -41,11 +45,13 @@ class Census:
         rows: dict[str, int | None] = {}
         dropped: Counter[str] = Counter()
         by_site: dict[str, Mapping[str, int]] = {}
+        unusable = 0
         for part in parts:
             rows.update(part.rows)
             dropped.update(part.dropped)
             by_site.update(part.dropped_by_site)
-        return cls(rows, dict(dropped), by_site)
+            unusable += part.unusable
+        return cls(rows, dict(dropped), by_site, unusable=unusable)
 
 
 class Engine(ABC):

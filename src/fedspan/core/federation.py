@@ -24,7 +24,8 @@ class Federation:
     `fedspan.connect` makes one.
 
     Attributes:
-        names, size: The sites that take part, and how many they are.
+        names: The sites that take part. In a secure study, some of them may have no rows.
+        size: How many sites have rows.
         rows, n_rows: Their usable rows by name, and in all.
         seed: The seed of every random choice.
         round: The round under way, from 1, or 0 outside a round.
@@ -49,16 +50,18 @@ class Federation:
         self.rows = {name: rows for name, rows in sorted(census.rows.items()) if rows != 0}
         #: The sites that take no part, because none of their rows can be used.
         self.empty_sites = tuple(sorted(census.rows.keys() - self.rows.keys()))
+        #: How many real sites are left with no row for that reason. A study does not name them.
+        self.unusable_sites = census.unusable
         self.dropped = {why: rows for why, rows in sorted(census.dropped.items()) if rows}
         self.dropped_by_site = {
             name: dict(reasons) for name, reasons in sorted(census.dropped_by_site.items())
         }
         self.reasons = dict(sorted(census.reasons.items()))
-        if not self.rows:
+        self.names = tuple(self.rows)
+        self.size = len(self.names) if census.with_rows is None else census.with_rows
+        if not self.size:
             reasons = "".join(f"; {rows:,} dropped for {why}" for why, rows in self.dropped.items())
             raise DataError(f"there are no usable rows{reasons}")
-        self.names = tuple(self.rows)
-        self.size = len(self.names)
         self.n_rows = census.total or sum(filter(None, self.rows.values()))
         #: What the checks across sites found, for the record.
         self.findings: list[Json] = []

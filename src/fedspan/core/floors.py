@@ -80,6 +80,8 @@ def weighted_rows(weights: Array) -> Array:
 
 def raw_counts(columns: Sequence[RawColumn], weighted: Array) -> Iterator[Count]:
     """What the sums over a file's own columns rest on, among all rows and those with weight."""
+    if not len(weighted):
+        return
     yield Count("rows", len(weighted))
     yield Count("weighted", int(weighted.sum()))
     parts = {"": np.ones_like(weighted)}

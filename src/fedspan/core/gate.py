@@ -82,7 +82,7 @@ class Gate:
     ) -> None:
         self.host = SiteHost(data, policy.floors, policy.secure)
         self.policy, self._refuse = policy, refuse
-        self.rows = int(data.sizes[0])
+        self.rows = len(data.order)
         #: What a steward should judge. `Floors.strict` refuses it.
         self.cautions: dict[str, None] = {}
         self._weighted = np.ones(self.rows, bool) if weights is None else weighted_rows(weights)
@@ -94,15 +94,17 @@ class Gate:
         self._singles_out = False
         self._left_to_pool: set[str] = set()
 
-    def census(self) -> Passed:
+    def census(self, site: str) -> Passed:
         """The rows used and left out. They are the first counts that a secure study pools."""
         data = self.host.data
         own = {
             "rows": self.rows,
             "dropped": {why: rows for why, rows in data.dropped.items() if rows},
-            "reasons": dict(data.dropped_by_site.get(data.names[0], {})),
+            "reasons": dict(data.dropped_by_site.get(site, {})),
+            "unusable": int(site in data.empty),
         }
-        answer = Answer(tally=own if self.policy.secure else {}, facts={data.names[0]: own})
+        tally = own | {"with_rows": len(data.names)} if self.policy.secure else {}
+        answer = Answer(tally=tally, facts={site: own})
         passed = replace(self._pass(answer, self._raw, {}), is_census=True)
         is_safe = self.rows >= self.policy.floors.rows
         return self._withhold(passed, "census", PerSite(group="rows"), is_safe)
@@ -124,7 +126,7 @@ class Gate:
     def prepare(self, request: Request, pooled: Pooled) -> None:
         """Prepare the rows for this request, and check them before any step sees them."""
         self.host.catch_up(request)
-        if self.host.prepared is not self._inspected:
+        if self.rows and self.host.prepared is not self._inspected:
             self._design = self._inspect(request, pooled) if self.host.prepared else []
             self._inspected = self.host.prepared
         if not self.policy.secure:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from numpy.typing import ArrayLike
 
 from fedspan.core import seeding
 from fedspan.core.aggregate import Answer
@@ -60,6 +61,8 @@ class SiteHost:
         replies = map_in_threads(partial(self._run, request), cohorts, _threaded(request.algorithm))
         for sites, reply in zip(cohorts, replies, strict=True):
             check_declared(request.info, reply)
+            if not len(sites):
+                reply = _adding_nothing(reply)
             if _non_finite(reply):
                 raise self._non_finite_error(request, sites, reply)
             self.ledger.keep(sites, as_arrays(reply.keep))
@@ -110,7 +113,8 @@ class SiteHost:
 
     def _cohorts(self, sites: Array, algorithm: Any) -> list[Array]:
         if not len(sites):
-            return []
+            # The masks of a secure sum cancel only if every site sends a term, rows or none.
+            return [sites] if self.secure else []
         features = self.prepared.get("X", self.data.columns.get("X"))
         width = int(np.prod(getattr(features, "shape", (0,))[1:]))
         costs = self.data.sizes[sites] * width * getattr(features, "itemsize", 8)
@@ -137,6 +141,21 @@ class SiteHost:
             sites = half
         site = self.data.names[sites[0]]
         return NonFiniteError(f"site {site!r} produced a non-finite update ({names}) {when}")
+
+
+def _adding_nothing(reply: Reply) -> Reply:
+    """A reply of the same shapes and types that changes no total, minimum or maximum."""
+    return Reply(
+        send={name: np.zeros_like(array) for name, array in reply.send.items()},
+        low={name: np.full_like(array, _limits(array).max) for name, array in reply.low.items()},
+        high={name: np.full_like(array, _limits(array).min) for name, array in reply.high.items()},
+        keep=reply.keep,
+    )
+
+
+def _limits(array: ArrayLike) -> "np.iinfo[Any] | np.finfo[Any]":
+    dtype = np.asarray(array).dtype
+    return np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
 
 
 def _allocate(rows: int, like: Array) -> Array:

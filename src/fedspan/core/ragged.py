@@ -41,6 +41,10 @@ class Ragged:
         """(sites, ...) → (rows, ...): each row gets its site's entry."""
         return np.repeat(per_site, self.sizes, axis=0)
 
+    def split(self, per_row: Array) -> list[Array]:
+        """Each site's own rows."""
+        return [per_row[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
     def totals(self, per_row: Array) -> Array:
         """(rows, ...) → (sites, ...): the sum over each site's rows."""
         return np.add.reduceat(per_row, self.offsets[:-1], axis=0)
@@ -75,4 +79,5 @@ class Ragged:
         return [
             (slice(a, b), slice(self.offsets[a], self.offsets[b]), (b - a, int(self.sizes[a])))
             for a, b in pairwise(edges)
+            if a < b
         ]

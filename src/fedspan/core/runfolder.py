@@ -55,6 +55,11 @@ class RunRecord:
     def n_rows(self) -> int:
         return int(self.training.get("n_rows") or sum(self.training["rows"].values()))
 
+    @property
+    def n_sites(self) -> int:
+        """The sites that had rows. A secure study knows how many they are, but not which."""
+        return int(self.training.get("n_sites") or len(self.training["rows"]))
+
 
 def check_writable(folder: Path, overwrite: bool) -> None:
     """Refuse to write over a run unless told to, and over other files at all."""

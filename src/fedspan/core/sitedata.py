@@ -94,6 +94,11 @@ class SiteData:
         return self
 
     @cached_property
+    def all_names(self) -> list[str]:
+        """Every site that the source names, even if all its rows were left out."""
+        return sorted({*self.names, *self.empty, *self.dropped_by_site})
+
+    @cached_property
     def offsets(self) -> Array:
         return np.concatenate([[0], np.cumsum(self.sizes)])
 

@@ -144,6 +144,8 @@ class FederatedEstimator(BaseEstimator):
         # A model that records them warns of them along with its other cautions.
         if federation.empty_sites and "empty_sites" not in record.facts:
             warnings.warn(empty_sites_warning(federation.empty_sites), FedspanWarning, stacklevel=3)
+        if federation.unusable_sites:
+            warnings.warn(_unusable_warning(federation), FedspanWarning, stacklevel=3)
         if not self.converged_:
             message = f"{kind} did not converge: {trained.result.reason}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -175,6 +177,12 @@ def empty_sites_warning(sites: Sequence[str]) -> str:
     return f"these sites have no complete row, and take no part in the fit: {listed(sites, 20)}"
 
 
+def _unusable_warning(federation: Federation) -> str:
+    count = federation.unusable_sites
+    sites = "one site has" if count == 1 else f"{count:,} sites have"
+    return f"{sites} no complete row, and so the fit rests on the other {federation.size:,}"
+
+
 def _as_list(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(value)
@@ -194,6 +202,7 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
         "columns": columns,
         "rows": federation.rows,
         "n_rows": federation.n_rows,
+        "n_sites": federation.size,
         "dropped": federation.dropped,
         "dropped_by_site": federation.dropped_by_site,
         "reasons": federation.reasons,

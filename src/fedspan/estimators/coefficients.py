@@ -118,7 +118,7 @@ def summary_text(
     record: RunRecord, description: str, n_obs: int, table: pd.DataFrame, remarks: Sequence[str]
 ) -> str:
     """What a regression's `summary()` returns, around its `printable_table`."""
-    dropped, sites = sum(record.training["dropped"].values()), len(record.site_rows)
+    dropped, sites = sum(record.training["dropped"].values()), record.n_sites
     lines = [
         description,
         f"Rows used: {n_obs:,}; dropped: {dropped:,}; sites: {sites:,}.",

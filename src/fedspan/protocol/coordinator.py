@@ -85,6 +85,8 @@ class Coordinator(Engine):
         self._fingerprints: dict[str, str] = {}
         self._checker = ReplyChecker()
         census, replies = self._census(sorted(self.channel.transport.sites))
+        #: A site that is known to have no row is asked nothing more.
+        self._with_rows = list(census.rows)
         self._fingerprints = {site: read_fingerprint(site, r) for site, r in replies.items()}
         self.floors = Floors(level_count=max(read_floor(site, r) for site, r in replies.items()))
         return census
@@ -98,7 +100,7 @@ class Coordinator(Engine):
         described = {name: getattr(request, name) for name in _PLACE}
         described |= {name: to_json(getattr(request, name)) for name in ("algorithm", "preparer")}
         version = f"round{request.round}-{request.exchange}"
-        sites = sorted(request.sample or self._fingerprints)
+        sites = sorted(request.sample or self._with_rows)
         asked = self._worth_asking(sites) if request.tolerant else sites
         total, replies = self._step(asked, request, {"request": described, "version": version})
         total.silent = tuple(site for site in sites if site not in replies)

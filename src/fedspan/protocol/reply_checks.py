@@ -51,10 +51,14 @@ class ReplyChecker:
 
 def read_census(site: str, reply: Message) -> Census:
     match read_facts(site, reply, "at the start").get(site):
-        case {"rows": int(rows), "dropped": dict(dropped), "reasons": dict(reasons)} if (
-            rows > 0 and all(isinstance(n, int) and n >= 0 for n in (dropped | reasons).values())
-        ):
-            return Census({site: rows}, dropped, {site: reasons} if reasons else {})
+        case {
+            "rows": int(rows),
+            "dropped": dict(dropped),
+            "reasons": dict(reasons),
+            "unusable": 0 | 1 as unusable,
+        } if all(isinstance(n, int) and n >= 0 for n in (rows, *(dropped | reasons).values())):
+            by_site = {site: reasons} if reasons else {}
+            return Census({site: rows} if rows else {}, dropped, by_site, unusable=unusable)
     raise SiteError(f"site {site!r} sent a count of its rows that cannot be read")
 
 

@@ -172,7 +172,7 @@ class Site:
         opened, state = self._open(name, details), self._state(details)
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, floors = opened.gate.census(), settings.policy.floors
+            passed, floors = opened.gate.census(settings.name), settings.policy.floors
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
@@ -226,7 +226,7 @@ class Site:
         host, own = opened.gate.host, details["sites"][self._settings.name]
         host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
         passed = opened.gate.answer(request, dict(details.get("pooled", ())))
-        if self._settings.policy.secure and not opened.compared:
+        if self._settings.policy.secure and opened.gate.rows and not opened.compared:
             opened.compared = note_findings(host, request.preparer)
         state.retain(own["retain"])
         if kept := host.ledger.pending_writes > 0:

@@ -22,7 +22,7 @@ def summary(record: "RunRecord") -> dict[str, Any]:
     training = record.training
     return {
         "model": record.kind,
-        "sites": len(training["rows"]),
+        "sites": record.n_sites,
         "rows": record.n_rows,
         "dropped_rows": training["dropped"],
         "dropped_by_site": training.get("dropped_by_site", {}),

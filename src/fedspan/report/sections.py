@@ -21,8 +21,8 @@ _SECURE = (
 
 
 def data_sentence(record: RunRecord) -> str:
-    rows, dropped = record.training["rows"], record.training["dropped"]
-    text = f"Used {counted(record.n_rows, 'row')} from {counted(len(rows), 'site')}."
+    dropped = record.training["dropped"]
+    text = f"Used {counted(record.n_rows, 'row')} from {counted(record.n_sites, 'site')}."
     if dropped:
         reasons = (f"{counted(count, 'row')} for {why}" for why, count in dropped.items())
         text += f" Dropped {', '.join(reasons)}."

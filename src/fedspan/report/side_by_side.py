@@ -53,7 +53,7 @@ def side_by_side(records: Mapping[str, RunRecord], pages: Mapping[str, Page]) ->
 
 def _counts(record: RunRecord) -> dict[str, str]:
     events = record.facts.get("n_events")
-    counts = {"Rows": record.n_rows, "Events": events, "Sites": len(record.site_rows)}
+    counts = {"Rows": record.n_rows, "Events": events, "Sites": record.n_sites}
     return {what: f"{count:,}" for what, count in counts.items() if count is not None}
 
 

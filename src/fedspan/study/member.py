@@ -111,15 +111,18 @@ class Member:
         except (FedspanError, OSError) as error:
             # A parser's complaint, or a file's first line taken for names, could quote cells.
             raise Refusal("it cannot use its file", str(error)) from None
-        reasons = dict(data.dropped_by_site.get(self.name, {}))
-        if self.name not in data.names:
-            dropped = "; ".join(f"{n:,} dropped for {why}" for why, n in reasons.items())
-            others = f"its rows are those of {listed(data.names)}"
-            raise Refusal("its file has no usable row for this site", dropped or others)
-        if len({*data.names, *data.empty, *data.dropped_by_site}) == 1:
+        if set(data.all_names) <= {self.name}:
             return data
-        own = data.select(np.array([data.names.index(self.name)]))
-        return replace(own, dropped=reasons, dropped_by_site={self.name: reasons})
+        if self.name not in data.all_names:
+            others = f"its rows are those of {listed(data.all_names)}"
+            raise Refusal("its file has no row with this site's name", others)
+        reasons = dict(data.dropped_by_site.get(self.name, {}))
+        return replace(
+            data.select(np.flatnonzero([name == self.name for name in data.names])),
+            dropped=reasons,
+            dropped_by_site={self.name: reasons},
+            empty=tuple(name for name in data.empty if name == self.name),
+        )
 
     def _own_record(self, analysis: Analysis, own: OwnResult) -> RunRecord:
         if own.record.kind != analysis.model:

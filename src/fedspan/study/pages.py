@@ -64,7 +64,7 @@ def review_summary(site: Invited, reviews: Mapping[str, Review]) -> Json:
     analyses = {
         name: {
             **found.analysis.to_json(),
-            "rows": None if found.data is None else int(found.data.sizes[0]),
+            "rows": None if found.data is None else len(found.data.order),
             "columns": None if found.data is None else _columns(found.data),
             "sends": {s.id: list(s.sends or ()) for s in _steps(found)},
             "refusals": list(map(str, found.refusals)),
@@ -136,9 +136,9 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
     facts += [(f"Data: {key}", _text(v)) for key, v in analysis.data.items() if key != "codebook"]
     facts += [(f"Setting: {key}", _text(value)) for key, value in analysis.settings.items()]
     if data is not None:
-        left_out = data.dropped_by_site.get(data.names[0]) or data.dropped
+        left_out = data.dropped_by_site.get(site.name) or data.dropped
         reasons = [f"{rows:,} left out for {why}" for why, rows in left_out.items() if rows]
-        facts.append(("Rows used", "; ".join([f"{data.sizes[0]:,}", *reasons])))
+        facts.append(("Rows used", "; ".join([f"{len(data.order):,}", *reasons])))
         facts += [(f"Columns used: {r}", ", ".join(names)) for r, names in _columns(data).items()]
     if found.scope is not None:
         facts.append(("Exchanges", _limit(found.scope.exchanges, analysis, plan)))

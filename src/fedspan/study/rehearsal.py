@@ -12,7 +12,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from fedspan.core.errors import SettingError, SiteError
+from fedspan.core.errors import FedspanError, SettingError, SiteError
 from fedspan.core.portable import Factory, from_json, only_from, to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.release import Floors
@@ -107,9 +107,20 @@ def _site_files(
         raise SettingError("all analyses have the same sites: give `site` once, under [data]")
     if columns == {None}:
         return {name: [file] for name, file in whole.site_files().items()}, {}
-    data = _read(plan.analyses[0].rows({str(n): f for n, f in enumerate(files)}, **reading), run)
+    data = _read_for_any(plan, files, reading, run)
     siteless = {why: rows for why, rows in data.dropped.items() if why == "missing site" and rows}
-    return dict.fromkeys(sorted([*data.names, *data.empty]), files), siteless
+    return dict.fromkeys(data.all_names, files), siteless
+
+
+def _read_for_any(plan: Plan, files: list[Path], reading: Mapping[str, Any], run: str) -> SiteData:
+    """The rows of the first analysis that can read the files. One that cannot fails by itself."""
+    errors = []
+    for analysis in plan.analyses:
+        try:
+            return _read(analysis.rows({str(n): f for n, f in enumerate(files)}, **reading), run)
+        except FedspanError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _read(source: Any, run: str) -> SiteData:

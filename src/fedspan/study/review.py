@@ -75,6 +75,9 @@ def _review(
             found.refusals.append(error)
             return found
         found.reading = list(dict.fromkeys(str(w.message) for w in caught if _is_ours(w)))
+        if not found.data.names:
+            found.notes = [*found.reading, "this site has no row for it, and adds nothing"]
+            return found
         raw = raw_columns(found.data, found.scope.identifiers)
         gate = Gate(found.data, policy, *raw, refuse=found.refusals.append)
         for caution in found.scope.cautions(policy.secure):
@@ -146,7 +149,7 @@ class _Trial(LocalEngine):
         self.own_error: Exception | None = None
 
     def open(self, source: Source) -> Census:
-        self._gate.census()
+        self._gate.census(self._host.data.names[0])
         self._stop_if_refused()
         own = Census.of(self._host.data)
         return replace(own, rows=dict.fromkeys(self._sites) | dict(own.rows))

@@ -44,8 +44,8 @@ class UserRegression:
         fitted = predict(users[:, :width], items[:, :width], owners, pairs[:, 1])
         return Reply(
             keep={
-                "users": ragged(np.split(users[:, 1:width].copy(), ratings.users.offsets[1:-1])),
-                "rated": ragged(np.split(pairs.astype(np.int32), cohort.offsets[1:-1])),
+                "users": ragged(ratings.users.split(users[:, 1:width].copy())),
+                "rated": ragged(cohort.split(pairs.astype(np.int32))),
             },
             send={
                 "users": users[:, :width].T @ users[:, :width],

@@ -60,7 +60,7 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
         check_number("the interval's level", level, above=0, below=1)
         X, codes, names = self._encoded(frame, sites, describe_row, where)
         own = Heads.find(self._record.private, "margins", codes, names)
-        margins = interval_margins(self._fitted, X, own, len(self._record.site_rows), level)
+        margins = interval_margins(self._fitted, X, own, self._record.n_sites, level)
         target = self._fitted.target
         middle = target.mean + target.scale * self._personal_scores(X, codes, names)[:, 0]
         return {"prediction": middle, "lower": middle - margins, "upper": middle + margins}

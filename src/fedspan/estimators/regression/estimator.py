@@ -45,7 +45,7 @@ class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Resul
         """The coefficient table as text, under the facts of the fit."""
         fit, record = self._fitted, self._record
         table = coefficients.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
-        remarks = fit.remarks(len(record.site_rows))
+        remarks = fit.remarks(record.n_sites)
         return coefficients.summary_text(record, fit.description(), fit.n_obs, table, remarks)
 
     def __sklearn_tags__(self) -> Any:

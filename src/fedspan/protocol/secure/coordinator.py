@@ -25,6 +25,8 @@ class SecureCoordinator(Coordinator):
     _counted: list[str]
     #: By step, the window and the cells with which its last answer fitted.
     _served: dict[str, Json]
+    #: How many sites have rows. The others send zeros, and nobody learns which they are.
+    _size: int
 
     def save(self, store: ArrayStore) -> Json:
         known = {"pooled": sorted(self._pooled.items()), "counted": self._counted}
@@ -41,8 +43,17 @@ class SecureCoordinator(Coordinator):
         replies = self._gather(sites, totals, "census", {}, {}, "at the start")
         named = Census.join(read_census(s, r) for s, r in replies.items() if r.details["facts"])
         rows, pooled = dict.fromkeys(sites) | dict(named.rows), totals.answer.tally
-        census = Census(rows, pooled["dropped"], named.dropped_by_site, pooled["rows"])
-        return replace(census, reasons=pooled.get("reasons", {})), replies
+        census = Census(
+            rows,
+            pooled.get("dropped", {}),
+            named.dropped_by_site,
+            total=pooled["rows"],
+            reasons=pooled.get("reasons", {}),
+            with_rows=pooled["with_rows"],
+            unusable=pooled["unusable"],
+        )
+        self._size = pooled["with_rows"]
+        return census, replies
 
     def _step(
         self, sites: list[str], request: Request, details: dict[str, Json]
@@ -63,7 +74,7 @@ class SecureCoordinator(Coordinator):
         self._served[request.label] = asdict(replace(totals.served, counts=0))
         for site, reply in replies.items():
             totals.answer.facts |= read_facts(site, reply, request.when)
-        return replace(totals.answer, sites=len(sites)), replies
+        return replace(totals.answer, sites=self._size), replies
 
     def _gather(
         self,

@@ -49,7 +49,7 @@ def summary(record: RunRecord) -> dict[str, Json]:
 def page(record: RunRecord) -> Page:
     fitted = FittedPersonal.of(record)
     lead = [*_comparison_blocks(fitted.comparison), *validation_lead(fitted)]
-    if fitted.comparison and not fitted.leave_site_out and len(record.site_rows) > 1:
+    if fitted.comparison and not fitted.leave_site_out and record.n_sites > 1:
         lead.append(
             "These figures are for new rows at these sites. For how a new site would fare, use "
             "--validate leave-site-out."
@@ -99,7 +99,7 @@ def _unit(fitted: FittedPersonal) -> str:
 
 
 def _verdict(record: RunRecord, fitted: FittedPersonal) -> str:
-    if len(record.site_rows) == 1:
+    if record.n_sites == 1:
         return "There is only one site, so there is nothing to join: this is a ridge fit."
     if fitted.comparison:
         return verdict(fitted.comparison)

@@ -36,7 +36,7 @@ def summary(fit: FittedRegression) -> dict[str, Any]:
 def page(
     record: RunRecord, fit: FittedRegression, title: str, own: Sequence[Section], methods: str
 ) -> Page:
-    table, sites = fit.table(), len(record.site_rows)
+    table, sites = fit.table(), record.n_sites
     lead: list[Block] = list(fit.remarks(sites))
     if len(table):
         lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
