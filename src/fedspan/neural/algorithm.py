@@ -119,7 +119,8 @@ class Training:
         total: Arrays = {}
         for _, part in self._each(cohort, message, private, work, self._training_rows(cohort)):
             total = {name: total[name] + value for name, value in part.items()} if total else part
-        return Reply(send=total, keep={self._stored(name): v for name, v in private.items()})
+        keep = {self._stored(name): values for name, values in private.items()}
+        return Reply(send=total or self._zero_sum(), keep=keep)
 
     @site_step(
         "Training.test",
@@ -220,6 +221,14 @@ class Training:
             # In float64, a statistic that no site moved averages to exactly itself.
             typed = counts if name in network.statistics else counts.to(network.dtype)
             total[name] = np.atleast_1d(weighted_total(sent[name], typed).cpu().numpy())
+        return total
+
+    def _zero_sum(self) -> Arrays:
+        """What `_sum` would give for no rows."""
+        network = self.trainer.network
+        total = {ROWS: np.array(0), LOSS: np.array(0.0), LOSS_ROWS: np.array(0)}
+        for name, like in network.arrays(self.sent).items():
+            total[name] = np.zeros_like(like, float if name in network.statistics else None)
         return total
 
 

@@ -77,6 +77,8 @@ class Survey:
         y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
         if y is None:
             raise SettingError("name the column to predict: Sites(..., target=...)")
+        if not cohort.n_rows:
+            return Reply()
         x = cohort.take("X", np.array([0, cohort.n_rows - 1]))
         columns = list(x.columns) if hasattr(x, "columns") else None
         if columns is not None:

@@ -54,7 +54,7 @@ class Integral:
             worse = trial.value > at.value + 1e-9 * (1 + np.abs(at.value))
             share = np.where(worse[:, None], share / 2, 1)
             at = _Integrand(self, np.where(worse[:, None], at.u, trial.u)) if worse.any() else trial
-            if longest.max() < 1e-6 and not worse.any():
+            if (longest < 1e-6).all() and not worse.any():
                 break
         return at
 

@@ -26,13 +26,13 @@ class KPCA(Objective):
             raise SettingError(
                 f"the manifold has d = {points.shape[1]}, but X has {rows.shape[1]} columns"
             )
-        matrices = points.reshape(len(points), rows.shape[1], -1)
+        matrices = np.atleast_3d(points)
         if batch is not None:
             used, chosen = batch.choose(cohort)
             rows = rows[chosen]
             pull = used.cross(rows, used.matmul(rows, matrices))
             pull *= by_site(cohort.sizes / used.sizes, pull)
-        elif cohort.sizes.min() >= rows.shape[1]:
+        elif (cohort.sizes >= rows.shape[1]).all():
             # AᵢᵀAᵢ is then smaller than Aᵢ, and quicker to multiply by.
             pull = cohort.cached("scatter", lambda: cohort.cross(rows, rows)) @ matrices
         else:

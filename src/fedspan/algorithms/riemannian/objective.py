@@ -55,7 +55,8 @@ class Objective(ABC):
         """
         _, gradients = self.evaluate(cohort, points)
         size = lengths(points)
-        probes = np.stack([g.standard_normal(points.shape[1:]) for g in cohort.generators("probe")])
+        draws = [g.standard_normal(points.shape[1:]) for g in cohort.generators("probe")]
+        probes = np.reshape(draws, points.shape)
         for _ in range(_POWER_STEPS):
             nudges = 1e-6 * size * probes / np.maximum(lengths(probes), np.finfo(float).tiny)
             probes = (self.evaluate(cohort, points + nudges)[1] - gradients) / (1e-6 * size)
@@ -87,7 +88,7 @@ class CustomObjective(Objective):
     ) -> tuple[Array, Array]:
         used, positions = batch.choose(cohort) if batch else (cohort, np.arange(cohort.n_rows))
         costs, gradients = np.empty(len(cohort)), np.empty(points.shape)
-        for site, chosen in enumerate(np.split(positions, used.offsets[1:-1])):
+        for site, chosen in enumerate(used.split(positions)):
             rows = {name: take(column, chosen) for name, column in cohort.rows.items()}
             point = np.array(points[site])
             cost, gradient = self.cost(point, rows), self.gradient(point, rows)
@@ -110,4 +111,6 @@ def by_site(values: Array, like: Array) -> Array:
 
 def lengths(arrays: Array) -> Array:
     """The Euclidean length of each site's array, shaped to broadcast against it."""
-    return by_site(np.linalg.norm(arrays.reshape(len(arrays), -1), axis=1), arrays)
+    return np.asarray(
+        np.linalg.vector_norm(arrays, axis=tuple(range(1, arrays.ndim)), keepdims=True)
+    )

@@ -18,8 +18,9 @@ def supported_features(cohort: Cohort, terms: Terms, training: Array) -> Array:
         return features
 
     def by_site() -> Array:
-        parts = (np.split(each, cohort.offsets[1:-1]) for each in (X, features, training > 0))
-        return np.array([supported(x, f, t, floor) for x, f, t in zip(*parts, strict=True)])
+        parts = map(cohort.split, (X, features, training > 0))
+        kept = [supported(x, f, t, floor) for x, f, t in zip(*parts, strict=True)]
+        return np.array(kept, bool).reshape(len(cohort), features.shape[1])
 
     kept = cohort.cached(("support", terms.factors.tobytes(), terms.ramps.table.tobytes()), by_site)
     if not kept.all():
