@@ -12,6 +12,8 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.accounting import NOT_SELECTED, missing_reason, reasons_by_site
+from fedspan.data.formula import Formula
+from fedspan.data.formula.gaps import lacks_outcome, with_costly_gaps
 from fedspan.data.reading import plain_columns
 
 #: The name of the only site when none is given.
@@ -42,12 +44,14 @@ def group_table(
     others: Mapping[str, pd.Series],
     complete: bool = False,
     unselected: Mapping[str, Array] | None = None,
+    formula: Formula | None = None,
     **origin: Any,
 ) -> SiteData:
     """Sites whose rows hold the frame "X" and a named series for each of `others`, such as "y".
 
     Rows with no site, or lacking one of `others`, are dropped; if `complete`, so are rows
     with a missing feature, and those in a mask of `unselected`, which are keyed by reason.
+    With a `formula`, a gap counts only where it leaves a term or the outcome with no value.
     `origin` gives `SiteData.files` and `SiteData.lines`.
     """
     codes, names = site_codes(sites, len(features))
@@ -60,13 +64,17 @@ def group_table(
     for role, column in others.items():
         if len(column) != len(features):
             raise DataError(f"{role} has {len(column)} rows, but X has {len(features)}")
-        gap = gaps[f"missing {'target' if role == 'y' else role}"] = cells.is_missing(column)
+        gap = (
+            lacks_outcome(formula, column) if formula and role == "y" else cells.is_missing(column)
+        )
+        gaps[f"missing {'target' if role == 'y' else role}"] = gap
         masks[missing_reason(column.name)] = gap
+    needed = with_costly_gaps(formula, features) if formula and complete else features
     if complete:
-        plain = plain_columns(features)
-        numbers = features if plain.all() else features.iloc[:, plain]
+        plain = plain_columns(needed)
+        numbers = needed if plain.all() else needed.iloc[:, plain]
         gaps["missing features"] = np.array(numbers.isna().to_numpy(bool).any(axis=1))
-        for _, column in features.iloc[:, ~plain].items():
+        for _, column in needed.iloc[:, ~plain].items():
             gaps["missing features"] |= cells.is_missing(column)
     dropped, usable = {}, np.ones(len(features), bool)
     for reason, gap in gaps.items():
@@ -77,7 +85,7 @@ def group_table(
     if unselected:
         wanted = {name for name, rows in zip(names, selected, strict=True) if rows}
         data = replace(data, empty=tuple(name for name in data.empty if name in wanted))
-    return replace(data, dropped_by_site=reasons_by_site(codes, names, usable, masks, features))
+    return replace(data, dropped_by_site=reasons_by_site(codes, names, usable, masks, needed))
 
 
 def check_not_empty(data: SiteData) -> None:

@@ -1,6 +1,5 @@
-"""Which rows of a table meet a row filter. As in SQL, a test of a gap is neither true nor false."""
+"""Which rows of a table meet a row filter. A comparison with a gap is neither true nor false."""
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,13 +10,9 @@ from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import cells, dates, reading
 from fedspan.data.columns import find_column, match_column
+from fedspan.data.expressions import COMPARE, Expression, evaluate
 from fedspan.data.tables import Table
-from fedspan.data.where import Condition, Operand, Test
-
-_COMPARE = {"==": operator.eq, "<": operator.lt, "<=": operator.le}
-_COMPARE |= {">": operator.gt, ">=": operator.ge}
-#: With these truth values "and" is the least of its parts, "or" the greatest, and "not" 1 - x.
-_FALSE, _UNKNOWN, _TRUE = 0.0, 0.5, 1.0
+from fedspan.data.where import Operand
 
 
 @dataclass
@@ -32,40 +27,36 @@ class Selection:
     codes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     #: Each column and text that was looked for, and whether some row holds it.
     sought: dict[tuple[str, str], bool] = field(default_factory=dict)
+    _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
 
-    def failing(self, clauses: Mapping[str, Condition]) -> dict[str, Array]:
+    def failing(self, clauses: Mapping[str, Expression]) -> dict[str, Array]:
         """Masks of the rows to leave out, by reason."""
         masks = {}
         for text, condition in clauses.items():
-            truth = self._truth(condition)
-            masks[f"not {text}"] = truth == _FALSE
-            masks[f"unknown whether {text}"] = truth == _UNKNOWN
+            truth = evaluate(condition, self._test)
+            masks[f"not {text}"] = truth == 0
+            masks[f"unknown whether {text}"] = np.isnan(truth)
         return masks
 
-    def _truth(self, condition: Condition) -> Array:
-        if isinstance(condition, Test):
-            return self._test(condition)
-        parts = np.array([self._truth(part) for part in condition.parts])
-        if condition.word == "not":
-            return np.asarray(_TRUE - parts[0])
-        return np.asarray(parts.min(axis=0) if condition.word == "and" else parts.max(axis=0))
-
-    def _test(self, test: Test) -> Array:
-        name = self._find(test.column)
-        column = self.table.column(name)
+    def _test(self, test: Expression) -> Array:
+        """1 where a row meets the test, 0 where it does not, and NaN where a gap leaves it open."""
+        column = self._column(name := self._find(test[1]))
         gaps = cells.is_missing(column)
-        if test.relation == "missing":
+        if test[0] == "missing":
             return gaps.astype(float)
-        relation = "==" if test.relation in ("!=", "in") else test.relation
-        met = np.zeros(len(column), bool)
-        for other in test.others:
-            if other.kind == "column":
-                second = self.table.column(self._find(other.value, beside=name))
-                gaps = gaps | cells.is_missing(second)
-                met |= self._against_column(column, relation, second)
-            else:
-                met |= self._against_value(column, relation, other)
-        return np.where(gaps, _UNKNOWN, met != (test.relation == "!="))
+        relation, other = test[2:]
+        if other.kind == "column":
+            second = self._column(self._find(other.value, beside=name))
+            gaps = gaps | cells.is_missing(second)
+            met = self._against_column(column, relation, second)
+        else:
+            met = self._against_value(column, relation, other)
+        return np.where(gaps, np.nan, met)
+
+    def _column(self, name: str) -> pd.Series:
+        if name not in self._converted:
+            self._converted[name] = self.table.column(name)
+        return self._converted[name]
 
     def _against_column(self, column: pd.Series, relation: str, second: pd.Series) -> Array:
         if relation == "==" and any(
@@ -78,18 +69,18 @@ class Selection:
             return np.asarray(one == other)
         form = "date" if (cells.read(column)[1] == cells.Cell.DATE).any() else "binary"
         return np.asarray(
-            _COMPARE[relation](self._numbers(column, form), self._numbers(second, form))
+            COMPARE[relation](self._numbers(column, form), self._numbers(second, form))
         )
 
     def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
         name, text = str(column.name), cells.label(other.value)
         is_number = other.kind == "number" or (relation != "==" and cells.is_number(text))
         if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
-            return np.asarray(_COMPARE[relation](self._numbers(column, "binary"), float(text)))
+            return np.asarray(COMPARE[relation](self._numbers(column, "binary"), float(text)))
         if not is_number and (day := dates.parse(text)) is not None:
             days = self._numbers(column, "date")
             # A day without a time stands for all of it.
-            return np.asarray(_COMPARE[relation](days if day % 1 else np.floor(days), day))
+            return np.asarray(COMPARE[relation](days if day % 1 else np.floor(days), day))
         if relation != "==":
             raise DataError(
                 f"where puts {name!r} in order with {text!r}, which is no number, nor a date such "

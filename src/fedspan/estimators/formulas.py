@@ -6,21 +6,25 @@ schema = agree_schema(federation, formula.target_kind(...), formula.categorical)
 encoder = agree_formula(federation, formula, schema)
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
+from fedspan.data import cells
 from fedspan.data.columns import find_column, find_columns, match_column
+from fedspan.data.expressions import leaves
 from fedspan.data.formula import Formula, FormulaEncoder
-from fedspan.data.formula.grammar import Factor
 from fedspan.data.formula.survey import FormulaSurvey
+from fedspan.data.precision import with_typed_columns
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
@@ -54,14 +58,34 @@ def select(formula: Formula, X: Any, y: Any = None) -> tuple[Any, Any]:
         features = X.features if formula.dotted else formula.columns
         return replace(X, features=features, target=X.target or target), y
     frame = inputs.as_frame(X)
+    compared = find_columns(frame.columns, formula.compared, "X")
+    frame = with_typed_columns(frame, compared)
     if target is not None and y is None:
         y = frame[find_column(frame.columns, target, "X")]
+    elif target is not None and (own := match_column(frame.columns, target)) is not None:
+        _check_same_outcome(frame[own], inputs.as_series(y, "y"))
     if formula.dotted:
         others = [target, *(factor.column for factor in formula.outcome)]
         others += [name for special in formula.specials for name in formula.named(special)]
         found = [match_column(frame.columns, name) for name in others if name is not None]
         return frame.drop(columns=[name for name in found if name is not None]), y
     return frame[find_columns(frame.columns, formula.columns, "X")], y
+
+
+def _check_same_outcome(named: pd.Series, y: pd.Series) -> None:
+    """Refuse a `y` that is not the column which the formula names, since one would be ignored."""
+    if len(named) != len(y):
+        return  # The rows are counted, and this reported, with those of the other arguments.
+    numbers = cells.read(named)[0], cells.read(y)[0]
+    same = np.array_equal(*numbers, equal_nan=True)
+    if same and np.isnan(numbers[0]).any():
+        words = [np.array([*labels, ""])[codes] for codes, labels in map(cells.labels, (named, y))]
+        same = np.array_equal(*(w[np.isnan(numbers[0])] for w in words))
+    if not same:
+        raise SettingError(
+            f"the formula's outcome is the column {named.name!r}, but y holds other values: leave "
+            "out y, or write the formula as '~ terms'"
+        )
 
 
 def agree_formula(
@@ -77,6 +101,7 @@ def agree_formula(
 
     Plain columns cost no exchange. `intercept` and `center` follow the formula unless given.
     """
+    _check_columns_vary(formula, schema)
     named = {find_column(schema.names, n, "the formula"): v for n, v in (reference or {}).items()}
     encoder = FormulaEncoder(formula, schema, False, True, reference=named)
     encoder = replace(encoder, knots=place_knots(federation, encoder))
@@ -98,9 +123,30 @@ def agree_formula(
         if 0 < size < MIN_MAGNITUDE:
             refuse_small(label)
     if formula.computes_outcome:
-        target = _computed_target(formula.outcome[-1], means.pop(), scales.pop(), schema.rows)
+        target = _computed_target(labels[-1], means.pop(), scales.pop(), schema.rows)
         encoder = replace(encoder, computed_target=target)
     return replace(encoder, moments=tuple(zip(means, scales, strict=True)))
+
+
+def _check_columns_vary(formula: Formula, schema: Schema) -> None:
+    """Refuse to scale or bend a column that is constant among all the rows."""
+    constant = [column.name for column in schema.columns if _is_constant(column)]
+    if formula.target and schema.target and _is_constant(schema.target):
+        constant.append(formula.target)
+    for factor in (*formula.outcome[-1:], *formula.factors):
+        needed = [leaf[1] for leaf in leaves(factor.expression) if leaf[0] == "scale"]
+        is_curve = factor.kind in ("ns", "bs", "poly")
+        if is_curve and all(match_column(constant, name) for name in factor.columns):
+            needed += factor.columns
+        if found := [name for name in needed if match_column(constant, name)]:
+            raise DataError(
+                f"column {found[0]!r} has the same value in every row that is used, so "
+                f"{factor.label} cannot be computed: leave the term out"
+            )
+
+
+def _is_constant(column: Column) -> bool:
+    return column.kind == "number" and column.scale == 0
 
 
 def _typical_values(encoder: FormulaEncoder) -> Array | float:
@@ -110,9 +156,13 @@ def _typical_values(encoder: FormulaEncoder) -> Array | float:
         return 0.0
 
 
-def _computed_target(outcome: Factor, mean: float, scale: float, rows: int) -> Column:
-    if not outcome.is_condition:
-        return Column(outcome.label, "number", mean=mean, scale=scale)
-    counts = {"0": rows - round(mean * rows), "1": round(mean * rows)}
-    levels = tuple(level for level in counts if counts[level])
-    return Column(outcome.label, "category", 0, mean, scale, levels, tuple(map(counts.get, levels)))  # type: ignore[arg-type]
+def _computed_target(label: str, mean: float, scale: float, rows: int) -> Column:
+    """The outcome's facts. One of zeros and ones, or of two codes such as 1 and 2, has levels."""
+    column = Column(label, "number", mean=mean, scale=scale)
+    if not (column.form == "binary" or column.two_codes):
+        return column
+    low = 0 if column.form == "binary" else math.floor(mean)
+    upper_rows = round((mean - low) * rows)
+    counts = {str(low): rows - upper_rows, str(low + 1): upper_rows}
+    counts = {level: count for level, count in counts.items() if count}
+    return replace(column, kind="category", levels=tuple(counts), counts=tuple(counts.values()))

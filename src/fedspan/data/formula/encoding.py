@@ -18,11 +18,14 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.encoding import Encoder, Feature, FeatureMatrix
-from fedspan.data.formula.grammar import Expression, Factor, evaluate
+from fedspan.data.expressions import Expression, compares, evaluate, tolerates_gaps
+from fedspan.data.formula.gaps import lacks_a_term
+from fedspan.data.formula.grammar import Factor
 from fedspan.data.formula.splines import spline_basis
 from fedspan.data.formula.terms import Block, Formula
 from fedspan.data.levels import find_levels, is_yes_no
-from fedspan.data.reading import MAX_MAGNITUDE, RowNamer, row_number
+from fedspan.data.precision import as_typed
+from fedspan.data.reading import MAX_MAGNITUDE, RowNamer, named_columns, row_number
 from fedspan.data.schema import Column, Schema
 
 MAX_WIDTH = 10_000
@@ -121,6 +124,10 @@ class FormulaEncoder(FeatureMatrix):
         matrix -= self.centers
         matrix /= self.scales
         return matrix
+
+    def incomplete(self, frame: pd.DataFrame, where: str = "X") -> Array:
+        """A mask of the rows that get no prediction, since a gap leaves a term with no value."""
+        return lacks_a_term(self.formula, named_columns(frame, self.schema.names, where))
 
     def offset(
         self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
@@ -263,6 +270,7 @@ class _Table:
     ) -> None:
         encoder = Encoder(schema, intercept=False, center=False, scale=False, reference={})
         self._schema, self._describe_row = schema, describe_row
+        self._frame = named_columns(frame, schema.names, where)
         self._matrix = encoder.transform(frame, describe_row, where)
         self._starts = {f.column: n for n, f in reversed(list(enumerate(encoder.features)))}
 
@@ -271,8 +279,14 @@ class _Table:
         return np.column_stack([1 - later.sum(axis=1), later])
 
     def compute(self, factor: Factor) -> Array:
-        with np.errstate(all="ignore"):
-            values = np.broadcast_to(evaluate(factor.expression, self._read), len(self._matrix))
+        """The factor's values. Where a gap leaves one open, it is that of the filled-in cell."""
+        expression = factor.expression
+        read = self._read_as_typed if compares(expression) else self._read
+        values = evaluate(expression, read)
+        if tolerates_gaps(expression):
+            settled = evaluate(expression, lambda x: np.where(self._gaps(x), np.nan, read(x)))
+            values = np.where(np.isnan(settled), values, settled)
+        values = np.broadcast_to(values, len(self._matrix))
         if factor.column is None:
             self.check(values[:, None], factor.label)
         return values
@@ -283,6 +297,19 @@ class _Table:
                 f"{self._describe_row(int(bad.any(axis=1).argmax()))}: {label} is undefined or "
                 "too large here: correct the row, leave it out, or change the term"
             )
+
+    def _gaps(self, leaf: Expression) -> Array:
+        column = _find(self._schema, leaf[1])
+        if column.kind == "number":
+            return cells.is_missing(self._frame[column.name])
+        return np.asarray(cells.labels(self._frame[column.name], column.levels)[0] < 0)
+
+    def _read_as_typed(self, leaf: Expression) -> Array:
+        """`_read`, but with a single-precision 0.7 as 0.7, so that it meets that cut-off."""
+        values, stored = self._read(leaf), self._frame[_find(self._schema, leaf[1]).name]
+        if leaf[0] != "column" or (typed := as_typed(stored)) is stored:
+            return values
+        return np.where(typed.isna(), values, typed)
 
     def _read(self, leaf: Expression) -> Array:
         column = _find(self._schema, leaf[1])

@@ -1,7 +1,7 @@
 """From a formula's text to its outcome and terms.
 
-formulaic expands `*`, `/` and `^`, and chooses each factor's coding. It would evaluate any Python,
-so it is given only the signs between the factors, which are named f0, f1 and so on.
+formulaic chooses each factor's coding. It would evaluate any Python, so it is given only stand-ins
+for the factors, which are named f0, f1 and so on.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,29 +11,19 @@ from typing import Any
 
 import pandas as pd
 
-from fedspan.data.formula.grammar import (
-    Expression,
-    Factor,
-    Token,
-    invalid,
-    leaves,
-    parse_factor,
-    spell,
-    tokenize,
-)
+from fedspan.data.expressions import Expression, compares, leaves
+from fedspan.data.formula.expansion import MAX_ORDER, expand
+from fedspan.data.formula.grammar import Factor, invalid, parse_factor, spell, tokenize
 from fedspan.data.schema import Kind
+from fedspan.data.syntax import Token
 
 MAX_LENGTH = 4_000
-MAX_TERMS = 2_000
-MAX_ORDER = 6
 
 Term = tuple[Factor, ...]
 #: Columns of the matrix: the products of these factors' columns. A category marked True leaves
 #: out its reference level.
 Block = tuple[tuple[Factor, bool], ...]
 
-#: A term that is taken away again, and leaves the intercept as it was.
-_NO_TERM = "none - none"
 _ELSEWHERE = {
     "Surv": "has Surv(), which is for a Cox model",
     "strata": "has strata(), which is for a Cox model",
@@ -94,7 +84,7 @@ class Formula:
     @property
     def target(self) -> str | None:
         """The column that the outcome is made from; for Surv(), the status."""
-        return next(leaves(self.outcome[-1].expression))[1] if self.outcome else None
+        return self.outcome[-1].columns[0] if self.outcome else None
 
     @property
     def computes_outcome(self) -> bool:
@@ -136,6 +126,11 @@ class Formula:
         declared = [factor.label for factor in self.factors if factor.kind == "category"]
         return list(dict.fromkeys(declared + [leaf[1] for leaf in self._leaves if leaf[0] == "is"]))
 
+    @property
+    def compared(self) -> list[str]:
+        """The columns of the terms that have a condition, such as a cut-off."""
+        return [name for f in self.factors if compares(f.expression) for name in f.columns]
+
     def named(self, special: str) -> list[str]:
         """The columns in strata() or cluster(), or for "|" the one after the bar."""
         return self._parsed.named.get(special, [])
@@ -170,14 +165,8 @@ class Formula:
         parsed = _Parsed(outcome=self._outcome(sides[0]) if len(sides) == 2 and sides[0] else [])
         signs = " ".join(self._signs(sides[-1], parsed))
         factors = list(parsed.factors)
-        for names in _expand(signs):
-            if names == ["1"]:
-                parsed.intercept = True
-                continue
-            if not all(name.startswith("f") for name in names):
-                raise invalid(
-                    "has a number as a term: arithmetic goes inside I(), as in I(2 * dose)"
-                )
+        parsed.intercept, terms = expand(signs)
+        for names in terms:
             term = [factors[n] for n in sorted(int(name[1:]) for name in names)]
             if len(term) > MAX_ORDER:
                 raise invalid(
@@ -199,7 +188,7 @@ class Formula:
             raise invalid("has cbind(): give the share of successes, with the trials as weights")
         outcome = [parse_factor(part) for part in parts]
         last = outcome[-1]
-        if last.kind != "value" or len({leaf[1] for leaf in leaves(last.expression)}) > 1:
+        if last.kind != "value" or len(last.columns) > 1:
             raise invalid(
                 f"has the outcome {last.label!r}, which must be one column or computed from one"
             )
@@ -219,11 +208,11 @@ class Formula:
                 if depth or not (beside[0] in ("", "+") and beside[1] in ("", "+", "-")):
                     raise invalid(f"must add {spell(tokens[start : end + 1])!r} on its own, with +")
                 self._special("|" if barred else token.text, inner, parsed)
-                yield f"( {_NO_TERM} )"
+                yield "( )"
             elif token.text == "." and not called:
                 parsed.dotted = True
                 others = [Factor(name, "value", ("column", name)) for name in self.others]
-                yield f"( {_balanced_sum([parsed.stand_in(factor) for factor in others])} )"
+                yield f"( {' + '.join(map(parsed.stand_in, others))} )"
             elif token.kind in ("name", "quoted"):
                 yield parsed.stand_in(parse_factor(tokens[start : end + 1]))
             elif token.text in ("**", "%in%", *"+-*/:^()") or token.text.isdigit():
@@ -265,14 +254,6 @@ def _split(tokens: list[Token], sign: str) -> list[list[Token]]:
     return parts
 
 
-def _balanced_sum(names: list[str]) -> str:
-    """The names joined by +, bracketed by halves, since a long run is too deep a tree to walk."""
-    if len(names) < 2:
-        return names[0] if names else _NO_TERM
-    half = len(names) // 2
-    return f"( {_balanced_sum(names[:half])} ) + ( {_balanced_sum(names[half:])} )"
-
-
 def _closing(tokens: list[Token], opening: int) -> int:
     depth = 0
     for position in range(opening, len(tokens)):
@@ -280,24 +261,6 @@ def _closing(tokens: list[Token], opening: int) -> int:
         if not depth:
             return position
     raise invalid("has a bracket that is never closed")
-
-
-@lru_cache
-def _expand(signs: str) -> list[list[str]]:
-    from formulaic import Formula as Expanded
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
-
-    try:
-        if _most_terms(DefaultFormulaParser().get_ast(signs)) > MAX_TERMS:
-            raise invalid(f"could expand to more than {MAX_TERMS:,} terms, which is the limit")
-        terms: Any = Expanded(signs)
-        return [[factor.expr for factor in term.factors] for term in terms]
-    except (FormulaicError, RecursionError, TypeError):
-        raise invalid(
-            "has a sign, bracket or term out of place: join terms with +, * or :, put arithmetic "
-            "inside I(), and put a column's name between backticks if it has spaces"
-        ) from None
 
 
 @lru_cache
@@ -311,20 +274,3 @@ def _coding(terms: tuple[str, ...], is_category: tuple[bool, ...]) -> list[list[
         [{f.factor.expr: f.reduced for f in block.factors} for block in term.scoped_terms]
         for term in matrix.model_spec.structure
     ]
-
-
-def _most_terms(node: Any) -> int:
-    """A bound on the products that expanding the node takes."""
-    if not hasattr(node, "operator"):
-        return 1
-    counts, sign = [_most_terms(argument) for argument in node.args], node.operator.symbol
-    if sign in ("^", "**"):
-        power = str(node.args[1])
-        if not (power.isdigit() and 0 < int(power) <= MAX_ORDER):
-            raise invalid(
-                f"needs a whole number from 1 to {MAX_ORDER} after ^, as in (a + b + c)^2"
-            )
-        return int(counts[0] ** int(power))
-    if sign in ("*", ":"):
-        return int(counts[0] * counts[1] + sum(counts) * (sign == "*"))
-    return int(sum(counts))

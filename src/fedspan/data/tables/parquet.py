@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedspan.core.errors import DataError
+from fedspan.data.precision import with_typed_columns
 from fedspan.data.tables.layout import check_memory, check_names, check_width
 from fedspan.data.tables.table import Table, as_frame
 
@@ -23,7 +24,8 @@ def read_parquet(content: bytes, path: Path) -> Table:
         kept = [n for n in file.schema_arrow.names if not n.startswith("__index_level_")]
         check_names([name.strip() for name in kept], path)
         table = file.read().select(kept).rename_columns([name.strip() for name in kept])
-        return Table(path, as_frame(table), np.arange(table.num_rows) + 1)
+        frame = with_typed_columns(as_frame(table), table.column_names)
+        return Table(path, frame, np.arange(table.num_rows) + 1)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise DataError(f"{path} is truncated or damaged: {reason}") from None

@@ -13,9 +13,8 @@ from fedspan.algorithms.heterogeneity import Heterogeneity
 from fedspan.algorithms.imputation.rubin import Pooled
 from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.types import Array
-from fedspan.data import cells
 from fedspan.data.formula import FormulaEncoder
-from fedspan.data.reading import RowNamer, named_columns
+from fedspan.data.reading import RowNamer
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators import by_site, coefficients
 from fedspan.estimators.base import empty_sites_warning
@@ -169,17 +168,18 @@ class FittedRegression(Fitted):
         self, frame: pd.DataFrame, describe_row: RowNamer, where: str
     ) -> tuple[Array, Array]:
         """New rows, centred in their own units, and their offsets: NaN for a row with a gap."""
-        gaps = np.zeros(len(frame), bool)
-        for _, column in named_columns(frame, self.schema.names, where).items():
-            gaps |= cells.is_missing(column)
+        gaps = self.encoder.incomplete(frame, where)
         rows = np.flatnonzero(~gaps)
         if gaps.any():
             message = f"{gaps.sum():,} of {len(frame):,} rows lack a value, and get no prediction"
             warnings.warn(message, FedspanWarning, stacklevel=4)
         arguments = frame.iloc[rows], lambda row: describe_row(int(rows[row])), where
         X, offset = np.zeros((len(frame), len(self.coefficients))), np.full(len(frame), np.nan)
-        X[rows] = self.encoder.transform(*arguments) * self.encoder.scales
-        offset[rows] = self.encoder.offset(*arguments)
+        with warnings.catch_warnings():
+            # The gaps that remain decide no term.
+            warnings.filterwarnings("ignore", "there are missing cells", FedspanWarning)
+            X[rows] = self.encoder.transform(*arguments) * self.encoder.scales
+            offset[rows] = self.encoder.offset(*arguments)
         return X, offset
 
     def _pooled(self, complete: float | None) -> Pooled | None:
