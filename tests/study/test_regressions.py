@@ -53,9 +53,7 @@ def test_a_plan_gives_the_local_results(secure, table):
         found, expected = (
             model.coef_table()[["coef", "std_err"]] for model in (results[name], local)
         )
-        # Separation leaves the Hessian nearly singular.
-        tolerance = 1e-5 if name == "separated" else 1e-9
-        pd.testing.assert_frame_equal(found.dropna(), expected.dropna(), rtol=tolerance)
+        pd.testing.assert_frame_equal(found.dropna(), expected.dropna(), rtol=1e-9)
         if name == "adjusted":
             pd.testing.assert_frame_equal(results[name].heterogeneity(), local.heterogeneity())
     assert len(results["adjusted"].by_site_table()) == (0 if secure else 4)

@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -46,6 +47,8 @@ class Case:
         extras = {k.replace("sample_weight", "var_weights"): v for k, v in self.extras.items()}
         # A fit leaves its rows' state in the family.
         model = sm.GLM(np.asarray(self.y, float), X, copy(FAMILIES[self.family]), **extras)
+        # statsmodels' sandwich takes the observed information, and R's the expected.
+        model.hessian = partial(model.hessian, observed=False)
         options = {
             "classical": {},
             "robust": {"cov_type": "HC0"},

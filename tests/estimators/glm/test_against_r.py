@@ -3,6 +3,8 @@
 The values are from R 4.2 with MASS and metafor, on the pooled rows.
 """
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -193,6 +195,7 @@ def test_errors_clustered_by_patient(family, effects):
     def pooled(rows, effects=""):
         groups = pd.factorize(rows["site"] + rows["patient"].astype(str))[0]
         model = smf.glm(f"{family} ~ arm + age{effects}", rows, family=FAMILIES[family])
+        model.hessian = partial(model.hessian, observed=False)  # as in R's sandwich
         found = model.fit(tol=1e-13, cov_type="cluster", cov_kwds={"groups": groups})
         return found.params["arm[T.drug]"], found.bse["arm[T.drug]"]
 

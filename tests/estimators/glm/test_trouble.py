@@ -77,7 +77,7 @@ def test_partial_separation_leaves_the_other_coefficients_right(family, solver):
     table = fit_separated(case, "predicted perfectly by 'rare'\\.", solver=solver).coef_table()
     case.X, case.y = case.X[~rare].drop(columns="rare"), case.y[~rare]
     assert np.isnan(table.loc["rare", "std_err"])
-    assert max(disagreement(table.drop(index="rare"), case.pooled())) < 1e-4
+    assert max(disagreement(table.drop(index="rare"), case.pooled())) < 1e-7
 
 
 @solvers

@@ -49,7 +49,7 @@ class Family(LinearLoss):
         return np.zeros(len(y))
 
     def information(self, predictor: Array, curvature: Array, weight: Array) -> Array:
-        """The expectation of the curvature, from which classical standard errors come."""
+        """The expectation of the curvature, from which the standard errors come."""
         return curvature
 
     @abstractmethod

@@ -66,9 +66,8 @@ class FitAlone:
             if family.quadratic:
                 break
 
-        classical = self.steps.errors == "classical"
-        informative = self.steps.expected(near) if classical else near
-        inverse, null_axes = _invert(informative.hessians(), least)
+        near = self.steps.expected(near)
+        inverse, null_axes = _invert(near.hessians(), least)
         undetermined_share = np.linalg.norm(contrasts @ null_axes, axis=2) / np.linalg.norm(
             contrasts, axis=1
         )
@@ -88,7 +87,7 @@ class FitAlone:
             variances: Array = np.vecdot(influence.mT, contrasts)
             if not steps.family.has_dispersion:
                 return variances
-            squares = near.slope**2 / np.maximum(steps.expected(near).curvature, 1e-100)
+            squares = near.slope**2 / np.maximum(near.curvature, 1e-100)
             factor = cohort.totals(squares) / freedom
         else:
             variances = cohort.totals(cohort.matmul(steps.scores(near), influence) ** 2)

@@ -10,7 +10,7 @@ from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.glm.conditioning import Conditioned
 from fedspan.algorithms.glm.design import Design, apply
 from fedspan.algorithms.glm.negbin import NegativeBinomial
-from fedspan.algorithms.glm.separation import Separation, involved
+from fedspan.algorithms.glm.separation import Separation
 from fedspan.algorithms.glm.solving import Solution
 from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.algorithms.units import changed_covariance
@@ -84,7 +84,7 @@ def estimate(
 
     withheld = _why_no_errors(steps, penalized, freedom, clusters, solution)
     matrices: Arrays = {}
-    if withheld is None:
+    if withheld is None and not solution.separation:
         each = [
             _covariance(steps, own, rows, freedom, clusters) for _, own in imputed or [(x, sums)]
         ]
@@ -99,18 +99,21 @@ def estimate(
 
     coefficients, baseline = _coefficients(design, x, closing)
     estimated = ~np.isin(np.arange(len(coefficients)), start.left_out)
-    undetermined, separation, covariance, between = ~estimated, None, None, None
+    separation, covariance, between = None, None, None
     if solution.separation:
-        diverging, culprits = _separated(design, solution.separation)
-        undetermined = undetermined | diverging
+        culprits = _culprits(design, solution.separation)
         separation = Separated(complete=solution.separation.complete, by=culprits)
+        if withheld is None and (limit := solution.separation.limit):
+            covariance = limit.covariance(design.to_coefficients, sums.get("scores"))
+            covariance *= _cluster_factor(steps, rows, freedom, clusters)
     if matrices:
         mapping = design.to_coefficients
         covariance = changed_covariance(mapping, matrices["covariance"])
         if imputed:
             between = np.atleast_2d(np.cov([mapping @ own for own, _ in imputed], rowvar=False))
             covariance += (1 + 1 / len(imputed)) * between
-        covariance[undetermined] = covariance[:, undetermined] = np.nan
+    if covariance is not None:
+        covariance[~estimated] = covariance[:, ~estimated] = np.nan
 
     parameters += isinstance(family, NegativeBinomial)
     t_freedom = freedom if family.has_dispersion else None
@@ -168,9 +171,13 @@ def _covariance(steps: GLMSteps, sums: Arrays, rows: int, freedom: int, clusters
         covariance = bread * (sums["pearson"] / freedom if steps.family.has_dispersion else 1)
     else:
         covariance = bread @ sums["scores"] @ bread
-    if steps.errors == "cluster":
-        covariance *= clusters / (clusters - 1) * (rows - 1) / freedom
+    covariance *= _cluster_factor(steps, rows, freedom, clusters)
     return {"covariance": covariance, "bread": bread}
+
+
+def _cluster_factor(steps: GLMSteps, rows: int, freedom: int, clusters: int) -> float:
+    """The small-sample correction of clustered errors; 1 for other kinds."""
+    return clusters / (clusters - 1) * (rows - 1) / freedom if steps.errors == "cluster" else 1
 
 
 def _why_no_errors(
@@ -200,7 +207,7 @@ def _conclude(
     if design.family.site_effects:
         federation.prepare(replace(design, within=False))
         # A site is its own cluster, so clustering gives its effect no standard error.
-        if matrices and steps.errors != "cluster" and not (solution.separation or solution.imputed):
+        if matrices and steps.errors != "cluster" and not solution.imputed:
             origin = -design.encoder.centers @ design.to_coefficients
             message = matrices | {"origin": origin, "dispersion": np.asarray(scale)}
     return ask_all(federation, steps.conclude, x=solution.x, scale=likely or 1.0, **message).total
@@ -217,15 +224,14 @@ def _coefficients(design: Design, x: Array, closing: Arrays) -> tuple[Array, flo
     return slopes, baseline
 
 
-def _separated(design: Design, separation: Separation) -> tuple[Array, list[str]]:
-    """Which coefficients diverge, and the names of the columns to blame."""
-    encoder, slopes = design.encoder, apply(design.to_slopes, separation.direction)
-    if encoder.intercept:
-        slopes[0] = 0 if separation.complete else slopes[0] - encoder.centers @ slopes
-    sizes = slopes * encoder.scales
-    if encoder.intercept and not separation.complete:
-        # Far from the origin, the intercept's size says nothing about the others'.
-        limit = np.abs(sizes[1:]).max(initial=0) or 1.0
-        sizes[0] = np.clip(sizes[0], -limit, limit)
-    diverging, culprits = involved(separation, sizes)
-    return diverging, [encoder.feature_names[k] for k in culprits if k >= encoder.intercept]
+def _culprits(design: Design, separation: Separation) -> list[str]:
+    """The columns to blame for a separation, strongest first."""
+    encoder, first = design.encoder, int(design.encoder.intercept)
+    sizes = np.abs(apply(design.to_slopes, separation.direction) * encoder.scales)[first:]
+    if separation.limit:
+        blamed = separation.limit.undetermined(design.to_coefficients)[first:]
+    else:
+        blamed = sizes > sizes.max(initial=0) / 4
+    # Columns of equal strength keep their order, whatever the rounding.
+    order = np.argsort(-np.round(sizes / (sizes.max(initial=0) or 1), 1), kind="stable")
+    return [encoder.feature_names[first + k] for k in order if blamed[k]]

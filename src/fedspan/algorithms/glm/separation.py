@@ -10,6 +10,7 @@ import numpy as np
 
 from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.glm.steps import PROBE_POWER, GLMSteps
+from fedspan.algorithms.limit import Limit
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
 
@@ -19,10 +20,35 @@ FLAT = 1e-5
 
 @dataclass(frozen=True)
 class Separation:
-    #: Whether every row is predicted perfectly.
-    complete: bool
     #: Along this the likelihood rises for ever.
     direction: Array
+    #: What the rows that are not predicted perfectly determine; None if there are no such rows.
+    limit: Limit | None
+
+    @property
+    def complete(self) -> bool:
+        return self.limit is None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What the rows say of a point, and of a direction from it."""
+
+    #: Whether every row is on its outcome's side.
+    complete: bool
+    #: The furthest that the direction moves a row's predictor towards its outcome, and against it.
+    towards: float
+    against: float
+
+
+def probe(federation: Federation, steps: GLMSteps, x: Array, direction: Array) -> Probe:
+    answer = ask_all(federation, steps.probe, x=x, step=direction)
+    # Older checkpoints hold the maxima themselves.
+    moves = answer.high or {
+        name: power ** (1 / PROBE_POWER) for name, power in answer.total.items()
+    }
+    complete = bool(answer.total["unseparated"] == 0)
+    return Probe(complete, float(moves["with"]), float(moves["against"]))
 
 
 def has_flattened(first: Arrays, hessian: Array, step: Array) -> bool:
@@ -33,26 +59,39 @@ def has_flattened(first: Arrays, hessian: Array, step: Array) -> bool:
 
 
 def find_separation(
-    federation: Federation, steps: GLMSteps, x: Array, step: Array, error: float
+    federation: Federation,
+    steps: GLMSteps,
+    first: Arrays,
+    sums: Arrays,
+    x: Array,
+    step: Array,
+    error: float,
 ) -> Separation | None:
-    """The separation that Newton's step shows, if any. `error` is its length in standard errors."""
-    answer = ask_all(federation, steps.probe, x=x, step=step)
-    if answer.total["unseparated"] == 0:
-        return Separation(True, x)
-    # Older checkpoints hold the maxima themselves.
-    moves = answer.high or {
-        name: power ** (1 / PROBE_POWER) for name, power in answer.total.items()
-    }
-    towards, against = float(moves["with"]), float(moves["against"])
-    one_sided = error <= FLAT and against <= 1e-6 * towards
-    if towards > 0.3 and (one_sided or error <= FLAT / 100):
-        return Separation(False, step)
-    return None
+    """The separation that Newton's step from x shows, if any.
 
-
-def involved(separation: Separation, standardised: Array) -> tuple[Array, Array]:
-    """The features that have no finite estimate, and those most to blame, strongest first."""
-    sizes = np.abs(standardised) / np.abs(standardised).max()
-    order = np.argsort(-sizes, kind="stable")
-    diverging = np.full(len(sizes), True) if separation.complete else sizes > 1e-4
-    return diverging, order[sizes[order] > (0.25 if separation.complete else 1e-4)]
+    `first` and `sums` are the sites' sums at the start and at x. `error` is the step's length in
+    standard errors.
+    """
+    moves = probe(federation, steps, x, step)
+    if moves.complete:
+        return Separation(x, None)
+    if error > FLAT:
+        return None
+    gram, information = first["gram"], sums.get("information", sums["hessian"])
+    direction = step
+    one_sided = moves.against <= 1e-6 * moves.towards
+    if not (moves.towards > 0.3 and (one_sided or error <= FLAT / 100)):
+        # With many rows, the separated ones' curvature sinks below the Hessian's rounding, and the
+        # step is noise. The way that x has already gone in those directions is not.
+        lost = Limit.of(information, gram, faded=0).flat
+        if not lost.size:
+            return None
+        direction = lost @ np.linalg.solve(lost.T @ gram @ lost, lost.T @ gram @ x)
+        moves = probe(federation, steps, x, direction)
+        if moves.against > 1e-6 * max(moves.towards, 1):
+            return None
+    # The separated rows' curvature adds up to about the square of the error. Other directions
+    # than the one found may rest on a single such row.
+    of_one_row = error**2 * max(1, first["weight"] / first["curvature"])
+    of_direction = (direction @ information @ direction) / (direction @ gram @ direction)
+    return Separation(direction, Limit.of(information, gram, 10 * max(of_one_row, of_direction)))

@@ -17,7 +17,13 @@ from fedspan.algorithms.convex.penalty import WhitenedPenalty
 from fedspan.algorithms.convex.quadratic import cholesky
 from fedspan.algorithms.glm.conditioning import Conditioned
 from fedspan.algorithms.glm.negbin import NegativeBinomial, NegativeBinomialNewton
-from fedspan.algorithms.glm.separation import FLAT, Separation, find_separation, has_flattened
+from fedspan.algorithms.glm.separation import (
+    FLAT,
+    Separation,
+    find_separation,
+    has_flattened,
+    probe,
+)
 from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Algorithm, Result, run
@@ -88,7 +94,9 @@ class Solver:
             close = error <= self.tolerance
             separation = None
             if self.may_separate and has_flattened(self.start.sums, hessian, target - x):
-                separation = find_separation(self.federation, self.steps, x, target - x, error)
+                separation = find_separation(
+                    self.federation, self.steps, self.start.sums, sums, x, target - x, error
+                )
                 # A loose tolerance must not hide a separation that is still unfolding.
                 close = close and error <= FLAT / 100
                 if not (close or separation):
@@ -143,8 +151,8 @@ class Solver:
         result = self.run(algorithm, x / scales, self.tolerance, self.max_rounds)
         x = scales * result.state["best"]
         sums, separation = self._inform(x), None
-        if self.may_separate:
-            separation = find_separation(self.federation, self.steps, x, 0 * x, math.inf)
+        if self.may_separate and probe(self.federation, self.steps, x, 0 * x).complete:
+            separation = Separation(x, None)
         return self.solution(x, sums, self.history[-1]["error"], "fedsplit", separation)
 
     def _newton(self, x: Array) -> Array:

@@ -108,11 +108,11 @@ class GLMSteps:
             sums |= _excess_variance(near)
         if self.dense:
             sums["hessian"] = near.pooled_hessian()
-            if expected is not near and self.errors == "classical":
+            if expected is not near:
                 sums["information"] = expected.pooled_hessian()
             if self.errors != "classical":
                 by_site = self.errors == "cluster" and not self.clustered
-                scores = near.gradient if by_site else self.scores(near)
+                scores = near.gradient if by_site else self.scores(expected)
                 sums["scores"] = scores.T @ scores
         if self.clustered:
             sums["clusters"] = count_clusters(cohort).sum()
@@ -162,7 +162,10 @@ class GLMSteps:
         return totals
 
     def expected(self, near: LinearExpansion) -> LinearExpansion:
-        """The expansion with the expected curvature in place of the observed."""
+        """The expansion with the expected curvature, from which all standard errors come.
+
+        It differs from the observed curvature in gamma and negative binomial models.
+        """
         weight = near.cohort.rows["weight"]
         information = self.family.information(near.predictor, near.curvature, weight)
         return near if information is near.curvature else replace(near, curvature=information)
@@ -178,12 +181,11 @@ class GLMSteps:
 
         The rows must be measured from the pooled centre; `origin` is where the columns are zero.
         """
-        cohort, classical = near.cohort, self.cov_type == "classical"
-        near = self.expected(near) if classical else near
+        cohort, near = near.cohort, self.expected(near)
         total = np.maximum(cohort.totals(near.curvature), 1e-100)
         means = near.site_means - matrices["origin"]
         inherited = np.vecdot(means @ matrices["covariance"], means)
-        if classical:
+        if self.cov_type == "classical":
             return np.asarray(matrices["dispersion"] / total + inherited)
         squares = near.slope**2
         overlap = np.vecdot(means @ matrices["bread"], cohort.cross(near.design, squares))

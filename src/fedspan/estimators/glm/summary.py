@@ -77,7 +77,7 @@ def remarks(record: RunRecord) -> list[str]:
         *[f"Reference levels: {references}."] * bool(references),
         *knot_sentences(fit.formula_encoder),
         *joint_sentences(fit.joint_tests(settings)),
-        *heterogeneity_sentences(fit.heterogeneity, len(record.site_rows)),
+        *heterogeneity_sentences(fit.heterogeneity, record.n_sites),
         *_imputation(fit, settings),
         "; ".join(figures) + ".",
         errors,

@@ -67,7 +67,7 @@ def page(record: RunRecord) -> Page:
     printed = text_table(printable_table(table, fit.ratio, fit.statistic), table)
     lead: list[Block] = [printed, *notes, *words.remarks(record), *validation_lead(fit)]
     found = [Section("Forest plot", forest(slopes, fit.ratio))]
-    sites = len(record.site_rows)
+    sites = record.n_sites
     found += by_site_sections(table, fit.by_site, fit.heterogeneity, fit.ratio, sites)
     if settings.site_effects and record.private.names:
         effects = site_table(record)
