@@ -28,14 +28,17 @@ from fedspan.data.schema import Column
 
 #: Stands for all the sites that sent no profile. No site has this name.
 OTHERS = ""
+#: An outcome with more values is no status, and a site may well lack some of its classes.
+MAX_STATUSES = 4
 DECLARE_GAP = "it seems to mark a gap, so empty those cells or declare it in a codebook"
+CODE_ALIKE = "it seems to be coded otherwise, so code it alike, or map it in a codebook"
 SPELL_ALIKE = "spell them alike, or map them in a codebook"
 
 
 @dataclass(frozen=True)
 class Finding:
     column: str
-    #: "unit", "coding", "spelling", "gap code", "empty" or "constant".
+    #: "unit", "coding", "two codings", "spelling", "gap code", "empty" or "constant".
     cause: str
     #: The sites that seem at fault. Empty where only totals are known.
     sites: Sequence[str]
@@ -52,6 +55,7 @@ class Comparison:
         rows: The rows of all sites.
         size: How many sites are large enough to be judged.
         names: All the sites, if the comparison may blame some that sent no profile.
+        is_outcome: Whether the column is the outcome, whose codes are compared more closely.
     """
 
     column: Column
@@ -59,12 +63,15 @@ class Comparison:
     size: int
     sent: Mapping[str, Profile]
     names: Sequence[str] = ()
+    is_outcome: bool = False
 
     def findings(self) -> Iterator[Finding]:
         """Codes for gaps, empty sites, and the likeliest one of the other faults."""
         yield from self._gap_codes()
         yield from self._empty()
-        rules = [self._spelling] if self.column.levels else [self._coding, self._unit]
+        rules = [self._coding, self._unit]
+        if self.column.levels:
+            rules = [self._shifted_codes, self._spelling, self._lacking_status]
         for rule in [*rules, self._constant]:
             if (found := next(rule(), None)) is not None:
                 yield found
@@ -205,12 +212,38 @@ class Comparison:
                     f"if it is in another unit, {remedy}",
                 )
 
+    def _shifted_codes(self) -> Iterator[Finding]:
+        """A category whose levels are numbers, of which no site has all, as 0 and 1 beside 1 and 2.
+
+        Sites that lack several levels hold different classes, and not different codes.
+        """
+        levels = self.column.levels
+        if all(re.fullmatch(r"0|-?[1-9]\d?", level) for level in levels) and any(
+            len(profile.levels) == len(levels) - 1 for profile in self._varied.values()
+        ):
+            yield from self._coding()
+
+    def _lacking_status(self) -> Iterator[Finding]:
+        """Sites that never hold a value of the outcome which is common at the other sites."""
+        if not (self.is_outcome and 2 < len(self.column.levels) <= MAX_STATUSES):
+            return
+        for level, rows in zip(self.column.levels, self.column.counts, strict=True):
+            lacking = {s: p for s, p in self._varied.items() if s and level not in p.levels}
+            others = self._joined([site for site in self.profiles if site not in lacking])
+            share = rows / max(1, others.values)
+            # It would still be seen at a site where it is half as common.
+            sites = [
+                s for s, p in lacking.items() if (1 - share / 2) ** p.values * self.size < 0.01
+            ]
+            if sites:
+                text = f"holds {_codes(self._joined(sites))} at {at_sites(sites)}, but also "
+                yield self._found("coding", sites, f"{text}{level} elsewhere: {CODE_ALIKE}")
+
     def _coding(self) -> Iterator[Finding]:
         ranges: dict[tuple[int, int], list[str]] = {}
         for site, profile in self._varied.items():
             if codes := list(map(int, profile.levels)):
                 ranges.setdefault((min(codes), max(codes)), []).append(site)
-        remedy = "it seems to be coded otherwise, so code it alike, or map it in a codebook"
         joined = {ends: self._joined(sites) for ends, sites in ranges.items()}
         pairs = all(len(profile.levels) == 2 for profile in self._varied.values())
         for first, second in combinations(sorted(ranges), 2):
@@ -227,16 +260,17 @@ class Comparison:
             if filled and alike and (pairs or not spanned):
                 sites, odd, usual = self._sides(ranges[first], ranges[second])
                 text = f"holds {_codes(odd)} at {at_sites(sites)}, but {_codes(usual)} elsewhere"
-                yield self._found("coding", sites, f"{text}: {remedy}")
+                yield self._found("coding", sites, f"{text}: {CODE_ALIKE}")
         for (low, high), sites in ranges.items():
-            if (low, high) not in ((0, 1), (1, 2)):
+            # A category's profile has no mean.
+            if self.column.levels or (low, high) not in ((0, 1), (1, 2)):
                 continue
             own, others = joined[low, high], self._joined(sorted(self._varied.keys() - sites))
             telling = min(own.levels.values()) >= max(50, own.values / 4)
             if telling and others.values and OTHERS not in sites and not low <= others.mean <= high:
                 text = f"holds only {_codes(own)} at {at_sites(sites)}, but has a mean of "
                 yield self._found(
-                    "coding", sites, f"{text}{_figure(others.mean)} elsewhere: {remedy}"
+                    "coding", sites, f"{text}{_figure(others.mean)} elsewhere: {CODE_ALIKE}"
                 )
 
     def _spelling(self) -> Iterator[Finding]:

@@ -15,6 +15,9 @@ CODE_RANGE = (-1, 12)
 #: Fewer values than this say nothing about how a site writes a column.
 MIN_VALUES = 10
 
+#: Whole numbers that end within this many steps of 0 are a score or a small count.
+MAX_SCALE_STEPS = 30
+
 _NINES = [10**digits - less for digits in range(2, 10) for less in (1, 2, 3)]
 _HIGH_CODES = [8, 9, 77, 88, 777, 888, 7777, 8888, 99.9, 99.99, 999.9, 9999.9, *_NINES]
 #: What people write for a gap, below a column's values or above them.
@@ -118,12 +121,32 @@ def _is_far(code: float, rows: int, others: Array, counts: Array) -> bool:
     if code == 0:
         # Among few values, the deviation is too uncertain to call a single zero far.
         least = (3.5 if rows >= 3 else 6) * (1 + 10 / counts.sum())
-        return bool(not _are_codes(others) and mean >= least * sd and distance >= 1.5 * sd)
+        far = mean >= least * sd and distance >= 1.5 * sd
+        return bool(far and not _is_scale_from_zero(others, counts))
     if code < 0 <= others[0]:
         return bool(code < -1 or (rows >= 5 and span > 30))
+    if distance < max(4, span * (0.5 if rows >= 3 else 3)):
+        return False
     if abs(code) < 99 and (rows < 3 or counts.sum() < 50):
         return False
-    return bool(distance >= max(4, span * (0.5 if rows >= 3 else 3)))
+    # A count thins out toward its largest values, so a few rows may lie well beyond the rest.
+    # They are a code only if chance would hardly put them all on the same number.
+    thins_out = len(others) > 2 and counts[0] < 0.05 * counts.sum()
+    return bool(abs(code) >= 99 or not thins_out or rows * np.log10(distance) >= 4)
+
+
+def _is_scale_from_zero(values: Array, counts: Array) -> bool:
+    """Whether these positive values, in rising order, are a score on which 0 is just the lowest.
+
+    Such a score has few steps, or it piles up at its ceiling and trails far down from there.
+    """
+    whole = values[-1] < 2**53 and not (values % 1).any()
+    step = np.gcd.reduce(values.astype(np.int64)) if whole else np.diff(values).min()
+    steps = values / step
+    on_steps = np.allclose(steps, steps.round(), atol=0.01)
+    piles_up = counts.argmax() == len(counts) - 1 and counts[-1] >= 0.1 * counts.sum()
+    trails = values[0] <= 2 / 3 * values[-1]
+    return bool((on_steps and steps[-1] <= MAX_SCALE_STEPS + 0.01) or (piles_up and trails))
 
 
 def _are_codes(distinct: Array) -> bool:

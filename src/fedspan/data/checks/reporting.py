@@ -1,20 +1,23 @@
 """Who is told of the findings: the coordinator by warnings, a real site's operator by notes."""
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 
 import numpy as np
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import FedspanWarning, listed
+from fedspan.core.errors import DataError, FedspanWarning, listed
 from fedspan.core.federation import Federation
 from fedspan.core.host import SiteHost
 from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.accounting import is_for_a_gap, missing_reason
 from fedspan.data.checks.findings import (
+    CODE_ALIKE,
     DECLARE_GAP,
+    MAX_STATUSES,
     SPELL_ALIKE,
     Comparison,
     Finding,
@@ -30,6 +33,7 @@ from fedspan.data.checks.screening import (
     level_profiles,
 )
 from fedspan.data.columns import match_columns
+from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 
 #: Any more are only in the report.
@@ -37,6 +41,7 @@ MAX_WARNINGS = 20
 _CAUSES = {
     "unit": "seems to be in another unit",
     "coding": "seems to be coded otherwise",
+    "two codings": "seems to be coded otherwise",
     "spelling": "seems to be spelled otherwise",
     "gap code": "seems to hold {code} for a gap",
     "empty": "is empty, or nearly so,",
@@ -49,12 +54,14 @@ def warn_of_findings(
     columns: Mapping[str, Column],
     profiles: Mapping[str, Json],
     gap_codes: Mapping[str, Mapping[str, int]],
+    codings: Mapping[str, Mapping[str, int]] | None = None,
 ) -> None:
     """Judge the sites' profiles, and keep the findings for the record.
 
     `profiles` are by site and then by the keys of `columns`. Where they are withheld, the pooled
-    `gap_codes` and levels can still show a fault, though not whose it is.
+    `gap_codes`, levels and `codings` of the outcome can still show a fault, though not whose it is.
     """
+    codings = codings or {}
     sent: dict[str, dict[str, Profile]] = {}
     for site, own in profiles.items():
         for key, profile in own.items():
@@ -64,8 +71,11 @@ def warn_of_findings(
     for key, column in columns.items():
         found = []
         if key in sent:
-            comparison = Comparison(column, federation.n_rows, size, sent[key], federation.names)
-            found = list(comparison.findings())
+            rows, names = federation.n_rows, federation.names
+            found = list(
+                Comparison(column, rows, size, sent[key], names, key in codings).findings()
+            )
+        found = _with_two_codings(found, column, codings.get(key, {}))
         findings += found or _from_totals(column, gap_codes.get(key, {}))
     findings += _lost_to_gaps(federation, [column.name for column in columns.values()])
     federation.findings = [asdict(finding) for finding in findings]
@@ -74,6 +84,19 @@ def warn_of_findings(
         texts.append(f"the report has {len(findings) - MAX_WARNINGS:,} more warnings about columns")
     for text in texts:
         warnings.warn(text, FedspanWarning, stacklevel=4)
+
+
+def refuse_two_codings(federation: Federation) -> None:
+    """Stop a model of events if its sites plainly write the event in different ways.
+
+    No choice of the event could then be right at all of them.
+    """
+    for found in federation.findings:
+        if found["cause"] == "two codings":
+            raise DataError(
+                f"{found['text']}. No one value is the event at every site, so --positive cannot "
+                "settle this"
+            )
 
 
 def findings_for(site: str, findings: list[Json]) -> list[Json]:
@@ -109,8 +132,8 @@ def note_findings(host: SiteHost, preparer: object) -> bool:
         else:
             sent = {site: Profile.of_numbers(np.asarray(cells.read(values)[0], float))}
         if sent and (cohort.n_rows >= MIN_ROWS or sent[site].values):
-            found = Comparison(column, schema.rows, 2, sent).findings()
-            host.notes |= dict.fromkeys(finding.text for finding in found)
+            compared = Comparison(column, schema.rows, 2, sent, is_outcome=column is schema.target)
+            host.notes |= dict.fromkeys(finding.text for finding in compared.findings())
     return True
 
 
@@ -134,6 +157,25 @@ def _lost_to_gaps(federation: Federation, names: list[str]) -> Iterator[Finding]
     for name, sites in losers.items():
         text = f"is empty, or nearly so, at {at_sites(sites)}, whose rows are dropped for it"
         yield Finding(name, "empty", sites, f"column {name!r} {text}: leave it out to keep them")
+
+
+def _with_two_codings(
+    found: list[Finding], outcome: Column, codings: Mapping[str, int]
+) -> list[Finding]:
+    """The outcome's findings, with one marked if each site holds two values but not the same two.
+
+    If any site holds three, the outcome is a status of which the others merely lack a value.
+    """
+    pairs = {tuple(sorted(find_levels(outcome.levels, json.loads(pair)))) for pair in codings}
+    pairs = {pair for pair in pairs if len(set(pair)) == len(pair)}
+    if len(pairs) < 2 or () in pairs or len(outcome.levels) > MAX_STATUSES:
+        return found
+    # A comparison of the sites' profiles also says which sites.
+    if found and found[-1].cause in ("coding", "spelling"):
+        return [*found[:-1], replace(found[-1], cause="two codings")]
+    one, other, *_ = (" and ".join(outcome.levels[k] for k in pair) for pair in sorted(pairs))
+    text = f"column {outcome.name!r} holds {one} at some sites, but {other} elsewhere: {CODE_ALIKE}"
+    return [*found, Finding(outcome.name, "two codings", [], text)]
 
 
 def _from_totals(column: Column, gap_codes: Mapping[str, int]) -> Iterator[Finding]:

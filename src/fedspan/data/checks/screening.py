@@ -1,5 +1,7 @@
 """Which sites send a profile of which columns. With thousands of sites, nearly none may."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -22,6 +24,8 @@ MAX_COMPARED_COLUMNS = 500
 MAX_CONSTANT_SITES = 3
 #: A site with fewer rows may be empty or constant in a column by chance.
 MIN_ROWS = 20
+#: A site shows how it codes an outcome if it has this many rows of each of two values.
+MIN_ROWS_OF_A_CODE = 5
 
 _PIECE_VALUES = 1 << 17
 
@@ -105,9 +109,7 @@ def level_profiles(
     """The profiles of the largest sites that have each level, only one level, or none."""
     if len(labels) > MAX_COMPARED_LEVELS:
         return
-    width = len(labels) + 1
-    places = cohort.site_numbers * width + codes + 1
-    counts = np.bincount(places, minlength=len(cohort) * width).reshape(-1, width)[:, 1:]
+    counts = _level_counts(cohort, codes, labels)
     values, held = counts.sum(axis=1), (counts > 0).sum(axis=1)
     kinds = [*((counts > 0).T & (values >= MIN_VALUES)), (held == 1) & (values >= MIN_ROWS)]
     kinds.append((held == 0) & (cohort.sizes >= MIN_ROWS))
@@ -116,9 +118,32 @@ def level_profiles(
         yield cohort.names[site], Profile(int(cohort.sizes[site]), int(values[site]), levels=levels)
 
 
+def outcome_codings(cohort: Cohort, codes: Array, labels: Sequence[str]) -> dict[str, int]:
+    """How many sites write an outcome with just two labels, by that pair as a JSON list.
+
+    Sites with more labels count under the empty list. Being totals, these reach the coordinator
+    under secure sums too.
+    """
+    if len(labels) > MAX_COMPARED_LEVELS:
+        return {"[]": len(cohort)}
+    counts = _level_counts(cohort, codes, labels)
+    held, common = (counts > 0).sum(axis=1), (counts >= MIN_ROWS_OF_A_CODE).sum(axis=1)
+    sites = Counter({"[]": int((held > 2).sum())})
+    for first, second in np.nonzero(counts[(held == 2) & (common == 2)])[1].reshape(-1, 2).tolist():
+        sites[json.dumps([labels[first], labels[second]])] += 1
+    return dict(+sites)
+
+
+def _level_counts(cohort: Cohort, codes: Array, labels: Sequence[str]) -> Array:
+    """(sites, labels): the rows that hold each label."""
+    width = len(labels) + 1
+    places = cohort.site_numbers * width + codes + 1
+    return np.bincount(places, minlength=len(cohort) * width).reshape(-1, width)[:, 1:]
+
+
 def _ends(cohort: Cohort, block: Array) -> Array:
     """(2, sites, columns): least and greatest values. Many sites count as one, for speed."""
-    parts = np.split(block, cohort.offsets[1:-1]) if len(cohort) <= FEW_SITES else [block]
+    parts = cohort.split(block) if len(cohort) <= FEW_SITES else [block]
     ends = np.full((2, len(parts), block.shape[1]), np.nan)
     for number, part in enumerate(parts):
         # Both ends come from one reading of each piece.

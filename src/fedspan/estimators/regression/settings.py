@@ -10,6 +10,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts, Scope
 from fedspan.data import cells
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
+from fedspan.data.checks.reporting import refuse_two_codings
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.schema import Kind
 from fedspan.estimators.declared import Declared
@@ -81,6 +82,7 @@ class RegressionSettings:
         labelled = [*name_list("categorical", self.categorical), *named, *model.categorical]
         labelled += declared.orders
         schema = agree_schema(federation, model.target_kind(kind), labelled)
+        refuse_two_codings(federation)
         reference = declared.first_levels(schema) | {n: cells.label(v) for n, v in named.items()}
         encoder = agree_formula(federation, model, schema, reference=reference, **coding)
         if len(encoder.features) > MAX_COEFFICIENTS:
