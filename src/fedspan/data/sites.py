@@ -14,6 +14,7 @@ from fedspan.core.sitedata import SiteData
 from fedspan.data import cautions, cells
 from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.columns import find_column, find_columns, match_column
+from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
@@ -44,6 +45,8 @@ class Sites:
             content, which it becomes. Columns are named, and rows tested, in its terms.
         mapping: How these files write the codebook's columns, as a file or as its content.
         where: The condition that a row must meet, such as "age >= 18".
+        formula: Set by a model's fit, so that a gap costs a row only where it leaves a term with
+            no value.
 
     Examples:
         >>> pd.DataFrame({"x": [1, 2], "y": [3, 5]}).to_csv("north.csv", index=False)
@@ -69,6 +72,7 @@ class Sites:
     codebook: Any = None
     mapping: Any = None
     where: str | None = None
+    formula: Formula | None = field(default=None, repr=False)
 
     #: Whether it holds the files of all sites, so that a guess can be checked against them.
     _is_whole: ClassVar[bool] = True
@@ -170,6 +174,7 @@ class Sites:
             others,
             self.complete,
             intake.unselected(),
+            formula=self.formula,
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
         )
@@ -193,7 +198,7 @@ class Sites:
         def find(name: str) -> str:
             return find_column(table.cells.columns, name, str(table.path))
 
-        if table.cells.empty:
+        if table.cells.empty and self._is_whole:
             raise DataError(f"{table.path} has no rows")
         roles = {role: find(name) for role, name in self._named_roles.items()}
         if "y" in roles and roles["y"] == roles.get("site"):
