@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
@@ -31,8 +32,9 @@ from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.knots import place_knots
 
-#: The most that `agree_formula` needs: three for knots, and one for the columns' moments.
-FORMULA_EXCHANGES = 4
+#: The most that `agree_formula` needs: three for knots, more if a column has huge values, and one
+#: for the columns' moments.
+FORMULA_EXCHANGES = 4 + EXTRA_EXCHANGES
 
 
 def formula_parts(formula: Formula) -> Parts:

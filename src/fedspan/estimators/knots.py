@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
@@ -36,22 +37,23 @@ def knot_sentences(encoder: FormulaEncoder | None) -> list[str]:
     found = []
     for spline, knots in encoder.knots.items() if encoder else ():
         low, *inner, high = (f"{knot:.10g}" for knot in knots)
-        between = f" and inner knots at {', '.join(inner)}" * bool(inner)
+        between = f" and inner knots at {', '.join(inner)}" if inner else ""
         found.append(f"The spline {spline} has boundary knots at {low} and {high}{between}.")
     return found
 
 
 def _pooled_quantiles(federation: Federation, survey: FormulaSurvey) -> dict[Factor, list[float]]:
     splines, schema = survey.unplaced, survey.encoder.schema
-    columns = {column.name: column for column in schema.columns if column.kind == "number"}
-    plain = [columns.get(match_column(columns, f.column or "") or "") for f in splines]
+    numbers = {column.name: column for column in schema.columns if column.kind == "number"}
+    plain = [numbers.get(match_column(numbers, f.column or "") or "") for f in splines]
     if all(plain):
         means, scales = np.array([(column.mean, column.scale) for column in plain if column]).T
     else:
         means, scales = survey.moments(federation, np.zeros(len(splines)))
     shares = np.unique(np.concatenate([knot_shares(spline) for spline in splines]))
     federation.prepare(survey)
-    found = Quantiles().find(federation, np.arange(len(splines)), shares, means, scales, 2)
+    columns = np.arange(len(splines))
+    found = Quantiles().find(federation, columns, shares, means, scales, 2, EXTRA_EXCHANGES)
     return {
         spline: row[np.searchsorted(shares, knot_shares(spline))].tolist()
         for spline, row in zip(splines, found, strict=True)

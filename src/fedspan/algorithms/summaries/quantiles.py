@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedspan.algorithms.summaries.histograms import Search, bin_edges, histogram
+from fedspan.algorithms.summaries.histograms import TOLERANCE, Search, bin_edges, histogram, padded
 from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
@@ -51,11 +51,13 @@ class Quantiles:
         means: ArrayLike,
         scales: ArrayLike,
         exchanges: int = 1,
+        extra_exchanges: int = 0,
     ) -> Array:
         """(columns, probabilities), as `numpy.nanquantile` gives them on the pooled rows.
 
         `means` and `scales` are the columns' pooled moments as the matrix has them, so 0 and 1
-        if it is standardised. They only place the first bins, and need not be exact.
+        if it is standardised. They only place the first bins, and need not be exact. Up to
+        `extra_exchanges` follow only if huge values have left a quantile loose.
         """
         columns = np.asarray(columns, np.int64)
         if not len(columns):
@@ -65,17 +67,34 @@ class Quantiles:
         for _ in range(exchanges):
             total = federation.sum(self.count, columns=columns, intervals=search.intervals)
             search = search.narrowed(total["histograms"])
+        loose = search.loose()
+        for _ in range(extra_exchanges):
+            if not loose.any():
+                break
+            edges = padded([search.closer_edges(np.array([j])) for j in range(len(columns))])
+            total = federation.sum(self.count, columns=columns, edges=edges)
+            search = search.narrowed(total["histograms"], edges)
+            loose &= search.loose(TOLERANCE**2)
         return search.quantiles
 
     @site_step("Quantiles.count", sends={"histograms": Counts()})
-    def count(self, cohort: Cohort, columns: Array, intervals: Array) -> Reply:
+    def count(
+        self,
+        cohort: Cohort,
+        columns: Array,
+        intervals: Array | None = None,
+        edges: Array | None = None,
+    ) -> Reply:
         """Histograms of columns. Unless masked, a bin holds no row or at least the site's floor."""
-        values = np.asarray(cohort.rows[self.matrix][:, columns], float)
+        values = np.array(cohort.rows[self.matrix][:, columns], float)
         if self.rows is not None:
             values[cohort.rows[self.rows] == 0] = np.nan
+        if edges is None:
+            assert intervals is not None
+            edges = bin_edges(intervals)
         histograms = [
-            histogram(countable(cohort, column, always=self.always_blur), bin_edges(ranges))
-            for column, ranges in zip(values.T, intervals, strict=True)
+            histogram(countable(cohort, column, always=self.always_blur), own)
+            for column, own in zip(values.T, edges, strict=True)
         ]
         return Reply(send={"histograms": np.array(histograms)})
 

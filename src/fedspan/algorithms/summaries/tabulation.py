@@ -1,15 +1,17 @@
 """The sums behind a descriptive table: counts, moments and histograms, by group and by site."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedspan.algorithms.summaries.histograms import WEIGHT_ROUNDING
 from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
 from fedspan.algorithms.summaries.quantiles import countable
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, PerSite, Sum
-from fedspan.core.types import Array, Json
+from fedspan.core.types import Array, Arrays, Json
 
 QUARTILES = (0.25, 0.5, 0.75)
 
@@ -18,7 +20,8 @@ QUARTILES = (0.25, 0.5, 0.75)
 class Tabulation:
     """Sums by group the prepared "numbers" (NaN for a gap) and "levels" (-1 for a gap).
 
-    The prepared "group" is each row's group.
+    The prepared "group" is each row's group, and "weight" its weight. Counts and floors are of
+    people, whatever their weights, but a row of weight 0 is in no cell.
 
     Sums by group have one more entry than there are groups. A site whose terms are not masked
     puts all its rows of a column there, if any group's would rest on fewer than its floor.
@@ -27,19 +30,23 @@ class Tabulation:
     Args:
         numbers: The names of the columns of "numbers".
         levels: Each column of "levels", with its number of levels.
+        weighted: Whether the rows have weights of their own, and not all 1.
     """
 
     groups: int
     numbers: tuple[str, ...]
     levels: tuple[tuple[str, int], ...]
+    weighted: bool = False
 
     @site_step(
         "Tabulation.tabulate",
         sends={
             "rows": Counts("the rows of each group"),
-            "moments": Sum("by group, each column's rows, values, sum and sum of squares"),
+            "moments": Sum("by group, each column's rows, values, sum, sum of squares and weight"),
             "histograms": Counts("by group, each column's values in fine bins"),
             "counts": Counts("by group, the rows of each level and gap"),
+            "bin_weights": Sum("with weights, their sums in those bins, in place of the counts"),
+            "level_weights": Sum("with weights, their sums by group for each level and gap"),
             "by_site": PerSite(
                 "its own counts, means, deviations and quartiles", group="summaries"
             ),
@@ -47,37 +54,67 @@ class Tabulation:
     )
     def tabulate(self, cohort: Cohort, means: Array, edges: Array, joined: Array) -> Reply:
         """Counts of levels and gaps, sums, squares and histograms by group, and its summary."""
-        group, sites = cohort.rows["group"], cohort.site_numbers
-        slots, floor = self.groups + 1, cohort.floors.level_count
-        moments = np.zeros((len(means), 4, slots))
-        histograms = np.zeros((len(means), slots, edges.shape[1] + 1), np.int64)
-        counts, own = [np.zeros((0, slots), np.int64)], {}
-        for j, name in enumerate(self.numbers):
-            values = cohort.rows["numbers"][:, j]
-            known = ~np.isnan(values)
-            slot = self._slots(cohort, name, np.where(known, 0, -1), 1)
-            deviations = np.where(known, values - means[j], 0)
-            moments[j, :2] = [np.bincount(slot, weight, slots) for weight in (None, known)]
-            slot = np.where(joined[j, group], self.groups, slot)
-            moments[j, 2:] = [np.bincount(slot, deviations**power, slots) for power in (1, 2)]
-            counted = countable(cohort, values, group)
-            bins = np.where(np.isnan(counted), -1, np.searchsorted(edges[j], counted, "right"))
-            histograms[j] = _crossed(slot, slots, bins, histograms.shape[2])[:, :-1]
-            shown = microaggregate_by_group(values, sites + len(cohort) * group, floor)
-            own[name] = _site_numbers(cohort, values, shown)
-        for (name, size), codes in zip(self.levels, cohort.rows["levels"].T, strict=True):
-            counts.append(_crossed(self._slots(cohort, name, codes, size), slots, codes, size).T)
-            own[name] = [
-                None if any(0 < rows < floor for rows in line[:-1]) else _site_levels(line)
-                for line in _crossed(sites, len(cohort), codes, size).tolist()
-            ]
+        number_sums, numbers = self._sum_numbers(cohort, means, edges, joined)
+        level_sums, levels = self._sum_levels(cohort)
+        own = numbers | levels
         facts = {
             site: {name: cells[i] for name, cells in own.items() if cells[i] is not None}
             for i, site in enumerate(cohort.names)
         }
-        rows = np.bincount(group, minlength=self.groups)
-        sums = {"moments": moments, "histograms": histograms, "counts": np.concatenate(counts)}
-        return Reply(send={"rows": rows, **sums}, facts=facts)
+        rows = np.bincount(cohort.rows["group"][_is_used(cohort)], minlength=self.groups)
+        return Reply(send={"rows": rows, **number_sums, **level_sums}, facts=facts)
+
+    def _sum_numbers(
+        self, cohort: Cohort, centers: Array, edges: Array, joined: Array
+    ) -> tuple[Arrays, dict[str, list[Json]]]:
+        """The sums by group, and by column each site's own cell."""
+        group, weight, used = cohort.rows["group"], cohort.rows["weight"], _is_used(cohort)
+        slots, size = self.groups + 1, edges.shape[1] + 1
+        moments = np.zeros((len(centers), 5, slots))
+        histograms = np.zeros((len(centers), slots, size), float if self.weighted else np.int64)
+        own = {}
+        for j, name in enumerate(self.numbers):
+            values = np.where(used, cohort.rows["numbers"][:, j], np.nan)
+            known = ~np.isnan(values)
+            slot = self._slots(cohort, name, np.where(known, 0, -1), 1)
+            moments[j, :2] = [np.bincount(slot, rows, slots) for rows in (used, known)]
+            slot = np.where(joined[j, group], self.groups, slot)
+            deviations = np.where(known, values - centers[j], 0)
+            terms = deviations, deviations**2, known
+            moments[j, 2:] = [np.bincount(slot, weight * term, slots) for term in terms]
+            counted = countable(cohort, values, group)
+            bins = np.where(np.isnan(counted), -1, np.searchsorted(edges[j], counted, "right"))
+            histograms[j] = _crossed(slot, slots, bins, size, weight)[:, :-1]
+            own[name] = self._site_numbers(cohort, values)
+        return {
+            "moments": moments,
+            "bin_weights" if self.weighted else "histograms": histograms,
+        }, own
+
+    def _sum_levels(self, cohort: Cohort) -> tuple[Arrays, dict[str, list[Json]]]:
+        """The sums by group, and by column each site's own cell."""
+        slots, floor = self.groups + 1, cohort.floors.level_count
+        used, weight = _is_used(cohort), cohort.rows["weight"]
+        counts, weights = [np.zeros((0, slots), np.int64)], [np.zeros((0, slots))]
+        own: dict[str, list[Json]] = {}
+        for (name, size), codes in zip(self.levels, cohort.rows["levels"].T, strict=True):
+            slot = self._slots(cohort, name, codes, size)
+            counts.append(_crossed(slot, slots, codes, size, used).T)
+            weights.append(_crossed(slot, slots, codes, size, weight).T)
+            site_counts, site_weights = (
+                _crossed(cohort.site_numbers, len(cohort), codes, size, each).tolist()
+                for each in (used, weight)
+            )
+            own[name] = [
+                None
+                if any(0 < rows < floor for rows in line[:-1])
+                else level_cell(line, sums if self.weighted else None)
+                for line, sums in zip(site_counts, site_weights, strict=True)
+            ]
+        sums = {"counts": np.concatenate(counts)}
+        if self.weighted:
+            sums["level_weights"] = np.concatenate(weights)
+        return sums, own
 
     def _slots(self, cohort: Cohort, name: str, codes: Array, size: int) -> Array:
         """Each row's group, or the extra one. Gaps hold no value, so their count has no floor."""
@@ -85,43 +122,62 @@ class Tabulation:
         if cohort.secure or (floor := cohort.floors.level_count) <= 1:
             return group
         cells = cohort.site_numbers * self.groups + group
-        counts = _crossed(cells, len(cohort) * self.groups, codes, size)[:, :-1]
-        small = np.asarray(((counts > 0) & (counts < floor)).reshape(len(cohort), -1).any(axis=1))
+        counts = _crossed(cells, len(cohort) * self.groups, codes, size, _is_used(cohort))
+        too_few = (counts[:, :-1] > 0) & (counts[:, :-1] < floor)
+        small = too_few.reshape(len(cohort), self.groups * size).any(axis=1)
         if small.any() and self.groups > 1:
             cohort.note(f"column {name!r} is not split by group: a cell has under {floor} rows")
         return np.where(cohort.spread(small), self.groups, group)
 
+    def _site_numbers(self, cohort: Cohort, values: Array) -> list[Json]:
+        """Each site's own cell of a column of numbers, or None if it has too few values."""
+        known, floor = ~np.isnan(values), cohort.floors.level_count
+        weight = cohort.rows["weight"] * known
+        rows, sizes = (cohort.totals(mask.astype(np.int64)) for mask in (_is_used(cohort), known))
+        means = cohort.totals(weight * np.where(known, values, 0)) / cohort.totals(weight)
+        deviations = np.where(known, values - cohort.spread(means), 0)
+        squares = cohort.totals(weight * deviations**2) / cohort.totals(weight)
+        variances = np.where(sizes > 1, squares * sizes / (sizes - 1), np.nan)
+        parts = cohort.site_numbers + len(cohort) * cohort.rows["group"]
+        quartiles = self._site_quartiles(cohort, microaggregate_by_group(values, parts, floor))
+        figures = np.column_stack([means, np.sqrt(variances), quartiles])
+        lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
+        return [
+            None
+            if 0 < size < floor
+            else {"rows": n, "missing": n - size, "mean": mean, "sd": sd, "quartiles": rest}
+            for n, size, (mean, sd, *rest) in zip(rows.tolist(), sizes.tolist(), lines, strict=True)
+        ]
 
-def _crossed(first: Array, count: int, codes: Array, size: int) -> Array:
-    """(count, size + 1): the rows of each pair, with the gaps last."""
+    def _site_quartiles(self, cohort: Cohort, values: Array) -> Array:
+        """(sites, 3), by the rules that `Search` has for the pooled rows."""
+        order = np.lexsort((values, cohort.site_numbers))
+        ordered, starts, wanted = values[order], cohort.offsets[:-1, None], np.array(QUARTILES)
+        known = ~np.isnan(ordered)
+        if self.weighted:
+            weight = cohort.rows["weight"][order] * known
+            shares = np.nan_to_num(weight / cohort.spread(cohort.totals(weight)))
+            reached = np.cumsum(shares)
+            reached -= cohort.spread((reached - shares)[cohort.offsets[:-1]])
+            is_below = known[:, None] & (reached[:, None] < wanted - WEIGHT_ROUNDING)
+            return np.asarray(ordered[starts + cohort.totals(is_below.astype(np.int64))])
+        places = np.maximum(cohort.totals(known.astype(np.int64)) - 1, 0)[:, None] * wanted
+        low, high = (ordered[starts + f(places).astype(int)] for f in (np.floor, np.ceil))
+        return np.asarray(low + places % 1 * (high - low))
+
+
+def level_cell(counts: Sequence[float], weights: Sequence[float] | None = None) -> Json:
+    """A category's cell, from the people at each level and then in gaps, and from their weights."""
+    cell: Json = {"rows": sum(counts), "missing": counts[-1], "counts": counts[:-1]}
+    return cell if weights is None else cell | {"weighted": level_cell(weights)}
+
+
+def _is_used(cohort: Cohort) -> Array:
+    return np.asarray(cohort.rows["weight"] > 0)
+
+
+def _crossed(first: Array, count: int, codes: Array, size: int, weights: Array) -> Array:
+    """(count, size + 1): the weight of each pair, with the gaps last. A mask counts its rows."""
     places = first * (size + 1) + codes % (size + 1)
-    return np.bincount(places, minlength=count * (size + 1)).reshape(count, size + 1)
-
-
-def _site_levels(counts: list[int]) -> Json:
-    return {"rows": sum(counts), "missing": counts[-1], "counts": counts[:-1]}
-
-
-def _site_numbers(cohort: Cohort, values: Array, shown: Array) -> list[Json]:
-    known = ~np.isnan(values)
-    sizes = cohort.totals(known.astype(np.int64))
-    means = cohort.totals(np.where(known, values, 0)) / sizes
-    squares = cohort.totals(np.where(known, values - cohort.spread(means), 0) ** 2)
-    ordered = shown[np.lexsort((shown, cohort.site_numbers))]
-    last = np.maximum(cohort.totals((~np.isnan(shown)).astype(np.int64)) - 1, 0)
-    places = last[:, None] * np.array(QUARTILES)
-    low, high = (
-        ordered[cohort.offsets[:-1, None] + f(places).astype(int)] for f in (np.floor, np.ceil)
-    )
-    figures = np.column_stack(
-        [means, np.sqrt(squares / np.maximum(sizes - 1, 0)), low + places % 1 * (high - low)]
-    )
-    lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
-    return [
-        None
-        if 0 < size < cohort.floors.level_count
-        else {"rows": rows, "missing": rows - size, "mean": mean, "sd": sd, "quartiles": quartiles}
-        for rows, size, (mean, sd, *quartiles) in zip(
-            cohort.sizes.tolist(), sizes.tolist(), lines, strict=True
-        )
-    ]
+    sums = np.bincount(places, weights, count * (size + 1)).reshape(count, size + 1)
+    return sums.astype(np.int64 if weights.dtype == bool else float)

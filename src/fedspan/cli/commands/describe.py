@@ -20,6 +20,7 @@ def command(
     by: Annotated[
         str | None, typer.Option(help="The column whose levels are the table's groups.")
     ] = None,
+    weight: Annotated[str | None, typer.Option(help="The column of weights.")] = None,
     min_level_count: Annotated[
         int, typer.Option(help="Hide cells of fewer rows, and any that would give them away.")
     ] = 5,
@@ -31,7 +32,7 @@ def command(
     from fedspan.cli import job
 
     arguments = {
-        "table": table.arguments(data, by),
+        "table": table.arguments(data, by) | {"roles": {"weight": weight} if weight else {}},
         "settings": {"min_level_count": min_level_count, "engine": engine},
     }
     job.start("describe", arguments, out, overwrite, as_json)

@@ -1,6 +1,7 @@
 """From the pooled sums to the table's cells, less those that would show too few rows.
 
 A cell is JSON: "rows" and "missing", with "counts" by level, or "mean", "sd" and "quartiles".
+In a weighted table a category's cell holds another, "weighted", with sums of weights for counts.
 None stands for whatever is hidden or undefined.
 """
 
@@ -45,19 +46,16 @@ class Cells:
         )
 
 
-def level_cells(counts: Array) -> list[Json]:
-    """A category's table cells, from counts shaped (levels and gaps, cells)."""
-    return [{"rows": sum(c), "missing": c[-1], "counts": c[:-1]} for c in counts.T.tolist()]
-
-
 def number_cells(moments: Array, center: float, quartiles: Array) -> list[Json]:
-    """A number's table cells, from (4, cells): rows, values, sums and squares about `center`."""
-    rows, values, sums, squares = moments
+    """A number's table cells, from (5, cells): rows, values, sums and squares about `center`, and
+    the values' weight. With weights the variance is that of R's `svyvar`."""
+    rows, values, sums, squares, weight = moments
     with np.errstate(all="ignore"):
-        variances = np.maximum(0, squares - sums**2 / values) / (values - 1)
+        variances = np.maximum(0, squares / weight - (sums / weight) ** 2)
         # Below this, a variance is the rounding of the sums.
-        variances[(variances < 1e-14 * squares / values) & (values > 1)] = 0
-        figures = np.column_stack([center + sums / values, np.sqrt(variances), quartiles])
+        variances[variances < 1e-14 * squares / weight] = 0
+        variances *= values / (values - 1)
+        figures = np.column_stack([center + sums / weight, np.sqrt(variances), quartiles])
     lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
     return [
         {"rows": round(n), "missing": round(n - known), "mean": mean, "sd": sd, "quartiles": rest}
@@ -78,4 +76,6 @@ def _hide(cell: Json, lines: Array, figures: bool, rows: bool = False) -> Json:
         shown |= dict.fromkeys(_FIGURES)
     if lines[-1] or ("counts" not in cell and lines[0]):
         shown["missing"] = None
+    if "weighted" in cell:
+        shown["weighted"] = _hide(cell["weighted"], lines, figures, rows)
     return shown

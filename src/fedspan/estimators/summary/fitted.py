@@ -29,6 +29,8 @@ class FittedSummary(Fitted):
     codebook: Json
     #: Whether the quartiles are of values that the sites averaged to keep to their floors.
     blurred: bool = False
+    #: The column of weights, if the table is weighted.
+    weight: str | None = None
     #: By site and then by column.
     by_site: dict[str, Json] = field(default_factory=dict)
     per_site: list[str] = field(default_factory=list)
@@ -49,8 +51,10 @@ class FittedSummary(Fitted):
             for part, cell in cells.items()
             for line in _lines(column, cell)
         ]
-        table = pd.DataFrame(lines, columns=list(TABLE_COLUMNS))
-        return table.astype(dict.fromkeys(TABLE_COLUMNS[4:], float))
+        names = [*TABLE_COLUMNS, "weighted_count"] if self.weight else list(TABLE_COLUMNS)
+        table = pd.DataFrame(lines, columns=names).astype(dict.fromkeys(names[4:], float))
+        # Each line says so, since an exported table may be read without its report.
+        return table.assign(weighted_by=self.weight) if self.weight else table
 
     def differences(self) -> pd.DataFrame:
         """By column, the largest between two groups, and between a site and all rows."""
@@ -66,7 +70,7 @@ class FittedSummary(Fitted):
 def difference(first: Json, second: Json) -> float:
     """The standardised difference of two cells, or NaN if it would need a hidden figure."""
     if "counts" in first:
-        counts = np.array([first["counts"], second["counts"]], float)
+        counts = np.array([cell.get("weighted", cell)["counts"] for cell in (first, second)], float)
         return between_shares(counts) if (counts.sum(axis=1) > 0).all() else np.nan
     means, deviations = (np.array([first[key], second[key]], float) for key in ("mean", "sd"))
     return between_means(means, deviations) if np.isfinite([means, deviations]).all() else np.nan
@@ -74,6 +78,7 @@ def difference(first: Json, second: Json) -> float:
 
 def shares(cell: Json) -> Sequence[float | None]:
     """Each level's share of the rows with a value, or of all rows if the gaps are hidden."""
+    cell = cell.get("weighted", cell)
     whole = (cell["rows"] or 0) - (cell["missing"] or 0)
     return [count / whole if count is not None and whole > 0 else None for count in cell["counts"]]
 
@@ -84,7 +89,9 @@ def _lines(column: Json, cell: Json) -> Iterator[Json]:
         quartiles = dict(zip(TABLE_COLUMNS[-3:], cell["quartiles"] or (), strict=False))
         yield sizes | {"mean": cell["mean"], "sd": cell["sd"]} | quartiles
         return
-    for level, count, share in zip(column["levels"], cell["counts"], shares(cell), strict=True):
-        yield sizes | {"level": level, "count": count, "share": share}
+    weights = cell.get("weighted", cell)["counts"]
+    figures = zip(column["levels"], cell["counts"], shares(cell), weights, strict=True)
+    for level, count, share, weight in figures:
+        yield sizes | {"level": level, "count": count, "share": share, "weighted_count": weight}
     if not column["levels"]:
         yield sizes

@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any, ClassVar, Self
 
+from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES
 from fedspan.algorithms.summaries.tabulation import Tabulation
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
@@ -25,6 +26,7 @@ class FederatedSummary(FederatedEstimator):
     """The Table 1 of a paper: each column's counts, moments, quartiles and gaps.
 
     It gives them for all rows, for each level of the target if there is one, and for each site.
+    With weights, the figures are weighted as R's survey package does, and counts are of people.
 
     Args:
         min_level_count: Cells of fewer rows are hidden, along with any from which they could be
@@ -32,6 +34,7 @@ class FederatedSummary(FederatedEstimator):
 
     Attributes:
         table_: A line for each column, level and part of the rows. Hidden figures are NaN.
+            A weighted table also has the columns `weighted_count` and `weighted_by`.
         differences_: By column, the largest standardised difference between two groups, and
             between a site and all rows.
         codebook_: The draft of a codebook, as a Frictionless Table Schema.
@@ -60,20 +63,28 @@ class FederatedSummary(FederatedEstimator):
         self.checkpoint = checkpoint
         self.progress = progress
 
-    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        """Describe X. `y` names each row's group, and `sites` its site."""
+    def fit(self, X: Any, y: Any = None, sites: Any = None, *, sample_weight: Any = None) -> Self:
+        """Describe X. `y` names each row's group, and `sites` its site.
+
+        A `Sites` has the groups as its target, and any weight in `roles`.
+        """
         self._scope()
-        self._grouped = (X.target if isinstance(X, Sites) else y) is not None
-        return self._fit(inputs.table_source(X, sites, {"y": y}))
+        source = inputs.table_source(X, sites, {"y": y, "weight": sample_weight})
+        self._grouped, self._weight = y is not None, None
+        if isinstance(X, Sites):
+            self._grouped, self._weight = X.target is not None, X.roles.get("weight")
+        elif sample_weight is not None:
+            self._weight = inputs.as_series(sample_weight, "weight").name
+        return self._fit(source)
 
     def _scope(self) -> Scope:
         check_integer("min_level_count", self.min_level_count)
         parts = (CellSurvey, HistogramSurvey, SpreadSurvey, Described, Schema, Column, Tabulation)
-        return Scope({part: {} for part in parts}, exchanges=4)
+        return Scope({part: {} for part in parts}, exchanges=4 + EXTRA_EXCHANGES)
 
     def _train(self, federation: Federation) -> Trained:
         floor = max(self.min_level_count, federation.floors.level_count)
-        fitted = describe(federation, self._grouped, floor)
+        fitted = describe(federation, self._grouped, floor, self._weight)
         return Trained(*fitted.stored(), Result({}, [], True, "the sums are exact"))
 
     def _expose(self, record: RunRecord) -> None:

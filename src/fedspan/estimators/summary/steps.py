@@ -18,6 +18,7 @@ from fedspan.data.agreement import MAX_CLASSES
 from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
+from fedspan.estimators.glm.response import weights
 
 #: The first histograms reach as far as the quartiles of a group with this share of the rows can.
 SMALL_GROUP = 0.01
@@ -47,6 +48,8 @@ class HistogramSurvey(SpreadSurvey):
         reply = self.measure_spread(cohort, means, scales)
         frame = reading.named_columns(cohort.rows["X"], self.numbers, cohort.describe_site())
         block = reading.number_block(frame, cohort.describe_row, self.forms)
+        # A row of weight 0 is in no cell of the table.
+        block = np.where(_weights(cohort)[:, None] > 0, block, np.nan)
         groups, labels = cells.labels(cohort.rows["y"]) if self.target_kind else (0, [])
         edges = bin_edges(intervals)
         histograms = np.zeros((len(edges), edges.shape[1] + 1), np.int64)
@@ -91,7 +94,14 @@ class Described:
             "numbers": reading.number_block(frame[names], cohort.describe_row, forms),
             "levels": levels,
             "group": alone if target is None else _codes(target, cohort.rows["y"]),
+            "weight": _weights(cohort),
         }
+
+
+def _weights(cohort: Cohort) -> Array:
+    if "weight" not in cohort.rows:
+        return np.ones(cohort.n_rows)
+    return weights(cohort.rows["weight"], cohort.describe_row)
 
 
 def _codes(column: Column, values: pd.Series) -> Array:

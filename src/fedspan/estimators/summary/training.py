@@ -1,14 +1,13 @@
-"""The three exchanges of a descriptive table, and its assembly."""
+"""The exchanges of a descriptive table, and its assembly."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedspan.algorithms.summaries.histograms import Search
+from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES, TOLERANCE, Search, padded
 from fedspan.algorithms.summaries.suppression import hidden_parts
-from fedspan.algorithms.summaries.tabulation import Tabulation
+from fedspan.algorithms.summaries.tabulation import Tabulation, level_cell
 from fedspan.core.aggregate import Answer
 from fedspan.core.errors import DataError, FedspanWarning
 from fedspan.core.federation import Federation
@@ -19,13 +18,12 @@ from fedspan.data.codebook.model import Codebook, Field
 from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column
 from fedspan.data.survey import SpreadSurvey
-from fedspan.estimators.summary.cells import Cells, level_cells, number_cells
+from fedspan.estimators.summary.cells import Cells, number_cells
 from fedspan.estimators.summary.fitted import FittedSummary
 from fedspan.estimators.summary.steps import Described, HistogramSurvey, first_search
 
 MAX_GROUPS = 20
 MAX_COLUMNS = 1_000
-FINE_BINS = 2_048
 
 
 @dataclass
@@ -67,34 +65,36 @@ class _FirstHistograms:
                 own[:] = hidden_parts(values, floor)
         return joined
 
-    def refined(self, columns: list[Column]) -> tuple[Search, Array]:
-        """The quantile search among these columns alone, and the edges of finer histograms."""
+    def of_columns(self, columns: list[Column]) -> tuple[Search, Array]:
+        """The quantile search among these columns alone, and their histograms."""
         place = {name: number for number, name in enumerate(self.names)}
         chosen = np.array([place[column.name] for column in columns], int)
-        search = _of_columns(self.search, chosen)
-        return search, search.finer_edges(self.histograms[chosen], FINE_BINS)
+        return self.search.of_columns(chosen), self.histograms[chosen]
 
 
-def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary:
+def describe(
+    federation: Federation, grouped: bool, floor: int, weight: str | None
+) -> FittedSummary:
     first = _FirstHistograms(federation)
     schema = agree_schema(federation, "category" if grouped else None, measure=first.measure)
     by, groups = (schema.target.name, schema.target.levels) if schema.target else (None, ())
     if len(groups) > MAX_GROUPS:
         raise DataError(f"column {by!r} makes {len(groups)} groups, and the limit is {MAX_GROUPS}")
     federation.prepare(described := Described(schema))
-    search, edges = first.refined(described.numbers)
     tabulation = Tabulation(
         max(1, len(groups)),
         tuple(column.name for column in described.numbers),
         tuple((name, len(levels)) for name, levels in described.levels.items()),
+        weighted=weight is not None,
     )
-    means = np.array([column.mean for column in described.numbers])
     joined = first.joined(described.numbers, schema.target, floor)
-    answer = federation.ask(tabulation.tabulate, means=means, edges=edges, joined=joined)
-    pooled = dict(_number_cells(described, answer.total, search, edges, joined))
-    pooled |= _level_cells(described, answer.total["counts"])
+    search, histograms = first.of_columns(described.numbers)
+    answer, pooled = _tabulate(federation, tabulation, search, histograms, joined, floor)
+    pooled |= _level_cells(described, answer.total)
 
     sizes = answer.total["rows"]
+    if not sizes.any():
+        raise DataError(f"the weight {weight!r} is 0 in every row, so there is nothing to describe")
     hidden_groups = hidden_parts(sizes, floor) & grouped
     stored = getattr(federation.source, "codebook", None)
     codebook = Codebook({}) if stored is None else Codebook.from_json(stored)
@@ -122,42 +122,77 @@ def describe(federation: Federation, grouped: bool, floor: int) -> FittedSummary
         floor=floor,
         codebook=draft_codebook(schema),
         blurred=federation.floors.level_count > 1 and not federation.secure,
+        weight=weight,
         by_site=by_site,
         per_site=["by_site"],
     )
 
 
-def _number_cells(
-    described: Described, total: Arrays, search: Search, edges: Array, joined: Array
-) -> Iterator[tuple[str, list[Json]]]:
-    """Each column's cells by group, then of the rows not split, then of all."""
-    for j, column in enumerate(described.numbers):
-        histograms = _with_total(total["histograms"][j].T).T
-        each = np.full(len(histograms), j)
-        found = _of_columns(search, each).narrowed(histograms, edges[each])
-        quartiles = found.quantiles
-        spread = quartiles[:, 2] - quartiles[:, 0]
-        if (loose := (found.error > 0.01 * spread) & (spread > 0) & (found.counts >= 20)).any():
+def _tabulate(
+    federation: Federation,
+    tabulation: Tabulation,
+    first: Search,
+    histograms: Array,
+    joined: Array,
+    floor: int,
+) -> tuple[Answer, dict[str, list[Json]]]:
+    """The sites' sums, and each number's cells: by group, of the rows not split, and of all.
+
+    One exchange is enough unless huge values have crowded all others into a few bins. The sums
+    are then asked for again, with closer bins, until the quartiles are found.
+    """
+    edges = first.finer_edges(histograms)
+    # The sums are taken about the medians. About a mean that one huge cell has moved, those of
+    # the other groups would lose all their digits.
+    medians = first.narrowed(histograms).quantiles[:, 1]
+    parts = tabulation.groups + 2
+    start = replace(first, weighted=tabulation.weighted)
+    searches = [start.of_columns(np.full(parts, j)) for j in range(len(edges))]
+    loose = np.ones((len(edges), parts), bool)
+    loose[:, -2] = False  # The rows that were not split are not shown.
+    for extra in range(EXTRA_EXCHANGES + 1):
+        centers = np.nan_to_num(medians)
+        message = {"means": centers, "edges": edges, "joined": joined}
+        answer = federation.ask(tabulation.tabulate, **message)
+        if answer.total["moments"].shape[1] == 4:
+            # A checkpoint of version 0.1 replays sums over other bins, and with no weights.
+            answer = federation.ask(tabulation.tabulate, **message)
+        moments = _with_total(answer.total["moments"])
+        by_group = answer.total["bin_weights" if tabulation.weighted else "histograms"]
+        for j, own in enumerate(by_group):
+            searches[j] = searches[j].narrowed(_with_total(own.T).T, edges[[j] * parts])
+            # A search that had to go on is taken further, since it may rest on few bins yet.
+            loose[j] &= searches[j].loose(TOLERANCE**2 if extra else TOLERANCE)
+        loose &= moments[:, 1] >= floor
+        if not loose.any():
+            break
+        edges = padded([s.closer_edges(own) for s, own in zip(searches, loose, strict=True)])
+        medians = np.array([search.quantiles[-1, 1] for search in searches])
+
+    cells = {}
+    for j, (name, search) in enumerate(zip(tabulation.numbers, searches, strict=True)):
+        if (unsettled := loose[j] & search.loose()).any():
             warnings.warn(
-                f"the quartiles of column {column.name!r} may be off by up to "
-                f"{found.error[loose].max():.2g}, since its values lie far apart",
+                f"the quartiles of column {name!r} may be off by up to "
+                f"{search.errors[unsettled].max():.2g}, since its values lie far apart",
                 FedspanWarning,
                 stacklevel=2,
             )
-        moments = _with_total(total["moments"][j])
-        moments[2:, np.flatnonzero(joined[j])] = np.nan
-        yield column.name, number_cells(moments, column.mean, quartiles)
+        moments[j][2:, np.flatnonzero(joined[j])] = np.nan
+        cells[name] = number_cells(moments[j], centers[j], search.quantiles)
+    return answer, cells
 
 
-def _level_cells(described: Described, counts: Array) -> dict[str, list[Json]]:
-    ends = np.cumsum([len(levels) + 1 for levels in described.levels.values()], dtype=int)
-    parts = zip(described.levels, np.split(_with_total(counts), ends), strict=False)
-    return {name: level_cells(own) for name, own in parts}
+def _level_cells(described: Described, total: Arrays) -> dict[str, list[Json]]:
+    """Each category's cells: by group, of the rows not split, and of all."""
+    sums = [_with_total(total[key]) for key in ("counts", "level_weights") if key in total]
+    cells, start = {}, 0
+    for name, levels in described.levels.items():
+        lines = slice(start, start := start + len(levels) + 1)
+        cells[name] = list(map(level_cell, *(each[lines].T.tolist() for each in sums)))
+    return cells
 
 
 def _with_total(by_group: Array) -> Array:
-    return np.column_stack([by_group, by_group.sum(axis=1)])
-
-
-def _of_columns(search: Search, columns: Array) -> Search:
-    return replace(search, intervals=search.intervals[columns], brackets=search.brackets[columns])
+    """The sums by group, along the last axis, followed by their total."""
+    return np.concatenate([by_group, by_group.sum(axis=-1, keepdims=True)], axis=-1)

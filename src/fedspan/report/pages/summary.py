@@ -25,6 +25,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
     return {
         "by": fitted.by,
         "groups": dict(zip(fitted.groups, fitted.group_rows, strict=True)),
+        "weight": fitted.weight,
         "min_level_count": fitted.floor,
         "table": fitted.table().to_dict("records"),
         "differences": fitted.differences().to_dict("index"),
@@ -35,13 +36,15 @@ def page(record: RunRecord) -> Page:
     fitted = FittedSummary.of(record)
     differences, exact = fitted.differences(), fitted.table()
     verdict = f"Described {counted(len(fitted.columns), 'column')}"
-    verdict += f" in {counted(len(fitted.groups), 'group')} of {fitted.by!r}." if fitted.by else "."
+    verdict += f" in {counted(len(fitted.groups), 'group')} of {fitted.by!r}" if fitted.by else ""
+    verdict += f", weighted by {fitted.weight!r}." if fitted.weight else "."
     if 0 < (size := differences["groups"].max()) < math.inf:
         most = differences["groups"].idxmax()
         verdict += f" They differ most in {most!r}, with a standardised difference of {size:.2f}."
 
     sizes = zip(fitted.groups, fitted.group_rows, strict=True)
-    heads = [_head("All", record.n_rows), *(_head(f"{fitted.by} = {g}", n) for g, n in sizes)]
+    people = fitted.columns[0]["overall"]["rows"]
+    heads = [_head("All", people), *(_head(f"{fitted.by} = {g}", n) for g, n in sizes)]
     cells = {c["name"]: [c["overall"], *c["groups"]] for c in fitted.columns}
     among = differences["groups"] if len(fitted.groups) > 1 else None
     main = _table(fitted, heads, cells, among, exact[exact["split"] != "site"], "Characteristics")
@@ -50,6 +53,8 @@ def page(record: RunRecord) -> Page:
         "Numbers are summarised by their mean, standard deviation, median and quartiles, the last "
         "from summed histograms, and categories by their counts and shares."
     )
+    if fitted.weight:
+        methods += f" All but the counts are weighted by {fitted.weight!r}."
     if among is not None:
         methods += " Groups are compared by standardised mean differences."
     if fitted.floor > 1:
@@ -60,6 +65,11 @@ def page(record: RunRecord) -> Page:
 
 
 def _notes(fitted: FittedSummary, table: Table) -> Iterator[str]:
+    if fitted.weight:
+        yield (
+            f"Means, SDs, quartiles, percentages and SMDs are weighted by {fitted.weight!r}. "
+            "Counts are of people, less any whose weight is 0."
+        )
     if any(HIDDEN in row[1:] for row in table.rows):
         yield (
             f"{HIDDEN} Fewer than {fitted.floor} rows, or a cell from which such a one could be "
@@ -115,8 +125,10 @@ def _table(
     rows = []
     for column in fitted.columns:
         name = column["name"]
-        label = _label(column) + " †" * (column["unsplit"] and heads[0].startswith("All ("))
-        lines = list(_lines(label, column, cells[name]))
+        label = _label(column)
+        if column["unsplit"] and heads[0].startswith("All ("):
+            label += " †"
+        lines = list(_lines(label, column, cells[name], fitted.weight is not None))
         if differences is not None:
             lines = [[*line, ""] for line in lines]
             lines[0][-1] = "–" if np.isnan(size := differences[name]) else f"{size:.2f}"
@@ -124,10 +136,14 @@ def _table(
     heads = [*heads, *["SMD"] * (differences is not None)]
     figures = exact.astype(object).where(exact.notna(), None)
     whole = Table(list(exact.columns), figures.to_numpy().tolist())
+    if fitted.weight:
+        caption += f", weighted by {fitted.weight}"
     return Table(["Characteristic", *heads], rows, heads, whole, caption)
 
 
-def _lines(label: str, column: Json, cells: list[Json]) -> Iterator[list[str]]:
+def _lines(label: str, column: Json, cells: list[Json], weighted: bool) -> Iterator[list[str]]:
+    how = "weighted " if weighted else ""
+
     def line(title: str, show: Any) -> list[str]:
         return [title, *(HIDDEN if cell is None else show(cell) for cell in cells)]
 
@@ -137,7 +153,7 @@ def _lines(label: str, column: Json, cells: list[Json]) -> Iterator[list[str]]:
         return pattern.format(*values(cell))
 
     if column["kind"] == "category":
-        yield [f"{label}, n (%)", *[""] * len(cells)]
+        yield [f"{label}, n ({how}%)", *[""] * len(cells)]
         for j, level in enumerate(column["levels"]):
             yield line(
                 f"\u2003{level}", lambda cell, j=j: _count(cell["counts"][j], shares(cell)[j])
@@ -151,13 +167,12 @@ def _lines(label: str, column: Json, cells: list[Json]) -> Iterator[list[str]]:
             return str(np.datetime64(math.floor(value), "D")) if is_date else format(value, pattern)
 
         def moments(cell: Json) -> tuple[str, str]:
-            return show(cell["mean"]), show(cell["sd"], False) + " days" * (
-                column["kind"] == "date"
-            )
+            unit = " days" if column["kind"] == "date" else ""
+            return show(cell["mean"]), show(cell["sd"], False) + unit
 
-        yield line(f"{label}, mean (SD)", lambda cell: figures(cell, "{} ({})", moments))
+        yield line(f"{label}, {how}mean (SD)", lambda cell: figures(cell, "{} ({})", moments))
         yield line(
-            "\u2003median [quartiles]",
+            f"\u2003{how}median [quartiles]",
             lambda cell: figures(cell, "{1} [{0}, {2}]", lambda c: map(show, c["quartiles"])),
         )
     if any(cell is not None and cell["missing"] != 0 for cell in cells):
