@@ -4,18 +4,32 @@ import io
 import pkgutil
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import fedspan
 from fedspan.cli import commands
 from fedspan.cli.output import notify, show_warning
 from fedspan.core import provenance
-from fedspan.core.errors import FedspanError
+from fedspan.core.errors import FedspanError, SettingError
+
+
+class _Command(TyperCommand):
+    """Refuses a second value for an option that takes one, as it would replace the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, typed = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(typed).items():
+            if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                advice = ": join the conditions with 'and'" if option.name == "where" else ""
+                raise SettingError(f"{option.opts[0]} can be given only once{advice}")
+        return super().parse_args(ctx, args)
 
 
 def _print_version(asked: bool) -> None:
@@ -43,9 +57,11 @@ def build_app() -> typer.Typer:
     for module in pkgutil.iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{module.name}").command
         if isinstance(command, typer.Typer):
+            for subcommand in command.registered_commands:
+                subcommand.cls = _Command
             app.add_typer(command, name=module.name)
         else:
-            app.command(module.name)(command)
+            app.command(module.name, cls=_Command)(command)
     return app
 
 

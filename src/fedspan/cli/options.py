@@ -26,7 +26,7 @@ Site = Annotated[
 ]
 SiteName = Annotated[str | None, typer.Option(help="The one site that all rows belong to.")]
 Target = Annotated[str, typer.Option(help="The column to predict.")]
-# Lists, since a repeated option would otherwise silently replace the first.
+# Lists, so that these options can be repeated.
 Features = Annotated[
     list[str] | None, typer.Option(help="Use only these columns (comma-separated).")
 ]
@@ -76,7 +76,8 @@ def reference_levels(pairs: list[str] | None) -> dict[str, str]:
         column, _, level = (part.strip() for part in pair.partition("="))
         if not (column and level):
             raise SettingError(f"--reference takes COLUMN=LEVEL, not {pair!r}")
-        levels[column] = level
+        if levels.setdefault(column, level) != level:
+            raise SettingError(f"--reference gives two levels for {column!r}: choose one")
     return levels
 
 

@@ -23,7 +23,7 @@ from fedspan.data.tables import Dialect, Table, read_table
 class NewRows:
     table: Table
     frame: pd.DataFrame
-    #: A column, one name for all rows, or None if the table does not say.
+    #: A column, if the table or the user says. Else one name that is inferred, or None.
     sites: Any
 
     def describe_row(self, row: int) -> str:
@@ -44,7 +44,8 @@ def read_rows(
 
     With `select`, only the rows that meet the fit's filter are kept.
     """
-    if site is not None and site_name is not None:
+    is_named = site_name is not None
+    if site is not None and is_named:
         raise SettingError("give --site or --site-name, not both")
     if site is None and site_name is None:
         site = record.settings.get("site_column")
@@ -64,6 +65,8 @@ def read_rows(
         site_name = record.training.get("site", own)
     site_name = site_name or record.training.get("site")
     frame = _typed(table, record, column)
+    if is_named:
+        return NewRows(written, frame, pd.Series(site_name, frame.index))
     return NewRows(written, frame, site_name if column is None else frame[column])
 
 

@@ -1,10 +1,11 @@
 """Opening a saved model."""
 
+import inspect
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedspan.core.errors import RunFolderError
+from fedspan.core.errors import RunFolderError, SettingError
 from fedspan.core.runfolder import RunRecord, read_run
 from fedspan.core.storage import naming_damage
 from fedspan.estimators.registry import MODELS, estimator_class
@@ -27,6 +28,9 @@ def load(path: str | PathLike[str], **supplied: Any) -> Any:
         raise RunFolderError(f"{path} holds a {record.kind!r}, which is not a model fedspan loads")
     if not record.training.keys() >= {"rows", "columns"}:
         raise RunFolderError(f"{path} is damaged: it does not say what it was fitted on")
+    parameters = inspect.signature(estimator_class(record.kind)).parameters
+    if unknown := [name for name in supplied if name not in parameters]:
+        raise SettingError(f"{path} holds a {record.kind}, which takes no {unknown[0]}")
     with naming_damage(Path(path)):
         return from_record(record, **supplied)
 

@@ -48,6 +48,11 @@ class WithinSiteKFold(BaseCrossValidator):
         check_integer("n_splits", self.n_splits, minimum=2)
         if sites is None and groups is None:
             raise DataError("WithinSiteKFold needs sites: route them as metadata, or pass groups")
+        if sites is not None and groups is not None:
+            raise DataError(
+                "give sites or groups, not both: groups only stands in for sites, and a group's "
+                "rows are not kept together"
+            )
         codes, _ = site_codes(groups if sites is None else sites, len(X))
         shuffled = seeding.generator(self.random_state, "folds").permutation(len(codes))
         order = shuffled[np.argsort(codes[shuffled], kind="stable")]

@@ -64,6 +64,8 @@ class Reproduction:
     #: Draws that table on a Matplotlib figure.
     draw: Callable[[Any, pd.DataFrame], None]
     size: tuple[float, float] = (7.5, 3.6)
+    #: Which of a setup's `seeds` and `only` it reads.
+    takes: tuple[str, ...] = ()
 
 
 def catalogue() -> dict[str, Reproduction]:

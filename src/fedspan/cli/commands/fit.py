@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedspan.cli import options
+from fedspan.core.errors import SettingError
 
 if TYPE_CHECKING:
     from fedspan.cli.job import Job
     from fedspan.core.runfolder import RunRecord
+
+HOLDOUT = 0.25
 
 
 class Task(StrEnum):
@@ -34,7 +37,7 @@ def command(
     ] = None,
     holdout: Annotated[
         float, typer.Option(help="The share of each site's rows to score on; 0 skips scoring.")
-    ] = 0.25,
+    ] = HOLDOUT,
     linear: Annotated[
         bool, typer.Option("--linear", help="Fit no curves or interactions.")
     ] = False,
@@ -51,6 +54,8 @@ def command(
     """Fit a model for every site, and see whether joining beat training alone."""
     from fedspan.cli import job
 
+    if test and holdout not in (0, HOLDOUT):
+        raise SettingError("give --test or --holdout, not both: with --test no rows are held out")
     arguments = {
         "table": table.arguments(data, target),
         "task": task.value,

@@ -7,6 +7,7 @@ import typer
 
 from fedspan.cli import options
 from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.core.errors import SettingError
 
 
 def command(
@@ -41,11 +42,16 @@ def command(
     from fedspan.report.export.contents import numbered
     from fedspan.report.pages import study as pages
 
+    if listing and (out or table or figure):
+        raise SettingError("--list writes nothing, so it takes no --out, --table or --figure")
     study = read_study(run)
     with naming_damage(run):
         page, path = pages.page(study), out or run / REPORT
     if listing:
-        return print_blocks(*map(str, [*numbered(page, Table), *numbered(page, Plot)]))
+        items = [*numbered(page, Table), *numbered(page, Plot)]
+        if as_json:
+            return print_json({item.label: item.caption for item in items})
+        return print_blocks(*map(str, items))
     written, left_out = write_page(page, path, table or (), figure or (), overwrite or not out)
     if left_out:
         option = written[0].label.split()[0].lower()

@@ -7,6 +7,7 @@ import typer
 
 from fedspan.cli import options
 from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.core.errors import SettingError
 from fedspan.report.blocks import Plot, Table
 
 
@@ -41,6 +42,9 @@ def command(
         return print_blocks(Table(("Name", "Experiment"), list(about.items())))
     check_choice("the experiment", name, known)
     reproduction, stem = known[name], f"{name}-quick" if quick else name
+    for option, value in {"seeds": seeds, "only": only}.items():
+        if value and option not in reproduction.takes:
+            raise SettingError(f"the experiment {name} takes no --{option}")
     work = out / f".{stem}-unfinished"
     parts = tuple(options.split_names(only))
     with locked(work):

@@ -43,6 +43,8 @@ def command(
     from fedspan.study.api import Study
 
     if init:
+        if allow or engine != "local":
+            raise SettingError("--engine and --allow are for running a plan, and not for --init")
         floors, out = Floors(min_rows, min_level_count, strict), out or Path("plan.toml")
         _draft(files, out, site, target, floors, reading.given(), overwrite)
         return print_json({"plan": str(out)}) if as_json else None

@@ -64,8 +64,17 @@ class MixedSettings(RegressionSettings):
             raise SettingError(
                 f"positive chooses a binomial model's event, and this is {self.family}"
             )
-        if self.model.random is not None and not Formula(self.model.random).intercept:
+        if self.laplace and self.family == "gaussian":
+            raise SettingError(
+                "laplace is for the families binomial and poisson: a gaussian likelihood is exact"
+            )
+        barred = Formula(self.model.random or "1")
+        if not barred.intercept:
             raise SettingError("the sites always have a random intercept: write (1 + x | site)")
+        if barred.dotted or barred.offsets:
+            raise SettingError(
+                "a random part cannot hold '.' or an offset: name its terms, as in (1 + x | site)"
+            )
         name_list("random", self.random)
 
     @property

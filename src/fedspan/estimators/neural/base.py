@@ -21,12 +21,15 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Parts, Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
+from fedspan.data.sites import Sites
 from fedspan.engines import is_portable_only
 from fedspan.estimators.base import Trained
-from fedspan.estimators.inputs import check_order
+from fedspan.estimators.inputs import check_order, table_source
 from fedspan.estimators.neural.rounds import Rounds
 from fedspan.estimators.neural.rows import (
     SiteDatasets,
+    check_no_categories,
+    check_no_keys,
     training_rows,
     warn_if_augmented,
 )
@@ -245,6 +248,10 @@ class NeuralEstimator(NeuralModel):
             )
         if self.collate is not None:
             raise SettingError("collate needs items: give dataset, which reads them from a path")
+        if isinstance(sites, Sites):
+            check_no_keys(self._layout())
+            check_no_categories(sites)
+            return table_source(sites, None, {})
         source: Source = sites
         return source
 

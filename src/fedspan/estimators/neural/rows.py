@@ -15,6 +15,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.portable import Factory, import_name
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
+from fedspan.data.columns import match_column
 from fedspan.data.grouping import site_codes
 from fedspan.data.sites import Sites
 from fedspan.estimators.inputs import as_frame, has_column_names
@@ -69,6 +70,8 @@ def training_rows(
     """The (X, y, sites) of `fit` as sites' rows, with any test rows marked `held_out`."""
     X, y, sites = rows
     x = _inputs(X, layout)
+    if not isinstance(x, DatasetRows):
+        check_no_keys(layout)
     if unaugmented is not None:
         plain = _inputs(unaugmented, layout)
         if not isinstance(x, DatasetRows) or not isinstance(plain, DatasetRows):
@@ -129,6 +132,27 @@ def new_rows(
             raise DataError(f"{describe_row(int(np.argmin(codes)))} has no site")
         codes, names = codes + 1, ["", *names]
     return SiteData.group(columns, codes, names)
+
+
+def check_no_keys(layout: Layout) -> None:
+    """Refuse the settings that pick an item's parts, for rows that are a table or an array."""
+    if layout.input_keys is not None or layout.target_key is not None:
+        raise SettingError(
+            "input_keys and target_key pick the parts of a Dataset's items: for a table or an "
+            "array, choose the columns of X and y, or a Sites' features and target"
+        )
+
+
+def check_no_categories(sites: Sites) -> None:
+    """Refuse features that are listed as categorical: the module would get their codes."""
+    others = [name for name in (sites.site, sites.target, *sites.drop) if name is not None]
+    for name in sites.categorical:
+        is_listed = sites.features is None or match_column(sites.features, name)
+        if is_listed and not match_column(others, name):
+            raise SettingError(
+                f"a network takes its columns as numbers, so {name!r} cannot be categorical: "
+                "give it a column of 0 and 1 for each level, or take it out of categorical"
+            )
 
 
 def warn_if_augmented(x: Any) -> None:

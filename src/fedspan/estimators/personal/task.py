@@ -1,37 +1,33 @@
 """Whether a table's target asks for a classifier or a regressor."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
-from fedspan.core.errors import FedspanWarning
+from fedspan.core.errors import DataError, FedspanWarning
 from fedspan.data import cells
 from fedspan.data.cells import Cell
-from fedspan.data.columns import match_column
 from fedspan.data.sites import Sites
-from fedspan.data.tables import read_table
 
 
 def has_classes(sites: Sites) -> bool:
-    """True for a target that is listed as categorical, is mostly words, or has two values.
+    """True for a target that is a category, is mostly words, or has two whole-number values.
 
-    It reads the files one at a time, so they must be at hand.
+    The target is read as the fit will read it, through any codebook and filter.
     """
-    assert sites.target is not None
-    if match_column(sites.categorical, sites.target) is not None:
+    # The fit reads the files again, and gives its warnings before any error that they explain.
+    with warnings.catch_warnings(action="ignore", category=FedspanWarning):
+        try:
+            data = replace(sites, features=()).load()
+        except DataError:
+            return False
+    target = data.columns["y"].iloc[data.order]
+    if target.dtype == "category":
         return True
-    words = numbers = 0
-    distinct = np.empty(0)
-    for file in sites.files:
-        # The fit reads the file again, and gives its warnings.
-        with warnings.catch_warnings(action="ignore", category=FedspanWarning):
-            table = read_table(file, sites.dialect)
-            if (name := match_column(table.cells.columns, sites.target)) is None:
-                # The fit says so, after any warning that explains it.
-                return False
-            values, kinds = cells.read(table.typed(only=[name], outcomes=[name])[name])
-        is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
-        present = values[~is_word & (kinds != Cell.MISSING)]
-        words, numbers = words + int(is_word.sum()), numbers + len(present)
-        distinct = np.union1d(distinct, present)[:3]
-    return words > numbers or (len(distinct) == 2 and not (distinct % 1).any())
+    values, kinds = cells.read(target)
+    is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
+    distinct = np.unique(values[~is_word])
+    return bool(
+        is_word.sum() > (~is_word).sum() or (len(distinct) == 2 and not (distinct % 1).any())
+    )

@@ -183,18 +183,21 @@ REPRODUCTIONS = [
         "FedRep Figure 1: error against rows a site, beside FedAvg and training alone",
         rows_a_site,
         partial(_draw_errors, label="rows at each site (20 features)"),
+        takes=("seeds",),
     ),
     Reproduction(
         "fedrep-sites",
         "FedRep Figure 3: against GD-GD and 10GD-GD as sites grow",
         more_sites,
         partial(_draw_curves, measure="distance", label="principal angle distance"),
+        takes=("seeds",),
     ),
     Reproduction(
         "fedrep-new-site",
         "FedRep Figure 4: a new site's error against its rows",
         new_site,
         partial(_draw_errors, label="rows at the new site (20 features)"),
+        takes=("seeds",),
     ),
     Reproduction(
         "fedrep-loss",
@@ -202,5 +205,6 @@ REPRODUCTIONS = [
         full_participation,
         partial(_draw_curves, measure="loss", label="mean loss"),
         size=(9, 4.4),
+        takes=("seeds",),
     ),
 ]

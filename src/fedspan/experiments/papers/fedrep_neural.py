@@ -205,12 +205,14 @@ REPRODUCTIONS = [
         "FedRep Figure 5: more local epochs, on CIFAR-10",
         local_epochs,
         _draw_epochs,
+        takes=("only",),
     ),
     Reproduction(
         "fedrep-transfer",
         "FedRep Figures 6 and 8: trained on letters, tuned on digits",
         letters_to_digits,
         _draw_transfer,
+        takes=("only",),
     ),
     Reproduction(
         "fedrep-tables",
@@ -218,6 +220,7 @@ REPRODUCTIONS = [
         partial(tables, SETTINGS, QUICK),
         _draw_tables,
         size=(7.5, 6),
+        takes=("seeds", "only"),
     ),
     Reproduction(
         "fedrep-tables-code",
@@ -225,6 +228,7 @@ REPRODUCTIONS = [
         partial(tables, CODE_SETTINGS, QUICK_CODE),
         _draw_tables,
         size=(7.5, 6),
+        takes=("seeds", "only"),
     ),
     Reproduction(
         "fedrep-tables-small",
@@ -232,5 +236,6 @@ REPRODUCTIONS = [
         partial(tables, SMALL_SETTINGS, QUICK_CODE),
         _draw_tables,
         size=(7.5, 6),
+        takes=("seeds", "only"),
     ),
 ]

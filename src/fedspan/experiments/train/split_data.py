@@ -48,6 +48,8 @@ class SplitData:
             raise SettingError("[data] needs the name of a data set, or a path")
         dataset = partition(dataset, experiment.partitioner, experiment.partition_seed)
         if dataset.train.X.dtype != object:
+            if unused := [key for key in ("glove", "length") if key in experiment.data]:
+                raise SettingError(f"{unused[0]} in [data] is for text, and these rows are numbers")
             return cls(dataset)
         if glove is None:
             raise SettingError("text needs word vectors: give a GloVe file as glove in [data]")
