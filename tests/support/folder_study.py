@@ -18,9 +18,7 @@ class FolderStudy:
     """Every party has a folder of its own. They share `exchange`, unless `shared` is false."""
 
     def __init__(self, cli, root, tables, shared=True, **study):
-        self.cli, self.root, self.sites = cli, root, list(tables)
-        self.coordinator, self.shared = root / "coordinator", shared
-        self.out, self.path = self.coordinator / "run", self.coordinator / "study.toml"
+        self._locate(cli, root, list(tables), shared)
         (self.coordinator / "keys").mkdir(parents=True)
         self.write(**study)
         for site, table in tables.items():
@@ -31,6 +29,18 @@ class FolderStudy:
         assert self.invited.code == 0, self.invited.err
         for site in self.sites:
             shutil.copy(self.path.with_suffix(".invitation"), root / site)
+
+    @classmethod
+    def existing(cls, cli, root, sites):
+        """A study whose parties' folders are there already."""
+        study = cls.__new__(cls)
+        study._locate(cli, root, sites, shared=True)
+        return study
+
+    def _locate(self, cli, root, sites, shared):
+        self.cli, self.root, self.sites, self.shared = cli, root, sites, shared
+        self.coordinator = root / "coordinator"
+        self.out, self.path = self.coordinator / "run", self.coordinator / "study.toml"
 
     def write(self, **study):
         folder = "../exchange" if self.shared else "exchange"

@@ -2,11 +2,13 @@
 
 import os
 import time
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fedspan.core.engine import Engine
-from fedspan.core.errors import RunFolderError, SettingError
+from fedspan.core.errors import FedspanWarning, RunFolderError, SettingError
+from fedspan.core.provenance import VERSION
 from fedspan.core.storage import ArrayStore, naming_damage, plain_json, read_checked, write_checked
 from fedspan.core.traffic import Traffic
 from fedspan.core.types import Arrays, Json
@@ -35,9 +37,16 @@ class Checkpoint:
     recorded outcomes in place of asking the sites, until it reaches the point where it stopped.
     """
 
-    def __init__(self, folder: Path, settings: Json, defaults: Json = None) -> None:
-        """Open the checkpoint in a folder. `defaults` fill in settings that an old one lacks."""
-        self._defaults = plain_json(defaults or {})
+    def __init__(
+        self, folder: Path, settings: Json, defaults: Json = None, same_release: bool = False
+    ) -> None:
+        """Open the checkpoint in a folder.
+
+        Args:
+            defaults: Fill in the settings that an old checkpoint lacks.
+            same_release: Start again if another release wrote it, whose steps may differ.
+        """
+        self._defaults, self._same_release = plain_json(defaults or {}), same_release
         self._folder = folder
         self._store = ArrayStore(folder)
         self._settings = plain_json(settings)
@@ -51,11 +60,10 @@ class Checkpoint:
         self._engine, self._traffic, self._seed = engine, traffic, seed
         self._fingerprint = f"{engine.fingerprint():x}"
         self._interval = _interval(engine)
-        if self._saved is None:
+        with naming_damage(self._folder / INDEX):
+            resumed = self._saved is not None and self._restore(self._saved)
+        if not resumed:
             self.save()
-        else:
-            with naming_damage(self._folder / INDEX):
-                self._restore(self._saved)
         return self._traffic, self._seed
 
     @property
@@ -91,6 +99,7 @@ class Checkpoint:
         private = self._engine.save(self._store)
         index = {
             "format_version": FORMAT_VERSION,
+            "release": VERSION,
             "settings": self._settings,
             "fingerprint": self._fingerprint,
             "seed": self._seed,
@@ -107,7 +116,8 @@ class Checkpoint:
         pause = self._interval and max(self._interval, (ended - started) / MAX_OVERHEAD)
         self._due = ended + pause
 
-    def _restore(self, saved: Json) -> None:
+    def _restore(self, saved: Json) -> bool:
+        """Take up the saved outcomes, or return False if the fit must start again."""
         before, now = self._defaults | saved["settings"], self._defaults | self._settings
         if before != now:
             changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
@@ -115,6 +125,10 @@ class Checkpoint:
                 f"the checkpoint in {self._folder} was made with other settings "
                 f"({', '.join(changed)}): restore them, or start afresh in another folder"
             )
+        if self._same_release and saved.get("release") != VERSION:
+            message = "another release of fedspan began this fit, so it starts again"
+            warnings.warn(message, FedspanWarning, stacklevel=2)
+            return False
         if saved["fingerprint"] != self._fingerprint:
             raise RunFolderError(
                 f"the data has changed since the checkpoint in {self._folder} was written: "
@@ -126,6 +140,7 @@ class Checkpoint:
         self._engine.restore(self._store, saved["private"])
         self._traffic, self._seed = Traffic(**saved["traffic"]), saved["seed"]
         self._due = time.monotonic() + self._interval
+        return True
 
 
 def _interval(engine: Engine) -> float:

@@ -32,19 +32,21 @@ def connect(
     checkpoint: str | PathLike[str] | None = None,
     settings: dict[str, Json] | None = None,
     defaults: dict[str, Json] | None = None,
+    same_release: bool = False,
     progress: bool = False,
 ) -> Iterator[Federation]:
     """Open a federation over the sites of `source`.
 
     With a `checkpoint` folder, the work done inside is saved as it goes, and doing it again
     takes up where it stopped, provided that the data and `settings` are the same. A setting
-    that the checkpoint lacks counts as its value in `defaults`.
+    that the checkpoint lacks counts as its value in `defaults`. With `same_release`, work that
+    another release of fedspan began starts again.
     """
     with ExitStack() as stack:
         journal = None
         if checkpoint is not None:
             stack.enter_context(locked(Path(checkpoint)))
-            journal = Checkpoint(Path(checkpoint), settings or {}, defaults)
+            journal = Checkpoint(Path(checkpoint), settings or {}, defaults, same_release)
         opened = engine if isinstance(engine, Engine) else _named(engine)
         stack.callback(opened.close)
         yield Federation(opened, source, seed, journal, progress)

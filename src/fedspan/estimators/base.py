@@ -57,6 +57,9 @@ class FederatedEstimator(BaseEstimator):
 
     #: The private arrays that are part of the fitted model; None means all.
     _private_names: ClassVar[tuple[str, ...] | None] = ()
+    #: Whether an unfinished fit starts again under another release. That suits a fit of a few
+    #: exchanges, whose steps are then free to change.
+    _restarts_on_upgrade: ClassVar[bool] = False
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, private parts included, as a run folder for `fedspan.load`."""
@@ -128,6 +131,7 @@ class FederatedEstimator(BaseEstimator):
             checkpoint=self.checkpoint,
             settings={"estimator": kind, **settings},
             defaults=self._default_settings(),
+            same_release=self._restarts_on_upgrade,
             progress=self.progress,
         ) as federation:
             trained = self._train(federation)

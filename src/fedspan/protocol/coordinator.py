@@ -25,6 +25,7 @@ from fedspan.core.sitedata import FINGERPRINT_MODULUS, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import findings_for
+from fedspan.protocol.envelope import PROTOCOL
 from fedspan.protocol.exchange import Ask, BySite
 from fedspan.protocol.reply_checks import ReplyChecker, read_census, read_fingerprint, read_floor
 from fedspan.protocol.transport import Message, Transport
@@ -161,7 +162,14 @@ class Coordinator(Engine):
             }
 
         channel = self.channel
-        heading = {"kind": kind, "analysis": channel.analysis, "run": self._run}
+        # With the protocol in it, no request shares its masks or its stored replies with one
+        # that an earlier release made in the same run.
+        heading = {
+            "protocol": PROTOCOL,
+            "kind": kind,
+            "analysis": channel.analysis,
+            "run": self._run,
+        }
         heading |= {"attempt": channel.attempt, "sites": {site: own(site) for site in sites}}
         return Message(heading | dict(details), arrays)
 

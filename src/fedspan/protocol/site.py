@@ -156,7 +156,9 @@ class Site:
         return None
 
     def _parts(self, request: Message) -> dict[str, Message]:
-        if request.details.get("protocol") != PROTOCOL:
+        # The last message holds run records, which every later release can open.
+        understood = range(PROTOCOL + 1) if request.is_last else [PROTOCOL]
+        if request.details.get("protocol") not in understood:
             raise SiteError("its fedspan and the coordinator's differ: install the same release")
         if request.details["site"] != self._settings.name:
             raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
@@ -304,7 +306,8 @@ def _asked(part: Message) -> str:
 def _place(part: Message) -> tuple[str, str, str]:
     """The analysis, run and step. The further exchanges of one secure answer are the same step."""
     step = Message({key: part.details.get(key) for key in ("request", "sites")}, part.arrays)
-    return digest(part.details["analysis"]), part.details["run"], digest(step)
+    # An analysis that starts again after an upgrade has its whole limit of exchanges.
+    return digest([PROTOCOL, part.details["analysis"]]), part.details["run"], digest(step)
 
 
 def _hand_over(record: RunRecord) -> Message:

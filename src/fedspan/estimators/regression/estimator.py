@@ -29,6 +29,7 @@ class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Resul
 
     _result_type: type[Result]
     _settings_type: type[Settings]
+    _restarts_on_upgrade = True
 
     def coef_table(self, level: float = 0.95) -> pd.DataFrame:
         """One row a coefficient: coef, std_err, statistic, p_value, ci_low and ci_high.
