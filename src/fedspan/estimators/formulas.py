@@ -58,7 +58,7 @@ def select(formula: Formula, X: Any, y: Any = None) -> tuple[Any, Any]:
         if dropped := [name for name in formula.columns if match_column(X.drop, name)]:
             raise SettingError(f"the formula uses {dropped[0]!r}, which is also dropped")
         features = X.features if formula.dotted else formula.columns
-        return replace(X, features=features, target=X.target or target), y
+        return replace(X, features=features, target=X.target or target, formula=formula), y
     frame = inputs.as_frame(X)
     compared = find_columns(frame.columns, formula.compared, "X")
     frame = with_typed_columns(frame, compared)

@@ -71,7 +71,8 @@ class FittedRegression(Fitted):
 
     @property
     def outcome(self) -> str:
-        plain = self.event is None or self.encoder.computed_target is not None
+        is_computed = self.encoder.computed_target is not None
+        plain = self.event is None or (is_computed and self.event == "1")
         return repr(self.target.name) + ("" if plain else f" = {self.event!r}")
 
     @property
