@@ -5,7 +5,7 @@ An estimator takes part by having a class method `_likelihood(record)`.
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Likelihood:
     #: −2 log-likelihood, up to a constant that the rows fix, times the `dispersion`.
     deviance: float
     dispersion: float = 1.0
+    #: For a partial likelihood: figures on which two fits agree if their risk sets are the same.
+    risk_set_checks: Mapping[str, float] = field(default_factory=dict)
 
 
 class LikelihoodRatio(NamedTuple):
@@ -118,6 +120,12 @@ def _test(smaller: Likelihood, larger: Likelihood) -> LikelihoodRatio:
         if not _same(column, theirs.get(column.name, column)):
             raise SettingError(
                 f"the models differ in their rows, or in how they read {column.name!r}"
+            )
+    for name, figure in smaller.risk_set_checks.items():
+        if not np.isclose(figure, larger.risk_set_checks.get(name, figure), rtol=1e-9, atol=1e-6):
+            raise SettingError(
+                "the models differ in their sites, strata, times or weights, so they do not "
+                "compare each event with the same rows"
             )
     if (df := larger.parameters - smaller.parameters) < 1:
         raise SettingError("the larger model has no more coefficients than the smaller")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms.heterogeneity import SENDS, site_estimates
-from fedspan.algorithms.survival.likelihood import PartialLikelihood, within_sites
+from fedspan.algorithms.survival.likelihood import PartialLikelihood, cluster_totals, clusters
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.types import Array
@@ -30,18 +30,18 @@ class CoxBySite:
         own, step = np.tile(x, (len(cohort), 1)), np.zeros((len(cohort), len(x)))
         best = np.full(len(cohort), -np.inf)
         for _ in range(MAX_STEPS):
-            near = PartialLikelihood(cohort, own + step)
-            value, score, information = near.by_site(cohort)
+            likelihood = PartialLikelihood(cohort, own + step)
+            value, score, information = likelihood.by_site(cohort)
             inverse, determined = _inverse(information, events)
             better = value >= best - 1e-10 * np.abs(value)
             own, best = own + better[:, None] * step, np.where(better, value, best)
             step = np.where(better[:, None], (inverse @ score[:, :, None])[:, :, 0], step / 2)
             step /= np.maximum(1, np.abs(step).max(axis=1, keepdims=True) / 5)
-            if np.abs(step).max() < 1e-12:
+            if np.abs(step).max(initial=0) < 1e-12:
                 break
         variances = np.einsum("jii->ji", inverse)
         if self.robust or "cluster" in cohort.rows:
-            variances = _sandwich(cohort, cohort.matmul(near.score_residuals(), inverse))
+            variances = _sandwich(cohort, cohort.matmul(likelihood.score_residuals(), inverse))
         # An estimate that is still moving is infinite.
         usable = determined & (np.abs(step) < 1e-4) & (variances < 1e6)
         usable &= (cohort.totals(cohort.rows["y"]) >= cohort.floors.level_count)[:, None]
@@ -62,6 +62,6 @@ def _sandwich(cohort: Cohort, influence: Array) -> Array:
     """(sites, columns): the sum of squares of each cluster's influence on its site's estimates."""
     if "cluster" not in cohort.rows:
         return cohort.totals(influence**2)
-    cluster = np.unique(within_sites(cohort, "cluster"), return_inverse=True)[1]
-    shared = np.column_stack([np.bincount(cluster, column)[cluster] for column in influence.T])
+    cluster = clusters(cohort)
+    shared = cluster_totals(cluster, influence)[cluster]
     return cohort.totals(shared * influence)

@@ -32,7 +32,7 @@ def _compare(values: Array, weights: Array, low: Array, high: Array, bounds: Arr
     the highest, and each range follows those that agree with its bound so far.
     """
     counts = np.zeros((3, len(bounds)))
-    for bit in reversed(range(int(max(bounds.max(), values.max(initial=0))).bit_length())):
+    for bit in reversed(range(int(max(bounds.max(initial=0), values.max(initial=0))).bit_length())):
         zero, follows_ones = (values >> bit) & 1 == 0, (bounds >> bit) & 1 == 1
         zeros = _running(zero)
         order = np.concatenate([np.flatnonzero(zero), np.flatnonzero(~zero)])

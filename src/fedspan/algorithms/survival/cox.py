@@ -4,7 +4,9 @@
     coordinator:  x ← x + (Σⱼ Iⱼ)⁻¹ Σⱼ Uⱼ
 
 A step that lowers the likelihood is shortened, which costs a round. The residual is the length of
-the step in standard errors. One more exchange gives the errors, the concordance and the score test
+the step in standard errors; see `Directions` for a likelihood with no maximum.
+
+One more exchange gives the errors, the concordance and the score test
 of proportional hazards (Grambsch and Therneau 1994), which asks whether x should be x + θ·g(t).
 """
 
@@ -18,7 +20,8 @@ from fedspan.algorithms.collinear import independent
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
 from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.survival.concordance import count_pairs
-from fedspan.algorithms.survival.likelihood import PartialLikelihood, within_sites
+from fedspan.algorithms.survival.directions import Directions
+from fedspan.algorithms.survival.likelihood import PartialLikelihood, cluster_totals, clusters
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
@@ -55,14 +58,15 @@ class StratifiedCox:
             raise DataError("no row has an event, so there is nothing to fit")
         kept = independent(total["information"], float(total["event_weight"]))
         state = {f"null_{name}": value for name, value in total.items()} | {"kept": kept}
-        return _stepped(state, np.zeros(len(kept)), total)
+        state |= {"x": np.zeros(len(kept)), "last": np.zeros(len(kept))}
+        return _stepped(state, total, federation.n_rows)
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         total = ask_all(federation, self.differentiate, x=state["x"]).total
         before = state["log_likelihood"]
         if total["log_likelihood"] < before - OBJECTIVE_ROUNDING * abs(before):
             return _shortened(state, total)
-        return _stepped(state, state["x"], total)
+        return _stepped(state, total, federation.n_rows)
 
     @site_step(
         "StratifiedCox.differentiate_null",
@@ -70,17 +74,15 @@ class StratifiedCox:
     )
     def differentiate_null(self, cohort: Cohort) -> Reply:
         """The events, sums of the times, and the likelihood and its derivatives at no effect."""
-        near, time = (
-            PartialLikelihood(cohort, np.zeros(cohort.rows["X"].shape[1])),
-            cohort.rows["time"],
-        )
+        likelihood = PartialLikelihood(cohort, np.zeros(cohort.rows["X"].shape[1]))
+        time = cohort.rows["time"]
         sums = {
-            "events": len(near.sets.events),
-            "event_weight": near.event_weight.sum(),
-            "event_time": self._event_times(cohort, near).sum(),
+            "events": len(likelihood.sets.events),
+            "event_weight": likelihood.event_weight.sum(),
+            "event_time": self._event_times(cohort, likelihood).sum(),
             "follow_up": [time.sum(), time @ time],
         }
-        return Reply(send=_derivatives(near) | sums)
+        return Reply(send=_derivatives(likelihood) | sums)
 
     @site_step("StratifiedCox.differentiate", sends=summed(*_DERIVATIVES))
     def differentiate(self, cohort: Cohort, x: Array) -> Reply:
@@ -92,64 +94,62 @@ class StratifiedCox:
     )
     def assess(self, cohort: Cohort, x: Array, origin: Array) -> Reply:
         """The derivatives again, weighted by time too, concordant pairs, and any squared scores."""
-        near = PartialLikelihood(cohort, x)
-        trend = self._event_times(cohort, near) - origin
-        sums = _derivatives(near) | {
-            "trend_score": trend @ near.schoenfeld,
-            "trend_cross": near.information(trend),
-            "trend_information": near.information(trend**2),
-            "pairs": count_pairs(near.sets, near.predictor, near.weight),
+        likelihood = PartialLikelihood(cohort, x)
+        trend = self._event_times(cohort, likelihood) - origin
+        sums = _derivatives(likelihood) | {
+            "trend_score": trend @ likelihood.schoenfeld,
+            "trend_cross": likelihood.information(trend),
+            "trend_information": likelihood.information(trend**2),
+            "pairs": count_pairs(likelihood.sets, likelihood.predictor, likelihood.weight),
         }
         if self.cov_type != "classical" or "cluster" in cohort.rows:
-            sums |= self._squared_scores(cohort, near)
+            sums |= self._squared_scores(cohort, likelihood)
         return Reply(send=sums)
 
-    def _event_times(self, cohort: Cohort, near: PartialLikelihood) -> Array:
-        times = cohort.rows["time"][near.sets.events]
+    def _event_times(self, cohort: Cohort, likelihood: PartialLikelihood) -> Array:
+        times = cohort.rows["time"][likelihood.sets.events]
         if self.time_transform == "identity":
             return np.asarray(times)
         if (times <= 0).any():
-            row = cohort.describe_row(int(near.sets.events[times.argmin()]))
+            row = cohort.describe_row(int(likelihood.sets.events[times.argmin()]))
             raise DataError(f"{row}: an event at time 0 has no logarithm: test against time itself")
         return np.asarray(np.log(times))
 
-    def _squared_scores(self, cohort: Cohort, near: PartialLikelihood) -> Arrays:
-        scores, weighted = near.score_residuals(), near.weight > 0
+    def _squared_scores(self, cohort: Cohort, likelihood: PartialLikelihood) -> Arrays:
+        scores, weighted = likelihood.score_residuals(), likelihood.weight > 0
         if self.cov_type == "cluster" or "cluster" in cohort.rows:
-            cluster = np.unique(within_sites(cohort, "cluster"), return_inverse=True)[1]
-            scores = np.column_stack([np.bincount(cluster, column) for column in scores.T])
+            cluster = clusters(cohort)
+            scores = cluster_totals(cluster, scores)
             weighted = np.bincount(cluster, weighted) > 0
         return {"scores": scores.T @ scores, "clusters": weighted.sum()}
 
 
-def newton_step(total: Arrays, kept: Array) -> Array:
-    step = np.zeros(len(kept))
-    if kept.any():
-        step[kept] = solve_definite(total["information"][np.ix_(kept, kept)], total["score"][kept])
-    return step
+def trend_statistic(total: Arrays, inverse: Array, columns: Array) -> float:
+    """χ² for these columns' coefficients changing with time; NaN if the events cannot tell.
 
-
-def trend_statistic(total: Arrays, kept: Array, columns: Array) -> float:
-    """χ² for these columns' coefficients changing with time; NaN if the events cannot tell."""
-    information, cross = total["information"][np.ix_(kept, kept)], total["trend_cross"][kept]
+    `inverse` is the inverse of the information.
+    """
+    cross = total["trend_cross"][:, columns]
     raw = total["trend_information"][np.ix_(columns, columns)]
-    variance = raw - cross[:, columns].T @ solve_definite(information, cross[:, columns])
+    variance = raw - cross.T @ inverse @ cross
     if not independent(variance, float(raw.diagonal().max())).all():
         return np.nan
-    score = total["trend_score"][columns] - newton_step(total, kept)[kept] @ cross[:, columns]
+    score = total["trend_score"][columns] - total["score"] @ inverse @ cross
     return float(score @ solve_definite(variance, score))
 
 
-def _derivatives(near: PartialLikelihood) -> Arrays:
-    values = near.terms.sum(), near.schoenfeld.sum(axis=0), near.information()
+def _derivatives(likelihood: PartialLikelihood) -> Arrays:
+    values = likelihood.terms.sum(), likelihood.schoenfeld.sum(axis=0), likelihood.information()
     return dict(zip(_DERIVATIVES, values, strict=True))
 
 
-def _stepped(state: Arrays, x: Array, total: Arrays) -> Arrays:
-    step = newton_step(total, state["kept"])
-    # The size of the weights must not decide when to stop.
-    mean_weight = state["null_event_weight"] / state["null_events"]
-    residual = np.sqrt(np.abs(total["score"] @ step) / mean_weight)
+def _stepped(state: Arrays, total: Arrays, rows: int) -> Arrays:
+    """The state after a step from state["x"], where the sums are `total`."""
+    x, directions = state["x"], Directions.of(total, state, rows)
+    step = directions.step(x, previous=x - state["last"])
+    # Counting events, and not their weight, keeps the size of the weights out of when to stop.
+    length = np.sqrt(state["null_events"] * (directions.slopes @ directions.newton))
+    residual = np.maximum(length, directions.unsettled)
     known = {name: total[name] for name in ("log_likelihood", "score")}
     return state | known | {"x": x + step, "last": x, "residual": residual}
 

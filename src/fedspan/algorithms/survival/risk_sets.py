@@ -42,11 +42,11 @@ class RiskSets:
 
         rows = len(stop)
         times = _ranks(stop if start is None else np.concatenate([stop, start]))
-        span = int(times.max()) + 1
+        span = int(times.max(initial=0)) + 1
         stratum = np.unique(stratum, return_inverse=True)[1]
         slots = np.unique((stratum * span + times[:rows])[event])
         # Strata with equally many slots are put side by side, so that they are summed at once.
-        sizes = np.bincount(slots // span, minlength=stratum.max() + 1)
+        sizes = np.bincount(slots // span, minlength=stratum.max(initial=0) + 1)
         place = np.argsort(np.argsort(sizes, kind="stable"))
         slots, stratum = np.sort(place[slots // span] * span + slots % span), place[stratum]
         sizes = np.sort(sizes)

@@ -39,7 +39,8 @@ def command(
     ] = "classical",
     by_site: options.BySite = None,
     curves: Annotated[
-        bool, typer.Option("--curves", help="Add the survival curve of all rows.")
+        bool,
+        typer.Option("--curves", help="Add survival curves: one of all rows, without --curves-by."),
     ] = False,
     curves_by: Annotated[
         str | None, typer.Option(help="Add a survival curve for each value of this column.")

@@ -130,7 +130,11 @@ class GroupSurvey:
 
 def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[str, bool]:
     """The label that counts as the event, and whether it is a guess. `order` ends in it."""
-    levels = target.levels
+    if not (levels := target.levels):
+        raise DataError(
+            f"the status {target.name!r} must come to two codes, such as 0 and 1: write the event "
+            "as a condition, as in Surv(time, status == 2)"
+        )
     if positive is not None:
         if (found := find_levels(levels, [cells.label(positive)])[0]) < 0:
             raise SettingError(
@@ -152,7 +156,7 @@ def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[st
 
 def _codes(column: pd.Series, levels: tuple[str, ...]) -> Array:
     codes, labels = cells.labels(column)
-    return np.asarray(np.array(find_levels(levels, labels))[codes])
+    return np.asarray(np.array(find_levels(levels, labels), np.intp)[codes])
 
 
 def _strata(cohort: Cohort) -> list[Array]:

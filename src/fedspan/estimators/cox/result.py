@@ -1,7 +1,7 @@
 """What a Cox model's run stores, its tables, and its findings in words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +23,8 @@ ALL_TERMS = "all terms"
 class FittedCox(FittedRegression):
     n_events: int
     null_log_likelihood: float
+    #: By column, its score statistic at no effect.
+    null_scores: dict[str, float] = field(default_factory=dict)
     cov_type: str
     clusters: int | None = None
     concordance: float | None
@@ -69,7 +71,10 @@ class FittedCox(FittedRegression):
     def likelihood(self) -> Likelihood:
         if self.clusters is not None:
             raise SettingError("a likelihood-ratio test does not hold with robust errors")
-        return super().likelihood()
+        # At no effect, the likelihood and a column's score depend only on who is at risk when, and
+        # with what weight. So they show another division into sites, whatever the sites' names.
+        checks = {ALL_TERMS: self.null_log_likelihood, **self.null_scores}
+        return replace(super().likelihood(), risk_set_checks=checks)
 
     def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
         def mean(values: Sequence[float | None]) -> float | None:
@@ -120,6 +125,12 @@ class FittedCox(FittedRegression):
 
     def cautions(self) -> list[str]:
         found = super().cautions()
+        numbers = {column.name for column in self.schema.columns if column.kind == "number"}
+        if suspects := [name for name in self.unbounded if name in numbers]:
+            found.append(
+                f"look for a stray value in {listed(suspects)} too: one that is millions of times "
+                "the others' spread has the same effect"
+            )
         if self.clusters is not None and self.clusters < FEW_CLUSTERS:
             found.append(
                 f"robust standard errors from only {self.clusters} clusters are unreliable, and "

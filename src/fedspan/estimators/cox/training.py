@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fedspan.algorithms.all_sites import ask_all
-from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.algorithms.heterogeneity import heterogeneity
 from fedspan.algorithms.survival import cox, curves
 from fedspan.algorithms.survival.by_site import CoxBySite
+from fedspan.algorithms.survival.directions import Directions
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
@@ -33,7 +32,7 @@ from fedspan.estimators.cox.design import (
 from fedspan.estimators.cox.result import ALL_TERMS, FittedCox
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.regression.imputations import fit_imputations
-from fedspan.estimators.regression.result import STILL_MOVING, collinear_columns
+from fedspan.estimators.regression.result import collinear_columns
 from fedspan.estimators.regression.settings import RegressionSettings
 
 
@@ -79,7 +78,7 @@ class CoxSettings(RegressionSettings):
             cox.StratifiedCox: dict(vars(self.method)),
         }
         if self.by_site:
-            parts[CoxBySite] = {"robust": self.cov_type == "robust"}
+            parts[CoxBySite] = {"robust": self.cov_type != "classical"}
         if isinstance(self.curves, str):
             parts[GroupSurvey] = {"column": self.curves}
         if self.curves:
@@ -125,9 +124,11 @@ def _fit(
     kept, origin = state["kept"], state["null_event_time"] / state["null_events"]
     point = state["x"] if result.converged else state["last"]
     total = ask_all(federation, method.assess, x=point, origin=origin).total
-    step = cox.newton_step(total, kept) * result.converged
-    unbounded = np.abs(step) > STILL_MOVING
-    x, (right, wrong, tied) = point + step, total["pairs"]
+    directions = Directions.of(total, state, federation.n_rows)
+    inverse, unbounded = directions.inverse, directions.unbounded
+    x = point + inverse @ total["score"] if result.converged else point
+    covariance = inverse @ total["scores"] @ inverse if "scores" in total else inverse
+    right, wrong, tied = total["pairs"]
 
     extras: dict[str, Any] = {}
     if compared:
@@ -138,7 +139,7 @@ def _fit(
         encoder=encoder,
         coefficients=x / encoder.scales,
         estimated=kept,
-        covariance=_covariance(total, kept) / np.outer(encoder.scales, encoder.scales),
+        covariance=covariance / np.outer(encoder.scales, encoder.scales),
         collinear=collinear_columns(encoder, state["null_information"], kept, typical),
         unbounded=[encoder.feature_names[j] for j in np.flatnonzero(unbounded)],
         n_obs=federation.n_rows,
@@ -150,30 +151,32 @@ def _fit(
         event=design.event,
         n_events=int(state["null_events"]),
         null_log_likelihood=float(state["null_log_likelihood"]),
+        null_scores=_null_scores(encoder, state),
         cov_type="cluster" if "cluster" in declared.roles else settings.cov_type,
         clusters=int(total["clusters"]) if "clusters" in total else None,
         concordance=(right + tied / 2) / pairs if (pairs := right + wrong + tied) > 0 else None,
         time_transform=settings.time_transform,
-        trends=_trends(encoder, total, kept, kept & ~unbounded),
+        trends=_trends(encoder, total, inverse, kept, unbounded),
         **extras,
     )
     return fitted, result
 
 
-def _covariance(total: Arrays, kept: Array) -> Array:
-    inverse, block = np.zeros((len(kept), len(kept))), np.ix_(kept, kept)
-    if kept.any():
-        inverse[block] = solve_definite(total["information"][block], np.eye(kept.sum()))
-    return inverse @ total["scores"] @ inverse if "scores" in total else inverse
+def _null_scores(encoder: FormulaEncoder, state: Arrays) -> dict[str, float]:
+    """Each column's score statistic at no effect, which no other column changes."""
+    scores, variances = state["null_score"], state["null_information"].diagonal()
+    names, kept = encoder.feature_names, np.flatnonzero(state["kept"])
+    return {names[j]: float(scores[j] / np.sqrt(variances[j])) for j in kept}
 
 
 def _trends(
-    encoder: FormulaEncoder, total: Arrays, kept: Array, finite: Array
+    encoder: FormulaEncoder, total: Arrays, inverse: Array, kept: Array, unbounded: Array
 ) -> list[tuple[str, float | None, int]]:
-    trends, statistic = [], partial(cox.trend_statistic, total, kept)
+    trends = []
     for term, places in [*encoder.terms.items(), (ALL_TERMS, list(range(len(kept))))]:
         if len(columns := np.array(places, int)[kept[places]]):
-            value = statistic(columns) if finite[columns].all() else np.nan
+            infinite = unbounded[columns].any()
+            value = np.nan if infinite else cox.trend_statistic(total, inverse, columns)
             trends.append((term, None if np.isnan(value) else value, len(columns)))
     return trends
 
@@ -186,7 +189,7 @@ def _by_site(
     places: list[int],
 ) -> dict[str, Any]:
     compared, scales = tuple(encoder.feature_names[j] for j in places), encoder.scales[places]
-    alone = CoxBySite(compared, settings.cov_type == "robust")
+    alone = CoxBySite(compared, settings.cov_type != "classical")
     answer = ask_all(federation, alone.fit_alone, x=x, places=places, scales=scales)
     found = heterogeneity(answer.total, compared, x[places] / scales)
     return {"by_site": answer.facts, "heterogeneity": found, "per_site": ["by_site"]}
