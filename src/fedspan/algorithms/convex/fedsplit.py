@@ -136,4 +136,7 @@ class _Spectrum(ConvexMethod):
         """The smallest and largest eigenvalue of the site's Hessian."""
         near = self.f.expand(cohort, np.zeros(self.f.width(cohort)) if x is None else x)
         eigenvalues = np.linalg.eigvalsh(near.hessians())
-        return Reply(low={"smallest": eigenvalues.min()}, high={"largest": eigenvalues.max()})
+        return Reply(
+            low={"smallest": eigenvalues.min(initial=np.inf)},
+            high={"largest": eigenvalues.max(initial=-np.inf)},
+        )

@@ -104,7 +104,7 @@ class ExactProx:
         cohort, near, width = problem.cohort, problem.near, problem.v.shape[1]
         u = np.broadcast_to(problem.start, problem.v.shape)
         gradient = problem.gradient(u, near)
-        affordable = min(MAX_FACTORISED_WIDTH, max(MAX_DIRECT_WIDTH, 2 * cohort.sizes.min()))
+        affordable = max(MAX_DIRECT_WIDTH, (2 * cohort.sizes).min(initial=MAX_FACTORISED_WIDTH))
         if problem.loss.quadratic and width <= affordable:
             inverses = cohort.cached(
                 ("prox", problem.step.tobytes()), lambda: np.linalg.inv(problem.hessians(near))

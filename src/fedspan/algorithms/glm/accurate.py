@@ -15,7 +15,7 @@ def centred_product(rows: Array, centers: Array, basis: Array) -> Array:
     undone = centred - rows
     lost = (rows - (centred - undone)) - (centers + undone)
     # Powers of two bring the columns to one size without rounding.
-    sizes = np.frexp(np.abs(centred).max(axis=0))[1]
+    sizes = np.frexp(np.abs(centred).max(axis=0, initial=0))[1]
     left, right = np.ldexp(centred, -sizes), np.ldexp(basis, sizes[:, None])
     bits = (52 - len(basis).bit_length()) // 2
     left_lead, right_lead = _leading_bits(left, bits, axis=1), _leading_bits(right, bits, axis=0)

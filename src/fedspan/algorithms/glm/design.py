@@ -119,7 +119,9 @@ class Design(ABC):
             X = X @ self.basis
         whitener = self.whitener
         if self.kept_shape is not None:
-            whitener = cohort.private("whitener", default=np.zeros(self.kept_shape))[0]
+            # Every site has kept the same one.
+            blank = np.zeros(self.kept_shape)
+            whitener = next(iter(cohort.private("whitener", default=blank)), blank)
         if whitener is not None:
             X = X @ whitener if whitener.ndim == 2 else X * whitener
         if self.family.site_effects and self.within:

@@ -8,7 +8,8 @@ In each of m chains, and for each incomplete variable in turn:
     site:         draw its own intercept given β, and then the variable's missing values
 
 The step is exact for a number. For a category it follows the optimum from cycle to cycle. One
-exchange carries all chains: the draws for one variable, and the sums for the next.
+exchange carries all chains: the draws for one variable, and the sums for the next. The last
+carries the sums that show exact relations between the columns.
 """
 
 from collections.abc import Iterator
@@ -19,20 +20,25 @@ import numpy as np
 from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex.quadratic import cholesky, solve_definite
 from fedspan.algorithms.imputation.regression import Regression, Variable, normal
+from fedspan.algorithms.imputation.relations import COMPLETE_SUMS, complete_sums
 from fedspan.core import seeding
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
+from fedspan.core.ragged import Ragged
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 
-#: The prior on a slope, of deviation 2.5σ, which keeps collinear or separating columns finite.
+#: The prior on a standardised slope, of deviation 2.5, which keeps collinear or separating columns
+#: finite.
 RIDGE = 2.5**-2
+#: This much curvature for each row keeps a step solvable where σ is 0. It moves no optimum.
+DAMPING = 1e-12
 #: The most that one Newton step moves a log odds.
 MAX_LOGIT_STEP = 3.0
 #: The bounds on λ, the variance within sites over that between them.
-PRECISIONS = 1e-4, 1e4
+PRECISIONS = 1e-6, 1e4
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class ChainedEquations:
         drawn = {name: array for name, array in state.items() if name.startswith("drawn")}
         total = ask_all(federation, self.impute, beta=beta, precision=precision, **drawn).total
         if federation.round == self.rounds:
-            return state
+            return state | total
         generator = seeding.generator(federation.seed, "imputation", federation.round)
         chains = (
             _update(self.variables[j], beta[m], {n: s[m] for n, s in total.items()}, generator)
@@ -80,10 +86,14 @@ class ChainedEquations:
         "ChainedEquations.impute",
         sends=summed(
             "gradient", "hessian", "squares", "rows", "intercept squares", "intercept freedom"
-        ),
+        )
+        | COMPLETE_SUMS,
     )
     def impute(self, cohort: Cohort, beta: Array, precision: Array, **drawn: Array) -> Reply:
-        """Cross-products of all columns, imputed values included, over the rows that have one."""
+        """Cross-products of all columns, imputed values included, over the rows that have one.
+
+        In the last round they are over the rows that have all.
+        """
         gaps, counted = cohort.rows["gaps"], cohort.rows["counted"]
         last, turn = ((cohort.round - back) % len(self.variables) for back in (2, 1))
         values = self._kept(cohort) if drawn else self._first_draws(cohort)
@@ -110,11 +120,10 @@ class ChainedEquations:
                     cohort, self.variables[turn], table, observed, beta[m], precision[m]
                 )
                 sums.append(fit.sums())
-        ends = np.cumsum(cohort.totals(gaps.sum(axis=1)))
-        return Reply(
-            keep={"imputed": ragged(np.split(values, ends[:-1]))},
-            send={name: np.stack([own[name] for own in sums]) for name in (sums or [{}])[0]},
-        )
+        keep = {"imputed": ragged(Ragged(cohort.totals(gaps.sum(axis=1))).split(values))}
+        if cohort.round == self.rounds:
+            return Reply(keep=keep, send=complete_sums(cohort))
+        return Reply(keep=keep, send={n: np.stack([own[n] for own in sums]) for n in sums[0]})
 
     def completed(self, cohort: Cohort, table: Array, gaps: Array) -> Iterator[Array]:
         """A copy of the table for each chain, with the values that the sites last drew."""
@@ -130,7 +139,8 @@ class ChainedEquations:
 
     def _kept(self, cohort: Cohort) -> Array:
         """The values that the sites last drew, as (gaps, chains) with the gaps row after row."""
-        return np.concatenate(list(cohort.private("imputed", default=np.array(None))))
+        by_site = cohort.private("imputed", default=np.array(None))
+        return np.concatenate([np.empty((0, self.chains)), *by_site])
 
     def _first_draws(self, cohort: Cohort) -> Array:
         rows, owners = np.nonzero(cohort.rows["gaps"])
@@ -151,16 +161,19 @@ def _update(
     """One chain's β̂ and next λ (MacKay 1992), and its draws of β and σ."""
     from scipy.linalg import solve_triangular
 
-    flat, ridge = beta.T.ravel(), np.tile(RIDGE * (np.arange(len(beta)) > 0), variable.width)
-    hessian, gradient = sums["hessian"] + np.diag(ridge), sums["gradient"] + ridge * flat
-    step = -solve_definite(hessian, gradient)
+    flat, gradient = beta.T.ravel(), sums["gradient"]
+    hessian = sums["hessian"] + DAMPING * sums["rows"] * np.eye(len(flat))
     variance = sigma = 1.0
-    if variable.shares:
-        step /= max(1, np.abs(step).max() / MAX_LOGIT_STEP)
-    else:
-        squares = max(float(sums["squares"] + ridge @ flat**2 + gradient @ step), 0)
+    if not variable.shares:
+        # σ comes from the residuals alone: the prior must add no noise to a close fit.
+        squares = max(float(sums["squares"] - gradient @ solve_definite(hessian, gradient)), 0)
         freedom = max(int(sums["rows"]) - len(beta), 1)
         variance, sigma = squares / freedom, np.sqrt(squares / generator.chisquare(freedom))
+    ridge = np.tile(variance * RIDGE * (np.arange(len(beta)) > 0), variable.width)
+    hessian += np.diag(ridge)
+    step = -solve_definite(hessian, gradient + ridge * flat)
+    if variable.shares:
+        step /= max(1, np.abs(step).max() / MAX_LOGIT_STEP)
     noise = solve_triangular(cholesky(hessian).T, generator.standard_normal(len(flat)))
     precision = (
         variance * float(sums["intercept freedom"]) / max(float(sums["intercept squares"]), 1e-100)

@@ -83,7 +83,7 @@ class Regression:
             slope = cohort.totals(self.residuals) + precision * self.intercepts
             step = -np.vecdot(self.posterior, slope[:, None])
             longest = np.abs(step).max(axis=1, keepdims=True)
-            if longest.max() < 1e-10:
+            if (longest < 1e-10).all():
                 break
             self.intercepts += step / np.maximum(1, longest * bool(variable.shares))
 
@@ -98,7 +98,7 @@ class Regression:
                 weighted.T @ Z,
                 self.cohort.totals(weighted),
             )
-        flat = mixed.reshape(sites, -1, width)
+        flat = mixed.reshape(sites, width * Z.shape[1], width)
         absorbed = np.tensordot(flat @ self.posterior, flat, axes=([0, 2], [0, 2]))
         squares = np.sum(self.intercepts**2)
         total_variance = np.trace(self.posterior, axis1=1, axis2=2).sum()

@@ -2,18 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from fedspan.algorithms.imputation.chained import ChainedEquations
 from fedspan.algorithms.imputation.regression import Variable
+from fedspan.algorithms.imputation.relations import Relations, find_relations
 from fedspan.core.checks import check_integer
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, SettingError, listed
+from fedspan.core.federation import Federation
+from fedspan.core.loop import run
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Arrays
 from fedspan.data.encoding import Encoder
@@ -37,6 +41,8 @@ class TableImputer(ABC):
     roles: tuple[str, ...]
     chains: int
     cycles: int
+    #: What the completed tables must keep to, once `impute` has found it.
+    relations: Relations | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -57,7 +63,24 @@ class TableImputer(ABC):
         width = len(self._scales) + len(self.auxiliary_names)
         return ChainedEquations(variables, width, self.chains, self.cycles)
 
-    def check(self) -> None:
+    def impute(self, federation: Federation) -> Self:
+        """Have the sites draw values for their gaps, and return the imputer that reads them."""
+        self._check_sizes()
+        sums = self._draw(federation)
+        if "complete products" not in sums:  # an older checkpoint
+            return self
+        relations = find_relations(federation, self.equations.variables, sums, len(self._scales))
+        if relations is None:
+            return self
+        imputer = replace(self, relations=relations)
+        imputer._draw(federation)
+        return imputer
+
+    def _draw(self, federation: Federation) -> Arrays:
+        federation.prepare(self)
+        return run(self.equations, federation, rounds=self.equations.rounds, label="Imputing").state
+
+    def _check_sizes(self) -> None:
         for column, variable in zip(self._incomplete, self.equations.variables, strict=True):
             predictors = self.equations.width - variable.width
             if (present := self.schema.rows - column.missing) < predictors + 5:
@@ -77,7 +100,7 @@ class TableImputer(ABC):
         if "weight" in rows:
             weight = weights(rows["weight"], cohort.describe_row)
         auxiliary = self.auxiliary(cohort) | {"log weight": np.log(np.where(weight > 0, weight, 1))}
-        table, gaps = self._split(X)
+        table, gaps = self._for_drawing(cohort, *self._split(X))
         table = np.column_stack([table, *(auxiliary[name] for name in self.auxiliary_names)])
         return {"X": X, "table": table, "gaps": gaps, "counted": weight > 0}
 
@@ -85,10 +108,28 @@ class TableImputer(ABC):
         """The cohort's features as each chain, from the `first` on, completes them."""
         X = self._read(cohort)
         table, gaps = self._split(X)
-        for filled in islice(self.equations.completed(cohort, table, gaps), first, None):
+        drawn = self.equations.completed(cohort, *self._for_drawing(cohort, table, gaps))
+        for filled in islice(drawn, first, None):
+            if self.relations:
+                filled = self.relations.complete(cohort, table, gaps, filled)
+                self._refuse_broken(self.relations, cohort, filled)
             # Where nothing was drawn, standardising and undoing it must not round a cell.
             cells = np.where(filled == table, X[:, : len(self._scales)], self._undo(filled))
             yield pd.DataFrame({c.name: self._column(c, cells) for c in self.schema.columns})
+
+    def _for_drawing(self, cohort: Cohort, table: Array, gaps: Array) -> tuple[Array, Array]:
+        return self.relations.for_drawing(cohort, table, gaps) if self.relations else (table, gaps)
+
+    def _refuse_broken(self, relations: Relations, cohort: Cohort, filled: Array) -> None:
+        """Refuse a drawn level that its row's other values rule out."""
+        broken = relations.broken(cohort, filled).any(axis=0)
+        places = np.flatnonzero(np.array(relations.coefficients)[broken].any(axis=0))
+        names = [name for place in places if (name := self._encoder.features[place].column)]
+        if names:
+            raise DataError(
+                f"the columns {listed(list(dict.fromkeys(names)))} are collinear, and imputing "
+                "their gaps would hide that: leave out the one that the others determine"
+            )
 
     def _read(self, cohort: Cohort) -> Array:
         where = cohort.describe_site()
@@ -184,7 +225,7 @@ def check_imputations(impute: int, cycles: int) -> None:
 
 def imputation_parts(imputer: type[TableImputer], chains: int, cycles: int) -> Parts:
     fixed = {"chains": chains, "cycles": cycles}
-    return {imputer: fixed, ChainedEquations: fixed, Variable: {}}
+    return {imputer: fixed, ChainedEquations: fixed, Variable: {}, Relations: {}}
 
 
 def out_of_range(error: DataError) -> DataError:

@@ -19,7 +19,6 @@ from fedspan.algorithms.glm.steps import GLMSteps
 from fedspan.algorithms.heterogeneity import heterogeneity
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.loop import run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
@@ -92,8 +91,7 @@ def train(federation: Federation, settings: GLMSettings, declared: Declared) -> 
         )
     compared = _compared(settings, design)
     if imputer := design.imputer:
-        federation.prepare(imputer)
-        run(imputer.equations, federation, rounds=imputer.equations.rounds, label="Imputing")
+        design = replace(design, imputer=imputer.impute(federation))
 
     steps = GLMSteps(design.family, design.response.average, settings.cov_type, dense, clustered)
     federation.prepare(design)
@@ -163,7 +161,6 @@ def _design(
     if settings.impute and any(column.missing for column in schema.columns):
         roles = tuple(declared.roles)
         imputer = Imputer(schema, roles, settings.impute, settings.impute_cycles, response, formula)
-        imputer.check()
     family = _family(settings, target)
     offsets = "offset" in declared.roles or (formula and formula.formula.offsets)
     return TableDesign(

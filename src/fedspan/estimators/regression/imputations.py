@@ -12,7 +12,7 @@ from fedspan.algorithms.imputation.rubin import Pooled
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
-from fedspan.core.loop import Result, run
+from fedspan.core.loop import Result
 from fedspan.core.types import Arrays
 from fedspan.estimators.glm.imputing import TableImputer, out_of_range
 from fedspan.estimators.regression.result import FittedRegression
@@ -52,9 +52,7 @@ def fit_imputations(
     fit: Callable[[int], tuple[Fit, Result]],
 ) -> tuple[Fit, Result]:
     """Impute the gaps, call `fit` with each imputation's number, and pool the fits."""
-    imputer.check()
-    federation.prepare(imputer)
-    run(imputer.equations, federation, rounds=imputer.equations.rounds, label="Imputing")
+    imputer = imputer.impute(federation)
     found = []
     for number in range(imputer.chains):
         federation.prepare(Completed(design, imputer, number))
