@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.sitedata import Source
 from fedspan.data import cautions
+from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.sites import Sites
 
@@ -83,12 +84,18 @@ def check_order(X: Any, **others: Any) -> None:
 
 
 def table_source(
-    X: Any, sites: Any, others: Mapping[str, Any], complete: bool = False, ids: bool = False
+    X: Any,
+    sites: Any,
+    others: Mapping[str, Any],
+    complete: bool = False,
+    ids: bool = False,
+    formula: Formula | None = None,
 ) -> Source:
     """The source for `fit`: a `Sites` as it stands, or X with `others` ("y", ...) by site.
 
     An entry of `others` that is None is left out. With `complete`, so are incomplete rows.
-    With `ids`, the columns of X are meant to be ids.
+    With `ids`, the columns of X are meant to be ids. A `formula` decides which gaps
+    make a row of X incomplete.
     """
     given = {role: values for role, values in others.items() if values is not None}
     if isinstance(X, Sites):
@@ -98,7 +105,7 @@ def table_source(
     check_not_column_name(sites, X)
     check_order(X, sites=sites, **given)
     series = {role: as_series(values, role) for role, values in given.items()}
-    data = group_table(frame := as_frame(X), sites, series, complete)
+    data = group_table(frame := as_frame(X), sites, series, complete, formula=formula)
     check_not_empty(data)
     cautions.warn_of_site_names(data.names)
     if has_column_names(X) and not ids:
