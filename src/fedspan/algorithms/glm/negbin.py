@@ -80,6 +80,8 @@ class NegativeBinomialNewton(FederatedNewton):
     the curve a·log v + b/v, as for a normal variance, to −ℓ with β at its best. β then follows.
     What β loses by not being at its best is itself proportional to 1/v, and the terms in `alone`
     allow for that: without them β overshoots whenever α falls far.
+
+    Of a penalty, it takes only the ridge.
     """
 
     loss: NegativeBinomial
@@ -88,6 +90,9 @@ class NegativeBinomialNewton(FederatedNewton):
 
     def step(self, total: Arrays, x: Array) -> tuple[Array, float]:
         hessian, gradient, alpha = total["hessian"], total["gradient"], x[-1]
+        if self.penalty:
+            ridge = np.broadcast_to(self.penalty.l2, x.shape)
+            hessian, gradient = hessian + np.diag(ridge), gradient + ridge * x
         sides = np.c_[gradient[:-1], hessian[:-1, -1]]
         alone, drift = solve_definite(hessian[:-1, :-1], sides).T
         v = alpha + 1 / self.average

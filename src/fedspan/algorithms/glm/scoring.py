@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms import validation
-from fedspan.algorithms.convex.families import Binomial, Family
+from fedspan.algorithms.convex.families import MAX_EXPONENT, Binomial, Family
 from fedspan.core.cohort import Cohort
 from fedspan.core.folds import Groups, fold_of_rows
 from fedspan.core.messages import Reply, site_step
@@ -21,7 +21,11 @@ class GLMScoring:
     @site_step("GLMScoring.apparent", sends=validation.SENDS | {"site_validation": PerSite()})
     def apparent(self, cohort: Cohort, x: Array) -> Reply:
         """The model's summed errors on the rows of the fit, and binned risks."""
-        return self._measure(cohort, self.family.predictor(cohort, x))
+        predictor = self.family.predictor(cohort, x)
+        if self.family.site_effects:  # a site with one outcome has an infinite effect
+            signs = cohort.rows["separation sign"]
+            predictor = np.where(signs == 0, predictor, signs * MAX_EXPONENT)
+        return self._measure(cohort, predictor)
 
     @site_step("GLMScoring.left_out", sends=validation.SENDS | {"site_leave_out": PerSite()})
     def left_out(self, cohort: Cohort, points: Array) -> Reply:
@@ -31,7 +35,10 @@ class GLMScoring:
 
     def _measure(self, cohort: Cohort, predictor: Array) -> Reply:
         expected, y = self.family.mean(predictor)[:, None], cohort.rows["y"][:, None]
-        weights, classes = np.asarray(cohort.rows["weight"]), isinstance(self.family, Binomial)
+        weights, classes = (
+            np.asarray(cohort.rows["given weight"]),
+            isinstance(self.family, Binomial),
+        )
         sums, own = validation.Predictions(cohort, expected, y, weights, classes).measure(
             cohort.floors
         )

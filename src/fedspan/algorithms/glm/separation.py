@@ -42,13 +42,9 @@ class Probe:
 
 
 def probe(federation: Federation, steps: GLMSteps, x: Array, direction: Array) -> Probe:
-    answer = ask_all(federation, steps.probe, x=x, step=direction)
-    # Older checkpoints hold the maxima themselves.
-    moves = answer.high or {
-        name: power ** (1 / PROBE_POWER) for name, power in answer.total.items()
-    }
-    complete = bool(answer.total["unseparated"] == 0)
-    return Probe(complete, float(moves["with"]), float(moves["against"]))
+    total = ask_all(federation, steps.probe, x=x, step=direction).total
+    towards, against = (float(total[name]) ** (1 / PROBE_POWER) for name in ("with", "against"))
+    return Probe(bool(total["unseparated"] == 0), towards, against)
 
 
 def has_flattened(first: Arrays, hessian: Array, step: Array) -> bool:

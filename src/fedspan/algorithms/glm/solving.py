@@ -110,7 +110,9 @@ class Solver:
     @property
     def newton(self) -> FederatedNewton:
         if isinstance(family := self.steps.family, NegativeBinomial):
-            return NegativeBinomialNewton(loss=family, average=self.steps.average)
+            return NegativeBinomialNewton(
+                loss=family, penalty=self.penalty, average=self.steps.average
+            )
         return FederatedNewton(family, self.penalty)
 
     @property

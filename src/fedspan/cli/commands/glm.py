@@ -67,7 +67,7 @@ def command(
     roles = {"weight": weight, "offset": offset, "exposure": exposure, "cluster": cluster}
     arguments = {
         "table": table.arguments(data, target)
-        | {"roles": {role: name for role, name in roles.items() if name}},
+        | {"roles": {role: name for role, name in roles.items() if name is not None}},
         "model": {
             "family": family.lower(),
             "formula": formula,

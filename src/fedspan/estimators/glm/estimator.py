@@ -74,6 +74,7 @@ class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
     """
 
     _private_names = ("effect", SEPARATION_SIGN, "weighed", "variance")
+    _restarts_on_upgrade = True
     __metadata_request__fit = {"sites": True}  # noqa: RUF012
     __metadata_request__predict = {"sites": True}  # noqa: RUF012
     __metadata_request__predict_proba = {"sites": True}  # noqa: RUF012
@@ -163,7 +164,9 @@ class FederatedGLM(BySiteMixin, RegressorMixin, FederatedEstimator):
         inputs.check_roles("a GLM", roles, ROLES)
         if "exposure" in roles and FAMILIES[self.family].link_name != "log":
             raise SettingError(f"an exposure needs a log link, which {self.family} does not have")
-        source = inputs.table_source(X, sites, {"y": y, **given}, complete=not self.impute)
+        source = inputs.table_source(
+            X, sites, {"y": y, **given}, complete=not self.impute, formula=settings.parsed
+        )
         self._fit(source, named=named, roles=roles)
         for message in cautions(self._predictor.fit, settings):
             warnings.warn(message, FedspanWarning, stacklevel=2)

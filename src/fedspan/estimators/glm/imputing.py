@@ -28,6 +28,7 @@ from fedspan.estimators.glm.response import Response, total_offset, weights
 #: The most coefficients in one variable's model. Each chain sends a square matrix of them.
 MAX_COEFFICIENTS = 500
 MAX_IMPUTATIONS = 200
+USUAL_CYCLES = 5
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,6 @@ class TableImputer(ABC):
         """Have the sites draw values for their gaps, and return the imputer that reads them."""
         self._check_sizes()
         sums = self._draw(federation)
-        if "complete products" not in sums:  # an older checkpoint
-            return self
         relations = find_relations(federation, self.equations.variables, sums, len(self._scales))
         if relations is None:
             return self
@@ -221,6 +220,11 @@ def check_imputations(impute: int, cycles: int) -> None:
             f"impute is the number of imputations, from 2 to {MAX_IMPUTATIONS}, such as 20; "
             f"not {impute!r}"
         )
+
+
+def refuse_idle_cycles(impute: int, cycles: int) -> None:
+    if cycles != USUAL_CYCLES and not impute:
+        raise SettingError("impute_cycles imputes nothing by itself: also set impute, such as 20")
 
 
 def imputation_parts(imputer: type[TableImputer], chains: int, cycles: int) -> Parts:

@@ -16,6 +16,7 @@ from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import FormulaEncoder
+from fedspan.data.formula.gaps import lacks_outcome
 from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer, named_columns, row_number
 from fedspan.estimators.glm.response import Response, total_offset, weights
@@ -90,8 +91,11 @@ class Predictor:
             if formula := self.fit.formula_encoder:
                 predictor += formula.offset(frame, describe_row, where)
         predictor += self._baselines(sites, len(frame)) + total_offset(extras, describe_row)
-        for _, column in named_columns(frame, encoder.schema.names, where).items():
-            predictor[cells.is_missing(column)] = np.nan
+        if formula:
+            predictor[formula.incomplete(frame, where)] = np.nan
+        else:
+            for _, column in named_columns(frame, encoder.schema.names, where).items():
+                predictor[cells.is_missing(column)] = np.nan
         if gaps := np.count_nonzero(np.isnan(predictor)):
             message = f"{gaps:,} of {len(frame):,} rows lack a value, and get no prediction"
             warnings.warn(message, FedspanWarning, stacklevel=4)
@@ -103,12 +107,13 @@ class Predictor:
             if column is not None and len(column) != len(predictor):
                 raise DataError(f"{name} has {len(column)} rows, but X has {len(predictor)}")
         w = np.ones(len(y)) if weight is None else weights(weight, row_number)
-        used = np.flatnonzero(~np.isnan(predictor) & ~cells.is_missing(y) & (w > 0))
+        fit, formula = self.fit, self.fit.formula_encoder
+        lacking = lacks_outcome(formula.formula, y) if formula else cells.is_missing(y)
+        used = np.flatnonzero(~np.isnan(predictor) & ~lacking & (w > 0))
         if not len(used):
             raise DataError("there is no complete row to score")
-        fit = self.fit
         response = Response.of(self.settings.family, fit.target, not fit.classes, fit.classes)
-        outcomes = response.read(y.iloc[used], lambda r: row_number(used[r]), fit.formula_encoder)
+        outcomes = response.read(y.iloc[used], lambda r: row_number(used[r]), formula)
         w = w[used]
         with np.errstate(all="ignore"):
             null = self.family.link(np.full(len(used), np.average(outcomes, weights=w)))

@@ -16,7 +16,7 @@ from fedspan.data.columns import find_column
 from fedspan.data.encoding import Encoder
 from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
-from fedspan.estimators.glm.imputing import check_imputations
+from fedspan.estimators.glm.imputing import USUAL_CYCLES, check_imputations, refuse_idle_cycles
 from fedspan.estimators.glm.validating import check_validate
 
 FAMILIES = families.FAMILIES | {"negbin": NegativeBinomial}
@@ -39,7 +39,7 @@ class GLMSettings:
     positive: Any = None
     by_site: str | Sequence[str] | None = None
     impute: int = 0
-    impute_cycles: int = 5
+    impute_cycles: int = USUAL_CYCLES
     validate: str | None = None
 
     def __post_init__(self) -> None:
@@ -83,6 +83,24 @@ class GLMSettings:
             raise SettingError(f"{self.needs_matrices} cannot be combined with a penalty (alpha)")
         if self.solver == "fedsplit" and (self.family == "negbin" or self.impute):
             raise SettingError("negbin and impute need the solver newton, not fedsplit")
+
+    def refuse_idle(self, clustered: bool) -> None:
+        """Refuse to fit with a setting that would have no effect. A saved run may hold one."""
+        refuse_idle_cycles(self.impute, self.impute_cycles)
+        if self.l1_ratio and not self.alpha:
+            raise SettingError(
+                "l1_ratio chooses the kind of penalty: set alpha above 0 to have one"
+            )
+        if self.alpha and (chosen := self.chosen_errors(clustered)):
+            raise SettingError(
+                f"{chosen} chooses the standard errors, and a fit with a penalty (alpha) has none"
+            )
+
+    def chosen_errors(self, clustered: bool) -> str | None:
+        """The name of the setting that asks for robust or clustered errors, if one does."""
+        if clustered:
+            return "cluster"
+        return None if self.cov_type == "classical" else "cov_type"
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> Self:

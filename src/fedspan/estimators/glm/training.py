@@ -34,6 +34,7 @@ from fedspan.estimators.glm.response import Response
 from fedspan.estimators.glm.result import FittedGLM
 from fedspan.estimators.glm.settings import FAMILIES, GLMSettings
 from fedspan.estimators.glm.validating import validate, validation_parts
+from fedspan.estimators.validation import LEAVE_SITE_OUT
 
 #: Beyond this many coefficients no d × d matrix is formed, unless Newton is asked for.
 MAX_DENSE_WIDTH = 2_000
@@ -53,7 +54,7 @@ def scope(settings: GLMSettings) -> Scope:
     }
     unused = ["ConvexMethod.count_unknowns"]
     if settings.family == "negbin":
-        parts[NegativeBinomialNewton] = {}
+        parts |= {NegativeBinomialNewton: {}, ElasticNet: {}}
     else:
         splits = settings.solver != "newton" and not settings.impute
         solvers = [FederatedNewton] + [AcceleratedFedSplit, ExactProx] * splits
@@ -77,13 +78,14 @@ def scope(settings: GLMSettings) -> Scope:
 
 def train(federation: Federation, settings: GLMSettings, declared: Declared) -> Trained:
     clustered = "cluster" in declared.roles
+    settings.refuse_idle(clustered)
     if settings.cov_type == "cluster" and federation.size < 2 and not clustered:
         raise SettingError("standard errors clustered by site need at least two sites")
     schema = _agree(federation, settings, declared)
     design = _design(federation, settings, declared, schema)
     width, classes = len(design.encoder.features), design.response.classes
     dense = width <= (MAX_NEWTON_WIDTH if settings.solver == "newton" else MAX_DENSE_WIDTH)
-    _check_width(settings, width, dense, federation.n_rows)
+    _check_width(settings, width, dense, federation.n_rows, clustered)
     method = settings.solver
     if method == "auto":
         method = (
@@ -201,12 +203,17 @@ def _by_site(
     return {"by_site": answer.facts, "heterogeneity": found}
 
 
-def _check_width(settings: GLMSettings, width: int, dense: bool, rows: int) -> None:
+def _check_width(
+    settings: GLMSettings, width: int, dense: bool, rows: int, clustered: bool
+) -> None:
     if width == 0:
         raise DataError("there is no column to fit a coefficient for")
-    if not dense and settings.needs_matrices:
+    needy = settings.needs_matrices or settings.chosen_errors(clustered)
+    if settings.validate == LEAVE_SITE_OUT:
+        needy = LEAVE_SITE_OUT
+    if not dense and needy:
         raise SettingError(
-            f"{settings.needs_matrices} needs the {width:,} × {width:,} Hessian, and its limit is "
+            f"{needy} needs the {width:,} × {width:,} Hessian, and its limit is "
             f"{MAX_DENSE_WIDTH:,} coefficients, or {MAX_NEWTON_WIDTH:,} with the solver newton"
         )
     if not dense and settings.solver == "newton":

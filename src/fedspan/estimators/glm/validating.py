@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.convex import ElasticNet
 from fedspan.algorithms.glm.scoring import GLMScoring
 from fedspan.algorithms.glm.solving import Solution, Solver
@@ -48,19 +49,21 @@ def validate(solver: Solver, solution: Solution, kind: str | None) -> dict[str, 
     facts = {"validation": overall, "site_validation": answer.facts}
     if kind != LEAVE_SITE_OUT:
         return facts
-    if not solver.steps.dense:
-        raise SettingError("leave-site-out refits by Newton's method, and this model is too wide")
 
     # A faint ridge gives a value to a coefficient that only the sites left out could determine.
-    faint = np.full(len(solution.x), 1e-10 * solution.sums["hessian"].diagonal().mean())
+    start = solution.steps.point(solution.x)
+    faint = np.zeros(len(start))
+    faint[: len(solution.x)] = 1e-10 * solution.sums["hessian"].diagonal().mean()
 
     def refit(others: Federation) -> Array:
-        # The penalty stands beside a mean over the rows.
-        share, penalty = others.n_rows / federation.n_rows, solver.penalty
-        l1, l2 = (share * penalty.l1, share * penalty.l2) if penalty else (0 * faint, faint)
-        penalty = ElasticNet(l1, l2)
+        penalty = ElasticNet(l2=faint)
+        if solver.penalty:
+            # The penalty stands beside a weighted mean over the rows.
+            weight = ask_all(others, solver.steps.weigh_columns).total["weight"]
+            share = weight / solver.start.sums["weight"]
+            penalty = ElasticNet(share * solver.penalty.l1, share * solver.penalty.l2)
         own = replace(solver, federation=others, steps=solution.steps, penalty=penalty, history=[])
-        result = own.run(own.newton, own.steps.point(solution.x), TOLERANCE, MAX_ROUNDS)
+        result = own.run(own.newton, start, TOLERANCE, MAX_ROUNDS)
         return own.steps.at(result.state["x" if result.converged else "last"])[1]
 
     groups = site_groups(federation)
