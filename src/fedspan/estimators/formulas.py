@@ -7,6 +7,7 @@ encoder = agree_formula(federation, formula, schema)
 """
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ import pandas as pd
 
 from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES
 from fedspan.algorithms.summaries.quantiles import Quantiles
-from fedspan.core.errors import DataError, SettingError
+from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
@@ -25,6 +26,7 @@ from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.expressions import leaves
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.formula.survey import FormulaSurvey
+from fedspan.data.levels import find_levels
 from fedspan.data.precision import with_typed_columns
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.data.schema import Column, Schema
@@ -104,6 +106,7 @@ def agree_formula(
     Plain columns cost no exchange. `intercept` and `center` follow the formula unless given.
     """
     _check_columns_vary(formula, schema)
+    _check_texts(formula, schema)
     named = {find_column(schema.names, n, "the formula"): v for n, v in (reference or {}).items()}
     encoder = FormulaEncoder(formula, schema, False, True, reference=named)
     encoder = replace(encoder, knots=place_knots(federation, encoder))
@@ -145,6 +148,25 @@ def _check_columns_vary(formula: Formula, schema: Schema) -> None:
                 f"column {found[0]!r} has the same value in every row that is used, so "
                 f"{factor.label} cannot be computed: leave the term out"
             )
+
+
+def _check_texts(formula: Formula, schema: Schema) -> None:
+    """Warn of a text in a condition that no row holds, and refuse a term that has only such."""
+    columns = {column.name: column for column in schema.columns}
+    if formula.target and schema.target:
+        columns[formula.target] = schema.target
+    for factor in (*formula.outcome[-1:], *formula.factors):
+        read = list(leaves(factor.expression))
+        problems = []
+        for _, name, text in (leaf for leaf in read if leaf[0] == "is"):
+            column = columns[find_column(columns, name, "the data")]
+            if find_levels(column.levels, [text])[0] < 0:
+                levels = listed(column.levels, 12)
+                problems.append(f"column {name!r} has no level {text!r}; it has {levels}")
+        if problems and len(problems) == len(read):
+            raise SettingError(problems[0])
+        for problem in problems:
+            warnings.warn(f"in {factor.label}, {problem}", FedspanWarning, stacklevel=2)
 
 
 def _is_constant(column: Column) -> bool:

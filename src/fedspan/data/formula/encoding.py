@@ -314,7 +314,8 @@ class _Table:
     def _read(self, leaf: Expression) -> Array:
         column = _find(self._schema, leaf[1])
         if leaf[0] == "is":
-            return self.indicators(column)[:, _level(column, leaf[2])]
+            level = find_levels(column.levels, [leaf[2]])[0]
+            return self.indicators(column)[:, level] if level >= 0 else np.zeros(len(self._matrix))
         if column.kind == "number":
             values = self._matrix[:, self._starts[column.name]]
             if leaf[0] != "scale":

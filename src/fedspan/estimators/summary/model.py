@@ -47,6 +47,7 @@ class FederatedSummary(FederatedEstimator):
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
+    _restarts_on_upgrade = True
 
     def __init__(
         self,

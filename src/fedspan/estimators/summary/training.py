@@ -88,8 +88,7 @@ def describe(
         weighted=weight is not None,
     )
     joined = first.joined(described.numbers, schema.target, floor)
-    search, histograms = first.of_columns(described.numbers)
-    answer, pooled = _tabulate(federation, tabulation, search, histograms, joined, floor)
+    answer, pooled = _tabulate(first, tabulation, described.numbers, joined, floor)
     pooled |= _level_cells(described, answer.total)
 
     sizes = answer.total["rows"]
@@ -129,10 +128,9 @@ def describe(
 
 
 def _tabulate(
-    federation: Federation,
+    first: _FirstHistograms,
     tabulation: Tabulation,
-    first: Search,
-    histograms: Array,
+    columns: list[Column],
     joined: Array,
     floor: int,
 ) -> tuple[Answer, dict[str, list[Json]]]:
@@ -141,22 +139,19 @@ def _tabulate(
     One exchange is enough unless huge values have crowded all others into a few bins. The sums
     are then asked for again, with closer bins, until the quartiles are found.
     """
-    edges = first.finer_edges(histograms)
+    federation, (start, histograms) = first.federation, first.of_columns(columns)
+    edges = start.finer_edges(histograms)
     # The sums are taken about the medians. About a mean that one huge cell has moved, those of
     # the other groups would lose all their digits.
-    medians = first.narrowed(histograms).quantiles[:, 1]
+    medians = start.narrowed(histograms).quantiles[:, 1]
     parts = tabulation.groups + 2
-    start = replace(first, weighted=tabulation.weighted)
+    start = replace(start, weighted=tabulation.weighted)
     searches = [start.of_columns(np.full(parts, j)) for j in range(len(edges))]
-    loose = np.ones((len(edges), parts), bool)
+    loose = np.outer([column.scale > 0 for column in columns], [True] * parts).astype(bool)
     loose[:, -2] = False  # The rows that were not split are not shown.
     for extra in range(EXTRA_EXCHANGES + 1):
         centers = np.nan_to_num(medians)
-        message = {"means": centers, "edges": edges, "joined": joined}
-        answer = federation.ask(tabulation.tabulate, **message)
-        if answer.total["moments"].shape[1] == 4:
-            # A checkpoint of version 0.1 replays sums over other bins, and with no weights.
-            answer = federation.ask(tabulation.tabulate, **message)
+        answer = federation.ask(tabulation.tabulate, means=centers, edges=edges, joined=joined)
         moments = _with_total(answer.total["moments"])
         by_group = answer.total["bin_weights" if tabulation.weighted else "histograms"]
         for j, own in enumerate(by_group):
