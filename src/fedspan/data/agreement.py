@@ -1,10 +1,10 @@
-"""How the coordinator settles one schema with the sites, in two exchanges."""
+"""How the coordinator settles one schema with the sites, as a rule in two exchanges."""
 
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Json
-from fedspan.data import cells, numerals
+from fedspan.data import cells, label_agreement, numerals
 from fedspan.data.checks.reporting import warn_of_findings
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column
@@ -23,10 +23,14 @@ from fedspan.data.encoding import Encoder
 from fedspan.data.intake import warn_of_unknown_sites
 from fedspan.data.levels import is_yes_no, merge_levels
 from fedspan.data.schema import Column, Kind, Schema
-from fedspan.data.survey import MAX_LEVELS, CellSurvey, SpreadSurvey
+from fedspan.data.survey import MAX_LEVELS, CellSurvey, LabelSurvey, SpreadSurvey
 
 #: What a request may hold to agree on a table's columns and to encode them; see `Scope`.
-TABLE_PARTS: Parts = {CellSurvey: {}, SpreadSurvey: {}, Encoder: {}, Schema: {}, Column: {}}
+TABLE_PARTS: Parts = {
+    part: {} for part in (CellSurvey, LabelSurvey, SpreadSurvey, Encoder, Schema, Column)
+}
+#: The most that `agree_schema` needs: two, two for value labels, and one to name a wrong cell.
+SCHEMA_EXCHANGES = 5
 
 MAX_CLASSES = 200
 #: Over all columns. Each level becomes a feature, so a small file could ask for a huge matrix.
@@ -48,6 +52,23 @@ class _Counted:
     #: Whether the user said that it is a category.
     declared: bool = False
     target_kind: Kind | None = None
+    #: By code, the value labels of all sites, where some hold the codes without them.
+    labels: Mapping[str, str] = field(default_factory=dict)
+    #: Whether it is a target of numbers whose value labels say yes or no.
+    says_yes_no: bool = False
+
+    @property
+    def needs_codes(self) -> bool:
+        """Whether it has value labels that may not be enough to read it by."""
+        labelled, numbers = self.counts["labelled"], self.counts["numbers"]
+        in_part = labelled < numbers or self.counts["labelled in part"] > 0
+        return labelled > 0 and (in_part or self.target_kind == "number")
+
+    def by_labels(self, labels: Mapping[str, str]) -> "_Counted":
+        """The column with its numbers counted as the words that label them."""
+        counts = self.counts.copy()
+        counts.update(words=counts.pop("numbers", 0))
+        return replace(self, counts=counts, labels=labels)
 
     @property
     def present(self) -> int:
@@ -71,7 +92,7 @@ class _Counted:
         if self.counts["dates"] > self.counts["numbers"]:
             return "date"
         could_be = self.counts["answers"] > self.counts["words"] and 0 <= self.mean <= 1
-        return "binary" if could_be else "plain"
+        return "binary" if could_be or self.says_yes_no else "plain"
 
     @property
     def has_strays(self) -> bool:
@@ -103,15 +124,11 @@ def agree_schema(
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
     federation.prepare(None)
     tally = federation.ask(CellSurvey().count_cells).tally
+    for name, table in tally.get("filter", {}).items():
+        label_agreement.common_labels(name, table)
     merged = _merge_spellings(tally.get("columns", {}), federation.n_rows)
     named = {find_column(merged, name, "the data") for name in categorical}
     counted = [_Counted(n, c, n in named or c["declared"] > 0) for n, c in merged.items()]
-    for entry in counted:
-        # Refused before the labels, which may be people's names, leave their sites.
-        is_unique = entry.counts["distinct"] > 0.9 * entry.counts["sampled"] > 0
-        has_words = entry.kind == "category" and entry.counts["words"] > entry.values
-        if is_unique and has_words and not entry.declared:
-            _refuse_identifier(entry.name)
     if target is not None:
         if "target" not in tally:
             raise DataError("no target column is given")
@@ -120,6 +137,17 @@ def agree_schema(
         for spelled in tally["target"].values():
             counts.update(spelled)
         counted.append(_Counted(min(tally["target"]), counts, counts["declared"] > 0, target))
+    counted = [
+        entry.by_labels({}) if entry.counts["labelled"] and not entry.needs_codes else entry
+        for entry in counted
+    ]
+    for entry in counted[: len(merged)]:
+        # Refused before the labels, which may be people's names, leave their sites.
+        is_unique = entry.counts["distinct"] > 0.9 * entry.counts["sampled"] > 0
+        has_words = entry.kind == "category" and entry.counts["words"] > entry.values
+        if is_unique and has_words and not entry.declared:
+            _refuse_identifier(entry.name)
+    counted = _settle_value_labels(federation, counted)
 
     survey = _survey(counted)
     numbers = [entry for entry in counted if entry.kind == "number"]
@@ -145,18 +173,67 @@ def agree_schema(
     _check_indicators(features)
     by_kind = {"number": iter(survey.number_keys), "category": iter(survey.level_keys)}
     keyed = {next(by_kind[column.kind]): column for column in columns}
-    warn_of_findings(federation, keyed, answer.facts, answer.tally.get("gap_codes", {}))
+    gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
+    warn_of_findings(federation, keyed, answer.facts, gap_codes, codings)
     return Schema(federation.n_rows, features, columns[-1] if target else None)
+
+
+def _settle_value_labels(federation: Federation, counted: list[_Counted]) -> list[_Counted]:
+    """Read each column whose codes are needed as one file of all the sites' rows would be read."""
+    if not (unsettled := [entry for entry in counted if entry.needs_codes]):
+        return counted
+
+    def survey(codes: list[tuple[float, ...]]) -> LabelSurvey:
+        pairs = list(zip(unsettled, codes, strict=True))
+        features = {entry.name: own for entry, own in pairs if entry.target_kind is None}
+        return LabelSurvey(features, codes[-1] if unsettled[-1].target_kind else None)
+
+    tally = federation.ask(survey([()] * len(unsettled)).list_labels).tally["labels"]
+    tables = [tally.get(str(number), {}) for number in range(len(unsettled))]
+    unlabelled = {}
+    if any(not entry.declared and entry.target_kind is None for entry in unsettled):
+        step = survey([tuple(sorted(map(float, table))) for table in tables]).find_unlabelled
+        unlabelled = federation.ask(step).tally["unlabelled"]
+    settled = (
+        _settled(entry, table, bool(unlabelled.get(str(number))) and entry.target_kind is None)
+        for number, (entry, table) in enumerate(zip(unsettled, tables, strict=True))
+    )
+    return [next(settled) if entry.needs_codes else entry for entry in counted]
+
+
+def _settled(entry: _Counted, table: Json, has_unlabelled: bool) -> _Counted:
+    """`table` is the pooled `tally_labels`. `has_unlabelled` says if some value is not in it."""
+    has_bare_codes = entry.counts["labelled"] < entry.counts["numbers"]
+    says_yes_no = is_yes_no(list({label for labels in table.values() for label in labels}))
+    if entry.target_kind == "number" and says_yes_no and not has_bare_codes:
+        return replace(entry, says_yes_no=True)
+    as_numbers = entry.kind == "number" and (has_unlabelled or entry.target_kind is not None)
+    if not (as_numbers or has_bare_codes):
+        return entry.by_labels({})
+    labels = label_agreement.common_labels(entry.name, table)
+    if has_bare_codes:
+        label_agreement.check_bare_codes(entry.name, labels, as_numbers)
+    if not as_numbers:
+        # With words at some site too, the usual rules for words among numbers apply.
+        return replace(entry, labels=labels) if has_unlabelled else entry.by_labels(labels)
+    if has_bare_codes or entry.counts["labelled in part"]:
+        code = max(labels, key=lambda code: abs(float(code)))
+        warnings.warn(
+            f"column {entry.name!r} has a label for {code} ({labels[code]!r}) but not for every "
+            "value, so all are read as numbers",
+            FedspanWarning,
+            stacklevel=4,
+        )
+    return entry
 
 
 def _in_declared_order(column: Column, codebook: Codebook) -> Column:
     """The column with its levels in the codebook's order, so that its first is the reference."""
-    field = codebook.field_of(column.name)
-    counts = dict(zip(column.levels, column.counts, strict=True))
-    levels = tuple(level for level in field.codes if level in counts) if field else ()
-    if len(levels) < len(counts) or is_yes_no(levels):
+    declared = codebook.field_of(column.name)
+    levels = [level for level in declared.codes if level in column.levels] if declared else []
+    if len(levels) < len(column.levels) or is_yes_no(levels):
         return column
-    return replace(column, levels=levels, counts=tuple(counts[level] for level in levels))
+    return column.in_order(levels)
 
 
 def _merge_spellings(tally: Json, rows: int) -> dict[str, Counter[str]]:
@@ -210,7 +287,9 @@ def _number_column(
 
 
 def _category_column(federation: Federation, entry: _Counted, tally: Json, key: str) -> Column:
-    labels = tally.get("levels", {}).get(key, {})
+    labels: Counter[str] = Counter()
+    for label, rows in tally.get("levels", {}).get(key, {}).items():
+        labels[entry.labels.get(label, label)] += rows
     crowded = tally.get("crowded", {}).get(key, 0)
     _check_not_measurement(federation, entry, list(labels), crowded > 0)
     distinct, share = len(labels) + crowded, 0.9 if entry.declared else 0.6
@@ -230,7 +309,15 @@ def _category_column(federation: Federation, entry: _Counted, tally: Json, key: 
     levels = merge_levels(entry.name, labels, as_written=entry.declared)
     _warn_if_mostly_numbers(entry, list(levels))
     missing = entry.counts["rows"] - sum(levels.values())
-    return Column(entry.name, "category", missing, 0.0, 0.0, tuple(levels), tuple(levels.values()))
+    column = Column(entry.name, "category", missing, 0.0, 0.0, (*levels,), (*levels.values(),))
+    if not (order := tally.get("order", {}).get(key)):
+        return column
+    numbered = entry.counts["labelled"] > 0
+    coded = label_agreement.in_order_of_codes(column, order, entry.labels, numbered)
+    if entry.target_kind is not None and is_yes_no(column.levels):
+        # The last level is the event, which is yes whatever its code.
+        return replace(coded.in_order(column.levels), ordered=False)
+    return coded
 
 
 def _check_not_measurement(

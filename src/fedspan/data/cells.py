@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from enum import IntEnum
@@ -51,6 +52,44 @@ class Cell(IntEnum):
     #: Such as 1,234 and 01/02/2024, which only the rest of their file can settle.
     UNSURE_NUMBER = 5
     UNSURE_DATE = 6
+
+
+@dataclass(frozen=True, eq=False)
+class ValueLabels:
+    """How one file labels a column of numbers."""
+
+    by_code: Mapping[float, str]
+    #: The column's values in that file that have no label.
+    unlabelled: frozenset[float]
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A cell that its file stores as a code. `labels` reads its label, and `read` its code."""
+
+    label: str
+    code: float
+    #: None where the code only gives the level's place in the order, as in R's factors.
+    scheme: ValueLabels | None = None
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def is_coded(column: Any) -> bool:
+    """Whether the column holds `Coded` cells. Such a column is a pandas category."""
+    dtype = getattr(column, "dtype", None)
+    return isinstance(dtype, pd.CategoricalDtype) and isinstance(
+        next(iter(dtype.categories[:1]), None), Coded
+    )
+
+
+def is_declared(column: pd.Series) -> bool:
+    """Whether the column's type says that it is a category, whatever its cells look like.
+
+    Value labels alone do not say so. A coded column that is declared is marked as ordered.
+    """
+    return bool(column.dtype == "category" and (column.cat.ordered or not is_coded(column)))
 
 
 def label(value: Any) -> str:
@@ -125,19 +164,26 @@ def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]
     """Codes into distinct labels, -1 where missing.
 
     A label stays as it is written if it is among the `levels`, or among a category's own codes.
+    A `Coded` cell gives its label, unless the `levels` have only its code.
     """
     kept = set(levels) - MISSING_MARKS
     if isinstance(dtype := getattr(values, "dtype", None), pd.CategoricalDtype):
         kept |= own_codes(dtype)
     codes, distinct = _factorize(values)
-    written = (value.strip() if isinstance(value, str) else None for value in distinct)
-    spellings = [w if w in kept else label(v) for w, v in zip(written, distinct, strict=True)]
-    return _recode(codes, spellings, MISSING_MARKS - kept)
+    named = {cell.label for cell in distinct if isinstance(cell, Coded)}
+
+    def spelling(value: Any) -> str:
+        if isinstance(value, Coded):
+            by_code = value.scheme and value.label not in kept and label(value.code) in kept
+            return label(value.code) if by_code else value.label
+        return value.strip() if isinstance(value, str) and value.strip() in kept else label(value)
+
+    return _recode(codes, list(map(spelling, distinct)), MISSING_MARKS - kept - named)
 
 
 def own_codes(dtype: pd.CategoricalDtype) -> set[str]:
     """The categories that are codes, and so neither another spelling of a number nor a gap."""
-    texts = [value for value in dtype.categories.tolist() if isinstance(value, str)]
+    texts = [str(value) for value in dtype.categories.tolist() if isinstance(value, str | Coded)]
     return number_codes(texts) or (set(AMBIGUOUS_MARKS) if are_letter_codes(texts) else set())
 
 
@@ -171,8 +217,11 @@ def sort_labels(names: list[str]) -> list[str]:
     return sorted(names, key=float) if all(map(is_number, names)) else names
 
 
-def read(column: pd.Series) -> tuple[Array, Array]:
-    """Each cell's value, or NaN, and its `Cell`. Dates count days from 1970; yes is 1."""
+def read(column: pd.Series, answers: bool = False) -> tuple[Array, Array]:
+    """Each cell's value, or NaN, and its `Cell`. Dates count days from 1970; yes is 1.
+
+    A number with a value label is that number, unless its label is yes or no and `answers` is set.
+    """
     values, kind = None, Cell.NUMBER
     if is_number_type(column.dtype):
         values = column.to_numpy(float, na_value=np.nan)
@@ -184,9 +233,26 @@ def read(column: pd.Series) -> tuple[Array, Array]:
         values = plain_numbers(pa.array(column))
     if values is not None:
         return values, np.where(np.isnan(values), np.int8(Cell.MISSING), np.int8(kind))
-    codes, names = labels(column)
-    meanings = np.array([*map(meaning, names), (np.nan, Cell.MISSING)])
+    if is_coded(column):
+        codes = column.cat.codes.to_numpy()
+        found = [_coded_meaning(cell, answers) for cell in column.cat.categories]
+    else:
+        codes, names = labels(column)
+        found = list(map(meaning, names))
+    meanings = np.array([*found, (np.nan, Cell.MISSING)])
     return meanings[codes, 0], meanings[:, 1].astype(np.int8)[codes]
+
+
+def _coded_meaning(cell: Any, answers: bool) -> tuple[float, Cell]:
+    """The meaning of a cell of a coded column, which may also hold plain numbers and text."""
+    if isinstance(cell, float | int):
+        return cell, Cell.NUMBER
+    if not isinstance(cell, Coded):
+        text = label(cell)
+        return (np.nan, Cell.MISSING) if text in MISSING_MARKS else meaning(text)
+    if cell.scheme is None or (answers and truth(cell.label) is not None):
+        return meaning(cell.label)
+    return cell.code, Cell.NUMBER
 
 
 def meaning(text: str) -> tuple[float, Cell]:

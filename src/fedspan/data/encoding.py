@@ -15,7 +15,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.host import COHORT_BYTES
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells, reading
-from fedspan.data.levels import find_levels, is_yes_no
+from fedspan.data.levels import is_yes_no
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
 from fedspan.data.schema import Column, Schema
 
@@ -167,7 +167,7 @@ class Encoder(FeatureMatrix):
         if target.kind == "number":
             y = number_column(values.rename(target.name), describe_row, target.form)
             return (y - target.mean) / (target.scale or 1.0) if self.standardize_target else y
-        codes = _level_codes(target, values)[0]
+        codes = target.indices(values)
         if (codes < 0).any():
             row = int((codes < 0).argmax())
             raise DataError(
@@ -242,7 +242,7 @@ class Encoder(FeatureMatrix):
             return list(levels[1:])
         given = self.reference[column.name]
         reference = given if given in column.levels else cells.label(given)
-        if (left_out := find_levels(column.levels, [reference])[0]) < 0:
+        if (left_out := column.find([reference])[0]) < 0:
             raise SettingError(
                 f"column {column.name!r} has no level {reference!r} to take as its reference; "
                 f"it has {', '.join(map(repr, column.levels[:12])) or 'numbers'}"
@@ -284,6 +284,6 @@ class _NumericColumns(NamedTuple):
 def _level_codes(column: Column, values: pd.Series) -> tuple[Array, Array, list[str]]:
     """Indices into the column's levels or -1, which cells are missing, and the unknown labels."""
     codes, names = cells.labels(values, column.levels)
-    known = find_levels(column.levels, names)
+    known = column.find(names)
     unknown = [name for name, level in zip(names, known, strict=True) if level < 0]
     return np.array([*known, -1])[codes], codes < 0, unknown

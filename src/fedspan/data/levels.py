@@ -46,8 +46,13 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
     return {level: counts[level] for level in cells.sort_labels(list(counts))}
 
 
-def find_levels(levels: Sequence[str], labels: Sequence[str]) -> list[int]:
-    """Each label's index among the levels, in any spelling that `merge_levels` joins, or -1."""
+def find_levels(
+    levels: Sequence[str], labels: Sequence[str], codes: Sequence[str] = ()
+) -> list[int]:
+    """Each label's index among the levels, in any spelling that `merge_levels` joins, or -1.
+
+    Where the levels have `codes`, each also stands for its level.
+    """
     exact = {level: number for number, level in enumerate(levels)}
     if all(label in exact for label in labels):
         return [exact[label] for label in labels]
@@ -55,6 +60,7 @@ def find_levels(levels: Sequence[str], labels: Sequence[str]) -> list[int]:
     if len(folded) < len(levels):
         folded = {}
     answers: dict[bool | None, int] = {a: exact[level] for level, a in _answers(levels).items()}
+    exact = {code: number for number, code in enumerate(codes)} | exact
     return [
         exact.get(label, folded.get(_key(label), answers.get(cells.truth(label), -1)))
         for label in labels

@@ -6,7 +6,7 @@ import pandas as pd
 from fedspan.core.floors import RawColumn
 from fedspan.core.sitedata import SiteData, take
 from fedspan.core.types import Array
-from fedspan.data import cells
+from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
 
 #: Roles that only say which rows belong together. Their values never enter a sum.
@@ -29,7 +29,8 @@ def _raw(column: pd.Series) -> RawColumn:
     values, kinds = cells.read(column)
     words = np.count_nonzero(kinds >= Cell.YES_NO)
     # A stray word among numbers is an error, which the agreement on columns reports by its row.
-    if column.dtype != "category" and 2 * words <= np.count_nonzero(kinds != Cell.MISSING):
+    is_category = cells.is_declared(column) or coded.is_fully_labelled(column)
+    if not is_category and 2 * words <= np.count_nonzero(kinds != Cell.MISSING):
         return RawColumn(str(column.name), np.asarray(values, float))
     codes, levels = cells.labels(column)
     return RawColumn(str(column.name), np.where(codes < 0, np.nan, codes), levels)

@@ -71,7 +71,7 @@ def unchecked_block(frame: pd.DataFrame, describe_row: RowNamer, forms: Mapping[
     for position in np.flatnonzero(~plain):
         column = frame.iloc[:, position]
         form = forms.get(column.name, "plain")
-        block[:, position], kinds = cells.read(column)
+        block[:, position], kinds = cells.read(column, answers=form == "binary")
         if (wrong := ~np.isin(kinds, _ACCEPTED[form])).any():
             _refuse_cell(column, form, kinds, wrong, describe_row)
     return block

@@ -1,13 +1,17 @@
 """The one description of the columns that all sites share."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+import pandas as pd
 
-from fedspan.core.types import Json
+from fedspan.core.types import Array, Json
+from fedspan.data import cells
 from fedspan.data.checks.profiles import are_two_codes
+from fedspan.data.levels import find_levels
 
 Kind = Literal["number", "category"]
 
@@ -26,6 +30,26 @@ class Column:
     counts: tuple[int, ...] = ()
     #: Whether the numbers are dates, as days from 1970.
     dates: bool = False
+    #: Whether the sites' files put the levels in this order, as by the codes of value labels.
+    ordered: bool = False
+    #: The number that stands for each level in files with value labels, if they all agree on it.
+    codes: tuple[str, ...] = ()
+
+    def find(self, labels: Sequence[str]) -> list[int]:
+        """Each label's index among the levels, or -1. A level's code also stands for it."""
+        return find_levels(self.levels, labels, self.codes)
+
+    def indices(self, values: pd.Series) -> Array:
+        """Each cell's index among the levels, or -1 for a gap or an unknown level."""
+        positions, labels = cells.labels(values, self.levels)
+        return np.asarray(np.array([*self.find(labels), -1])[positions])
+
+    def in_order(self, levels: Sequence[str]) -> Self:
+        """The column with its levels in another order."""
+        places = list(map(self.levels.index, levels))
+        counts = tuple(self.counts[place] for place in places)
+        codes = tuple(self.codes[place] for place in places if self.codes)
+        return replace(self, levels=tuple(levels), counts=counts, codes=codes)
 
     @property
     def form(self) -> str:
@@ -44,7 +68,8 @@ class Column:
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls(**stored | {key: tuple(stored[key]) for key in ("levels", "counts")})
+        listed = {key: tuple(stored[key]) for key in ("levels", "counts")}
+        return cls(**stored | listed | {"codes": tuple(stored.get("codes", ()))})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData
-from fedspan.data import cautions, cells
+from fedspan.data import cautions, cells, coded, label_agreement
 from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula
@@ -87,6 +87,12 @@ class Sites:
         if self.mapping is not None:
             object.__setattr__(self, "mapping", read_document(self.mapping, "mapping"))
         _ = self.dialect, Intake(self.codebook, self.mapping, self.where)
+        if not isinstance(self.complete, bool | np.bool_):
+            raise SettingError(f"complete must be true or false, not {self.complete!r}")
+        if self._is_whole and self.site is not None and self.names is not None:
+            raise SettingError(
+                "give the column that names the sites, or a name for each file, not both"
+            )
         if not self.files:
             raise SettingError("give at least one data file")
         if len({file.resolve() for file in self.files}) < len(self.files):
@@ -138,6 +144,7 @@ class Sites:
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []
         unseen = list(self.drop)
+        filter_labels: dict[str, Any] = {}
         intake = Intake(self.codebook, self.mapping, self.where)
         for file, site in zip(files, self.file_sites, strict=True):
             # One file's text at a time is held.
@@ -146,6 +153,7 @@ class Sites:
             if unseen and file == files[-1]:
                 find_column(table.cells.columns, unseen[0], str(file))
             parts.append(self._select(table, intake.text_columns))
+            label_agreement.tally_filter_labels(table.cells, self.where, filter_labels)
             lines.append(table.lines)
             del table
         resolve_decimal_marks(
@@ -154,7 +162,7 @@ class Sites:
         _share_codes(parts)
         features = _concatenate([part.frame[part.features] for part in parts], files)
         others = {
-            role: pd.concat([p.frame[p.roles[role]] for p in parts], ignore_index=True).rename(name)
+            role: coded.joined([p.frame[p.roles[role]] for p in parts]).rename(name)
             for role, name in self._named_roles.items()
         }
         for name in (*self.categorical, *intake.text_columns):
@@ -168,6 +176,8 @@ class Sites:
         else:
             sites = others.pop("site")
         cautions.warn_of_features(features)
+        if filter_labels:
+            features.attrs[label_agreement.FILTER_LABELS] = filter_labels
         data = group_table(
             features,
             sites,
@@ -217,10 +227,9 @@ class Sites:
         levels += [name for name in texts if name in features or name == roles.get("y")]
         for name in (*ids, *levels):
             cautions.warn_of_rounded_ids(table.cells[name])
-        outcomes = set(roles.values()) - {*ids, *levels}
-        frame, ambiguous = table.convert(ids, {*features, *roles.values()}, levels, outcomes)
-        coded = [n for n in frame.select_dtypes("category") if table.cells[n].dtype != "category"]
-        return _Part(frame, ambiguous, coded, features, roles)
+        frame, ambiguous = table.convert(ids, {*features, *roles.values()}, levels)
+        codes = [n for n in frame.select_dtypes("category") if table.cells[n].dtype != "category"]
+        return _Part(frame, ambiguous, codes, features, roles)
 
 
 @dataclass(frozen=True)
@@ -268,13 +277,17 @@ def _concatenate(frames: list[pd.DataFrame], files: list[Path]) -> pd.DataFrame:
                 "name the columns to use with --features"
             )
         aligned.append(frame[found].set_axis(first, axis=1))
-    return pd.concat(aligned, ignore_index=True)
+    stacked = pd.concat(aligned, ignore_index=True)
+    for name in {name for frame in aligned for name in frame.select_dtypes("category")}:
+        stacked[name] = coded.joined([frame[name] for frame in aligned])
+    return stacked
 
 
 def _share_codes(parts: list[_Part]) -> None:
     """Make a column that holds codes in one file a category with the same levels in all."""
     for name in {name for part in parts for name in part.coded}:
         found = [(p.frame, own) for p in parts if (own := match_column(p.frame, name)) is not None]
+        found = [(frame, own) for frame, own in found if not cells.is_coded(frame[own])]
         codes = {code for f, own in found if f[own].dtype == "category" for code in f[own].unique()}
         columns = [_as_category(frame[own], codes) for frame, own in found]
         levels = sorted({level for column in columns for level in column.cat.categories})
@@ -283,4 +296,6 @@ def _share_codes(parts: list[_Part]) -> None:
 
 
 def _as_category(column: pd.Series, codes: Collection[str] = ()) -> pd.Series:
+    if cells.is_coded(column):
+        return column.cat.as_ordered()
     return pd.Series(pd.Categorical.from_codes(*cells.labels(column, codes)), name=column.name)

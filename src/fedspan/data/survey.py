@@ -1,4 +1,4 @@
-"""The two site steps behind a schema: what kind of cells the columns hold, then their spread."""
+"""The site steps behind a schema: what kind of cells the columns hold, then their spread."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +11,14 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, PerSite, summed
 from fedspan.core.types import Array, Json
-from fedspan.data import cells, reading
+from fedspan.data import cells, label_agreement, reading
 from fedspan.data.cells import Cell
-from fedspan.data.checks.screening import SiteMoments, level_profiles, number_profiles
+from fedspan.data.checks.screening import (
+    SiteMoments,
+    level_profiles,
+    number_profiles,
+    outcome_codings,
+)
 
 MAX_LEVELS = 2_000
 #: Large, since each cohort pays for every column, and the steps work through it in pieces.
@@ -22,8 +27,10 @@ COHORT_BYTES = 64 << 20
 WORDS_TO_SPOT_AN_ID = 50
 SPREAD_SENDS = summed("deviations", "squares") | {
     "levels": Counts(floored=True),
+    "order": Counts("the code of each such level in its file, and which level comes before it"),
     "crowded": Counts(),
     "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
+    "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
 }
 
@@ -35,13 +42,53 @@ class CellSurvey:
     cohort_bytes: ClassVar[int] = COHORT_BYTES
     threaded: ClassVar[bool] = True
 
-    @site_step("CellSurvey.count_cells", sends={"columns": Counts(), "target": Counts()})
+    @site_step(
+        "CellSurvey.count_cells",
+        sends={
+            "columns": Counts(),
+            "target": Counts(),
+            "filter": Counts("the value labels of columns whose codes the row filter tests"),
+        },
+    )
     def count_cells(self, cohort: Cohort) -> Reply:
         """Column names, each with its counts of numbers and words and its numbers' sums."""
         tally = {"columns": _count_frame(cohort, cohort.rows["X"])}
         if "y" in cohort.rows:
             tally["target"] = _count_frame(cohort, cohort.rows["y"].to_frame())
+        if tested := cohort.rows["X"].attrs.get(label_agreement.FILTER_LABELS):
+            tally["filter"] = tested
         return Reply(tally=tally)
+
+
+@dataclass(frozen=True)
+class LabelSurvey:
+    """Between the two steps, and only for columns with value labels whose codes may be needed."""
+
+    cohort_bytes: ClassVar[int] = COHORT_BYTES
+
+    #: By feature, and for the target, the codes that some site is known to label.
+    features: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    target: tuple[float, ...] | None = None
+
+    @site_step(
+        "LabelSurvey.list_labels",
+        sends={"labels": Counts("the codes and labels that the file declares for the column")},
+    )
+    def list_labels(self, cohort: Cohort) -> Reply:
+        """The value labels of columns that are labelled only in part, or are read as numbers."""
+        found = [label_agreement.tally_labels(cohort, own) for own, _ in self._columns(cohort)]
+        return Reply(tally={"labels": {str(n): labels for n, labels in enumerate(found)}})
+
+    @site_step("LabelSurvey.find_unlabelled", sends={"unlabelled": Counts("the sites that do")})
+    def find_unlabelled(self, cohort: Cohort) -> Reply:
+        """Whether each of those columns has a value that no site labels."""
+        found = [label_agreement.count_unlabelled(cohort, *pair) for pair in self._columns(cohort)]
+        return Reply(tally={"unlabelled": {str(n): sites for n, sites in enumerate(found)}})
+
+    def _columns(self, cohort: Cohort) -> list[tuple[pd.Series, tuple[float, ...]]]:
+        frame = reading.named_columns(cohort.rows["X"], [*self.features], cohort.describe_site())
+        columns = [(frame[name], codes) for name, codes in self.features.items()]
+        return columns if self.target is None else [*columns, (cohort.rows["y"], self.target)]
 
 
 @dataclass(frozen=True)
@@ -64,12 +111,14 @@ class SpreadSurvey:
 
     @property
     def number_keys(self) -> list[str]:
-        names = [*self.numbers, *[self.target_name] * (self.target_kind == "number")]
+        names = [*self.numbers, self.target_name] if self.target_kind == "number" else self.numbers
         return [f"number {number}:{name}" for number, name in enumerate(names)]
 
     @property
     def level_keys(self) -> list[str]:
-        names = [*self.categories, *[self.target_name] * (self.target_kind == "category")]
+        names = list(self.categories)
+        if self.target_kind == "category":
+            names.append(self.target_name)
         return [f"{number}:{name}" for number, name in enumerate(names)]
 
     @site_step("SpreadSurvey.measure_spread", sends=SPREAD_SENDS)
@@ -110,6 +159,10 @@ class SpreadSurvey:
                 continue
             counts = np.bincount(codes[codes >= 0]).tolist()
             tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
+            if cells.is_coded(column):
+                tally.setdefault("order", {})[key] = label_agreement.tally_order(cohort, column)
+            if self.target_kind == "category" and key == self.level_keys[-1]:
+                tally["codings"] = {key: outcome_codings(cohort, codes, names)}
             for site, profile in level_profiles(cohort, codes, names):
                 profiles.setdefault(site, {})[key] = profile.to_json()
         send = dict(zip(("deviations", "squares"), np.hstack(sums), strict=True))
@@ -162,9 +215,13 @@ def _count_text(cohort: Cohort, column: pd.Series) -> dict[str, float]:
         "dates": found[Cell.DATE] + found[Cell.UNSURE_DATE],
         "answers": found[Cell.YES_NO],
         "words": found[Cell.WORD],
-        "declared": len(column) * (column.dtype == "category"),
+        "declared": len(column) if cells.is_declared(column) else 0,
     }
     words = kinds == Cell.WORD
+    if cells.is_coded(column):
+        labelled, in_part = label_agreement.labelled_rows(column)
+        counts |= {"labelled": int(labelled.sum()), "labelled in part": int(in_part.sum())}
+        words |= labelled & ~in_part
     telling = words & cohort.spread(cohort.totals(words.astype(int)) >= WORDS_TO_SPOT_AN_ID)
     if telling.any():
         codes, distinct = pd.factorize(column)

@@ -1,4 +1,4 @@
-"""Reading and writing one table: delimited text, xlsx, Parquet, Stata, SPSS or SAS."""
+"""Reading and writing one table: delimited text, xlsx, Parquet, Stata, SPSS, SAS or R."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from fedspan.data import cells
 from fedspan.data.tables.delimited import read_delimited
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.parquet import read_parquet
+from fedspan.data.tables.r_files import is_r_file, read_r_file
 from fedspan.data.tables.statistical import is_statistical, read_statistical
 from fedspan.data.tables.table import ROW_LABELS, Table
 from fedspan.data.tables.workbook import read_workbook
@@ -19,6 +20,7 @@ __all__ = ["ROW_LABELS", "Dialect", "Table", "read_table", "table_name", "write_
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
     b"%PDF-": "a PDF file",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"ARROW1": "a Feather file",
     b"SQLite format": "a database",
     b"\x93NUMPY": "a NumPy file",
@@ -38,6 +40,8 @@ def _read_any(content: bytes, path: Path, dialect: Dialect) -> Table:
         return read_workbook(content, path)
     if is_statistical(content):
         return read_statistical(content, path, dialect.encoding)
+    if is_r_file(content):
+        return read_r_file(content, path, dialect.encoding)
     for magic, name in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise DataError(f"{path} is {name}: save it as CSV, xlsx or Parquet")

@@ -1,6 +1,5 @@
 """A table as its file has it."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedspan.core.errors import FedspanWarning
+from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
@@ -24,7 +23,7 @@ TEXT = pd.StringDtype("pyarrow")
 @dataclass(frozen=True)
 class Table:
     path: Path
-    #: As the file has them: text, except that Parquet, Stata, SPSS and SAS have types.
+    #: As the file has them: text, except that Parquet and statistical files have types.
     cells: pd.DataFrame
     #: The number that a spreadsheet shows beside each row.
     lines: Array
@@ -35,10 +34,9 @@ class Table:
     quoted: Mapping[str, Array] | None = None
     #: The columns of a workbook in which it stores fractions as numbers, and not as text.
     stored: Collection[str] = ()
-    #: The zeros and ones behind the columns that `cells` has as their value labels.
     binary_codes: Mapping[str, pd.Series] = field(default_factory=dict)
-    #: By column, a warning for whoever uses it.
-    notes: Mapping[str, str] = field(default_factory=dict)
+    #: The columns that cannot be read, each with the error for whoever uses it.
+    unreadable: Mapping[str, DataError] = field(default_factory=dict)
 
     def typed(
         self,
@@ -49,21 +47,19 @@ class Table:
     ) -> pd.DataFrame:
         """The table, or `only` some columns, with those of numbers and of dates converted.
 
-        Columns in `keep_text` hold ids, and those in `categorical` levels. Those in `outcomes`
-        keep the codes 0 and 1 in place of their labels, so that 1 stays the event.
+        Columns in `keep_text` hold ids, and those in `categorical` levels.
         """
-        frame, ambiguous = self.convert(keep_text, only, categorical, outcomes)
+        frame, ambiguous = self.convert(keep_text, only, categorical)
         resolve_decimal_marks([frame], [ambiguous])
         return frame
 
     def some_rows(self, rows: Array) -> "Table":
-        codes = {n: c.iloc[rows].reset_index(drop=True) for n, c in self.binary_codes.items()}
         cells = self.cells.iloc[rows].reset_index(drop=True)
-        return replace(self, cells=cells, lines=self.lines[rows], binary_codes=codes)
+        return replace(self, cells=cells, lines=self.lines[rows])
 
     def column(self, name: str) -> pd.Series:
         """One column as `typed` gives it, but with no guess, which another site might not share."""
-        frame, ambiguous = self.convert((), {name}, (), ())
+        frame, ambiguous = self.convert((), {name}, ())
         resolve_decimal_marks([frame], [ambiguous], guess=False)
         return frame[name]
 
@@ -72,11 +68,9 @@ class Table:
         keep_text: Collection[str],
         only: Collection[str] | None,
         categorical: Collection[str],
-        outcomes: Collection[str],
     ) -> tuple[pd.DataFrame, dict[str, AmbiguousNumbers]]:
         """The typed columns, and apart from them those that stay text for want of a guess."""
         columns = dict(self.cells.items())
-        columns |= {name: self.binary_codes[name] for name in self.binary_codes if name in outcomes}
         text = {name: pa.array(column) for name, column in columns.items() if column.dtype == TEXT}
         quoted = self.quoted and {n: np.isin(self.lines, lines) for n, lines in self.quoted.items()}
         notation = Notation(self.path, text, self.separator, self.dialect, quoted, self.stored)
@@ -84,8 +78,8 @@ class Table:
             columns = {name: column for name, column in columns.items() if name in only}
         ambiguous = {}
         for name in columns:
-            if name in self.notes:
-                warnings.warn(self.notes[name], FedspanWarning, stacklevel=3)
+            if name in self.unreadable:
+                raise self.unreadable[name]
             if name not in text:
                 continue
             is_label = name in keep_text or name in categorical

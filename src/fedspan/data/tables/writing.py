@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.storage import write_atomically
-from fedspan.data import cells, numerals
+from fedspan.data import cells, coded, numerals
 from fedspan.data.tables.table import TEXT, Table
 
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
@@ -22,6 +22,8 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 }
 #: These start like a formula, but are harmless.
 _SIGNED_NUMBER = rf" *(?:[+-]|(?:[+-] )?{numerals.ANY}) ?%? *$"
+_UNWRITTEN = {".xls", ".ods", ".json", ".zip", ".feather", ".dta", ".sav", ".zsav", ".por", ".xpt"}
+_UNWRITTEN |= {".sas7bdat", ".rds", ".rda", ".rdata"}
 _MAX_SHEET = (1_048_575, 16_384)
 
 
@@ -31,8 +33,10 @@ def write_table(frame: pd.DataFrame, path: Path, like: Table | None = None) -> N
     suffix = (path.with_suffix("") if compress else path).suffix.lower()
     if path.is_dir():
         raise SettingError(f"{path} is a folder: name the file to write")
-    if suffix in (".xls", ".ods", ".json", ".zip", ".feather", ".dta", ".sav", ".xpt", ".sas7bdat"):
+    if suffix in _UNWRITTEN:
         raise SettingError(f"cannot write {path}: name a CSV, TSV, xlsx or Parquet file")
+    if labelled := [name for name, column in frame.items() if cells.is_coded(column)]:
+        frame = frame.assign(**{name: coded.as_written(frame[name]) for name in labelled})
     content = io.BytesIO()
     if suffix in (".parquet", ".pq"):
         frame.to_parquet(content, index=False)

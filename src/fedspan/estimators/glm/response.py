@@ -29,6 +29,8 @@ class Response:
     classes: tuple[str, ...] = ()
     #: How a numeric outcome may be written; see `Column.form`.
     form: str = "plain"
+    #: The numbers that stand for the `classes` in files with value labels.
+    codes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, family: str, target: Column, weighted: bool, order: Sequence[str] = ()) -> Self:
@@ -50,7 +52,8 @@ class Response:
         declared = [k for k in find_levels(pair, order) if k >= 0]
         negative, positive = pair[::-1] if declared[-1:] == [0] else pair
         average = counts[positive] / (counts[negative] + counts[positive])
-        return cls(family, target.name, average, (negative, positive))
+        codes = target.in_order((negative, positive)).codes
+        return cls(family, target.name, average, (negative, positive), codes=codes)
 
     @classmethod
     def for_fit(cls, family: str, target: Column, declared: Declared, positive: object) -> Self:
@@ -67,13 +70,14 @@ class Response:
             raise SettingError(
                 f"positive chooses one of two classes, but {self.name!r} holds shares"
             )
-        if (found := find_levels(self.classes, [label])[0]) < 0:
+        if (found := find_levels(self.classes, [label], self.codes)[0]) < 0:
             raise SettingError(
                 f"positive is {label!r}, but {self.name!r} has the classes {listed(self.classes)}"
             )
-        return (
-            self if found else replace(self, average=1 - self.average, classes=self.classes[::-1])
-        )
+        if found:
+            return self
+        classes, codes = self.classes[::-1], self.codes[::-1]
+        return replace(self, average=1 - self.average, classes=classes, codes=codes)
 
     def read(
         self, column: pd.Series, describe_row: RowNamer, formula: FormulaEncoder | None
@@ -85,8 +89,8 @@ class Response:
 
     def outcomes(self, column: pd.Series, describe_row: RowNamer) -> Array:
         if self.classes:
-            codes, labels = cells.labels(column)
-            y = np.array([*find_levels(self.classes, labels), -1], float)[codes]
+            target = Column(self.name, "category", levels=self.classes, codes=self.codes)
+            y = target.indices(column).astype(float)
             problem = (
                 f"holds a third class beside {self.classes[0]!r} and {self.classes[1]!r}; a "
                 "binomial model takes two, or shares of successes with the trials as weights"

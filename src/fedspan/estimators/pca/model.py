@@ -143,7 +143,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         if self.solver == "projected":
             parts |= {ProjectedGradient: projected_settings(self), KPCA: {}, Stiefel: {}}
         # A share of the variance is sought by doubling the rank, with a fit for each.
-        return Scope(parts, exchanges=12 * self.max_rounds + 10)
+        return Scope(parts, exchanges=12 * self.max_rounds + 12)
 
     def _train(self, federation: Federation) -> Trained:
         schema = numeric_schema(agree_schema(federation))

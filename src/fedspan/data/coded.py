@@ -1,0 +1,117 @@
+"""Columns whose file stores a code for each level: value labels, and R's factors.
+
+Whether such a column means its labels or its codes can depend on the other sites' files. So its
+cells are `cells.Coded`, which keep both, until the sites have agreed: see `label_agreement`.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.cells import Coded, ValueLabels
+
+Code = TypeVar("Code")
+
+
+def distinct_labels(labels: Mapping[Code, str]) -> dict[Code, str]:
+    """The labels, where each that several codes share is followed by its code, as "other (8)"."""
+    uses = Counter(map(cells.label, labels.values()))
+    return {
+        code: f"{text.strip()} ({cells.label(code)})" if uses[cells.label(text)] > 1 else text
+        for code, text in labels.items()
+    }
+
+
+def with_labels(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
+    """A column of numbers or of text, with the value labels that its file gives it."""
+    is_text = not cells.is_number_type(column.dtype)
+    # Among numbers, a code that is a letter labels one of Stata's missing values.
+    own = {code: text for code, text in labels.items() if isinstance(code, str) == is_text}
+    names = distinct_labels({code: cells.label(text) for code, text in own.items() if text.strip()})
+    if not (names and column.isin(list(names)).any()):
+        return column
+    positions, found = pd.factorize(column)
+    values = found.tolist()
+    # Two codes stay two levels, even if only letter case tells their labels apart.
+    declared = len(set(map(cells.fold, names.values()))) < len(names)
+    if is_text:
+        values = sorted({*values, *names})
+        levels = [names.get(value, value) for value in values]
+        return factor(pd.Index(values).get_indexer(column), levels, declared)
+    unlabelled = [value for value in values if value not in names]
+    if not unlabelled and all(map(cells.is_number, names.values())):
+        # Stata's `encode` makes such labels of numbers that were held as text.
+        return column.map({code: float(text) for code, text in names.items()})
+    gaps = _gap_marks(list(names.values()))
+    named = {float(code): text for code, text in names.items() if text not in gaps}
+    scheme = ValueLabels(named, frozenset(unlabelled))
+    meant: dict[float, object] = dict.fromkeys(names)
+    meant |= {code: Coded(text, code, scheme) for code, text in named.items()}
+    return _column(positions, [meant.get(value, value) for value in values], declared)
+
+
+def factor(positions: Array, levels: Sequence[str], declared: bool = True) -> pd.Series:
+    """A category whose levels have an order but no numbers. A position of -1 is a gap."""
+    kept = cells.number_codes(levels)
+    names = [level if level in kept else cells.label(level) for level in levels]
+    gaps = _gap_marks(names)
+    # A mark such as NA stays text, which is a gap in a feature but a name in a column of sites.
+    values = [name if name in gaps else Coded(name, place) for place, name in enumerate(names)]
+    return _column(positions, values, declared)
+
+
+def joined(columns: Sequence[pd.Series]) -> pd.Series:
+    """Several files' columns, one below the other. Some may be coded, and others not."""
+    if len(columns) == 1 or not any(map(cells.is_coded, columns)):
+        return pd.concat(columns, ignore_index=True)
+    positions, values = [], list[object]()
+    for column in columns:
+        own, distinct = pd.factorize(column)
+        positions.append(np.where(own < 0, -1, own + len(values)))
+        values += distinct.tolist()
+    declared = any(map(cells.is_declared, columns))
+    return _column(np.concatenate(positions), values, declared).rename(columns[0].name)
+
+
+def is_fully_labelled(column: pd.Series) -> bool:
+    """Whether each value of the column, and of its file, has a label."""
+    return cells.is_coded(column) and all(
+        not (cell.scheme and cell.scheme.unlabelled)
+        if isinstance(cell, Coded)
+        else isinstance(cell, str)
+        for cell in column.cat.categories
+    )
+
+
+def as_written(column: pd.Series) -> pd.Series:
+    """The column for a file of fedspan's own: its labels if every value has one, or its codes."""
+    if not cells.is_coded(column):
+        return column
+    if is_fully_labelled(column):
+        return column.astype(object).map(str, na_action="ignore")
+    return pd.Series(cells.read(column)[0], column.index)
+
+
+def _gap_marks(labels: Sequence[str]) -> frozenset[str]:
+    """The labels that mark a gap, as they would in a text file."""
+    if cells.are_letter_codes(labels):
+        return cells.MISSING_MARKS - cells.AMBIGUOUS_MARKS
+    return cells.MISSING_MARKS
+
+
+def _column(positions: Array, values: Sequence[object], declared: bool) -> pd.Series:
+    """The values at these positions, where a position of -1 and a value of None are gaps."""
+    present = (value for value in dict.fromkeys(values) if value is not None)
+    # `cells.is_coded` looks only at the first category.
+    categories = sorted(present, key=lambda value: not isinstance(value, Coded))
+    if not categories or not isinstance(categories[0], Coded):
+        return pd.Series(np.array([*values, None], object)[positions]).infer_objects()
+    places = {value: place for place, value in enumerate(categories)}
+    codes = np.array([*(places.get(value, -1) for value in values), -1])[positions]
+    dtype = pd.CategoricalDtype(pd.Index(categories, dtype=object), ordered=declared)
+    return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
