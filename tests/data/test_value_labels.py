@@ -1,5 +1,6 @@
 """Value labels mean the same in a direct fit and in a study, where a site reads only its file."""
 
+import json
 import warnings
 
 import numpy as np
@@ -10,7 +11,7 @@ import statsmodels.formula.api as smf
 
 import fedspan
 from fedspan import FedspanError, FedspanWarning, PersonalizedClassifier, Sites, Study
-from fedspan.data import coded
+from fedspan.data import cells, coded
 from fedspan.data.agreement import agree_schema
 from tests.data.support import OwnFilesEngine, schema_of
 
@@ -178,6 +179,7 @@ def test_yes_is_1_in_a_target_of_numbers(labels, tmp_path):
     ("sites", "problem"),
     [
         ([([0, 1], {0: "yes", 1: "no"}), ([0, 1], {})], "'yes' for 0, and also numbers with no"),
+        ([([1, 2], {1: "10", 2: "20"}), ([1, 3], {1: "10"})], "'10' for 1, and also numbers"),
         ([([0, 1, 5], SMOKING), ([3, 5], {3: "never"})], "'never' is 0 in one file and 3 in"),
     ],
 )
@@ -189,3 +191,18 @@ def test_codes_that_could_mean_two_things_are_refused(sites, problem, tmp_path):
 def test_only_shared_labels_get_their_codes():
     labels = coded.distinct_labels({1: "none", 2.0: "other", 3: "other "})
     assert list(labels.values()) == ["none", "other (2)", "other (3)"]
+
+
+def test_a_label_that_marks_a_gap_is_a_gap(tmp_path):
+    paths, _ = write_sites(tmp_path, ([1.5, 2, -9], {-9: "N/A"}))
+    (column,) = schema_of(Sites(paths, features=["q"])).columns
+    assert (column.kind, column.mean, column.missing) == ("number", 1.75, 16)
+
+
+def test_a_coded_column_comes_back_from_json(tmp_path):
+    paths, _ = write_sites(tmp_path, ([0, 1, np.nan, 7], STATUS), ([0, 1], OPPOSITE))
+    column = Sites(paths).load().columns["X"].q
+    back = coded.from_json(json.loads(json.dumps(coded.to_json(column))))
+    np.testing.assert_equal(cells.read(back), cells.read(column))
+    np.testing.assert_equal(cells.labels(back), cells.labels(column))
+    assert back[0].scheme.unlabelled == {7} and back[48].scheme.by_code == OPPOSITE

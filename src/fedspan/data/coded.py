@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.cells import Coded, ValueLabels
 
@@ -97,6 +97,36 @@ def as_written(column: pd.Series) -> pd.Series:
     return pd.Series(cells.read(column)[0], column.index)
 
 
+def to_json(column: pd.Series) -> Json:
+    """A coded column in a form that `from_json` reads."""
+    values = column.cat.categories.tolist()
+    schemes = list(dict.fromkeys(c.scheme for c in values if isinstance(c, Coded) and c.scheme))
+
+    def described(cell: Any) -> Json:
+        if isinstance(cell, Coded):
+            return [cell.label, cell.code, schemes.index(cell.scheme) if cell.scheme else None]
+        return cell if isinstance(cell, float | int) else str(cell)
+
+    return {
+        "schemes": [[list(each.by_code.items()), list(each.unlabelled)] for each in schemes],
+        "values": list(map(described, values)),
+        "positions": column.cat.codes.tolist(),
+        "declared": cells.is_declared(column),
+    }
+
+
+def from_json(stored: Json) -> pd.Series:
+    schemes = {
+        number: ValueLabels(dict(labels), frozenset(unlabelled))
+        for number, (labels, unlabelled) in enumerate(stored["schemes"])
+    }
+    values = [
+        Coded(cell[0], cell[1], schemes.get(cell[2])) if isinstance(cell, list) else cell
+        for cell in stored["values"]
+    ]
+    return _column(np.array(stored["positions"], int), values, stored["declared"])
+
+
 def _gap_marks(labels: Sequence[str]) -> frozenset[str]:
     """The labels that mark a gap, as they would in a text file."""
     if cells.are_letter_codes(labels):
@@ -110,7 +140,8 @@ def _column(positions: Array, values: Sequence[object], declared: bool) -> pd.Se
     # `cells.is_coded` looks only at the first category.
     categories = sorted(present, key=lambda value: not isinstance(value, Coded))
     if not categories or not isinstance(categories[0], Coded):
-        return pd.Series(np.array([*values, None], object)[positions]).infer_objects()
+        plain = pd.Series([*(np.nan if value is None else value for value in values), np.nan])
+        return plain.take(positions).reset_index(drop=True)
     places = {value: place for place, value in enumerate(categories)}
     codes = np.array([*(places.get(value, -1) for value in values), -1])[positions]
     dtype = pd.CategoricalDtype(pd.Index(categories, dtype=object), ordered=declared)

@@ -30,8 +30,7 @@ _REMEDY = "give all files the same codes and labels, or declare the column in a 
 
 
 def labelled_rows(column: pd.Series) -> tuple[Array, Array]:
-    """Which cells of a coded column have a value label, and which of them have it from a file
-    that leaves other values without one."""
+    """Two masks: the cells with a value label, and those whose file labels only some values."""
     schemes = [getattr(cell, "scheme", None) for cell in (*column.cat.categories, None)]
     masks = np.array([(bool(scheme), bool(scheme and scheme.unlabelled)) for scheme in schemes])
     labelled, in_part = masks[column.cat.codes.to_numpy()].T
@@ -122,8 +121,9 @@ def common_labels(name: str, table: Mapping[str, Collection[str]]) -> dict[str, 
 
 def check_bare_codes(name: str, labels: Mapping[str, str], as_numbers: bool) -> None:
     """Refuse a code without its label where it could be taken two ways, as 1 if 1 labels no."""
-    # Among measurements, only 0 and 1 can also be read as no and yes.
-    doubtful = not as_numbers or labels.keys() <= {"0", "1"}
+    # Among measurements, yes and no can only be mistaken for the codes 0 and 1.
+    are_numbers = all(map(cells.is_number, labels.values()))
+    doubtful = not as_numbers or are_numbers or labels.keys() <= {"0", "1"}
     if doubtful and (code := _misleading_code(labels)) is not None:
         raise DataError(
             f"column {name!r} has the label {labels[code]!r} for {code}, and also numbers with no "
