@@ -262,6 +262,17 @@ def test_a_constant_column_is_named_and_no_row_is_blamed(formula):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
+def test_a_site_with_no_row_changes_no_term():
+    formula = f"I(sm %in% 1:2) ~ ns(log(age), df=2) + poly(x, 2, raw=TRUE):g + scale(k) + {EITHER}"
+    data = {"site": "site", "where": "site != 'a'"}
+    plan = {"model": "FederatedGLM", "data": data, "settings": {"formula": formula}, "secure": True}
+    (model,) = Study(plan).run([FILE]).values()
+    direct = FederatedGLM(formula=formula).fit(Sites(FILE, **data))
+    assert coefficients(model) == pytest.approx(coefficients(direct))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 def test_a_study_scales_a_column_that_is_constant_at_each_site(secure, tmp_path):

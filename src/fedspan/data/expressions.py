@@ -16,7 +16,7 @@ from fedspan.core.types import Array
 Expression = tuple[Any, ...]
 
 
-def _comparison(compare: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+def _comparison(compare: np.ufunc) -> Callable[[Array, Array | float], Array]:
     return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))
 
 

@@ -80,12 +80,12 @@ def _check_same_outcome(named: pd.Series, y: pd.Series) -> None:
     """Refuse a `y` that is not the column which the formula names, since one would be ignored."""
     if len(named) != len(y):
         return  # The rows are counted, and this reported, with those of the other arguments.
-    numbers = cells.read(named)[0], cells.read(y)[0]
-    same = np.array_equal(*numbers, equal_nan=True)
-    if same and np.isnan(numbers[0]).any():
-        words = [np.array([*labels, ""])[codes] for codes, labels in map(cells.labels, (named, y))]
-        same = np.array_equal(*(w[np.isnan(numbers[0])] for w in words))
-    if not same:
+    # Cells are alike by value, as 1 and True are, or else by label.
+    alike = cells.read(named)[0] == cells.read(y)[0]
+    if not alike.all():
+        first, second = (np.array([*names, ""])[at] for at, names in map(cells.labels, (named, y)))
+        alike |= first == second
+    if not alike.all():
         raise SettingError(
             f"the formula's outcome is the column {named.name!r}, but y holds other values: leave "
             "out y, or write the formula as '~ terms'"

@@ -124,7 +124,7 @@ class Tabulation:
         cells = cohort.site_numbers * self.groups + group
         counts = _crossed(cells, len(cohort) * self.groups, codes, size, _is_used(cohort))
         too_few = (counts[:, :-1] > 0) & (counts[:, :-1] < floor)
-        small = too_few.reshape(len(cohort), self.groups * size).any(axis=1)
+        small = np.asarray(too_few.reshape(len(cohort), self.groups * size).any(axis=1))
         if small.any() and self.groups > 1:
             cohort.note(f"column {name!r} is not split by group: a cell has under {floor} rows")
         return np.where(cohort.spread(small), self.groups, group)
