@@ -120,6 +120,14 @@ def test_a_height_in_two_units():
     np.testing.assert_allclose(found, [0.09853198, 0.005448187], rtol=1e-6)
 
 
+def test_nearly_collinear_columns_that_are_missing_together_keep_their_effect():
+    """The complete rows give 0.0953 for a centimetre, with a standard error of 0.007."""
+    rows = pd.read_csv(FILES / "heights.csv")
+    rows["inches"] = (rows["cm"] / 2.54).round(1)
+    model = fit("glm", "cm + inches", rows, impute=10)
+    assert model.coef_ @ [1, 1 / 2.54] == pytest.approx(0.0953, abs=0.007)
+
+
 def test_a_column_that_the_outcome_nearly_determines():
     """The complete rows give the error 7.4e-5, and the noise has a variance of 1e-4."""
     model = FederatedGLM(formula="y ~ cm", impute=10).fit(Sites(FILES / "tight.csv", site="site"))

@@ -74,13 +74,26 @@ class ChainedEquations:
         if federation.round == self.rounds:
             return state | total
         generator = seeding.generator(federation.seed, "imputation", federation.round)
+        variable, used = self.variables[j], self._predictors(federation.round)
         chains = (
-            _update(self.variables[j], beta[m], {n: s[m] for n, s in total.items()}, generator)
+            _update(variable, beta[m], used, {n: s[m] for n, s in total.items()}, generator)
             for m in range(self.chains)
         )
         names = f"beta {j}", f"precision {j}", "drawn_beta", "drawn_sigma"
         updated = dict(zip(names, map(np.array, zip(*chains, strict=True)), strict=True))
         return state | updated | {"drawn_precision": precision}
+
+    def _predictors(self, round: int) -> Array:
+        """Which of the other columns this round's regression uses.
+
+        The first of several cycles leaves out the variables whose gaps still hold random starts.
+        Two close columns that are missing together would hold each other to those for ever.
+        """
+        used = np.ones(self.width, bool)
+        if self.cycles > 1:
+            for waiting in self.variables[round:]:
+                used[waiting.columns] = False
+        return np.delete(used, self.variables[(round - 1) % len(self.variables)].columns)
 
     @site_step(
         "ChainedEquations.impute",
@@ -156,20 +169,21 @@ class ChainedEquations:
 
 
 def _update(
-    variable: Variable, beta: Array, sums: Arrays, generator: np.random.Generator
+    variable: Variable, beta: Array, used: Array, sums: Arrays, generator: np.random.Generator
 ) -> tuple[Array, float, Array, float]:
     """One chain's β̂ and next λ (MacKay 1992), and its draws of β and σ."""
     from scipy.linalg import solve_triangular
 
-    flat, gradient = beta.T.ravel(), sums["gradient"]
-    hessian = sums["hessian"] + DAMPING * sums["rows"] * np.eye(len(flat))
+    free = np.tile(used, variable.width)
+    flat, gradient = beta[used].T.ravel(), sums["gradient"][free]
+    hessian = sums["hessian"][np.ix_(free, free)] + DAMPING * sums["rows"] * np.eye(len(flat))
     variance = sigma = 1.0
     if not variable.shares:
         # σ comes from the residuals alone: the prior must add no noise to a close fit.
         squares = max(float(sums["squares"] - gradient @ solve_definite(hessian, gradient)), 0)
-        freedom = max(int(sums["rows"]) - len(beta), 1)
+        freedom = max(int(sums["rows"]) - len(flat), 1)
         variance, sigma = squares / freedom, np.sqrt(squares / generator.chisquare(freedom))
-    ridge = np.tile(variance * RIDGE * (np.arange(len(beta)) > 0), variable.width)
+    ridge = np.tile(variance * RIDGE * (np.flatnonzero(used) > 0), variable.width)
     hessian += np.diag(ridge)
     step = -solve_definite(hessian, gradient + ridge * flat)
     if variable.shares:
@@ -178,7 +192,7 @@ def _update(
     precision = (
         variance * float(sums["intercept freedom"]) / max(float(sums["intercept squares"]), 1e-100)
     )
-    best, drawn = (flat + step + part for part in (0, sigma * noise))
-    shape = beta.T.shape
-    precision = float(np.clip(precision, *PRECISIONS))
-    return best.reshape(shape).T, precision, drawn.reshape(shape).T, sigma
+    best, drawn = np.zeros((2, *beta.shape))
+    best[used] = (flat + step).reshape(variable.width, -1).T
+    drawn[used] = best[used] + sigma * noise.reshape(variable.width, -1).T
+    return best, float(np.clip(precision, *PRECISIONS)), drawn, sigma
