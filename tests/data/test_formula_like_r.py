@@ -145,7 +145,7 @@ def test_a_study_keeps_them_too(secure):
 
 @pytest.mark.parametrize(
     "model",
-    [FederatedGLM(formula=f"y ~ {EITHER}"), FederatedCox(formula=f"Surv(time, b) ~ {EITHER}")],
+    [FederatedGLM(formula=f"y ~ {EITHER}"), FederatedCox(formula=f"Surv(time, lg) ~ {EITHER}")],
 )
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 def test_a_row_gets_a_prediction_if_its_terms_have_values(model):

@@ -8,7 +8,8 @@ import pandas as pd
 
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
-from fedspan.data import cells, dates, reading
+from fedspan.data import cells, dates, label_agreement, reading
+from fedspan.data.coded import is_fully_labelled
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.expressions import COMPARE, Expression, evaluate
 from fedspan.data.tables import Table
@@ -60,7 +61,8 @@ class Selection:
 
     def _against_column(self, column: pd.Series, relation: str, second: pd.Series) -> Array:
         if relation == "==" and any(
-            (cells.read(c)[1] == cells.Cell.WORD).any() for c in (column, second)
+            is_fully_labelled(c) or (cells.read(c)[1] == cells.Cell.WORD).any()
+            for c in (column, second)
         ):
             one, other = (
                 np.array([*map(cells.fold, n), ""])[c]
@@ -75,6 +77,10 @@ class Selection:
     def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
         name, text = str(column.name), cells.label(other.value)
         is_number = other.kind == "number" or (relation != "==" and cells.is_number(text))
+        if is_number and label_agreement.value_labels(column):
+            if other.kind == "number" or relation != "==":
+                codes = label_agreement.codes_to_test(column)
+                return np.asarray(COMPARE[relation](codes, float(text)))
         if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
             return np.asarray(COMPARE[relation](self._numbers(column, "binary"), float(text)))
         if not is_number and (day := dates.parse(text)) is not None:
@@ -85,6 +91,12 @@ class Selection:
             raise DataError(
                 f"where puts {name!r} in order with {text!r}, which is no number, nor a date such "
                 "as '2024-01-31': list the levels with 'in'"
+            )
+        is_word = cells.meaning(text)[1] == cells.Cell.WORD
+        if is_word and cells.is_number_type(column.dtype) and column.notna().any():
+            raise DataError(
+                f"where compares {name!r} with {text!r}, but {self.table.path} has only numbers "
+                "there: compare it with a code, or declare its labels in a codebook"
             )
         codes, labels = cells.labels(self.table.cells[name])
         coded, answer = self.codes.get(name, {}), cells.truth(text)

@@ -322,10 +322,11 @@ class _Table:
                 return values
             present = self._schema.rows - column.missing
             return np.asarray((values - column.mean) / column.scale * (1 - 1 / present) ** 0.5)
-        countable = is_yes_no(column.levels) or all(map(cells.is_number, column.levels))
+        numbers = column.codes or column.levels
+        countable = is_yes_no(numbers) or all(map(cells.is_number, numbers))
         if leaf[0] == "scale" or not countable:
             raise DataError(f"the formula computes with {column.name!r}, which is a category")
-        return np.asarray(self.indicators(column) @ [cells.meaning(x)[0] for x in column.levels])
+        return np.asarray(self.indicators(column) @ [cells.meaning(x)[0] for x in numbers])
 
 
 def _find(schema: Schema, name: str) -> Column:
@@ -334,7 +335,7 @@ def _find(schema: Schema, name: str) -> Column:
 
 
 def _level(column: Column, level: str) -> int:
-    if (found := find_levels(column.levels, [level])[0]) < 0:
+    if (found := column.find([level])[0]) < 0:
         raise SettingError(
             f"column {column.name!r} has no level {level!r}; it has {listed(column.levels, 12)}"
         )

@@ -13,6 +13,7 @@ import pandas as pd
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.coded import is_fully_labelled
 from fedspan.data.columns import find_column, match_columns
 from fedspan.data.expressions import Expression, evaluate, tolerates_gaps
 from fedspan.data.formula.grammar import Factor
@@ -73,7 +74,7 @@ def _read(frame: pd.DataFrame, factor: Factor, leaf: Expression) -> Array:
             f"{leaf[1]!r} itself with a number"
         )
     if leaf[0] == "column":
-        return cells.read(as_typed(column))[0]
+        return cells.read(as_typed(column), answers=is_fully_labelled(column))[0]
     # The spellings of a level are joined as they will be among all the sites.
     codes, labels = cells.labels(column)
     levels = list(merge_levels(leaf[1], dict.fromkeys(labels, 1), as_written=True))

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedspan.core.errors import DataError
+from fedspan.data import coded
 from fedspan.data.precision import with_typed_columns
 from fedspan.data.tables.layout import check_memory, check_names, check_width
 from fedspan.data.tables.table import Table, as_frame
@@ -25,6 +26,12 @@ def read_parquet(content: bytes, path: Path) -> Table:
         check_names([name.strip() for name in kept], path)
         table = file.read().select(kept).rename_columns([name.strip() for name in kept])
         frame = with_typed_columns(as_frame(table), table.column_names)
+        # Other programs number a dictionary's values as they meet them, which is no order.
+        from_pandas = file.schema_arrow.pandas_metadata is not None
+        for name, column in frame.select_dtypes("category").items():
+            if from_pandas or column.cat.ordered:
+                levels = list(map(str, column.cat.categories))
+                frame[name] = coded.factor(column.cat.codes.to_numpy(), levels)
         return Table(path, frame, np.arange(table.num_rows) + 1)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         reason = " ".join(str(error).split())[:200]

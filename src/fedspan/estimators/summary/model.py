@@ -14,7 +14,7 @@ from fedspan.core.scope import Scope
 from fedspan.data.codebook.draft import with_findings
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
-from fedspan.data.survey import CellSurvey, SpreadSurvey
+from fedspan.data.survey import CellSurvey, LabelSurvey, SpreadSurvey
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.summary.fitted import FittedSummary
@@ -80,8 +80,17 @@ class FederatedSummary(FederatedEstimator):
 
     def _scope(self) -> Scope:
         check_integer("min_level_count", self.min_level_count)
-        parts = (CellSurvey, HistogramSurvey, SpreadSurvey, Described, Schema, Column, Tabulation)
-        return Scope({part: {} for part in parts}, exchanges=4 + EXTRA_EXCHANGES)
+        parts = (
+            CellSurvey,
+            LabelSurvey,
+            HistogramSurvey,
+            SpreadSurvey,
+            Described,
+            Schema,
+            Column,
+            Tabulation,
+        )
+        return Scope({part: {} for part in parts}, exchanges=6 + EXTRA_EXCHANGES)
 
     def _train(self, federation: Federation) -> Trained:
         floor = max(self.min_level_count, federation.floors.level_count)

@@ -15,7 +15,6 @@ from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells, reading
 from fedspan.data.agreement import MAX_CLASSES
-from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
 from fedspan.estimators.glm.response import weights
@@ -108,5 +107,4 @@ def _codes(column: Column, values: pd.Series) -> Array:
     if column.kind == "number":
         numbers = cells.read(values)[0]
         return np.where(np.isnan(numbers), -1, numbers > column.mean)
-    codes, labels = cells.labels(values)
-    return np.asarray(np.array([*find_levels(column.levels, labels), -1])[codes])
+    return column.indices(values)

@@ -15,7 +15,6 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.data.agreement import agree_schema
 from fedspan.data.codebook.draft import draft_codebook
 from fedspan.data.codebook.model import Codebook, Field
-from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column
 from fedspan.data.survey import SpreadSurvey
 from fedspan.estimators.summary.cells import Cells, number_cells
@@ -58,9 +57,7 @@ class _FirstHistograms:
             for own, column in zip(joined, columns, strict=True):
                 gaps = self.gaps.get(column.name, {})
                 values = np.array(target.counts)
-                for group, rows in zip(
-                    find_levels(target.levels, [*gaps]), gaps.values(), strict=True
-                ):
+                for group, rows in zip(target.find([*gaps]), gaps.values(), strict=True):
                     values[group] -= rows
                 own[:] = hidden_parts(values, floor)
         return joined
