@@ -77,10 +77,10 @@ class Selection:
     def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
         name, text = str(column.name), cells.label(other.value)
         is_number = other.kind == "number" or (relation != "==" and cells.is_number(text))
-        if is_number and label_agreement.value_labels(column):
-            if other.kind == "number" or relation != "==":
-                codes = label_agreement.codes_to_test(column)
-                return np.asarray(COMPARE[relation](codes, float(text)))
+        # A number in quotes that is tested for equality is a label, and any other is a code.
+        is_code = is_number and (other.kind == "number" or relation != "==")
+        if is_code and label_agreement.value_labels(column):
+            return np.asarray(COMPARE[relation](label_agreement.codes_to_test(column), float(text)))
         if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
             return np.asarray(COMPARE[relation](self._numbers(column, "binary"), float(text)))
         if not is_number and (day := dates.parse(text)) is not None:
