@@ -197,6 +197,16 @@ def test_a_label_that_marks_a_gap_is_a_gap(tmp_path):
     paths, _ = write_sites(tmp_path, ([1.5, 2, -9], {-9: "N/A"}))
     (column,) = schema_of(Sites(paths, features=["q"])).columns
     assert (column.kind, column.mean, column.missing) == ("number", 1.75, 16)
+    paths, _ = write_sites(tmp_path, ([1, 2, 3], {1: "north", 2: "south", 3: "NA"}))
+    (column,) = schema_of(Sites(paths, features=["q"])).columns
+    assert (column.levels, column.missing) == (("north", "south"), 16)
+    assert Sites(paths, site="q").load().names == ("NA", "north", "south")
+
+
+def test_a_parquet_category_keeps_its_order(tmp_path):
+    stage = pd.Categorical(["high", "low", "mid"], ["low", "mid", "high"])
+    pd.DataFrame({"stage": stage}).to_parquet(tmp_path / "t.parquet")
+    assert schema_of(Sites(tmp_path / "t.parquet")).columns[0].levels == ("low", "mid", "high")
 
 
 def test_a_coded_column_comes_back_from_json(tmp_path):

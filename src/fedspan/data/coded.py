@@ -49,10 +49,11 @@ def with_labels(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
         return column.map({code: float(text) for code, text in names.items()})
     gaps = _gap_marks(list(names.values()))
     named = {float(code): text for code, text in names.items() if text not in gaps}
+    if not named:
+        return column.mask(column.isin(list(names)))
     scheme = ValueLabels(named, frozenset(unlabelled))
-    meant: dict[float, object] = dict.fromkeys(names)
-    meant |= {code: Coded(text, code, scheme) for code, text in named.items()}
-    return _column(positions, [meant.get(value, value) for value in values], declared)
+    meant = names | {code: Coded(text, code, scheme) for code, text in named.items()}
+    return _column(positions, [*(meant.get(v, v) for v in values), *meant.values()], declared)
 
 
 def factor(positions: Array, levels: Sequence[str], declared: bool = True) -> pd.Series:
@@ -60,7 +61,6 @@ def factor(positions: Array, levels: Sequence[str], declared: bool = True) -> pd
     kept = cells.number_codes(levels)
     names = [level if level in kept else cells.label(level) for level in levels]
     gaps = _gap_marks(names)
-    # A mark such as NA stays text, which is a gap in a feature but a name in a column of sites.
     values = [name if name in gaps else Coded(name, place) for place, name in enumerate(names)]
     return _column(positions, values, declared)
 
@@ -71,9 +71,9 @@ def joined(columns: Sequence[pd.Series]) -> pd.Series:
         return pd.concat(columns, ignore_index=True)
     positions, values = [], list[object]()
     for column in columns:
-        own, distinct = pd.factorize(column)
-        positions.append(np.where(own < 0, -1, own + len(values)))
-        values += distinct.tolist()
+        own = column.astype("category").cat
+        positions.append(np.where(own.codes < 0, -1, own.codes.to_numpy(np.intp) + len(values)))
+        values += own.categories.tolist()
     declared = any(map(cells.is_declared, columns))
     return _column(np.concatenate(positions), values, declared).rename(columns[0].name)
 
@@ -128,21 +128,17 @@ def from_json(stored: Json) -> pd.Series:
 
 
 def _gap_marks(labels: Sequence[str]) -> frozenset[str]:
-    """The labels that mark a gap, as they would in a text file."""
+    """The labels that stay plain text: as in a text file, they are gaps, except as sites' names."""
     if cells.are_letter_codes(labels):
         return cells.MISSING_MARKS - cells.AMBIGUOUS_MARKS
     return cells.MISSING_MARKS
 
 
 def _column(positions: Array, values: Sequence[object], declared: bool) -> pd.Series:
-    """The values at these positions, where a position of -1 and a value of None are gaps."""
-    present = (value for value in dict.fromkeys(values) if value is not None)
+    """The values at these positions, where a position of -1 is a gap."""
     # `cells.is_coded` looks only at the first category.
-    categories = sorted(present, key=lambda value: not isinstance(value, Coded))
-    if not categories or not isinstance(categories[0], Coded):
-        plain = pd.Series([*(np.nan if value is None else value for value in values), np.nan])
-        return plain.take(positions).reset_index(drop=True)
+    categories = sorted(dict.fromkeys(values), key=lambda value: not isinstance(value, Coded))
     places = {value: place for place, value in enumerate(categories)}
-    codes = np.array([*(places.get(value, -1) for value in values), -1])[positions]
+    codes = np.array([*map(places.__getitem__, values), -1])[positions]
     dtype = pd.CategoricalDtype(pd.Index(categories, dtype=object), ordered=declared)
     return pd.Series(pd.Categorical.from_codes(codes, dtype=dtype))
