@@ -29,8 +29,6 @@ from fedspan.data.survey import MAX_LEVELS, CellSurvey, LabelSurvey, SpreadSurve
 TABLE_PARTS: Parts = {
     part: {} for part in (CellSurvey, LabelSurvey, SpreadSurvey, Encoder, Schema, Column)
 }
-#: The most that `agree_schema` needs: two, two for value labels, and one to name a wrong cell.
-SCHEMA_EXCHANGES = 5
 
 MAX_CLASSES = 200
 #: Over all columns. Each level becomes a feature, so a small file could ask for a huge matrix.
@@ -125,6 +123,7 @@ def agree_schema(
     federation.prepare(None)
     tally = federation.ask(CellSurvey().count_cells).tally
     for name, table in tally.get("filter", {}).items():
+        # A filter on codes means the same at all sites only if their labels agree.
         label_agreement.common_labels(name, table)
     merged = _merge_spellings(tally.get("columns", {}), federation.n_rows)
     named = {find_column(merged, name, "the data") for name in categorical}

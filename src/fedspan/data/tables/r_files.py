@@ -47,7 +47,8 @@ def read_r_file(content: bytes, path: Path, encoding: str | None) -> Table:
         if len(frames) != 1:
             held = f"several data frames ({listed(list(frames))})" if frames else "no data frame"
             raise DataError(f"{path} holds {held}: save the one to use with saveRDS()")
-        return _table(*frames.values(), path)
+        (frame,) = frames.values()
+        return _table(frame, path)
     except DataError:
         raise
     except Exception as error:

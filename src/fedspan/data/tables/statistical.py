@@ -108,7 +108,8 @@ def _read_cells(
     with suppress(UnicodeError, pyreadstat.ReadstatError):
         declared = encoding or read(metadataonly=True, encoding=None)[1].file_encoding
         if not re.search(_COMBINING_ENCODINGS, declared or ""):
-            return *read(encoding=encoding), None
+            frame, described = read(encoding=encoding)
+            return frame, described, None
     long = [name for name in about.column_names if _is_long_text(about, name)]
     frame, _ = read(encoding=_BYTES, usecols=[n for n in about.column_names if n not in long])
     for name in long:
