@@ -57,7 +57,6 @@ ROWS = [["a", "b"], [1, 2], [3, 4]]
         ("id,b\n1,1,5\n2,2,5\n", "row 2 of .* has 3 cells, but the header has 2"),
         ("a,b\n1,5,1,5\n2,5,2,5\n3,5,1,5\n", "row 2 of .* has 4 cells, but the header has 2"),
         ("a,b,c\n#1,2,3\n#2,3\n#3,4,5\n", "row 3 of .* has 2 cells"),
-        ("a,b,a\n1,2,3\n", "two columns called 'a'"),
         ("a,,c\n1,,3\n1,2,3\n", "column 2 of .* has a value in row 3 but no name"),
         ('[{"a": 1}]', "holds JSON"),
         (b"\xd0\xcf\x11\xe0 and so on", "old or password-protected Excel"),

@@ -11,6 +11,8 @@ from fedspan.data.reading import plain_columns
 
 #: The key of `SiteData.dropped` for the rows that a row filter leaves out.
 NOT_SELECTED = "not meeting the filter"
+#: The reason, and the key, for the rows of a REDCap export that hold none of an analysis's forms.
+OTHER_FORM = "belonging to another form or event"
 
 
 def missing_reason(column: object) -> str:

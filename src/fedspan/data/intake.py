@@ -1,18 +1,25 @@
-"""What happens to a file before its columns are chosen: a codebook, and then a row filter."""
+"""What happens to a file before its columns are chosen: a codebook, REDCap's repeats, a filter."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from fedspan.core.checks import nearest
 from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
-from fedspan.data.codebook.decoding import decode
+from fedspan.data.accounting import OTHER_FORM
+from fedspan.data.codebook.decoding import Decoded, decode
 from fedspan.data.codebook.model import Codebook
+from fedspan.data.columns import match_column
+from fedspan.data.repeats import Arrangement, Repeats
 from fedspan.data.selection import Selection
 from fedspan.data.tables import Table
+from fedspan.data.tables.layout import check_names, header_of
 from fedspan.data.where import columns_of, parse_where
 
 
@@ -25,7 +32,8 @@ class Intake:
         self.codebook = Codebook({}) if codebook is None else Codebook.from_json(codebook)
         self._mapping = self.codebook.mapping({} if mapping is None else mapping)
         self._clauses = {} if where is None else parse_where(where)
-        self._masks: list[dict[str, Array]] = []
+        #: For each file, its number of rows and the masks of those that are left out.
+        self._masks: list[tuple[int, dict[str, Array]]] = []
         self._sought: dict[tuple[str, str], bool] = {}
 
     @property
@@ -38,33 +46,95 @@ class Intake:
     ) -> Table:
         """The table with the columns that are `used` in the codebook's terms."""
         named = {cells.fold(n) for clause in self._clauses.values() for n in columns_of(clause)}
+
+        def is_tested(column: str) -> bool:
+            return cells.fold(column) in named
+
         fields = self.codebook.fields
-        tested = [name for name in fields if cells.fold(name) in named]
-        wanted = [name for name in fields if name in tested or used(name)]
+        wanted = [name for name in fields if is_tested(name) or used(name)]
         decoded = decode(table, self.codebook, self._mapping, wanted, site, site_column)
-        if fields and not decoded.sources:
-            raise DataError(
-                f"{table.path} has none of the codebook's fields: {listed(list(fields))}"
-            )
-        absent = [name for name in fields if name not in decoded.sources]
-        for column in decoded.table.cells.columns.difference(list(fields)) if absent else ():
-            if column != site_column and used(column) and (hint := nearest(column, absent, 0.8)):
-                message = f"column {column!r} is not in the codebook, so no rule applies{hint}"
-                warnings.warn(message, FedspanWarning, stacklevel=3)
-        codes = {name: fields[name].codes for name in tested if fields[name].kind == "category"}
-        masks = Selection(decoded.table, codes, self._sought).failing(self._clauses)
-        self._masks.append(masks)
+        taken = _without_repeated_names(decoded.table, lambda c: used(c) or is_tested(c))
+        self._check_fields(decoded, [n for n in wanted if n in decoded.sources], used, site_column)
+        tested = list(filter(is_tested, taken.cells.columns))
+        arranged = self._arranged(table, decoded, site_column, used, tested)
+        copied = arranged.sources if arranged else {}
+        if copied:
+            taken = replace(taken, cells=taken.cells.copy(deep=False))
+            for name, rows in copied.items():
+                taken.cells[name] = taken.cells[name].array.take(rows, allow_fill=True)
+        codes = {n: fields[n].codes for n in tested if n in fields and fields[n].kind == "category"}
+        masks = Selection(taken, codes, self._sought).failing(self._clauses)
         left_out = np.any([np.zeros(len(table.cells), bool), *masks.values()], axis=0)
-        decoded.check(~left_out, tested)
-        return decoded.table
+        if arranged:
+            masks = {OTHER_FORM: arranged.left_out(left_out)} | masks
+            left_out = left_out | masks[OTHER_FORM]
+            arranged.warn_of_several_rows(~left_out)
+        self._masks.append((len(table.cells), masks))
+        decoded.check(~left_out, tested, copied)
+        return taken
 
     def unselected(self) -> dict[str, Array]:
-        """By reason, which rows of all the files fail the filter."""
+        """By reason, which rows of all the files fail the filter or belong to other forms."""
         for (column, text), found in self._sought.items():
             if not found:
                 message = f"where looks for {text!r} in column {column!r}, which no row holds"
                 warnings.warn(message, FedspanWarning, stacklevel=3)
-        return {why: np.concatenate([m[why] for m in self._masks]) for why in self._masks[0]}
+        reasons = dict.fromkeys(why for _, masks in self._masks for why in masks)
+        return {
+            why: np.concatenate([masks.get(why, np.zeros(n, bool)) for n, masks in self._masks])
+            for why in sorted(reasons, key=lambda why: why != OTHER_FORM)
+        }
+
+    def _check_fields(
+        self, decoded: Decoded, wanted: list[str], used: Callable[[str], bool], site: str | None
+    ) -> None:
+        fields, table = self.codebook.fields, decoded.table
+        if fields and not decoded.sources:
+            raise DataError(
+                f"{table.path} has none of the codebook's fields: {listed(list(fields))}"
+            )
+        if unusable := [fields[name] for name in wanted if fields[name].unapplied]:
+            raise SettingError(
+                f"field {unusable[0].name!r} of the codebook has {unusable[0].unapplied[0]}, which "
+                "cannot be applied: correct or remove that, or leave the column out"
+            )
+        absent = [name for name in fields if name not in decoded.sources]
+        for column in table.cells.columns.difference(list(fields)) if absent else ():
+            if column != site and used(column) and (hint := nearest(column, absent, 0.8)):
+                message = f"column {column!r} is not in the codebook, so no rule applies{hint}"
+                warnings.warn(message, FedspanWarning, stacklevel=4)
+
+    def _arranged(
+        self,
+        table: Table,
+        decoded: Decoded,
+        site: str | None,
+        used: Callable[[str], bool],
+        tested: list[str],
+    ) -> Arrangement | None:
+        """The analysis's rows if this is a REDCap export with repeats, by the decoded columns."""
+        site = site and decoded.sources.get(match_column(decoded.sources, site) or "", site)
+        if (repeats := Repeats.of(table, decoded.forms(self.codebook), site)) is None:
+            return None
+        written = {name: decoded.sources.get(name, name) for name in decoded.table.cells.columns}
+        written = {n: column for n, column in written.items() if header_of(n) == n}
+        used_columns = [column for name, column in written.items() if used(name)]
+        arranged = repeats.arrange(used_columns, [written[name] for name in tested])
+        sources = {n: arranged.sources[c] for n, c in written.items() if c in arranged.sources}
+        return replace(arranged, sources=sources)
+
+
+def _without_repeated_names(table: Table, used: Callable[[str], bool]) -> Table:
+    """The table with one column for each name in its header. A repeated name may not be used."""
+    columns = table.cells.columns.tolist()
+    headers = [header_of(column) for column in columns]
+    uses = Counter(header for header, c in zip(headers, columns, strict=True) if header != c)
+    repeated = {header for header, count in uses.items() if count > 1}
+    if not repeated:
+        return table
+    check_names([header for header in headers if header in repeated and used(header)], table.path)
+    names = pd.Index([h if h in repeated else c for h, c in zip(headers, columns, strict=True)])
+    return replace(table, cells=table.cells.set_axis(names, axis=1).loc[:, ~names.duplicated()])
 
 
 def warn_of_unknown_sites(codebook: Codebook, sites: Sequence[str]) -> None:

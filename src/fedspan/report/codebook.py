@@ -1,14 +1,15 @@
 """A codebook as a site's steward reads it."""
 
-import math
-
-import numpy as np
-
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
+from fedspan.data.codebook.fields import KINDS
+from fedspan.data.codebook.formats import Format, shown_value
 from fedspan.data.codebook.model import Codebook, Field, FieldMapping
 from fedspan.data.columns import match_column
 from fedspan.report.blocks import Block, Table
+
+_LIMIT_WORDS = {"minimum": "from", "maximum": "to"}
+_LIMIT_WORDS |= {"exclusiveMinimum": "above", "exclusiveMaximum": "below"}
 
 
 def codebook_blocks(stored: Json, site: str, mapping: Json) -> list[Block]:
@@ -34,26 +35,35 @@ def codebook_blocks(stored: Json, site: str, mapping: Json) -> list[Block]:
 
 
 def _values(field: Field) -> str:
-    def shown(limit: float) -> str:
-        return str(np.datetime64(int(limit), "D")) if field.kind == "date" else f"{limit:.10g}"
-
     levels = (code if code == to else f"{code} = {to}" for code, to in field.levels.items())
-    limits = {"from": field.minimum, "to": field.maximum}
-    parts = [f"{word} {shown(limit)}" for word, limit in limits.items() if math.isfinite(limit)]
-    return " ".join(filter(None, [", ".join(levels), *parts, field.unit]))
+    limits = [
+        f"{_LIMIT_WORDS[key]} {shown_value(KINDS[field.type], limit)}"
+        for key, limit in field.constraints.limits.items()
+    ]
+    values = " ".join(filter(None, [", ".join(levels), *limits, field.unit]))
+    return "; ".join(filter(None, [values, *_format(field.format)]))
 
 
 def _gaps(field: Field | FieldMapping) -> str:
     return ", ".join(filter(None, field.gaps))
 
 
+def _format(written: Format) -> list[str]:
+    parts = {
+        f"written as {written.pattern}": written.pattern,
+        f"decimal mark {written.decimal!r}": written.decimal,
+        f"digits grouped by {written.group!r}": written.group,
+        "text around the number is left out": written.bare is False,
+    }
+    return [text for text, applies in parts.items() if applies]
+
+
 def _written(own: FieldMapping) -> str:
-    parts = [
-        own.name and f"called {own.name}",
-        ", ".join(f"{code} is {meant}" for code, meant in own.codes.items()),
-        f"times {own.factor:g}" * (own.factor != 1),
-        f"plus {own.offset:g}" * (own.offset != 0),
-        own.gaps and f"gaps {_gaps(own)}",
-        own.format and f"dates as {own.format}",
-    ]
-    return "; ".join(str(part) for part in parts if part)
+    parts = {
+        f"called {own.name}": own.name,
+        ", ".join(f"{code} is {meant}" for code, meant in own.codes.items()): own.codes,
+        f"times {own.factor:g}": own.factor != 1,
+        f"plus {own.offset:g}": own.offset != 0,
+        f"gaps {_gaps(own)}": own.gaps,
+    }
+    return "; ".join([*(text for text, applies in parts.items() if applies), *_format(own.format)])

@@ -39,7 +39,7 @@ def command(
         print_json({"files": [vars(listing) for listing in listings]})
     else:
         print_blocks(*(block for listing in listings for block in _blocks(listing)))
-    raise typer.Exit(any(listing.departures or listing.absent for listing in listings))
+    raise typer.Exit(any(listing.departures or not listing.columns_fit for listing in listings))
 
 
 def _blocks(listing: "FileDepartures") -> list[Block]:
@@ -52,6 +52,10 @@ def _blocks(listing: "FileDepartures") -> list[Block]:
         blocks.append(f"It lacks these fields of the codebook: {listed(listing.absent, 50)}.")
     if listing.undeclared:
         blocks.append(f"Not in the codebook, and not checked: {listed(listing.undeclared, 50)}.")
+    if not (listing.columns_fit or listing.absent):
+        blocks.append("Its columns are not as the codebook's fieldsMatch asks.")
+    if listing.unchecked:
+        blocks.append(f"These settings cannot be checked: {'; '.join(listing.unchecked)}.")
     if cells:
         kinds = Counter((column, problem) for _, column, _, problem in cells)
         blocks.append(Table(("Column", "Problem", "Rows"), [(*k, n) for k, n in kinds.items()]))

@@ -23,7 +23,6 @@ from fedspan.data.checks.screening import (
     MAX_SUSPECTS,
     MIN_ROWS,
 )
-from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column
 
 #: Stands for all the sites that sent no profile. No site has this name.
@@ -99,7 +98,7 @@ class Comparison:
     def _respelled(self, profile: Profile) -> Profile:
         if not self.column.levels:
             return profile
-        found = find_levels(self.column.levels, list(profile.levels))
+        found = self.column.find(list(profile.levels))
         rows, size = list(profile.levels.values()), len(self.column.levels)
         counts = np.bincount(np.add(found, 1).astype(int), rows, size + 1)[1:]
         levels = {name: int(n) for name, n in zip(self.column.levels, counts, strict=True) if n}

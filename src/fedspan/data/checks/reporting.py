@@ -33,7 +33,6 @@ from fedspan.data.checks.screening import (
     level_profiles,
 )
 from fedspan.data.columns import match_columns
-from fedspan.data.levels import find_levels
 from fedspan.data.schema import Column, Schema
 
 #: Any more are only in the report.
@@ -166,7 +165,7 @@ def _with_two_codings(
 
     If any site holds three, the outcome is a status of which the others merely lack a value.
     """
-    pairs = {tuple(sorted(find_levels(outcome.levels, json.loads(pair)))) for pair in codings}
+    pairs = {tuple(sorted(outcome.find(json.loads(pair)))) for pair in codings}
     pairs = {pair for pair in pairs if len(set(pair)) == len(pair)}
     if len(pairs) < 2 or () in pairs or len(outcome.levels) > MAX_STATUSES:
         return found

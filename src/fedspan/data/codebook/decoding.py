@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError, listed
+from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import cells
-from fedspan.data.cells import Cell
-from fedspan.data.codebook.model import Codebook, Field, FieldMapping, SiteMapping, level_of
-from fedspan.data.columns import find_column, match_column
+from fedspan.data.codebook import redcap_export
+from fedspan.data.codebook.model import Codebook, Field, FieldMapping, SiteMapping
+from fedspan.data.codebook.values import ColumnReader, finished
+from fedspan.data.columns import find_column, match_column, match_columns
+from fedspan.data.repeats import Repeats
 from fedspan.data.tables import Table
-
-_DAY = 86_400_000
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Departure:
     cells: pd.Series
     rows: Array
     problem: str
-    #: "unreadable" cells become gaps, and "outside" ones stay. A "remark" stops no fit.
-    kind: str
+    #: Whether the cells could not be read, and so became gaps. Those out of range stay.
+    unreadable: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,23 +37,28 @@ class Decoded:
     #: The fields that were found, each with the file's own name for it.
     sources: Mapping[str, str]
 
-    def check(self, selected: Array | None = None, tested: Collection[str] = ()) -> None:
-        """Refuse any departure in the selected rows.
+    def check(self, selected: Array, tested: Collection[str], copied: Mapping[str, Array]) -> None:
+        """Refuse any departure in the selected rows, or in those that a column is `copied` from.
 
         A row filter that `tested` a column cannot excuse a cell that it could not read.
         """
         for departure in self.departures:
             rows = departure.rows
-            unread = departure.kind == "unreadable" and departure.field in tested
-            if selected is not None and not unread:
-                rows = rows[selected[rows]]
-            if departure.kind != "remark" and len(rows):
+            if not (departure.unreadable and departure.field in tested):
+                used = copied.get(departure.field, np.arange(len(selected)))[selected]
+                rows = rows[np.isin(rows, used)]
+            if len(rows):
                 raise DataError(
                     f"row {self.table.lines[rows[0]]} of {self.table.path}: column "
                     f"{departure.cells.name!r} {departure.problem}. Correct it or map it; "
                     "`fedspan check` lists every departure from the codebook",
                     departure.cells.iloc[rows[0]],
                 )
+
+    def forms(self, codebook: Codebook) -> dict[str, str]:
+        """The REDCap form of each of the file's columns that has one."""
+        forms = codebook.redcap.forms if codebook.redcap else {}
+        return {column: forms[name] for name, column in self.sources.items() if name in forms}
 
 
 def decode(
@@ -73,153 +78,105 @@ def decode(
     """
     if not codebook.fields:
         return Decoded(table, [], {})
-    groups = list(_by_mapping(table, codebook, own, site, site_column))
+    columns = table.cells.columns.tolist()
+    usual, labelled = _usual_columns(columns, codebook)
+    groups = list(_by_mapping(table, codebook, own, usual, site, site_column))
+    gap_boxes = redcap_export.gap_boxes(columns, codebook) if codebook.redcap else {}
     # By column of the file, the fields that it gives.
-    made: dict[str, dict[str, pd.Series]] = {}
+    made: dict[str, dict[str, pd.Series]] = {column: {} for column in gap_boxes}
     departures, sources = [], {}
-    for name, field in codebook.fields.items():
+    for place, (name, field) in enumerate(codebook.fields.items()):
         ways = [mapping.get(name, FieldMapping()) for _, mapping in groups]
-        found = [_source(table, codebook, field, way, name in wanted) for way in ways]
+        found = [_source(table, way, usual.get(name), name in wanted) for way in ways]
         if not (named := [source for source in found if source is not None]) or None in found:
             continue
         column, parts = table.cells[named[0]], []
         if name in wanted:
+            # The first field is the record's id, which may be any text.
+            if codebook.redcap and (place or field.kind != "any"):
+                field = replace(field, gaps=(*field.gaps, *redcap_export.gap_codes(field)))
             for (rows, _), way, source in zip(groups, ways, named, strict=True):
-                written = table.cells[source]
-                if field.kind == "boolean":
-                    written = table.binary_codes.get(source, written).rename(source)
-                values, broken = _decode_column(table, written, rows, field, way)
-                parts.append(values.set_axis(rows))
+                own_rows = table if len(rows) == len(column) else table.some_rows(rows)
+                reader = ColumnReader(own_rows, source, field, way, labelled)
+                parts.append(reader.read().set_axis(rows))
                 departures += [
-                    Departure(name, written, rows[mask], *why)
-                    for why, mask in broken.items()
+                    Departure(name, table.cells[source], rows[mask], *why)
+                    for why, mask in reader.broken.items()
                     if mask.any()
                 ]
-            column = _finished(pd.concat(parts).sort_index(), field).set_axis(table.cells.index)
+            values = finished(pd.concat(parts).sort_index(), field).set_axis(column.index)
+            for mark in (mark for mark, boxes in gap_boxes.items() if name in boxes):
+                values = values.mask(cells.read(table.cells[mark], answers=True)[0] == 1)
+            column = column.mask(values.isna()) if _keeps_labels(column, field, ways) else values
         made |= {source: made.get(source, {}) for source in named}
         sources[name], made[named[0]][name] = named[0], column
     frame: dict[str, pd.Series] = {}
     for source, column in table.cells.items():
         # A field that the site maps is not also taken from a column of the field's own name.
         frame |= made.get(source, {} if source in sources else {source: column})
-    kept = {n: codes for n, codes in table.binary_codes.items() if n not in {*made, *sources}}
-    return Decoded(
-        replace(table, cells=pd.DataFrame(frame), binary_codes=kept), departures, sources
+    unreadable = {name: e for name, e in table.unreadable.items() if name not in sources}
+    unreadable |= {n: table.unreadable[s] for n, s in sources.items() if s in table.unreadable}
+    decoded = replace(table, cells=pd.DataFrame(frame), unreadable=unreadable)
+    return Decoded(decoded, departures, sources)
+
+
+def _keeps_labels(column: pd.Series, field: Field, ways: list[FieldMapping]) -> bool:
+    """Whether a boolean has value labels, such as dead and alive, that nothing declares.
+
+    Another site may give them the opposite codes, so the sites must still compare them.
+    """
+    if field.type != "boolean" or field.levels or any(way.codes for way in ways):
+        return False
+    return cells.is_coded(column) and any(
+        cells.truth(label) is None for label in cells.labels(column)[1]
     )
 
 
+def _usual_columns(columns: list[str], codebook: Codebook) -> tuple[dict[str, str], bool]:
+    """By field, the column that has its name or title; and whether REDCap exported labels."""
+    fields = codebook.fields
+    by_name = {
+        name: column
+        for name, column in zip(fields, match_columns(columns, fields), strict=True)
+        if column is not None and (column == name or column not in fields)
+    }
+    by_title = redcap_export.columns_by_title(columns, codebook)
+    exact = sum(name == column for name, column in by_name.items())
+    if labelled := codebook.redcap is not None and len(by_title) > exact:
+        # One field's label may be another's name, but for its capital.
+        titles = {cells.fold(field.title) for field in fields.values()}
+        by_name = {n: c for n, c in by_name.items() if cells.fold(c) not in titles}
+    taken = set(by_name.values())
+    return {n: c for n, c in by_title.items() if c not in taken} | by_name, labelled
+
+
 def _by_mapping(
-    table: Table, codebook: Codebook, own: SiteMapping, site: str | None, site_column: str | None
+    table: Table,
+    codebook: Codebook,
+    own: SiteMapping,
+    usual: Mapping[str, str],
+    site: str | None,
+    site_column: str | None,
 ) -> Iterator[tuple[Array, SiteMapping]]:
     """The rows that share each mapping."""
     codes, names = np.zeros(len(table.cells), np.intp), [site or ""]
     if site_column is not None and codebook.sites:
         field = codebook.field_of(site_column)
-        name = (field and own.get(field.name, FieldMapping()).name) or site_column
-        column = table.cells[find_column(table.cells.columns, name, str(table.path))]
-        codes, names = cells.site_labels(column)
-        names = [(field and level_of(field, name)) or name for name in names]
+        name = field and (own.get(field.name, FieldMapping()).name or usual.get(field.name))
+        column = find_column(table.cells.columns, name or site_column, str(table.path))
+        codes, names = cells.site_labels(table.cells[column])
+        names = [(field and field.level_of(name)) or name for name in names]
+        # A REDCap record names its site in one of its rows.
+        if codebook.redcap and (repeats := Repeats.of(table, codebook.redcap.forms, column)):
+            codes = pd.Series(codes).groupby(repeats.record).transform("max").to_numpy()
     mapped = np.array([*(match_column(codebook.sites, name) or "" for name in names), ""])[codes]
     for name in np.unique(mapped).tolist() or [""]:
         yield np.flatnonzero(mapped == name), {**codebook.sites.get(name, {}), **own}
 
 
-def _source(
-    table: Table, codebook: Codebook, field: Field, written: FieldMapping, needed: bool
-) -> str | None:
-    known = table.cells.columns
-    if written.name is not None:
-        found = match_column(known, written.name)
-        return find_column(known, written.name, str(table.path)) if needed else found
-    if (found := match_column(known, field.name)) is not None:
-        return found if found == field.name or found not in codebook.fields else None
-    # REDCap can export labels in place of names.
-    if field.title in known and codebook.field_of(field.title) is None:
-        only = sum(other.title == field.title for other in codebook.fields.values()) == 1
-        return field.title if only and field.title else None
-    return None
-
-
-def _decode_column(
-    whole: Table, column: pd.Series, rows: Array, field: Field, written: FieldMapping
-) -> tuple[pd.Series, dict[tuple[str, str], Array]]:
-    """The values in these rows, and masks of the cells that depart, by problem and kind."""
-    table = whole
-    if len(rows) < len(column):
-        table, column = whole.some_rows(rows), column.iloc[rows].reset_index(drop=True)
-    codes, distinct = pd.factorize(column)
-    declared = {*written.codes, *field.levels, *field.levels.values()}
-    texts = [v if v in declared else cells.label(v) for v in distinct.tolist()]
-    # A declared code counts even if it is one that usually marks a gap, such as NA for Namibia.
-    gaps = {cells.fold(code) for code in (*field.gaps, *written.gaps)}
-    gaps -= {cells.fold(code) for code in written.codes}
-    is_gap = [
-        cells.fold(text) in gaps or (text in cells.MISSING_MARKS and text not in declared)
-        for text in texts
-    ]
-    missing = np.array([*is_gap, True])[codes]
-    broken = {}
-    if field.kind == "any" or field.is_text:
-        values = column.mask(missing) if gaps - {""} else column
-    elif field.kind in ("category", "boolean"):
-        mapped = {cells.fold(code): meant for code, meant in written.codes.items()}
-        meant = (written.codes.get(text, mapped.get(cells.fold(text), text)) for text in texts)
-        labels = np.array([*(level_of(field, text) for text in meant), None], object)[codes]
-        values = pd.Series(labels, dtype=object).mask(missing)
-        wanted = f"one of {listed(list(field.levels))}" if field.kind == "category" else "yes or no"
-        broken[f"is not {wanted}", "unreadable"] = ~missing & values.isna().to_numpy()
-    else:
-        values, missing = _measured(table, column, missing, field, written, broken)
-    if field.required:
-        broken["is empty, but required", "remark"] = missing
-    if field.unique:
-        broken["repeats an earlier row's", "remark"] = ~missing & values.duplicated().to_numpy()
-    return values, broken
-
-
-def _measured(
-    table: Table,
-    column: pd.Series,
-    missing: Array,
-    field: Field,
-    written: FieldMapping,
-    broken: dict[tuple[str, str], Array],
-) -> tuple[pd.Series, Array]:
-    """Numbers in the codebook's unit, or dates as days, and which are gaps."""
-    told = {"date_format": written.format or field.format, "decimal": field.decimal}
-    if table.dialect.decimal is not None:
-        del told["decimal"]
-    dialect = replace(table.dialect, **{key: value for key, value in told.items() if value})
-    frame = table.cells.copy(deep=False)
-    frame[column.name] = column.mask(missing)
-    typed = replace(table, cells=frame, dialect=dialect).column(str(column.name))
-    values, kinds = cells.read(typed)
-    # A code may be written -99,0 or -9.9e1.
-    codes = [float(code) for code in (*field.gaps, *written.gaps) if cells.is_number(code)]
-    missing = missing | (kinds == Cell.MISSING) | ((kinds == Cell.NUMBER) & np.isin(values, codes))
-    is_date = field.kind == "date"
-    readable = ~missing & (kinds == (Cell.DATE if is_date else Cell.NUMBER)) & np.isfinite(values)
-    unsure = kinds == (Cell.UNSURE_DATE if is_date else Cell.UNSURE_NUMBER)
-    option = "--date-format" if is_date else "--decimal"
-    broken[f"can be read in two ways, which {option} settles", "unreadable"] = ~missing & unsure
-    broken[f"is not a {field.kind}", "unreadable"] = ~missing & ~readable & ~unsure
-    values = np.where(readable, values * written.factor + written.offset, np.nan)
-    if field.type in ("integer", "year") and written.factor == 1:
-        broken["is not a whole number", "outside"] = values % 1 > 0
-    days = np.floor(values) if field.type == "date" else values
-    for word, limit, beyond in (
-        ("below its minimum", field.minimum, days < field.minimum),
-        ("above its maximum", field.maximum, days > field.maximum),
-    ):
-        if beyond.any():
-            shown = np.datetime64(int(limit), "D") if is_date else f"{limit:.10g} {field.unit}"
-            broken[f"is {word} of {shown}".strip(), "outside"] = beyond
-    return pd.Series(values), missing
-
-
-def _finished(values: pd.Series, field: Field) -> pd.Series:
-    if field.kind == "date":
-        return pd.to_datetime((values * _DAY).round(), unit="ms")
-    if field.kind == "category" and field.levels:
-        return pd.Series(pd.Categorical(values, list(field.codes)))
-    return values.astype(float) if field.kind == "boolean" else values
+def _source(table: Table, written: FieldMapping, usual: str | None, needed: bool) -> str | None:
+    if written.name is None:
+        return usual
+    if needed:
+        return find_column(table.cells.columns, written.name, str(table.path))
+    return match_column(table.cells.columns, written.name)

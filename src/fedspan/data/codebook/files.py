@@ -2,18 +2,33 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import FedspanWarning, SettingError
 from fedspan.core.tomlfile import parse_toml
 from fedspan.core.types import Json
+from fedspan.data.codebook.fields import of_type
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.codebook.redcap import from_redcap
 from fedspan.data.tables import read_table
 
 MAX_BYTES = 20 << 20
+#: The properties of a Table Dialect that change what is read, with the values that need no telling.
+_USUAL_DIALECT: dict[str, tuple[Json, ...]] = {
+    "delimiter": (",", ";", "\t", "|"),
+    "header": (True,),
+    "headerRows": ([1],),
+    "commentRows": ([],),
+    "commentChar": (),
+    "quoteChar": ('"',),
+    "doubleQuote": (True,),
+    "escapeChar": (),
+    "sheetNumber": (1,),
+    "sheetName": (),
+}
 
 
 def read_codebook(given: Json) -> Json:
@@ -22,10 +37,38 @@ def read_codebook(given: Json) -> Json:
         given = from_redcap(read_table(path))
     content = read_document(given, "codebook")
     match content:
-        case {"resources": [{"schema": dict(schema)}]} | {"schema": dict(schema)}:
-            content = schema
+        case {"resources": [{"schema": dict()} as resource]} | ({"schema": dict()} as resource):
+            content = _schema_of(resource)
     Codebook.from_json(content)
     return content
+
+
+def _schema_of(resource: Json) -> Json:
+    """A Data Resource's schema. The rest describes one file, and each site has its own."""
+    schema, dialect = resource["schema"], resource.get("dialect") or {}
+    if not isinstance(dialect, Mapping):
+        raise SettingError("the codebook's dialect must stand in the codebook, and not in a file")
+    for key, value in dialect.items():
+        if key in _USUAL_DIALECT and value not in _USUAL_DIALECT[key]:
+            raise SettingError(
+                f"the codebook's dialect has {value!r:.60} as its {key}, which cannot be applied: "
+                "remove that, and give files with one row of names (--separator names a separator)"
+            )
+    if not re.fullmatch(
+        "utf-?8(-sig)?|(us-)?ascii", str(resource.get("encoding", "utf-8")).lower()
+    ):
+        message = f"the codebook's encoding {resource['encoding']!r} applies only as --encoding"
+        warnings.warn(message, FedspanWarning, stacklevel=4)
+    if (null := dialect.get("nullSequence")) is None:
+        return schema
+    # A field's own list replaces the schema's, so each needs it.
+    for part in (schema, *of_type(schema, "fields", list, [], "the codebook")):
+        if part is schema or (isinstance(part, Mapping) and "missingValues" in part):
+            part["missingValues"] = [
+                *of_type(part, "missingValues", list, [], "the codebook"),
+                null,
+            ]
+    return schema
 
 
 def read_document(given: Json, what: str) -> Json:

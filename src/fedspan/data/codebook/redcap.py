@@ -1,17 +1,20 @@
-"""REDCap's data dictionary, as a Table Schema."""
+"""REDCap's data dictionary, as a Table Schema with its forms and branching logic added."""
 
 import html
 import re
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Json
 from fedspan.data import cells
+from fedspan.data.codebook.redcap_export import box_name
 from fedspan.data.tables import Table
 
 #: How each column's heading starts, without its punctuation, in a download and through the API.
 _HEADINGS = {
     "name": ("variablefieldname", "fieldname"),
+    "form": ("formname",),
     "type": ("fieldtype",),
     "label": ("fieldlabel",),
     "choices": ("choices", "selectchoices"),
@@ -19,10 +22,21 @@ _HEADINGS = {
     "validation": ("textvalidationtype",),
     "minimum": ("textvalidationmin",),
     "maximum": ("textvalidationmax",),
+    "logic": ("branchinglogic",),
     "required": ("requiredfield",),
 }
 _TYPES = {"yesno": "boolean", "truefalse": "boolean", "calc": "number", "slider": "integer"}
 _VALIDATIONS = {"integer": "integer", "number": "number", "datetime": "datetime", "date": "date"}
+_VALIDATIONS |= {"time": "time"}
+#: The choices of the field that REDCap adds to the end of each form.
+_STATUSES = "0, Incomplete | 1, Unverified | 2, Complete"
+#: A note is free text, such as "optional". It is a unit only if it is made of these.
+_UNIT_PART = (
+    r"(?:[kcdmµμunpf]?(?:g|m|l|mol|eq|s|i?u|pa|cal|gy)|mm ?hg|cm ?h2o|lbs?|oz|bpm|hz|cells|beats"
+    r"|(?:year|yr|month|week|day|hour|hr|minute|min|second|sec|pound|kilogram|gram)s?|h|inches"
+    r"|(?:centi)?met(?:er|re)s|°[cf]|%)(?:\^?[23]|[²³])?"
+)
+_UNIT = re.compile(rf"{_UNIT_PART}(?:/(?:1\.73 ?)?{_UNIT_PART})*", re.IGNORECASE)
 
 
 def from_redcap(table: Table) -> Json:
@@ -43,7 +57,26 @@ def from_redcap(table: Table) -> Json:
         dict.fromkeys(_HEADINGS, "") | {key: value.strip() for key, value in row.items()}
         for row in text.fillna("").to_dict("records")
     ]
-    return {"fields": [field for row in rows if row["name"] for field in _fields(row)]}
+    fields, forms, shown_if = [], {}, {}
+    for row in _with_statuses([row for row in rows if row["name"]]):
+        for field in _fields(row):
+            fields.append(field)
+            if row["form"]:
+                forms[field["name"]] = row["form"]
+            if row["logic"]:
+                shown_if[field["name"]] = row["logic"]
+    return {"fields": fields, "redcap": {"forms": forms, "shownIf": shown_if}}
+
+
+def _with_statuses(rows: list[dict[str, str]]) -> Iterator[dict[str, str]]:
+    """The dictionary's rows, with each form's field "Complete?" where an export has it."""
+    names = {row["name"] for row in rows}
+    for form, own in groupby(rows, lambda row: row["form"]):
+        yield from own
+        if form and (name := f"{form}_complete") not in names:
+            names.add(name)
+            status = {"name": name, "form": form, "type": "radio", "choices": _STATUSES}
+            yield dict.fromkeys(_HEADINGS, "") | status | {"label": "Complete?"}
 
 
 def _fields(row: Mapping[str, str]) -> Iterator[Json]:
@@ -51,7 +84,7 @@ def _fields(row: Mapping[str, str]) -> Iterator[Json]:
     if kind == "checkbox":
         # Each box is exported as a column of its own.
         for code, label in _choices(row):
-            box = {"name": f"{name}___{re.sub(r'[^a-z0-9]', '_', code.lower())}", "type": "boolean"}
+            box = {"name": box_name(name, code), "type": "boolean"}
             said = {"trueValues": ["1", "Checked"], "falseValues": ["0", "Unchecked"]}
             yield box | said | {"title": f"{title} (choice={label})"}
         return
@@ -76,8 +109,11 @@ def _fields(row: Mapping[str, str]) -> Iterator[Json]:
                 rules[key] = float(number) if cells.is_number(number) else limit
         if "comma_decimal" in row["validation"]:
             field["decimalChar"] = ","
-        if not field["type"].startswith("date") and re.fullmatch(r"\S{1,15}", row["note"]):
-            field["unit"] = row["note"]
+        if row["validation"] == "time_mm_ss":
+            field["format"] = "%M:%S"
+        unit = _plain(row["note"]).strip("()[]").removeprefix("in ")
+        if field["type"] in ("number", "integer") and _UNIT.fullmatch(unit):
+            field["unit"] = unit
     if cells.truth(row["required"]):
         rules["required"] = True
     yield field | ({"constraints": rules} if rules else {})

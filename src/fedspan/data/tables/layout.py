@@ -67,7 +67,10 @@ def find_header(rows: Sequence[Sequence[str]]) -> int:
 def build_table(
     path: Path, header: Sequence[str], body: Sequence[Any], lines: Array, separator: str | None
 ) -> Table:
-    """A table from its header and columns of Arrow strings, less empty rows and totals."""
+    """A table from its header and columns of Arrow strings, less empty rows and totals.
+
+    Columns that share a name each have their place added to it, so that neither passes for it.
+    """
     names = [column_name(cell) for cell in header]
     kept = [j for j, name in enumerate(names) if name or _filled(body[j]).any()]
     if unnamed := [j for j in kept[1:] if not names[j]]:
@@ -84,6 +87,10 @@ def build_table(
             f"{path} seems to have no header: its first row looks like data, but is read as the "
             "column names; if so, add a row of names"
         )
+    uses = Counter(names)
+    names = [
+        n if uses[n] == 1 else f"{n} (column {j + 1})" for j, n in zip(kept, names, strict=True)
+    ]
     check_names(names, path)
     grid = pa.table([body[j] for j in kept], names=names)
     empty = np.arange(len(lines))
@@ -96,6 +103,11 @@ def build_table(
         rows = rows[:-1]
     grid = grid[: len(rows)] if not len(rows) or rows[-1] == len(rows) - 1 else grid.take(rows)
     return Table(path, as_frame(grid), lines[rows], separator)
+
+
+def header_of(column: str) -> str:
+    """A column's name as its file has it, even if another column has it too."""
+    return re.sub(r" \(column \d+\)$", "", column)
 
 
 def check_names(names: Sequence[str], path: Path) -> None:

@@ -15,7 +15,12 @@ from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.schema import Kind
 from fedspan.estimators.declared import Declared
 from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
-from fedspan.estimators.glm.imputing import TableImputer, check_imputations, imputation_parts
+from fedspan.estimators.glm.imputing import (
+    TableImputer,
+    check_imputations,
+    imputation_parts,
+    refuse_idle_cycles,
+)
 from fedspan.estimators.regression.imputations import Completed
 
 #: Each exchange carries matrices of this many rows and columns.
@@ -78,6 +83,7 @@ class RegressionSettings:
         self, federation: Federation, kind: Kind, declared: Declared, **coding: bool
     ) -> FormulaEncoder:
         """Settle the columns and the terms. `coding` is as for `agree_formula`."""
+        refuse_idle_cycles(self.impute, self.impute_cycles)
         model, named = self.model, dict(self.reference or {})
         labelled = [*name_list("categorical", self.categorical), *named, *model.categorical]
         labelled += declared.orders
