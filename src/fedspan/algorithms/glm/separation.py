@@ -88,6 +88,6 @@ def find_separation(
             return None
     # The separated rows' curvature adds up to about the square of the error. Other directions
     # than the one found may rest on a single such row.
-    of_one_row = error**2 * max(1, first["weight"] / first["curvature"])
-    of_direction = (direction @ information @ direction) / (direction @ gram @ direction)
+    of_one_row = error**2 * max(1, float(first["weight"] / first["curvature"]))
+    of_direction = float(direction @ information @ direction / (direction @ gram @ direction))
     return Separation(direction, Limit.of(information, gram, 10 * max(of_one_row, of_direction)))

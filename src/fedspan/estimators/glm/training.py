@@ -118,7 +118,9 @@ def train(federation: Federation, settings: GLMSettings, declared: Declared) -> 
         schema=schema,
         formula_encoder=design.encoder if isinstance(design.encoder, FormulaEncoder) else None,
         classes=classes,
-        ordered_classes=bool(classes and declared.classes),
+        ordered_classes=bool(
+            classes and (declared.classes or (schema.target and schema.target.ordered))
+        ),
         solver=method,
         empty_sites=federation.empty_sites,
         one_outcome=first.facts,
