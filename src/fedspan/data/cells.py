@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -82,6 +83,12 @@ def is_coded(column: Any) -> bool:
     return isinstance(dtype, pd.CategoricalDtype) and isinstance(
         next(iter(dtype.categories[:1]), None), Coded
     )
+
+
+def named_cells(column: pd.Series) -> list[Any]:
+    """A coded column's first categories, which are `Coded` or text. The many others are floats."""
+    categories = column.cat.categories
+    return list(categories[: bisect(categories, False, key=lambda cell: isinstance(cell, float))])
 
 
 def is_declared(column: pd.Series) -> bool:
@@ -235,18 +242,17 @@ def read(column: pd.Series, answers: bool = False) -> tuple[Array, Array]:
         return values, np.where(np.isnan(values), np.int8(Cell.MISSING), np.int8(kind))
     if is_coded(column):
         codes = column.cat.codes.to_numpy()
-        found = [_coded_meaning(cell, answers) for cell in column.cat.categories]
+        found = [_coded_meaning(cell, answers) for cell in named_cells(column)]
+        plain = column.cat.categories[len(found) :].to_numpy(float)
     else:
         codes, names = labels(column)
-        found = list(map(meaning, names))
-    meanings = np.array([*found, (np.nan, Cell.MISSING)])
+        found, plain = list(map(meaning, names)), np.empty(0)
+    numbered = np.column_stack([plain, np.full(len(plain), Cell.NUMBER)])
+    meanings = np.vstack([np.reshape(found, (-1, 2)), numbered, (np.nan, Cell.MISSING)])
     return meanings[codes, 0], meanings[:, 1].astype(np.int8)[codes]
 
 
 def _coded_meaning(cell: Any, answers: bool) -> tuple[float, Cell]:
-    """The meaning of a cell of a coded column, which may also hold plain numbers and text."""
-    if isinstance(cell, float | int):
-        return cell, Cell.NUMBER
     if not isinstance(cell, Coded):
         text = label(cell)
         return (np.nan, Cell.MISSING) if text in MISSING_MARKS else meaning(text)
@@ -305,6 +311,8 @@ def plain_numbers(text: Any) -> Array | None:
 def is_missing(column: pd.Series) -> Array:
     if is_number_type(column.dtype):
         return np.asarray(column.isna())
+    if is_coded(column):
+        return np.asarray(read(column)[1] == Cell.MISSING)
     return np.asarray(labels(column)[0] < 0)
 
 

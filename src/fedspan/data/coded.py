@@ -105,7 +105,7 @@ def to_json(column: pd.Series) -> Json:
     def described(cell: Any) -> Json:
         if isinstance(cell, Coded):
             return [cell.label, cell.code, schemes.index(cell.scheme) if cell.scheme else None]
-        return cell if isinstance(cell, float | int) else str(cell)
+        return cell if isinstance(cell, float) else str(cell)
 
     return {
         "schemes": [[list(each.by_code.items()), list(each.unlabelled)] for each in schemes],
@@ -136,8 +136,9 @@ def _gap_marks(labels: Sequence[str]) -> frozenset[str]:
 
 def _column(positions: Array, values: Sequence[object], declared: bool) -> pd.Series:
     """The values at these positions, where a position of -1 is a gap."""
-    # `cells.is_coded` looks only at the first category.
-    categories = sorted(dict.fromkeys(values), key=lambda value: not isinstance(value, Coded))
+    # `cells.is_coded` and `cells.named_cells` rely on this order: `Coded`, text, and floats.
+    distinct = [float(v) if isinstance(v, int) else v for v in dict.fromkeys(values)]
+    categories = sorted(distinct, key=lambda v: isinstance(v, float) - isinstance(v, Coded))
     places = {value: place for place, value in enumerate(categories)}
     codes = np.array([*map(places.__getitem__, values), -1])[positions]
     dtype = pd.CategoricalDtype(pd.Index(categories, dtype=object), ordered=declared)

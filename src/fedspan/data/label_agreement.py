@@ -31,9 +31,9 @@ _REMEDY = "give all files the same codes and labels, or declare the column in a 
 
 def labelled_rows(column: pd.Series) -> tuple[Array, Array]:
     """Two masks: the cells with a value label, and those whose file labels only some values."""
-    schemes = [getattr(cell, "scheme", None) for cell in (*column.cat.categories, None)]
+    schemes = [getattr(cell, "scheme", None) for cell in (*cells.named_cells(column), None)]
     masks = np.array([(bool(scheme), bool(scheme and scheme.unlabelled)) for scheme in schemes])
-    labelled, in_part = masks[column.cat.codes.to_numpy()].T
+    labelled, in_part = masks[np.minimum(column.cat.codes.to_numpy(int), len(masks) - 1)].T
     return labelled, in_part
 
 
@@ -185,9 +185,10 @@ def _coded_cells(cohort: Cohort, column: pd.Series) -> Iterator[tuple[int, list[
     """Each site's number, and the distinct `Coded` cells of its rows, sorted by code."""
     if not cells.is_coded(column):
         return
-    values = column.cat.categories.tolist()
+    values = cells.named_cells(column)
     for site, positions in enumerate(cohort.split(column.cat.codes.to_numpy())):
-        held = (values[position] for position in np.unique(positions[positions >= 0]))
+        named = positions[(positions >= 0) & (positions < len(values))]
+        held = (values[position] for position in np.unique(named))
         coded = [cell for cell in held if isinstance(cell, Coded)]
         yield site, sorted(coded, key=lambda cell: (cell.code, cell.label))
 
