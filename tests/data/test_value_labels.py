@@ -1,6 +1,5 @@
 """Value labels mean the same in a direct fit and in a study, where a site reads only its file."""
 
-import json
 import warnings
 
 import numpy as np
@@ -13,6 +12,7 @@ import fedspan
 from fedspan import FedspanError, FedspanWarning, PersonalizedClassifier, Sites, Study
 from fedspan.data import cells, coded
 from fedspan.data.agreement import agree_schema
+from fedspan.engines.flower.saved_rows import SavedRows, save_rows
 from tests.data.support import OwnFilesEngine, schema_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
@@ -209,10 +209,10 @@ def test_a_parquet_category_keeps_its_order(tmp_path):
     assert schema_of(Sites(tmp_path / "t.parquet")).columns[0].levels == ("low", "mid", "high")
 
 
-def test_a_coded_column_comes_back_from_json(tmp_path):
-    paths, _ = write_sites(tmp_path, ([0, 1, np.nan, 7], STATUS), ([0, 1], OPPOSITE))
-    column = Sites(paths).load().columns["X"].q
-    back = coded.from_json(json.loads(json.dumps(coded.to_json(column))))
-    np.testing.assert_equal(cells.read(back), cells.read(column))
-    np.testing.assert_equal(cells.labels(back), cells.labels(column))
-    assert back[0].scheme.unlabelled == {7} and back[48].scheme.by_code == OPPOSITE
+def test_a_site_s_saved_rows_keep_codes_and_labels(tmp_path):
+    paths, _ = write_sites(tmp_path, ([0, 1, np.nan, 7], STATUS))
+    data = Sites(paths).load()
+    back = SavedRows(save_rows(data, 0, tmp_path / "rows")).load().columns["X"].q
+    np.testing.assert_equal(cells.read(back), cells.read(data.columns["X"].q))
+    assert cells.labels(back)[1] == ["7", "ill", "well"]
+    assert (back[0].scheme.by_code, back[0].scheme.unlabelled) == (STATUS, {7})

@@ -34,7 +34,6 @@ class Table:
     quoted: Mapping[str, Array] | None = None
     #: The columns of a workbook in which it stores fractions as numbers, and not as text.
     stored: Collection[str] = ()
-    binary_codes: Mapping[str, pd.Series] = field(default_factory=dict)
     #: The columns that cannot be read, each with the error for whoever uses it.
     unreadable: Mapping[str, DataError] = field(default_factory=dict)
 

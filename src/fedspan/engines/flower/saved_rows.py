@@ -13,6 +13,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.sitedata import SiteData
 from fedspan.core.storage import write_json
 from fedspan.core.types import Json
+from fedspan.data import cells, coded
 
 _INDEX = "rows.json"
 
@@ -52,11 +53,10 @@ class SavedRows:
 
 def _write_column(column: Any, name: str, path: Path) -> Json:
     if isinstance(column, pd.Series):
-        _write_frame(column.to_frame("values"), path)
-        return {"kind": "series", "name": column.name}
+        labelled = _write_frame(column.to_frame("values"), path)
+        return {"kind": "series", "name": column.name, "coded": labelled}
     if isinstance(column, pd.DataFrame):
-        _write_frame(column, path)
-        return {"kind": "frame"}
+        return {"kind": "frame", "coded": _write_frame(column, path)}
     if not isinstance(column, np.ndarray):
         raise SettingError(
             f"{name} is made on demand, so a real site cannot be given it: use an array"
@@ -66,8 +66,11 @@ def _write_column(column: Any, name: str, path: Path) -> Json:
     return {"kind": "objects" if column.dtype == object else "array"}
 
 
-def _write_frame(frame: pd.DataFrame, path: Path) -> None:
-    """Arrow wants one type a column, so mixed cells become text, as they would in a file."""
+def _write_frame(frame: pd.DataFrame, path: Path) -> Json:
+    """Write the cells, and return the coded columns, whose codes Arrow would not keep.
+
+    Arrow wants one type a column, so mixed cells become text, as they would in a file.
+    """
 
     def uniform(column: pd.Series) -> pd.Series:
         values = column.cat.categories if column.dtype == "category" else column
@@ -77,6 +80,7 @@ def _write_frame(frame: pd.DataFrame, path: Path) -> None:
 
     columns = {name: uniform(column) for name, column in frame.reset_index(drop=True).items()}
     pd.DataFrame(columns).to_feather(path)
+    return {name: coded.to_json(column) for name, column in frame.items() if cells.is_coded(column)}
 
 
 def _read_column(described: Json, path: Path) -> Any:
@@ -84,4 +88,6 @@ def _read_column(described: Json, path: Path) -> Any:
         array = np.load(path, allow_pickle=False)
         return array.astype(object) if described["kind"] == "objects" else array
     frame = pd.read_feather(path)
+    for name, stored in described["coded"].items():
+        frame[name] = coded.from_json(stored)
     return frame["values"].rename(described["name"]) if described["kind"] == "series" else frame
