@@ -54,6 +54,12 @@ def test_a_networks_target_and_unused_columns_can_be_categorical(path, columns):
     assert list(network().fit(files).feature_names_in_) == ["x", "y"]
 
 
+def test_a_completion_cannot_drop_its_items(path):
+    files = Sites(path, target="y", features=["site", "stage"], drop=["stage"])
+    with pytest.raises(SettingError, match="'stage', which is also dropped"):
+        fedspan.MatrixCompletion().fit(files)
+
+
 def test_folds_do_not_pretend_to_keep_groups_together(table):
     folds = fedspan.WithinSiteKFold(2).split(table, groups=table["stage"], sites=table["site"])
     with pytest.raises(DataError, match="give sites or groups, not both"):

@@ -99,12 +99,13 @@ def _typed(table: Table, record: RunRecord, site: str | None) -> pd.DataFrame:
     def present(names: Iterable[str | None]) -> list[str]:
         return [n for n in match_columns(table.cells.columns, filter(None, names)) if n is not None]
 
-    outcomes = [fitted["target"], *fitted["roles"].values()]
+    roles = [site, fitted["target"], *fitted["roles"].values()]
+    unused = table.unreadable.keys() - present([*(c["name"] for c in columns), *roles])
     coded = present(name for name in levels if AMBIGUOUS_MARKS.intersection(levels[name]))
     frame = table.typed(
         keep_text=present([site, *record.facts.get("label_columns", []), *levels]),
         categorical=coded,
-        outcomes=present(name for name in outcomes if set(levels.get(name, "")) <= {"0", "1"}),
+        only=set(table.cells.columns) - unused,
     )
     # With no other code beside it, only the model can tell that NA is a level.
     alone = [name for name in coded if table.quoted is None and is_missing(frame[name]).all()]

@@ -45,6 +45,8 @@ def ratings_source(X: Any, y: Any, sites: Any) -> tuple[Source, dict[str, Json]]
                 "ratings need three columns: give the user and the item as features, in that "
                 "order, and the rating as the target"
             )
+        if dropped := [name for name in X.features if match_column(X.drop, name)]:
+            raise SettingError(f"ratings need the column {dropped[0]!r}, which is also dropped")
         source = inputs.table_source(replace(X, categorical=X.features), sites, {"y": y})
         return source, {"label_columns": list(X.features), "whole_ids": [False, False]}
     if y is None:

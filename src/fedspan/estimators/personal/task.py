@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedspan.core.errors import DataError, FedspanWarning
-from fedspan.data import cells
+from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
 from fedspan.data.sites import Sites
 
@@ -23,7 +23,7 @@ def has_classes(sites: Sites) -> bool:
         except DataError:
             return False
     target = data.columns["y"].iloc[data.order]
-    if target.dtype == "category":
+    if cells.is_declared(target) or coded.is_fully_labelled(target):
         return True
     values, kinds = cells.read(target)
     is_word = np.isin(kinds, (Cell.WORD, Cell.YES_NO))
