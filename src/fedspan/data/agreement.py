@@ -286,9 +286,7 @@ def _number_column(
 
 
 def _category_column(federation: Federation, entry: _Counted, tally: Json, key: str) -> Column:
-    labels: Counter[str] = Counter()
-    for label, rows in tally.get("levels", {}).get(key, {}).items():
-        labels[entry.labels.get(label, label)] += rows
+    labels = label_agreement.by_label(tally.get("levels", {}).get(key, {}), entry.labels)
     crowded = tally.get("crowded", {}).get(key, 0)
     _check_not_measurement(federation, entry, list(labels), crowded > 0)
     distinct, share = len(labels) + crowded, 0.9 if entry.declared else 0.6

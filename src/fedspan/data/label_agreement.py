@@ -19,7 +19,7 @@ from fedspan.data import cells
 from fedspan.data.cells import Coded, ValueLabels
 from fedspan.data.columns import match_column
 from fedspan.data.expressions import leaves
-from fedspan.data.levels import find_levels, is_yes_no
+from fedspan.data.levels import find_levels, is_yes_no, merge_levels
 from fedspan.data.schema import Column
 from fedspan.data.where import parse_where
 
@@ -99,6 +99,37 @@ def tally_order(cohort: Cohort, column: pd.Series) -> Json:
             counts = tally.setdefault(cell.label, {}).setdefault(cells.label(cell.code), {})
             counts[before] = counts.get(before, 0) + 1
     return tally
+
+
+def tally_groups(cohort: Cohort, column: pd.Series) -> Json:
+    """What `agreed_groups` needs besides the rows of each level. Nothing for a plain column."""
+    if not cells.is_coded(column):
+        return {}
+    return {"levels": tally_order(cohort, column), "labelled": int(labelled_rows(column)[0].sum())}
+
+
+def agreed_groups(name: str, rows: Mapping[str, int], tally: Json) -> Column:
+    """A column outside the schema that only groups the rows, as of survival curves.
+
+    `rows` counts its levels, and `tally` is the total of `tally_groups`.
+    """
+    order, numbered = tally.get("levels", {}), tally.get("labelled", 0) > 0
+    labels: dict[str, str] = {}
+    if numbered and any(cells.is_number(level) and level not in order for level in rows):
+        held = [(code, label) for label in order for code in order[label]]
+        labels = common_labels(name, {c: [x for own, x in held if own == c] for c, _ in held})
+        check_bare_codes(name, labels, as_numbers=False)
+    levels = merge_levels(name, by_label(rows, labels), as_written=False)
+    column = Column(name, "category", levels=tuple(levels), counts=tuple(levels.values()))
+    return in_order_of_codes(column, order, labels, numbered) if order else column
+
+
+def by_label(rows: Mapping[str, int], labels: Mapping[str, str]) -> Counter[str]:
+    """The rows of each level, with those of a bare code counted under the code's label."""
+    joined: Counter[str] = Counter()
+    for level, count in rows.items():
+        joined[labels.get(level, level)] += count
+    return joined
 
 
 def common_labels(name: str, table: Mapping[str, Collection[str]]) -> dict[str, str]:
