@@ -63,7 +63,7 @@ def _schema_of(resource: Json) -> Json:
         return schema
     # A field's own list replaces the schema's, so each needs it.
     for part in (schema, *of_type(schema, "fields", list, [], "the codebook")):
-        if part is schema or (isinstance(part, Mapping) and "missingValues" in part):
+        if part is schema or (isinstance(part, dict) and "missingValues" in part):
             part["missingValues"] = [
                 *of_type(part, "missingValues", list, [], "the codebook"),
                 null,
