@@ -154,6 +154,23 @@ def test_an_analysis_takes_the_rows_of_its_own_forms(export, check, text):
     assert [row for row, _ in check(text)] == [8]
 
 
+def test_repeats_are_found_in_any_order_and_case_of_the_columns(export):
+    lines = [",".join(line.split(",")[::-1]) for line in REPEATS.splitlines()]
+    text = "\n".join([lines[0].upper(), *lines[1:]])
+    assert rows(export(text, features=["age", "hb"])) == [[30, 14]]
+    with pytest.raises(DataError, match="no id that tells its records apart"):
+        export("\n".join(line.rpartition(",")[0] for line in lines), features=["age"]).load()
+
+
+def test_two_sites_in_one_file_may_use_the_same_ids(export):
+    header, *lines = REPEATS.splitlines()
+    south = [f"{line.replace('30', '33')},south" for line in lines]
+    text = "\n".join([f"{header},site", *(f"{line},north" for line in lines), *south])
+    assert rows(export(text, site="site", features=["age", "hb"])) == [[30, 14], [33, 14]]
+    with pytest.raises(DataError, match="--site"):
+        export(text, features=["age", "hb"]).load()
+
+
 def test_repeating_forms_need_no_dictionary(tmp_path):
     (tmp_path / "t.csv").write_text(REPEATS)
     assert rows(Sites(tmp_path / "t.csv", features=["age"])) == [[30], [40], [50]]
@@ -198,3 +215,9 @@ def test_a_regression_on_visits_equals_that_of_the_joined_forms(export):
         fitted = FederatedGLM(formula="sbp ~ age").fit(export(text.to_csv(index=False)))
     joined = smf.ols("sbp ~ age", people.merge(visits)).fit().params
     np.testing.assert_allclose(fitted.coef_table().iloc[:, 0], joined)
+
+
+@pytest.mark.parametrize("text", [RAW, LABELLED, REPEATS, EVENTS], ids=range(4))
+def test_a_site_may_export_no_record(export, tmp_path, text):
+    source = export(text.partition("\n")[0] + "\n", features=["age", "sbp"])
+    assert not len(source.with_files({"north": tmp_path / "t.csv"}).load().order)

@@ -114,7 +114,7 @@ class Intake:
     ) -> Arrangement | None:
         """The analysis's rows if this is a REDCap export with repeats, by the decoded columns."""
         site = site and decoded.sources.get(match_column(decoded.sources, site) or "", site)
-        if (repeats := Repeats.of(table, decoded.forms(self.codebook), site)) is None:
+        if (repeats := Repeats.of(table, self.codebook.forms_of(decoded.sources), site)) is None:
             return None
         written = {name: decoded.sources.get(name, name) for name in decoded.table.cells.columns}
         written = {n: column for n, column in written.items() if header_of(n) == n}

@@ -19,11 +19,12 @@ from fedspan.data import cells
 from fedspan.data.columns import match_column
 from fedspan.data.tables import Table
 
-#: The columns that say which row of its record a row is, in a raw and in a labelled export.
-_EVENT = ("redcap_event_name", "Event Name")
-_INSTRUMENT = ("redcap_repeat_instrument", "Repeat Instrument")
-_INSTANCE = ("redcap_repeat_instance", "Repeat Instance")
-POSITION_COLUMNS = (*_EVENT, *_INSTRUMENT, *_INSTANCE)
+#: The columns that say which row of its record a row is, as `_plain` spells their names or labels.
+_POSITIONS = ("event_name", "repeat_instrument", "repeat_instance")
+
+
+def is_position(column: str) -> bool:
+    return _plain(column) in _POSITIONS
 
 
 @dataclass(frozen=True)
@@ -79,33 +80,36 @@ class Repeats:
     def of(cls, table: Table, forms: Mapping[str, str], site: str | None = None) -> Self | None:
         """None for any other table. Without `forms`, nothing shows which form an event has."""
         columns = table.cells.columns.tolist()
-        found = [
-            next((name for name in names if name in columns), None)
-            for names in (_EVENT, _INSTRUMENT, _INSTANCE)
-        ]
-        if not (found[1] or (forms and any(found))):
-            return None
-        # REDCap writes the record's id just before these columns.
-        if not (first := min(columns.index(name) for name in found if name)):
+        found = {_plain(column): column for column in columns if is_position(column)}
+        if not ("repeat_instrument" in found or (forms and found)):
             return None
         absent: tuple[Array, list[str]] = np.full(len(table.cells), -1), []
         (event, _), (instrument, names), (instance, _) = (
-            cells.labels(table.cells[name]) if name else absent for name in found
+            cells.labels(table.cells[found[key]]) if key in found else absent for key in _POSITIONS
         )
         if not (forms or names):
             return None
-        record = cells.site_labels(table.cells[columns[first - 1]])[0]
+        # The record's id is the dictionary's first field, and stands just before these columns.
+        candidates = [*list(forms)[:1], *(c for c in columns if _plain(c) == "record_id")]
+        candidates += columns[: min(map(columns.index, found.values()))][-1:]
         # Sites' exports that are joined in one file may use the same ids.
-        if (site := site and match_column(columns, site)) and site != columns[first - 1]:
-            sites = cells.site_labels(table.cells[site])[0]
-            record = _numbered(record, sites) if (sites >= 0).all() else record
-        return cls(
-            table, forms, columns[first - 1], record, event, instrument, names, instance >= 0
+        site = site and match_column(columns, site)
+        sites = cells.site_labels(table.cells[site])[0] if site else absent[0]
+        for column in candidates:
+            ids = cells.site_labels(table.cells[column])[0]
+            record = _numbered(ids, sites) if (sites >= 0).all() else ids
+            places = _numbered(record, event, instance)[instrument < 0]
+            if (ids >= 0).all() and pd.Index(places).is_unique:
+                return cls(table, forms, column, record, event, instrument, names, instance >= 0)
+        raise DataError(
+            f"{table.path} has a row for each event or repeating form, but no id that tells its "
+            "records apart: export the record's id too, as the first column, and name any column "
+            "of sites with --site"
         )
 
     def rows_of(self, column: str) -> Array:
         """The rows in which a column's form is asked: all of each event or repeat that has it."""
-        if column == self.record_column or column in POSITION_COLUMNS:
+        if column == self.record_column or is_position(column):
             return np.ones(len(self.record), bool)
         if (form := self.forms.get(column)) is None:
             return self._rows_with([column], None)
@@ -116,7 +120,7 @@ class Repeats:
 
     def _rows_with(self, columns: Sequence[str], form: str | None) -> Array:
         # A labelled export has "Blood Pressure" for the form blood_pressure.
-        named = [re.sub(r"\W+", "_", name.lower()) == form for name in self.instrument_names]
+        named = [_plain(name) == form for name in self.instrument_names]
         filled = np.array([*named, False])[self.instrument]
         for name in columns:
             if name != self.record_column:
@@ -142,7 +146,7 @@ class Repeats:
         if several:
             rows, unit = self._shared_rows(several)
             # An analysis that takes the id, but not every column, already groups rows by it.
-            if self.record_column in used and not set(POSITION_COLUMNS).intersection(used):
+            if self.record_column in used and not any(map(is_position, used)):
                 unit = None
             visit = _numbered(self.record, self.event)
             # A repeated form takes the other forms' answers from its own event.
@@ -178,6 +182,11 @@ class Repeats:
                 f"event, so that their rows cannot be paired: {advice}"
             )
         return rows, f"one instance of the repeating form {listed(names)}" if names else "one event"
+
+
+def _plain(name: str) -> str:
+    """One spelling for "Repeat Instance" and redcap_repeat_instance."""
+    return re.sub(r"\W+", "_", name.lower()).removeprefix("redcap_")
 
 
 def _numbered(*codes: Array) -> Array:

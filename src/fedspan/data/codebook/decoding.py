@@ -55,11 +55,6 @@ class Decoded:
                     departure.cells.iloc[rows[0]],
                 )
 
-    def forms(self, codebook: Codebook) -> dict[str, str]:
-        """The REDCap form of each of the file's columns that has one."""
-        forms = codebook.redcap.forms if codebook.redcap else {}
-        return {column: forms[name] for name, column in self.sources.items() if name in forms}
-
 
 def decode(
     table: Table,
@@ -167,7 +162,7 @@ def _by_mapping(
         codes, names = cells.site_labels(table.cells[column])
         names = [(field and field.level_of(name)) or name for name in names]
         # A REDCap record names its site in one of its rows.
-        if codebook.redcap and (repeats := Repeats.of(table, codebook.redcap.forms, column)):
+        if repeats := Repeats.of(table, codebook.forms_of(usual), column):
             codes = pd.Series(codes).groupby(repeats.record).transform("max").to_numpy()
     mapped = np.array([*(match_column(codebook.sites, name) or "" for name in names), ""])[codes]
     for name in np.unique(mapped).tolist() or [""]:

@@ -45,7 +45,7 @@ def _of_file(source: Sites, file: Path, site: str | None) -> FileDepartures:
     decoded = decode(table, codebook, own, fields, site, source.site)
     found = [
         *decoded.departures,
-        *_empty(table, decoded, codebook),
+        *_empty(table, decoded, codebook, source.site),
         *_repeated(table, decoded, codebook),
     ]
     departures = [
@@ -81,9 +81,11 @@ def _of_file(source: Sites, file: Path, site: str | None) -> FileDepartures:
     )
 
 
-def _empty(table: Table, decoded: Decoded, codebook: Codebook) -> Iterator[Departure]:
+def _empty(
+    table: Table, decoded: Decoded, codebook: Codebook, site: str | None
+) -> Iterator[Departure]:
     """The gaps in required fields. REDCap requires a field only where it shows it."""
-    repeats = Repeats.of(table, decoded.forms(codebook)) if codebook.redcap else None
+    repeats = Repeats.of(table, codebook.forms_of(decoded.sources), site)
     codes = {name: f.codes for name, f in codebook.fields.items() if f.kind == "category"}
     for name, column in decoded.sources.items():
         if not codebook.fields[name].constraints.required:

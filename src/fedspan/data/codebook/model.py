@@ -102,6 +102,13 @@ class Codebook:
             for name, own in stored.items()
         }
 
+    def forms_of(self, columns: Mapping[str, str]) -> dict[str, str]:
+        """The REDCap form of each of a file's columns, given those columns by their fields."""
+        forms = self.redcap.forms if self.redcap else {}
+        return {
+            columns[name]: forms[name] for name in self.fields if name in forms and name in columns
+        }
+
     def field_of(self, column: str) -> Field | None:
         alike = (f for f in self.fields.values() if cells.fold(f.name) == cells.fold(column))
         return self.fields.get(column) or next(alike, None)

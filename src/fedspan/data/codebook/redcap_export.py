@@ -10,7 +10,7 @@ from fedspan.core.errors import FedspanError
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.codebook.model import Codebook, Field
-from fedspan.data.repeats import POSITION_COLUMNS
+from fedspan.data.repeats import is_position
 from fedspan.data.selection import Selection
 from fedspan.data.tables import Table
 from fedspan.data.tables.layout import header_of
@@ -54,7 +54,7 @@ def box_name(field: str, code: str) -> str:
 
 def is_own_column(column: str) -> bool:
     """Whether REDCap adds this column to an export, beside the dictionary's fields."""
-    return column in POSITION_COLUMNS or bool(_OWN_COLUMN.fullmatch(header_of(column)))
+    return is_position(column) or bool(_OWN_COLUMN.fullmatch(header_of(column)))
 
 
 def columns_by_title(columns: Sequence[str], codebook: Codebook) -> dict[str, str]:
