@@ -71,7 +71,7 @@ def split_names(texts: list[str] | None) -> list[str]:
 
 
 def reference_levels(pairs: list[str] | None) -> dict[str, str]:
-    levels = {}
+    levels: dict[str, str] = {}
     for pair in pairs or []:
         column, _, level = (part.strip() for part in pair.partition("="))
         if not (column and level):

@@ -1,7 +1,7 @@
 """`fedspan report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -39,7 +39,7 @@ def command(
     from fedspan.core.studyfolder import read_study
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
-    from fedspan.report.export.contents import numbered
+    from fedspan.report.export.contents import Item, numbered
     from fedspan.report.pages import study as pages
 
     if listing and (out or table or figure):
@@ -48,7 +48,7 @@ def command(
     with naming_damage(run):
         page, path = pages.page(study), out or run / REPORT
     if listing:
-        items = [*numbered(page, Table), *numbered(page, Plot)]
+        items: list[Item[Any]] = [*numbered(page, Table), *numbered(page, Plot)]
         if as_json:
             return print_json({item.label: item.caption for item in items})
         return print_blocks(*map(str, items))
