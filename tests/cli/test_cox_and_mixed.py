@@ -42,7 +42,7 @@ def test_cox_reports_and_predicts(cli, rows, tmp_path):
     assert (outcome.code, outcome.err) == (0, "")
     assert "Joint test of 'g'" in outcome.out
     page = (run / "report.html").read_text()
-    assert all(text in page for text in ("Proportional hazards", "x by site", "life-table"))
+    assert all(text in page for text in ("Proportional hazards", "x by site", "Kaplan–Meier"))
     assert cli("predict", run, rows, "--out", tmp_path / "p.csv").code == 0
     assert np.log(pd.read_csv(tmp_path / "p.csv")["prediction"]).mean() == pytest.approx(
         0, abs=1e-9

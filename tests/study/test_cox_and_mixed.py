@@ -36,7 +36,9 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert found.heterogeneity().values == pytest.approx(local.heterogeneity().values)
             assert len(found.by_site_table()) == (0 if secure else 3)
         if kind == "FederatedCox":
-            assert found.survival_table().equals(local.survival_table())
+            apart = (found.survival_table() - local.survival_table())["survival"].dropna()
+            assert len(apart) > 0
+            assert apart.abs().max() < 0.025
 
 
 @pytest.mark.slow

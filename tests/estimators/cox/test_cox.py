@@ -6,7 +6,6 @@ from sklearn.exceptions import ConvergenceWarning
 
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites
-from fedspan.algorithms.survival import curves
 from fedspan.algorithms.survival.concordance import count_pairs
 from fedspan.algorithms.survival.risk_sets import RiskSets
 from fedspan.core.errors import DataError, SettingError
@@ -76,21 +75,13 @@ def test_each_site_alone_is_its_own_coxph():
     )
 
 
-def test_curves_are_kaplan_and_meiers_where_times_lie_on_the_grid():
+def test_curves_are_kaplan_and_meiers():
     model = fit("Surv(start, time, status) ~ x", curves="h", times=range(1, 81))
     found = model.survival_table().loc[(["F", "M"], [5, 10, 20, 40]), :]
     for column, values in from_r()["curves"].items():
         assert found[column].tolist() == pytest.approx(values)
     followed = ROWS.query("h == 'F' and start <= 10 < time")
     assert found.loc[("F", 10), "at_risk"] == len(followed)
-
-
-def test_a_coarse_grid_gives_the_life_table():
-    stop, event = np.array([0, 1, 4, 5, 7, 12, 30.0]), np.array([1, 1, 0, 0, 1, 0, 1], bool)
-    counts = curves._count(np.array([5.0, 10]), 1, np.zeros(7, int), None, stop, event)
-    found = curves.life_table(counts[0])
-    assert found["at_risk"].tolist() == [6, 3, 2]
-    assert found["survival"] == pytest.approx(np.cumprod([6 / 7, 4.5 / 5.5, 2 / 3]))
 
 
 def test_curves_need_no_terms_and_choose_a_round_grid():

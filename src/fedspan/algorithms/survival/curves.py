@@ -1,102 +1,141 @@
-"""Survival curves by group, from counts on a grid of times that all sites share.
+"""Survival curves of all sites together, from sums on a grid that keeps to the floor.
 
-    S(tₖ) = Π (1 − events in (tⱼ₋₁, tⱼ] / rows at risk in it),  over j ≤ k
+1. The sites name the times that at least the floor's rows share. Those get exact counts.
+2. Smooth curves stand in for all other times; see `timeline`. They give the weight at risk, and a
+   grid with enough events in each interval; see `grid`.
+3. On that grid the sites sum the events, the person-time, and each event's share of the weight at
+   risk. Those shares are the hazard of each interval, and the smooth curve spreads it within.
 
-A row that is censored, or enters, strictly inside an interval counts as half at risk in it. That is
-the life table, and it is Kaplan and Meier's estimate where all times lie on the grid.
+An estimate is withheld where these sums leave it in doubt. Without floors every time is counted,
+so the curves are Kaplan and Meier's, and Aalen and Johansen's.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
-from fedspan.core.cohort import Cohort
-from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts
+from fedspan.algorithms.all_sites import ask_all
+from fedspan.algorithms.survival.follow_up import (
+    ANY_EVENTS,
+    ENTRIES,
+    EVENTS,
+    EXITS,
+    SERIES,
+    FollowUp,
+)
+from fedspan.algorithms.survival.group_curve import Curve, GroupCurve, Series, split_by_sizes
+from fedspan.algorithms.survival.timeline import (
+    MAX_COSINES,
+    ROWS_A_COSINE,
+    Smooth,
+    Timeline,
+    bins_of,
+    cosines,
+)
+from fedspan.core.federation import Federation
 from fedspan.core.types import Array
 
-#: The kinds of count in each interval of the grid.
-KINDS = ("events", "censored inside", "censored at the end", "entered inside", "entered at the end")
-MAX_GRID = 500
-#: Roughly the intervals of a grid that is not given.
-USUAL_GRID = 50
-
-
-def usual_grid(mean: float, deviation: float) -> Array:
-    """Round times from 0, to well past most follow-up."""
-    end = max(mean + 5 * deviation, 1e-300)
-    unit = 10 ** np.floor(np.log10(end / USUAL_GRID))
-    step = next(size * unit for size in (1, 2, 5, 10) if size * unit * USUAL_GRID * 1.5 >= end)
-    return np.array([float(f"{k * step:.12g}") for k in range(1, int(end / step) + 2)])
+#: Up to this many rows, and without floors, every distinct time has a bin of its own.
+EXACT_ROWS = 10_000
 
 
 @dataclass(frozen=True)
-class Curves:
-    """Counts events and censorings on a grid of times, for survival curves.
+class Outline:
+    """What is known of a series of times at first: its rows, and at least how many share a time."""
 
-    The rows are "y" (1 for an event), "time" and "group", and may have a "start".
-    """
-
-    grid: tuple[float, ...]
-    groups: int = 1
-
-    caution: ClassVar[str] = (
-        "its survival curves may count a single row in an interval, which shows roughly when that "
-        "person had the event or was last seen"
-    )
-
-    @site_step("Curves.count_by_time", sends={"counts": Counts()})
-    def count_by_time(self, cohort: Cohort) -> Reply:
-        """By group, the events, censorings and entries in each interval; a count may be 1."""
-        rows = cohort.rows
-        grid, event = np.array(self.grid), rows["y"] > 0
-        counts = _count(grid, self.groups, rows["group"], rows.get("start"), rows["time"], event)
-        return Reply(send={"counts": counts})
+    rows: int
+    tied: Mapping[float, int]
 
 
-def _count(
-    grid: Array, groups: int, group: Array, start: Array | None, stop: Array, event: Array
-) -> Array:
-    """(groups, kinds, times + 1). The first place is for time 0; later times are not counted."""
-    edges = np.concatenate([[0], grid])
-
-    def place(times: Array) -> tuple[Array, Array]:
-        places = np.searchsorted(edges * (1 + 1e-10), times)
-        at_end = times >= np.append(edges, np.inf)[places] * (1 - 1e-10)
-        return places, at_end | (places == 0)
-
-    counts = np.zeros((groups, len(KINDS), len(edges) + 1), np.int64)
-    places, at_end = place(stop)
-    np.add.at(counts, (group, np.where(event, 0, 1 + at_end), places), 1)
-    places, at_end = place(np.zeros(len(stop)) if start is None else start)
-    np.add.at(counts, (group, 3 + at_end, places), 1)
-    return counts[..., :-1]
+def least_tied(federation: Federation) -> int:
+    """How many of a site's rows must share a time for it to be named."""
+    return max(federation.floors.level_count, -(-federation.n_rows // EXACT_ROWS))
 
 
-def life_table(counts: Array, level: float = 0.95) -> dict[str, Array]:
-    """One group's life table, at time 0 and each time of the grid.
+def estimate_curves(
+    federation: Federation,
+    steps: FollowUp,
+    timeline: Timeline,
+    outlines: Sequence[Mapping[int, Outline]],
+    robust: bool,
+) -> list[Curve]:
+    """Each group's curve, in two exchanges, or three with `robust` errors."""
+    floor, ends = federation.floors.level_count, timeline.ends
+    groups = [
+        GroupCurve(timeline, own, floor) for own in _smooth(federation, steps, timeline, outlines)
+    ]
+    grids = np.array([group.grids for group in groups])
+    if grids.any():
+        at_risk = np.array([group.divisor for group in groups])
+        total = ask_all(
+            federation, steps.sum_intervals, ends=ends, grids=grids, at_risk=at_risk
+        ).total
+        sums = np.array([total["events"], total["hazards"], total["person_time"]])
+        for group, own in zip(groups, split_by_sizes(sums, grids.sum(axis=(1, 2))), strict=True):
+            group.read_intervals(own)
+    limits, cuts = [group.product_limit() for group in groups], grids[:, EVENTS]
+    variances = [limit.variances() for limit in limits]
+    if robust and cuts.any():
+        hazards = np.array([[own.at_risk, own.hazard, own.any_hazard] for own in limits])
+        answer = ask_all(federation, steps.sum_influences, ends=ends, grids=cuts, hazards=hazards)
+        squares = split_by_sizes(answer.total["squares"].T, cuts.sum(axis=1))
+        variances = list(map(_robust, variances, cuts, squares))
+    return list(map(GroupCurve.curve, groups, limits, variances))
 
-    Errors are Greenwood's, and intervals are on the logarithm, as R's `survfit` has them.
-    """
-    from scipy import stats
 
-    events, censored, censored_last, entered, entered_last = counts
-    remaining = np.cumsum(entered + entered_last - events - censored - censored_last)
-    # A row that ends and goes on as another row within an interval adds a half and loses one.
-    exposed = np.concatenate([entered_last[:1], remaining[:-1] + (entered - censored)[1:] / 2])
-    exposed = np.maximum(exposed, events)
-    with np.errstate(all="ignore"):
-        survival = np.cumprod(np.where(events > 0, 1 - events / exposed, 1))
-        spread = np.sqrt(np.cumsum(np.where(events > 0, events / exposed / (exposed - events), 0)))
-        spread[survival == 0] = np.nan
-        reach = np.exp(stats.norm.isf((1 - level) / 2) * spread)
-    return {
-        "at_risk": remaining,
-        "events": events,
-        "censored": censored + censored_last,
-        "survival": survival,
-        "std_err": survival * spread,
-        "ci_low": survival / reach,
-        "ci_high": np.minimum(survival * reach, 1),
-    }
+def _smooth(
+    federation: Federation,
+    steps: FollowUp,
+    timeline: Timeline,
+    outlines: Sequence[Mapping[int, Outline]],
+) -> list[dict[int, Series]]:
+    """One exchange: each group's series, by bin."""
+    floor, ends, places = federation.floors.level_count, timeline.ends, timeline.places
+    counted = np.zeros((len(outlines), len(SERIES), len(ends)), bool)
+    orders = np.zeros(counted.shape[:2], np.int64)
+    for group, own in enumerate(outlines):
+        for series, outline in own.items():
+            counted[group, series, bins_of(np.array([*outline.tied]), ends)] = True
+            others = outline.rows - sum(outline.tied.values())
+            if others and floor == 1:
+                counted[group, series] = True
+            elif others >= floor:
+                orders[group, series] = min(others // ROWS_A_COSINE, MAX_COSINES)
+    message = {"ends": ends, "places": places, "counted": counted, "orders": orders}
+    total = ask_all(federation, steps.sum_cosines, **message).total
+    counts = np.zeros((2, *counted.shape))
+    counts[:, counted] = total["counts"]
+    sums, found = split_by_sizes(total["cosines"], orders.ravel() + 1), []
+    for group, own in enumerate(outlines):
+        fitted: dict[int, Series] = {}
+        for series in sorted(own, key=(EXITS, ENTRIES, ANY_EVENTS, EVENTS).index):
+            # Only with entries can a time be negative.
+            guess = (timeline.widths + 1e-12) * ((ends >= 0) | (ENTRIES in own))
+            if series in (EVENTS, ANY_EVENTS):
+                # Events are exits. But most of the exits at a shared time may be censorings.
+                exits = fitted[EXITS]
+                guess = exits.smooth_rows.counts + exits.counted_rows.clip(0, floor) + 1e-9 * guess
+            guess = np.where(counted[group, series], 0, guess)
+            terms = cosines(places, orders[group, series])
+            of_rows, of_weight = sums[group * len(SERIES) + series]
+            rows = Smooth.of(terms, of_rows, guess)
+            unweighted = np.allclose(of_rows, of_weight, rtol=1e-12, atol=1e-12)
+            weight = rows if unweighted else Smooth.of(terms, of_weight, guess)
+            whole = counts[1, group, series].sum() + of_weight[0]
+            row_weight = total["squared_weights"][group, series] / whole if whole else 1.0
+            fitted[series] = Series(*counts[:, group, series], rows, weight, row_weight)
+        found.append(fitted)
+    return found
+
+
+def _robust(variances: Array, cuts: Array, squares: Array) -> Array:
+    """Variances that are the robust `squares` at the cuts, and in like proportion between them."""
+    usable = variances[:, cuts] > 0
+    factors = [
+        np.interp(own, own[cuts][known], (robust / own[cuts].clip(1e-300))[known])
+        if known.any()
+        else own
+        for own, robust, known in zip(variances, squares, usable, strict=True)
+    ]
+    return np.asarray(variances * factors)

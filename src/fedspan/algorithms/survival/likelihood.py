@@ -132,7 +132,7 @@ class PartialLikelihood:
         return np.asarray(reduce(np.add, parts))
 
     def _risk_exposures(self, per_event: Array) -> Array:
-        """(events, k) → (rows, k): each row's risk, times the sum over the risk sets that hold it."""
+        """(events, k) → (rows, k): a row's risk, times the sum over the risk sets that hold it."""
         parts = (risk * self.sets.exposures(units * per_event) for risk, units in self._by_band())
         return np.asarray(reduce(np.add, parts))
 

@@ -46,7 +46,11 @@ def command(
         str | None, typer.Option(help="Add a survival curve for each value of this column.")
     ] = None,
     times: Annotated[
-        list[str] | None, typer.Option(help="The grid of the curves (comma-separated).")
+        list[str] | None, typer.Option(help="Where to report the curves (comma-separated).")
+    ] = None,
+    censored: Annotated[
+        list[str] | None,
+        typer.Option(help="With a third status, those that are censorings (comma-separated)."),
     ] = None,
     time_transform: Annotated[
         str, typer.Option(help="Test proportional hazards against time (identity), or its log.")
@@ -78,8 +82,9 @@ def command(
             "reference": options.reference_levels(reference),
             "cov_type": cov_type,
             "by_site": by_site,
-            "curves": curves_by or curves or bool(grid),
+            "curves": curves_by or curves or bool(grid or censored),
             "times": grid or None,
+            "censored": options.split_names(censored) or None,
             "time_transform": time_transform,
             "impute": impute,
             "impute_cycles": impute_cycles,

@@ -10,8 +10,6 @@ import pandas as pd
 from fedspan.algorithms.survival.risk_sets import RiskSets
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError, listed
-from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.formula import FormulaEncoder
@@ -20,8 +18,6 @@ from fedspan.data.reading import number_column
 from fedspan.data.schema import Column
 from fedspan.estimators.glm.imputing import TableImputer
 from fedspan.estimators.glm.response import weights
-
-MAX_CURVES = 12
 
 
 @dataclass(frozen=True)
@@ -41,24 +37,34 @@ class SurvivalDesign:
     def cohort_bytes(self) -> int:
         return self.encoder.cohort_bytes
 
+    @property
+    def target(self) -> Column:
+        assert self.encoder.target is not None
+        return self.encoder.target
+
     def prepare(self, cohort: Cohort) -> Arrays:
         rows, describe = cohort.rows, cohort.describe_row
         prepared = self.encoder.prepare(cohort) | self.times(cohort)
         prepared["offset"] = self.encoder.offset(rows["X"], describe, cohort.describe_site())
-        weighted = "weight" in rows
-        prepared["weight"] = (
-            weights(rows["weight"], describe) if weighted else np.ones(cohort.n_rows)
-        )
         if strata := _strata(cohort):
             prepared["stratum"] = _joined(strata)
+        return prepared | self.weights_and_clusters(cohort)
+
+    def weights_and_clusters(self, cohort: Cohort) -> Arrays:
+        rows, prepared = cohort.rows, {"weight": np.ones(cohort.n_rows)}
+        if "weight" in rows:
+            prepared["weight"] = weights(rows["weight"], cohort.describe_row)
         if "cluster" in rows:
             prepared["cluster"] = cells.labels(rows["cluster"])[0]
         return prepared
 
+    def status(self, cohort: Cohort) -> Array:
+        """Each row's status, as its place among the target's levels."""
+        outcome = self.encoder.outcome(cohort.rows["y"], cohort.describe_row)
+        return self.target.indices(outcome)
+
     def times(self, cohort: Cohort) -> Arrays:
-        rows, describe, target = cohort.rows, cohort.describe_row, self.encoder.target
-        assert target is not None
-        status = _codes(self.encoder.outcome(rows["y"], describe), target.levels)
+        rows, describe = cohort.rows, cohort.describe_row
         times = {n: number_column(rows[n], describe) for n in ("time", "start") if n in rows}
         wrong, problem = times["time"] < 0, "is negative"
         if "start" in times:
@@ -68,7 +74,7 @@ class SurvivalDesign:
                 f"{describe(int(wrong.argmax()))}: the time {rows['time'].name!r} {problem}",
                 times["time"][wrong.argmax()],
             )
-        return times | {"y": (status == target.levels.index(self.event)).astype(float)}
+        return times | {"y": 1.0 * (self.status(cohort) == self.target.levels.index(self.event))}
 
 
 @dataclass(frozen=True)
@@ -89,45 +95,6 @@ class SurvivalImputer(TableImputer):
         return {"event": times["y"], "hazard": hazard[:, 0]}
 
 
-@dataclass(frozen=True)
-class CurveDesign:
-    """Prepares the rows for survival curves. Without `groups`, all rows make one curve."""
-
-    design: SurvivalDesign
-    groups: tuple[str, ...] = ()
-
-    def prepare(self, cohort: Cohort) -> Arrays:
-        group = np.zeros(cohort.n_rows, np.intp)
-        if self.groups:
-            group = _codes(cohort.rows["group"], self.groups)
-        if (group < 0).any():
-            raise DataError(f"{cohort.describe_row(int(group.argmin()))}: its group has no curve")
-        return self.design.times(cohort) | {"group": group}
-
-
-@dataclass(frozen=True)
-class GroupSurvey:
-    """Finds the groups of the survival curves, which are the levels of a column."""
-
-    column: str
-
-    @site_step("GroupSurvey.count_groups", sends={"levels": Counts(floored=True)})
-    def count_groups(self, cohort: Cohort) -> Reply:
-        """The rows in each group of the survival curves."""
-        codes, labels = cells.labels(cohort.rows["group"])
-        # Spellings of one level may yet be joined.
-        self.check(len(labels) // 3)
-        counts = dict(zip(labels, np.bincount(codes).tolist(), strict=True))
-        return Reply(tally={"levels": {self.column: counts}})
-
-    def check(self, groups: int) -> None:
-        if groups > MAX_CURVES:
-            raise DataError(
-                f"column {self.column!r} has more than {MAX_CURVES} values, which is the limit for "
-                "survival curves: give a column of groups"
-            )
-
-
 def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[str, bool]:
     """The label that counts as the event, and whether it is a guess. `order` ends in it."""
     if not (levels := target.levels):
@@ -136,7 +103,7 @@ def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[st
             "as a condition, as in Surv(time, status == 2)"
         )
     if positive is not None:
-        if (found := find_levels(levels, [cells.label(positive)])[0]) < 0:
+        if (found := target.find([cells.label(positive)])[0]) < 0:
             raise SettingError(
                 f"{target.name!r} has no level {positive!r} to take as the event; it has "
                 f"{listed(levels, 12)}"
@@ -151,12 +118,7 @@ def event_level(target: Column, positive: Any, order: Sequence[str]) -> tuple[st
         raise DataError(f"{target.name!r} says no in every row, so there is nothing to fit")
     if order and len(levels) == 2:
         return levels[[found for found in find_levels(levels, order) if found >= 0][-1]], False
-    return levels[-1], not is_yes_no(levels)
-
-
-def _codes(column: pd.Series, levels: tuple[str, ...]) -> Array:
-    codes, labels = cells.labels(column)
-    return np.asarray(np.array(find_levels(levels, labels), np.intp)[codes])
+    return levels[-1], not (target.ordered or is_yes_no(levels))
 
 
 def _strata(cohort: Cohort) -> list[Array]:
@@ -172,5 +134,5 @@ def _stratum(column: pd.Series) -> Array:
     """Codes that join the spellings of a level, as a feature's are joined."""
     codes, labels = cells.labels(column)
     counts = dict(zip(labels, np.bincount(codes).tolist(), strict=True))
-    levels = merge_levels(str(column.name), counts, as_written=column.dtype == "category")
+    levels = merge_levels(str(column.name), counts, as_written=cells.is_declared(column))
     return np.asarray(np.array(find_levels(list(levels), labels))[codes])

@@ -40,7 +40,9 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         cov_type: "classical", "robust", or "cluster" (by site). A cluster column overrides it.
         by_site: Terms to estimate at each site alone too, with a test of heterogeneity.
         curves: True for one survival curve, or a column for one curve a group.
-        times: The grid of the curves; by default about 50 round times.
+        times: Where to report the curves; by default at about 50 round times.
+        censored: With a third status, the one or several that are censorings. The others compete
+            with the event. By default it is 0, or a label such as "censored" or "alive".
         time_transform: Test proportional hazards against time ("identity") or its "log".
         impute: Fill in missing features this many times, and pool the fits. 0 drops their rows.
         impute_cycles: How often the chained equations visit each incomplete column.
@@ -69,6 +71,7 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         by_site: str | Sequence[str] | None = None,
         curves: bool | str = False,
         times: Sequence[float] | None = None,
+        censored: Any = None,
         time_transform: str = "identity",
         impute: int = 0,
         impute_cycles: int = 5,
@@ -86,6 +89,7 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         self.by_site = by_site
         self.curves = curves
         self.times = times
+        self.censored = censored
         self.time_transform = time_transform
         self.impute = impute
         self.impute_cycles = impute_cycles
@@ -153,11 +157,20 @@ class FederatedCox(FormulaRegression[CoxSettings, FittedCox]):
         """By group and time: at_risk, events, censored, survival, std_err, ci_low and ci_high.
 
         `at_risk` counts the rows still followed after that time, and `events` and `censored`
-        those since the time before.
+        those since the time before. With competing events it goes on with incidence,
+        incidence_std_err, incidence_ci_low and incidence_ci_high, and survival is cause-specific.
+        What a study's floors leave unknown is NaN, as is a time after all follow-up.
         """
         if self._fitted.grid is None:
             raise SettingError("this model has no survival curves: fit it with curves=True")
         return self._fitted.survival(level)
+
+    def survival_intervals(self) -> pd.DataFrame:
+        """The curves' grid, by group and each interval's end: events, person_time and survival.
+
+        In a study, each interval holds at least the floor's events.
+        """
+        return self._fitted.survival_intervals()
 
     def _train(self, federation: Federation) -> Trained:
         return train(federation, self._checked, self._declared)

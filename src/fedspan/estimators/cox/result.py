@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from fedspan.algorithms.survival.curves import life_table
 from fedspan.core.checks import check_number
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Array
 from fedspan.estimators.coefficients import FEW_CLUSTERS, number, p_value
+from fedspan.estimators.cox.curve_tables import INTERVALS, STEPS, life_table, read_curve, unstacked
 from fedspan.estimators.nesting import Likelihood
 from fedspan.estimators.regression.result import FittedRegression
 
@@ -31,9 +31,19 @@ class FittedCox(FittedRegression):
     time_transform: str
     #: By term, and last for all: χ² and its degrees of freedom.
     trends: list[tuple[str, float | None, int]]
-    #: For survival curves: the groups, the grid, and the counts by group, kind and time.
+    #: For survival curves: the groups, and the times after 0 at which to report them.
     groups: list[str] = field(default_factory=list)
     grid: Array | None = None
+    times_given: bool = False
+    #: The groups' curves and grids; see `curve_tables`.
+    curve_steps: Array | None = None
+    curve_intervals: Array | None = None
+    #: The fewest events in an interval of a grid.
+    curve_floor: int = 1
+    robust_curves: bool = False
+    #: The statuses that compete with the event, or None if they cannot be told from censorings.
+    competing: list[str] | None = field(default_factory=list)
+    #: What fedspan 0.1 stored in place of curves: counts by group, kind and time.
     counts: Array | None = None
 
     @property
@@ -57,16 +67,40 @@ class FittedCox(FittedRegression):
         table = table.astype({"statistic": float, "df": int})
         return table.assign(p_value=stats.chi2.sf(table["statistic"], table["df"]))
 
-    def survival(self, level: float = 0.95) -> pd.DataFrame:
-        """The life table of each group, until its last row has left or the grid ends."""
-        check_number("level", level, above=0, below=1)
+    def steps(self) -> dict[str, pd.DataFrame]:
+        """By group, the curves at every time where they change."""
+        if self.curve_steps is not None:
+            return unstacked(self.curve_steps, STEPS, self.groups)
         assert self.grid is not None and self.counts is not None
-        times, curves = pd.Index([0.0, *self.grid], name="time"), {}
-        for group, counts in zip(self.groups, self.counts, strict=True):
-            table = pd.DataFrame(life_table(counts, level), times)
-            followed = np.flatnonzero(table[["at_risk", "events", "censored"]].any(axis=1))
-            curves[group] = table.iloc[: followed.max(initial=0) + 1]
-        return pd.concat(curves, names=["group"])
+        tables = (life_table(self.grid, counts) for counts in self.counts)
+        return dict(zip(self.groups, tables, strict=True))
+
+    def survival(self, level: float = 0.95) -> pd.DataFrame:
+        """Each group's curves at 0 and the times given, or at round times while it lasts."""
+        check_number("level", level, above=0, below=1)
+        assert self.grid is not None
+        tables = {}
+        for group, steps in self.steps().items():
+            table = read_curve(steps, np.append(0, self.grid), level)
+            followed = np.flatnonzero(table[["at_risk", "events", "censored"]].gt(0).any(axis=1))
+            last = followed.max(initial=0)
+            if self.curve_floor > 1:
+                # There are no counts of exits to show the time that closes the follow-up.
+                last = max(last, np.flatnonzero(table["survival"].notna()).max(initial=0))
+            tables[group] = table if self.times_given else table.iloc[: last + 1]
+        table = pd.concat(tables, names=["group"])
+        return table if self.competing else table.drop(columns=table.filter(like="incidence"))
+
+    def survival_intervals(self) -> pd.DataFrame:
+        """Each group's grid: each interval's events and person-time, and the curves at its end."""
+        if self.curve_intervals is None:
+            raise SettingError("this model has no grid of survival curves: fit it with curves=True")
+        tables, steps = {}, self.steps()
+        estimates = ["survival", "incidence"] if self.competing else ["survival"]
+        for group, own in unstacked(self.curve_intervals, INTERVALS, self.groups).items():
+            curve = read_curve(steps[group], own["end"].to_numpy())[estimates]
+            tables[group] = own.astype({"events": int}).set_index("end").join(curve)
+        return pd.concat(tables, names=["group"])
 
     def likelihood(self) -> Likelihood:
         if self.clusters is not None:
@@ -104,6 +138,8 @@ class FittedCox(FittedRegression):
             figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
         if len(others := [level for level in self.target.levels if level != self.event]) > 1:
             figures[0] += f", with {listed(others)} taken as censored"
+        if self.competing:
+            figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
         if not df:
             return ["; ".join(figures) + "."]
         if self.concordance is not None:
@@ -141,12 +177,34 @@ class FittedCox(FittedRegression):
                 "imputation for a Cox model is approximate: where columns with gaps have strong "
                 "effects, those are pulled towards zero, so compare with the complete rows' fit"
             )
+        if self.competing is None:
+            found.append(
+                f"there is no cumulative incidence, since no level of {self.target.name!r} says "
+                "that it is the censoring: name it with --censored. The survival curves take "
+                "every other status as a censoring"
+            )
+        if self.curve_floor > 1 and (gaps := self._withheld()):
+            found.append(
+                f"the curves are not given for {'; '.join(gaps)}: too few have the event or are at "
+                f"risk there to know them from intervals of at least {self.curve_floor} events, "
+                "which is the sites' floor"
+            )
         if "weight" in self.roles and self.clusters is None:
             found.append(
                 "classical standard errors take a weight as a number of like rows: for sampling "
                 "or inverse-probability weights, use --cov-type robust"
             )
         return found
+
+    def _withheld(self) -> list[str]:
+        """In words, each group that lacks an estimate at some reported times, and those times."""
+        gaps = []
+        for group, table in self.survival().groupby("group", sort=False):
+            lacking = table.filter(["survival", "incidence"]).isna().any(axis=1)
+            if times := [f"{time:g}" for _, time in table.index[lacking]]:
+                more = f" and {len(times) - 5} more times" if len(times) > 5 else ""
+                gaps.append(f"{group!r} at {', '.join(times[:5])}{more}")
+        return gaps
 
     @property
     def _constant_column_reason(self) -> str:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from pandas.api.types import is_list_like
 
 from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.heterogeneity import heterogeneity
-from fedspan.algorithms.survival import cox, curves
+from fedspan.algorithms.survival import cox
 from fedspan.algorithms.survival.by_site import CoxBySite
 from fedspan.algorithms.survival.directions import Directions
+from fedspan.algorithms.survival.follow_up import FollowUp
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
@@ -18,13 +20,12 @@ from fedspan.core.loop import Result, run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula import FormulaEncoder
-from fedspan.data.levels import merge_levels
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
+from fedspan.estimators.cox.curve_tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
+from fedspan.estimators.cox.curves import CurveDesign, GroupSurvey, competing_levels, fit_curves
 from fedspan.estimators.cox.design import (
-    CurveDesign,
-    GroupSurvey,
     SurvivalDesign,
     SurvivalImputer,
     event_level,
@@ -35,12 +36,16 @@ from fedspan.estimators.regression.imputations import fit_imputations
 from fedspan.estimators.regression.result import collinear_columns
 from fedspan.estimators.regression.settings import RegressionSettings
 
+#: The groups, the smooth curves, the grid, and any robust errors.
+CURVE_EXCHANGES = 4
+
 
 @dataclass(frozen=True)
 class CoxSettings(RegressionSettings):
     cov_type: str
     curves: bool | str
     times: Sequence[float] | None
+    censored: Any
     time_transform: str
 
     specials = ("Surv", "strata", "cluster")
@@ -51,20 +56,34 @@ class CoxSettings(RegressionSettings):
         check_choice("time_transform", self.time_transform, cox.TIME_TRANSFORMS)
         if not isinstance(self.curves, bool | np.bool_ | str):
             raise SettingError(f"curves must be True, False or a column, not {self.curves!r}")
-        if self.grid is not None and not self.curves:
-            raise SettingError("times are the grid of the survival curves: ask for curves too")
+        if self.reported_times is not None and not self.curves:
+            raise SettingError("times say where to report the survival curves: ask for curves too")
+        if self.censored is not None and not self.curves:
+            raise SettingError(
+                "censored bears only on the cumulative incidence: ask for curves too"
+            )
 
     @property
-    def grid(self) -> Array | None:
+    def group_column(self) -> str | None:
+        return self.curves if isinstance(self.curves, str) else None
+
+    @property
+    def censored_labels(self) -> list[Any] | None:
+        if self.censored is None:
+            return None
+        return list(self.censored) if is_list_like(self.censored) else [self.censored]
+
+    @property
+    def reported_times(self) -> Array | None:
         if self.times is None:
             return None
         try:
-            grid = np.unique(np.asarray(self.times, float))
+            times = np.unique(np.asarray(self.times, float))
         except (TypeError, ValueError):
             raise SettingError(f"times must be numbers, not {self.times!r}") from None
-        if not (((grid >= 0) & (grid < np.inf)).all() and 0 < sum(grid > 0) <= curves.MAX_GRID):
-            raise SettingError(f"times must be up to {curves.MAX_GRID} numbers above 0")
-        return np.asarray(grid[grid > 0])
+        if not (((times >= 0) & (times < np.inf)).all() and 0 < sum(times > 0) <= MAX_TIMES):
+            raise SettingError(f"times must be up to {MAX_TIMES} numbers above 0")
+        return np.asarray(times[times > 0])
 
     @property
     def method(self) -> cox.StratifiedCox:
@@ -79,12 +98,11 @@ class CoxSettings(RegressionSettings):
         }
         if self.by_site:
             parts[CoxBySite] = {"robust": self.cov_type != "classical"}
-        if isinstance(self.curves, str):
-            parts[GroupSurvey] = {"column": self.curves}
-        if self.curves:
-            given = {} if self.grid is None else {"grid": tuple(self.grid.tolist())}
-            parts |= {CurveDesign: {}, curves.Curves: given}
-        return Scope(parts, self.exchanges)
+        if not self.curves:
+            return Scope(parts, self.exchanges)
+        parts |= {CurveDesign: {}, GroupSurvey: {"column": self.group_column}}
+        parts[FollowUp] = {"by_site": self.cov_type == "cluster"}
+        return Scope(parts, self.exchanges + CURVE_EXCHANGES)
 
 
 def train(federation: Federation, settings: CoxSettings, declared: Declared) -> Trained:
@@ -93,6 +111,7 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
     encoder = settings.agree(federation, "category", declared, intercept=False, center=True)
     assert encoder.target is not None
     event, guessed = event_level(encoder.target, settings.positive, declared.classes)
+    competing = competing_levels(encoder.target, event, settings.censored_labels)
     compared = find_coefficients(settings.by_site or (), encoder.feature_names, encoder.terms)
     design = SurvivalDesign(encoder, event)
     if settings.imputes(encoder):
@@ -104,8 +123,11 @@ def train(federation: Federation, settings: CoxSettings, declared: Declared) -> 
     else:
         federation.prepare(design)
         fitted, result = _fit(federation, settings, design, declared, compared)
-    extras = _curves(federation, settings, design, result.state) if settings.curves else {}
-    return Trained(*replace(fitted, event_guessed=guessed, **extras).stored(), result)
+    if settings.curves:
+        rows, robust = CurveDesign(design, tuple(competing or ())), fitted.clusters is not None
+        curves = _curves(federation, settings, rows, robust, result.state)
+        fitted = replace(fitted, competing=competing, **curves)
+    return Trained(*replace(fitted, event_guessed=guessed).stored(), result)
 
 
 def _fit(
@@ -196,21 +218,20 @@ def _by_site(
 
 
 def _curves(
-    federation: Federation, settings: CoxSettings, design: SurvivalDesign, state: Arrays
+    federation: Federation, settings: CoxSettings, design: CurveDesign, robust: bool, state: Arrays
 ) -> dict[str, Any]:
-    groups: tuple[str, ...] = ()
-    if isinstance(column := settings.curves, str):
-        survey = GroupSurvey(column)
-        tally = ask_all(federation, survey.count_groups).tally["levels"][column]
-        groups = tuple(merge_levels(column, tally, as_written=False))
-        survey.check(len(groups))
-        # As a term, the column may have an order from the codebook.
-        terms = (term.levels for term in design.encoder.schema.columns if term.name == column)
-        groups = next((levels for levels in terms if set(levels) == set(groups)), groups)
-    mean, square = state["null_follow_up"] / federation.n_rows
-    if (grid := settings.grid) is None:
-        grid = curves.usual_grid(mean, np.sqrt(max(square - mean**2, 0)))
-    federation.prepare(CurveDesign(design, groups))
-    counter = curves.Curves(tuple(grid.tolist()), len(groups) or 1)
-    counts = ask_all(federation, counter.count_by_time).total["counts"]
-    return {"groups": list(groups) or ["all"], "grid": grid, "counts": counts}
+    mean, square = (state["null_follow_up"] / federation.n_rows).tolist()
+    moments = mean, max(square - mean**2, 0) ** 0.5
+    follow_up = FollowUp(bool(design.competing), by_site=settings.cov_type == "cluster")
+    survey = GroupSurvey(settings.group_column, follow_up)
+    curves, robust = fit_curves(federation, design, survey, moments, robust)
+    times = settings.reported_times
+    return {
+        "groups": list(curves),
+        "grid": usual_times(*moments) if times is None else times,
+        "times_given": times is not None,
+        "curve_steps": stacked([curve.steps for curve in curves.values()], STEPS),
+        "curve_intervals": stacked([curve.intervals for curve in curves.values()], INTERVALS),
+        "curve_floor": federation.floors.level_count,
+        "robust_curves": robust,
+    }

@@ -1,5 +1,6 @@
 """The report of a Cox model."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,17 @@ import pandas as pd
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.estimators.coefficients import number, p_value
+from fedspan.estimators.cox.curve_tables import read_curve
 from fedspan.estimators.cox.result import FittedCox
 from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, plot_label
 from fedspan.report.coefficients import records, text_table
 from fedspan.report.methods import imputation_methods, joined
 from fedspan.report.pages import regression
 
-#: The most times that show their numbers at risk.
+#: The most times in a printed table, unless the user gave them.
 LISTED_TIMES = 11
+#: About the most steps that a drawn curve has.
+DRAWN_STEPS = 2000
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
@@ -28,12 +32,13 @@ def summary(record: RunRecord) -> dict[str, Any]:
     }
     if fit.grid is not None:
         result["survival"] = records(fit.survival())
+        result["competing_events"] = fit.competing
     return result
 
 
 def page(record: RunRecord) -> Page:
     fit = FittedCox.of(record)
-    own = [Section("Survival", _curves(fit)), Section("Proportional hazards", _trends(fit))]
+    own = [*_curve_sections(fit), Section("Proportional hazards", _trends(fit))]
     return regression.page(record, fit, "Cox regression", own, _methods(fit, record.settings))
 
 
@@ -55,10 +60,7 @@ def _methods(fit: FittedCox, settings: dict[str, Any]) -> str:
             f"hazards were assessed by Grambsch and Therneau's score test, against {fit.trend}."
         )
     if fit.grid is not None:
-        sentences.append(
-            "Survival curves are unadjusted and unweighted life-table estimates over all sites, "
-            "with Greenwood's intervals."
-        )
+        sentences += _curve_methods(fit)
     return " ".join(filter(None, sentences))
 
 
@@ -80,51 +82,117 @@ def _trends(fit: FittedCox) -> list[Block]:
     return [about, text_table(pd.DataFrame(text), tests)]
 
 
-def _curves(fit: FittedCox) -> list[Block]:
+def _curve_methods(fit: FittedCox) -> list[str]:
+    if fit.curve_steps is None:
+        return [
+            "Survival curves are unadjusted and unweighted life-table estimates over all sites, "
+            "with Greenwood's intervals."
+        ]
+    intervals = "robust" if fit.robust_curves else "Greenwood's"
+    sentences = [
+        f"Survival curves are {_adjustment(fit)} Kaplan–Meier estimates over all sites, with "
+        f"{intervals} intervals."
+    ]
+    if fit.competing:
+        sentences.append(
+            f"Cumulative incidence is the Aalen–Johansen estimate, with {joined(fit.competing)} "
+            "as competing, which the survival curves take as censored."
+        )
+    if fit.curve_floor > 1:
+        sentences.append(
+            f"The curves were approximated from sums over intervals of at least {fit.curve_floor} "
+            "events, and are not given where those left them in doubt."
+        )
+    return sentences
+
+
+def _adjustment(fit: FittedCox) -> str:
+    return "weighted" if "weight" in fit.roles and fit.curve_steps is not None else "unadjusted"
+
+
+def _curve_sections(fit: FittedCox) -> list[Section]:
     if fit.grid is None:
         return []
-    table, column = fit.survival(), fit.roles.get("group")
-    curves = {f"{column}={name}" if column else "all rows": table.loc[name] for name in fit.groups}
-    times = max((curve.index.to_numpy() for curve in curves.values()), key=len)
-    listed = _listed(times)
+    if not fit.competing:
+        return [_curve_section(fit, "survival", "survival")]
+    return [
+        _curve_section(fit, "incidence", "cumulative incidence"),
+        _curve_section(fit, "survival", "cause-specific survival"),
+    ]
 
-    def draw(figure: Any) -> None:
-        heights = [3.2, 0.22 * len(curves) + 0.1]
-        axes, below = figure.subplots(2, sharex=True, height_ratios=heights)
-        for n, curve in enumerate(curves.values()):
-            style = {"color": PALETTE[n % len(PALETTE)]}
-            line = "-" if n < len(PALETTE) else "--"
-            axes.step(curve.index, curve["survival"], line, where="post", **style)
-            band = curve.index, curve["ci_low"], curve["ci_high"]
-            axes.fill_between(*band, step="post", alpha=0.15, linewidth=0, **style)
-            for time, rows in curve["at_risk"].reindex(listed, fill_value=0).items():
-                below.text(time, n, f"{rows:,}", ha="center", va="center", size=9, **style)
-        axes.set(ylim=(0, 1.02), ylabel="survival", xlabel=plot_label(fit.roles["time"]))
-        axes.set_xticks(listed)
-        axes.tick_params(labelbottom=True)
-        if column:
-            axes.legend(axes.lines, [plot_label(name) for name in curves], loc="best")
-        below.set_yticks(range(len(curves)), [plot_label(name, 20) for name in curves])
-        below.set_ylim(len(curves) - 0.5, -0.5)
-        below.set_title("Still at risk", loc="left", size=9)
-        below.tick_params(length=0, labelbottom=False, pad=8)
-        below.spines[:].set_visible(False)
-        below.grid(False)
 
-    shown = table[table.index.isin(listed, level="time")]
+def _curve_section(fit: FittedCox, estimate: str, name: str) -> Section:
+    """The figure and the table of the column `estimate`, which readers know as `name`."""
+    prefix = "incidence_" if estimate == "incidence" else ""
+    columns = [estimate, *(prefix + part for part in ("std_err", "ci_low", "ci_high"))]
+    table = fit.survival()[["at_risk", "events", "censored", *columns]]
+    times = table.index.unique("time").sort_values().to_numpy()
+    shown = table if fit.times_given else table[table.index.isin(_listed(times), level="time")]
     text = {
         "group": shown.index.get_level_values("group"),
         "time": [f"{time:g}" for time in shown.index.get_level_values("time")],
-        "at risk": [f"{rows:,}" for rows in shown["at_risk"]],
-        "survival": [f"{share:.3f}" for share in shown["survival"]],
+        "at risk": shown["at_risk"].map(_rows_text),
+        name: ["–" if np.isnan(share) else f"{share:.3f}" for share in shown[estimate]],
         "95% interval": [
             "–" if np.isnan(low) else f"{low:.3f} to {high:.3f}"
-            for low, high in zip(shown["ci_low"], shown["ci_high"], strict=True)
+            for low, high in shown[columns[2:]].to_numpy()
         ],
     }
-    caption = "Unadjusted survival at all sites together, with 95% intervals."
-    printed = text_table(pd.DataFrame(text), table)
-    return [Plot(caption, draw, (7.5, 4.2 + 0.22 * len(curves))), printed]
+    caption = f"{_adjustment(fit).capitalize()} {name} at all sites together, with 95% intervals."
+    if fit.competing:
+        treated = "competing" if estimate == "incidence" else "taken as censored"
+        caption += f" The event is {fit.outcome}, with {joined(fit.competing)} {treated}."
+    blocks: list[Block] = []
+    if table[estimate].notna().any():
+        draw = partial(_draw_curves, fit, columns, name)
+        blocks.append(Plot(caption, draw, (7.5, 4.2 + 0.22 * len(fit.groups))))
+    blocks.append(text_table(pd.DataFrame(text), table))
+    if fit.curve_floor > 1:
+        blocks.append(
+            f"The curves come from intervals of at least {fit.curve_floor} events, and the numbers "
+            "at risk are estimates. Where too few are at risk to know a curve, the table has a "
+            "dash, and the figure a dotted line or none."
+        )
+    return Section(name.capitalize(), blocks)
+
+
+def _draw_curves(fit: FittedCox, columns: list[str], name: str, figure: Any) -> None:
+    """Each group's curve in its band, above the numbers at risk."""
+    estimate, _, low, high = columns
+    steps, column = fit.steps(), fit.roles.get("group")
+    labels = [f"{column}={group}" if column else "all rows" for group in steps]
+    axes, below = figure.subplots(2, sharex=True, height_ratios=[3.2, 0.22 * len(steps) + 0.1])
+    colours, lines = [PALETTE[n % len(PALETTE)] for n in range(len(steps))], []
+    for n, (own, colour) in enumerate(zip(steps.values(), colours, strict=True)):
+        times = np.unique(np.append(own["time"][(own["time"] > 0) | (own["survival"] < 1)], 0))
+        curve = read_curve(own, np.append(times[: -1 : 1 + len(times) // DRAWN_STEPS], times[-1]))
+        known, style = curve[estimate].dropna(), "-" if n < len(PALETTE) else "--"
+        lines += axes.step(curve.index, curve[estimate], style, where="post", color=colour)
+        band = curve.index, curve[low], curve[high]
+        axes.fill_between(*band, step="post", alpha=0.15, linewidth=0, color=colour)
+        for gap in np.flatnonzero(np.diff(np.flatnonzero(curve[estimate].notna())) > 1):
+            axes.plot(known.iloc[gap : gap + 2], ":", color=colour)
+    axes.set(ylabel=name, xlabel=plot_label(fit.roles["time"]))
+    axes.set_ylim(0, 1.02 if estimate == "survival" else None)
+    axes.tick_params(labelbottom=True)
+    if column:
+        axes.legend(lines, list(map(plot_label, labels)), loc="best")
+    first, last = axes.get_xlim()
+    ticks = np.array([tick for tick in axes.get_xticks() if first <= tick <= last])
+    axes.set_xticks(ticks)
+    for n, (own, colour) in enumerate(zip(steps.values(), colours, strict=True)):
+        for time, rows in read_curve(own, ticks)["at_risk"].items():
+            below.text(time, n, _rows_text(rows), ha="center", va="center", size=9, color=colour)
+    below.set_yticks(range(len(steps)), [plot_label(label, 20) for label in labels])
+    below.set_ylim(len(steps) - 0.5, -0.5)
+    below.set_title("Still at risk", loc="left", size=9)
+    below.tick_params(length=0, labelbottom=False, pad=8)
+    below.spines[:].set_visible(False)
+    below.grid(False)
+
+
+def _rows_text(rows: float) -> str:
+    return "–" if np.isnan(rows) else f"{rows:,.0f}"
 
 
 def _listed(times: Array) -> Array:
