@@ -146,6 +146,13 @@ def test_a_status_means_its_labels(way, others, tmp_path):
     np.testing.assert_allclose(model.coef_, expected.params, atol=1e-6)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_curves_are_grouped_by_labels_in_the_order_of_their_codes(way, tmp_path):
+    paths, _ = write_sites(tmp_path, *[([0, 1], STATUS)] * 2, ([0, 1], {}))
+    model = fit(way, paths, "FederatedCox", formula="Surv(t, y > -1) ~ x", curves="q")
+    assert model.survival_table().index.unique(0).tolist() == ["well", "ill"]
+
+
 @pytest.mark.slow
 def test_a_classifier_s_target_means_its_labels(tmp_path):
     paths, rows = write_sites(tmp_path, ([0, 0, 1], STATUS), ([0, 0, 1], OPPOSITE))
