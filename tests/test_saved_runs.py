@@ -2,11 +2,13 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedspan
 from fedspan.estimators import ESTIMATORS
 from tests.fixtures.saved_runs import CASES, RUNS, STOPPED, VARIANTS, fit, output
+from tests.support.folder_study import FolderStudy, assert_all_succeed
 
 
 def assert_as_recorded(name, model):
@@ -57,3 +59,23 @@ def test_an_edited_checkpoint_is_not_resumed(tmp_path):
     (tmp_path / "checkpoint.json").write_text(json.dumps(index | {"seed": 7}))
     with pytest.raises(fedspan.FedspanError, match="edited or is damaged"):
         fit("v1-glm", checkpoint=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
+    cli, tmp_path, monkeypatch
+):
+    """One site had answered the sixth exchange. Its network goes on, and the rest start again."""
+    shutil.copytree(RUNS.with_name("v2-study"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    study = FolderStudy.existing(cli, tmp_path, ["s0", "s1", "s2"])
+    assert "glm: another release of fedspan began this fit" in study.run().err
+    assert_all_succeed(study.finish())
+    tables = [fedspan.load(study.out / name).coef_table() for name in ("glm", "cox", "mixed")]
+    found = np.concatenate([table["coef"] for table in tables])
+    np.testing.assert_allclose(found, np.loadtxt("coefficients.txt"), rtol=1e-6)
+    trained = [line["round"] for line in study.sent("s1") if line["step"] == "Training.train"]
+    assert trained.count(1) == 1
+    network, rows = fedspan.load(study.home("s1") / "run/network"), pd.read_csv("s1/data.csv")
+    predicted = network.predict_proba(rows[["a", "b"]], sites="s1")
+    np.testing.assert_allclose(predicted, np.loadtxt("s1-network.txt"), atol=1e-5)

@@ -1,0 +1,114 @@
+"""A study equals the direct fit, whatever its sites lack and in whichever order it asks."""
+
+import json
+import os
+import re
+import warnings
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedspan
+from fedspan.core.studyfolder import read_study
+from fedspan.study.plan import Plan
+from tests.support import awkward
+from tests.support.folder_study import FolderStudy, assert_all_succeed
+from tests.support.overhearing import overhearing
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+NO_FLOORS = {"min_rows": 1, "min_level_count": 1}
+#: The floors rightly change these: they hide counts, coarsen curves and move held-out rows.
+CHANGED_BY_FLOORS = {"table", "curves", "regressor", "curved", "classifier", "auto"}
+#: Each pair of seeds has every trouble and every analysis between them. Raise it for a wider search.
+SEEDS = range(int(os.environ.get("FEDSPAN_TEST_CONSORTIA", "2")))
+
+
+class Case:
+    def __init__(self, seed, folder):
+        self.tables, self.analyses = awkward.consortium(seed), awkward.plan(seed)
+        self.files = [folder / f"{site}.csv" for site in self.tables]
+        for file, table in zip(self.files, self.tables.values(), strict=True):
+            table.to_csv(file, index=False)
+        self.pooled = folder / "pooled.csv"
+        pooled = pd.concat(table.assign(site=site) for site, table in self.tables.items())
+        pooled.to_csv(self.pooled, index=False)
+        self.direct = {entry["name"]: self._fit_directly(entry) for entry in self.analyses}
+
+    def _fit_directly(self, entry):
+        with warnings.catch_warnings(action="ignore"):
+            (analysis,) = Plan.parse({"analysis": [entry]}).analyses
+            rows = fedspan.Sites(self.pooled, site="site", **analysis.data)
+            return analysis.estimator().fit(rows)._record
+
+    def rehearse(self, files, plan, **floors):
+        study = fedspan.Study({"analysis": self.analyses} | plan)
+        return study.run(files, allow="examples", **floors)
+
+    def assert_equals_direct_fit(self, runs, but=()):
+        for name in runs.keys() - set(but):
+            found, expected = runs[name], self.direct[name]
+            assert (found.n_rows, found.n_sites) == (expected.n_rows, expected.n_sites), name
+            assert found.shared.keys() == expected.shared.keys(), name
+            for key, array in expected.shared.items():
+                atol = 1e-5 if array.dtype == np.float32 else 1e-7
+                np.testing.assert_allclose(
+                    found.shared[key], array, rtol=1e-6, atol=atol, err_msg=f"{name}: {key}"
+                )
+
+
+@pytest.fixture(scope="module", params=SEEDS)
+def case(request, tmp_path_factory):
+    return Case(request.param, tmp_path_factory.mktemp("consortium"))
+
+
+def records(result):
+    return {name: model._record for name, model in result.items()}
+
+
+def test_a_plain_rehearsal_of_one_file_equals_the_direct_fit(case):
+    result = case.rehearse(case.pooled, {"data": {"site": "site"}}, **NO_FLOORS)
+    assert result.failures == {}
+    case.assert_equals_direct_fit(records(result))
+
+
+def test_a_plain_rehearsal_refuses_only_for_a_floor(case):
+    result = case.rehearse(case.files, {})
+    for name, why in result.failures.items():
+        assert re.search(r"refuses to answer .*fewer than", why), name
+    case.assert_equals_direct_fit(records(result), but=CHANGED_BY_FLOORS)
+
+
+def test_a_secure_rehearsal_equals_the_direct_fit_and_no_site_stands_out(case):
+    with overhearing() as heard:
+        result = case.rehearse(case.files, {"secure": True}, **NO_FLOORS)
+    assert result.failures == {}
+    case.assert_equals_direct_fit(records(result))
+    # All that is not under a mask is alike at every site, rows or none.
+    visible = defaultdict(set)
+    for each in heard:
+        if "wanted" in each.request.details:
+            plain = {k: v for k, v in each.reply.details.items() if k != "fingerprint"}
+            shapes = {name: array.shape for name, array in each.reply.arrays.items()}
+            visible[json.dumps(each.request.details)].add(
+                json.dumps([plain, shapes], sort_keys=True)
+            )
+    assert [replies for replies in visible.values() if len(replies) > 1] == []
+
+
+def test_real_sites_approve_what_a_rehearsal_passes_and_give_its_results(
+    case, cli, tmp_path, monkeypatch
+):
+    for party in ("joining", "coordinating"):  # drawing would take most of the time
+        monkeypatch.setattr(f"fedspan.study.{party}.write_reports", lambda *_: None)
+    rehearsed = case.rehearse(case.files, {"secure": True})
+    assert rehearsed.failures == {}
+    case.assert_equals_direct_fit(records(rehearsed), but=CHANGED_BY_FLOORS)
+    study = FolderStudy(cli, tmp_path, case.tables, secure=True, analysis=case.analyses)
+    assert_all_succeed({site: study.review(site, "--allow", "examples") for site in study.sites})
+    study.watch(allow=["examples"])
+    for name, run in read_study(study.out).runs.items():
+        for key, array in rehearsed[name]._record.shared.items():
+            np.testing.assert_array_equal(run.shared[key], array, err_msg=f"{name}: {key}")
