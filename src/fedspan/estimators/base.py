@@ -124,6 +124,10 @@ class FederatedEstimator(BaseEstimator):
         """Train on the source. `facts` are about the input, and are stored with the model's."""
         kind = name_of(type(self)) or register(type(self))
         settings = plain_json(self._settings())
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            # The text "false" would count as true.
+            if parameter.annotation is bool and settings.get(name, False) not in (True, False):
+                raise SettingError(f"{name} must be true or false, not {settings[name]!r}")
         with connect(
             source,
             self.engine,

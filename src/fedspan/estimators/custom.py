@@ -50,6 +50,8 @@ class CustomAnalysis(FederatedEstimator):
 
     #: "number" or "category" for an analysis that needs a target, which steps find as "y".
     target: ClassVar[Kind | None] = None
+    #: The roles of a `Sites` that its steps read, such as "weight". Others are refused.
+    roles: ClassVar[tuple[str, ...]] = ()
     #: The most exchanges that a site answers for it.
     max_exchanges: ClassVar[int] = 1_000
 
@@ -58,7 +60,8 @@ class CustomAnalysis(FederatedEstimator):
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
-        return self._fit(inputs.table_source(X, sites, {"y": y}, complete=True))
+        others = {"y": y, **dict.fromkeys(self.roles)}
+        return self._fit(inputs.table_source(X, sites, others, complete=True))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -64,7 +64,11 @@ def check_not_column_name(sites: Any, X: Any) -> None:
 def check_roles(model: str, given: Iterable[str], known: Sequence[str]) -> None:
     """Refuse a column's role, such as "offset", that the model does not have."""
     if unknown := sorted(set(given) - set(known)):
-        raise SettingError(f"{model} knows the roles {', '.join(known)}, not {unknown[0]!r}")
+        own = f"its roles are {', '.join(known)}" if known else "it has no roles"
+        raise SettingError(
+            f"{model} cannot use the role {unknown[0]!r}: {own}. In a plan, an analysis that "
+            "gives its own `roles`, such as {}, takes none from [data]"
+        )
 
 
 def check_order(X: Any, **others: Any) -> None:
@@ -87,25 +91,32 @@ def table_source(
     X: Any,
     sites: Any,
     others: Mapping[str, Any],
-    complete: bool = False,
+    complete: bool | None = None,
     ids: bool = False,
     formula: Formula | None = None,
 ) -> Source:
     """The source for `fit`: a `Sites` as it stands, or X with `others` ("y", ...) by site.
 
-    An entry of `others` that is None is left out. With `complete`, so are incomplete rows.
-    With `ids`, the columns of X are meant to be ids. A `formula` decides which gaps
-    make a row of X incomplete.
+    Args:
+        others: The outcome and every role that the model reads, with None for those not given.
+            A `Sites` with any other role is refused, since the model would ignore it.
+        complete: True drops incomplete rows, and False says that the model imputes their gaps.
+            None leaves it to the `Sites`.
+        ids: The columns of X are meant to be ids.
+        formula: Decides which gaps make a row of X incomplete.
     """
     given = {role: values for role, values in others.items() if values is not None}
     if isinstance(X, Sites):
         if given or sites is not None:
             raise SettingError("a Sites names its own columns: pass it to fit alone")
+        check_roles("this model", X.roles, [role for role in others if role != "y"])
+        if X.complete and complete is False:
+            raise SettingError("complete drops the rows that impute would fill in: choose one")
         return replace(X, complete=True) if complete else X
     check_not_column_name(sites, X)
     check_order(X, sites=sites, **given)
     series = {role: as_series(values, role) for role, values in given.items()}
-    data = group_table(frame := as_frame(X), sites, series, complete, formula=formula)
+    data = group_table(frame := as_frame(X), sites, series, bool(complete), formula=formula)
     check_not_empty(data)
     cautions.warn_of_site_names(data.names)
     if has_column_names(X) and not ids:

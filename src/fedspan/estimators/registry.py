@@ -18,10 +18,13 @@ class Model:
     about: str
     #: Keywords of `Sites` that a plan need not give.
     data: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether it only describes columns, and models no outcome.
+    describes: bool = False
 
 
-def _own(package: str, about: str, **data: Any) -> Model:
-    return Model(f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}", about, data)
+def _own(package: str, about: str, describes: bool = False, **data: Any) -> Model:
+    module, page = f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}"
+    return Model(module, page, about, data, describes)
 
 
 MODELS = {
@@ -30,8 +33,10 @@ MODELS = {
     "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
     "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
     "FederatedGLM": _own("glm", "one regression for all sites together"),
-    "FederatedPCA": _own("pca", "the principal components of all sites together", complete=True),
-    "FederatedSummary": _own("summary", "a table of counts, means and quartiles"),
+    "FederatedPCA": _own(
+        "pca", "the principal components of all sites together", describes=True, complete=True
+    ),
+    "FederatedSummary": _own("summary", "a table of counts, means and quartiles", describes=True),
     "FederatedCox": _own("cox", "a Cox regression with a baseline hazard for each site"),
     "FederatedMixed": _own("mixed", "a regression with random effects for the sites"),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),

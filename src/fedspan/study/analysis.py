@@ -46,6 +46,8 @@ class Analysis:
             if not isinstance(value := getattr(self, name), Mapping):
                 raise SettingError(f"{name} must be a table, not {value!r}")
         check_keys("a [data] key", self.data, DATA_KEYS)
+        if not isinstance(roles := self.data.get("roles", {}), Mapping):
+            raise SettingError(f"roles must be a table, not {roles!r}")
         # A path would make each site read a file of the coordinator's choosing.
         if not isinstance(self.data.get("codebook"), Mapping | None):
             raise SettingError("a plan must hold its codebook's content")

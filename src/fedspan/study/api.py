@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedspan.core import unfinished
+from fedspan.core.checks import check_keys
 from fedspan.core.errors import RunFolderError
 from fedspan.core.release import Floors
 from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
@@ -15,6 +16,9 @@ from fedspan.report.pages.study import write_reports
 from fedspan.study.fitting import warn
 from fedspan.study.rehearsal import rehearse
 from fedspan.study.studyfile import StudyFile
+
+#: The other keywords of `Sites` belong to the plan.
+_READING = ("encoding", "separator", "decimal", "date_format", "mapping")
 
 
 class StudyResult(Mapping[str, Any]):
@@ -90,6 +94,7 @@ class Study:
             allow: The packages besides fedspan whose code the plan may name.
             reading: Keywords of `Sites` that say how the files are written, such as `decimal`.
         """
+        check_keys("a keyword for reading files", reading, _READING)
         floors, plan = Floors(min_rows, min_level_count, strict), self._file.plan
         paths = [Path(file) for file in ([files] if isinstance(files, str | PathLike) else files)]
         if out is not None:

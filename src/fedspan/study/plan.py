@@ -17,6 +17,7 @@ from fedspan.core.types import Json
 from fedspan.estimators.registry import register
 from fedspan.protocol.secure.ring import MAX_SITES
 from fedspan.study.analysis import Analysis
+from fedspan.study.shared_roles import share_roles
 
 KEYS = ("analysis", "model", "data", "settings", "secure", "per_site")
 MAX_ANALYSES = 200
@@ -44,14 +45,21 @@ class Plan:
             raise SettingError(f"per_site must be a list, not {groups!r}")
         for group in groups:
             check_choice("an entry of per_site", group, GROUPS)
+        if groups and "secure" not in given:
+            raise SettingError(
+                "per_site withholds nothing unless the sums are secure: add `secure = true`"
+            )
         single = "analysis" not in given
         entries = _one_entry(given) if single else _entries(given)
         if not isinstance(defaults := given.get("data", {}), Mapping):
             raise SettingError(f"data must be a table, not {defaults!r}")
+        if not isinstance(shared := defaults.get("roles", {}), Mapping):
+            raise SettingError(f"roles must be a table, not {shared!r}")
         analyses = []
         for number, entry in enumerate(entries, start=1):
             with _naming(None if single else entry.get("name", number)):
                 analyses.append(_analysis(entry, defaults))
+        analyses = share_roles(shared, entries, analyses)
         names = [analysis.name.casefold() for analysis in analyses]
         if twins := [a.name for a in analyses if names.count(a.name.casefold()) > 1]:
             raise SettingError(f"two analyses are called {twins[-1]!r}: each names a folder")

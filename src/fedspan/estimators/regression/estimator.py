@@ -85,7 +85,9 @@ class FormulaRegression(BySiteMixin, FederatedEstimator, Generic[Settings, Resul
             roles = {role: series[role].name for role in series if role != "y"}
             model = self._checked.model
             self._declared = Declared.of(roles, X, columns["y"], model, from_pandas)
-        source = inputs.table_source(X, sites, columns, complete=not self._checked.impute)
+        # The subclass has checked the roles.
+        others, settings = {**dict.fromkeys(roles), **columns}, self._checked
+        source = inputs.table_source(X, sites, others, not settings.impute, formula=settings.model)
         self._fit(source, named=named, roles=roles)
         for message in self._regression.cautions():
             warnings.warn(message, FedspanWarning, stacklevel=3)
