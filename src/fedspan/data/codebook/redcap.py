@@ -57,6 +57,8 @@ def from_redcap(table: Table) -> Json:
         dict.fromkeys(_HEADINGS, "") | {key: value.strip() for key, value in row.items()}
         for row in text.fillna("").to_dict("records")
     ]
+    for row in rows:
+        row["form"] = cells.fold(row["form"])
     fields, forms, shown_if = [], {}, {}
     for row in _with_statuses([row for row in rows if row["name"]]):
         for field in _fields(row):
