@@ -1,5 +1,6 @@
 """What a site step sees: many sites at once."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,8 +11,8 @@ from numpy.typing import ArrayLike
 from fedspan.core import seeding
 from fedspan.core.ragged import Ragged
 from fedspan.core.release import Floors
-from fedspan.core.sitedata import take
-from fedspan.core.types import Array
+from fedspan.core.sitedata import SiteData, take
+from fedspan.core.types import Array, Arrays
 
 if TYPE_CHECKING:
     from fedspan.core.host import SiteHost
@@ -44,11 +45,17 @@ class Cohort(Ragged):
         self._sites = sites
         self._seed = seed
         self.round = round
-        self.rows: Mapping[str, Any] = _Rows(host, sites)
+        self.rows: Mapping[str, Any] = _Rows(host.data, host.prepared, sites)
 
     @cached_property
     def names(self) -> list[str]:
         return [self._host.data.names[site] for site in self._sites]
+
+    def unprepared(self) -> "Cohort":
+        """The same sites with their rows as they were read, which prepared arrays may hide."""
+        view = copy.copy(self)
+        view.rows = _Rows(self._host.data, {}, self._sites)
+        return view
 
     def take(self, name: str, rows: Array) -> Any:
         """`self.rows[name][rows]`, gathering only those rows. Threads may call it at once."""
@@ -118,9 +125,9 @@ class Cohort(Ragged):
 class _Rows(Mapping[str, Any]):
     """Gathers a column when first asked. Prepared columns hide raw ones of the same name."""
 
-    def __init__(self, host: "SiteHost", sites: Array) -> None:
-        self._data = host.data
-        self._prepared = host.prepared
+    def __init__(self, data: SiteData, prepared: Arrays, sites: Array) -> None:
+        self._data = data
+        self._prepared = prepared
         self._sites = sites
         self._gathered: dict[str, Any] = {}
 

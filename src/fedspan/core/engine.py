@@ -63,6 +63,8 @@ class Engine(ABC):
     portable_only: bool = False
     #: Whether the coordinator gets totals alone, and nothing under a site's name unless listed.
     secure: bool = False
+    #: Whether an exchange costs people's time, so that a fit should trade computing for fewer.
+    costly_exchanges: bool = False
     #: The highest of the sites' floors, once it is open, for a model that suppresses small cells.
     floors: Floors = NO_FLOORS
 

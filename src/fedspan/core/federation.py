@@ -68,6 +68,7 @@ class Federation:
         self.source = source
         self.engine = engine
         self.secure, self.floors = engine.secure, engine.floors
+        self.costly_exchanges = engine.costly_exchanges
         self.checkpoint = checkpoint
         self.progress = progress
         self.seed = seed

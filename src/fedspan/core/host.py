@@ -17,6 +17,7 @@ from fedspan.core.ledger import PrivateLedger
 from fedspan.core.messages import Preparer, Reply, Request, as_arrays, check_declared, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
+from fedspan.core.rows import Prepared
 from fedspan.core.sitedata import SiteData
 from fedspan.core.threads import map_in_threads
 from fedspan.core.types import Array, Arrays
@@ -95,7 +96,8 @@ class SiteHost:
             cohorts,
             _threaded(preparer),
         )
-        for sites, arrays in zip(cohorts, parts, strict=True):
+        for sites, typed in zip(cohorts, parts, strict=True):
+            arrays = {n: v.values if isinstance(v, Prepared) else v for n, v in typed.items()}
             if len(sites) == len(self.data.names):
                 prepared = as_arrays(arrays)
                 break

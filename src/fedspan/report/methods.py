@@ -20,7 +20,7 @@ def rows_sentence(record: "RunRecord") -> str:
     training = record.training
     text = (
         f"The analysis used {counted(record.n_rows, 'row')} from "
-        f"{counted(len(training['rows']), 'site')}"
+        f"{counted(record.n_sites, 'site')}"
     )
     if where := (training.get("columns") or {}).get("where"):
         text += f" that met the condition “{where}”"

@@ -102,6 +102,7 @@ class Fitting:
             journal.prune if journal else lambda: None,
         )
         engine = (SecureCoordinator if self.plan.secure else Coordinator)(channel)
+        engine.costly_exchanges = True
         estimator = analysis.estimator(
             engine=engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),
