@@ -2,13 +2,13 @@
 
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import psutil
 from numpy.typing import ArrayLike
 
-from fedspan.core import seeding
+from fedspan.core import seeding, untyped
 from fedspan.core.aggregate import Answer
 from fedspan.core.cache import CohortCache
 from fedspan.core.cohort import Cohort
@@ -27,13 +27,33 @@ COHORT_BYTES = 8 << 20
 MIN_CACHE_BYTES = 256 << 20
 
 
-class SiteHost:
-    """Cuts the sites of a request into cohorts, runs the step on each, and adds the replies.
+class Workload:
+    """An optional base for an algorithm or a preparer, which steers how the host runs it."""
 
-    An algorithm may steer the cut. `site_bytes(width)` is the working memory that it needs for
-    one site beside the rows, given the values in a row of X; `cohort_bytes` replaces the budget.
-    If its `threaded` is true, several cohorts may run at once.
-    """
+    @property
+    def threaded(self) -> bool:
+        """Whether several cohorts may run at once."""
+        return False
+
+    @property
+    def cohort_bytes(self) -> int:
+        """The memory that a cohort should take."""
+        return COHORT_BYTES
+
+    def site_bytes(self, width: int) -> int:
+        """The working memory that one site needs beside its rows, given the values in a row."""
+        return 0
+
+
+@runtime_checkable
+class _SizesItsSites(Protocol):
+    """A class with no base may still have `Workload.site_bytes`."""
+
+    def site_bytes(self, width: int) -> int: ...
+
+
+class SiteHost:
+    """Cuts the sites of a request into cohorts, runs the step on each, and adds the replies."""
 
     def __init__(self, data: SiteData, floors: Floors = NO_FLOORS, secure: bool = False) -> None:
         self.data = data
@@ -59,7 +79,8 @@ class SiteHost:
         self.catch_up(request)
         answer = Answer()
         cohorts = self._cohorts(self._sampled(request), request.algorithm)
-        replies = map_in_threads(partial(self._run, request), cohorts, _threaded(request.algorithm))
+        threaded = _workload(request.algorithm).threaded
+        replies = map_in_threads(partial(self._run, request), cohorts, threaded)
         for sites, reply in zip(cohorts, replies, strict=True):
             check_declared(request.info, reply)
             if not len(sites):
@@ -94,7 +115,7 @@ class SiteHost:
         parts = map_in_threads(
             lambda sites: preparer.prepare(Cohort(self, sites, request.seed, round=0)),
             cohorts,
-            _threaded(preparer),
+            _workload(preparer).threaded,
         )
         for sites, typed in zip(cohorts, parts, strict=True):
             arrays = {n: v.values if isinstance(v, Prepared) else v for n, v in typed.items()}
@@ -120,9 +141,9 @@ class SiteHost:
         features = self.prepared.get("X", self.data.columns.get("X"))
         width = int(np.prod(getattr(features, "shape", (0,))[1:]))
         costs = self.data.sizes[sites] * width * getattr(features, "itemsize", 8)
-        if hasattr(algorithm, "site_bytes"):
+        if isinstance(algorithm, _SizesItsSites):
             costs = costs + algorithm.site_bytes(width)
-        bins = (np.cumsum(costs) - costs // 2) // getattr(algorithm, "cohort_bytes", COHORT_BYTES)
+        bins = (np.cumsum(costs) - costs // 2) // _workload(algorithm).cohort_bytes
         edges = [0, *(np.flatnonzero(np.diff(bins)) + 1), len(sites)]
         return [sites[start:stop] for start, stop in pairwise(edges)]
 
@@ -170,8 +191,8 @@ def _allocate(rows: int, like: Array) -> Array:
     return np.empty((rows, *like.shape[1:]), like.dtype)
 
 
-def _threaded(algorithm: Any) -> bool:
-    return bool(getattr(algorithm, "threaded", False))
+def _workload(owner: object) -> Workload:
+    return owner if isinstance(owner, Workload) else untyped.workload(owner, Workload())
 
 
 def _non_finite(reply: Reply) -> list[str]:

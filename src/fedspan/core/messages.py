@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import update_wrapper
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 import numpy as np
@@ -47,25 +49,49 @@ class StepInfo:
     about: str
     #: None for a step that declares nothing.
     sends: Sends | None
+    caution: str = ""
+    secure_caution: str = ""
+
+
+class _MarkedStep:
+    """A method that `site_step` has marked. It is called like any other method."""
+
+    def __init__(self, method: Callable[..., Reply], info: StepInfo) -> None:
+        update_wrapper(self, method)
+        self._method, self.step_info = method, info
+
+    def __get__(self, owner: object, kind: type | None = None) -> Callable[..., Reply]:
+        return self if owner is None else MethodType(self, owner)
+
+    def __call__(self, /, *arguments: Any, **message: Any) -> Reply:
+        return self._method(*arguments, **message)
 
 
 @overload
-def site_step(method: Step) -> Step: ...
+def site_step(id: Step, /) -> Step: ...
 @overload
 def site_step(
-    id: str | None = None, /, *, sends: Sends | None = None
+    id: str | None = None,
+    /,
+    *,
+    sends: Sends | None = None,
+    caution: str = "",
+    secure_caution: str = "",
 ) -> Callable[[Step], Step]: ...
-def site_step(method: Any = None, *, sends: Sends | None = None) -> Any:
+def site_step(
+    id: Any = None, /, *, sends: Sends | None = None, caution: str = "", secure_caution: str = ""
+) -> Any:
     """Mark a method as one that sites run. It must be a pure function of its arguments.
 
     The first line of its docstring tells readers of the report what the sites send.
 
     Args:
-        method: The method or, where the decorator is called, the step's id. The id names it in
-            checkpoints, logs and reports, and must outlast a renaming of the code. By default it
-            is `Class.method`.
+        id: Names the step in checkpoints, logs and reports, and must outlast a renaming of the
+            code. By default, and with a bare `@site_step`, it is `Class.method`.
         sends: Each entry that its reply may hold, as `Sum`, `Counts`, `Extreme` or `PerSite`.
             Any other is stopped at the site. Without it, all that the step sends counts as sums.
+        caution: A risk of disclosure that no floor covers, which a review shows to the steward.
+        secure_caution: Such a risk that needs saying only in a study with secure sums.
 
     Examples:
         >>> class Total:
@@ -79,13 +105,36 @@ def site_step(method: Any = None, *, sends: Sends | None = None) -> Any:
         {'y': array(5.)}
     """
 
-    def mark(step: Any) -> Any:
-        about = (step.__doc__ or "").strip().split("\n")[0]
-        step.step_info = StepInfo(name or step.__qualname__, about, sends)
-        return step
+    if callable(id):
+        return site_step()(id)
 
-    name = None if callable(method) else method
-    return mark(method) if callable(method) else mark
+    def mark(method: Callable[..., Reply]) -> _MarkedStep:
+        about = (method.__doc__ or "").strip().split("\n")[0]
+        info = StepInfo(id or method.__qualname__, about, sends, caution, secure_caution)
+        return _MarkedStep(method, info)
+
+    return mark
+
+
+def steps_of(kind: type) -> dict[str, StepInfo]:
+    """The steps of a class, by the names of their methods, in the order of their definitions."""
+    members = {name: member for base in kind.__mro__[::-1] for name, member in vars(base).items()}
+    return {name: m.step_info for name, m in members.items() if isinstance(m, _MarkedStep)}
+
+
+def step_info(owner: object, name: str) -> StepInfo:
+    """What `site_step` recorded of the owner's method of this name."""
+    step = getattr(type(owner), name, None)
+    if not isinstance(step, _MarkedStep):
+        raise TypeError(f"{type(owner).__name__}.{name} is not marked with @site_step")
+    return step.step_info
+
+
+def find_step(owner: object, name: str) -> Callable[..., Reply]:
+    """The owner's method of this name, which must be marked as a step."""
+    step_info(owner, name)
+    step: Callable[..., Reply] = getattr(owner, name)
+    return step
 
 
 def check_declared(step: StepInfo, reply: Reply) -> None:
@@ -98,13 +147,6 @@ def check_declared(step: StepInfo, reply: Reply) -> None:
                 raise Refusal(f"step {step.id} would send {name!r}, which it does not declare")
     if reply.facts and per_site(step.sends) is None:
         raise Refusal(f"step {step.id} would send values by site, which it does not declare")
-
-
-def find_step(owner: object, name: str) -> Callable[..., Reply]:
-    step: Callable[..., Reply] | None = getattr(owner, name, None)
-    if step is None or not hasattr(step, "step_info"):
-        raise TypeError(f"{type(owner).__name__}.{name} is not marked with @site_step")
-    return step
 
 
 class Preparer(Protocol):
@@ -136,8 +178,7 @@ class Request:
 
     @property
     def info(self) -> StepInfo:
-        info: StepInfo = find_step(self.algorithm, self.step).step_info  # type: ignore[attr-defined]
-        return info
+        return step_info(self.algorithm, self.step)
 
     @property
     def label(self) -> str:

@@ -16,6 +16,7 @@ import pandas as pd
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
 from fedspan.core.release import Counts, summed
@@ -27,7 +28,7 @@ _COHORT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class RatingEncoder:
+class RatingEncoder(Workload):
     """Prepares "user", "item" (its place in `items`) and "y" = (rating − center) / scale."""
 
     items: tuple[str, ...]
@@ -58,7 +59,7 @@ class RatingEncoder:
 
 
 @dataclass(frozen=True)
-class RatingSurvey:
+class RatingSurvey(Workload):
     list_items: bool
 
     cohort_bytes: ClassVar[int] = _COHORT_BYTES

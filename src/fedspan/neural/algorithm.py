@@ -11,6 +11,7 @@ import torch
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import PrivateState
 from fedspan.core.release import PerSite, Sum, summed
@@ -31,7 +32,7 @@ METRIC = "metric "
 
 
 @dataclass(frozen=True)
-class Training:
+class Training(Workload):
     """A method's rounds. The state holds the shared weights by name, and `train_loss`."""
 
     method: Method

@@ -13,6 +13,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, FedspanError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.holdout import hold_out
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
 from fedspan.core.types import Array, Arrays, Json
@@ -36,7 +37,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Survey(Workload):
     """The first exchange, in which each site tries the module on its rows."""
 
     trainer: Trainer
@@ -117,7 +118,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preparation(Workload):
     """Gives steps y as class numbers or floats, a table X as an array, `held_out` and a `draw`."""
 
     columns: Sequence[str] | None

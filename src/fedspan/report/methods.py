@@ -19,8 +19,7 @@ def with_methods(page: Page, record: "RunRecord") -> Page:
 def rows_sentence(record: "RunRecord") -> str:
     training = record.training
     text = (
-        f"The analysis used {counted(record.n_rows, 'row')} from "
-        f"{counted(record.n_sites, 'site')}"
+        f"The analysis used {counted(record.n_rows, 'row')} from {counted(record.n_sites, 'site')}"
     )
     if where := (training.get("columns") or {}).get("where"):
         text += f" that met the condition “{where}”"

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
@@ -16,7 +17,7 @@ _EVEN_VARIANCES = 1e6
 
 
 @dataclass(frozen=True)
-class SummedCovariance:
+class SummedCovariance(Workload):
     """The eigenvectors of Σ AᵢᵀAᵢ, where Aᵢ is site i's `rows["X"]`, already centred.
 
     After one round the state holds all `values`, descending, and their `vectors` as columns.

@@ -9,6 +9,7 @@ from fedspan.core import seeding
 from fedspan.core.checks import check_integer
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
@@ -20,7 +21,7 @@ NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
-class BlockKrylov:
+class BlockKrylov(Workload):
     """Block Lanczos with thick restarts on C = Σ AᵢᵀAᵢ, which is never formed.
 
         site:         send Aᵢᵀ(AᵢV) for the block V

@@ -8,6 +8,7 @@ import numpy as np
 from fedspan.algorithms.lowrank.factors import FactorModel, Prior
 from fedspan.algorithms.lowrank.observed import CohortRatings
 from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
 from fedspan.core.release import Counts, summed
@@ -15,7 +16,7 @@ from fedspan.core.types import Array
 
 
 @dataclass(frozen=True)
-class UserRegression:
+class UserRegression(Workload):
     """Each user's bias and factors, by ridge regression on the items that they rated."""
 
     model: FactorModel

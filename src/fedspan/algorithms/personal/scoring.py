@@ -11,6 +11,7 @@ from fedspan.algorithms.personal.predictor import Predictor
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
 from fedspan.core.folds import Groups, fold_of_rows
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.ragged import Ragged
 from fedspan.core.release import NO_FLOORS, Floors, PerSite, summed
@@ -24,7 +25,7 @@ GLOBAL_MODELS = ("pooled", "population")
 
 
 @dataclass(frozen=True)
-class Scoring:
+class Scoring(Workload):
     """Scores each of `MODELS` on the rows that are not "training"."""
 
     outcome: Outcome
@@ -87,7 +88,7 @@ def add_sites(totals: Array) -> Arrays:
 
 
 @dataclass(frozen=True)
-class LeftOutScoring:
+class LeftOutScoring(Workload):
     """Scores each site by the shared part of the model that was fitted without its group."""
 
     outcome: Outcome

@@ -9,6 +9,7 @@ from fedspan.algorithms.personal.marginal import Marginal
 from fedspan.algorithms.personal.predictor import Predictor
 from fedspan.algorithms.summaries.quantiles import countable
 from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.types import Array, Arrays
@@ -20,7 +21,7 @@ ERRORS = np.geomspace(1e-3, 1e3, 481)
 
 
 @dataclass(frozen=True)
-class Uncertainty:
+class Uncertainty(Workload):
     """Each site keeps its "margins": the share of its head's prior variance that its rows leave,
     and the size of its errors against the usual."""
 

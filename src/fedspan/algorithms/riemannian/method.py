@@ -13,12 +13,13 @@ from fedspan.core.checks import check_integer, check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.portable import Factory, resolve
 from fedspan.core.types import Array, Arrays
 
 
 @dataclass(frozen=True)
-class ManifoldMethod:
+class ManifoldMethod(Workload):
     """The base of the methods that minimise the sites' mean cost over a manifold.
 
     The state's `point` is the answer so far.

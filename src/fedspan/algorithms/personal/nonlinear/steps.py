@@ -13,6 +13,7 @@ from fedspan.algorithms.personal.nonlinear.terms import Ramps
 from fedspan.algorithms.personal.predictor import Predictor
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
@@ -40,7 +41,7 @@ class Working:
 
 
 @dataclass(frozen=True)
-class NonlinearSteps:
+class NonlinearSteps(Workload):
     """The sites' steps of the nonlinear model.
 
     Each message holds a `Predictor`. Rows are as for `ShrunkSteps`.

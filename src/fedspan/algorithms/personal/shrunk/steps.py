@@ -17,6 +17,7 @@ from fedspan.algorithms.personal.shrunk.model import Shared
 from fedspan.algorithms.personal.shrunk.outcomes import Outcome
 from fedspan.algorithms.personal.shrunk.spectrum import Spectrum
 from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
@@ -26,7 +27,7 @@ MAX_DENSE_FEATURES = 2_048
 
 
 @dataclass(frozen=True)
-class ShrunkSteps:
+class ShrunkSteps(Workload):
     """Rows hold "X", whose first column is 1, "y", and optionally "training" as 0 or 1.
 
     For classes, the loss's curvature is fixed as ω_c·XᵀWX for output c: from the site's class
