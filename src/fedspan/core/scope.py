@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fedspan.core.branches import Branches, View
 from fedspan.core.errors import Refusal
 from fedspan.core.messages import StepInfo
 from fedspan.core.portable import class_name, from_json, to_json
@@ -34,6 +35,10 @@ class Scope:
     exchanges: int
     unused: Collection[str] = ()
     identifiers: bool = False
+
+    def __post_init__(self) -> None:
+        if any(issubclass(part, View) for part in self.parts):
+            object.__setattr__(self, "parts", {**self.parts, Branches: {}})
 
     @cached_property
     def steps(self) -> dict[str, StepInfo]:

@@ -1,12 +1,8 @@
 """Exchanges with all sites, each of which carries the next request of every analysis."""
 
-import contextvars
-import queue
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from fedspan.core.types import Json
 from fedspan.protocol.envelope import unwrap, wrap
@@ -80,58 +76,3 @@ def _parts(message: Message) -> dict[str, Message]:
     with suppress(ValueError):
         return unwrap(message)
     return {}
-
-
-class _Abandoned(BaseException):
-    """Unwinds a program whose exchange will not come."""
-
-
-def side_by_side(
-    programs: Mapping[str, Callable[[Ask], Any]],
-    exchange: Callable[[Mapping[str, BySite]], dict[str, BySite]],
-) -> dict[str, Any]:
-    """Advance each program to its next request, exchange them all, and so on to their ends.
-
-    Returns what each program returned, or the exception that ended it. Each has a thread, named
-    after it, only so that it can wait in mid-call: one runs at a time, in a fixed order.
-    """
-    reports: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
-    inboxes = {name: queue.SimpleQueue[BySite | None]() for name in programs}
-
-    def work(name: str) -> None:
-        def receive() -> BySite:
-            if (replies := inboxes[name].get()) is None:
-                raise _Abandoned
-            return replies
-
-        def ask(requests: BySite) -> BySite:
-            reports.put((False, requests))
-            return receive()
-
-        try:
-            receive()
-            reports.put((True, programs[name](ask)))
-        except BaseException as error:
-            reports.put((True, error))
-
-    threads = [
-        threading.Thread(target=contextvars.copy_context().run, args=(work, name), name=name)
-        for name in programs
-    ]
-    outcomes: dict[str, Any] = {}
-    replies: dict[str, BySite] = {name: {} for name in programs}
-    for thread in threads:
-        thread.start()
-    try:
-        while replies:
-            asked: dict[str, BySite] = {}
-            for name, own in replies.items():
-                inboxes[name].put(own)
-                ended, value = reports.get()
-                (outcomes if ended else asked)[name] = value
-            replies = exchange(asked) if asked else {}
-    finally:
-        for name, thread in zip(programs, threads, strict=True):
-            inboxes[name].put(None)
-            thread.join()
-    return {name: outcomes[name] for name in programs}

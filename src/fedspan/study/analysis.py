@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedspan.core.branches import NOT_SECURE
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.engine import Census
 from fedspan.core.errors import SettingError
-from fedspan.core.folds import NOT_SECURE, FoldSteps
+from fedspan.core.folds import WithoutSites
 from fedspan.core.portable import Factory, import_name
 from fedspan.core.release import per_site
 from fedspan.core.scope import Scope
@@ -61,7 +62,7 @@ class Analysis:
         rows, estimator = self.rows(), self.estimator()
         if estimator.__sklearn_tags__().target_tags.required and not (rows.target or rows.roles):
             raise SettingError(f"{self.model} needs `target` in its data")
-        if secure and FoldSteps in self.scope.parts:
+        if secure and WithoutSites in self.scope.parts:
             raise SettingError(NOT_SECURE)
         for step in self.scope.steps.values():
             if secure and (sent := per_site(step.sends)) and sent[1].required:

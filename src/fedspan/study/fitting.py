@@ -1,23 +1,27 @@
 """Fitting a plan's analyses side by side, over any transport."""
 
 import logging
-import threading
 import warnings
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedspan.core.errors import FedspanError, FedspanWarning
+from fedspan.core.lockstep import in_lockstep
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.protocol.coordinator import Channel, Coordinator
-from fedspan.protocol.exchange import Ask, BySite, Exchanger, side_by_side
+from fedspan.protocol.exchange import Ask, BySite, Exchanger
 from fedspan.protocol.journal import ReplyJournal
 from fedspan.protocol.secure.coordinator import SecureCoordinator
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
+
+#: The name of the analysis that is running, so that a warning can be put down to it.
+_running: ContextVar[str] = ContextVar("analysis", default="")
 
 
 @dataclass
@@ -41,20 +45,21 @@ class Fitting:
     _results: dict[str, BySite] = field(default_factory=dict)
 
     def run(self) -> None:
-        programs = {each.name: partial(self._fit, each) for each in self.plan.analyses}
+        """Fit every analysis, in shared exchanges. One that fails does not stop the others."""
+        programs = {each.name: partial(self._fit_or_fail, each) for each in self.plan.analyses}
 
         def note(*details: Any) -> None:
-            own = self._warned.setdefault(threading.current_thread().name, [])
-            own.append(warnings.WarningMessage(*details))
+            self._warned.setdefault(_running.get(), []).append(warnings.WarningMessage(*details))
 
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
             warnings.showwarning = note  # type: ignore[assignment]
-            outcomes = side_by_side(programs, self.exchanger)
+            outcomes = in_lockstep(programs, self.exchanger)
         for name, outcome in outcomes.items():
-            if isinstance(outcome, BaseException) and not isinstance(outcome, Exception):
-                raise outcome
-            (self.errors if isinstance(outcome, Exception) else self.fitted)[name] = outcome
+            if isinstance(outcome, Exception):
+                self.errors[name] = outcome
+            else:
+                self.fitted[name] = outcome
             for text, category in self._warnings_of(name).items():
                 warnings.warn(self.titled(name, text), category, stacklevel=2)
 
@@ -88,6 +93,14 @@ class Fitting:
 
     def titled(self, name: str, text: str) -> str:
         return text if self.plan.single else f"{name}: {text}"
+
+    def _fit_or_fail(self, analysis: Analysis, ask: Ask) -> Any:
+        """Return the fitted estimator, or the exception that stopped it."""
+        _running.set(analysis.name)
+        try:
+            return self._fit(analysis, ask)
+        except Exception as error:
+            return error
 
     def _fit(self, analysis: Analysis, ask: Ask) -> Any:
         exchanger, number = self.exchanger, list(self.plan.analyses).index(analysis)

@@ -25,7 +25,7 @@ from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.folds import FoldSteps, site_groups, without_each
+from fedspan.core.folds import WithoutSites, site_groups, without_each
 from fedspan.core.loop import Result, run
 from fedspan.core.scope import Scope
 from fedspan.core.types import Arrays, Json
@@ -84,7 +84,7 @@ class Settings:
             parts |= {Holdout: {"share": self.holdout}, Scoring: {}}
         if self.validate is not None:
             check_choice("validate", self.validate, [LEAVE_SITE_OUT])
-            parts |= {FoldSteps: {}, LeftOutScoring: {}}
+            parts |= {WithoutSites: {}, LeftOutScoring: {}}
         # Three models on the training rows and on all, and the refits, each with pilot fits.
         return Scope(parts, exchanges=7 * (2 * self.max_rounds + 100))
 
