@@ -14,7 +14,7 @@ from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
 from measure import print_table, seconds
 
 from fedspan.core.aggregate import Answer
-from fedspan.core.gate import Passed
+from fedspan.disclosure.gate import Passed
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import COUNT_CELLS, Totals, layout_of

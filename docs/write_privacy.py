@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 import fedspan
+from fedspan.core.messages import steps_of
 from fedspan.study.pages import sends_in_words
 
 PAGE = Path(__file__).with_name("privacy.md")
@@ -32,10 +33,8 @@ def steps():
             module = import_module(found.name)
             for owner in vars(module).values():
                 if isinstance(owner, type) and owner.__module__ == found.name:
-                    members = vars(owner).values()
-                    yield from (
-                        (found.name, m.step_info) for m in members if hasattr(m, "step_info")
-                    )
+                    own = (step for name, step in steps_of(owner).items() if name in vars(owner))
+                    yield from ((found.name, step) for step in own)
 
 
 def table():

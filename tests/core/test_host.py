@@ -9,13 +9,13 @@ from threadpoolctl import threadpool_limits
 from fedspan import Reply, SiteData, connect, site_step
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
-from fedspan.core.host import SiteHost
+from fedspan.core.host import SiteHost, Workload
 from tests.support.toy import toy_data
 
 
 @dataclass(frozen=True)
-class Doubling:
-    cohort_bytes: int
+class Doubling(Workload):
+    cohort_bytes: int = 1
     threaded: bool = False
 
     def prepare(self, cohort):

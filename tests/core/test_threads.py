@@ -5,11 +5,12 @@ import numpy as np
 
 import fedspan
 from fedspan.core import threads
+from fedspan.core.host import Workload
 from tests.support.toy import Drift, toy_data
 
 
 @dataclass(frozen=True)
-class SmallCohorts(Drift):
+class SmallCohorts(Drift, Workload):
     threaded: bool = False
     cohort_bytes = 1
 

@@ -27,7 +27,7 @@ def held_out_rows(case):
     names = [str(site) for site in np.unique(case.sites)]
     data = SiteData.group({"X": case.X}, case.sites, names)
     cohort = Cohort(SiteHost(data), np.arange(len(names)), seed=0, round=0)
-    return data.order[Holdout(Unchanged(), 0.25).prepare(cohort)["training"] == 0]
+    return data.order[Holdout(Unchanged(), 0.25).prepare(cohort)["training"].values == 0]
 
 
 def test_the_baselines_are_as_good_as_well_tuned_ridge():

@@ -12,7 +12,7 @@ from scipy import stats
 from fedspan import Reply, Sites, connect, run, site_step
 from fedspan.core.aggregate import Answer
 from fedspan.core.errors import NonFiniteError, SiteError
-from fedspan.core.gate import Passed
+from fedspan.disclosure.gate import Passed
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import Totals, layout_of

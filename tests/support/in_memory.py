@@ -5,8 +5,8 @@ import secrets
 from contextlib import nullcontext
 from dataclasses import replace
 
-from fedspan.core.gate import Policy
 from fedspan.core.release import NO_FLOORS
+from fedspan.disclosure.gate import Policy
 from fedspan.engines.flower.rehearsal import Rehearsal
 from fedspan.protocol import keys
 from fedspan.protocol.coordinator import Channel, Coordinator

@@ -106,7 +106,7 @@ class Cohort(Ragged):
 
     def note(self, text: str) -> None:
         """Tell a real site's own operator something. It never leaves the site."""
-        self._host.notes[text] = None
+        self._host.note(text)
 
     def describe_row(self, row: int) -> str:
         """Where the user finds this row, such as "row 12 of north.csv"."""

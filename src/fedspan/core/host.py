@@ -1,5 +1,6 @@
 """Runs requests on the sites that one process holds. Every engine is built on this."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Protocol, runtime_checkable
@@ -17,7 +18,7 @@ from fedspan.core.ledger import PrivateLedger
 from fedspan.core.messages import Preparer, Reply, Request, as_arrays, check_declared, find_step
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
-from fedspan.core.rows import Prepared
+from fedspan.core.rows import Design, Prepared
 from fedspan.core.sitedata import SiteData
 from fedspan.core.threads import map_in_threads
 from fedspan.core.types import Array, Arrays
@@ -62,6 +63,7 @@ class SiteHost:
         self.notes: dict[str, None] = {}
         self.ledger = PrivateLedger(data.names)
         self.prepared: Arrays = {}
+        self._types: dict[str, Prepared] = {}
         self.cache = CohortCache(0)
         self._preparer: Preparer | None = None
         self._cache_scope: object = None
@@ -73,6 +75,13 @@ class SiteHost:
     @cached_property
     def keys(self) -> Array:
         return seeding.site_keys(self.data.names)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def typed_rows(self) -> dict[str, Prepared]:
+        """The prepared arrays of all the sites, with the types that their preparer gave them."""
+        return {name: replace(self._types[name], values=v) for name, v in self.prepared.items()}
 
     def answer(self, request: Request) -> Answer:
         """Run the step. What it keeps is pending until `ledger.commit()`."""
@@ -117,8 +126,12 @@ class SiteHost:
             cohorts,
             _workload(preparer).threaded,
         )
-        for sites, typed in zip(cohorts, parts, strict=True):
-            arrays = {n: v.values if isinstance(v, Prepared) else v for n, v in typed.items()}
+        for sites, part in zip(cohorts, parts, strict=True):
+            part = untyped.rows(preparer, part)
+            self._types = {
+                n: v if isinstance(v, Prepared) else Prepared(v) for n, v in part.items()
+            }
+            arrays = {name: typed.values for name, typed in self._types.items()}
             if len(sites) == len(self.data.names):
                 prepared = as_arrays(arrays)
                 break
@@ -138,9 +151,11 @@ class SiteHost:
         if not len(sites):
             # The masks of a secure sum cancel only if every site sends a term, rows or none.
             return [sites] if self.secure else []
-        features = self.prepared.get("X", self.data.columns.get("X"))
-        width = int(np.prod(getattr(features, "shape", (0,))[1:]))
-        costs = self.data.sizes[sites] * width * getattr(features, "itemsize", 8)
+        designs = [v for name, v in self.prepared.items() if isinstance(self._types[name], Design)]
+        features = max(designs, key=np.size, default=self.data.columns.get("X"))
+        width = int(np.prod(np.shape(features)[1:]))
+        itemsize = features.itemsize if isinstance(features, np.ndarray) else 8
+        costs = self.data.sizes[sites] * width * itemsize
         if isinstance(algorithm, _SizesItsSites):
             costs = costs + algorithm.site_bytes(width)
         bins = (np.cumsum(costs) - costs // 2) // _workload(algorithm).cohort_bytes

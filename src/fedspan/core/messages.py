@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fedspan.core.errors import Refusal
 from fedspan.core.release import Sends, declared, per_site
+from fedspan.core.rows import PreparedRows
 from fedspan.core.types import Arrays, Json
 
 if TYPE_CHECKING:
@@ -150,9 +151,12 @@ def check_declared(step: StepInfo, reply: Reply) -> None:
 
 
 class Preparer(Protocol):
-    """Turns a cohort's raw rows into the arrays that steps see, row for row."""
+    """Turns a cohort's raw rows into the arrays that steps see, row for row.
 
-    def prepare(self, cohort: "Cohort") -> Arrays: ...
+    Each has a type from `core.rows`. A bare array passes only where there are no floors.
+    """
+
+    def prepare(self, cohort: "Cohort") -> PreparedRows | Arrays: ...
 
 
 @dataclass(frozen=True)

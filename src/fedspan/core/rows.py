@@ -11,7 +11,10 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True)
 class Prepared:
-    """An array with one entry for each row. Steps find its `values` in `cohort.rows`."""
+    """An array with one entry for each row. Steps find its `values` in `cohort.rows`.
+
+    Use one of the subclasses: a site with floors refuses an array that has none of their types.
+    """
 
     values: Array
 
@@ -41,6 +44,15 @@ class Levels(Prepared):
 
 
 @dataclass(frozen=True)
+class AsRead(Prepared):
+    """Columns of the site's file, such as times, each of which is counted or summed on its own.
+
+    The floors on the file's columns cover them. Whatever is computed from several columns, or is
+    multiplied with another in a sum, must be a `Design`, a `Variable` or `Levels` instead.
+    """
+
+
+@dataclass(frozen=True)
 class Weight(Prepared):
     """What each row's terms are multiplied by. A row of negligible weight hides no other."""
 
@@ -48,6 +60,27 @@ class Weight(Prepared):
 @dataclass(frozen=True)
 class Grouping(Prepared):
     """Says which rows belong together, or in which order they come. It enters no sum itself."""
+
+
+@dataclass(frozen=True)
+class Items(Prepared):
+    """The number of the item that each row rates. Each item has sums, which no floor covers."""
+
+
+@dataclass(frozen=True)
+class Training(Prepared):
+    """1 for each row that a model is fitted to, and 0 for one that is held out to test it.
+
+    The design is summed over both parts, so a site may move rows that either would single out.
+    """
+
+
+@dataclass(frozen=True)
+class HeldOut(Prepared):
+    """True for each row that a network is tested on, of which it sends only losses and scores.
+
+    A site holds out no row if either part would be smaller than its floor.
+    """
 
 
 #: What a preparer returns, by the names under which steps find the arrays.

@@ -20,7 +20,8 @@ from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import ragged
 from fedspan.core.release import Counts, summed
-from fedspan.core.types import Array, Arrays
+from fedspan.core.rows import Grouping, Items, PreparedRows, Variable
+from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_small
 
@@ -46,7 +47,7 @@ class RatingEncoder(Workload):
         codes, names = read_ids(column, "item", describe_row)
         return np.asarray(self._index.get_indexer(names)[codes])
 
-    def prepare(self, cohort: Cohort) -> Arrays:
+    def prepare(self, cohort: Cohort) -> PreparedRows:
         column = cohort.rows["X"].iloc[:, 1]
         items = self.find_items(column, cohort.describe_row)
         if (items < 0).any():
@@ -55,7 +56,11 @@ class RatingEncoder(Workload):
             raise DataError(message, column.iloc[row])
         ratings = number_column(cohort.rows["y"], cohort.describe_row)
         scaled = (ratings - self.center) / self.scale
-        return {"user": _number_users(cohort)[0], "item": items, "y": scaled}
+        return {
+            "user": Grouping(_number_users(cohort)[0]),
+            "item": Items(items),
+            "y": Variable(scaled, "the rating"),
+        }
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from fedspan.core.floors import RawColumn
 from fedspan.core.sitedata import SiteData, take
 from fedspan.core.types import Array
 from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
+from fedspan.disclosure.floors import RawColumn
 
 #: Roles that only say which rows belong together. Their values never enter a sum.
 _GROUPINGS = ("cluster",)

@@ -16,7 +16,8 @@ from fedspan.core.holdout import hold_out
 from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
-from fedspan.core.types import Array, Arrays, Json
+from fedspan.core.rows import Design, Grouping, HeldOut, Levels, Prepared, PreparedRows, Variable
+from fedspan.core.types import Array, Json
 from fedspan.neural.devices import check_present
 from fedspan.neural.items import Items
 from fedspan.neural.network import NOTHING, first_line
@@ -128,22 +129,24 @@ class Preparation(Workload):
 
     cohort_bytes: ClassVar[int] = 256 << 20
 
-    @property
-    def feature_names(self) -> Sequence[str]:
-        return self.columns or ()
-
-    def prepare(self, cohort: Cohort) -> Arrays:
-        prepared = {"y": encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)}
-        prepared["draw"] = cohort.uniform("validation")
+    def prepare(self, cohort: Cohort) -> PreparedRows:
+        y = encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)
+        prepared: dict[str, Prepared] = {
+            "y": Variable(y, "the outcome") if self.classes is None else Levels(y, "the outcome"),
+            "draw": Grouping(cohort.uniform("validation")),
+        }
         if self.columns is not None:
-            prepared["X"] = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
+            X = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
+            prepared["X"] = Design(X, self.columns)
+        return prepared | {"held_out": HeldOut(self._held_out(cohort))}
+
+    def _held_out(self, cohort: Cohort) -> Array:
         if "held_out" in cohort.rows:
-            return prepared | {"held_out": np.asarray(cohort.rows["held_out"], bool)}
-        held_out = np.zeros(cohort.n_rows, bool)
-        if self.holdout:
-            counts = np.rint(self.holdout * cohort.sizes)
-            held_out = hold_out(cohort, cohort.permutation("holdout"), counts)
-        return prepared | {"held_out": held_out}
+            return np.asarray(cohort.rows["held_out"], bool)
+        if not self.holdout:
+            return np.zeros(cohort.n_rows, bool)
+        counts = np.rint(self.holdout * cohort.sizes)
+        return hold_out(cohort, cohort.permutation("holdout"), counts)
 
     @site_step("Preparation.count", sends=summed("held_out"))
     def count(self, cohort: Cohort) -> Reply:

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 from fedspan.core.engine import Census
 from fedspan.core.errors import FedspanError, Refusal, SiteError
-from fedspan.core.gate import Gate, Passed, Policy
 from fedspan.core.messages import Request
 from fedspan.core.portable import from_json, only_from
 from fedspan.core.private import PrivateState
@@ -21,6 +20,7 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.raw import raw_columns
+from fedspan.disclosure.gate import Gate, Passed, Policy
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
 from fedspan.protocol.log import Outgoing, log_sent
 from fedspan.protocol.secure.masks import Masks

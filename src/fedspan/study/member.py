@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fedspan.core.errors import FedspanError, Refusal, SettingError, listed
-from fedspan.core.gate import Policy
 from fedspan.core.release import Floors
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
+from fedspan.disclosure.gate import Policy
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.site import Approved, OwnResult
 from fedspan.study.analysis import Analysis, differences

@@ -11,13 +11,13 @@ from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import DataError, FedspanError, FedspanWarning, Refusal
-from fedspan.core.gate import Gate, Policy
 from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData, Source
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.raw import raw_columns
+from fedspan.disclosure.gate import Gate, Policy
 from fedspan.engines.local import LocalEngine
 from fedspan.study.analysis import Analysis
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedspan.core import untyped
 from fedspan.core.cohort import Cohort
 from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Preparer
-from fedspan.core.types import Array, Arrays
+from fedspan.core.rows import PreparedRows, Training
+from fedspan.core.types import Array
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,15 @@ class Holdout:
     inner: Preparer
     share: float
 
-    @property
-    def feature_names(self) -> list[str] | None:
-        return getattr(self.inner, "feature_names", None)
-
-    @property
-    def optional_columns(self) -> list[int]:
-        return getattr(self.inner, "optional_columns", [])
-
-    def prepare(self, cohort: Cohort) -> Arrays:
+    def prepare(self, cohort: Cohort) -> PreparedRows:
         # Rounded at random, so that small sites are tested in the same proportion.
         rounding = cohort.uniform("holdout size")[cohort.offsets[:-1]]
         counts = np.floor(self.share * cohort.sizes + rounding)
         held = hold_out(cohort, cohort.permutation("holdout"), counts)
-        return self.inner.prepare(cohort) | {"training": 1.0 - held}
+        return {
+            **untyped.rows(self.inner, self.inner.prepare(cohort)),
+            "training": Training(1.0 - held),
+        }
 
 
 def training_rows(cohort: Cohort) -> Array:

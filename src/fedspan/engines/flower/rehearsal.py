@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from fedspan.core.engine import Census
-from fedspan.core.gate import Policy
 from fedspan.core.portable import Factory, from_json, to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import FileSource, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
+from fedspan.disclosure.gate import Policy
 from fedspan.engines.flower.loopback import LoopbackSite, check_size, loopback
 from fedspan.engines.flower.saved_rows import SavedRows, save_rows
 from fedspan.protocol.coordinator import Channel, Coordinator

@@ -12,7 +12,8 @@ from fedspan.algorithms.summaries.tabulation import QUARTILES
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
-from fedspan.core.types import Array, Arrays
+from fedspan.core.rows import AsRead, PreparedRows, Weight
+from fedspan.core.types import Array
 from fedspan.data import cells, reading
 from fedspan.data.agreement import MAX_CLASSES
 from fedspan.data.schema import Column, Schema
@@ -80,7 +81,7 @@ class Described:
             c.name: c.levels or c.two_codes for c in columns if c.kind != "number" or c.two_codes
         }
 
-    def prepare(self, cohort: Cohort) -> Arrays:
+    def prepare(self, cohort: Cohort) -> PreparedRows:
         frame = reading.named_columns(cohort.rows["X"], self.schema.names, cohort.describe_site())
         forms = {column.name: column.form for column in self.schema.columns}
         names = [column.name for column in self.numbers]
@@ -90,10 +91,10 @@ class Described:
             levels[:, j] = _codes(column, frame[column.name])
         target, alone = self.schema.target, np.zeros(cohort.n_rows, np.intp)
         return {
-            "numbers": reading.number_block(frame[names], cohort.describe_row, forms),
-            "levels": levels,
-            "group": alone if target is None else _codes(target, cohort.rows["y"]),
-            "weight": _weights(cohort),
+            "numbers": AsRead(reading.number_block(frame[names], cohort.describe_row, forms)),
+            "levels": AsRead(levels),
+            "group": AsRead(alone if target is None else _codes(target, cohort.rows["y"])),
+            "weight": Weight(_weights(cohort)),
         }
 
 

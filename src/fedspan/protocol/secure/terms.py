@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 
 from fedspan.core.errors import SettingError
-from fedspan.core.gate import Passed
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Arrays, Json
+from fedspan.disclosure.gate import Passed
 from fedspan.protocol.secure import extremes, ring
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.table import Table, tally_entries

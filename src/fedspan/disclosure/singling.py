@@ -5,7 +5,6 @@ in all but a few rows, then a difference of those sums is the sum of z over thes
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from fedspan.core.types import Array
 
 #: Counts stop here, far above any floor in use, so that a long column need not be sorted.
 MANY = 1_000
-#: Combinations are sought only with this many rows a column. With fewer, most rows have one.
+#: The search for combinations needs this many rows for each column. With fewer, nearly any row can
+#: be singled out, and the gate cautions about the whole model instead.
 ROWS_A_COLUMN = 3
-#: ... and only up to this many multiplications, rows × columns².
+#: The most multiplications, rows × columns², that the search may take.
 MAX_SEARCH = 2e10
 _ROUNDING = 1e-9
 
@@ -40,8 +40,13 @@ def odd_design_cells(design: Array) -> Array:
     return odd_cells(design, _ROUNDING / 10 * float(np.abs(design).max(initial=0)))
 
 
+def is_searchable(rows: int, width: int) -> bool:
+    """Whether `singled_out` is sure to search a matrix of this shape, whatever its rank."""
+    return rows >= ROWS_A_COLUMN * (width + 1) and rows * width**2 <= MAX_SEARCH
+
+
 def singled_out(design: Array, floor: int) -> Array | None:
-    """Fewer than `floor` rows on which alone some combination of the columns varies, or None.
+    """Find fewer than `floor` rows outside which a combination of columns is constant, or None.
 
     A combination is a vector v with Hv = v, for the hat matrix H. If v is zero outside k rows,
     one of them has a leverage of at least 1/k, and the others stand out in its row of H.
@@ -72,7 +77,7 @@ def combination(design: Array, rows: Array) -> Array:
 
 
 def columns_to_leave_out(design: Array, optional: Sequence[int], floor: int) -> list[int]:
-    """Those of the optional columns without which no optional column singles rows out."""
+    """Choose optional columns to drop, until those that remain help to single out no rows."""
     odd = odd_design_cells(design).sum(axis=0)
     left_out = [column for column in optional if 0 < odd[column] < floor]
     # A column that is itself under the floor is the gate's to refuse, and must not hide others.
@@ -82,18 +87,24 @@ def columns_to_leave_out(design: Array, optional: Sequence[int], floor: int) -> 
         if not len(involved):
             break
         last = max(involved, key=lambda column: (column in optional, column))
-        left_out += [int(last)] * (last in optional)
+        if last in optional:
+            left_out.append(int(last))
         kept = kept[kept != last]
     return sorted(left_out)
 
 
 def safe_holdout(design: Array, held_out: Array, floor: int) -> Array:
-    """The held-out rows, less those that the training sums and the whole sums would single out."""
+    """Move held-out rows back to training, until sums over neither part single out a few rows.
+
+    Sums over the training rows, taken from sums over all rows, give the held-out rows' sums. So
+    both parts must pass. Returns which rows stay held out, which may be none.
+    """
     held_out = held_out.copy()
     while held_out.sum() >= floor and (~held_out).sum() >= floor:
         held, training = np.flatnonzero(held_out), np.flatnonzero(~held_out)
         odd = odd_design_cells(design[held])
-        moved: Any = odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1)
+        # A held-out row with a value that is rare among the held-out rows goes back.
+        moved = odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1)
         # A value that is rare among the training rows gets its held-out rows back.
         rare = _is_few(odd_design_cells(design[training]).sum(axis=0), floor)
         moved |= odd_design_cells(design[:, rare])[held].any(axis=1)
@@ -120,6 +131,7 @@ def _is_few(counts: Array, floor: int) -> Array:
 
 
 def _standardised(design: Array) -> Array:
+    """The columns centred and of length 1, or zero where they are constant but for rounding."""
     centred = design - design.mean(axis=0)
     lengths = np.linalg.norm(centred, axis=0)
     return np.asarray(centred / np.where(odd_design_cells(design).any(axis=0), lengths, np.inf))

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedspan.core.errors import Refusal
 from fedspan.core.release import Floors
-from fedspan.core.singling import MANY, odd_cells, odd_design_cells
 from fedspan.core.types import Array, Json
+from fedspan.disclosure.singling import MANY, odd_cells, odd_design_cells
 
 #: A row with less than this share of the largest weight adds nothing that hides another.
 NEGLIGIBLE_WEIGHT = 1e-6
@@ -43,20 +43,23 @@ class RawColumn:
 
 @dataclass(frozen=True)
 class Count:
-    """The number of a site's rows that some sum would rest on. None at all is harmless."""
+    """The number of a site's rows that some sum would rest on. A count of zero reveals no one."""
 
+    #: What is counted: all "rows", those that are "weighted", those in which a column is "filled",
+    #: has one "level" or one "value", or is "odd" in that it lacks its commonest value. The kind
+    #: "identifier" marks a column of ids, which counts as one row.
     kind: str
     rows: int
     column: str = ""
     level: str = ""
-    #: Tells apart the same column among other rows, or in another design.
+    #: Tells apart counts of the same column that are taken among other rows, or in another array.
     among: str = ""
-    #: For the count of a column's odd rows: its value, if it has only one.
+    #: For a column with no odd row: the value that it has throughout.
     constant: float | None = None
 
     @property
     def key(self) -> int:
-        """The same at every site, so that a secure study can add the counts without their names."""
+        """A number for this count that all sites share, so they can pool it without naming it."""
         text = json.dumps([self.kind, self.among, self.column.casefold(), self.level.casefold()])
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
@@ -64,22 +67,27 @@ class Count:
         return floors.rows if self.kind in ("rows", "weighted") else floors.level_count
 
     def is_under(self, floors: Floors) -> bool:
-        return (self.rows > 0 or self.kind == "weighted") and self.rows < self.floor(floors)
+        if self.kind == "weighted":  # a site whose rows all lack weight cannot take part
+            return self.rows < self.floor(floors)
+        return 0 < self.rows < self.floor(floors)
 
     def refusal(self, floors: Floors, pooled: bool = False) -> Refusal:
-        """With `pooled`, the words do not say which site refuses."""
+        """The refusal for this count. If the `pooled` count is at fault, it names no site."""
         who, rows = ("a site", "rows at all sites together") if pooled else ("it", "rows")
         why = _SHORTFALLS[self.kind].format(floor=self.floor(floors), column=self.column, rows=rows)
         detail = f"{self.level!r} has {self.rows:,}" if self.level else f"it has {self.rows:,}"
-        return Refusal(f"{who} refuses to answer {why}", detail * (self.kind != "identifier"))
+        if self.kind == "identifier":
+            detail = ""
+        return Refusal(f"{who} refuses to answer {why}", detail)
 
 
 def weighted_rows(weights: Array) -> Array:
+    """Which rows have more than a negligible weight."""
     return np.asarray(weights > NEGLIGIBLE_WEIGHT * np.nanmax(weights, initial=0))
 
 
 def raw_counts(columns: Sequence[RawColumn], weighted: Array) -> Iterator[Count]:
-    """What the sums over a file's own columns rest on, among all rows and those with weight."""
+    """Count the rows behind each of a file's columns, among all rows and those with weight."""
     if not len(weighted):
         return
     yield Count("rows", len(weighted))
@@ -93,13 +101,14 @@ def raw_counts(columns: Sequence[RawColumn], weighted: Array) -> Iterator[Count]
 
 
 def design_counts(design: Array, names: Sequence[str], among: str) -> Iterator[Count]:
+    """For each column, count the rows that lack its commonest value."""
     odd = odd_design_cells(design).sum(axis=0).tolist()
     for position, name in enumerate(names):
         yield _odd(name, odd[position], design[0, position], among)
 
 
 def level_counts(tally: Mapping[str, Json]) -> Iterator[Count]:
-    """From `{column: {level: rows}}`. A column's key may start with its number and a colon."""
+    """The counts in a tally `{column: {level: rows}}`, where a column may be "number:name"."""
     for key, levels in tally.items():
         number, colon, name = key.partition(":")
         for level, rows in levels.items():
@@ -115,6 +124,7 @@ def _column_counts(column: RawColumn, values: Array, among: str) -> Iterator[Cou
             yield _odd(column.name, odd, filled[0], among)
         return
     sizes = np.bincount(filled.astype(np.intp), minlength=len(column.levels))
+    # Nearly every row has a level of its own, as in a column of ids or names.
     if len(filled) >= 20 and np.count_nonzero(sizes) > 0.9 * len(filled):
         yield Count("identifier", 1, column.name)
         return
