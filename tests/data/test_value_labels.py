@@ -223,3 +223,12 @@ def test_a_site_s_saved_rows_keep_codes_and_labels(tmp_path):
     np.testing.assert_equal(cells.read(back), cells.read(data.columns["X"].q))
     assert cells.labels(back)[1] == ["7", "ill", "well"]
     assert (back[0].scheme.by_code, back[0].scheme.unlabelled) == (STATUS, {7})
+
+
+def test_a_codebook_settles_labels_that_differ(tmp_path):
+    paths, rows = write_sites(tmp_path, ([0, 1, 5], {0: "no pain"}), ([0, 2, 5], {0: "none"}))
+    with pytest.raises(FedspanError, match="or declare the column in a codebook"):
+        fit("direct", paths, formula="y ~ q")
+    codebook = {"fields": [{"name": "q", "type": "number"}]}
+    model = fit("direct", paths, data={"codebook": codebook}, formula="y ~ q")
+    assert_coefficients(model, smf.ols("y ~ q", rows).fit())

@@ -42,7 +42,6 @@ class Table:
         keep_text: Collection[str] = (),
         only: Collection[str] | None = None,
         categorical: Collection[str] = (),
-        outcomes: Collection[str] = (),
     ) -> pd.DataFrame:
         """The table, or `only` some columns, with those of numbers and of dates converted.
 
