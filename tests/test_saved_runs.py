@@ -69,7 +69,8 @@ def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
     shutil.copytree(RUNS.with_name("v2-study"), tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     study = FolderStudy.existing(cli, tmp_path, ["s0", "s1", "s2"])
-    assert "glm: another release of fedspan began this fit" in study.run().err
+    assert "Another release of fedspan began this study" in study.run().err
+    assert "Another release" not in study.run().err
     assert_all_succeed(study.finish())
     tables = [fedspan.load(study.out / name).coef_table() for name in ("glm", "cox", "mixed")]
     found = np.concatenate([table["coef"] for table in tables])

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedspan.core.errors import DataError, FedspanWarning, Refusal, SettingError
-from fedspan.core.portable import from_json, to_json
+from fedspan.core.portable import class_id, from_json, to_json
 from fedspan.core.scope import Scope
 from fedspan.core.storage import plain_json
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
@@ -152,7 +152,7 @@ def test_it_survives_a_request_and_a_run_folder():
 
 def test_a_site_takes_no_other_formula_than_its_plans():
     encoder, _ = agreed("y ~ x")
-    request = plain_json(to_json(encoder))
+    request = plain_json(to_json(encoder, class_id))
     assert Scope({**TABLE_PARTS, **formula_parts(Formula("y ~ x"))}, 1).build(request) == encoder
     with pytest.raises(Refusal, match="formula"):
         Scope({**TABLE_PARTS, **formula_parts(Formula("y ~ z"))}, 1).build(request)

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedspan import Factory, NeuralClassifier, NeuralRegressor, load
 from fedspan.core.errors import DataError, SettingError
-from fedspan.core.portable import to_json
+from fedspan.core.portable import class_id, to_json
 from fedspan.neural import MLP, Auto, FedAvg, FedRep, heads
 from fedspan.neural.objectives import CrossEntropy, SquaredError
 from fedspan.report.pages import neural as page
@@ -82,7 +82,7 @@ class WithinScope(SoloEngine):
     def exchange(self, request):
         assert request.label in self.scope.steps and request.exchange < self.scope.exchanges
         for part in (request.algorithm, request.preparer):
-            self.scope.build(json.loads(json.dumps(to_json(part))))
+            self.scope.build(json.loads(json.dumps(to_json(part, class_id))))
         return super().exchange(request)
 
 

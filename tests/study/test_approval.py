@@ -13,7 +13,7 @@ import pytest
 
 import fedspan
 from fedspan.algorithms.lowrank.covariance import SummedCovariance
-from fedspan.core.portable import to_json
+from fedspan.core.portable import class_id, to_json
 from fedspan.core.release import Floors
 from fedspan.engines.local import LocalTransport
 from fedspan.protocol.envelope import unwrap, wrap
@@ -36,12 +36,11 @@ RELEASED = Path(__file__).parents[1] / "fixtures" / "v1-study"
 class Asking:
     """One site, and the requests that an honest coordinator would make of it."""
 
-    def __init__(self, plan, files, folder, approved=True):
+    def __init__(self, plan, files, folder):
         with overhearing() as heard:
             fedspan.Study(plan).run(list(files.values()))
         self.honest = {h.step: h.request for h in reversed(heard) if h.site == "s0"}
-        own = Plan.parse(plan) if approved else None
-        member = Member("s0", [files["s0"]], list(files), own, Floors())
+        member = Member("s0", [files["s0"]], list(files), Plan.parse(plan), Floors())
         self.site, self.folder = Site(SiteSettings("s0", folder, member.policy), member), folder
 
     def ask(self, step, /, *replacements, name="main", **fields):
@@ -64,7 +63,7 @@ class Asking:
 def test_another_target_step_or_setting_is_refused_and_logged(files, tmp_path):
     site, step = Asking(LOGISTIC, files, tmp_path), "GLMSteps.weigh_columns"
     assert "total/gram" in site.ask(step).arrays
-    other_model = {"algorithm": to_json(SummedCovariance()), "step": "scatter"}
+    other_model = {"algorithm": to_json(SummedCovariance(), class_id), "step": "scatter"}
     for reply, message in [
         (lambda: site.ask("census", ('"target": "y"', '"target": "x0"')), "another 'target'"),
         (lambda: site.ask(step, ('"target": "y"', '"target": "x0"')), "another 'target'"),
@@ -81,6 +80,13 @@ def test_another_target_step_or_setting_is_refused_and_logged(files, tmp_path):
         site.assert_refused(reply(), message)
 
 
+def test_no_request_names_a_module_of_fedspan(files):
+    with overhearing() as heard:
+        fedspan.Study(LOGISTIC).run(list(files.values()))
+    requests = json.dumps([h.request.details for h in heard])
+    assert '"dataclass": "Schema"' in requests and "fedspan." not in requests
+
+
 def test_an_exchange_past_the_plan_s_limit_is_refused(files, tmp_path):
     plan = LOGISTIC | {"settings": {"family": "binomial", "max_rounds": 5}}
     site, limit = Asking(plan, files, tmp_path), Plan.parse(plan).analyses[0].scope.exchanges
@@ -90,14 +96,13 @@ def test_an_exchange_past_the_plan_s_limit_is_refused(files, tmp_path):
     site.assert_refused(site.ask("CellSurvey.count_cells", exchange=limit), "that the plan allows")
 
 
-@pytest.mark.parametrize("approved", [True, False], ids=["plan", "older invitation"])
-def test_an_unlisted_factory_never_runs(approved, files, tmp_path):
-    site, victim = Asking(NEURAL, files, tmp_path, approved), tmp_path / "made"
+def test_an_unlisted_factory_never_runs(files, tmp_path):
+    site, victim = Asking(NEURAL, files, tmp_path), tmp_path / "made"
     assert site.ask("Survey.describe").details["tally"]
     for name in ("fedspan.core.storage:locked", "os:mkdir", "fedspan.core.storage:os.mkdir"):
         module = {"factory": name, "arguments": {"path": str(victim)}}
         in_the_plan = site.ask("census", (json.dumps(NETWORK), json.dumps(module)))
-        site.assert_refused(in_the_plan, "another 'module'" if approved else repr(name))
+        site.assert_refused(in_the_plan, "another 'module'")
         in_the_request = site.ask(
             "Survey.describe", ('"name": "fedspan.neural:MLP"', f'"name": "{name}"')
         )
@@ -165,11 +170,16 @@ def test_a_first_row_taken_for_column_names_is_not_quoted(tables, tmp_path, cli)
 def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypatch):
     """Its sites are called in this process, since its certificate will not always be valid."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    sites = {}
+    refused = cli(
+        *("deploy", "join", "s0", tmp_path / "s0/data.csv", "--folder", tmp_path / "s0/s0"),
+        *("--invitation", tmp_path / "s0/study.invitation"),
+    )
+    assert refused.code == 1 and "holds no plan" in refused.err and "deploy invite" in refused.err
+    assert cli("deploy", "invite", tmp_path / "coordinator/study.toml").code == 0
+    sites, invitation = {}, tmp_path / "coordinator/study.invitation"
     for name in ("s0", "s1", "s2"):
         own = tmp_path / name
-        with pytest.warns(UserWarning, match="older invitation .* approves anything"):
-            invited = Invited(name, own / "data.csv", own / "study.invitation", own / name)
+        invited = Invited(name, own / "data.csv", invitation, own / name)
         member = replace(invited.member, keep=partial(invited._keep, out=own / "run", joined={}))
         sites[name] = Site(SiteSettings(name, own / name, member.policy), member)
     monkeypatch.chdir(tmp_path / "coordinator")
@@ -188,6 +198,24 @@ def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypa
 def test_the_limit_of_exchanges_follows_the_settings(settings, limit):
     (analysis,) = Plan.parse(LOGISTIC | {"settings": settings}).analyses
     assert analysis.scope.exchanges == limit
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_review_refuses_a_word_in_a_measurement_but_not_among_codes(tables, tmp_path, secure):
+    rows = len(tables["s0"])
+    stage = ["3a", *(str(1 + row % 3) for row in range(1, rows))]
+    table = tables["s0"].assign(stage=stage, x1=[*tables["s0"]["x1"][:-1], "high"])
+    table.to_csv(file := tmp_path / "own.csv", index=False)
+
+    def review(*features):
+        data = {"target": "y", "features": features}
+        plan = Plan.parse(LOGISTIC | {"data": data, "secure": secure})
+        return Member("s0", [file], ["s0", "s1", "s2"], plan, Floors(1, 1)).reviews["main"]
+
+    found = review("x0", "stage")
+    assert not found.refusals and "'3a' in row 2" in " ".join(found.notes)
+    (refusal,) = review("stage", "x1").refusals
+    assert f"row {rows + 1}" in str(refusal) and "'x1'" in str(refusal)
 
 
 def test_a_review_says_that_it_cannot_know_the_knots(files):

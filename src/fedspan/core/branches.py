@@ -19,8 +19,9 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.lockstep import in_lockstep
-from fedspan.core.messages import Preparer, Reply, check_declared, find_step, site_step
+from fedspan.core.messages import Preparer, Reply, check_declared, find_step, site_step, step_info
 from fedspan.core.release import Sum
 from fedspan.core.types import Array, Arrays
 
@@ -90,7 +91,7 @@ Lifetime = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Branches:
+class Branches(Workload):
     """The next step of each branch, carried by a single exchange."""
 
     #: For each branch: its number, view, step's owner and name, round, and lifetime.
@@ -110,7 +111,7 @@ class Branches:
             sites = inside if inside.any() else ~inside
             branch = _BranchCohort(cohort, sites, view.rows(cohort), number, round, lifetime)
             reply = step(branch, **_part(message, number))
-            check_declared(step.step_info, reply)  # type: ignore[attr-defined]
+            check_declared(step_info(owner, name), reply)
             for key, value in reply.send.items():
                 send[f"{number}/{key}"] = value if inside.any() else np.zeros_like(value)
             keep |= branch.outer_keep(reply)

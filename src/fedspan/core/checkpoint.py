@@ -56,7 +56,7 @@ class Checkpoint:
         self._saved = read_checked(index, FORMAT_VERSION) if index.exists() else None
 
     def begin(self, engine: Engine, traffic: Traffic, seed: int) -> tuple[Traffic, int]:
-        """Take up the saved run if there is one. Returns the traffic and seed to go on with."""
+        """Take up the saved run if there is one, and return the traffic and seed to go on with."""
         self._engine, self._traffic, self._seed = engine, traffic, seed
         self._fingerprint = f"{engine.fingerprint():x}"
         self._interval = _interval(engine)

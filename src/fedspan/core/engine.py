@@ -82,7 +82,7 @@ class Engine(ABC):
 
     @abstractmethod
     def commit(self) -> None:
-        """The replies since the last commit were counted: what the sites kept now stands."""
+        """Make final what the sites have kept since the last commit."""
 
     @abstractmethod
     def roll_back(self) -> None:

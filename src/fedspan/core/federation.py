@@ -10,7 +10,7 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.checkpoint import Checkpoint, Entry
 from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError
-from fedspan.core.messages import Preparer, Reply, Request, as_arrays, find_step
+from fedspan.core.messages import Preparer, Reply, Request, as_arrays, step_info
 from fedspan.core.private import PrivateState
 from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json
@@ -97,7 +97,7 @@ class Federation:
         """One exchange: sums, minima, maxima, tallies and facts together."""
         if self._in_transaction:
             return self._exchange(step, as_arrays(message))
-        label = find_step(step.__self__, step.__name__).step_info.id  # type: ignore[attr-defined]
+        label = step_info(step.__self__, step.__name__).id  # type: ignore[attr-defined]
         if self.checkpoint is not None and (entry := self.checkpoint.replay(label)):
             return copy.deepcopy(Answer.unpack(entry.details, entry.arrays))
         with self.transaction():
@@ -121,12 +121,13 @@ class Federation:
         return PrivateState.join([self.engine.collect(names)])
 
     def begin_stage(self) -> None:
+        """Start a round loop or the like, for which the sites empty their caches."""
         self._stage += 1
         self.tolerant = False
 
     @contextmanager
     def transaction(self, round: int = 0) -> Iterator[None]:
-        """Exchanges whose private writes, and count, stand together or not at all."""
+        """Group exchanges, so that an error undoes all that they kept and counted as traffic."""
         if self._in_transaction:
             raise RuntimeError("a round loop cannot run inside a round")
         traffic = copy.deepcopy(vars(self.traffic)) if self.checkpoint is not None else {}

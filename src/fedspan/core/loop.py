@@ -22,7 +22,7 @@ class Algorithm(Protocol):
     """What `run` needs of a method: a first state, and a round that returns the next.
 
     All that the coordinator remembers between rounds is in the state, which is read-only.
-    Checkpoints know it by its class's name. A class that is renamed keeps the old one as `loop_id`.
+    Checkpoints know it by its class's name.
     """
 
     def start(self, federation: Federation) -> Arrays: ...
@@ -91,7 +91,7 @@ def run(
     """
     check_integer("rounds", rounds, minimum=0)
     check_number("participation", participation, above=0, maximum=1)
-    name = vars(type(algorithm)).get("loop_id", type(algorithm).__name__)
+    name = type(algorithm).__name__
     checkpoint = federation.checkpoint
     federation.begin_stage()
     if not keep_private:

@@ -101,8 +101,21 @@ def import_name(name: str) -> Any:
     return found
 
 
-def to_json(value: Any) -> Json:
-    """Describe a value made of importable dataclasses, containers, scalars and small arrays."""
+def import_path(kind: type) -> str:
+    """The name by which `import_name` finds a class."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def class_id(kind: type) -> str:
+    """A class's name in a study's requests. For fedspan's own it says nothing of their files."""
+    return kind.__qualname__ if kind.__module__.startswith("fedspan.") else import_path(kind)
+
+
+def to_json(value: Any, name: Callable[[type], str] = import_path) -> Json:
+    """Describe a value made of dataclasses, containers, scalars and small arrays.
+
+    `name` names each dataclass: `class_id` for a `Scope` to rebuild, which imports nothing.
+    """
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, PurePath):
@@ -112,11 +125,11 @@ def to_json(value: Any) -> Json:
     if isinstance(value, np.ndarray):
         return {"array": value.ravel().tolist(), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, list):
-        return [to_json(item) for item in value]
+        return [to_json(item, name) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": [to_json(item) for item in value]}
+        return {"tuple": [to_json(item, name) for item in value]}
     if isinstance(value, Mapping):
-        return {"items": [[to_json(key), to_json(item)] for key, item in value.items()]}
+        return {"items": [[to_json(key, name), to_json(item, name)] for key, item in value.items()]}
     kind = type(value)
     importable = kind.__module__ != "__main__" and "<locals>" not in kind.__qualname__
     if not (dataclasses.is_dataclass(kind) and importable):
@@ -124,12 +137,8 @@ def to_json(value: Any) -> Json:
             f"a live {kind.__name__} cannot be sent to a real site: give it as "
             'fedspan.Factory("package.module:function", arguments)'
         )
-    fields = {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(kind) if f.init}
-    return {"dataclass": class_name(kind), "fields": fields}
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    given = [field.name for field in dataclasses.fields(kind) if field.init]
+    return {"dataclass": name(kind), "fields": {f: to_json(getattr(value, f), name) for f in given}}
 
 
 def from_json(described: Json, build: Callable[[str, Json], Any] | None = None) -> Any:

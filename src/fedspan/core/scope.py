@@ -1,15 +1,15 @@
 """All that one analysis may ask of a site."""
 
-import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from fedspan.core import untyped
 from fedspan.core.branches import Branches, View
 from fedspan.core.errors import Refusal
-from fedspan.core.messages import StepInfo
-from fedspan.core.portable import class_name, from_json, to_json
+from fedspan.core.messages import StepInfo, steps_of
+from fedspan.core.portable import class_id, from_json, to_json
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Json
 
@@ -39,35 +39,33 @@ class Scope:
     def __post_init__(self) -> None:
         if any(issubclass(part, View) for part in self.parts):
             object.__setattr__(self, "parts", {**self.parts, Branches: {}})
+        if len(ids := list(map(class_id, self.parts))) > len(set(ids)):
+            raise TypeError(f"two of these classes have the same name in requests: {ids}")
 
     @cached_property
     def steps(self) -> dict[str, StepInfo]:
         """The steps that may run, by id, in the order of the parts and of their definitions."""
-        found = (
-            member.step_info
-            for part in self.parts
-            for owner in reversed(part.__mro__)
-            for name in vars(owner)
-            if hasattr(member := inspect.getattr_static(part, name), "step_info")
-        )
+        found = (step for part in self.parts for step in steps_of(part).values())
         return {step.id: step for step in found if step.id not in self.unused}
 
     def cautions(self, secure: bool) -> list[str]:
-        """The disclosure risks that no floor covers: each part's `caution` or `secure_caution`."""
-        names = ["caution", *["secure_caution"] * secure]
-        return [getattr(part, n) for part in self.parts for n in names if hasattr(part, n)]
+        """The risks of disclosure that the steps declare, which no floor covers."""
+        texts = [step.caution for step in self.steps.values()]
+        if secure:
+            texts += [step.secure_caution for step in self.steps.values()]
+        return [*filter(None, texts), *untyped.cautions(self.parts, secure)]
 
     def build(self, described: Json) -> Any:
         """Rebuild a request's dataclass without importing, and with the plan's fixed fields."""
         return from_json(described, self._build_part)
 
     def _build_part(self, name: str, fields: Mapping[str, Json]) -> Any:
-        part = next((part for part in self.parts if class_name(part) == name), None)
+        part = next((part for part in self.parts if class_id(part) == name), None)
         if part is None:
             raise Refusal(f"it refuses {str(name)[:100]!r}, which is no part of the approved plan")
         fixed = self.parts[part]
         for field, value in fixed.items():
-            if field not in fields or fields[field] != plain_json(to_json(value)):
+            if field not in fields or fields[field] != plain_json(to_json(value, class_id)):
                 raise Refusal(f"it refuses another setting of {field!r} than the approved plan's")
         free = {field: self.build(value) for field, value in fields.items() if field not in fixed}
         return part(**free, **fixed)

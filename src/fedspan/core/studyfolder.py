@@ -27,7 +27,7 @@ class StudyRecord:
     warnings: dict[str, list[str]] = field(default_factory=dict)
     #: `sites`, `secure`, `per_site`, `exchanges`, `fingerprint`, and a site's own name as `site`.
     details: dict[str, Json] = field(default_factory=dict)
-    #: Whether the plan had one `model`, whose run folder is then the study's folder itself.
+    #: Whether the study's folder is itself the run folder of its one model.
     single: bool = False
 
     def folder_of(self, name: str, out: Path) -> Path:

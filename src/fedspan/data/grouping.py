@@ -11,7 +11,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array
 from fedspan.data import cells
-from fedspan.data.accounting import NOT_SELECTED, missing_reason, reasons_by_site
+from fedspan.data.accounting import NOT_SELECTED, OTHER_FORM, missing_reason, reasons_by_site
 from fedspan.data.formula import Formula
 from fedspan.data.formula.gaps import lacks_outcome, with_costly_gaps
 from fedspan.data.reading import plain_columns
@@ -57,6 +57,8 @@ def group_table(
     codes, names = site_codes(sites, len(features))
     gaps = {"missing site": codes < 0}
     masks = dict(unselected or {})
+    if OTHER_FORM in masks:
+        gaps[OTHER_FORM] = masks[OTHER_FORM]
     if masks:
         gaps[NOT_SELECTED] = np.any(list(masks.values()), axis=0)
         # A site that the filter leaves out whole is not one that lacks usable rows.

@@ -14,9 +14,11 @@ from fedspan.core.loop import Result
 from fedspan.core.messages import as_arrays
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Kind
+from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 
@@ -67,6 +69,9 @@ class CustomAnalysis(FederatedEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = self.target is not None
         return tags
+
+    def _source(self, files: Sites) -> Source:
+        return inputs.table_source(files, None, dict.fromkeys(self.roles), complete=True)
 
     def _scope(self) -> Scope:
         module, settings = type(self).__module__, self._settings()

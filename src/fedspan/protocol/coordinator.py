@@ -17,7 +17,7 @@ from fedspan.core.errors import (
     listed,
 )
 from fedspan.core.messages import Request
-from fedspan.core.portable import to_json
+from fedspan.core.portable import class_id, import_path, to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.release import Floors
 from fedspan.core.runfolder import RunRecord
@@ -30,12 +30,13 @@ from fedspan.protocol.exchange import Ask, BySite
 from fedspan.protocol.reply_checks import ReplyChecker, read_census, read_fingerprint, read_floor
 from fedspan.protocol.transport import Message, Transport
 
-#: The failures that mean the same on every engine. Any other is the site's to repair.
+#: The errors that are raised again under their own type. Any other becomes a `SiteError`.
 _KINDS: dict[str, type[FedspanError]] = {
     **{kind.__name__: kind for kind in (DataError, NonFiniteError, SettingError, Refusal)},
     "NotAllowed": Refusal,
 }
-_PLACE = ("step", "seed", "stage", "generation", "round", "exchange")
+#: The fields of a `Request` that travel as they are.
+_PLAIN_FIELDS = ("step", "seed", "stage", "generation", "round", "exchange")
 
 
 class Silence(SiteError):
@@ -48,7 +49,7 @@ class Channel:
 
     ask: Ask
     transport: Transport
-    #: Its entry in the plan, which each site compares with its own.
+    #: Its entry in the plan, which each site compares with its own; None if there is no plan.
     analysis: Json
     #: Names its private state at the sites.
     run: str
@@ -59,11 +60,12 @@ class Channel:
 
 
 class Coordinator(Engine):
-    """Private state stays on each site's disk, in versions that the coordinator names.
+    """Runs one analysis's steps by sending requests to real sites.
 
-    A request says which version to start from, and what to call the result. So a request can be
-    repeated, a reply that was not counted changes nothing, and a lost version is noticed. A
-    resumed run makes the same requests again, to the byte.
+    Private state stays on each site's disk, in versions that the coordinator names. A request
+    says which version to start from, and what to call the result. So a request can be repeated,
+    a reply that was not counted changes nothing, and a lost version is noticed. A resumed run
+    makes the same requests again, to the byte.
     """
 
     checkpoint_seconds = 0.0
@@ -98,8 +100,11 @@ class Coordinator(Engine):
     def exchange(self, request: Request) -> Answer:
         if request.generation != self._generation:
             self._generation, self._committed, self._pending = request.generation, {}, {}
-        described = {name: getattr(request, name) for name in _PLACE}
-        described |= {name: to_json(getattr(request, name)) for name in ("algorithm", "preparer")}
+        # A site with a plan finds each class in its scope. One of the user's own imports it.
+        name = import_path if self.channel.analysis is None else class_id
+        described = {field: vars(request)[field] for field in _PLAIN_FIELDS}
+        described["algorithm"] = to_json(request.algorithm, name)
+        described["preparer"] = to_json(request.preparer, name)
         version = f"round{request.round}-{request.exchange}"
         sites = sorted(request.sample or self._with_rows)
         asked = self._worth_asking(sites) if request.tolerant else sites
@@ -132,7 +137,7 @@ class Coordinator(Engine):
 
     def deliver(self, record: RunRecord, private: Sequence[str] | None) -> None:
         for site in self._fingerprints:
-            details = {"record": _share(record, site), "private": private}
+            details = {"record": _record_for(record, site), "private": private}
             self.results[site] = self._request([site], "result", details, record.shared)
 
     def _census(self, sites: list[str]) -> tuple[Census, BySite]:
@@ -153,6 +158,8 @@ class Coordinator(Engine):
     def _request(
         self, sites: Collection[str], kind: str, details: Mapping[str, Json], arrays: Arrays
     ) -> Message:
+        """A message to these sites, with the version of its private state that each must use."""
+
         def own(site: str) -> dict[str, Json]:
             versions = [held[site] for held in (self._pending, self._committed) if site in held]
             return {
@@ -174,7 +181,7 @@ class Coordinator(Engine):
         return Message(heading | dict(details), arrays)
 
     def _worth_asking(self, sites: list[str]) -> list[str]:
-        """Leaves out those that missed part of this round, or are known to be still away."""
+        """The sites, less those that missed part of this round or are known to be still away."""
         away = self._absent - set(self.channel.transport.online()) if self._absent else set()
         return [site for site in sites if site not in away | self._excused] or sites
 
@@ -207,14 +214,15 @@ def named_sites(sites: Sequence[str]) -> str:
 
 
 def _failures(errors: Mapping[str, str], most: int = 5) -> str:
+    """One line from the sites' error messages, each with its site's name."""
     texts = {site: " ".join(text.split())[:500] for site, text in errors.items()}
     named = [text if f"site {s!r}" in text else f"site {s!r}: {text}" for s, text in texts.items()]
     more = f"; and {len(named) - most:,} more sites" if len(named) > most else ""
     return "; ".join(named[:most]) + more
 
 
-def _share(record: RunRecord, site: str) -> dict[str, Json]:
-    """The record's JSON, less what it holds about each of the other sites."""
+def _record_for(record: RunRecord, site: str) -> dict[str, Json]:
+    """The record as one site gets it: its JSON, less what it holds about the other sites."""
 
     def own(by_site: Mapping[str, Json]) -> dict[str, Json]:
         return {site: by_site[site]} if site in by_site else {}

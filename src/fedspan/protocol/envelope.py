@@ -13,6 +13,7 @@ PROTOCOL = 3
 
 
 def wrap(parts: Mapping[str, Message], **details: Json) -> Message:
+    """One message that holds the named parts, and `details` of its own."""
     arrays = {
         f"{number}/{name}": array
         for number, part in enumerate(parts.values())
@@ -23,7 +24,7 @@ def wrap(parts: Mapping[str, Message], **details: Json) -> Message:
 
 
 def unwrap(message: Message) -> dict[str, Message]:
-    """Raises ValueError if the message holds no parts."""
+    """The parts that `wrap` put in a message. It raises ValueError if there are none."""
     try:
         parts = [(str(name), Message(dict(details))) for name, details in message.details["parts"]]
         for key, array in message.arrays.items():
@@ -35,7 +36,7 @@ def unwrap(message: Message) -> dict[str, Message]:
 
 
 def digest(value: Message | Json) -> str:
-    """The same for equal content, in whatever order its keys stand."""
+    """A SHA-256 of the content, in whatever order its keys stand."""
     message = value if isinstance(value, Message) else Message({"": value})
     hashed = hashlib.sha256(json.dumps(plain_json(message.details), sort_keys=True).encode())
     for name, array in sorted(message.arrays.items()):

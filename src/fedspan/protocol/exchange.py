@@ -10,7 +10,8 @@ from fedspan.protocol.transport import Message, Notify, Transport
 
 #: Requests or replies, by site.
 BySite = dict[str, Message]
-#: Returns the replies that came in time. After one that is an error, others may be missing.
+#: Sends one analysis's requests, and returns the replies that came in time. If one of them is an
+#: error, others may be missing.
 Ask = Callable[[BySite], BySite]
 
 _UNREADABLE = Message({"error": "it sent a reply that cannot be read"})
@@ -24,6 +25,8 @@ class Exchanger:
         run: Names this run of the study in the sites' logs.
         hurry: Stop waiting once every analysis has met an error.
         notify: Is told at once of an error that does not end the wait.
+        count: The exchanges so far.
+        after: Is called after each exchange.
     """
 
     transport: Transport
@@ -32,15 +35,16 @@ class Exchanger:
     hurry: bool = True
     notify: Notify = lambda text: None
     count: int = 0
-    #: Is called after each exchange.
     after: Callable[[], None] = lambda: None
 
     def __call__(self, asked: Mapping[str, BySite]) -> dict[str, BySite]:
-        """By analysis, the replies to its requests."""
+        """Make one exchange. Both the requests and the replies are by analysis, then by site."""
         replies: dict[str, BySite] = {name: {} for name in asked}
         failed: set[str] = set()
-        owns = {site: own for site in self.transport.sites if (own := _own(asked, site))}
-        requests = {site: wrap(own, run=self.run, site=site) for site, own in owns.items()}
+        by_site = {
+            site: own for site in self.transport.sites if (own := _requests_for(asked, site))
+        }
+        requests = {site: wrap(own, run=self.run, site=site) for site, own in by_site.items()}
         with closing(self.transport.ask(requests, self.timeout)) as arriving:
             for site, message in arriving:
                 parts = _parts(message)
@@ -58,17 +62,17 @@ class Exchanger:
 
     def last(self, asked: Mapping[str, BySite], study: Json, timeout: float) -> BySite:
         """Send the message after which the sites leave, and return their receipts."""
-        # Without a result, only those that are there already are told.
+        # If there is no result, it does not wait for sites that have not connected.
         sites = self.transport.sites if asked else self.transport.online()
         requests = {
-            site: wrap(_own(asked, site), run=self.run, site=site, last=True, study=study)
+            site: wrap(_requests_for(asked, site), run=self.run, site=site, last=True, study=study)
             for site in sites
         }
         with closing(self.transport.ask(requests, timeout)) as arriving:
             return {site: _parts(reply).get("", _UNREADABLE) for site, reply in arriving}
 
 
-def _own(asked: Mapping[str, BySite], site: str) -> dict[str, Message]:
+def _requests_for(asked: Mapping[str, BySite], site: str) -> dict[str, Message]:
     return {name: requests[site] for name, requests in asked.items() if site in requests}
 
 

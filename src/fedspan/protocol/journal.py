@@ -12,7 +12,8 @@ from fedspan.protocol.transport import Message
 class ReplyJournal:
     """Keeps each exchange's replies on disk, and answers a repeated request from there.
 
-    A checkpoint holds whole rounds, and a coordinator stops within one at each hand-over of files.
+    A checkpoint holds only whole rounds, but a round may have several exchanges, and the
+    coordinator stops after each when files are carried by hand.
     """
 
     def __init__(self, folder: Path, ask: Ask) -> None:
@@ -32,7 +33,7 @@ class ReplyJournal:
         return replies
 
     def prune(self) -> None:
-        """Call before each checkpoint: it deletes what the one before holds."""
+        """Delete the replies that the last checkpoint already covers. Call it before the next."""
         for path in set(self._folder.glob("step-*")) - self._recent:
             path.unlink()
         self._recent = set()

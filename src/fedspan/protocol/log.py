@@ -32,7 +32,7 @@ class Outgoing:
         return "error" in self.message.details or bool(self.masked and self.masked[1]["refusal"])
 
     def line(self) -> dict[str, Json]:
-        """JSON is logged whole, and arrays by shape."""
+        """The log's line for this reply. It holds any JSON in full, and each array's shape."""
         line = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             **self.heading,

@@ -19,18 +19,19 @@ Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class ReplyChecker:
-    """Checks the shapes of replies against each other and the past, as steps declare none."""
+    """Checks that sites send arrays of the same shapes as each other, and as before."""
 
     def __init__(self) -> None:
         self._expected: dict[object, Shapes] = {}
 
     def answers(self, request: Request, replies: Mapping[str, Message]) -> list[Answer]:
+        """Read the replies to a plain request, and raise for any site that is out of line."""
         answers = [_read_answer(site, reply, request.when) for site, reply in replies.items()]
         shapes = {site: _shapes(reply) for site, reply in replies.items()}
         asked = (request.stage, request.generation, request.label, _shapes_of(request))
         # Only the rounds of a sampled method are sure to be all alike.
         before = self._expected.get(asked) if len(shapes) > 1 or request.sample else None
-        self._expected[asked] = _agreed(shapes, before, request.when)
+        self._expected[asked] = _common_shapes(shapes, before, request.when)
         return answers
 
     def layout(self, replies: Mapping[str, Message], when: str) -> dict[str, Json]:
@@ -40,9 +41,9 @@ class ReplyChecker:
             site: tuple(sorted((key, shape) for key, (_, shape) in layout.items()))
             for site, layout in layouts.items()
         }
-        agreed = _agreed(shapes, None, when)
+        agreed = _common_shapes(shapes, None, when)
         masked = {s: tuple((f"/{n}", shape) for n, shape in _shapes(r)) for s, r in replies.items()}
-        _agreed(masked, None, when)
+        _common_shapes(masked, None, when)
         return {
             key: (np.result_type(*(layout[key][0] for layout in layouts.values())), shape)
             for key, shape in agreed
@@ -82,7 +83,7 @@ def read_facts(site: str, reply: Message, when: str) -> dict[str, Json]:
     return facts
 
 
-def _agreed(shapes: Mapping[str, Shapes], before: Shapes | None, when: str) -> Shapes:
+def _common_shapes(shapes: Mapping[str, Shapes], before: Shapes | None, when: str) -> Shapes:
     """The shapes that all sites sent. If they differ, the commonest or the earlier are right."""
     (first, most), *others = Counter(shapes.values()).most_common()
     tied = [first, *(sent for sent, count in others if count == most)]
@@ -152,6 +153,7 @@ def _shapes_of(request: Request) -> str:
 
 
 def _difference(these: Shapes, those: Shapes) -> str:
+    """In words, how `these` arrays differ from `those`."""
     odd = [f"{key.partition('/')[2]} of shape {s}" for key, s in these if (key, s) not in those]
     missing = [f"no {key.partition('/')[2]}" for key, _ in those if key not in dict(these)]
     return ", ".join([*odd, *missing])

@@ -36,6 +36,7 @@ class Seal:
     other: ec.EllipticCurvePublicKey
 
     def close(self, message: Message, name: str, answers: str = "") -> bytes:
+        """Encrypt and sign a message as the file `name`, which `answers` a request's digest."""
         place = {"study": self.study, "name": name, "answers": answers}
         body = _SUITE.encrypt(message.to_bytes(), self.other, info=json.dumps(place).encode())
         signed = _MAGIC + json.dumps(place | {"bytes": len(body)}).encode() + b"\n" + body
@@ -43,7 +44,10 @@ class Seal:
         return signed + (bytes([len(signature)]) + signature).ljust(_SIGNATURE_BYTES, b"\0")
 
     def open(self, content: bytes, name: str, answers: str | None = "") -> Message:
-        """`answers` is the digest of the request that it must answer, or None for any."""
+        """Check and decrypt a file, or raise `Unsealable`.
+
+        `answers` is the digest of the request that it must answer, or None for any.
+        """
         place, body = self._parse(content)
         if place["study"] != self.study:
             raise Unsealable("is from another study")

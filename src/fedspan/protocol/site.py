@@ -1,4 +1,8 @@
-"""The site's end of the protocol: a cohort of one behind its gate, with its state on disk."""
+"""The site's end of the protocol.
+
+For each request the site checks it against the approved plan, runs the step on its rows, passes
+the answer through its gate, masks it in a secure study, logs it, and only then sends it.
+"""
 
 import json
 import logging
@@ -11,7 +15,7 @@ from typing import Any, Protocol
 
 from fedspan.core.engine import Census
 from fedspan.core.errors import FedspanError, Refusal, SiteError
-from fedspan.core.messages import Request
+from fedspan.core.messages import Request, steps_of
 from fedspan.core.portable import from_json, only_from
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
@@ -55,7 +59,7 @@ class OwnResult:
 
 
 class Approver(Protocol):
-    """The site's side of a study."""
+    """Decides which analyses the site takes part in, and keeps their results."""
 
     def approve(self, name: str, analysis: Json) -> Approved:
         """Raises `Refusal` if this is not an analysis that the site takes part in."""
@@ -88,17 +92,19 @@ class SiteSettings:
 
 @dataclass
 class _Opened:
+    """An analysis whose rows are loaded."""
+
     approved: Approved
     gate: Gate
     fingerprint: str
-    #: The same object for the same JSON lets the host keep its prepared rows.
+    #: Rebuilds a dataclass from JSON. It is cached, so that an unchanged preparer does not rerun.
     build: Callable[[str], Any]
-    #: Whether it has compared its columns with the totals, which the coordinator cannot do.
+    #: Whether it has compared its columns with the totals; under masks, nobody else can.
     compared: bool = False
 
 
 class Site:
-    """Answers requests. Its memory is only a cache: a new one can answer the next request."""
+    """Answers requests. All its state is on disk, so it may be restarted between any two."""
 
     def __init__(self, settings: SiteSettings, approver: Approver) -> None:
         self._settings, self._approver = settings, approver
@@ -117,11 +123,12 @@ class Site:
             log_sent(self._settings.folder, outgoing, self._durable)
             when = f" in round {round}" if (round := outgoing.heading.get("round")) else ""
             said = "Refused" if outgoing.refuses else "Answered"
-            whose = f" for {name}" * (len(replies) > 1)
+            whose = f" for {name}" if len(replies) > 1 else ""
             log.info("%s %s%s%s.", said, outgoing.heading["step"], whose, when)
         return wrap({name: outgoing.message for name, outgoing in replies.items()})
 
     def _replies(self, request: Message) -> dict[str, Outgoing]:
+        """The reply for each analysis, or one under "" that is for the request as a whole."""
         whole = Outgoing({"run": request.details.get("run"), "step": "result"})
         parts = self._guarded("", whole, lambda: self._parts(request))
         if parts is None:
@@ -132,13 +139,13 @@ class Site:
             return {"": whole}
         replies = {}
         for name, part in parts.items():
-            heading = whole.heading | {"analysis": name, "step": _asked(part)}
+            heading = whole.heading | {"analysis": name, "step": _step_name(part)}
             replies[name] = outgoing = Outgoing(heading)
             self._guarded(name, outgoing, self._answer, name, part, outgoing)
         return replies
 
     def _guarded(self, name: str, reply: Outgoing, work: Callable[..., Any], *given: Any) -> Any:
-        """Do the work, or make `reply` the error that stopped it."""
+        """Return `work(*given)`. If it fails, log the error and make that the `reply`."""
         try:
             self.errors.pop(name, None)
             return work(*given)
@@ -165,6 +172,7 @@ class Site:
         return unwrap(request)
 
     def _answer(self, name: str, part: Message, reply: Outgoing) -> None:
+        """Fill in `reply` with one analysis's census or step."""
         details, settings = part.details, self._settings
         if ("wanted" in details) != settings.policy.secure:
             kind = "plain" if settings.policy.secure else "secure"
@@ -183,9 +191,10 @@ class Site:
             passed, sent = self._step(opened, request, details, state)
         for note in state.add_own(passed.withheld, opened.gate.host.notes):
             log.warning("note: %s: %s", name, note)
-        reply.message = self._release(passed, sent, part, state, reply)
+        reply.message = self._outgoing_message(passed, sent, part, state, reply)
 
     def _open(self, name: str, details: Mapping[str, Json]) -> _Opened:
+        """Approve the analysis, load its rows if need be, and check that they have not changed."""
         approved = self._approver.approve(name, details["analysis"])
         opened = self._opened.pop(name, None)
         if opened is None or opened.approved is not approved or details["kind"] == "census":
@@ -204,27 +213,32 @@ class Site:
         return opened
 
     def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
+        """A digest of the rows. In a secure study it is keyed, so that no guess can be tested."""
         masks = self._settings.masks
         return masks.tag(f"{details['run']}/{opened.fingerprint}") if masks else opened.fingerprint
 
     def _request(self, opened: _Opened, part: Message) -> Request:
+        """Rebuild the request, and refuse it if it lies outside the approved scope."""
         fields: dict[str, Any] = dict(part.details["request"])
         for name in ("algorithm", "preparer"):
             fields[name] = opened.build(json.dumps(fields[name]))
         request = Request(message=part.arrays, sample=None, **fields)
         if (scope := opened.approved.scope) is None:
             return request
-        step = getattr(type(request.algorithm), request.step, None)
-        if not hasattr(step, "step_info") or request.label not in scope.steps:
-            raise Refusal(f"it refuses the step {_asked(part)!r}, which is not the approved plan's")
+        step = steps_of(type(request.algorithm)).get(request.step)
+        if step is None or step.id not in scope.steps:
+            raise Refusal(
+                f"it refuses the step {_step_name(part)!r}, which is not the approved plan's"
+            )
         if request.seed != opened.approved.seed:
             raise Refusal("it refuses another setting of 'random_state' than the approved plan's")
-        self._answered.check_limit(*_place(part), scope.exchanges)
+        self._answered.check_limit(*_identify(part), scope.exchanges)
         return request
 
     def _step(
         self, opened: _Opened, request: Request, details: Mapping[str, Json], state: RunState
     ) -> tuple[Passed, dict[str, Json]]:
+        """Run the step from the version of the private state that the coordinator names."""
         host, own = opened.gate.host, details["sites"][self._settings.name]
         host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
         passed = opened.gate.answer(request, dict(details.get("pooled", ())))
@@ -235,20 +249,21 @@ class Site:
             state.write(details["version"], host.private.pack(slice(None)))
         return passed, {"kept": kept}
 
-    def _release(
+    def _outgoing_message(
         self, passed: Passed, sent: dict[str, Json], part: Message, state: RunState, reply: Outgoing
     ) -> Message:
+        """Turn what the gate has passed into a message, masked if the study is secure."""
         answer, masks = passed.answer, self._settings.masks
         sent = sent | {"facts": answer.facts, "step": reply.heading["step"]}
         if masks is None:
-            self._answered.add(*_place(part))
+            self._answered.add(*_identify(part))
             return Message(sent | {"tally": answer.tally}, answer.pack()[1])
         request, wanted = digest(part), TermRequest.from_json(part.details["wanted"])
         reply.masked = _under_masks(passed, wanted)
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
             message = Message(sent | {"layout": layout_of(answer)}, hidden)
-            self._answered.add(*_place(part), request, digest(message))
+            self._answered.add(*_identify(part), request, digest(message))
             state.store_reply(request, message)
         return message
 
@@ -262,6 +277,7 @@ class Site:
             reply.message = wrap({name: _hand_over(own.record) for name, own in results.items()})
 
     def _own_result(self, name: str, part: Message) -> OwnResult:
+        """The coordinator's record, completed with what this site kept, withheld and noted."""
         details, site = part.details, self._settings.name
         self._approver.approve(name, details["analysis"])
         state, private = self._state(details), PrivateState([site])
@@ -284,7 +300,7 @@ class Site:
 
 
 def _under_masks(passed: Passed, wanted: TermRequest) -> tuple[Arrays, dict[str, Json]]:
-    """For the log. A site that waits for the pooled counts, or refuses, sends noise as its sums."""
+    """What the log shows of a masked reply. A site that waits or refuses sends only noise."""
     details: dict[str, Json] = {
         "counts for the floors": sorted(passed.counts.values()) if wanted.counts else [],
         "asks for the pooled counts": passed.waiting and not passed.refusal,
@@ -295,7 +311,7 @@ def _under_masks(passed: Passed, wanted: TermRequest) -> tuple[Arrays, dict[str,
     return passed.answer.pack()[1], {"tally": passed.answer.tally} | details
 
 
-def _asked(part: Message) -> str:
+def _step_name(part: Message) -> str:
     """The step that a request names, for the log, even if it is refused."""
     match part.details:
         case {"request": {"algorithm": {"dataclass": str(owner)}, "step": str(step)}}:
@@ -303,12 +319,13 @@ def _asked(part: Message) -> str:
     return str(part.details.get("kind"))[:200]
 
 
-def _place(part: Message) -> tuple[str, str, str]:
-    """The analysis, run and step. The further exchanges of one secure answer are the same step."""
+def _identify(part: Message) -> tuple[str, str, str]:
+    """Identify the analysis, run and step. A secure answer that is repeated is one step."""
     step = Message({key: part.details.get(key) for key in ("request", "sites")}, part.arrays)
     # An analysis that starts again after an upgrade has its whole limit of exchanges.
     return digest([PROTOCOL, part.details["analysis"]]), part.details["run"], digest(step)
 
 
 def _hand_over(record: RunRecord) -> Message:
+    """The notes and private state that a rehearsed site gives back with its receipt."""
     return Message({"notes": record.training["notes"]}, record.private.pack(slice(None)))

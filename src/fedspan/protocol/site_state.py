@@ -14,7 +14,7 @@ from fedspan.core.types import Arrays, Json
 from fedspan.protocol.transport import Message
 
 STATE = "state"
-#: Beside `STATE`, which may be deleted, since a mask must never be used again.
+#: Not in `STATE`, which the operator may delete: it is what keeps a mask from being used twice.
 ANSWERED = "answered.jsonl"
 #: The runs of one analysis that a site answers before a study ends. Each has its own limit of
 #: exchanges, which would mean nothing if runs could be begun afresh without end.
@@ -25,10 +25,10 @@ class RunState:
     """`state/RUN/` for one analysis. `VERSION/` in it holds one packed `PrivateState`."""
 
     def __init__(self, site_folder: Path, run: str, durable: bool = True) -> None:
-        self._folder, self._durable = site_folder / STATE / _plain(run), durable
+        self._folder, self._durable = site_folder / STATE / _folder_name(run), durable
 
     def read(self, version: str) -> Arrays:
-        folder = self._folder / _plain(version)
+        folder = self._folder / _folder_name(version)
         for file in folder.glob("*.safetensors"):
             with suppress(RunFolderError):
                 return ArrayStore(folder).read(file.name)
@@ -39,12 +39,13 @@ class RunState:
         )
 
     def write(self, version: str, packed: Arrays) -> None:
-        folder = self._folder / _plain(version)
+        folder = self._folder / _folder_name(version)
         folder.mkdir(parents=True, exist_ok=True)
         store = ArrayStore(folder, self._durable)
         store.prune([store.write("private", packed)])
 
     def retain(self, versions: Collection[str | None]) -> None:
+        """Delete every version of the private state but these."""
         for folder in self._folder.glob("round*"):
             if folder.name not in versions:
                 shutil.rmtree(folder)
@@ -57,7 +58,7 @@ class RunState:
         return own
 
     def add_own(self, withheld: dict[str, Json], notes: Collection[str]) -> list[str]:
-        """Returns the notes that are new."""
+        """Store withheld values and notes, and return those of the notes that are new."""
         own = self.own() if withheld or notes else {}
         new = [note for note in notes if note not in own["notes"]]
         if withheld or new:
@@ -89,9 +90,10 @@ class Answered:
         self._steps: dict[str, dict[str, set[str]]] = defaultdict(dict)
         self._terms: dict[str, str] = {}
         for line in read_json_lines(self._path) if self._path.exists() else ():
-            self._take(line)
+            self._remember(line)
 
     def check_limit(self, analysis: str, run: str, step: str, limit: int) -> None:
+        """Refuse a new step beyond the analysis's limit of exchanges, or one run too many."""
         runs = self._steps[analysis]
         if len({*runs, run}) > MAX_RUNS:
             raise Refusal(
@@ -101,7 +103,10 @@ class Answered:
             raise Refusal(f"it has answered the {limit:,} exchanges that the plan allows")
 
     def add(self, analysis: str, run: str, step: str, request: str = "", term: str = "") -> None:
-        """Note an answer, and refuse a second term under the same masks, which would leak."""
+        """Record an answer. In a secure study, `request` and `term` are digests of both messages.
+
+        Masks follow from the request, so two different answers to one would show their difference.
+        """
         if self._terms.get(request, term) != term:
             raise Refusal(
                 "it has answered this request before with other values, and a mask covers only "
@@ -112,14 +117,14 @@ class Answered:
             self._append(place | {"request": request, "term": term})
 
     def finish(self) -> None:
-        """The study has ended, with or without a result, and the site leaves."""
+        """Record that the study has ended, so that the next one has its whole limits."""
         self._append({"finished": True})
 
     def _append(self, line: dict[str, Json]) -> None:
         append_json(self._path, line, self._durable)
-        self._take(line)
+        self._remember(line)
 
-    def _take(self, line: dict[str, Json]) -> None:
+    def _remember(self, line: dict[str, Json]) -> None:
         if "finished" in line:
             self._steps.clear()
             return
@@ -128,7 +133,7 @@ class Answered:
             self._terms[line["request"]] = line["term"]
 
 
-def _plain(name: str) -> str:
+def _folder_name(name: str) -> str:
     if not re.fullmatch(r"[\w-]{1,200}", name):
         raise SiteError(f"{name!r} cannot name a version of the private state")
     return name

@@ -40,7 +40,7 @@ class Message:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
-        """Raises ValueError if the bytes are not a message."""
+        """The inverse of `to_bytes`. It raises ValueError if the bytes are not a message."""
         end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
         try:
             details = dict(json.loads(content[_LENGTH_BYTES:end]))

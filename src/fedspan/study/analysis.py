@@ -59,12 +59,13 @@ class Analysis:
 
     def check(self, secure: bool) -> None:
         """Raise for any mistake that shows without data. It builds any code that is named."""
-        rows, estimator = self.rows(), self.estimator()
+        scope, rows, estimator = self.scope, self.rows(), self.estimator()
+        estimator._seed()
         if estimator.__sklearn_tags__().target_tags.required and not (rows.target or rows.roles):
             raise SettingError(f"{self.model} needs `target` in its data")
-        if secure and WithoutSites in self.scope.parts:
+        if secure and WithoutSites in scope.parts:
             raise SettingError(NOT_SECURE)
-        for step in self.scope.steps.values():
+        for step in scope.steps.values():
             if secure and (sent := per_site(step.sends)) and sent[1].required:
                 raise SettingError(
                     f"{self.model} cannot work from secure sums: its step {step.id} needs "
@@ -76,12 +77,16 @@ class Analysis:
         return inspect.signature(self._kind).parameters
 
     def estimator(self, **runtime: Any) -> Any:
+        """A new estimator with the plan's settings, and `runtime` ones such as its engine."""
         parameters = self.parameters
         known = [name for name in parameters if name not in RUNTIME_PARAMETERS]
         check_keys("a [settings] key", self.settings, known)
         for name in known:
             if parameters[name].default is inspect.Parameter.empty and name not in self.settings:
                 raise SettingError(f"[settings] needs `{name}`")
+            # The text "false" would count as true.
+            if parameters[name].annotation is bool and self.settings.get(name, 0) not in (0, 1):
+                raise SettingError(f"{name} must be true or false, not {self.settings[name]!r}")
         return self._kind(**{k: _setting(value) for k, value in self.settings.items()}, **runtime)
 
     @cached_property
@@ -102,6 +107,8 @@ class Analysis:
 
     def rows(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Any:
         """The source that the model makes of these files, such as their complete rows only."""
+        if hasattr(self._kind, "_source"):
+            return self.estimator()._source(self.source(files, **own))
         try:
             self.estimator(engine=_Intercepting()).fit(self.source(files, **own))
         except _Intercepted as opened:

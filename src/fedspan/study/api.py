@@ -84,7 +84,9 @@ class Study:
         progress: bool = False,
         **reading: Any,
     ) -> StudyResult:
-        """An analysis that fails gives a warning, and the others finish. A lone `model` raises.
+        """Fit every analysis of the plan.
+
+        One that fails gives a warning, and the others finish. A file's one `model` raises instead.
 
         Args:
             files: One for each site, or any number in which the plan's `site` column names them.
@@ -104,8 +106,8 @@ class Study:
         if allow := [*([allow] if isinstance(allow, str) else allow), *self._allowed]:
             sys.path += [str(self._file.path.parent), str(Path.cwd())]  # a package may lie there
         fitting = rehearse(plan, paths, engine, floors, allow, reading, progress)
-        if plan.single and fitting.errors:
-            raise next(iter(fitting.errors.values()))
+        if fitting.lone_error:
+            raise fitting.lone_error
         record = fitting.record()
         for name, run in record.runs.items():
             for text in _notes_in_brief(run.training["notes"]):
@@ -120,5 +122,6 @@ class Study:
 
 def _notes_in_brief(notes: Mapping[str, Sequence[str]], most: int = 12) -> list[str]:
     lines = [f"site {site!r}: {note}" for site, own in notes.items() for note in own]
-    more = [f"the report has {len(lines) - most:,} more notes from the sites"] * (len(lines) > most)
-    return lines[:most] + more
+    if len(lines) > most:
+        lines[most:] = [f"the report has {len(lines) - most:,} more notes from the sites"]
+    return lines

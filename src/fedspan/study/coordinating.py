@@ -34,7 +34,7 @@ FAILURE_NOTICE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Coordination:
-    """A run is saved as it goes, and the same call takes it up again.
+    """Runs a study on real sites. It is saved as it goes, and the same call takes it up again.
 
     Args:
         exchange: Replaces the study file's `folder`.
@@ -59,14 +59,20 @@ class Coordination:
         if study.folder is not None and not overwrite and (latest := LatestRun.read(study)):
             if latest.has_ended(out, plan):
                 return self._ended(latest)
-            latest.check_is_not_left_for(out)
+            latest.refuse_other_folder(out)
         created = not out.exists()
         job: Json = self._unfinished_job(plan, overwrite)
         self._invite()
+        if job and job.get("release") != provenance.VERSION:
+            self.notify(
+                "Another release of fedspan began this study. Its regressions and descriptive "
+                "tables start again, and the other analyses go on."
+            )
         with locked(out):
             job = job or unfinished.begin_job(out, "deploy", {"study": study.path, "plan": plan})
             run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
-            job = {"run": run, "attempts": {}, "exchanges": 0} | job | {"failed": False}
+            job = {"run": run, "attempts": {}, "exchanges": 0} | job
+            job |= {"failed": False, "release": provenance.VERSION}
             job["with"] |= {"exchange": self.exchange, "once": self.once}
             unfinished.write_job(out, job)
             if study.folder is not None:
@@ -94,7 +100,7 @@ class Coordination:
         self.study.plan.check()
 
     def _ended(self, latest: LatestRun) -> StudyRecord:
-        """A site's last file may have been lost on the way."""
+        """Return the finished study, after writing each site's last file again if it was lost."""
         self._through_folder(latest.run).repeat_last()
         record = read_study(self.out)
         again = "has ended with no result: start it again with --overwrite"
@@ -102,7 +108,11 @@ class Coordination:
         return record
 
     def _unfinished_job(self, plan: str, overwrite: bool) -> Json:
-        """The run to go on with, if any. With `once`, `overwrite` is typed at every hand-over."""
+        """The job of the run to go on with, or None to begin a new one.
+
+        With `once` the same command is typed at every hand-over, so there `overwrite` gives up
+        only a run that has failed.
+        """
         out = self.out
         unfinished.check_is_ours(out)
         job = unfinished.read_job(out)
@@ -118,6 +128,7 @@ class Coordination:
         return None
 
     def _invite(self) -> None:
+        """Write the invitation, and say so if it differs from the one that was there."""
         path = self.study.invitation_path
         before = path.read_bytes() if path.exists() else None
         self.study.invitation().write(path)
@@ -139,6 +150,7 @@ class Coordination:
         return FolderTransport(folder, seals(study), run, study.secrets / "outbox", self.once)
 
     def _fit(self, transport: Transport, job: Json) -> StudyRecord:
+        """Fit the plan, write and send out the results, and keep what can be tried again."""
         study, out = self.study, self.out
         exchanger = Exchanger(transport, job["run"], study.patience, notify=self.notify)
         fitting = Fitting(study.plan, exchanger, out / UNFINISHED, job["attempts"], True)
@@ -149,31 +161,34 @@ class Coordination:
 
         exchanger.count, exchanger.after = job["exchanges"], save_count
         fitting.run()
-        errors = list(fitting.errors.values())
-        if silence := next((error for error in errors if isinstance(error, Silence)), None):
-            raise silence
-        resumable = [name for name, error in fitting.errors.items() if _is_repairable(error)]
+        for error in fitting.errors.values():
+            if isinstance(error, Silence):
+                raise error
         record = fitting.record(fingerprint=study.invitation().fingerprint)
-        if fitting.fitted or not study.plan.single:
+        if not fitting.lone_error:
             write_study(out, record)
             write_reports(record, out)
+        resumable = [name for name, error in fitting.errors.items() if _is_repairable(error)]
         if fitting.fitted or not resumable:
             self._tell_sites(fitting)
         if resumable:
-            for name in fitting.errors.keys() - resumable:
-                shutil.rmtree(fitting.checkpoint_of(name), ignore_errors=True)
-            job["attempts"] |= {name: job["attempts"].get(name, 0) + 1 for name in fitting.errors}
-            unfinished.write_job(out, job | {"failed": True})
-            if not study.plan.single:
-                self.notify(f"Try {', '.join(resumable)} again with: {unfinished.resuming(out)}")
+            self._keep_for_another_try(fitting, resumable, job)
         else:
-            has_result = fitting.fitted or not study.plan.single
-            if study.folder is not None and has_result and (latest := LatestRun.read(study)):
+            if study.folder and not fitting.lone_error and (latest := LatestRun.read(study)):
                 replace(latest, result=result_digest(out)).write(study)
             unfinished.discard(out)
-        if study.plan.single and errors:
-            raise errors[0]
+        if fitting.lone_error:
+            raise fitting.lone_error
         return record
+
+    def _keep_for_another_try(self, fitting: Fitting, resumable: list[str], job: Json) -> None:
+        """Keep the checkpoints of the analyses that can go on; the other failures start afresh."""
+        for name in fitting.errors.keys() - resumable:
+            shutil.rmtree(fitting.checkpoint_of(name), ignore_errors=True)
+        job["attempts"] |= {name: job["attempts"].get(name, 0) + 1 for name in fitting.errors}
+        unfinished.write_job(self.out, job | {"failed": True})
+        if not fitting.lone_error:
+            self.notify(f"Try {', '.join(resumable)} again with: {unfinished.resuming(self.out)}")
 
     def _tell_sites(self, fitting: Fitting) -> None:
         transport = fitting.exchanger.transport

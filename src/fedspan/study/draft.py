@@ -88,10 +88,10 @@ def draft_plan(
         *(f"    {_toml(name)},  # {_one_line(_contents(fields[name]))}" for name in features),
         "]",
         *(_comment(f"Left out {name!r}: {why}") for name, why in left_out.items()),
-        *([f"# Left out all but the first {MAX_COLUMNS} columns."] * (len(columns) > MAX_COLUMNS)),
-        *regression,
     ]
-    return "\n".join(lines) + "\n"
+    if len(columns) > MAX_COLUMNS:
+        lines.append(f"# Left out all but the first {MAX_COLUMNS} columns.")
+    return "\n".join([*lines, *regression]) + "\n"
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class _Trial:
         given = {"model": model, "data": self.data | data, "settings": settings or {}}
         plan = Plan.parse(given | {"secure": self.secure})
         fitting = rehearse(plan, self.files, "local", self.floors, (), {}, progress=False)
-        for error in fitting.errors.values():
-            raise error
+        if fitting.lone_error:
+            raise fitting.lone_error
         return next(iter(fitting.fitted.values()))
 
 

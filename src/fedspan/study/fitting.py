@@ -63,6 +63,11 @@ class Fitting:
             for text, category in self._warnings_of(name).items():
                 warnings.warn(self.titled(name, text), category, stacklevel=2)
 
+    @property
+    def lone_error(self) -> Exception | None:
+        """Why a file's one `model` failed. There is then nothing to write, and this is raised."""
+        return next(iter(self.errors.values()), None) if self.plan.single else None
+
     def record(self, **details: Json) -> StudyRecord:
         plan = self.plan
         return StudyRecord(
@@ -82,16 +87,15 @@ class Fitting:
 
     def tell_sites(self, timeout: float) -> BySite:
         """Send each site the results, after which it leaves. Returns their receipts."""
-        study = {"failed": list(self.errors), "single": self.plan.single}
-        return self.exchanger.last(
-            self._results, study | {"exchanges": self.exchanger.count}, timeout
-        )
+        study = {"failed": list(self.errors), "exchanges": self.exchanger.count}
+        return self.exchanger.last(self._results, study, timeout)
 
     def checkpoint_of(self, name: str) -> Path:
         assert self.saved is not None
         return self.saved / ("fit" if self.plan.single else f"fit-{name}")
 
     def titled(self, name: str, text: str) -> str:
+        """A message with its analysis's name before it, if the user gave it one."""
         return text if self.plan.single else f"{name}: {text}"
 
     def _fit_or_fail(self, analysis: Analysis, ask: Ask) -> Any:
@@ -119,7 +123,7 @@ class Fitting:
         estimator = analysis.estimator(
             engine=engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),
-            progress=self.progress and self.plan.single,
+            progress=self.progress and len(self.plan.analyses) == 1,
         )
         estimator.fit(analysis.source())
         self._results[analysis.name] = engine.results

@@ -16,14 +16,13 @@ from fedspan.protocol.envelope import digest
 from fedspan.protocol.keys import from_pem
 from fedspan.study.plan import Plan, check_name
 
-#: Version 1 has no plan.
 FORMAT_VERSION = 2
 MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Invitation:
-    """It holds no secret, but must arrive unaltered, which its fingerprint lets people check."""
+    """The file that a site is sent. It is not secret, but people must compare its fingerprint."""
 
     sites: list[str]
     #: For Flower: HOST:PORT, and the certificate that vouches for the coordinator.
@@ -46,28 +45,35 @@ class Invitation:
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError
             stored = read_versioned(path, FORMAT_VERSION)
-            version = stored.pop("format_version")
+            del stored["format_version"]
             invitation = cls(**stored)
-            invitation._check(version)
+            invitation._check()
         except (RunFolderError, TypeError, ValueError, AttributeError, ssl.SSLError):
             raise SettingError(f"{path} is not an invitation from this fedspan") from None
+        if invitation.plan is None:
+            raise SettingError(
+                f"{path} holds no plan, so it would approve anything that is asked: have the "
+                "coordinator make a new invitation with `fedspan deploy invite`. This site's key "
+                "and any unfinished run stay valid"
+            )
         try:
-            if (plan := invitation.approved) is not None:
-                plan.check_sites(invitation.sites)
+            invitation.approved.check_sites(invitation.sites)
         except SettingError as error:
             raise SettingError(f"the plan in {path} cannot be run: {error}") from None
         return invitation
 
     @cached_property
-    def approved(self) -> Plan | None:
-        return None if self.plan is None else Plan.parse(self.plan)
+    def approved(self) -> Plan:
+        """The plan that a site approves by joining."""
+        return Plan.parse(self.plan)
 
     @property
     def fingerprint(self) -> str:
         """128 bits of a digest of all of it, in groups that can be read out."""
         return " ".join(textwrap.wrap(digest(asdict(self))[:32], 4))
 
-    def _check(self, version: int) -> None:
+    def _check(self) -> None:
+        """Raise ValueError, or the like, if a field is not as `StudyFile` would write it."""
         for site in self.sites:
             check_name(site, "a site's")
         if self.folder is None:
@@ -76,9 +82,7 @@ class Invitation:
         else:
             check_address(self.folder)
             from_pem(str(self.coordinator))
-        if (self.plan is None) != (version == 1):
-            raise ValueError
-        masking = self.sites if version > 1 and self.plan.get("secure") else []
+        masking = self.sites if self.plan and self.plan.get("secure") else []
         keys = {bytes.fromhex(key) for key in self.keys.values() if len(key) == 64}
         if sorted(self.keys) != sorted(masking) or len(keys) != len(masking):
             raise ValueError

@@ -80,11 +80,6 @@ class Invited:
             raise DataError(f"{self.data} is not a file")
         if self.allow:
             sys.path.append(str(Path.cwd()))  # an allowed package may lie there
-        if self.invitation.plan is None:
-            warn(
-                f"{self.invitation_path} is an older invitation that holds no plan, so it approves "
-                "anything that the coordinator asks: ask for a new one"
-            )
 
     @cached_property
     def invitation(self) -> Invitation:
@@ -145,7 +140,7 @@ class Invited:
 
             @cache
             def begin(is_last: bool) -> None:
-                if not is_last:  # after an end, a run has begun again
+                if not is_last:  # a run is under way, even if an earlier one has ended
                     if joined.is_complete:
                         check_writable(out, overwrite)
                     joined.failed = None
@@ -175,7 +170,7 @@ class Invited:
         return joined.failed
 
     def _check_out(self, out: Path, overwrite: bool) -> _Joined:
-        """The same command may come again, to go on or, in a folder, to learn that all is over."""
+        """Return how far the same command came before; if it is new, check that `out` is free."""
         joined = _Joined(str(out.absolute()), self.invitation.fingerprint)
         with suppress(FileNotFoundError, ValueError, TypeError):
             before = _Joined(**json.loads((self.folder / _JOINED).read_bytes()))
@@ -187,6 +182,7 @@ class Invited:
         return joined
 
     def _keep(self, study: StudyRecord, out: Path, joined: _Joined) -> None:
+        """Write the site's results, and note that the study has ended."""
         if study.runs:
             study.details["fingerprint"] = self.invitation.fingerprint
             write_study(out, study)
@@ -195,6 +191,7 @@ class Invited:
         write_json(self.folder / _JOINED, asdict(joined))
 
     def _masks(self) -> Masks:
+        """The site's masks. It raises if the invitation lists another key than the site holds."""
         listed, path = self.invitation.keys, self.folder / keys.AGREEMENT_KEY
         key = keys.agreement_key(self.folder) if path.exists() else None
         if key is None or key.public_key().public_bytes_raw().hex() != listed[self.name]:
@@ -214,6 +211,7 @@ class Invited:
         once: bool,
         may_be_done: bool,
     ) -> None:
+        """Answer requests with `respond`, over Flower or through the folder."""
         invitation, key = self.invitation, self.folder / keys.SITE_KEY
         if invitation.folder is None:
             from fedspan.engines.flower.client import serve
@@ -233,7 +231,7 @@ class Invited:
 
     @contextmanager
     def _logging(self, notify: Notify) -> Iterator[None]:
-        """The site's lines go to its operator, and with any traceback to its own file."""
+        """Show the site's log to its operator, and write it with any traceback to its folder."""
         to_file = logging.FileHandler(self.folder / NODE_LOG, encoding="utf-8")
         to_file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         handlers, level = [to_file, _Notifying(notify)], log.level
@@ -259,7 +257,7 @@ class _Notifying(logging.Handler):
 
 
 def _leaving(respond: Responder) -> Responder:
-    """Gives one reply, after which the site leaves."""
+    """Wrap `respond` so that the site leaves after its first reply."""
 
     def once(request: Message) -> Message:
         reply = respond(request)

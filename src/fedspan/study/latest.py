@@ -23,6 +23,8 @@ _FILE = "latest-run.json"
 
 @dataclass(frozen=True)
 class LatestRun:
+    """The run's name, its output folder, and how it ended."""
+
     run: str
     out: str
     #: Digests of the plan and, once the run has ended, of what it wrote.
@@ -45,7 +47,8 @@ class LatestRun:
         is_whole = unfinished.read_job(out) is None
         return is_whole and (self.plan, self.result) == (plan, result_digest(out))
 
-    def check_is_not_left_for(self, out: Path) -> None:
+    def refuse_other_folder(self, out: Path) -> None:
+        """Refuse to write to `out` while this run is unfinished in another folder."""
         job = unfinished.read_job(Path(self.out)) or {}
         if job.get("run") == self.run and Path(self.out).resolve() != out.resolve():
             raise RunFolderError(

@@ -15,7 +15,6 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.disclosure.gate import Policy
-from fedspan.protocol.envelope import digest
 from fedspan.protocol.site import Approved, OwnResult
 from fedspan.study.analysis import Analysis, differences
 from fedspan.study.plan import Plan
@@ -30,80 +29,65 @@ class Member:
 
     Args:
         files: Its one file; in a rehearsal, all those in which a column names the sites.
-        plan: None, for an invitation of the first release, approves any analysis.
         reading: Its own keywords of `Sites`, for how its file is written.
-        keep: Is handed the study's results.
+        keep: Is called with the study's results.
+        read: Loads a source's rows.
     """
 
     name: str
     files: Sequence[Path]
     sites: Sequence[str]
-    plan: Plan | None
+    plan: Plan
     floors: Floors
     reading: Mapping[str, Any] = field(default_factory=dict)
     keep: Callable[[StudyRecord], None] = lambda study: None
     read: Callable[[Any], SiteData] = lambda source: source.load()
-    _approved: dict[str, tuple[Analysis, Approved]] = field(default_factory=dict)
+    _approved: dict[str, Approved] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        analyses = self.plan.analyses if self.plan else ()
-        if self.reading.get("mapping") and not any(a.data.get("codebook") for a in analyses):
+        has_codebook = any(each.data.get("codebook") for each in self.plan.analyses)
+        if self.reading.get("mapping") and not has_codebook:
             raise SettingError("the plan has no codebook, which --mapping would map onto")
 
     @property
     def policy(self) -> Policy:
-        plan = self.plan
-        return Policy(self.floors, plan.secure, plan.per_site) if plan else Policy(self.floors)
+        return Policy(self.floors, self.plan.secure, self.plan.per_site)
 
     @cached_property
     def reviews(self) -> dict[str, Review]:
-        return self._review(self.plan.analyses if self.plan else ())
+        return review(self.plan.analyses, self._load, self.policy, self.sites)
 
     def approve(self, name: str, analysis: Json) -> Approved:
-        return self._approve(name, analysis)[1]
-
-    def finish(self, results: Mapping[str, OwnResult], study: Json) -> None:
-        by_name = {analysis.name: analysis for analysis, _ in self._approved.values()}
-        runs = {name: self._own_record(by_name[name], own) for name, own in results.items()}
-        models = {name: record.kind for name, record in runs.items()}
-        if self.plan is not None:
-            models = {analysis.name: analysis.model for analysis in self.plan.analyses}
-        models |= {str(name): "" for name in study["failed"] if self.plan is None}
-        runs = {name: runs[name] for name in models if name in runs}
-        failures = {name: self._why_failed(name, study) for name in models if name not in runs}
-        single = self.plan.single if self.plan else bool(study["single"])
-        details = {"site": self.name, "sites": list(self.sites), "secure": self.policy.secure}
-        details |= {"per_site": self.policy.per_site, "exchanges": int(study["exchanges"])}
-        self.keep(StudyRecord(models, runs, failures, {}, details, single))
-
-    def _approve(self, name: str, asked: Json) -> tuple[Analysis, Approved]:
-        key = digest([name, asked])
-        if key not in self._approved:
-            found = self._matching_review(name, asked)
-            if found.refusals:
-                raise found.refusals[0]
-            analysis, notes = found.analysis, [*found.reading, *found.cautions]
-            load, seed = partial(self._load, analysis), analysis.estimator()._seed()
-            self._approved[key] = analysis, Approved(load, found.scope, seed, notes)
-        return self._approved[key]
-
-    def _matching_review(self, name: str, asked: Json) -> Review:
-        if self.plan is None:
-            (analysis,) = Plan.parse({"analysis": [{**asked, "name": name}]}).analyses
-            return self._review([analysis])[name]
+        """Check a request's entry against the site's own plan and its review, or raise."""
         if name not in self.reviews:
             raise Refusal(
                 f"it refuses the analysis {name[:100]!r}, which is not in the approved plan"
                 + _OUTDATED
             )
-        if other := differences(asked, self.reviews[name].analysis):
+        found = self.reviews[name]
+        if other := differences(analysis, found.analysis):
             raise Refusal(f"it refuses another {listed(other)} than the approved plan's{_OUTDATED}")
-        return self.reviews[name]
+        if found.refusals:
+            raise found.refusals[0]
+        if name not in self._approved:
+            load, seed = partial(self._load, found.analysis), found.analysis.estimator()._seed()
+            notes = [*found.reading, *found.cautions]
+            self._approved[name] = Approved(load, found.scope, seed, notes)
+        return self._approved[name]
 
-    def _review(self, analyses: Sequence[Analysis]) -> dict[str, Review]:
-        return review(analyses, self._load, self.policy, self.sites)
+    def finish(self, results: Mapping[str, OwnResult], study: Json) -> None:
+        """Put together the site's own record of the study, and pass it to `keep`."""
+        plan = self.plan
+        models = {each.name: each.model for each in plan.analyses}
+        done = [each for each in plan.analyses if each.name in results]
+        runs = {each.name: self._own_record(each, results[each.name]) for each in done}
+        failures = {name: self._why_failed(name, study) for name in models if name not in runs}
+        details = {"site": self.name, "sites": list(self.sites), "secure": plan.secure}
+        details |= {"per_site": plan.per_site, "exchanges": int(study["exchanges"])}
+        self.keep(StudyRecord(models, runs, failures, {}, details, plan.single))
 
     def _load(self, analysis: Analysis) -> SiteData:
+        """This site's rows for the analysis. Where a column names the sites, only its own."""
         names = [self.name, *map(str, range(1, len(self.files)))]
         source = analysis.rows(dict(zip(names, self.files, strict=True)), **self.reading)
         try:
@@ -125,6 +109,7 @@ class Member:
         )
 
     def _own_record(self, analysis: Analysis, own: OwnResult) -> RunRecord:
+        """The analysis's record, with the values that this site withheld put back in."""
         if own.record.kind != analysis.model:
             raise Refusal("it refuses the result of another model than the approved plan's")
         facts, estimator = dict(own.record.facts), analysis.estimator()
@@ -136,7 +121,7 @@ class Member:
         return replace(own.record, facts=facts, training=training)
 
     def _why_failed(self, name: str, study: Json) -> str:
-        if name in self.reviews and (refusals := self.reviews[name].refusals):
+        if refusals := self.reviews[name].refusals:
             return f"at this site, {refusals[0]}"
         asked = name in study["failed"]
         return "the coordinator's report says why" if asked else "the coordinator did not run it"

@@ -31,11 +31,6 @@ def review_page(site: Invited, reviews: Mapping[str, Review]) -> Page:
     verdict = f"Site {site.name} would join: its file passes every floor that can be checked here."
     if refused:
         verdict = f"Site {site.name} would refuse {', '.join(refused)}."
-    if plan is None:
-        verdict = (
-            f"Site {site.name} would join, but this older invitation holds no plan: it approves "
-            "anything, and there is nothing to review."
-        )
     way = f"by Flower, at {invitation.address}"
     facts = [
         ("Fingerprint", invitation.fingerprint),
@@ -46,7 +41,7 @@ def review_page(site: Invited, reviews: Mapping[str, Review]) -> Page:
         (
             "Floors",
             f"{counted(floors.rows, 'usable row')}; no sum that singles out fewer than "
-            f"{counted(floors.level_count, 'row')}{'; strict' * floors.strict}",
+            f"{counted(floors.level_count, 'row')}{'; strict' if floors.strict else ''}",
         ),
         ("Code that may run", ", ".join(["fedspan", *site.allow])),
         ("Reviewed", date.today().isoformat()),
@@ -56,7 +51,7 @@ def review_page(site: Invited, reviews: Mapping[str, Review]) -> Page:
         "Compare the fingerprint with the coordinator's and another site's, by a way other than "
         "that by which the invitation came. The site answers nothing outside this plan.",
     ]
-    sections = [_analysis_section(found, plan, site) for found in reviews.values() if plan]
+    sections = [_analysis_section(found, plan, site) for found in reviews.values()]
     return Page(f"Review of a study, for site {site.name}", verdict, lead, sections)
 
 
@@ -121,8 +116,8 @@ def log_table(lines: Iterable[Json]) -> Table:
     return Table(("Time", "Analysis", "Step", "Round", "Sent", "Size"), rows, right=("Size",))
 
 
-def _who_sees(plan: Plan | None) -> str:
-    if plan is None or not plan.secure:
+def _who_sees(plan: Plan) -> str:
+    if not plan.secure:
         return "this site's own sums, under its name"
     listed = "".join(f"; and under this site's name, {GROUPS[group]}" for group in plan.per_site)
     return f"only totals over all sites (secure sums){listed}"
@@ -160,9 +155,12 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
 
 
 def _limit(exchanges: int, analysis: Analysis, plan: Plan) -> str:
-    repeats = ", each of which a secure sum may repeat" * plan.secure
-    lower = "; the setting max_rounds can lower this" * ("max_rounds" in analysis.parameters)
-    return f"at most {exchanges:,}{repeats}{lower}"
+    text = f"at most {exchanges:,}"
+    if plan.secure:
+        text += ", each of which a secure sum may repeat"
+    if "max_rounds" in analysis.parameters:
+        text += "; the setting max_rounds can lower this"
+    return text
 
 
 def _steps(found: Review) -> Sequence[StepInfo]:
@@ -201,6 +199,7 @@ def _array_name(key: str, shape: Sequence[int]) -> str:
 
 
 def _logged(line: Json) -> str:
+    """What one line of the log says was sent, in brief."""
     details = line["json"]
     if "error" in details:
         return f"error: {details['error']}"

@@ -28,8 +28,10 @@ MAIN = "main"
 
 @dataclass(frozen=True)
 class Plan:
+    """The analyses of a study, and what may leave the sites for them."""
+
     analyses: Sequence[Analysis]
-    #: Whether it has one `model` in place of `[[analysis]]` tables.
+    #: Whether its file has one `model`. The study's output is then that model's run folder.
     single: bool = False
     secure: bool = False
     #: The groups of values that leave under a site's name even though the sums are secure.
@@ -50,7 +52,7 @@ class Plan:
                 "per_site withholds nothing unless the sums are secure: add `secure = true`"
             )
         single = "analysis" not in given
-        entries = _one_entry(given) if single else _entries(given)
+        entries = _entries(_as_list(given) if single else given)
         if not isinstance(defaults := given.get("data", {}), Mapping):
             raise SettingError(f"data must be a table, not {defaults!r}")
         if not isinstance(shared := defaults.get("roles", {}), Mapping):
@@ -65,21 +67,22 @@ class Plan:
             raise SettingError(f"two analyses are called {twins[-1]!r}: each names a folder")
         plan = cls(analyses, single, secure, sorted(set(groups)))
         with only_from(()):
-            plan.check(outside_code_later=True)
+            # Code from outside fedspan is checked later, by a party that has allowed it.
+            plan.check(ignoring=[NotAllowed])
         return plan
 
     def to_json(self) -> Json:
         """What `parse` reads as this plan."""
         entries = [analysis.to_json() for analysis in self.analyses]
-        keys = {k: entries[0][k] for k in KEYS[1:4]} if self.single else {"analysis": entries}
+        keys: dict[str, Json] = {"analysis": entries}
+        if self.single:
+            keys = {key: entries[0][key] for key in ("model", "data", "settings")}
         return keys | {"secure": self.secure, "per_site": list(self.per_site)}
 
-    def check(self, outside_code_later: bool = False) -> None:
+    def check(self, ignoring: Sequence[type[Exception]] = ()) -> None:
+        """Raise for any mistake that shows without data, with the name of its analysis."""
         for analysis in self.analyses:
-            with (
-                _naming(None if self.single else analysis.name),
-                suppress(*[NotAllowed] * outside_code_later),
-            ):
+            with _naming(None if self.single else analysis.name), suppress(*ignoring):
                 if self.secure and analysis.settings.get("participation", 1) != 1:
                     raise SettingError(
                         "participation below 1 cannot be secure: sums over different sets of "
@@ -108,6 +111,7 @@ def check_name(name: object, owner: str) -> None:
 
 @contextmanager
 def _naming(entry: str | int | None) -> Iterator[None]:
+    """Put an analysis's name, or its number, before the message of an error."""
     try:
         yield
     except ValueError as error:
@@ -116,10 +120,12 @@ def _naming(entry: str | int | None) -> Iterator[None]:
         raise SettingError(f"analysis {entry!r}: {error}") from None
 
 
-def _one_entry(given: Mapping[str, Json]) -> list[Json]:
+def _as_list(given: Mapping[str, Json]) -> Mapping[str, Json]:
+    """A file's one `model` as the [[analysis]] table that it stands for."""
     if "model" not in given:
         raise SettingError("it needs `model`, or [[analysis]] tables")
-    return [{"name": MAIN, "model": given["model"], "settings": given.get("settings", {})}]
+    entry = {"name": MAIN, "model": given["model"], "settings": given.get("settings", {})}
+    return {"analysis": [entry]}
 
 
 def _entries(given: Mapping[str, Json]) -> Sequence[Json]:

@@ -39,7 +39,7 @@ def rehearse(
     reading: Mapping[str, Any],
     progress: bool,
 ) -> Fitting:
-    """Each fitted estimator ends with every site's private part."""
+    """Run the plan with a site for each file. The fitted estimators hold all private parts."""
     with only_from(allow):
         plan.check()
     run = secrets.token_hex(8)
@@ -99,7 +99,10 @@ def rehearsed_site(name: str, files: list[str], study: Json, key: str | None = N
 def _site_files(
     plan: Plan, files: list[Path], reading: Mapping[str, Any], run: str
 ) -> tuple[dict[str, list[Path]], dict[str, int]]:
-    """Each site's own file or, where a column names the sites, all files; and the rows of none."""
+    """Return the files that each site reads, and the count of rows that name no site.
+
+    Where a column names the sites, each site reads all the files.
+    """
     whole = Sites(files)
     for file in files:
         file.open("rb").close()
@@ -113,7 +116,7 @@ def _site_files(
 
 
 def _read_for_any(plan: Plan, files: list[Path], reading: Mapping[str, Any], run: str) -> SiteData:
-    """The rows of the first analysis that can read the files. One that cannot fails by itself."""
+    """The rows of the first analysis that can read the files, from which to learn the sites."""
     errors = []
     for analysis in plan.analyses:
         try:
@@ -124,7 +127,7 @@ def _read_for_any(plan: Plan, files: list[Path], reading: Mapping[str, Any], run
 
 
 def _read(source: Any, run: str) -> SiteData:
-    """The sites of one process read a file that holds them all only once."""
+    """Load a source. A file that holds all sites is read only once in each process."""
     if source.site is None:
         own: SiteData = source.load()
         return own

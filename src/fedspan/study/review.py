@@ -1,4 +1,8 @@
-"""What a plan would do with one site's file, found without asking or telling anyone."""
+"""What a plan would do with one site's file, found without asking or telling anyone.
+
+The site begins each fit on its own rows, behind its own gate. That trial meets the floors and the
+bad cells that the real run would meet.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.aggregate import Answer
@@ -13,7 +18,9 @@ from fedspan.core.engine import Census
 from fedspan.core.errors import DataError, FedspanError, FedspanWarning, Refusal
 from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
-from fedspan.core.sitedata import SiteData, Source
+from fedspan.core.sitedata import SiteData, Source, take
+from fedspan.data import cells
+from fedspan.data.agreement import MAX_NUMBERS_AMONG_WORDS
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.raw import raw_columns
@@ -48,6 +55,7 @@ def review(
     policy: Policy,
     sites: Sequence[str],
 ) -> dict[str, Review]:
+    """Review each analysis, and then each pair for rows that their difference would single out."""
     reviews = {each.name: _review(each, load, policy, sites) for each in analyses}
     for first, second in combinations(reviews.values(), 2):
         if 0 < (rows := _rows_apart(first.data, second.data)) < policy.floors.level_count:
@@ -69,7 +77,7 @@ def _review(
         warnings.simplefilter("always", FedspanWarning)
         try:
             analysis.check(policy.secure)
-            found.scope, found.data = analysis.scope, None
+            found.scope = analysis.scope
             found.data = load(analysis)
         except FedspanError as error:
             found.refusals.append(error)
@@ -79,12 +87,13 @@ def _review(
             found.notes = [*found.reading, "this site has no row for it, and adds nothing"]
             return found
         raw = raw_columns(found.data, found.scope.identifiers)
-        gate = Gate(found.data, policy, *raw, refuse=found.refusals.append)
+        data, doubts = _with_codes_as_categories(found.data)
+        gate = Gate(data, policy, *raw, refuse=found.refusals.append)
         for caution in found.scope.cautions(policy.secure):
             gate.caution(caution)
         stopped = _try(analysis, gate, sites, found)
     found.refusals = _distinct(found.refusals)
-    found.cautions, found.notes = list(gate.cautions), [*found.reading, *gate.host.notes]
+    found.cautions, found.notes = list(gate.cautions), [*found.reading, *doubts, *gate.host.notes]
     if {FormulaEncoder, Quantiles} <= found.scope.parts.keys():
         found.notes.append(
             "knots that the formula does not give are placed from the rows of all sites, so a "
@@ -99,9 +108,47 @@ def _review(
     return found
 
 
+def _with_codes_as_categories(data: SiteData) -> tuple[SiteData, list[str]]:
+    """The data for the trial, and a note on each column that it gives the benefit of the doubt.
+
+    A lone "3a" among the stages 1, 2 and 3 looks like a slip, but may be common at other sites.
+    """
+    columns, notes = dict(data.columns), []
+    for role in sorted(columns.keys() & {"X", "y"}):
+        if not isinstance(held := columns[role], pd.DataFrame | pd.Series):
+            continue
+        for name, column in pd.DataFrame(take(held, data.order)).items():
+            if (row := _word_among_codes(column)) is not None:
+                own = columns[role]
+                columns[role] = own.astype({name: "category"} if role == "X" else "category")
+                notes.append(
+                    f"column {name!r} holds numbers, but {column.iloc[row]!r} in "
+                    f"{data.describe_row(data.order[row])}: the analysis stops there unless such "
+                    "words are common among all sites, or the plan lists it as categorical"
+                )
+    return replace(data, columns=columns), notes
+
+
+def _word_among_codes(column: pd.Series) -> int | None:
+    """The position of the first word, if there are few words and the numbers could be codes."""
+    if cells.is_number_type(column.dtype) or cells.is_declared(column):
+        return None
+    values, kinds = cells.read(column)
+    words, numbers = np.flatnonzero(kinds >= cells.Cell.YES_NO), values[kinds == cells.Cell.NUMBER]
+    distinct = np.unique(numbers)
+    is_measured = len(distinct) > MAX_NUMBERS_AMONG_WORDS or (
+        2 * len(distinct) > len(numbers) and (distinct % 1).any()
+    )
+    has_strays = 0 < len(words) <= max(1, cells.STRAY_SHARE * len(numbers)) < len(numbers)
+    return int(words[0]) if has_strays and not is_measured else None
+
+
 def _try(analysis: Analysis, gate: Gate, sites: Sequence[str], found: Review) -> str | None:
-    """Fit on this site alone until the rounds begin. Returns why that failed, if for lack of the
-    other sites."""
+    """Fit on this site alone until the rounds begin.
+
+    A bad cell is added to the refusals. Any other error may be only for lack of the other sites,
+    so its message is returned.
+    """
     trial = _Trial(gate, sites, found)
     try:
         analysis.estimator(engine=trial).fit(analysis.source())
@@ -127,6 +174,7 @@ def _is_ours(warning: warnings.WarningMessage) -> bool:
 
 
 def _rows_apart(first: SiteData | None, second: SiteData | None) -> int:
+    """How many rows of the file only one of two analyses uses."""
     if first is None or second is None or first.lines is None or second.lines is None:
         return 0
     return len(np.setxor1d(first.lines[first.order], second.lines[second.order]))
@@ -137,9 +185,9 @@ class _Done(BaseException):
 
 
 class _Trial(LocalEngine):
-    """One site that stands for all, and whose answers go nowhere."""
+    """An engine in which this site's answers stand for those of all sites, and go nowhere."""
 
-    portable_only = True
+    portable_only = costly_exchanges = True
 
     def __init__(self, gate: Gate, sites: Sequence[str], found: Review) -> None:
         self._gate, self._host, self._sites, self._found = gate, gate.host, sites, found
@@ -168,6 +216,6 @@ class _Trial(LocalEngine):
         return replace(answer, sites=len(self._sites))
 
     def _stop_if_refused(self) -> None:
-        """What follows would name the same rows again, through the columns made from them."""
+        """End at the first refusal, since later ones would be about the same rows."""
         if self._found.refusals:
             raise _Done

@@ -18,19 +18,21 @@ def share_roles(
     A time, a cluster or an offset says nothing about a descriptive table. It is passed over
     only where another analysis takes it, so a misspelt weight is still refused.
     """
-    heirs = []
+    inheriting = []
     for entry, analysis in zip(entries, analyses, strict=True):
         own = entry.get("data", {}).get("roles")
         if own is None:
-            heirs.append(analysis)
+            inheriting.append(analysis)
         elif own and "weight" in shared and "weight" not in own:
             message = (
                 f"analysis {analysis.name!r} is not weighted by {shared['weight']!r}, since its "
                 "roles replace those of [data]: to weight it, name the weight among them too"
             )
             warnings.warn(message, FedspanWarning, stacklevel=2)
-    describing = [each for each in heirs if each.model in MODELS and MODELS[each.model].describes]
-    if len(describing) == len(heirs):
+    describing = [
+        each for each in inheriting if each.model in MODELS and MODELS[each.model].describes
+    ]
+    if len(describing) == len(inheriting):
         return list(analyses)
     return [_with_weight_only(each) if each in describing else each for each in analyses]
 

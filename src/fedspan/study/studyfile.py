@@ -93,7 +93,7 @@ class StudyFile:
 
     @property
     def patience(self) -> float:
-        """Files may take weeks, so a folder is watched without end unless a timeout is given."""
+        """The longest wait for a site. Files may take weeks, so a folder has none by default."""
         return self.timeout or (FLOWER_TIMEOUT if self.folder is None else math.inf)
 
     def check_deployable(self) -> None:
@@ -103,7 +103,7 @@ class StudyFile:
             raise SettingError(f"{self.path}: it needs `sites`, which must name each site once")
 
     def invitation(self) -> Invitation:
-        """The coordinator's key or certificate is made if it is not there."""
+        """The study's invitation. It makes the coordinator's key or certificate if need be."""
         self.check_deployable()
         keys = self.public_keys() if self.plan.secure else {}
         way: dict[str, Json] = {"folder": self.folder}
@@ -123,11 +123,10 @@ class StudyFile:
         files = {site: folder / f"{site}.pub" for site in self.sites}
         if missing := [file.name for file in files.values() if not file.is_file()]:
             strays = sorted(file.name for file in folder.glob("*.pub") if file.stem not in files)
+            hint = f". No site has the name of {listed(strays)}" if strays else ""
             raise SettingError(
                 f"{folder} lacks {', '.join(missing)}: each site makes its own with "
-                "`fedspan deploy key NAME`"
-                + f". No site has the name of {listed(strays)}"
-                * bool(strays)
+                f"`fedspan deploy key NAME`{hint}"
             )
         keys = {site: PublicKeys.read(file) for site, file in files.items()}
         holders: dict[str, str] = {}

@@ -20,10 +20,12 @@ from fedspan.core.engine import Engine
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
+from fedspan.data.sites import Sites
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.completion import training
 from fedspan.estimators.completion.pairs import as_catalogue, as_pairs, ratings_source
@@ -157,6 +159,9 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
 
     def _settings(self) -> dict[str, Json]:
         return super()._settings() | {"items": as_catalogue(self.items)}
+
+    def _source(self, files: Sites) -> Source:
+        return ratings_source(files, None, None)[0]
 
     def _scope(self) -> Scope:
         return training.scope(self)

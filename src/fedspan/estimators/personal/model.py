@@ -22,7 +22,7 @@ from fedspan.core.private import PrivateState
 from fedspan.core.ragged import Ragged
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
-from fedspan.core.sitedata import SiteData
+from fedspan.core.sitedata import SiteData, Source
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
@@ -147,6 +147,11 @@ class PersonalizedModel(FederatedEstimator):
 
     def _training_settings(self) -> Settings:
         return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+
+    def _source(self, files: Sites) -> Source:
+        if self.site_column is not None:
+            raise SettingError("site_column is for a frame: a plan names `site` under [data]")
+        return inputs.table_source(files, None, {})
 
     def _scope(self) -> Scope:
         return self._training_settings().scope()

@@ -11,6 +11,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
 from fedspan.data.codebook.draft import with_findings
 from fedspan.data.schema import Column, Schema
 from fedspan.data.sites import Sites
@@ -77,6 +78,9 @@ class FederatedSummary(FederatedEstimator):
         elif sample_weight is not None:
             self._weight = inputs.as_series(sample_weight, "weight").name
         return self._fit(source)
+
+    def _source(self, files: Sites) -> Source:
+        return inputs.table_source(files, None, {"weight": None})
 
     def _scope(self) -> Scope:
         check_integer("min_level_count", self.min_level_count)

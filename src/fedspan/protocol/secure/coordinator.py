@@ -18,6 +18,8 @@ from fedspan.protocol.secure.totals import COUNT_CELLS, TALLY_CELLS, Totals
 
 
 class SecureCoordinator(Coordinator):
+    """Adds the sites' masked terms, and passes on the pooled counts that their floors need."""
+
     secure = True
 
     #: The gate's counts over all sites, and digests of the preparers that they cover.
@@ -63,14 +65,15 @@ class SecureCoordinator(Coordinator):
         counts = [r for r in (request.info.sends or {}).values() if isinstance(r, Counts)]
         preparer = digest(details["request"]["preparer"])
         is_new = preparer not in self._counted
-        wanted = TermRequest(tally=TALLY_CELLS * bool(counts))
+        wanted = TermRequest(tally=TALLY_CELLS if counts else 0)
         if request.label in self._served:
             wanted = TermRequest.from_json(self._served[request.label])
         if is_new or any(release.floored for release in counts):
             wanted = replace(wanted, counts=COUNT_CELLS)
         totals = Totals(wanted)
         replies = self._gather(sites, totals, "step", details, request.message, request.when)
-        self._counted += [preparer] * is_new
+        if is_new:
+            self._counted.append(preparer)
         self._served[request.label] = asdict(replace(totals.served, counts=0))
         for site, reply in replies.items():
             totals.answer.facts |= read_facts(site, reply, request.when)
@@ -85,6 +88,7 @@ class SecureCoordinator(Coordinator):
         arrays: Arrays,
         when: str,
     ) -> BySite:
+        """Repeat a request until `totals` has the whole answer, and return the last replies."""
         while True:
             assert totals.wanted is not None
             asked = {"wanted": asdict(totals.wanted), "pooled": sorted(self._pooled.items())}

@@ -51,6 +51,7 @@ class TermRequest:
         return wanted
 
     def window_for(self, values: int) -> ring.Window:
+        """The digits with which an array of this many values is sent."""
         return self.window if self.window and values > FEW_VALUES else ring.WHOLE
 
     @property
@@ -68,9 +69,10 @@ def flatten(*parts: Arrays) -> Array:
 
 
 def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> Arrays:
-    """Whatever the site cannot send yet, or not exactly, is noise, and its header says why.
+    """Mask the parts of a site's answer that are wanted.
 
-    `request` is the digest of all that was asked.
+    A part that the site may not send yet, or cannot send exactly, is replaced by noise, and a flag
+    in the header says why. `request` is the digest of all that was asked, which fixes the masks.
     """
     answer, hidden = passed.answer, {}
 

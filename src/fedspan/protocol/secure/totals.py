@@ -31,7 +31,11 @@ Layout = Mapping[str, tuple[np.dtype[Any], Sequence[int]]]
 
 
 class Totals:
-    """One answer, which takes one exchange unless something does not fit or waits for counts."""
+    """Puts one answer together from the sites' masked terms.
+
+    That takes one exchange, unless a part does not fit in the room that was asked for, or a small
+    site must first learn that the counts of all sites pass its floors.
+    """
 
     def __init__(self, wanted: TermRequest, is_census: bool = False) -> None:
         #: What to ask for next, or None once the answer is whole.
@@ -45,7 +49,7 @@ class Totals:
         self._has_tally = False
 
     def add(self, terms: Sequence[Arrays], layout: Layout, when: str) -> None:
-        """Take every site's reply to `wanted`."""
+        """Add every site's reply to `wanted`, and set `wanted` to what is still missing."""
         wanted, self._tries = self.wanted, self._tries + 1
         assert wanted is not None
         if self._tries > _MAX_TRIES:
@@ -75,12 +79,13 @@ class Totals:
         self.wanted = None if is_whole else left
 
     def _counts(self, wanted: TermRequest, total: Arrays, mean_size: int) -> int:
-        """Returns the cells for another try, or 0."""
+        """Read the pooled counts. Return 0, or the cells for another try if they did not fit."""
         counts = wanted.counts_table.decode(total["counts"]) if wanted.counts else None
         self.pooled |= counts or {}
         return _larger(wanted.counts, mean_size) if counts is None else 0
 
     def _tally(self, wanted: TermRequest, total: Arrays, size: int, sites: int) -> int:
+        """Read the tally. Return 0, or the cells for another try if it did not fit."""
         if self._has_tally or not size:
             return 0
         entries = wanted.tally_table.decode(total["tally"]) if wanted.tally else None
@@ -93,6 +98,7 @@ class Totals:
     def _sums(
         self, wanted: TermRequest, total: Arrays, flags: Array, layout: Layout, when: str
     ) -> ring.Window | None:
+        """Read the sums. Return None, or a wider window for another try if they did not fit."""
         if wanted.window is None:
             return None
         if "sums" not in total:  # there are none, or all are empty
@@ -110,6 +116,7 @@ class Totals:
         return None
 
     def _extremes(self, wanted: TermRequest, total: Arrays, layout: Layout) -> TermRequest:
+        """Read the next bits of the minima and maxima, and return the request for the rest."""
         if "extremes" not in total:
             return replace(wanted, prefixes=[], known=extremes.KEY_BITS)
         lows, highs = (_size(layout, part) for part in ("low", "high"))
@@ -131,7 +138,7 @@ def _are_set(flags: Array) -> Array:
 
 
 def _larger(cells: int, mean_size: int) -> int:
-    """The union of the sites' keys is at least as large as their mean number."""
+    """The cells for a table that was too small. It must hold at least a site's mean of keys."""
     return 4 * max(cells, mean_size, TALLY_CELLS // 4)
 
 
