@@ -115,7 +115,7 @@ class Cohort(Ragged):
 
     def describe_site(self) -> str:
         """The first site as a message names it, for a fault in columns that all its sites share."""
-        return f"site {self.names[0]!r}" if len(self) else "a site"
+        return f"site {self._host.data.names[self._sites[0]]!r}" if len(self) else "a site"
 
     def site_of(self, row: int) -> str:
         """The name of the site that holds this row."""

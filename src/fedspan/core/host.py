@@ -152,11 +152,11 @@ class SiteHost:
             # The masks of a secure sum cancel only if every site sends a term, rows or none.
             return [sites] if self.secure else []
         designs = [v for name, v in self.prepared.items() if isinstance(self._types[name], Design)]
-        features = max(designs, key=np.size, default=self.data.columns.get("X"))
+        features = max(designs, key=np.size, default=self.data.columns.get("X", ()))
         width = int(np.prod(np.shape(features)[1:]))
         itemsize = features.itemsize if isinstance(features, np.ndarray) else 8
         costs = self.data.sizes[sites] * width * itemsize
-        if isinstance(algorithm, _SizesItsSites):
+        if isinstance(algorithm, Workload | _SizesItsSites):
             costs = costs + algorithm.site_bytes(width)
         bins = (np.cumsum(costs) - costs // 2) // _workload(algorithm).cohort_bytes
         edges = [0, *(np.flatnonzero(np.diff(bins)) + 1), len(sites)]

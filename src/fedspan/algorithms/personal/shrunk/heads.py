@@ -15,6 +15,8 @@ from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 
 MAX_STEPS = 100
+#: Up to this width, sweeping all sites' matrices at once beats a call to LAPACK for each.
+MAX_SWEPT = 6
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class Posterior:
         outputs, width = self.DP.shape[1:]
         products = layout.cross(self.DP.reshape(-1, outputs * width), self.P)
         precision = products.reshape(-1, outputs, width, width) + np.eye(width)
-        self.S = np.linalg.inv(precision)
+        self.S, log_determinant = _inverses_and_log_determinant(precision)
         #: log det(I + ΣH), summed over sites and outputs.
-        self.log_determinant = np.log1p(inflation).sum() + np.linalg.slogdet(precision)[1].sum()
+        self.log_determinant = np.log1p(inflation).sum() + log_determinant
 
     def solve(self, residuals: Array) -> tuple[Array, Array]:
         """The ridge solve for residuals r of the rows Z: the heads w, and r − Pw."""
@@ -72,6 +74,24 @@ class Posterior:
         DPS = np.stack([self.layout.matmul(self.DP[:, c], self.S[:, c]) for c in outputs], axis=1)
         diagonal = self.D.sum(axis=1) - np.einsum("rcq,rcq->r", DPS, self.DP)
         return self.spectrum.rows.T @ DPS.sum(axis=1), float(eigenvalues @ diagonal)
+
+
+def _inverses_and_log_determinant(matrices: Array) -> tuple[Array, float]:
+    """The inverses of a stack of positive definite matrices, and their summed log-determinants."""
+    width = matrices.shape[-1]
+    if width > MAX_SWEPT:
+        return np.linalg.inv(matrices), np.linalg.slogdet(matrices)[1].sum()
+    # Gauss-Jordan elimination in place, with the sites last so that each step is one long loop.
+    swept, log_determinant = np.moveaxis(matrices, (-2, -1), (0, 1)).copy(), 0.0
+    for k in range(width):
+        column = swept[:, k].copy()
+        log_determinant += np.log(column[k]).sum()
+        swept[:, k] = 0
+        swept[k, k] = 1
+        row = swept[k] / column[k]
+        swept -= column[:, None] * row
+        swept[k] = row
+    return np.ascontiguousarray(np.moveaxis(swept, (0, 1), (-2, -1))), log_determinant
 
 
 def regression_heads(posterior: Posterior) -> Heads:
