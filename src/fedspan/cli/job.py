@@ -72,9 +72,10 @@ def resume(out: Path, as_json: bool) -> None:
             raise RunFolderError(f"{out} holds no unfinished run: start the command again")
         notify(f"{out} is already finished.")
         return studies.show(read_study(out), out, as_json)
-    if own := getattr(_module(note, out), "resume", None):
-        own(note["with"], out, as_json)
-        return None
+    if note.get("command") == "deploy":  # a study has its own way to go on
+        from fedspan.cli.commands import deploy
+
+        return deploy.resume(note["with"], out, as_json)
     with locked(out):
         return _complete(note, out, as_json)
 

@@ -104,7 +104,7 @@ def safe_holdout(design: Array, held_out: Array, floor: int) -> Array:
         held, training = np.flatnonzero(held_out), np.flatnonzero(~held_out)
         odd = odd_design_cells(design[held])
         # A held-out row with a value that is rare among the held-out rows goes back.
-        moved = odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1)
+        moved = np.asarray(odd[:, _is_few(odd.sum(axis=0), floor)].any(axis=1))
         # A value that is rare among the training rows gets its held-out rows back.
         rare = _is_few(odd_design_cells(design[training]).sum(axis=0), floor)
         moved |= odd_design_cells(design[:, rare])[held].any(axis=1)

@@ -2,11 +2,19 @@
 
 from dataclasses import MISSING, Field, dataclass, fields
 from types import UnionType
-from typing import Any, Self, get_args, get_type_hints
+from typing import Any, Protocol, Self, get_args, get_type_hints, runtime_checkable
 
 from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array, Arrays, Json
+
+
+@runtime_checkable
+class _Convertible(Protocol):
+    def to_json(self) -> Json: ...
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,7 +36,7 @@ class Fitted:
             store = record.shared if kind is Array else record.facts
             if key in store:
                 value = store[key]
-                convert = value is not None and hasattr(kind, "from_json")
+                convert = value is not None and isinstance(kind, _Convertible)
                 values[field.name] = kind.from_json(value) if convert else value
             elif _default(field) is MISSING:
                 raise RunFolderError(f"this {record.kind} run is damaged: it has no {key!r}")
@@ -45,7 +53,7 @@ class Fitted:
             if kind is Array:
                 shared[key] = value
             else:
-                facts[key] = value.to_json() if hasattr(value, "to_json") else value
+                facts[key] = value.to_json() if isinstance(value, _Convertible) else value
         return facts, shared
 
 

@@ -91,7 +91,8 @@ def forest(
     shown = table[np.isfinite(table["std_err" if with_intervals else "coef"])]
     if shown.empty:
         return []
-    caption = f"Forest plot of the estimates{' and their 95% intervals' * bool(with_intervals)}."
+    drawn = "estimates and their 95% intervals" if with_intervals else "estimates"
+    caption = f"Forest plot of the {drawn}."
     if len(shown) > MAX_FOREST_ROWS:
         strength = shown["statistic" if with_intervals else "coef"].abs()
         # Among sites, the strongest would exaggerate how much they differ.
@@ -118,7 +119,8 @@ def forest(
             axes.plot(estimates[cut:], places[cut:], "D", color=PALETTE[1], markersize=7)
             axes.axvline(estimates[-1], color=PALETTE[1], linewidth=0.8, linestyle=":")
         axes.set_yticks(places, [plot_label(name) for name in shown.index])
-        axes.set_xlabel(label or f"{ratio or 'coefficient'}{' for one unit' * (not totals)}")
+        measure = ratio or "coefficient"
+        axes.set_xlabel(label or (measure if totals else f"{measure} for one unit"))
         axes.set_ylim(len(shown) - 0.4, -0.6)
         if ratio:
             axes.set_xscale("log")

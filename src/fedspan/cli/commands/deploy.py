@@ -57,12 +57,10 @@ def invite(study: studies.StudyFile) -> None:
 
     read = StudyFile.read(study)
     (invitation := read.invitation()).write(read.invitation_path)
-    keys = f"Put the public key that each sends back in {read.path.parent / read.keys}."
-    print_blocks(
-        f"Send {read.invitation_path} to each site. It holds no secret.",
-        *[keys] * (not read.plan.secure),
-        f"Fingerprint: {invitation.fingerprint}",
-    )
+    steps = [f"Send {read.invitation_path} to each site. It holds no secret."]
+    if not read.plan.secure:
+        steps.append(f"Put the public key that each sends back in {read.path.parent / read.keys}.")
+    print_blocks(*steps, f"Fingerprint: {invitation.fingerprint}")
 
 
 @command.command()

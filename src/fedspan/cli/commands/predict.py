@@ -42,7 +42,9 @@ def command(
     rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
     predict = model._predict_columns
     if interval is not None:
-        if not hasattr(model, "_interval_columns"):
+        from fedspan.estimators.personal.regressor import PersonalizedRegressor
+
+        if not isinstance(model, PersonalizedRegressor):
             raise SettingError(
                 f"--interval is for a personalised model of a number, not a {model._record.kind}"
             )

@@ -340,7 +340,7 @@ def alike_levels(levels: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def rows_text(rows: int) -> str:
-    return f"{rows:,} row{'s' * (rows != 1)}"
+    return "1 row" if rows == 1 else f"{rows:,} rows"
 
 
 def _split(values: Mapping[str, float]) -> tuple[list[str], list[str]] | None:
@@ -356,7 +356,7 @@ def _split(values: Mapping[str, float]) -> tuple[list[str], list[str]] | None:
 
 def at_sites(sites: Collection[str]) -> str:
     more = ", and perhaps at others" if len(sites) >= MAX_SUSPECTS else ""
-    return f"site{'s' * (len(sites) > 1)} {listed(list(sites))}{more}"
+    return f"{'sites' if len(sites) > 1 else 'site'} {listed(list(sites))}{more}"
 
 
 def _codes(profile: Profile) -> str:

@@ -79,14 +79,16 @@ def _methods(record: RunRecord, fitted: FittedPersonal) -> str:
         "Each site had its own intercept and slopes, drawn from a normal distribution with "
         f"{counted(fitted.basis.shape[1], 'shared direction')}. All penalties and variances were "
         "chosen by marginal likelihood.",
-        "Missing values took the pooled mean, and were flagged." * bool(_imputed(fitted)),
     ]
+    if _imputed(fitted):
+        text.append("Missing values took the pooled mean, and were flagged.")
     if comparison := fitted.comparison:
         held_out = comparison["rows_from"] == "holdout"
+        refitted = ", and then refitted on all rows" if held_out else ""
         text.append(
             f"On {counted(comparison['test_rows'], 'held-out row' if held_out else 'test row')} it "
             "was compared by paired t intervals with each site's own ridge regression and with one "
-            f"global model, both on the same terms{', and then refitted on all rows' * held_out}."
+            f"global model, both on the same terms{refitted}."
         )
     return " ".join(filter(None, [*text, validation_methods(fitted)]))
 
@@ -240,11 +242,14 @@ def _direction_section(fitted: FittedPersonal) -> Section:
     columns["Spread between sites"] = spreads
     for number, direction in enumerate(directions, start=1):
         columns[f"Direction {number}"] = [f"{loading:z.2f}" for loading in direction]
-    blocks += [
+    key = (
         f"Effects and spreads are in {unit}, for one standard deviation of a number or for the "
         "presence of a level. The intercept is for an average row."
-        + " They are the best linear summary of the curves."
-        * fitted.nonlinear,
+    )
+    if fitted.nonlinear:
+        key += " They are the best linear summary of the curves."
+    blocks += [
+        key,
         Table(list(columns), list(zip(*columns.values(), strict=True)), right=list(columns)[1:]),
     ]
     return Section("Shared directions", blocks)

@@ -110,8 +110,9 @@ def _by_site(record: RunRecord, fitted: FittedSummary, differences: Any, exact: 
         )
     table = _table(fitted, heads, cells, differences, exact, "Characteristics by site")
     plots = [_plot(c, fitted.site_cells(c), plotted) for c in fitted.columns[:MAX_PLOTS]]
-    more = [f"Only the first {MAX_PLOTS} columns are plotted."] * (len(fitted.columns) > MAX_PLOTS)
-    return [table, text, *plots, *more]
+    if len(fitted.columns) > MAX_PLOTS:
+        return [table, text, *plots, f"Only the first {MAX_PLOTS} columns are plotted."]
+    return [table, text, *plots]
 
 
 def _table(
@@ -133,7 +134,8 @@ def _table(
             lines = [[*line, ""] for line in lines]
             lines[0][-1] = "–" if np.isnan(size := differences[name]) else f"{size:.2f}"
         rows += lines
-    heads = [*heads, *["SMD"] * (differences is not None)]
+    if differences is not None:
+        heads = [*heads, "SMD"]
     figures = exact.astype(object).where(exact.notna(), None)
     whole = Table(list(exact.columns), figures.to_numpy().tolist())
     if fitted.weight:
