@@ -122,9 +122,10 @@ def _smooth(
             rows = Smooth.of(terms, of_rows, guess)
             unweighted = np.allclose(of_rows, of_weight, rtol=1e-12, atol=1e-12)
             weight = rows if unweighted else Smooth.of(terms, of_weight, guess)
-            whole = counts[1, group, series].sum() + of_weight[0]
+            counted_rows, counted_weight = counts[:, group, series]
+            whole = counted_weight.sum() + of_weight[0]
             row_weight = total["squared_weights"][group, series] / whole if whole else 1.0
-            fitted[series] = Series(*counts[:, group, series], rows, weight, row_weight)
+            fitted[series] = Series(counted_rows, counted_weight, rows, weight, row_weight)
         found.append(fitted)
     return found
 

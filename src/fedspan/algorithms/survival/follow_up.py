@@ -119,7 +119,7 @@ class FollowUp:
             members, curve = rows["group"] == group, ProductLimit(*hazards[group])
             cluster = np.unique(unit[members], return_inverse=True)[1]
             own = entry[members], exit[members], rows["status"][members]
-            for last in np.flatnonzero(cuts):
+            for last in np.flatnonzero(cuts).tolist():
                 influence = rows["weight"][members, None] * curve.influence(last, *own)
                 squares.append((cluster_totals(cluster, influence) ** 2).sum(axis=0))
         return Reply(send={"squares": np.array(squares)})

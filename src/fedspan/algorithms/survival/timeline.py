@@ -5,6 +5,7 @@ each cosine of the bins' places, over all of a series' rows, with a third as man
 The coordinator takes the smoothest counts that have those sums: the ones of greatest entropy.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -31,23 +32,15 @@ class Timeline:
 
     @classmethod
     def around(
-        cls, mean: float, deviation: float, tied: Array, parts: int | None, fineness: int
+        cls, moments: Sequence[tuple[float, float]], tied: Array, parts: int | None, fineness: int
     ) -> Self:
-        """2,000 × `fineness` bins for times of this mean and deviation, and one for each `tied`.
+        """About 2,000 × `fineness` bins, and one more for each of the `tied` times.
 
-        `parts` says that times are whole numbers (1), or halves (2) and so on, so that nothing
-        lies between those.
+        `moments` are the mean and deviation of the exits, and of any entries. `parts` says that
+        times are whole numbers (1), or halves (2) and so on, so that nothing lies between those.
         """
-        from scipy.special import stdtrit
-
-        # Rounded, so that the order in which the sites were added does not move the bins.
-        deviation = float(f"{max(deviation, 1e-6 * abs(mean)) or 1:.2g}")
-        mean = round(mean / deviation, 2) * deviation
-        bulk = mean + deviation * stdtrit(2, np.linspace(0, 1, 1600 * fineness)[1:-1])
-        # Hazards often change fastest just after time 0, and a few rows may last far longer.
-        early = (abs(mean) + deviation) * np.geomspace(1e-5, 1, 400 * fineness)
-        far = deviation * np.geomspace(8, 1e4, 40 * fineness)
-        usual = np.sort(np.concatenate([bulk, early, mean + far, mean - far, [0]]))
+        count = 2000 * fineness // len(moments)
+        usual = np.sort(np.concatenate([_likely_times(*own, count) for own in moments]))
         ends = usual
         if parts:
             ends, tied = (usual * parts).round() / parts, (tied * parts).round() / parts
@@ -72,6 +65,21 @@ class Timeline:
     def widths(self) -> Array:
         """Each bin's share of the scale of places."""
         return np.asarray(np.gradient(self.places))
+
+
+def _likely_times(mean: float, deviation: float, count: int) -> Array:
+    """About `count` times, which lie densest where times with these moments are likely to."""
+    from scipy.special import stdtrit
+
+    # Rounded, so that the order in which the sites were added does not move the bins.
+    deviation = float(f"{max(deviation, 1e-6 * abs(mean)) or 1:.2g}")
+    mean = round(mean / deviation, 2) * deviation
+    bulk = mean + deviation * stdtrit(2, np.linspace(0, 1, count * 4 // 5)[1:-1])
+    # Hazards often change fastest just after time 0, and a few rows may last far longer.
+    early = np.geomspace(1e-5, 1, count // 5), np.geomspace(1e-10, 1e-5, count // 25)
+    far = deviation * np.geomspace(8, 1e4, count // 50)
+    size = abs(mean) + deviation
+    return np.concatenate([bulk, size * np.concatenate(early), mean + far, mean - far, [0]])
 
 
 def bins_of(times: Array, ends: Array) -> Array:

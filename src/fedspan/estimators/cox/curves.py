@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedspan.algorithms.all_sites import ask_all
 from fedspan.algorithms.survival.curves import Outline, estimate_curves, least_tied
@@ -18,7 +19,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts
+from fedspan.core.release import Counts, Sum
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.data import cells
 from fedspan.data.levels import merge_levels
@@ -79,12 +80,13 @@ class GroupSurvey:
         sends={
             "levels": Counts(floored=True),
             "outlines": Counts(),
+            "moments": Sum("sums of the times and of their squares"),
             "times": Counts("whether times are whole numbers, halves, twelfths and so on"),
             "weights": Counts("whether weights are whole numbers"),
         },
     )
     def count_groups(self, cohort: Cohort, least: Array) -> Reply:
-        """Each curve's rows and events, and the times that at least the floor's rows share."""
+        """Each curve's rows and events, sums of times, and the times that a floor's rows share."""
         rows = cohort.rows
         codes, labels = rows["group"], [ALL_ROWS]
         if self.column:
@@ -93,17 +95,18 @@ class GroupSurvey:
         self.check(len(labels) // 3)
         outlines = self.follow_up.outline(cohort, codes, int(least))
         times = [rows[name] for name in ("time", "start") if name in rows]
-        fractions = {
+        fractions: dict[str, ArrayLike] = {
             "times": [
                 _sites_with_fractions(cohort, [parts * t for t in times]) for parts in _PARTS
             ],
             "weights": _sites_with_fractions(cohort, [rows["weight"]]),
         }
+        sums = {"moments": [[own.sum(), own @ own] for own in times]}
         tally: Json = {"outlines": {labels[number]: own for number, own in outlines.items()}}
         if self.column:
             sizes = np.bincount(codes).tolist()
             tally["levels"] = {self.column: dict(zip(labels, sizes, strict=True))}
-        return Reply(send=fractions, tally=tally)
+        return Reply(send=fractions | sums, tally=tally)
 
     def check(self, groups: int) -> None:
         if groups > MAX_CURVES:
@@ -141,13 +144,11 @@ def fit_curves(
     federation: Federation,
     design: CurveDesign,
     survey: GroupSurvey,
-    moments: tuple[float, float],
     robust: bool,
 ) -> tuple[dict[str, Curve], bool]:
     """Each group's curve, and whether its errors are robust.
 
-    `moments` are the mean and the standard deviation of the times. As in R's `survfit`, weights
-    that are not whole numbers make the errors robust.
+    As in R's `survfit`, weights that are not whole numbers make the errors robust.
     """
     columns = design.design.encoder.schema.columns
     term = next((c for c in columns if c.name == survey.column and c.levels), None)
@@ -173,10 +174,17 @@ def fit_curves(
     )
     # Without floors the bins are counted and not smoothed, so many more cost little.
     fineness = 1 if federation.floors.level_count > 1 else 10
-    timeline = Timeline.around(*moments, tied, parts, fineness)
+    moments = [mean_and_deviation(sums, federation.n_rows) for sums in answer.total["moments"]]
+    timeline = Timeline.around(moments, tied, parts, fineness)
     robust = robust or bool(fractions["weights"])
     curves = estimate_curves(federation, survey.follow_up, timeline, outlines, robust)
     return dict(zip(groups.levels, curves, strict=True)), robust
+
+
+def mean_and_deviation(sums: Array, rows: int) -> tuple[float, float]:
+    """From the sum of some times and of their squares."""
+    mean, square = (sums / rows).tolist()
+    return mean, max(square - mean**2, 0) ** 0.5
 
 
 def _sites_with_fractions(cohort: Cohort, columns: list[Array]) -> int:

@@ -24,7 +24,13 @@ from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.estimators.base import Trained
 from fedspan.estimators.by_site import find_coefficients
 from fedspan.estimators.cox.curve_tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
-from fedspan.estimators.cox.curves import CurveDesign, GroupSurvey, competing_levels, fit_curves
+from fedspan.estimators.cox.curves import (
+    CurveDesign,
+    GroupSurvey,
+    competing_levels,
+    fit_curves,
+    mean_and_deviation,
+)
 from fedspan.estimators.cox.design import (
     SurvivalDesign,
     SurvivalImputer,
@@ -220,11 +226,10 @@ def _by_site(
 def _curves(
     federation: Federation, settings: CoxSettings, design: CurveDesign, robust: bool, state: Arrays
 ) -> dict[str, Any]:
-    mean, square = (state["null_follow_up"] / federation.n_rows).tolist()
-    moments = mean, max(square - mean**2, 0) ** 0.5
+    moments = mean_and_deviation(state["null_follow_up"], federation.n_rows)
     follow_up = FollowUp(bool(design.competing), by_site=settings.cov_type == "cluster")
     survey = GroupSurvey(settings.group_column, follow_up)
-    curves, robust = fit_curves(federation, design, survey, moments, robust)
+    curves, robust = fit_curves(federation, design, survey, robust)
     times = settings.reported_times
     return {
         "groups": list(curves),
