@@ -21,8 +21,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, Sum
 from fedspan.core.types import Array, Arrays, Json
-from fedspan.data import cells
-from fedspan.data.levels import merge_levels
+from fedspan.data import cells, label_agreement
 from fedspan.data.schema import Column
 from fedspan.estimators.cox.design import SurvivalDesign
 
@@ -79,6 +78,7 @@ class GroupSurvey:
         "GroupSurvey.count_groups",
         sends={
             "levels": Counts(floored=True),
+            "order": Counts("the code of each such level in its file, and the level before it"),
             "outlines": Counts(),
             "moments": Sum("sums of the times and of their squares"),
             "times": Counts("whether times are whole numbers, halves, twelfths and so on"),
@@ -106,6 +106,7 @@ class GroupSurvey:
         if self.column:
             sizes = np.bincount(codes).tolist()
             tally["levels"] = {self.column: dict(zip(labels, sizes, strict=True))}
+            tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
         return Reply(send=fractions | sums, tally=tally)
 
     def check(self, groups: int) -> None:
@@ -158,11 +159,9 @@ def fit_curves(
     tally, fractions = answer.tally, answer.total
     groups = Column("", "category", levels=(ALL_ROWS,))
     if name := survey.column:
-        levels = (
-            term.levels if term else merge_levels(name, tally["levels"][name], as_written=False)
-        )
-        groups = term or Column(name, "category", levels=tuple(levels))
-        survey.check(len(levels))
+        order = tally.get("order", {})
+        groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
+        survey.check(len(groups.levels))
         federation.prepare(replace(design, groups=groups))
     spellings: list[list[Json]] = [[] for _ in groups.levels]
     for label, own in tally["outlines"].items():
