@@ -20,7 +20,7 @@ def test_a_site_with_few_gaps_fills_them_and_sets_no_flag():
     frame.iloc[[0, 3, *range(12, 17)]] = np.nan
     data = SiteData.group({"X": frame}, np.repeat([0, 1], 12), ["few", "many"])
     host, encoder = SiteHost(data, Floors()), Encoder(Schema(24, COLUMNS), center=False)
-    X = encoder.prepare(Cohort(host, np.arange(2), seed=0, round=0))["X"]
+    X = encoder.prepare(Cohort(host, np.arange(2), seed=0, round=0))["X"].values
     assert X[[0, 3]].tolist() == [[1, 50, 3, 1, 0, 0, 0]] * 2
     assert np.array_equal(X[12:], encoder.transform(frame[12:]))
     assert encoder.optional_columns == [4, 5, 6]

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from fedspan.core.errors import Refusal
 from fedspan.core.release import Sends, declared, per_site
-from fedspan.core.rows import PreparedRows
-from fedspan.core.types import Arrays, Json
+from fedspan.core.rows import Prepared
+from fedspan.core.types import Array, Arrays, Json
 
 if TYPE_CHECKING:
     from fedspan.core.cohort import Cohort
@@ -156,7 +156,7 @@ class Preparer(Protocol):
     Each has a type from `core.rows`. A bare array passes only where there are no floors.
     """
 
-    def prepare(self, cohort: "Cohort") -> PreparedRows | Arrays: ...
+    def prepare(self, cohort: "Cohort") -> Mapping[str, Prepared | Array]: ...
 
 
 @dataclass(frozen=True)

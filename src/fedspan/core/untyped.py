@@ -8,7 +8,6 @@ from fedspan.core.rows import AsRead, Design, Prepared, Variable
 
 _PACKAGES = (
     "fedspan.algorithms.glm",
-    "fedspan.data.encoding",
     "fedspan.data.formula",
     "fedspan.estimators.cox",
     "fedspan.estimators.glm",
@@ -41,7 +40,7 @@ def _typed(preparer: object, key: str, array: Any) -> Prepared:
         names = list(getattr(preparer, "feature_names", ()))
         if len(names) != array.shape[1]:
             names = [f"feature {number}" for number in range(1, array.shape[1] + 1)]
-        return Design(array, names, getattr(preparer, "optional_columns", ()))
+        return Design(array, names)
     if key in _VARIABLES and array.ndim == 1 and array.dtype.kind == "f":
         return Variable(array, _VARIABLES[key])
     return AsRead(array)

@@ -23,6 +23,7 @@ from fedspan.data.encoding import Encoder
 from fedspan.data.intake import warn_of_unknown_sites
 from fedspan.data.levels import is_yes_no, merge_levels
 from fedspan.data.schema import Column, Kind, Schema
+from fedspan.data.sites import codebook_of
 from fedspan.data.survey import MAX_LEVELS, CellSurvey, LabelSurvey, SpreadSurvey
 
 #: What a request may hold to agree on a table's columns and to encode them; see `Scope`.
@@ -164,8 +165,7 @@ def agree_schema(
         else _category_column(federation, entry, answer.tally, next(keys))
         for entry in counted
     ]
-    if (stored := getattr(federation.source, "codebook", None)) is not None:
-        codebook = Codebook.from_json(stored)
+    if (codebook := codebook_of(federation.source)) is not None:
         warn_of_unknown_sites(codebook, [*federation.names, *federation.dropped_by_site])
         columns = [_in_declared_order(column, codebook) for column in columns]
     features = tuple(columns[: len(merged)])

@@ -101,7 +101,7 @@ def is_declared(column: pd.Series) -> bool:
 
 def label(value: Any) -> str:
     """The one spelling of a site or level: 7, 7.0 and "7" agree, while "007" is its own."""
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     if isinstance(value, datetime | np.datetime64):
         return str(pd.Timestamp(value)).removesuffix(" 00:00:00")

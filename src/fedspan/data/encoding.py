@@ -12,8 +12,9 @@ import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
-from fedspan.core.host import COHORT_BYTES
-from fedspan.core.types import Array, Arrays
+from fedspan.core.host import COHORT_BYTES, Workload
+from fedspan.core.rows import Design, Levels, Prepared, PreparedRows, Variable
+from fedspan.core.types import Array
 from fedspan.data import cells, reading
 from fedspan.data.levels import is_yes_no
 from fedspan.data.reading import RowNamer, named_columns, number_column, row_number
@@ -61,7 +62,7 @@ class FeatureMatrix(ABC):
 
 
 @dataclass(frozen=True)
-class Encoder(FeatureMatrix):
+class Encoder(FeatureMatrix, Workload):
     """Turns a table into a matrix: the intercept, values and level indicators, and gap flags.
 
     A missing number takes the pooled mean; a missing or unknown level takes the levels' pooled
@@ -113,13 +114,15 @@ class Encoder(FeatureMatrix):
         # Each cohort pays for every column, so wide tables get larger ones.
         return min(max(COHORT_BYTES, 4096 * raw), 8 * COHORT_BYTES) * raw // encoded + 1
 
-    def prepare(self, cohort: Cohort) -> Arrays:
-        where = cohort.describe_site()
-        rows = {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
+    def prepare(self, cohort: Cohort) -> PreparedRows:
+        X = self.transform(cohort.rows["X"], cohort.describe_row, cohort.describe_site())
         if cohort.floors.level_count > 1:
-            self._hide_rare_gaps(cohort, rows["X"])
-        if self.schema.target is not None:
-            rows["y"] = self.transform_target(cohort.rows["y"], cohort.describe_row)
+            self._hide_rare_gaps(cohort, X)
+        rows: dict[str, Prepared] = {"X": Design(X, self.feature_names, self.optional_columns)}
+        if (target := self.schema.target) is not None:
+            y = self.transform_target(cohort.rows["y"], cohort.describe_row)
+            kind = Variable if target.kind == "number" else Levels
+            rows["y"] = kind(y, "the outcome")
         return rows
 
     def transform(

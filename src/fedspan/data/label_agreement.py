@@ -31,7 +31,9 @@ _REMEDY = "give all files the same codes and labels, or declare the column in a 
 
 def labelled_rows(column: pd.Series) -> tuple[Array, Array]:
     """Two masks: the cells with a value label, and those whose file labels only some values."""
-    schemes = [getattr(cell, "scheme", None) for cell in (*cells.named_cells(column), None)]
+    schemes = [
+        c.scheme if isinstance(c, cells.Coded) else None for c in (*cells.named_cells(column), None)
+    ]
     masks = np.array([(bool(scheme), bool(scheme and scheme.unlabelled)) for scheme in schemes])
     labelled, in_part = masks[np.minimum(column.cat.codes.to_numpy(int), len(masks) - 1)].T
     return labelled, in_part

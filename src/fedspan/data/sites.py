@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
-from fedspan.core.sitedata import SiteData
+from fedspan.core.sitedata import SiteData, Source
 from fedspan.data import cautions, cells, coded, label_agreement
 from fedspan.data.codebook.files import read_codebook, read_document
+from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
@@ -299,3 +300,10 @@ def _as_category(column: pd.Series, codes: Collection[str] = ()) -> pd.Series:
     if cells.is_coded(column):
         return column.cat.as_ordered()
     return pd.Series(pd.Categorical.from_codes(*cells.labels(column, codes)), name=column.name)
+
+
+def codebook_of(source: Source) -> Codebook | None:
+    """The codebook of a fit's data. Only a `Sites` can have one."""
+    if isinstance(source, Sites) and source.codebook is not None:
+        return Codebook.from_json(source.codebook)
+    return None

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, PerSite, summed
 from fedspan.core.types import Array, Json
@@ -36,7 +37,7 @@ SPREAD_SENDS = summed("deviations", "squares") | {
 
 
 @dataclass(frozen=True)
-class CellSurvey:
+class CellSurvey(Workload):
     """The first step towards a schema, which counts each column's numbers, dates and words."""
 
     cohort_bytes: ClassVar[int] = COHORT_BYTES
@@ -61,7 +62,7 @@ class CellSurvey:
 
 
 @dataclass(frozen=True)
-class LabelSurvey:
+class LabelSurvey(Workload):
     """Between the two steps, and only for columns with value labels whose codes may be needed."""
 
     cohort_bytes: ClassVar[int] = COHORT_BYTES
@@ -92,7 +93,7 @@ class LabelSurvey:
 
 
 @dataclass(frozen=True)
-class SpreadSurvey:
+class SpreadSurvey(Workload):
     """The second step towards a schema, which measures numbers and counts levels.
 
     The target, if any, comes last among the means or the levels.

@@ -23,7 +23,8 @@ class Observed:
 
     @classmethod
     def of(cls, users: Array, items: Array, ratings: Array, n_items: int) -> Self:
-        squares = np.bincount(users, ratings**2)
+        # With no rows, bincount gives integers, by which an empty site would stand out.
+        squares = np.bincount(users, ratings**2).astype(float, copy=False)
         counts, sums = (
             csr_array((values, (users, items)), shape=(len(squares), n_items))
             for values in (np.ones(len(ratings)), ratings)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedspan.core import untyped
 from fedspan.core.cohort import Cohort
 from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Preparer
-from fedspan.core.rows import PreparedRows, Training
+from fedspan.core.rows import Prepared, Training
 from fedspan.core.types import Array
 
 
@@ -22,15 +21,12 @@ class Holdout:
     inner: Preparer
     share: float
 
-    def prepare(self, cohort: Cohort) -> PreparedRows:
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared | Array]:
         # Rounded at random, so that small sites are tested in the same proportion.
         rounding = cohort.uniform("holdout size")[cohort.offsets[:-1]]
         counts = np.floor(self.share * cohort.sizes + rounding)
         held = hold_out(cohort, cohort.permutation("holdout"), counts)
-        return {
-            **untyped.rows(self.inner, self.inner.prepare(cohort)),
-            "training": Training(1.0 - held),
-        }
+        return {**self.inner.prepare(cohort), "training": Training(1.0 - held)}
 
 
 def training_rows(cohort: Cohort) -> Array:

@@ -227,6 +227,8 @@ class Comparison:
         if not (self.is_outcome and 2 < len(self.column.levels) <= MAX_STATUSES):
             return
         for level, rows in zip(self.column.levels, self.column.counts, strict=True):
+            if rows < MIN_VALUES:  # too rare to be missed anywhere
+                continue
             lacking = {s: p for s, p in self._varied.items() if s and level not in p.levels}
             others = self._joined([site for site in self.profiles if site not in lacking])
             share = rows / max(1, others.values)

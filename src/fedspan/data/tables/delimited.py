@@ -264,9 +264,10 @@ def _read_body(
         advice = f"put quotes around text that holds {separator!r}"
         if row.actual_columns < width:
             advice = "the file may be cut short, or the row may be a note to remove"
+        found = "1 cell" if row.actual_columns == 1 else f"{row.actual_columns} cells"
         raise DataError(
-            f"row {first_line + row.number - 1} of {path} has {row.actual_columns} "
-            f"cell{'s' * (row.actual_columns != 1)}, but the header has {width}: {advice}",
+            f"row {first_line + row.number - 1} of {path} has {found}, "
+            f"but the header has {width}: {advice}",
             row.text,
         ) from None
     count = grid.num_rows + len(skipped)

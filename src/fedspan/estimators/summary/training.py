@@ -16,6 +16,7 @@ from fedspan.data.agreement import agree_schema
 from fedspan.data.codebook.draft import draft_codebook
 from fedspan.data.codebook.model import Codebook, Field
 from fedspan.data.schema import Column
+from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
 from fedspan.estimators.summary.cells import Cells, number_cells
 from fedspan.estimators.summary.fitted import FittedSummary
@@ -92,8 +93,7 @@ def describe(
     if not sizes.any():
         raise DataError(f"the weight {weight!r} is 0 in every row, so there is nothing to describe")
     hidden_groups = hidden_parts(sizes, floor) & grouped
-    stored = getattr(federation.source, "codebook", None)
-    codebook = Codebook({}) if stored is None else Codebook.from_json(stored)
+    codebook = codebook_of(federation.source) or Codebook({})
     columns, by_site = [], {site: dict[str, Json]() for site in answer.facts}
     for column in schema.columns:
         name, (*parts, overall) = column.name, pooled[column.name]
