@@ -70,6 +70,10 @@ class Checkpoint:
     def replaying(self) -> bool:
         return self._position < len(self._entries)
 
+    @property
+    def next_label(self) -> str | None:
+        return self._entries[self._position].label if self.replaying else None
+
     def replay(self, label: str) -> Entry | None:
         """The recorded outcome of what the coordinator is about to do, if it got that far."""
         if not self.replaying:

@@ -34,6 +34,8 @@ class Census:
     with_rows: int | None = None
     #: How many real sites lost all their rows to missing values. A study does not name them.
     unusable: int = 0
+    #: Each column's counts of numbers, dates and words, if the sites sent them along.
+    cells: Mapping[str, Json] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: SiteData) -> Self:

@@ -57,6 +57,7 @@ class Federation:
             name: dict(reasons) for name, reasons in sorted(census.dropped_by_site.items())
         }
         self.reasons = dict(sorted(census.reasons.items()))
+        self.cells = census.cells
         self.names = tuple(self.rows)
         self.size = len(self.names) if census.with_rows is None else census.with_rows
         if not self.size:
@@ -97,7 +98,7 @@ class Federation:
         """One exchange: sums, minima, maxima, tallies and facts together."""
         if self._in_transaction:
             return self._exchange(step, as_arrays(message))
-        label = step_info(step.__self__, step.__name__).id  # type: ignore[attr-defined]
+        label = _label(step)
         if self.checkpoint is not None and (entry := self.checkpoint.replay(label)):
             return copy.deepcopy(Answer.unpack(entry.details, entry.arrays))
         with self.transaction():
@@ -105,6 +106,10 @@ class Federation:
         if self.checkpoint is not None:
             self.checkpoint.record(Entry(label, *copy.deepcopy(answer.pack())))
         return answer
+
+    def has_recorded(self, step: Callable[..., Reply]) -> bool:
+        """Whether the run is being resumed, and this is the step that it ran next."""
+        return self.checkpoint is not None and self.checkpoint.next_label == _label(step)
 
     def prepare(self, preparer: Preparer | None) -> None:
         """From now on steps see the rows as this prepares them. It costs no exchange."""
@@ -163,3 +168,7 @@ class Federation:
             answer.facts = plain_json(dict(sorted(answer.facts.items())))
         self.traffic.count(request, answer)
         return answer
+
+
+def _label(step: Callable[..., Reply]) -> str:
+    return step_info(step.__self__, step.__name__).id  # type: ignore[attr-defined]

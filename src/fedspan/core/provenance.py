@@ -10,7 +10,7 @@ from datetime import date
 
 VERSION = "0.2.0"
 
-#: Not a context variable: the analyses of a plan finish in threads of their own.
+#: The commands that are running, the innermost last.
 _commands: list[str | None] = [None]
 
 

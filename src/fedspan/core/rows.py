@@ -26,6 +26,9 @@ class Design(Prepared):
     names: Sequence[str]
     #: The positions of the columns that a site may make constant, if they would single rows out.
     optional: Sequence[int] = ()
+    #: The positions of those that are just a complete column of the file, rescaled, or mark one of
+    #: its levels. The census has pooled their counts, so a small site need not wait for them.
+    as_read: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Variable(Prepared):
 
     #: What messages call it, such as "the outcome".
     name: str
+    #: As in `Design`.
+    as_read: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Levels(Prepared):
     """The number, from 0, of each row's class. Each class's indicator enters sums."""
 
     name: str
+    #: Whether the classes are the levels of a column of the file; see `Design`.
+    as_read: bool = False
 
 
 @dataclass(frozen=True)

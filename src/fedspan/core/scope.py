@@ -29,12 +29,16 @@ class Scope:
         exchanges: The most that the analysis can need.
         unused: The ids of steps that the parts have, but that the analysis never runs.
         identifiers: Whether X holds ids, which the floors on columns do not cover.
+        categorical, target_kind: As `agree_schema` is told them. The census then counts the levels
+            of categories that are written as numbers, which saves a small site an exchange.
     """
 
     parts: Parts
     exchanges: int
     unused: Collection[str] = ()
     identifiers: bool = False
+    categorical: Collection[str] = ()
+    target_kind: str | None = None
 
     def __post_init__(self) -> None:
         if any(issubclass(part, View) for part in self.parts):

@@ -15,6 +15,19 @@ from fedspan.core.types import Array
 FINGERPRINT_MODULUS = 2**128
 
 
+@runtime_checkable
+class LazyColumn(Protocol):
+    """A column that makes its rows on demand, such as the images of a torch Dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Array) -> Any: ...
+
+    def row_digests(self, rows: Array) -> Array:
+        """For each of these rows, bytes that stand for its content."""
+
+
+@runtime_checkable
 class Source(Protocol):
     """Data that is read where the sites run."""
 
@@ -36,9 +49,9 @@ class FileSource(Source, Protocol):
 class SiteData:
     """Named columns, and which of their rows belong to which site.
 
-    A column is an array, a pandas frame, or any object with `len`, indexing by an integer array
-    and `row_digests(index)`. Columns are never copied or reordered: `order` lists their rows
-    site by site. Sites stand by size and then name, so that equal sizes lie side by side.
+    A column is an array, a pandas frame, or a `LazyColumn`. Columns are never copied or reordered:
+    `order` lists their rows site by site. Sites stand by size and then name, so that equal sizes
+    lie side by side.
 
     Examples:
         >>> data = fedspan.SiteData.from_sites({"a": {"y": np.ones(3)}, "b": {"y": np.ones(2)}})
@@ -117,7 +130,7 @@ class SiteData:
         names = tuple(self.names[site] for site in sites)
         own = replace(self, names=names, sizes=self.sizes[sites], order=rows)
         own = replace(own, dropped={}, empty=(), dropped_by_site={})
-        if any(hasattr(column, "row_digests") for column in self.columns.values()):
+        if any(isinstance(column, LazyColumn) for column in self.columns.values()):
             return own
         return replace(
             own,
@@ -157,7 +170,7 @@ def _hashable_rows(column: Any) -> Array:
     """An array whose bytes, row by row, stand for the column's values."""
     if isinstance(column, np.ndarray) and column.dtype != object:
         return column
-    if hasattr(column, "row_digests"):
+    if isinstance(column, LazyColumn):
         return np.asarray(column.row_digests(np.arange(len(column))))
     import pandas as pd
 

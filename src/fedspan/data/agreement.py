@@ -1,4 +1,8 @@
-"""How the coordinator settles one schema with the sites, as a rule in two exchanges."""
+"""How the coordinator settles one schema with the sites.
+
+It first learns what kinds of cells each column holds, and then the columns' moments and levels. In
+a secure study the first part comes with the census, so the whole takes one further exchange.
+"""
 
 import re
 import warnings
@@ -15,7 +19,7 @@ from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Json
-from fedspan.data import cells, label_agreement, numerals
+from fedspan.data import cells, label_agreement, numerals, reading, selection
 from fedspan.data.checks.reporting import warn_of_findings
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column
@@ -36,6 +40,8 @@ MAX_CLASSES = 200
 MAX_INDICATORS = 10_000
 #: A column that mixes words with more distinct numbers than this is a measurement.
 MAX_NUMBERS_AMONG_WORDS = 20
+#: Squares about zero give a scale to eight digits if it is at least this share of the mean.
+MIN_RELATIVE_SCALE = 1e-4
 
 _NUMBER_WITH_UNIT = re.compile(
     rf"[$€£¥]?\s*{numerals.ANY}(\s+\w+|\s*[%°$€£¥]\w?)|[$€£¥]\s*{numerals.ANY}"
@@ -113,16 +119,24 @@ def agree_schema(
     target: Kind | None = None,
     categorical: Collection[str] = (),
     measure: Callable[[SpreadSurvey, Array, Array], Answer] | None = None,
+    needs_moments: bool = False,
 ) -> Schema:
     """Match the sites' columns by name, and pool their levels, means and scales.
 
-    The sites' rows must be as `group_table` leaves them. `target` is the kind of "y".
-    `measure` runs the second exchange, given its survey, means and scales, and may ask for more.
+    The sites' rows must be as `group_table` leaves them.
+
+    Args:
+        target: The kind of "y".
+        measure: Runs the exchange that measures the columns, and may ask for more in it. It is
+            called once, with the survey and the means and scales to pass to its step.
+        needs_moments: Those means and scales must be roughly right, which may cost an exchange.
     """
     if not all(isinstance(name, str) for name in categorical):
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
     federation.prepare(None)
-    tally = federation.ask(CellSurvey().count_cells).tally
+    has_moments = needs_moments or not _census_suffices(federation)
+    tally = federation.ask(CellSurvey().count_cells).tally if has_moments else federation.cells
+    selection.check_sought_words(tally.get("sought", {}), federation.size)
     for name, table in tally.get("filter", {}).items():
         # A filter on codes means the same at all sites only if their labels agree.
         label_agreement.common_labels(name, table)
@@ -149,14 +163,13 @@ def agree_schema(
             _refuse_identifier(entry.name)
     counted = _settle_value_labels(federation, counted)
 
-    survey = _survey(counted)
-    numbers = [entry for entry in counted if entry.kind == "number"]
-    means = np.array([entry.mean for entry in numbers])
-    scales = np.array([entry.rough_scale for entry in numbers])
-    if measure is None:
-        answer = federation.ask(survey.measure_spread, means=means, scales=scales)
-    else:
-        answer = measure(survey, means, scales)
+    survey = replace(_survey(counted), has_moments=has_moments)
+    answer = _measure(federation, survey, counted, measure)
+    if not has_moments:
+        numbers = [entry for entry in counted if entry.kind == "number"]
+        if rough := _if_rounding_matters(numbers, answer):
+            counted = [rough.pop(0) if entry.kind == "number" else entry for entry in counted]
+            answer = _measure(federation, replace(survey, has_moments=True), counted)
     moments = zip(answer.total["deviations"], answer.total["squares"], strict=True)
     keys = iter(survey.level_keys)
     columns = [
@@ -175,6 +188,47 @@ def agree_schema(
     gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
     warn_of_findings(federation, keyed, answer.facts, gap_codes, codings)
     return Schema(federation.n_rows, features, columns[-1] if target else None)
+
+
+def _census_suffices(federation: Federation) -> bool:
+    """Whether the counts that came with the census can stand in for the step `count_cells`."""
+    tally = federation.cells
+    # An unfinished fit of an earlier release goes on as it began.
+    if not tally or "has_filter" in tally or federation.has_recorded(CellSurvey().count_cells):
+        return False
+    target: Counter[str] = sum(map(Counter, tally.get("target", {}).values()), Counter())
+    columns = [*_merge_spellings(tally.get("columns", {}), federation.n_rows).values(), target]
+    # Only a column's mean tells whether the numbers beside its yes and no are 0 and 1.
+    return not any(c["answers"] > c["words"] and c["numbers"] + c["dates"] for c in columns)
+
+
+def _measure(
+    federation: Federation,
+    survey: SpreadSurvey,
+    counted: list[_Counted],
+    measure: Callable[[SpreadSurvey, Array, Array], Answer] | None = None,
+) -> Answer:
+    numbers = [entry for entry in counted if entry.kind == "number"]
+    means = np.array([entry.mean for entry in numbers])
+    scales = np.array([entry.rough_scale for entry in numbers])
+    if measure is not None:
+        return measure(survey, means, scales)
+    return federation.ask(survey.measure_spread, means=means, scales=scales)
+
+
+def _if_rounding_matters(numbers: list[_Counted], about_zero: Answer) -> list[_Counted]:
+    """The columns with their sums, if any must be measured again about its mean; else none."""
+    sums = zip(numbers, about_zero.total["deviations"], about_zero.total["squares"], strict=True)
+    rough = [
+        replace(entry, counts=Counter({**entry.counts, "sum": total, "squares": squares}))
+        for entry, total, squares in sums
+    ]
+    is_lost = any(
+        each.rough_scale < max(MIN_RELATIVE_SCALE * abs(each.mean), reading.MIN_MAGNITUDE)
+        for each in rough
+        if each.present
+    )
+    return rough if is_lost else []
 
 
 def _settle_value_labels(federation: Federation, counted: list[_Counted]) -> list[_Counted]:

@@ -35,6 +35,8 @@ class Intake:
         #: For each file, its number of rows and the masks of those that are left out.
         self._masks: list[tuple[int, dict[str, Array]]] = []
         self._sought: dict[tuple[str, str], bool] = {}
+        #: By column and by word that the filter looks for: the files with only numbers there.
+        self.among_numbers: dict[str, Counter[str]] = {}
 
     @property
     def text_columns(self) -> list[str]:
@@ -63,7 +65,10 @@ class Intake:
             for name, rows in copied.items():
                 taken.cells[name] = taken.cells[name].array.take(rows, allow_fill=True)
         codes = {n: fields[n].codes for n in tested if n in fields and fields[n].kind == "category"}
-        masks = Selection(taken, codes, self._sought).failing(self._clauses)
+        selection = Selection(taken, codes, self._sought)
+        masks = selection.failing(self._clauses)
+        for name, word in sorted(selection.among_numbers):
+            self.among_numbers.setdefault(cells.fold(name), Counter())[word] += 1
         left_out = np.any([np.zeros(len(table.cells), bool), *masks.values()], axis=0)
         if arranged:
             masks = {OTHER_FORM: arranged.left_out(left_out)} | masks

@@ -15,6 +15,24 @@ from fedspan.data.expressions import COMPARE, Expression, evaluate
 from fedspan.data.tables import Table
 from fedspan.data.where import Operand
 
+#: The key, among a frame's `attrs`, of `{column: {word: 1}}` for each word that the filter looks
+#: for in a column that holds only numbers at this site.
+SOUGHT_AMONG_NUMBERS = "words sought among numbers"
+
+
+def check_sought_words(sought: Mapping[str, Mapping[str, int]], everywhere: int) -> None:
+    """Refuse a word that is sought in a column of numbers, at `everywhere` sites or files.
+
+    At only some of them it is no mistake: the stage "3a" need not occur at every site.
+    """
+    for name, words in sought.items():
+        for word, places in words.items():
+            if places >= everywhere:
+                raise DataError(
+                    f"where compares {name!r} with {word!r}, but the data has only numbers there: "
+                    "compare it with a code, or declare its labels in a codebook"
+                )
+
 
 @dataclass
 class Selection:
@@ -28,6 +46,8 @@ class Selection:
     codes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     #: Each column and text that was looked for, and whether some row holds it.
     sought: dict[tuple[str, str], bool] = field(default_factory=dict)
+    #: Each column and word that was looked for, where the column holds only numbers.
+    among_numbers: set[tuple[str, str]] = field(default_factory=set, init=False)
     _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
 
     def failing(self, clauses: Mapping[str, Expression]) -> dict[str, Array]:
@@ -94,10 +114,7 @@ class Selection:
             )
         is_word = cells.meaning(text)[1] == cells.Cell.WORD
         if is_word and cells.is_number_type(column.dtype) and column.notna().any():
-            raise DataError(
-                f"where compares {name!r} with {text!r}, but {self.table.path} has only numbers "
-                "there: compare it with a code, or declare its labels in a codebook"
-            )
+            self.among_numbers.add((name, text))
         codes, labels = cells.labels(self.table.cells[name])
         coded, answer = self.codes.get(name, {}), cells.truth(text)
         same = [

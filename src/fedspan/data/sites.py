@@ -18,6 +18,7 @@ from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
+from fedspan.data.selection import SOUGHT_AMONG_NUMBERS, check_sought_words
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 
@@ -157,6 +158,8 @@ class Sites:
             label_agreement.tally_filter_labels(table.cells, self.where, filter_labels)
             lines.append(table.lines)
             del table
+        if self._is_whole:
+            check_sought_words(intake.among_numbers, len(files))
         resolve_decimal_marks(
             [p.frame for p in parts], [p.ambiguous for p in parts], guess=self._is_whole
         )
@@ -179,6 +182,9 @@ class Sites:
         cautions.warn_of_features(features)
         if filter_labels:
             features.attrs[label_agreement.FILTER_LABELS] = filter_labels
+        if intake.among_numbers and not self._is_whole:
+            sought = {name: dict.fromkeys(words, 1) for name, words in intake.among_numbers.items()}
+            features.attrs[SOUGHT_AMONG_NUMBERS] = sought
         data = group_table(
             features,
             sites,

@@ -20,6 +20,7 @@ from fedspan.data.checks.screening import (
     number_profiles,
     outcome_codings,
 )
+from fedspan.data.selection import SOUGHT_AMONG_NUMBERS
 
 MAX_LEVELS = 2_000
 #: Large, since each cohort pays for every column, and the steps work through it in pieces.
@@ -34,6 +35,7 @@ SPREAD_SENDS = summed("deviations", "squares") | {
     "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
 }
+_SOUGHT = Counts("the sites with only numbers in a column where the row filter looks for a word")
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,33 @@ class CellSurvey(Workload):
             "columns": Counts(),
             "target": Counts(),
             "filter": Counts("the value labels of columns whose codes the row filter tests"),
+            "sought": _SOUGHT,
         },
     )
     def count_cells(self, cohort: Cohort) -> Reply:
         """Column names, each with its counts of numbers and words and its numbers' sums."""
-        tally = {"columns": _count_frame(cohort, cohort.rows["X"])}
+        frame = cohort.rows["X"]
+        tally = {"columns": _count_frame(cohort, frame)}
         if "y" in cohort.rows:
             tally["target"] = _count_frame(cohort, cohort.rows["y"].to_frame())
-        if tested := cohort.rows["X"].attrs.get(label_agreement.FILTER_LABELS):
+        if tested := frame.attrs.get(label_agreement.FILTER_LABELS):
             tally["filter"] = tested
+        if sought := frame.attrs.get(SOUGHT_AMONG_NUMBERS):
+            tally["sought"] = sought
+        return Reply(tally=tally)
+
+    @site_step(
+        "CellSurvey.count_kinds",
+        sends={"columns": Counts(), "target": Counts(), "sought": _SOUGHT, "has_filter": Counts()},
+    )
+    def count_kinds(self, cohort: Cohort) -> Reply:
+        """With a secure census: column names, each with its counts of numbers and words."""
+        tally = dict(self.count_cells(cohort).tally)
+        for counts in [*tally["columns"].values(), *tally.get("target", {}).values()]:
+            for name in counts.keys() & {"sum", "squares"}:
+                del counts[name]
+        if tally.pop("filter", None):
+            tally["has_filter"] = 1
         return Reply(tally=tally)
 
 
@@ -109,6 +129,8 @@ class SpreadSurvey(Workload):
     forms: Mapping[str, str] = field(default_factory=dict)
     target_form: str = "plain"
     target_name: str = "y"
+    #: Whether the pooled means and scales are known. If not, those that it is given are zeros.
+    has_moments: bool = True
 
     @property
     def number_keys(self) -> list[str]:
@@ -143,10 +165,13 @@ class SpreadSurvey(Workload):
             sums.append(_pooled(moments, block, part.columns, cohort.describe_row))
             if scales is None:
                 continue
-            for k in np.flatnonzero(np.hypot(means, scales)[places] < reading.MIN_MAGNITUDE):
-                if (np.abs(block[:, k]) > 0).any():
-                    reading.refuse_small(part.columns[k])
-            for site, j, profile in number_profiles(cohort, block, moments, scales[places]):
+            spreads = scales[places]
+            if self.has_moments:
+                _refuse_tiny_values(block, part.columns, np.hypot(means[places], spreads))
+            else:
+                moments, spreads = _about_own_means(cohort, block, moments)
+                sums[-1] = _about_zero(moments)
+            for site, j, profile in number_profiles(cohort, block, moments, spreads):
                 key = keys[places.start + j]
                 profiles.setdefault(site, {})[key] = profile.to_json()
                 for code, rows in profile.codes.items():
@@ -178,6 +203,26 @@ def _pooled(
     if not ((sums[1] < limit**2).all() and (np.abs(moments.means) < limit).all()):
         reading.check_magnitudes(block, names, describe_row)
     return sums
+
+
+def _refuse_tiny_values(block: Array, names: Sequence[str], sizes: Array) -> None:
+    for k in np.flatnonzero(sizes < reading.MIN_MAGNITUDE):
+        if (np.abs(block[:, k]) > 0).any():
+            reading.refuse_small(names[k])
+
+
+def _about_own_means(cohort: Cohort, block: Array, rough: SiteMoments) -> tuple[SiteMoments, Array]:
+    """The moments about the cohort's own means, and its scales, from `rough` ones about zero."""
+    values = np.maximum(rough.values.sum(axis=0), 1)
+    moments = SiteMoments.of(cohort, block, rough.deviations.sum(axis=0) / values)
+    return moments, np.sqrt(moments.squares.sum(axis=0) / values)
+
+
+def _about_zero(moments: SiteMoments) -> Array:
+    """The sums and the sums of squares. Shifting them rounds less than adding up large squares."""
+    deviations, shift = moments.deviations.sum(axis=0), moments.means
+    sums = deviations + shift * moments.values.sum(axis=0)
+    return np.array([sums, moments.squares.sum(axis=0) + shift * (deviations + sums)])
 
 
 def _count_frame(cohort: Cohort, frame: pd.DataFrame) -> Json:

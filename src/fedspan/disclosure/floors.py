@@ -56,6 +56,8 @@ class Count:
     among: str = ""
     #: For a column with no odd row: the value that it has throughout.
     constant: float | None = None
+    #: Whether it follows from the counts of one of the file's own columns.
+    as_read: bool = False
 
     @property
     def key(self) -> int:

@@ -16,7 +16,7 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.errors import Refusal, listed
 from fedspan.core.host import SiteHost
 from fedspan.core.messages import Request
-from fedspan.core.portable import to_json
+from fedspan.core.portable import class_id, to_json
 from fedspan.core.release import GROUPS, NO_FLOORS, Counts, Floors, PerSite, declared, per_site
 from fedspan.core.rows import Design, Levels, PreparedRows, Variable, Weight
 from fedspan.core.sitedata import SiteData
@@ -87,6 +87,7 @@ class Gate:
         #: The risks that a steward should judge, each once. `Floors.strict` refuses them.
         self.cautions: dict[str, None] = {}
         self._weighted = np.ones(self.rows, bool) if weights is None else weighted_rows(weights)
+        self._has_weights = weights is not None
         self._raw_counts = list(raw_counts(columns, self._weighted))
         #: The prepared arrays that were last inspected, and what was found in them.
         self._inspected: Arrays | None = None
@@ -161,6 +162,8 @@ class Gate:
         counts = [*counts, *self._constant_values(counts, pooled)]
         for count in set(counts):
             passed.counts[count.key] = passed.counts.get(count.key, 0) + count.rows
+        # A count that follows from the file's own needs no wait, unless weights leave rows out.
+        counts = [c for c in counts if c.key in pooled or self._has_weights or not c.as_read]
         if self.rows < floors.level_count:
             # A column that is constant at so small a site may still be rare among all sites.
             passed.waiting = any(c.key not in pooled for c in counts if c.constant is not None)
@@ -228,7 +231,9 @@ class Gate:
         self._caution_if_saturated(rows, pooled)
         if not rows or floors.level_count < 2:
             return
-        preparer = hashlib.sha256(json.dumps(to_json(request.preparer)).encode()).hexdigest()
+        preparer = hashlib.sha256(
+            json.dumps(to_json(request.preparer, class_id)).encode()
+        ).hexdigest()
         # Each weighting gives sums of its own, over the rows that it does not set to zero.
         weightings = {
             key: self._weighted & weighted_rows(array.values)
@@ -263,6 +268,7 @@ class Gate:
         rows = self.host.typed_rows()
         counts = list(prepared_counts(rows, weighted, among))
         if (weighted != self._weighted).any():
+            counts = [replace(count, as_read=False) for count in counts]
             counts.append(Count("weighted", int(weighted.sum()), among=among))
         self._prepared_counts += counts
         is_seen_alone = not self.policy.secure or bool(self.policy.per_site)

@@ -1,6 +1,7 @@
 """What the sums over a model's prepared arrays would rest on. Each array is judged by its type."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def summed_columns(rows: PreparedRows) -> dict[str, Design]:
     for key, array in rows.items():
         match array:
             case Variable(values, name) if values.ndim == 1:
-                found[key] = Design(values[:, None], [name])
+                found[key] = Design(values[:, None], [name], as_read=[0] if array.as_read else [])
             case Variable(values, name):
                 matrix = values.reshape(len(values), -1)
                 found[key] = Design(matrix, [f"{name} {j + 1}" for j in range(matrix.shape[1])])
@@ -61,9 +62,13 @@ def prepared_counts(rows: PreparedRows, weighted: Array, among: str) -> Iterator
         if isinstance(array, Levels):
             classes, sizes = np.unique(array.values[weighted], return_counts=True)
             for number, size in zip(classes.tolist(), sizes.tolist(), strict=True):
-                yield Count("level", size, array.name, f"class {number}", within)
+                yield Count(
+                    "level", size, array.name, f"class {number}", within, as_read=array.as_read
+                )
         else:
-            yield from design_counts(_joined([design], weighted), design.names, within)
+            counts = design_counts(_joined([design], weighted), design.names, within)
+            as_read = set(design.as_read)
+            yield from (replace(count, as_read=j in as_read) for j, count in enumerate(counts))
 
 
 def combination_refusal(rows: PreparedRows, weighted: Array, floor: int) -> Refusal | None:

@@ -81,7 +81,7 @@ class CustomAnalysis(FederatedEstimator):
             if isinstance(part, type) and is_dataclass(part) and part.__module__ == module
             if not issubclass(part, FederatedEstimator)
         }
-        return Scope({**TABLE_PARTS, **own}, self.max_exchanges)
+        return Scope({**TABLE_PARTS, **own}, self.max_exchanges, target_kind=self.target)
 
     def _train(self, federation: Federation) -> Trained:
         schema = agree_schema(federation, self.target)

@@ -24,6 +24,7 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.raw import raw_columns
+from fedspan.data.survey import CellSurvey
 from fedspan.disclosure.gate import Gate, Passed, Policy
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
 from fedspan.protocol.log import Outgoing, log_sent
@@ -182,7 +183,7 @@ class Site:
         opened, state = self._open(name, details), self._state(details)
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, floors = opened.gate.census(settings.name), settings.policy.floors
+            passed, floors = self._census(opened), settings.policy.floors
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
@@ -200,7 +201,7 @@ class Site:
         if opened is None or opened.approved is not approved or details["kind"] == "census":
             with warnings.catch_warnings(action="ignore"):  # the review has noted them
                 data, scope = approved.load(), approved.scope
-            raw = () if scope is None else raw_columns(data, scope.identifiers)
+            raw = () if scope is None else raw_columns(data, scope)
             rebuild = from_json if scope is None else scope.build
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
             gate = Gate(data, self._settings.policy, *raw)
@@ -211,6 +212,19 @@ class Site:
             raise SiteError("its data has changed since the run began: restore it and resume")
         self._opened[name] = opened
         return opened
+
+    def _census(self, opened: _Opened) -> Passed:
+        """Count the rows and, where that saves an exchange, each column's kinds of cells.
+
+        It saves none if sites are compared by name, which takes the pooled moments beforehand.
+        """
+        gate, scope, policy = opened.gate, opened.approved.scope, self._settings.policy
+        passed = gate.census(self._settings.name)
+        agrees_on_columns = scope is not None and CellSurvey in scope.parts
+        if agrees_on_columns and policy.secure and "checks" not in policy.per_site:
+            request = Request(CellSurvey(), "count_kinds", {}, None, None, 0, 0, 0, 0, 0)
+            passed.answer.tally["cells"] = gate.answer(request, {}).answer.tally
+        return passed
 
     def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
         """A digest of the rows. In a secure study it is keyed, so that no guess can be tested."""

@@ -86,7 +86,7 @@ def _review(
         if not found.data.names:
             found.notes = [*found.reading, "this site has no row for it, and adds nothing"]
             return found
-        raw = raw_columns(found.data, found.scope.identifiers)
+        raw = raw_columns(found.data, found.scope)
         data, doubts = _with_codes_as_categories(found.data)
         gate = Gate(data, policy, *raw, refuse=found.refusals.append)
         for caution in found.scope.cautions(policy.secure):

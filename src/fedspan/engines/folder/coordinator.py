@@ -16,7 +16,7 @@ _LATEST = "latest.json"
 
 
 class FolderTransport(Transport):
-    """Asked for the same thing again, it waits for the same files.
+    """Writes requests as files, and waits for replies. A repeated request keeps its files.
 
     Args:
         outbox: The coordinator's own folder, for the number and copies of its latest requests.
@@ -42,7 +42,7 @@ class FolderTransport(Transport):
             with self._folder.patiently(self._once):
                 while unwritten:
                     self._folder.ensure(f"{unwritten[0]}/{stem}{REQUEST}", sealed[unwritten[0]])
-                    self._name_strays(unwritten.pop(0), stem)
+                    self._warn_of_strays(unwritten.pop(0), stem)
                 if all(request.is_last for request in requests.values()):
                     # Nobody is kept waiting for a receipt that has to be carried back.
                     return self._folder.say_once(self._carry(stem, waiting))
@@ -74,7 +74,7 @@ class FolderTransport(Transport):
             self._folder.say_once(self._carry(stem, missing))
 
     def _seal(self, requests: Mapping[str, Message]) -> tuple[str, dict[str, bytes]]:
-        """The name that these requests go by, and their files, which are made only once."""
+        """Return the stem of these requests' file names, and each site's sealed file."""
         # A site whose key was replaced cannot read the file that was made for the old one.
         keys = {site: as_pem(self._seals[site].other) for site in requests}
         asked = digest({site: [digest(request), keys[site]] for site, request in requests.items()})
@@ -102,8 +102,8 @@ class FolderTransport(Transport):
     def _copy(self, stem: str, site: str) -> Path:
         return self._outbox / f"{stem}-{self.sites.index(site)}"
 
-    def _name_strays(self, site: str, stem: str) -> None:
-        """A reply under a name that no request had may be the awaited one, misplaced."""
+    def _warn_of_strays(self, site: str, stem: str) -> None:
+        """Warn of each reply whose name matches no request: it may be the awaited one, renamed."""
         asked = {name.removesuffix(REQUEST) for name in self._folder.names(site, REQUEST)}
         for name in self._folder.names(site, REPLY):
             is_stray = name.removesuffix(REPLY) not in asked

@@ -27,7 +27,7 @@ class Unreachable(SiteError):
 
 
 def check_address(address: str) -> None:
-    """An invitation's address goes to every site, and must make none of them run anything."""
+    """Refuse an address that holds a password, or that could make a site run code."""
     if not address or "::" in address.partition("://")[0] or address.startswith("reference:"):
         raise SettingError(f"folder must be a path or one plain fsspec address, not {address!r}")
     if "://" in address and urlsplit(address).password:
@@ -38,7 +38,7 @@ def check_address(address: str) -> None:
 
 
 def locate(address: str, beside: Path) -> str:
-    """A path is taken from the folder of the file that gives it."""
+    """The address, with a relative path read from the folder of the file `beside`."""
     return address if "://" in address else str(beside.parent / Path(address).expanduser())
 
 
@@ -56,7 +56,7 @@ def pauses(timeout: float) -> Iterator[None]:
 
 
 class Folder:
-    """Names are `SITE/FILE`. It says once of each file that it does not count, and why."""
+    """Reads and writes files by names of the form `SITE/FILE`, and warns of those it ignores."""
 
     def __init__(self, address: str, notify: Notify) -> None:
         self._notify, self._said = notify, set[str]()
@@ -117,7 +117,7 @@ class Folder:
 
     @contextmanager
     def patiently(self, once: bool) -> Iterator[None]:
-        """While a folder is watched, a drive or a network may come and go."""
+        """Warn and carry on if the folder cannot be reached, unless this is the only try."""
         try:
             yield
         except Unreachable as error:

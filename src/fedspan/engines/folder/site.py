@@ -23,7 +23,10 @@ class FolderSite:
     home: Path
 
     def serve(self, respond: Responder, timeout: float, once: bool, may_be_done: bool) -> None:
-        """Returns after a last request. If `may_be_done`, one that was answered before counts."""
+        """Answer requests until the study's last one.
+
+        With `may_be_done`, return also if an earlier command has answered that one.
+        """
         kept = self._kept()
         while True:
             for _ in pauses(0 if once else timeout):
@@ -42,6 +45,7 @@ class FolderSite:
                 raise self._waiting(kept) if once else self._gave_up(timeout)
 
     def _answer(self, respond: Responder, kept: "_Kept | None") -> "_Kept | None":
+        """Answer the newest request, if there is one after `kept`, and store the reply."""
         names = self.folder.names(self.name, REQUEST)
         replied = {name.removesuffix(REPLY) for name in self.folder.names(self.name, REPLY)}
         latest = None

@@ -132,7 +132,7 @@ class NeuralEstimator(NeuralModel):
             self._check_settings()
             if test is not None and self.holdout:
                 raise SettingError("give test rows or holdout, not both")
-            if hasattr(X, "load") and not isinstance(X, Dataset):
+            if isinstance(X, Source) and not isinstance(X, Dataset):
                 if any(given is not None for given in (y, sites, test, unaugmented)):
                     raise SettingError("a Sites names its own columns: pass it to fit alone")
                 return self._fit(self._source(X))

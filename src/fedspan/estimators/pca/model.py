@@ -22,10 +22,12 @@ from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
 from fedspan.core.types import Array
 from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.encoding import Encoder
 from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.estimators.pca.columns import numeric_schema, read_numbers
@@ -132,6 +134,9 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
             check_number("n_components, as a share,", self.n_components, above=0, below=1)
             if self.solver == "projected":
                 raise SettingError("the projected solver needs n_components as a count")
+
+    def _source(self, files: Sites) -> Source:
+        return inputs.table_source(files, None, {})
 
     def _scope(self) -> Scope:
         self._check_settings()

@@ -15,7 +15,7 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.data.agreement import agree_schema
 from fedspan.data.codebook.draft import draft_codebook
 from fedspan.data.codebook.model import Codebook, Field
-from fedspan.data.schema import Column
+from fedspan.data.schema import Column, Kind
 from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
 from fedspan.estimators.summary.cells import Cells, number_cells
@@ -74,7 +74,8 @@ def describe(
     federation: Federation, grouped: bool, floor: int, weight: str | None
 ) -> FittedSummary:
     first = _FirstHistograms(federation)
-    schema = agree_schema(federation, "category" if grouped else None, measure=first.measure)
+    target: Kind | None = "category" if grouped else None
+    schema = agree_schema(federation, target, measure=first.measure, needs_moments=True)
     by, groups = (schema.target.name, schema.target.levels) if schema.target else (None, ())
     if len(groups) > MAX_GROUPS:
         raise DataError(f"column {by!r} makes {len(groups)} groups, and the limit is {MAX_GROUPS}")

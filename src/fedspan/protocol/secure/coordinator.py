@@ -53,6 +53,7 @@ class SecureCoordinator(Coordinator):
             reasons=pooled.get("reasons", {}),
             with_rows=pooled["with_rows"],
             unusable=pooled["unusable"],
+            cells=pooled.get("cells", {}),
         )
         self._size = pooled["with_rows"]
         return census, replies

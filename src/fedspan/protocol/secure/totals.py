@@ -22,7 +22,7 @@ from fedspan.protocol.secure.terms import (
 )
 
 #: The cells with which a table starts.
-TALLY_CELLS, COUNT_CELLS = 512, 384
+TALLY_CELLS, COUNT_CELLS = 512, 1_024
 #: Sites that keep to the protocol need far fewer exchanges for one answer.
 _MAX_TRIES = 100
 
