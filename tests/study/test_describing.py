@@ -10,7 +10,7 @@ import pytest
 from fedspan import FederatedSummary, Sites, Study, load, report
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
-from fedspan.protocol.coordinator import _share
+from fedspan.protocol.coordinator import _record_for
 from fedspan.study.plan import Plan
 from tests.support.folder_study import AWAITING, FolderStudy
 
@@ -117,7 +117,7 @@ def test_a_site_is_told_nothing_of_another_sites_faults(files):
     (model,) = Study({"model": "FederatedSummary"}).run(files).values()
     assert "(31, 47)" in json.dumps(model.codebook_)
     for site in SITES:
-        told = _share(model._record, site)
+        told = _record_for(model._record, site)
         text = json.dumps([told["facts"], told["training"]["findings"]])
         assert [other for other in SITES if other in text] == [site]
         assert ("-99" in text) == (site != "west")

@@ -206,7 +206,7 @@ def _pooled(
 
 
 def _refuse_tiny_values(block: Array, names: Sequence[str], sizes: Array) -> None:
-    for k in np.flatnonzero(sizes < reading.MIN_MAGNITUDE):
+    for k in np.flatnonzero(sizes < reading.MIN_MAGNITUDE).tolist():
         if (np.abs(block[:, k]) > 0).any():
             reading.refuse_small(names[k])
 
