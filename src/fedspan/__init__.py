@@ -26,12 +26,8 @@ if TYPE_CHECKING:
     from fedspan.data.sites import Sites as Sites
     from fedspan.engines import connect as connect
     from fedspan.estimators.completion import MatrixCompletion as MatrixCompletion
-    from fedspan.estimators.cox import FederatedCox as FederatedCox
     from fedspan.estimators.custom import CustomAnalysis as CustomAnalysis
-    from fedspan.estimators.glm import FederatedGLM as FederatedGLM
     from fedspan.estimators.loading import load as load
-    from fedspan.estimators.mixed import FederatedMixed as FederatedMixed
-    from fedspan.estimators.nesting import likelihood_ratio_test as likelihood_ratio_test
     from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
     from fedspan.estimators.neural import NeuralRegressor as NeuralRegressor
     from fedspan.estimators.pca import FederatedPCA as FederatedPCA
@@ -39,13 +35,17 @@ if TYPE_CHECKING:
     from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
     from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
     from fedspan.estimators.summary import FederatedSummary as FederatedSummary
+    from fedspan.models.cox.estimator import FederatedCox as FederatedCox
+    from fedspan.models.glm.estimator import FederatedGLM as FederatedGLM
+    from fedspan.models.mixed.estimator import FederatedMixed as FederatedMixed
+    from fedspan.regression.nesting import likelihood_ratio_test as likelihood_ratio_test
     from fedspan.study.api import Study as Study
 
 __version__ = VERSION
 
 _EXPORTS = {
     **ESTIMATORS,
-    "likelihood_ratio_test": "fedspan.estimators.nesting",
+    "likelihood_ratio_test": "fedspan.regression.nesting",
     "load": "fedspan.estimators.loading",
     "Sites": "fedspan.data.sites",
     "Study": "fedspan.study.api",
@@ -67,7 +67,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("algorithms", "neural"):
+    if name in ("algorithms", "neural", "regression"):
         return import_module(f"fedspan.{name}")
     if name not in _EXPORTS:
         raise AttributeError(f"module 'fedspan' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
-from fedspan.estimators.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts, select
+from fedspan.regression.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts, select
 from fedspan.estimators.inputs import table_source
 
 ROW = np.arange(40)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from fedspan.cli.output import print_blocks
-from fedspan.estimators.coefficients import joint_tests
+from fedspan.regression.tables import joint_tests
 from fedspan.report.blocks import Table
 
 

@@ -7,7 +7,7 @@ import pytest
 import fedspan
 from fedspan.core.errors import DataError, SettingError
 from fedspan.estimators.cox.design import SurvivalImputer
-from fedspan.estimators.glm.imputing import TableImputer
+from fedspan.regression.imputation.table import TableImputer
 from tests.support.glm_cases import gappy, gappy_model
 from tests.support.recording_engine import Recording
 

@@ -33,7 +33,7 @@ Allow = Annotated[
 def show(study: "StudyRecord", out: Path, as_json: bool) -> None:
     """Print the results, and fail if any analysis did."""
     from fedspan.core.runfolder import REPORT
-    from fedspan.report.pages import study as pages
+    from fedspan.study import report as pages
 
     if as_json:
         print_json(pages.summary(study, out))

@@ -28,9 +28,6 @@ class WithoutSites(View):
         return self.sites
 
 
-FoldSteps = WithoutSites
-
-
 def site_groups(federation: Federation) -> list[list[str]]:
     """Each site alone, or `MAX_FOLDS` groups of about equal size if there are more sites."""
     if federation.secure:

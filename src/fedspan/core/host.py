@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 from numpy.typing import ArrayLike
 
-from fedspan.core import seeding, untyped
+from fedspan.core import seeding
 from fedspan.core.aggregate import Answer
 from fedspan.core.cache import CohortCache
 from fedspan.core.cohort import Cohort
@@ -127,7 +127,6 @@ class SiteHost:
             _workload(preparer).threaded,
         )
         for sites, part in zip(cohorts, parts, strict=True):
-            part = untyped.rows(preparer, part)
             self._types = {
                 n: v if isinstance(v, Prepared) else Prepared(v) for n, v in part.items()
             }
@@ -207,7 +206,7 @@ def _allocate(rows: int, like: Array) -> Array:
 
 
 def _workload(owner: object) -> Workload:
-    return owner if isinstance(owner, Workload) else untyped.workload(owner, Workload())
+    return owner if isinstance(owner, Workload) else Workload()
 
 
 def _non_finite(reply: Reply) -> list[str]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fedspan.core import untyped
 from fedspan.core.branches import Branches, View
 from fedspan.core.errors import Refusal
 from fedspan.core.messages import StepInfo, steps_of
@@ -57,7 +56,7 @@ class Scope:
         texts = [step.caution for step in self.steps.values()]
         if secure:
             texts += [step.secure_caution for step in self.steps.values()]
-        return [*filter(None, texts), *untyped.cautions(self.parts, secure)]
+        return list(dict.fromkeys(filter(None, texts)))
 
     def build(self, described: Json) -> Any:
         """Rebuild a request's dataclass without importing, and with the plan's fixed fields."""

@@ -74,6 +74,7 @@ class Encoder(FeatureMatrix, Workload):
         scale: Divide numbers by their pooled scale. Of the indicators, only that of a yes/no
             column is scaled, as it would be if it were written as 0 and 1.
         standardize_target: Centre and scale a numeric target.
+        given: The features, if their names, centres and scales are decided elsewhere.
     """
 
     schema: Schema
@@ -82,9 +83,12 @@ class Encoder(FeatureMatrix, Workload):
     scale: bool = True
     reference: Mapping[str, str] | None = None
     standardize_target: bool = False
+    given: list[Feature] | None = None
 
     @cached_property
     def features(self) -> list[Feature]:
+        if self.given is not None:
+            return self.given
         features = [Feature("intercept", None)] if self.intercept else []
         for column in self.schema.columns:
             name = column.name

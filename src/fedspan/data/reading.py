@@ -59,6 +59,19 @@ def number_column(
     return number_block(frame, describe_row, {frame.columns[0]: form})[:, 0]
 
 
+def weights(column: pd.Series, describe_row: RowNamer) -> Array:
+    values = number_column(column, describe_row)
+    refuse_rows(values < 0, column, describe_row, "a weight cannot be negative")
+    return values
+
+
+def refuse_rows(bad: Array, column: pd.Series, describe_row: RowNamer, problem: str) -> None:
+    """Raise for the first row that is `bad`, if there is one."""
+    if bad.any():
+        row = int(bad.argmax())
+        raise DataError(f"{describe_row(row)}: {problem}", column.iloc[row])
+
+
 def unchecked_block(frame: pd.DataFrame, describe_row: RowNamer, forms: Mapping[str, str]) -> Array:
     """The frame as a matrix of any numeric type, to save a copy, with infinities left in."""
     plain = plain_columns(frame)

@@ -69,6 +69,10 @@ class FederatedEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_record")
 
+    def _source(self, files: Sites) -> Source:
+        """The rows that a fit makes of these files, such as the complete ones only."""
+        raise NotImplementedError
+
     def _train(self, federation: Federation) -> Trained:
         raise NotImplementedError
 

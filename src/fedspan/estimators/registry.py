@@ -27,18 +27,22 @@ def _own(package: str, about: str, describes: bool = False, **data: Any) -> Mode
     return Model(module, page, about, data, describes)
 
 
+def _regression(package: str, about: str) -> Model:
+    return Model(f"fedspan.models.{package}.estimator", f"fedspan.models.{package}.report", about)
+
+
 MODELS = {
     "PersonalizedRegressor": _own("personal", "a regression with a model for each site"),
     "PersonalizedClassifier": _own("personal", "a classifier with a model for each site"),
     "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
     "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
-    "FederatedGLM": _own("glm", "one regression for all sites together"),
+    "FederatedGLM": _regression("glm", "one regression for all sites together"),
     "FederatedPCA": _own(
         "pca", "the principal components of all sites together", describes=True, complete=True
     ),
     "FederatedSummary": _own("summary", "a table of counts, means and quartiles", describes=True),
-    "FederatedCox": _own("cox", "a Cox regression with a baseline hazard for each site"),
-    "FederatedMixed": _own("mixed", "a regression with random effects for the sites"),
+    "FederatedCox": _regression("cox", "a Cox regression with a baseline hazard for each site"),
+    "FederatedMixed": _regression("mixed", "a regression with random effects for the sites"),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
 }
 

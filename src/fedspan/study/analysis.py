@@ -9,16 +9,13 @@ from typing import Any
 
 from fedspan.core.branches import NOT_SECURE
 from fedspan.core.checks import check_choice, check_keys
-from fedspan.core.engine import Census
 from fedspan.core.errors import SettingError
 from fedspan.core.folds import WithoutSites
 from fedspan.core.portable import Factory, import_name
 from fedspan.core.release import per_site
 from fedspan.core.scope import Scope
-from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
 from fedspan.data.sites import OwnFiles, Sites
-from fedspan.engines.local import LocalEngine
 from fedspan.estimators import ESTIMATORS
 from fedspan.estimators.base import RUNTIME_PARAMETERS, FederatedEstimator
 from fedspan.estimators.registry import MODELS, estimator_class, register
@@ -107,13 +104,7 @@ class Analysis:
 
     def rows(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Any:
         """The source that the model makes of these files, such as their complete rows only."""
-        if hasattr(self._kind, "_source"):
-            return self.estimator()._source(self.source(files, **own))
-        try:
-            self.estimator(engine=_Intercepting()).fit(self.source(files, **own))
-        except _Intercepted as opened:
-            return opened.source
-        raise SettingError(f"{self.model} asks nothing of the sites")
+        return self.estimator()._source(self.source(files, **own))
 
     @cached_property
     def _kind(self) -> Any:
@@ -145,17 +136,3 @@ def _setting(value: Any) -> Any:
         return value
     check_keys("a factory's key", value, ["factory", "arguments"])
     return Factory(str(value["factory"]), value.get("arguments", {}))
-
-
-class _Intercepted(Exception):
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-
-class _Intercepting(LocalEngine):
-    """Stops a fit once it has checked its settings and is about to read its rows."""
-
-    portable_only = True
-
-    def open(self, source: Source) -> Census:
-        raise _Intercepted(source)

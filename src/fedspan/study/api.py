@@ -12,9 +12,9 @@ from fedspan.core.errors import RunFolderError
 from fedspan.core.release import Floors
 from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
 from fedspan.data.sites import FilePath
-from fedspan.report.pages.study import write_reports
 from fedspan.study.fitting import warn
 from fedspan.study.rehearsal import rehearse
+from fedspan.study.report import write_reports
 from fedspan.study.studyfile import StudyFile
 
 #: The other keywords of `Sites` belong to the plan.

@@ -23,9 +23,9 @@ from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.keys import COORDINATOR_KEY, as_pem, from_pem, identity_key
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify, Transport
-from fedspan.report.pages.study import write_reports
 from fedspan.study.fitting import Fitting, warn
 from fedspan.study.latest import LatestRun, result_digest
+from fedspan.study.report import write_reports
 from fedspan.study.studyfile import StudyFile
 
 #: How long the sites that are connected get to hear that every analysis has failed.

@@ -27,10 +27,10 @@ from fedspan.protocol.sealing import Seal
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.site import Site, SiteSettings, log
 from fedspan.protocol.transport import Message, Notify, Responder
-from fedspan.report.pages.study import write_reports
 from fedspan.study.fitting import warn
 from fedspan.study.invitation import Invitation
 from fedspan.study.member import Member
+from fedspan.study.report import write_reports
 from fedspan.study.review import Review
 
 #: How long a site on Flower waits for a request, unless it is told otherwise.

@@ -8,8 +8,8 @@ import pytest
 
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites, Study
-from fedspan.algorithms.survival import curves, grid
-from fedspan.algorithms.survival.product_limit import ProductLimit
+from fedspan.models.cox.curves import estimation, grid
+from fedspan.models.cox.curves.product_limit import ProductLimit
 from fedspan.core.errors import SettingError
 from tests.fixtures import saved_runs
 from tests.fixtures.r_values import table

@@ -13,9 +13,9 @@ from scipy import stats
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning, Sites, likelihood_ratio_test
-from fedspan.algorithms.glm.negbin import NegativeBinomial
+from fedspan.models.glm.negbin import NegativeBinomial
 from fedspan.core.errors import DataError, SettingError
-from fedspan.estimators.nesting import nested_tests
+from fedspan.regression.nesting import nested_tests
 from tests.support.glm_cases import FAMILIES, trial
 
 pytestmark = pytest.mark.filterwarnings("error::fedspan.FedspanWarning")

@@ -4,9 +4,9 @@ import pytest
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
-from fedspan.algorithms.imputation.rubin import Pooled
+from fedspan.regression.imputation.rubin import Pooled
 from fedspan.core.errors import DataError
-from fedspan.estimators.glm.imputing import Imputer
+from fedspan.regression.imputation.table import Imputer
 from tests.support.glm_cases import gappy, trial
 from tests.support.recording_engine import Recording
 

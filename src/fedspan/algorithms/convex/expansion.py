@@ -121,19 +121,22 @@ class LinearExpansion(Expansion):
         return self.cohort.cross(self.design, self.curvature * moves)
 
     def hessians(self) -> Array:
-        root = self._root(slice(None))
+        root = self.design * np.sqrt(self.curvature)[:, None]
         return self.cohort.cross(root, root)
 
     def pooled_hessian(self) -> Array:
-        width = self.design.shape[1]
-        hessian, step = np.zeros((width, width)), max(PIECE_VALUES // width, 16 * width)
-        for start in range(0, len(self.design), step):
-            root = self._root(slice(start, start + step))
-            hessian += root.T @ root
-        return hessian
+        return weighted_gram(self.design, self.curvature)
 
     def diagonals(self) -> Array:
         return self.cohort.cross(self.design**2, self.curvature)
 
-    def _root(self, rows: slice) -> Array:
-        return np.asarray(self.design[rows] * np.sqrt(self.curvature[rows])[:, None])
+
+def weighted_gram(design: Array, weights: Array) -> Array:
+    """designᵀ diag(weights) design, for weights that are not negative."""
+    width = design.shape[1]
+    gram, step = np.zeros((width, width)), max(PIECE_VALUES // max(width, 1), 16 * width)
+    for start in range(0, len(design), step):
+        rows = slice(start, start + step)
+        root = design[rows] * np.sqrt(weights[rows])[:, None]
+        gram += root.T @ root
+    return gram

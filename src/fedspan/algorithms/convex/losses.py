@@ -70,6 +70,9 @@ class LinearLoss(ConvexLoss):
         product: Array = X @ x if x.ndim == 1 else cohort.matmul(X, x)
         return product + cohort.rows["offset"] if "offset" in cohort.rows else product
 
+    def weights(self, cohort: Cohort) -> Array | None:
+        return cohort.rows.get("weight")
+
     def value_and_gradient(self, cohort: Cohort, x: Array) -> tuple[Array, Array]:
         near = self.expand(cohort, x)
         return near.value, near.gradient
@@ -79,8 +82,8 @@ class LinearLoss(ConvexLoss):
         value, slope, curvature = self.terms(predictor, cohort.rows["y"])
         if slope.shape != predictor.shape:
             raise DataError("the loss must give one number for each row: is y a flat array?")
-        if "weight" in cohort.rows:
-            value, slope, curvature = (cohort.rows["weight"] * t for t in (value, slope, curvature))
+        if (weight := self.weights(cohort)) is not None:
+            value, slope, curvature = (weight * term for term in (value, slope, curvature))
         return LinearExpansion(cohort, predictor, value, slope, curvature, self.profiled)
 
 

@@ -9,6 +9,7 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.portable import Factory, resolve
 from fedspan.core.release import summed
@@ -19,7 +20,7 @@ OBJECTIVE_ROUNDING = 1e-10
 
 
 @dataclass(frozen=True)
-class ConvexMethod:
+class ConvexMethod(Workload):
     """The base of the convex methods: it holds the loss, and starts at zero."""
 
     loss: ConvexLoss | Factory

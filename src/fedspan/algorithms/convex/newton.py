@@ -38,17 +38,14 @@ class FederatedNewton(ConvexMethod):
     penalty: ElasticNet | None = None
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        return self.advance(state, ask_all(federation, self.differentiate, x=state["x"]).total)
-
-    def advance(self, state: Arrays, total: Arrays) -> Arrays:
-        """The coordinator's part of a round."""
         x = state["x"]
+        total = ask_all(federation, self.differentiate, x=x).total
         objective = total["objective"] + (self.penalty.value(x) if self.penalty else 0)
         if "last" in state:
             before = state["objective"]
             if objective > before + OBJECTIVE_ROUNDING * abs(before):
                 return state | {"x": (x + state["last"]) / 2}
-        target, decrement = self.step(total, x)
+        target, decrement = newton_step(total["hessian"], total["gradient"], x, self.penalty)
         shrinkage = decrement / max(decrement, float(state.get("residual", 0)), 1e-300)
         return {
             "x": target,
@@ -57,9 +54,6 @@ class FederatedNewton(ConvexMethod):
             "residual": np.asarray(decrement),
             "forecast": np.asarray(decrement * shrinkage**2),
         }
-
-    def step(self, total: Arrays, x: Array) -> tuple[Array, float]:
-        return newton_step(total["hessian"], total["gradient"], x, self.penalty)
 
     @site_step("FederatedNewton.differentiate", sends=summed("hessian", "objective", "gradient"))
     def differentiate(self, cohort: Cohort, x: Array) -> Reply:

@@ -9,6 +9,8 @@ def solve_definite(matrix: Array, right: Array) -> Array:
     """matrix⁻¹ right. A singular matrix gets just enough added to its diagonal to be solved."""
     from scipy.linalg import cho_solve  # slow to import, and sites never need it
 
+    if not len(matrix):
+        return np.zeros_like(right)
     return np.asarray(cho_solve((cholesky(matrix), True), right, check_finite=False))
 
 

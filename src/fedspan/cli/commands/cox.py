@@ -98,7 +98,7 @@ def command(
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.data.sites import Sites
-    from fedspan.estimators.cox import FederatedCox
+    from fedspan.models.cox.estimator import FederatedCox
 
     model = FederatedCox(**arguments["model"], checkpoint=job.checkpoint, progress=True)
     return model.fit(Sites(**arguments["table"]))._record

@@ -61,8 +61,8 @@ def _run_study(folder: Path, out: Path, seed: int, quiet: bool) -> None:
     from fedspan.core.storage import write_atomically
     from fedspan.data.tables import write_table
     from fedspan.experiments.demo_study import PLAN, hospital_tables
-    from fedspan.report.pages.study import page
     from fedspan.study.api import Study
+    from fedspan.study.report import page
 
     folder.mkdir(exist_ok=True)
     tables = {folder / f"{site}.csv": table for site, table in hospital_tables(seed).items()}

@@ -94,7 +94,7 @@ def command(
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.data.sites import Sites
-    from fedspan.estimators.glm.estimator import FederatedGLM
+    from fedspan.models.glm.estimator import FederatedGLM
 
     model = FederatedGLM(**arguments["model"], checkpoint=job.checkpoint, progress=True)
     return model.fit(Sites(**arguments["table"]))._record

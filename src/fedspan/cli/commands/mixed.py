@@ -77,7 +77,7 @@ def command(
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.data.sites import Sites
-    from fedspan.estimators.mixed import FederatedMixed
+    from fedspan.models.mixed.estimator import FederatedMixed
 
     model = FederatedMixed(**arguments["model"], checkpoint=job.checkpoint, progress=True)
     return model.fit(Sites(**arguments["table"]))._record

@@ -40,7 +40,7 @@ def command(
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
     from fedspan.report.export.contents import Item, numbered
-    from fedspan.report.pages import study as pages
+    from fedspan.study import report as pages
 
     if listing and (out or table or figure):
         raise SettingError("--list writes nothing, so it takes no --out, --table or --figure")

@@ -14,7 +14,8 @@ import pandas as pd
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.host import COHORT_BYTES
-from fedspan.core.types import Array, Arrays, Json
+from fedspan.core.rows import Design, Prepared
+from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.encoding import Encoder, Feature, FeatureMatrix
@@ -25,10 +26,19 @@ from fedspan.data.formula.splines import spline_basis
 from fedspan.data.formula.terms import Block, Formula
 from fedspan.data.levels import find_levels, is_yes_no
 from fedspan.data.precision import as_typed
-from fedspan.data.reading import MAX_MAGNITUDE, RowNamer, named_columns, row_number
+from fedspan.data.reading import (
+    MAX_MAGNITUDE,
+    MIN_MAGNITUDE,
+    RowNamer,
+    named_columns,
+    refuse_small,
+    row_number,
+)
 from fedspan.data.schema import Column, Schema
 
 MAX_WIDTH = 10_000
+#: The formula of a model that has none. It is never expanded, so it suits very many columns.
+EVERY_COLUMN = "~ ."
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class FormulaEncoder(FeatureMatrix):
         reference: Reference levels of the columns whose level the formula does not name.
         knots: By a spline's label, its knots from the lower boundary to the upper.
         moments: The pooled mean and deviation of each column after the intercept.
+        measured: False while `moments` are only a guess at the means.
         computed_target: The pooled facts of an outcome that the formula computes.
     """
 
@@ -54,6 +65,7 @@ class FormulaEncoder(FeatureMatrix):
     knots: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     moments: tuple[tuple[float, float], ...] = ()
     computed_target: Column | None = None
+    measured: bool = True
 
     @property
     def target(self) -> Column | None:
@@ -63,7 +75,7 @@ class FormulaEncoder(FeatureMatrix):
     @cached_property
     def features(self) -> list[Feature]:
         widths = (prod(len(self._names(*coded)) for coded in block) for _, block in self._blocks)
-        if (width := sum(widths)) > MAX_WIDTH:
+        if (width := sum(widths)) > MAX_WIDTH and self.formula.text != EVERY_COLUMN:
             raise DataError(f"the formula makes {width:,} columns, and the limit is {MAX_WIDTH:,}")
         named = [
             (":".join(reversed(names)), term)
@@ -93,11 +105,13 @@ class FormulaEncoder(FeatureMatrix):
     @property
     def cohort_bytes(self) -> int:
         """The raw bytes of a cohort, few enough for the terms to widen it many times over."""
+        if self._plain is not None:
+            return self._plain.cohort_bytes
         return COHORT_BYTES * (len(self.schema.columns) + 1) // (len(self.features) + 1) + 1
 
-    def prepare(self, cohort: Cohort) -> Arrays:
-        where = cohort.describe_site()
-        return {"X": self.transform(cohort.rows["X"], cohort.describe_row, where)}
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
+        matrix = self.transform(cohort.rows["X"], cohort.describe_row, cohort.describe_site())
+        return {"X": Design(matrix, self.feature_names)}
 
     def transform(
         self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
@@ -169,6 +183,15 @@ class FormulaEncoder(FeatureMatrix):
             moments += [(share, (share * (1 - share)) ** 0.5) for share in shares.tolist()]
         return tuple(moments)
 
+    def with_moments(self, means: Array, deviations: Array) -> Self:
+        """The encoder whose columns, after any intercept, have these pooled moments."""
+        names, sizes = self.feature_names[self.intercept :], np.hypot(means, deviations)
+        for name, size in zip(names, sizes, strict=True):
+            if 0 < size < MIN_MAGNITUDE:
+                refuse_small(name)
+        moments = tuple(zip(means.tolist(), deviations.tolist(), strict=True))
+        return replace(self, moments=moments, measured=True)
+
     def typical_row(self) -> pd.DataFrame:
         """One row, with each number at its mean and each category at its commonest level."""
         return pd.DataFrame({c.name: _typical(c) for c in self.schema.columns}, index=[0])
@@ -197,16 +220,26 @@ class FormulaEncoder(FeatureMatrix):
 
     @cached_property
     def _plain(self) -> Encoder | None:
-        """The faster `Encoder`, where the terms are the table's numbers as they stand."""
-        plain = Encoder(self.schema, self.intercept, self.center, self.scale)
-        numbers = all(
-            self._column(f) and not self._levels(f) for _, b in self._blocks for f, _ in b
+        """The faster `Encoder`, where the terms are the table's columns as they stand."""
+        factors = [coded for _, block in self._blocks for coded in block]
+        columns = [self._column(factor) for factor, _ in factors]
+        in_full = any(self._levels(factor) and not reduced for factor, reduced in factors)
+        if in_full or len(factors) > len(self._blocks) or columns != list(self.schema.columns):
+            return None
+        # No gap is flagged: the rows that have one are dropped, or completed first.
+        schema = replace(
+            self.schema, columns=tuple(replace(c, missing=0) for c in self.schema.columns)
         )
-        return plain if numbers and plain.features == self.features else None
+        return Encoder(schema, self.intercept, reference=self.references, given=self.features)
 
     @cached_property
     def _blocks(self) -> list[tuple[str, Block]]:
         """Each block with the label of its term."""
+        if self.formula.text == EVERY_COLUMN:
+            return [
+                (c.name, ((Factor(c.name, "value", ("column", c.name)), c.kind == "category"),))
+                for c in self.schema.columns
+            ]
         declared = [factor.label for factor in self.formula.factors if factor.kind == "category"]
         formula = self.formula.over([n for n in self.schema.names if not match_column(declared, n)])
         categories = [factor for factor in formula.factors if self._levels(factor)]
@@ -330,8 +363,7 @@ class _Table:
 
 
 def _find(schema: Schema, name: str) -> Column:
-    names = schema.names
-    return schema.columns[names.index(find_column(names, name, "the data"))]
+    return schema.by_name.get(name) or schema.by_name[find_column(schema.names, name, "the data")]
 
 
 def _level(column: Column, level: str) -> int:

@@ -6,16 +6,17 @@ import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
-from fedspan.core.host import COHORT_BYTES
+from fedspan.core.host import COHORT_BYTES, Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
-from fedspan.core.types import Array, Arrays
+from fedspan.core.rows import Design, Prepared, Variable
+from fedspan.core.types import Array
 from fedspan.data.formula.encoding import FormulaEncoder
 from fedspan.data.formula.grammar import Factor
 
 
 @dataclass(frozen=True)
-class FormulaSurvey:
+class FormulaSurvey(Workload):
     """Measures a formula's columns, or with `splines` the splines' arguments, prepared as "X".
 
     "y" is the outcome, where the formula computes one.
@@ -31,30 +32,27 @@ class FormulaSurvey:
         return [f for f in splines if f.knots is None or f.boundary is None]
 
     @property
-    def feature_names(self) -> list[str]:
-        return [f.label for f in self.unplaced] if self.splines else self.encoder.feature_names
-
-    @property
     def cohort_bytes(self) -> int:
         return COHORT_BYTES if self.splines else self.encoder.cohort_bytes
 
-    def prepare(self, cohort: Cohort) -> Arrays:
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
         encoder, describe = self.encoder, cohort.describe_row
         if self.splines:
             where = cohort.describe_site()
-            return {"X": encoder.arguments(self.unplaced, cohort.rows["X"], describe, where)}
+            arguments = encoder.arguments(self.unplaced, cohort.rows["X"], describe, where)
+            return {"X": Design(arguments, [factor.label for factor in self.unplaced])}
         rows = encoder.prepare(cohort)
         if self._with_outcome:
-            rows["y"] = encoder.outcome(cohort.rows["y"], describe).to_numpy(float)
+            outcome = encoder.outcome(cohort.rows["y"], describe).to_numpy(float)
+            rows["y"] = Variable(outcome, "the outcome")
         return rows
 
     def moments(self, federation: Federation, near: Array) -> tuple[Array, Array]:
         """The pooled means and deviations of X and then y. `near` guesses the means."""
         federation.prepare(self)
         total = federation.sum(self.measure_terms, near=near)
-        shift = total["deviations"] / federation.n_rows
-        variance = total["squares"] / federation.n_rows - shift**2
-        return near + shift, np.sqrt(np.where(variance > 1e-14 * shift**2, variance, 0))
+        shifts, scales = moments_from_sums(total["deviations"], total["squares"], federation.n_rows)
+        return near + shifts, scales
 
     @site_step("FormulaSurvey.measure_terms", sends=summed("deviations", "squares"))
     def measure_terms(self, cohort: Cohort, near: Array) -> Reply:
@@ -67,3 +65,10 @@ class FormulaSurvey:
     @property
     def _with_outcome(self) -> bool:
         return self.encoder.formula.computes_outcome and not self.splines
+
+
+def moments_from_sums(deviations: Array, squares: Array, rows: int) -> tuple[Array, Array]:
+    """From sums about some point: how far the means are from it, and the standard deviations."""
+    shifts = deviations / rows
+    variances = squares / rows - shifts**2
+    return shifts, np.sqrt(np.where(variances > 1e-14 * shifts**2, variances, 0))

@@ -16,9 +16,9 @@ from fedspan.core.rows import AsRead, PreparedRows, Weight
 from fedspan.core.types import Array
 from fedspan.data import cells, reading
 from fedspan.data.agreement import MAX_CLASSES
+from fedspan.data.reading import weights
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
-from fedspan.estimators.glm.response import weights
 
 #: The first histograms reach as far as the quartiles of a group with this share of the rows can.
 SMALL_GROUP = 0.01

@@ -1,1 +1,0 @@
-"""The pooled generalised linear model from sums: conditioning, solving and inference."""

@@ -1,1 +1,0 @@
-"""Cox regression stratified by site, and survival curves, from sums."""

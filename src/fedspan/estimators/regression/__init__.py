@@ -1,1 +1,0 @@
-"""What the Cox and mixed models share: terms from a formula, and a table of coefficients."""

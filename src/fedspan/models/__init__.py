@@ -1,0 +1,1 @@
+"""The models, each in a folder with its mathematics, its estimator and its report."""

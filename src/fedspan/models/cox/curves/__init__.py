@@ -1,0 +1,1 @@
+"""Survival curves and cumulative incidence, from sums over a grid of times."""

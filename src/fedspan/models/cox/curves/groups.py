@@ -1,0 +1,209 @@
+"""The survival curves of a table: its groups, which statuses compete, and the sites' outlines."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedspan.algorithms.all_sites import ask_all
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError, SettingError, listed
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import Counts, Sum
+from fedspan.core.rows import Grouping, Prepared
+from fedspan.core.types import Array, Json
+from fedspan.data import cells, label_agreement
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.schema import Column
+from fedspan.models.cox.curves.estimation import Outline, estimate_curves, least_tied
+from fedspan.models.cox.curves.follow_up import EVENTS, EXITS, FollowUp
+from fedspan.models.cox.curves.group_curve import Curve
+from fedspan.models.cox.curves.timeline import Timeline
+from fedspan.models.cox.model import Status, read_times
+from fedspan.models.cox.risk_sets import TIED
+from fedspan.regression.reader import weights_and_clusters
+
+MAX_CURVES = 12
+#: The name of the one group that all rows make.
+ALL_ROWS = "all"
+#: The parts of a unit in which times are often recorded.
+_PARTS = (1, 2, 3, 4, 5, 7, 10, 12, 20, 24, 30, 52, 100)
+#: Labels that say that follow-up ended with no event.
+_CENSORED = re.compile(
+    r"0|no|none|no event|event.free|alive|living|well|ongoing|(lost|withdr[ae]w|drop.?(ped.)?out).*"
+    r"|ltfu|end of (study|follow.?up)|(.*\W)?cens(or(ed|ing)?)?(\W.*)?"
+)
+
+
+@dataclass(frozen=True)
+class CurveDesign:
+    """Prepares the rows of `FollowUp`.
+
+    Args:
+        competing: The labels of the events that are not the one of interest.
+        groups: The column of groups, which is left as it is until its levels are known.
+    """
+
+    encoder: FormulaEncoder
+    status: Status
+    competing: tuple[str, ...]
+    groups: Column | None = None
+
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
+        prepared = read_times(cohort) | weights_and_clusters(cohort)
+        outcome = self.encoder.outcome(cohort.rows["y"], cohort.describe_row)
+        events = self.status.read(outcome, cohort.describe_row)
+        prepared["status"] = Grouping(events + 2 * self.status.is_among(outcome, self.competing))
+        if "group" not in cohort.rows:
+            prepared["group"] = Grouping(np.zeros(cohort.n_rows, np.intp))
+        elif self.groups:
+            groups = self.groups.indices(cohort.rows["group"])
+            if (groups < 0).any():
+                raise DataError(
+                    f"{cohort.describe_row(int(groups.argmin()))}: its group has no curve"
+                )
+            prepared["group"] = Grouping(groups)
+        return prepared
+
+
+@dataclass(frozen=True)
+class GroupSurvey:
+    """Finds the groups of the curves, which are the levels of any `column`, and outlines each."""
+
+    column: str | None
+    follow_up: FollowUp
+    #: The levels that the column is already known to have, as a term.
+    levels: tuple[str, ...] = ()
+
+    @site_step(
+        "GroupSurvey.count_groups",
+        sends={
+            "levels": Counts(floored=True),
+            "order": Counts("the code of each such level in its file, and the level before it"),
+            "outlines": Counts(),
+            "moments": Sum("sums of the times and of their squares"),
+            "times": Counts("whether times are whole numbers, halves, twelfths and so on"),
+            "weights": Counts("whether weights are whole numbers"),
+        },
+    )
+    def count_groups(self, cohort: Cohort, least: Array) -> Reply:
+        """Each curve's rows and events, sums of times, and the times that a floor's rows share."""
+        rows = cohort.rows
+        codes, labels = rows["group"], [ALL_ROWS]
+        if self.column:
+            codes, labels = cells.labels(rows["group"], self.levels)
+        # Spellings of one level may yet be joined.
+        self.check(len(labels) // 3)
+        outlines = self.follow_up.outline(cohort, codes, int(least))
+        times = [rows[name] for name in ("time", "start") if name in rows]
+        fractions: dict[str, ArrayLike] = {
+            "times": [
+                _sites_with_fractions(cohort, [parts * t for t in times]) for parts in _PARTS
+            ],
+            "weights": _sites_with_fractions(cohort, [rows["weight"]]),
+        }
+        sums = {"moments": [[own.sum(), own @ own] for own in times]}
+        tally: Json = {"outlines": {labels[number]: own for number, own in outlines.items()}}
+        if self.column:
+            sizes = np.bincount(codes).tolist()
+            tally["levels"] = {self.column: dict(zip(labels, sizes, strict=True))}
+            tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
+        return Reply(send=fractions | sums, tally=tally)
+
+    def check(self, groups: int) -> None:
+        if groups > MAX_CURVES:
+            raise DataError(
+                f"column {self.column!r} has more than {MAX_CURVES} values, which is the limit for "
+                "survival curves: give a column of groups"
+            )
+
+
+def competing_levels(
+    target: Column, event: str, censored: Sequence[Any] | None
+) -> list[str] | None:
+    """The statuses that are neither the event nor a censoring, or None if that cannot be told."""
+    others = [level for level in target.levels if level != event]
+    if censored is None:
+        censorings = [level for level in others if _CENSORED.fullmatch(cells.fold(level))]
+        if not censorings and "0" in target.codes:
+            censorings = [
+                level for level in others if level == target.levels[target.codes.index("0")]
+            ]
+        if not censorings:
+            return None if len(others) > 1 else []
+        return [level for level in others if level not in censorings]
+    found = target.find([cells.label(value) for value in censored])
+    for value, place in zip(censored, found, strict=True):
+        if place < 0 or target.levels[place] == event:
+            raise SettingError(
+                f"{value!r} cannot be the censoring: beside the event, {target.name!r} has "
+                f"{listed(others, 12) or 'no level'}"
+            )
+    return [level for level in others if target.levels.index(level) not in found]
+
+
+def fit_curves(
+    federation: Federation,
+    design: CurveDesign,
+    survey: GroupSurvey,
+    robust: bool,
+) -> tuple[dict[str, Curve], bool]:
+    """Each group's curve, and whether its errors are robust.
+
+    As in R's `survfit`, weights that are not whole numbers make the errors robust.
+    """
+    columns = design.encoder.schema.columns
+    term = next((c for c in columns if c.name == survey.column and c.levels), None)
+    survey = replace(survey, levels=term.levels if term else ())
+    federation.prepare(design)
+    answer = ask_all(federation, survey.count_groups, least=least_tied(federation))
+    tally, fractions = answer.tally, answer.total
+    groups = Column("", "category", levels=(ALL_ROWS,))
+    if name := survey.column:
+        order = tally.get("order", {})
+        groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
+        survey.check(len(groups.levels))
+        federation.prepare(replace(design, groups=groups))
+    spellings: list[list[Json]] = [[] for _ in groups.levels]
+    for label, own in tally["outlines"].items():
+        spellings[groups.find([label])[0]].append(own)
+    outlines = list(map(_joined, spellings))
+    tied = np.array([time for own in outlines for series in own.values() for time in series.tied])
+    parts = next(
+        (p for p, sites in zip(_PARTS, fractions["times"], strict=True) if not sites), None
+    )
+    # Without floors the bins are counted and not smoothed, so many more cost little.
+    fineness = 1 if federation.floors.level_count > 1 else 10
+    moments = [mean_and_deviation(sums, federation.n_rows) for sums in answer.total["moments"]]
+    timeline = Timeline.around(moments, tied, parts, fineness)
+    robust = robust or bool(fractions["weights"])
+    curves = estimate_curves(federation, survey.follow_up, timeline, outlines, robust)
+    return dict(zip(groups.levels, curves, strict=True)), robust
+
+
+def mean_and_deviation(sums: Array, rows: int) -> tuple[float, float]:
+    """From the sum of some times and of their squares."""
+    mean, square = (sums / rows).tolist()
+    return mean, max(square - mean**2, 0) ** 0.5
+
+
+def _sites_with_fractions(cohort: Cohort, columns: list[Array]) -> int:
+    values = np.column_stack(columns)
+    is_fraction = (np.abs(values - values.round()) > TIED * np.abs(values)).any(axis=1)
+    return int(np.count_nonzero(np.bincount(cohort.site_numbers, is_fraction)))
+
+
+def _joined(tallies: list[Json]) -> dict[int, Outline]:
+    """One group's outlines by series, from the tallies of its spellings."""
+    rows: Counter[int] = Counter({EXITS: 0, EVENTS: 0})
+    tied: defaultdict[int, Counter[float]] = defaultdict(Counter)
+    for tally in tallies:
+        for series, own in tally.items():
+            rows[int(series)] += own.get("rows", 0)
+            tied[int(series)].update({float(time): n for time, n in own.get("tied", {}).items()})
+    return {series: Outline(rows[series], tied[series]) for series in rows}

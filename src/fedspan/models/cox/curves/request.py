@@ -1,0 +1,97 @@
+"""The survival curves that a Cox model's settings ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pandas.api.types import is_list_like
+
+from fedspan.core.errors import SettingError
+from fedspan.core.scope import Parts
+from fedspan.core.types import Array
+from fedspan.models.cox.curves.follow_up import FollowUp
+from fedspan.models.cox.curves.groups import (
+    CurveDesign,
+    GroupSurvey,
+    competing_levels,
+    fit_curves,
+    mean_and_deviation,
+)
+from fedspan.models.cox.curves.tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
+from fedspan.models.cox.model import Status
+from fedspan.regression.start import Problem
+
+
+@dataclass(frozen=True)
+class CurveRequest:
+    """The settings `curves`, `times` and `censored`, and whether errors are clustered by site."""
+
+    curves: bool | str
+    times: Sequence[float] | None
+    censored: Any
+    by_site: bool
+
+    def check(self) -> None:
+        if not isinstance(self.curves, bool | np.bool_ | str):
+            raise SettingError(f"curves must be True, False or a column, not {self.curves!r}")
+        if self._times is not None and not self.curves:
+            raise SettingError("times say where to report the survival curves: ask for curves too")
+        if self.censored is not None and not self.curves:
+            raise SettingError(
+                "censored bears only on the cumulative incidence: ask for curves too"
+            )
+
+    def parts(self) -> Parts:
+        """What its requests may hold; see `Scope`."""
+        if not self.curves:
+            return {}
+        return {
+            CurveDesign: {},
+            GroupSurvey: {"column": self._column},
+            FollowUp: {"by_site": self.by_site},
+        }
+
+    def fit(self, problem: Problem) -> dict[str, Any]:
+        """The fields of a `CoxFit` that hold the curves."""
+        federation, encoder, status = (
+            problem.federation,
+            problem.reader.encoder,
+            problem.model.outcome,
+        )
+        assert isinstance(status, Status) and encoder.target and status.event
+        censored = self.censored
+        if censored is not None:
+            censored = list(censored) if is_list_like(censored) else [censored]
+        competing = competing_levels(encoder.target, status.event, censored)
+        moments = mean_and_deviation(problem.first["follow_up"], federation.n_rows)
+        design = CurveDesign(encoder, status, tuple(competing or ()))
+        survey = GroupSurvey(self._column, FollowUp(bool(competing), by_site=self.by_site))
+        robust = problem.errors != "classical"
+        curves, robust = fit_curves(federation, design, survey, robust)
+        return {
+            "competing": competing,
+            "groups": list(curves),
+            "grid": usual_times(*moments) if self._times is None else self._times,
+            "times_given": self._times is not None,
+            "curve_steps": stacked([curve.steps for curve in curves.values()], STEPS),
+            "curve_intervals": stacked([curve.intervals for curve in curves.values()], INTERVALS),
+            "curve_floor": federation.floors.level_count,
+            "robust_curves": robust,
+        }
+
+    @property
+    def _column(self) -> str | None:
+        return self.curves if isinstance(self.curves, str) else None
+
+    @property
+    def _times(self) -> Array | None:
+        if self.times is None:
+            return None
+        try:
+            times = np.unique(np.asarray(self.times, float))
+        except (TypeError, ValueError):
+            raise SettingError(f"times must be numbers, not {self.times!r}") from None
+        if not (((times >= 0) & (times < np.inf)).all() and 0 < sum(times > 0) <= MAX_TIMES):
+            raise SettingError(f"times must be up to {MAX_TIMES} numbers above 0")
+        return np.asarray(times[times > 0])

@@ -1,0 +1,204 @@
+"""What a Cox model's run stores, its tables, and its findings in words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.checks import check_number
+from fedspan.core.errors import SettingError, listed
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.models.cox.curves.tables import INTERVALS, STEPS, life_table, read_curve, unstacked
+from fedspan.models.cox.statistics import ALL_TERMS
+from fedspan.regression.fit import Fit, Likelihood, mean_of
+from fedspan.regression.tables import number, p_value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CoxFit(Fit):
+    n_events: int
+    null_log_likelihood: float
+    #: By column, its score statistic at no effect.
+    null_scores: dict[str, float] = field(default_factory=dict)
+    concordance: float | None
+    time_transform: str
+    #: By term, and last for all: χ² and its degrees of freedom.
+    trends: list[tuple[str, float | None, int]]
+    #: For survival curves: the groups, and the times after 0 at which to report them.
+    groups: list[str] = field(default_factory=list)
+    grid: Array | None = None
+    times_given: bool = False
+    #: The groups' curves and grids; see `curve_tables`.
+    curve_steps: Array | None = None
+    curve_intervals: Array | None = None
+    #: The fewest events in an interval of a grid.
+    curve_floor: int = 1
+    robust_curves: bool = False
+    #: The statuses that compete with the event, or None if they cannot be told from censorings.
+    competing: list[str] | None = field(default_factory=list)
+    #: What fedspan 0.1 stored in place of curves: counts by group, kind and time.
+    counts: Array | None = None
+
+    @property
+    def title(self) -> str:
+        return "Cox regression"
+
+    @property
+    def strata(self) -> list[str]:
+        return [name for role, name in self.roles.items() if role.startswith("strata")]
+
+    @property
+    def errors(self) -> str:
+        if "cluster" in self.roles:
+            return f"robust, clustered by {self.roles['cluster']!r}"
+        return "robust, clustered by site" if self.cov_type == "cluster" else str(self.cov_type)
+
+    @property
+    def trend(self) -> str:
+        return "time" if self.time_transform == "identity" else "the logarithm of time"
+
+    def proportional_hazards(self) -> pd.DataFrame:
+        from scipy import stats
+
+        table = pd.DataFrame(self.trends, columns=["term", "statistic", "df"]).set_index("term")
+        table = table.astype({"statistic": float, "df": int})
+        return table.assign(p_value=stats.chi2.sf(table["statistic"], table["df"]))
+
+    def steps(self) -> dict[str, pd.DataFrame]:
+        """By group, the curves at every time where they change."""
+        if self.curve_steps is not None:
+            return unstacked(self.curve_steps, STEPS, self.groups)
+        assert self.grid is not None and self.counts is not None
+        tables = (life_table(self.grid, counts) for counts in self.counts)
+        return dict(zip(self.groups, tables, strict=True))
+
+    def survival(self, level: float = 0.95) -> pd.DataFrame:
+        """Each group's curves at 0 and the times given, or at round times while it lasts."""
+        check_number("level", level, above=0, below=1)
+        assert self.grid is not None
+        tables = {}
+        for group, steps in self.steps().items():
+            table = read_curve(steps, np.append(0, self.grid), level)
+            followed = np.flatnonzero(table[["at_risk", "events", "censored"]].gt(0).any(axis=1))
+            last = followed.max(initial=0)
+            if self.curve_floor > 1:
+                # There are no counts of exits to show the time that closes the follow-up.
+                last = max(last, np.flatnonzero(table["survival"].notna()).max(initial=0))
+            tables[group] = table if self.times_given else table.iloc[: last + 1]
+        table = pd.concat(tables, names=["group"])
+        return table if self.competing else table.drop(columns=table.filter(like="incidence"))
+
+    def survival_intervals(self) -> pd.DataFrame:
+        """Each group's grid: each interval's events and person-time, and the curves at its end."""
+        if self.curve_intervals is None:
+            raise SettingError("this model has no grid of survival curves: fit it with curves=True")
+        tables, steps = {}, self.steps()
+        estimates = ["survival", "incidence"] if self.competing else ["survival"]
+        for group, own in unstacked(self.curve_intervals, INTERVALS, self.groups).items():
+            curve = read_curve(steps[group], own["end"].to_numpy())[estimates]
+            tables[group] = own.astype({"events": int}).set_index("end").join(curve)
+        return pd.concat(tables, names=["group"])
+
+    def likelihood(self) -> Likelihood:
+        # At no effect, the likelihood and a column's score depend only on who is at risk when, and
+        # with what weight. So they show another division into sites, whatever the sites' names.
+        checks = {ALL_TERMS: self.null_log_likelihood, **self.null_scores}
+        return replace(super().likelihood(), risk_set_checks=checks)
+
+    def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
+        trends = [
+            (term, mean_of([fit.trends[k][1] for fit in fits]), df)
+            for k, (term, _, df) in enumerate(self.trends)
+        ]
+        return {"trends": trends, "concordance": mean_of([fit.concordance for fit in fits])}
+
+    def description(self) -> str:
+        roles = self.roles
+        span = f"from {roles['start']!r} to" if "start" in roles else "on"
+        strata = "site" + "".join(f" and {name!r}" for name in self.strata)
+        weight = f", weighted by {roles['weight']!r}" if "weight" in roles else ""
+        return (
+            f"Cox regression {span} {roles['time']!r} with the event {self.outcome}, stratified "
+            f"by {strata}{weight}."
+        )
+
+    def findings(self, record: RunRecord) -> list[str]:
+        from scipy import stats
+
+        figures, df = [f"{self.n_events:,} events"], int(self.estimated.sum())
+        if self.log_likelihood is not None:
+            figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
+        if len(others := [level for level in self.target.levels if level != self.event]) > 1:
+            figures[0] += f", with {listed(others)} taken as censored"
+        if self.competing:
+            figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
+        if not df:
+            return ["; ".join(figures) + "."]
+        if self.concordance is not None:
+            figures.append(f"concordance within strata {self.concordance:.3f}")
+        errors = f"No standard errors: {self.no_standard_errors}."
+        found = [
+            "; ".join(figures) + ".",
+            f"Standard errors are {self.errors}." if self.cov_type else errors,
+        ]
+        if self.clusters is None and self.log_likelihood is not None:
+            ratio = 2 * (self.log_likelihood - self.null_log_likelihood)
+            test = f"χ²({df}) {number(ratio)}, p {p_value(stats.chi2.sf(ratio, df))}"
+            found.append(f"Likelihood-ratio test of all terms: {test}.")
+        tests = self.proportional_hazards()
+        if np.isfinite((overall := tests.iloc[-1])["statistic"]):
+            doubted = list(tests.iloc[:-1].query("p_value < 0.05").index)
+            found.append(
+                f"Test of proportional hazards, against {self.trend}: χ²({df}) "
+                f"{number(overall['statistic'])}, p {p_value(overall['p_value'])}."
+                + (f" The effect of {listed(doubted)} may change with time." if doubted else "")
+            )
+        return found
+
+    def cautions(self) -> list[str]:
+        found = super().cautions()
+        numbers = {column.name for column in self.schema.columns if column.kind == "number"}
+        if suspects := [name for name in self.unbounded if name in numbers]:
+            found.append(
+                f"look for a stray value in {listed(suspects)} too: one that is millions of times "
+                "the others' spread has the same effect"
+            )
+        if self.imputations:
+            found.append(
+                "imputation for a Cox model is approximate: where columns with gaps have strong "
+                "effects, those are pulled towards zero, so compare with the complete rows' fit"
+            )
+        if self.competing is None:
+            found.append(
+                f"there is no cumulative incidence, since no level of {self.target.name!r} says "
+                "that it is the censoring: name it with --censored. The survival curves take "
+                "every other status as a censoring"
+            )
+        if self.curve_floor > 1 and (gaps := self._withheld()):
+            found.append(
+                f"the curves are not given for {'; '.join(gaps)}: too few have the event or are at "
+                f"risk there to know them from intervals of at least {self.curve_floor} events, "
+                "which is the sites' floor"
+            )
+        if "weight" in self.roles and self.clusters is None:
+            found.append(
+                "classical standard errors take a weight as a number of like rows: for sampling "
+                "or inverse-probability weights, use --cov-type robust"
+            )
+        return found
+
+    def _withheld(self) -> list[str]:
+        """In words, each group that lacks an estimate at some reported times, and those times."""
+        gaps = []
+        for group, table in self.survival().groupby("group", sort=False):
+            lacking = table.filter(["survival", "incidence"]).isna().any(axis=1)
+            if times := [f"{time:g}" for _, time in table.index[lacking]]:
+                more = f" and {len(times) - 5} more times" if len(times) > 5 else ""
+                gaps.append(f"{group!r} at {', '.join(times[:5])}{more}")
+        return gaps
+
+    def why_constant(self) -> str:
+        return f"does not vary within any {'stratum' if self.strata else 'site'} that has events"

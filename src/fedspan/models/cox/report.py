@@ -1,0 +1,196 @@
+"""The report of a Cox model."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.models.cox.curves.tables import read_curve
+from fedspan.models.cox.fit import CoxFit
+from fedspan.regression import report
+from fedspan.regression.blocks import records, text_table
+from fedspan.regression.tables import number, p_value
+from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, plot_label
+from fedspan.report.methods import joined
+
+#: The most times in a printed table, unless the user gave them.
+LISTED_TIMES = 11
+#: About the most steps that a drawn curve has.
+DRAWN_STEPS = 2000
+
+
+def summary(record: RunRecord) -> dict[str, Any]:
+    fit = CoxFit.of(record)
+    result = report.summary(fit) | {
+        "events": fit.n_events,
+        "concordance": fit.concordance,
+        "proportional_hazards": records(fit.proportional_hazards()),
+    }
+    if fit.grid is not None:
+        result["survival"] = records(fit.survival())
+        result["competing_events"] = fit.competing
+    return result
+
+
+def page(record: RunRecord) -> Page:
+    fit = CoxFit.of(record)
+    own = [*_curve_sections(fit), Section("Proportional hazards", _trends(fit))]
+    return report.page(record, fit, own, _methods(fit))
+
+
+def _methods(fit: CoxFit) -> list[str]:
+    strata = joined(["site", *fit.strata])
+    sentences = [
+        f"Time to the event {fit.outcome} was analysed by Cox regression stratified by {strata}, "
+        "with Efron's method for ties.",
+        "Each row was at risk from its start to its stop time." if "start" in fit.roles else "",
+        f"Rows were weighted by {fit.roles['weight']}." if "weight" in fit.roles else "",
+        *report.terms_sentences(fit),
+    ]
+    if fit.trends:
+        sentences.append(
+            f"Intervals and tests are Wald's, and standard errors are {fit.errors}. Proportional "
+            f"hazards were assessed by Grambsch and Therneau's score test, against {fit.trend}."
+        )
+    if fit.grid is not None:
+        sentences += _curve_methods(fit)
+    return sentences
+
+
+def _trends(fit: CoxFit) -> list[Block]:
+    if not fit.trends:
+        return []
+    tests = fit.proportional_hazards()
+    text = {
+        "term": tests.index,
+        "χ²": tests["statistic"].map(number),
+        "df": tests["df"].map(str),
+        "p": tests["p_value"].map(p_value),
+    }
+    about = f"A small p says that the term's hazard ratio changes with {fit.trend}."
+    if fit.clusters is not None:
+        about += " As in R, this test takes the rows as independent."
+    if fit.imputations:
+        about += " Each χ² is the imputations' mean, so it is only a guide."
+    return [about, text_table(pd.DataFrame(text), tests)]
+
+
+def _curve_methods(fit: CoxFit) -> list[str]:
+    if fit.curve_steps is None:
+        return [
+            "Survival curves are unadjusted and unweighted life-table estimates over all sites, "
+            "with Greenwood's intervals."
+        ]
+    intervals = "robust" if fit.robust_curves else "Greenwood's"
+    sentences = [
+        f"Survival curves are {_adjustment(fit)} Kaplan–Meier estimates over all sites, with "
+        f"{intervals} intervals."
+    ]
+    if fit.competing:
+        sentences.append(
+            f"Cumulative incidence is the Aalen–Johansen estimate, with {joined(fit.competing)} "
+            "as competing, which the survival curves take as censored."
+        )
+    if fit.curve_floor > 1:
+        sentences.append(
+            f"The curves were approximated from sums over intervals of at least {fit.curve_floor} "
+            "events, and are not given where those left them in doubt."
+        )
+    return sentences
+
+
+def _adjustment(fit: CoxFit) -> str:
+    return "weighted" if "weight" in fit.roles and fit.curve_steps is not None else "unadjusted"
+
+
+def _curve_sections(fit: CoxFit) -> list[Section]:
+    if fit.grid is None:
+        return []
+    if not fit.competing:
+        return [_curve_section(fit, "survival", "survival")]
+    return [
+        _curve_section(fit, "incidence", "cumulative incidence"),
+        _curve_section(fit, "survival", "cause-specific survival"),
+    ]
+
+
+def _curve_section(fit: CoxFit, estimate: str, name: str) -> Section:
+    """The figure and the table of the column `estimate`, which readers know as `name`."""
+    prefix = "incidence_" if estimate == "incidence" else ""
+    columns = [estimate, *(prefix + part for part in ("std_err", "ci_low", "ci_high"))]
+    table = fit.survival()[["at_risk", "events", "censored", *columns]]
+    times = table.index.unique("time").sort_values().to_numpy()
+    shown = table if fit.times_given else table[table.index.isin(_listed(times), level="time")]
+    text = {
+        "group": shown.index.get_level_values("group"),
+        "time": [f"{time:g}" for time in shown.index.get_level_values("time")],
+        "at risk": shown["at_risk"].map(_rows_text),
+        name: ["–" if np.isnan(share) else f"{share:.3f}" for share in shown[estimate]],
+        "95% interval": [
+            "–" if np.isnan(low) else f"{low:.3f} to {high:.3f}"
+            for low, high in shown[columns[2:]].to_numpy()
+        ],
+    }
+    caption = f"{_adjustment(fit).capitalize()} {name} at all sites together, with 95% intervals."
+    if fit.competing:
+        treated = "competing" if estimate == "incidence" else "taken as censored"
+        caption += f" The event is {fit.outcome}, with {joined(fit.competing)} {treated}."
+    blocks: list[Block] = []
+    if table[estimate].notna().any():
+        draw = partial(_draw_curves, fit, columns, name)
+        blocks.append(Plot(caption, draw, (7.5, 4.2 + 0.22 * len(fit.groups))))
+    blocks.append(text_table(pd.DataFrame(text), table))
+    if fit.curve_floor > 1:
+        blocks.append(
+            f"The curves come from intervals of at least {fit.curve_floor} events, and the numbers "
+            "at risk are estimates. Where too few are at risk to know a curve, the table has a "
+            "dash, and the figure a dotted line or none."
+        )
+    return Section(name.capitalize(), blocks)
+
+
+def _draw_curves(fit: CoxFit, columns: list[str], name: str, figure: Any) -> None:
+    """Each group's curve in its band, above the numbers at risk."""
+    estimate, _, low, high = columns
+    steps, column = fit.steps(), fit.roles.get("group")
+    labels = [f"{column}={group}" if column else "all rows" for group in steps]
+    axes, below = figure.subplots(2, sharex=True, height_ratios=[3.2, 0.22 * len(steps) + 0.1])
+    colours, lines = [PALETTE[n % len(PALETTE)] for n in range(len(steps))], []
+    for n, (own, colour) in enumerate(zip(steps.values(), colours, strict=True)):
+        times = np.unique(np.append(own["time"][(own["time"] > 0) | (own["survival"] < 1)], 0))
+        curve = read_curve(own, np.append(times[: -1 : 1 + len(times) // DRAWN_STEPS], times[-1]))
+        known, style = curve[estimate].dropna(), "-" if n < len(PALETTE) else "--"
+        lines += axes.step(curve.index, curve[estimate], style, where="post", color=colour)
+        band = curve.index, curve[low], curve[high]
+        axes.fill_between(*band, step="post", alpha=0.15, linewidth=0, color=colour)
+        for gap in np.flatnonzero(np.diff(np.flatnonzero(curve[estimate].notna())) > 1):
+            axes.plot(known.iloc[gap : gap + 2], ":", color=colour)
+    axes.set(ylabel=name, xlabel=plot_label(fit.roles["time"]))
+    axes.set_ylim(0, 1.02 if estimate == "survival" else None)
+    axes.tick_params(labelbottom=True)
+    if column:
+        axes.legend(lines, list(map(plot_label, labels)), loc="best")
+    first, last = axes.get_xlim()
+    ticks = np.array([tick for tick in axes.get_xticks() if first <= tick <= last])
+    axes.set_xticks(ticks)
+    for n, (own, colour) in enumerate(zip(steps.values(), colours, strict=True)):
+        for time, rows in read_curve(own, ticks)["at_risk"].items():
+            below.text(time, n, _rows_text(rows), ha="center", va="center", size=9, color=colour)
+    below.set_yticks(range(len(steps)), [plot_label(label, 20) for label in labels])
+    below.set_ylim(len(steps) - 0.5, -0.5)
+    below.set_title("Still at risk", loc="left", size=9)
+    below.tick_params(length=0, labelbottom=False, pad=8)
+    below.spines[:].set_visible(False)
+    below.grid(False)
+
+
+def _rows_text(rows: float) -> str:
+    return "–" if np.isnan(rows) else f"{rows:,.0f}"
+
+
+def _listed(times: Array) -> Array:
+    strides = (size * 10**power for power in range(3) for size in (1, 2, 5))
+    return times[:: next(stride for stride in strides if len(times) <= stride * LISTED_TIMES)]

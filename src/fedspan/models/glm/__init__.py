@@ -1,0 +1,1 @@
+"""Generalised linear models, and the ordinal and multinomial models."""

@@ -1,0 +1,1 @@
+"""Linear and generalised mixed models, with the site as the group."""

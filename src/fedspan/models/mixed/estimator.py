@@ -1,0 +1,275 @@
+"""`FederatedMixed`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.checks import check_choice
+from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
+from fedspan.core.federation import Federation
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Parts
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Array
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.formula import Formula
+from fedspan.data.grouping import site_codes
+from fedspan.data.reading import RowNamer
+from fedspan.data.sites import Sites
+from fedspan.estimators import inputs
+from fedspan.models.mixed import solving
+from fedspan.models.mixed.fit import MixedFit
+from fedspan.models.mixed.generalized import GeneralizedMixed
+from fedspan.models.mixed.linear import LinearMixed
+from fedspan.models.mixed.method import TOLERANCE, MixedMethod
+from fedspan.models.mixed.model import Mixed
+from fedspan.models.mixed.settings import MixedSettings
+from fedspan.regression.declared import Declared
+from fedspan.regression.estimator import Regression
+from fedspan.regression.formulas import measured
+from fedspan.regression.heterogeneity import find_coefficients
+from fedspan.regression.newton import Solution
+from fedspan.regression.prediction import NewRows
+from fedspan.regression.reader import RowReader
+from fedspan.regression.settings import name_list
+from fedspan.regression.start import Problem
+
+MAX_EFFECTS = 6
+#: On the coefficients times the entries of the effects' covariance. A site sends its square.
+MAX_CURVATURE_WIDTH = 1_000
+_OWN_ERRORS = "a mixed model's errors follow from its random effects, so it takes no {}"
+
+
+@dataclass(eq=False, repr=False)
+class FederatedMixed(MixedSettings, Regression[MixedFit]):
+    """A mixed model with the site as the group, fitted from the sites' sums.
+
+    It is lme4's `lmer` or `glmer` on the pooled rows, with `(1 + random | site)`. The formula may
+    end in such a part.
+
+    Attributes:
+        intercept_, coef_, coef_names_, covariance_: The fixed effects.
+        effect_covariance_, residual_variance_, icc_: The variance components.
+        n_obs_, log_likelihood_, aic_: The facts of the fit. REML has neither of the last two.
+
+    Examples:
+        >>> table = pd.DataFrame({"age": [30, 40, 50] * 3, "score": [1, 2, 4, 4, 6, 7, 8, 8, 11]})
+        >>> model = fedspan.FederatedMixed("score ~ age").fit(table, sites=list("aaabbbccc"))
+        >>> model.coef_.round(2)
+        array([0.15])
+    """
+
+    _fit_type = MixedFit
+    _private_names = ("effects", "effect_covariance")
+    __metadata_request__fit = {"sites": True}  # noqa: RUF012
+    __metadata_request__predict = {"sites": True}  # noqa: RUF012
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        sites: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+    ) -> Self:
+        """Fit the model. Weights are precisions, or a binomial share's trials.
+
+        Incomplete rows are dropped, unless they are imputed.
+
+        A `Sites` has its weight, offset and exposure in `roles`.
+        """
+        return self._fit_table(X, y, sites, weight=sample_weight, offset=offset, exposure=exposure)
+
+    def predict(
+        self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
+    ) -> Array:
+        """The expected outcome, given each row's site. Without a site, its effects are 0."""
+        rows = NewRows(inputs.frame_for_prediction(self, X, self._fitted.schema.names))
+        inputs.check_not_column_name(sites, X)
+        return self._expected(rows, sites, {"offset": offset, "exposure": exposure})
+
+    def variance_table(self) -> pd.DataFrame:
+        """By random effect, and for the residual: variance, sd, and correlations."""
+        return self._fitted.variances()
+
+    def site_table(self, level: float = 0.95) -> pd.DataFrame:
+        """By site and term, how far the site is from the fixed effect, as in `coef_table`.
+
+        After a study of real sites, each site's run has its own rows, and the coordinator's none.
+        """
+        return self._fitted.site_table(self._record.private, level)
+
+    def _model(self) -> Mixed:
+        return Mixed(self.family)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_choice("family", self.family, ("gaussian", "binomial", "poisson"))
+        for name in ("reml", "laplace"):
+            if not isinstance(value := vars(self)[name], bool | np.bool_):
+                raise SettingError(f"{name} must be True or False, not {value!r}")
+        if self.laplace and self.family == "gaussian":
+            raise SettingError(
+                "laplace is for the families binomial and poisson: a gaussian likelihood is exact"
+            )
+        if self.cov_type != "classical":
+            raise SettingError(_OWN_ERRORS.format("other cov_type"))
+        barred = Formula(self._formula.random or "1")
+        if not barred.intercept:
+            raise SettingError("the sites always have a random intercept: write (1 + x | site)")
+        if barred.dotted or barred.offsets:
+            raise SettingError(
+                "a random part cannot hold '.' or an offset: name its terms, as in (1 + x | site)"
+            )
+        name_list("random", self.random)
+
+    def _check_roles(self, roles: Sequence[str]) -> None:
+        if "cluster" in roles:
+            raise SettingError(_OWN_ERRORS.format("cluster"))
+        super()._check_roles(roles)
+
+    def _rows(
+        self, X: Any, y: Any, sites: Any, given: Mapping[str, Any]
+    ) -> tuple[Source, Declared]:
+        self._check_settings()
+        inputs.check_not_column_name(sites, X)
+        for group in self._formula.named("|"):
+            X, sites = _grouped(X, sites, group)
+        return super()._rows(X, y, sites, given)
+
+    def _parts(self) -> Parts:
+        if self.family == "gaussian":
+            return {LinearMixed: {"reml": self.reml}}
+        return {GeneralizedMixed: {"family": self.family, "laplace": self.laplace}}
+
+    def _agree(self, federation: Federation) -> RowReader:
+        if federation.size < 2:
+            raise SettingError(
+                "a mixed model needs at least two sites: name their column with --site (sites= in "
+                "Python), or give one file for each"
+            )
+        reader = super()._agree(federation)
+        if self.by_site and not reader.encoder.intercept:
+            raise SettingError("by_site compares slopes, in a model with an intercept")
+        model = Mixed(self.family, slopes=self._slopes(reader), outcome=reader.model.outcome)
+        return replace(reader, model=model, encoder=measured(federation, reader.encoder))
+
+    def _slopes(self, reader: RowReader) -> tuple[int, ...]:
+        """The positions of the columns with a random slope, from the formula and from `random`."""
+        barred, layout = Formula(self._formula.random or "1").terms, reader.layout
+        labels = [":".join(factor.label for factor in term) for term in barred]
+        try:
+            asked = labels + name_list("random", self.random)
+            places = find_coefficients(asked, layout.names, layout.terms)
+        except DataError as error:
+            raise SettingError(f"a random slope must be a term of the model too: {error}") from None
+        slopes, width = tuple(place for place in places if layout.slopes[place]), len(layout.names)
+        if not width:
+            raise DataError("there is no column to fit a coefficient for")
+        size = len(slopes) + 1
+        if size > MAX_EFFECTS or size * (size + 1) // 2 * width > MAX_CURVATURE_WIDTH:
+            raise SettingError(
+                f"{size} random effects beside {width:,} coefficients are too many: the limit is "
+                f"{MAX_EFFECTS}, and {MAX_CURVATURE_WIDTH:,} for their variances and covariances "
+                "times the coefficients"
+            )
+        return slopes
+
+    def _begin(self, federation: Federation, reader: RowReader) -> Problem:
+        """The solver asks for its own first sums."""
+        federation.prepare(reader)
+        return Problem(federation, reader, reader.model, "classical", first={})
+
+    def _solve(self, problem: Problem) -> Solution:
+        size = len(_slopes_of(problem)) + 1
+        method: MixedMethod = LinearMixed(size, self.reml)
+        if self.family != "gaussian":
+            method = GeneralizedMixed(
+                size, self.family, problem.model.outcome.average, self.laplace
+            )
+        rounds = self.max_rounds or self._usual_rounds
+        return solving.solve(problem, method, self.tol or TOLERANCE, rounds)
+
+    def _refit(self, solution: Solution, federation: Federation) -> Array:
+        if federation.size < 2:
+            raise SettingError("leave-site-out needs at least three sites for a mixed model")
+        return self._solve(replace(solution.problem, federation=federation)).theta
+
+    def _conclude(self, solution: Solution) -> dict[str, Any]:
+        slopes = _slopes_of(solution.problem)
+        return solving.conclude(solution, slopes, self.reml, self.laplace) | {"family": self.family}
+
+    def _expose(self, record: RunRecord) -> None:
+        super()._expose(record)
+        fit = self._fitted
+        self.intercept_ = float(fit.coefficients[0]) if fit.encoder.intercept else 0.0
+        self.effect_covariance_ = fit.effect_covariance
+        self.residual_variance_, self.icc_ = np.array([fit.residual_variance, fit.icc], float)
+        if fit.classes:
+            self.classes_ = np.array(fit.classes, dtype=object)
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        return {"prediction": self._expected(NewRows(frame, describe_row, where), sites, {})}
+
+    def _expected(self, rows: NewRows, sites: Any, given: Mapping[str, Any]) -> Array:
+        fit = self._fitted
+        offsets = rows.offsets(fit, given)
+        self._check_roles(list(offsets))
+        predictors, X = rows.predictors(fit, offsets)
+        if sites is None and (sites := _site_column(rows.frame, fit)) is None:
+            sites = self._record.default_site()
+        if sites is not None:
+            effects, slopes = self._effects_by_row(sites, len(X)), fit.slopes
+            columns = X[:, slopes] * fit.encoder.scales[slopes] + fit.encoder.centers[slopes]
+            predictors[:, 0] += effects[:, 0] + np.vecdot(effects[:, 1:], columns)
+        return self._model().predict(predictors)
+
+    def _effects_by_row(self, sites: Any, n_rows: int) -> Array:
+        private = self._record.private
+        modes = self._fitted.site_effects(private)[0]
+        codes, names = site_codes(sites, n_rows)
+        places = [private.index.get(name, -1) if len(modes) else -1 for name in names]
+        if unknown := [name for name, place in zip(names, places, strict=True) if place < 0]:
+            message = f"this model holds no effects for {listed(unknown)}: using a typical site's"
+            warnings.warn(message, FedspanWarning, stacklevel=4)
+        return np.asarray(np.vstack([modes, np.zeros(modes.shape[1])])[[*places, -1]][codes])
+
+
+def _slopes_of(problem: Problem) -> tuple[int, ...]:
+    assert isinstance(problem.model, Mixed)
+    return problem.model.slopes
+
+
+def _site_column(frame: pd.DataFrame, fit: MixedFit) -> pd.Series | None:
+    """The column after the formula's bar, if the frame has it."""
+    found = (match_column(frame.columns, group) for group in fit.encoder.formula.named("|"))
+    return next((frame[column] for column in found if column is not None), None)
+
+
+def _grouped(X: Any, sites: Any, group: str) -> tuple[Any, Any]:
+    """Make the column after the formula's bar the site. The word "site" always means the site."""
+    problem = f"the formula's groups, {group!r}, must be the sites: a mixed model has no others"
+    if isinstance(X, Sites):
+        if X.site is None and (group != "site" or (len(X.files) == 1 and X.names is None)):
+            return replace(X, site=group), sites
+        if group != "site" and not match_column([X.site or ""], group):
+            raise SettingError(problem)
+        return X, sites
+    frame = inputs.as_frame(X)
+    if sites is None:
+        return frame, frame[find_column(frame.columns, group, "X")]
+    if group != "site":
+        own = site_codes(frame[find_column(frame.columns, group, "X")], len(frame))[0]
+        if not np.array_equal(
+            pd.factorize(own)[0], pd.factorize(site_codes(sites, len(frame))[0])[0]
+        ):
+            raise SettingError(problem)
+    return frame, sites

@@ -1,0 +1,127 @@
+"""The binomial or Poisson mixed model, by maximum likelihood.
+
+    g(E y) = Xx + Zbⱼ,    bⱼ ~ N(0, D)
+
+    sites:        minus the logarithm of their integral over bⱼ, with its gradient and Hessian
+    coordinator:  steps in x and D together
+
+The errors come from the inverse of the whole Hessian, so they allow for D being estimated.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedspan.algorithms.all_sites import ask_all
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import DataError
+from fedspan.core.federation import Federation
+from fedspan.core.messages import Reply, site_step
+from fedspan.core.release import summed
+from fedspan.core.types import Array, Arrays
+from fedspan.models.mixed.integrals import Integral
+from fedspan.models.mixed.method import (
+    SOLVABLE,
+    MixedMethod,
+    check_identified,
+    fisher_sum,
+    stacked,
+    with_residual,
+)
+from fedspan.regression.collinear import independent
+from fedspan.regression.families import FAMILIES, Family
+
+#: The first round tries these deviations for every effect.
+FIRST_SPREADS = (0.2, 1.0)
+
+_SUMS = ("objective", "gradient", "hessian", "slope", "fisher")
+
+
+@dataclass(frozen=True)
+class GeneralizedMixed(MixedMethod):
+    """Fits a binomial or Poisson mixed model. `average` is the pooled mean of y.
+
+    One random effect gets adaptive quadrature unless `laplace`; several get Laplace's method.
+    """
+
+    family: str = "binomial"
+    average: float = 0.5
+    laplace: bool = False
+
+    @property
+    def loss(self) -> Family:
+        return FAMILIES[self.family]()
+
+    def start(self, federation: Federation) -> Arrays:
+        total = ask_all(federation, self.survey).total
+        if abs(total["sides"]) == total["rows"]:
+            raise DataError("the outcome is the same in all rows that carry weight")
+        check_identified(total["fisher"])
+        gram, size = total["gram"], self.size
+        kept, x = independent(gram, float(total["weight"])), np.zeros(len(gram))
+        x[kept] = np.linalg.solve(gram[np.ix_(kept, kept)], total["moments"][kept])
+        state = {name: total[name] for name in ("rows", "weight", "gram", "saturated")}
+        state["kept"] = kept
+        points = [
+            {"x": x, "basis": np.eye(size), "spread": np.full(size, s)} for s in FIRST_SPREADS
+        ]
+        best = min(self.expand(federation, points, state), key=lambda p: float(p["objective"]))
+        return state | with_residual(best)
+
+    def expand(self, federation: Federation, points: list[Arrays], state: Arrays) -> list[Arrays]:
+        total = ask_all(federation, self.differentiate, **stacked(points)).total
+        moving = np.ones(total["gradient"].shape[1], bool)
+        moving[: len(state["kept"])] = state["kept"]
+        total["gradient"] = total["gradient"][:, moving]
+        total["hessian"] = total["hessian"][:, moving][:, :, moving]
+        return [point | {name: total[name][n] for name in _SUMS} for n, point in enumerate(points)]
+
+    @site_step(
+        "GeneralizedMixed.survey",
+        sends=summed("gram", "moments", "fisher", "rows", "weight", "sides", "saturated"),
+    )
+    def survey(self, cohort: Cohort) -> Reply:
+        """The columns' weighted products with each other and the outcome, for a first guess."""
+        rows, loss = cohort.rows, self.loss
+        X, y, used = rows["X"], rows["y"], rows["weight"] > 0
+        guess = loss.link(loss.first_guess(y, self.average))
+        _, slope, curvature = (rows["weight"] * term for term in loss.terms(guess, y))
+        Z = rows["Z"]
+        sums = {
+            "gram": (X.T * curvature) @ X,
+            "moments": (curvature * (guess - rows["offset"]) - slope) @ X,
+            "fisher": fisher_sum(cohort.cross(Z, curvature[:, None] * Z)),
+            "rows": used.sum(),
+            "weight": curvature.sum(),
+            "sides": loss.separation_sides(y) @ used,
+            # What the log-likelihood has beyond minus the loss.
+            "saturated": loss.saturated(y[used], rows["weight"][used], 1.0).sum(),
+        }
+        return Reply(send=sums)
+
+    @site_step("GeneralizedMixed.differentiate", sends=summed(*_SUMS), secure_caution=SOLVABLE)
+    def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
+        """The marginal likelihood, its gradient and its Hessian at a few shared points."""
+        sums, own = [], {}
+        for n, point in enumerate(zip(x, basis, spread, strict=True)):
+            integral = self._integral(cohort, *point)
+            exact = integral.laplace() if self.laplace or self.size > 1 else integral.quadrature()
+            sums.append((*exact, integral.laplace_slopes[1], fisher_sum(integral.precision)))
+            if n == 0:
+                mode, factor = integral.mode, basis[0] * spread[0]
+                own["effects"] = mode.u @ factor.T
+                own["effect_covariance"] = factor @ np.linalg.inv(mode.hessian) @ factor.T
+        return Reply(dict(zip(_SUMS, map(np.array, zip(*sums, strict=True)), strict=True)), own)
+
+    def _integral(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Integral:
+        return Integral(cohort, self.loss, cohort.rows["Z"] @ basis, x, np.diag(spread))
+
+
+def covariance_root(state: Arrays) -> Array:
+    """R, where R Rᵀ is x's block in the inverse of the Hessian in x and T together."""
+    kept, lengths = state["kept"], np.sqrt(np.abs(state["hessian"].diagonal()) + 1e-300)
+    values, vectors = np.linalg.eigh(state["hessian"] / np.outer(lengths, lengths))
+    curved = values > 1e-15 * values[-1]
+    root = np.zeros((len(kept), curved.sum()))
+    root[kept] = (vectors[:, curved] / np.sqrt(values[curved]) / lengths[:, None])[: kept.sum()]
+    return root

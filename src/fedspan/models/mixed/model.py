@@ -1,0 +1,35 @@
+"""A mixed model's rows: a generalised linear model's, and the columns whose effect is random."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.rows import Design, Prepared
+from fedspan.core.types import Array
+from fedspan.regression.generalized import GeneralizedLinear
+from fedspan.regression.rows import Rows
+
+
+@dataclass(frozen=True)
+class Mixed(GeneralizedLinear):
+    """Its rows also have "Z": ones, and the columns of X at `slopes`.
+
+    The marginal likelihood has solvers of its own. `terms` are those of one site by itself, which
+    has no random effects.
+    """
+
+    slopes: tuple[int, ...] = ()
+
+    agreed = ("outcome", "slopes")
+    specials = ("|", "cluster")
+
+    def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
+        design = prepared["X"]
+        assert isinstance(design, Design)
+        Z = np.column_stack([np.ones(cohort.n_rows), design.values[:, list(self.slopes)]])
+        return prepared | {"Z": Design(Z, ["intercept", *(design.names[j] for j in self.slopes)])}
+
+    def at_own_sites(self, rows: Rows, predictors: Array) -> Array:
+        effects = rows.cohort.private("effects", np.zeros(len(self.slopes) + 1))
+        return np.asarray(predictors + rows.cohort.matmul(rows["Z"], effects)[:, None])

@@ -1,0 +1,94 @@
+"""Settling a regression's columns, terms and outcome with the sites."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedspan.core.errors import DataError
+from fedspan.core.federation import Federation
+from fedspan.data import cells
+from fedspan.data.agreement import agree_schema
+from fedspan.data.checks.reporting import refuse_two_codings
+from fedspan.data.codebook.model import Codebook
+from fedspan.data.formula import Formula
+from fedspan.data.schema import Schema
+from fedspan.data.sites import Sites
+from fedspan.regression.declared import Declared
+from fedspan.regression.formulas import agree_formula, measured
+from fedspan.regression.model import Model
+from fedspan.regression.outcomes import Classes, Event
+from fedspan.regression.reader import RowReader
+
+
+@dataclass(frozen=True)
+class Coding:
+    """The settings that say how a table becomes a design and an outcome."""
+
+    formula: Formula
+    categorical: Sequence[str]
+    reference: Mapping[str, Any]
+    positive: Any
+    most_coefficients: float
+    intercept: bool = True
+    #: The order of an outcome's classes.
+    levels: Sequence[Any] | None = None
+
+
+def agree(federation: Federation, model: Model, coding: Coding, declared: Declared) -> RowReader:
+    """The reader of the model's rows. In a study, computed columns may not be measured yet."""
+    schema = _agree_schema(federation, model, coding, declared)
+    if issubclass(model.needs, Classes):
+        declared = replace(declared, classes=_class_order(federation, coding, declared, schema))
+    if model.needs.refuses_two_codings:
+        refuse_two_codings(federation)
+    named = {name: cells.label(level) for name, level in coding.reference.items()}
+    centred = model.own_baseline or (coding.intercept and coding.formula.intercept)
+    encoder = agree_formula(
+        federation,
+        coding.formula,
+        schema,
+        intercept=centred and not model.own_baseline,
+        center=centred,
+        reference=declared.first_levels(schema) | named,
+    )
+    if coding.formula.computes_outcome or not federation.costly_exchanges:
+        encoder = measured(federation, encoder)
+    assert encoder.target is not None
+    outcome = model.needs.agree(encoder.target, declared, coding.positive)
+    model = model.for_outcome(outcome, encoder.target)
+    has_offset = "offset" in declared.roles or coding.formula.offsets
+    shift = encoder.target.mean if model.quadratic and centred and not has_offset else 0.0
+    reader = RowReader(model, encoder, shift)
+    if (size := reader.layout.blocks[-1].stop) > coding.most_coefficients:
+        raise DataError(
+            f"the model has {size:,} coefficients, and the limit is "
+            f"{coding.most_coefficients:,}: use fewer columns, or group rare levels"
+        )
+    return reader
+
+
+def _class_order(
+    federation: Federation, coding: Coding, declared: Declared, schema: Schema
+) -> Sequence[str]:
+    """The outcome's classes as a setting, a codebook or the outcome's own type lists them."""
+    if coding.levels is not None:
+        return list(map(cells.label, coding.levels))
+    source = federation.source
+    if isinstance(source, Sites) and source.codebook is not None and schema.target is not None:
+        listed = Codebook.from_json(source.codebook).field_of(schema.target.name)
+        return list(listed.codes) if listed else ()
+    return declared.classes
+
+
+def _agree_schema(
+    federation: Federation, model: Model, coding: Coding, declared: Declared
+) -> Schema:
+    formula = coding.formula
+    labelled = [*coding.categorical, *coding.reference, *formula.categorical, *declared.orders]
+    try:
+        return agree_schema(federation, formula.target_kind(model.needs.kind), labelled)
+    except DataError:
+        if not (model.needs is Event and "weight" in declared.roles):
+            raise
+        # Shares of successes can take more values than a target may have classes.
+        return agree_schema(federation, "number", labelled)

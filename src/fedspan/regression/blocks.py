@@ -1,0 +1,135 @@
+"""The blocks that every regression's report has."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.regression.heterogeneity import (
+    Heterogeneity,
+    SiteEstimates,
+    by_site_table,
+    heterogeneity_sentences,
+    heterogeneity_table,
+)
+from fedspan.regression.tables import coefficient_table, printable_table
+from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, plot_label
+
+MAX_FOREST_ROWS = 60
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A frame as `--json` prints it: a dictionary for each row, with its index."""
+    return list(table.reset_index().to_dict("records"))
+
+
+def by_site_summary(
+    estimates: SiteEstimates, found: Mapping[str, Heterogeneity], ratio: str | None
+) -> dict[str, Any]:
+    """What `--json` prints of the coefficients that each site estimated alone, if any."""
+    if not found:
+        return {}
+    own = {name: records(by_site_table(estimates, name, ratio=bool(ratio))) for name in found}
+    return {"heterogeneity": records(heterogeneity_table(found)), "by_site": own}
+
+
+def text_table(text: pd.DataFrame, exact: pd.DataFrame | None = None) -> Table:
+    """A frame of formatted figures, whose first column names the rows.
+
+    `exact` holds the same figures as numbers, for a spreadsheet. Its index names the rows.
+    """
+    numbers = None
+    if exact is not None:
+        split = exact.reset_index().to_dict("split")
+        numbers = Table(split["columns"], split["data"])
+    return Table(list(text.columns), text.to_numpy().tolist(), list(text.columns[1:]), numbers)
+
+
+def by_site_sections(
+    pooled: pd.DataFrame,
+    estimates: SiteEstimates,
+    found: Mapping[str, Heterogeneity],
+    ratio: str | None,
+    n_sites: int,
+) -> list[Section]:
+    """For each coefficient in `found`: the sites' own estimates, above its row of `pooled`."""
+    sections = []
+    for name, spread in found.items():
+        own = by_site_table(estimates, name, ratio=bool(ratio))
+        mean, error = np.array([[spread["mean"]], [spread["std_err"]]], float)
+        average = coefficient_table(pd.Index(["sites' mean"]), mean, error, ratio=bool(ratio))
+        totals = pd.concat([average, pooled.loc[[name]].iloc[-1:].set_axis(["pooled"])])
+        table = pd.concat([own, totals]).rename_axis("site")
+        about = (
+            "Each site fits the whole model to its own rows. The sites' mean weighs them by "
+            "1/variance, and the pooled estimate is the one fit to all rows."
+        )
+        if len(own) < n_sites:
+            about += " This study withholds the estimates of sites that are not shown."
+        plots = forest(table, ratio, totals=len(totals.dropna(subset="std_err")))
+        blocks: list[Block] = [
+            *heterogeneity_sentences({name: spread}, n_sites),
+            about,
+            *(replace(plot, caption=f"{name} by site. {plot.caption}") for plot in plots),
+            text_table(printable_table(table, ratio, "statistic"), table),
+        ]
+        sections.append(Section(f"{name} by site", blocks))
+    return sections
+
+
+def forest(
+    table: pd.DataFrame, ratio: str | None, label: str | None = None, totals: int = 0
+) -> list[Plot]:
+    """Estimates and their intervals, on a ratio scale if `ratio` names one.
+
+    A `label` names the axis of estimates, such as intercepts, that have no line of no effect.
+    The last `totals` rows sum up the others, and are drawn as diamonds.
+    """
+    with_intervals = table["std_err"].notna().any()
+    shown = table[np.isfinite(table["std_err" if with_intervals else "coef"])]
+    if shown.empty:
+        return []
+    drawn = "estimates and their 95% intervals" if with_intervals else "estimates"
+    caption = f"Forest plot of the {drawn}."
+    if len(shown) > MAX_FOREST_ROWS:
+        strength = shown["statistic" if with_intervals else "coef"].abs()
+        # Among sites, the strongest would exaggerate how much they differ.
+        strength = -shown["std_err"] if totals else strength
+        kept = strength.rank(ascending=False, method="first") <= MAX_FOREST_ROWS
+        shown = shown[kept | (np.arange(len(shown)) >= len(shown) - totals)]
+        best = "most precise" if totals else "strongest"
+        caption += f" The {len(shown) - totals} {best} of {len(table) - totals:,} are shown."
+    values = shown[["coef", "ci_low", "ci_high"]].to_numpy().T
+    if np.nanmax(np.abs(values)) > 50:  # such ratios would overflow the axis
+        ratio = None
+    estimates, lows, highs = np.exp(values) if ratio else values
+
+    def draw(figure: Any) -> None:
+        from matplotlib import ticker
+
+        axes, places = figure.subplots(), np.arange(len(shown))
+        if label is None:
+            axes.axvline(1 if ratio else 0, color=PALETTE[6], linewidth=0.8)
+        axes.hlines(places, lows, highs, color=PALETTE[0])
+        cut = len(shown) - totals
+        axes.plot(estimates[:cut], places[:cut], "s", color=PALETTE[0], markersize=5)
+        if totals:
+            axes.plot(estimates[cut:], places[cut:], "D", color=PALETTE[1], markersize=7)
+            axes.axvline(estimates[-1], color=PALETTE[1], linewidth=0.8, linestyle=":")
+        axes.set_yticks(places, [plot_label(name) for name in shown.index])
+        measure = ratio or "coefficient"
+        axes.set_xlabel(label or (measure if totals else f"{measure} for one unit"))
+        axes.set_ylim(len(shown) - 0.4, -0.6)
+        if ratio:
+            axes.set_xscale("log")
+            decades = np.ptp(np.log10(axes.get_xlim()))
+            spaced = ticker.LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
+            # Its steps divide 1, so the line of no effect has a label.
+            even = ticker.MaxNLocator(9, steps=[1, 2, 2.5, 5, 10])
+            axes.xaxis.set_major_locator(spaced if decades > 1 else even)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_locator(ticker.NullLocator())
+
+    return [Plot(caption, draw, (7.5, 0.9 + 0.24 * len(shown)))]

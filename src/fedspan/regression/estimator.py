@@ -1,0 +1,319 @@
+"""The estimator behind every regression: from a table and settings to a `Fit`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from fedspan.algorithms.convex import ElasticNet
+from fedspan.core.errors import FedspanWarning, SettingError, listed
+from fedspan.core.federation import Federation
+from fedspan.core.folds import WithoutSites
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Parts, Scope
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Array
+from fedspan.data.agreement import TABLE_PARTS
+from fedspan.data.columns import find_column
+from fedspan.data.formula import EVERY_COLUMN, Formula
+from fedspan.data.sites import Sites
+from fedspan.estimators import inputs
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.registry import MODELS, estimator_class
+from fedspan.estimators.validation import LEAVE_SITE_OUT
+from fedspan.regression import formulas, heterogeneity, tables
+from fedspan.regression.agreeing import Coding, agree
+from fedspan.regression.by_site import SiteFits, compare_sites
+from fedspan.regression.conditioning import conditioned
+from fedspan.regression.declared import Declared
+from fedspan.regression.fit import Fit
+from fedspan.regression.imputation.pooling import fit_imputations, imputation_parts
+from fedspan.regression.inference import inference
+from fedspan.regression.model import Model
+from fedspan.regression.newton import STUDY_SANDWICH_TOLERANCE, STUDY_TOLERANCE, Newton, Solution
+from fedspan.regression.prediction import by_row
+from fedspan.regression.reader import RowReader
+from fedspan.regression.settings import RegressionSettings, name_list
+from fedspan.regression.start import Problem, begin
+from fedspan.regression.sums import LikelihoodSums
+from fedspan.regression.validation import Scoring, validate
+
+Stored = TypeVar("Stored", bound=Fit)
+
+#: A refit for validation stops within this many standard errors, or after this many rounds.
+REFIT_TOLERANCE, REFIT_ROUNDS = 1e-5, 40
+#: The fields of a `Fit` that may hold values by site.
+_BY_SITE = ("by_site", "site_validation", "site_leave_out", "one_outcome")
+
+
+class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
+    """The base of the regressions. A subclass has a `_model`, and `fit` calls `_fit_table`."""
+
+    _fit_type: type[Stored]
+    _restarts_on_upgrade = True
+    #: The defaults of `tol` and `max_rounds`, and the most coefficients that it takes.
+    _usual_tolerance: ClassVar[float] = 1e-7
+    _usual_rounds: ClassVar[int] = 50
+    _most_coefficients: ClassVar[float] = 500
+
+    def coef_table(self, level: float = 0.95) -> pd.DataFrame:
+        """One row a coefficient: coef, std_err, statistic, p_value, ci_low and ci_high.
+
+        For odds, rate, hazard and other ratios it goes on with ratio, ratio_low and ratio_high,
+        which are exp of the coefficient and its interval.
+        """
+        return self._fitted.table(level)
+
+    def joint_tests(self) -> pd.DataFrame:
+        """Wald's test of each term of several columns: df, df_denominator, statistic, p_value.
+
+        The statistic is χ² where there is no denominator, and else F.
+        """
+        return self._fitted.joint_tests()
+
+    def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
+        """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
+        known, fit = list(self.heterogeneity().index), self._fitted
+        if term is None and len(known) > 1:
+            raise SettingError(f"say which coefficient: {listed(known)}")
+        name = known[0] if term is None else find_column(known, term, "by_site")
+        return heterogeneity.by_site_table(fit.by_site, name, level, bool(fit.ratio))
+
+    def heterogeneity(self) -> pd.DataFrame:
+        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
+        if not self._fitted.heterogeneity:
+            raise SettingError("no site estimated a term alone: fit with by_site=TERM")
+        return heterogeneity.heterogeneity_table(self._fitted.heterogeneity)
+
+    def summary(self, level: float = 0.95) -> str:
+        """The coefficient table as text, under the facts of the fit."""
+        fit, record = self._fitted, self._record
+        table = tables.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
+        return tables.summary_text(record, fit.description(), fit.n_obs, table, fit.remarks(record))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    # What a subclass gives, and what it may change.
+
+    def _model(self) -> Model:
+        """The model that the settings ask for."""
+        raise NotImplementedError
+
+    def _named_roles(self, given: Sequence[str]) -> dict[str, str]:
+        """The columns that the formula or a setting names, by role. `given` are the other roles."""
+        clusters = self._formula.named("cluster")
+        if len(clusters) > 1:
+            raise SettingError("the formula can have one column in cluster()")
+        return {"cluster": clusters[0]} if clusters else {}
+
+    def _check_roles(self, roles: Sequence[str]) -> None:
+        known = self._model().roles
+        if "exposure" in roles and "exposure" not in known:
+            raise SettingError("an exposure needs a log link, which this model does not have")
+        inputs.check_roles("this model", roles, known)
+
+    def _agree(self, federation: Federation) -> RowReader:
+        """Settle the columns, the terms and the outcome's coding."""
+        return agree(federation, self._model(), self._coding(), self._declared)
+
+    def _begin(self, federation: Federation, reader: RowReader) -> Problem:
+        return conditioned(begin(federation, reader, self._errors))
+
+    def _solve(self, problem: Problem) -> Solution:
+        return self._newton(problem).solve()
+
+    def _newton(self, problem: Problem) -> Newton:
+        return Newton(problem, self._tolerance(problem), self.max_rounds or self._usual_rounds)
+
+    def _conclude(self, solution: Solution) -> dict[str, Any]:
+        """The fields of the `Fit`."""
+        return inference(solution)
+
+    def _refit(self, solution: Solution, federation: Federation) -> Array:
+        """The parameters for only these sites."""
+        # A faint ridge gives a value to a coefficient that only the other sites could determine.
+        faint = 1e-10 * solution.sums["information"].diagonal().mean()
+        newton = self._newton(replace(solution.problem, federation=federation))
+        newton = replace(newton, tolerance=REFIT_TOLERANCE, max_rounds=REFIT_ROUNDS)
+        penalty = newton.penalty or ElasticNet(l2=faint)
+        return replace(newton, penalty=penalty).solve(solution.theta).theta
+
+    def _finish(self, federation: Federation, solution: Solution, fit: Stored) -> Stored:
+        """Add what rests on the whole fit, or on none of it, such as survival curves."""
+        return fit
+
+    def _parts(self) -> Parts:
+        """What its requests may hold beside those of every regression; see `Scope`."""
+        return {LikelihoodSums: {}}
+
+    # The course of a fit.
+
+    @property
+    def _formula(self) -> Formula:
+        return Formula(
+            EVERY_COLUMN if self.formula is None else self.formula, self._model().specials
+        )
+
+    def _coding(self) -> Coding:
+        categorical = name_list("categorical", self.categorical)
+        reference = dict(self.reference or {})
+        return Coding(self._formula, categorical, reference, self.positive, self._most_coefficients)
+
+    @property
+    def _errors(self) -> str:
+        """The kind of errors. A column of clusters overrules `cov_type`."""
+        return "cluster" if "cluster" in self._declared.roles else self.cov_type
+
+    def _tolerance(self, problem: Problem) -> float:
+        if self.tol is None and problem.federation.costly_exchanges:
+            return STUDY_TOLERANCE if problem.errors == "classical" else STUDY_SANDWICH_TOLERANCE
+        return self.tol or self._usual_tolerance
+
+    def _fit_table(self, X: Any, y: Any, sites: Any, **given: Any) -> Self:
+        """Fit X, or a `Sites`. `given` has each row's weight, offset and so on, by role."""
+        named = inputs.has_column_names(X)
+        source, self._declared = self._rows(X, y, sites, given)
+        self._fit(source, named=named, roles=self._declared.roles)
+        for message in self._fitted.cautions():
+            warnings.warn(message, FedspanWarning, stacklevel=3)
+        return self
+
+    def _source(self, files: Sites) -> Source:
+        return self._rows(files, None, None, {})[0]
+
+    def _rows(
+        self, X: Any, y: Any, sites: Any, given: Mapping[str, Any]
+    ) -> tuple[Source, Declared]:
+        """The rows that a fit reads, and what their types declare."""
+        self._check_settings()
+        if self.positive is not None and not self._model().needs.has_event:
+            raise SettingError(
+                "positive names the event of a binomial or Cox model, and this is none"
+            )
+        inputs.check_not_column_name(sites, X)
+        formula, from_pandas = self._formula, isinstance(X, pd.DataFrame)
+        given = {role: values for role, values in given.items() if values is not None}
+        taken = list(X.roles if isinstance(X, Sites) else given)
+        named = self._named_roles(taken)
+        if twice := [role for role in named if role in taken]:
+            raise SettingError(f"the {twice[0]} is given twice, once in the formula")
+        self._check_roles([*taken, *named])
+        if formula.offsets and "offset" not in self._model().roles:
+            raise SettingError("the formula has an offset, which this model cannot use")
+        if isinstance(X, Sites):
+            X = replace(X, roles={**X.roles, **named})
+        else:
+            X = inputs.as_frame(X)
+            given = by_row(given, len(X))
+            given |= {role: X[find_column(X.columns, name, "X")] for role, name in named.items()}
+        if self.formula is not None:
+            X, y = formulas.select(formula, X, y)
+        if isinstance(X, Sites):
+            if X.target is None:
+                raise SettingError("name the outcome: give --formula 'y ~ ...', or --target")
+            declared, given = Declared(dict(X.roles)), dict.fromkeys(X.roles) | given
+        elif y is None:
+            raise SettingError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        else:
+            roles = {role: str(inputs.as_series(v, role).name) for role, v in given.items()}
+            declared = Declared.of(roles, X, y, formula, from_pandas)
+        self._check_columns(X, declared)
+        deciding = None if self.formula is None else formula
+        others = {"y": y, **given}
+        return inputs.table_source(X, sites, others, not self.impute, formula=deciding), declared
+
+    def _check_columns(self, X: Any, declared: Declared) -> None:
+        """Raise for a column that cannot play its part. X has only the terms' columns."""
+
+    def _scope(self) -> Scope:
+        self._check_settings()
+        model = self._model()
+        parts = {**TABLE_PARTS, **formulas.formula_parts(self._formula), **self._parts()}
+        parts[RowReader], parts[model.needs], parts[type(model)] = {}, {}, model.settings
+        if self.by_site:
+            parts[SiteFits] = {}
+        if self.validate:
+            parts |= {
+                Scoring: {},
+                **({WithoutSites: {}} if self.validate == LEAVE_SITE_OUT else {}),
+            }
+        exchanges = self._most_exchanges()
+        if self.impute:
+            parts |= imputation_parts(self.impute, self.impute_cycles)
+            exchanges = self.impute * exchanges + 1_000 * self.impute_cycles
+        return Scope(parts, exchanges, unused=["ConvexMethod.count_unknowns"])
+
+    def _most_exchanges(self) -> int:
+        """The rounds, those of any refits, and some exchanges on either side of them."""
+        return 2 * (self.max_rounds or self._usual_rounds) + 50 + formulas.FORMULA_EXCHANGES
+
+    def _train(self, federation: Federation) -> Trained:
+        by_site = self.cov_type == "cluster" and "cluster" not in self._declared.roles
+        if by_site and federation.size < 2:
+            raise SettingError("standard errors clustered by site need at least two sites")
+        reader = self._agree(federation)
+        compared = self._compared(reader)
+
+        def fit_rows(problem: Problem) -> tuple[Solution, Stored]:
+            solution = self._solve(problem)
+            fields: dict[str, Any] = {}
+            if self.validate:
+                fields |= validate(solution, self.validate, partial(self._refit, solution))
+            if compared:
+                fields |= compare_sites(solution, compared)
+            fields |= self._conclude(solution)
+            per_site = [name for name in _BY_SITE if name in fields]
+            return solution, self._fit_type(**fields, per_site=per_site)
+
+        if self.impute and any(column.missing for column in reader.encoder.schema.columns):
+            chains = self.impute, self.impute_cycles
+            solution, fit = fit_imputations(federation, reader, *chains, self._begin, fit_rows)
+        else:
+            solution, fit = fit_rows(self._begin(federation, reader))
+        return Trained(*self._finish(federation, solution, fit).stored(), solution.result)
+
+    def _compared(self, reader: RowReader) -> list[int]:
+        """The positions of the coefficients that each site is to estimate alone."""
+        if not self.by_site:
+            return []
+        layout = reader.layout
+        places = heterogeneity.find_coefficients(self.by_site, layout.names, layout.terms)
+        if not layout.slopes[places].all():
+            raise SettingError("by_site compares slopes, and not intercepts or thresholds")
+        return places
+
+    # The fitted model.
+
+    @property
+    def _fitted(self) -> Stored:
+        check_is_fitted(self)
+        return self._stored
+
+    def _expose(self, record: RunRecord) -> None:
+        self._stored = fit = self._fit_type.of(record)
+        inputs.expose_columns(self, fit.schema.names, fit.named)
+        blocks, first = [block for _, block in fit.layout.with_terms], int(fit.encoder.intercept)
+        slopes = np.array([fit.coefficients[block][first:] for block in blocks])
+        self.coef_ = slopes[0] if len(blocks) == 1 else slopes
+        self.coef_names_ = fit.encoder.feature_names[first:]
+        self.covariance_, self.n_obs_, self.df_resid_ = fit.covariance, fit.n_obs, fit.df_resid
+        self.log_likelihood_, self.aic_ = np.array([fit.log_likelihood, fit.aic], float).tolist()
+        self.validation_, self.leave_site_out_ = fit.validation_summary().values()
+
+
+def stored_fit(record: RunRecord) -> Fit | None:
+    """What a run holds, if it is a regression's."""
+    if record.kind in MODELS and issubclass(kind := estimator_class(record.kind), Regression):
+        fit: Fit = kind._fit_type.of(record)
+        return fit
+    return None

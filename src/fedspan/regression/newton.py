@@ -1,0 +1,221 @@
+"""Newton's method on the sites' sums.
+
+    sites:        ℓⱼ(θ), its score Uⱼ(θ) and its information Iⱼ(θ)
+    coordinator:  θ ← θ + (Σⱼ Iⱼ)⁻¹ Σⱼ Uⱼ
+
+A step that lowers the likelihood is shortened, which costs a round. The last round also gathers
+the sums for the errors, and its step is taken without another exchange. A round is known to be the
+last from how fast the steps shrink. Where exchanges are costly, every round gathers those sums.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedspan.algorithms.convex import ElasticNet
+from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
+from fedspan.algorithms.convex.newton import newton_step
+from fedspan.core.federation import Federation
+from fedspan.core.loop import Result, run
+from fedspan.core.types import Array, Arrays
+from fedspan.regression.directions import Directions, has_faded
+from fedspan.regression.start import Problem
+
+#: In a study, the longest last step in standard errors. The estimate is then nearer than its
+#: square, and the errors are right to about 1e-5. A sandwich changes faster than the information.
+STUDY_TOLERANCE, STUDY_SANDWICH_TOLERANCE = 2e-4, 3e-5
+#: A log-likelihood below this comes from parameters that the model rules out.
+HOPELESS = -1e60
+#: After this many steps to such parameters, the maximum is taken to lie on their edge.
+MAX_OVERSTEPS = 30
+SEPARATED = "the outcome is separated, so the likelihood has no maximum"
+_SUM = "sum/"
+
+
+class Step(NamedTuple):
+    change: Array
+    #: In standard errors.
+    length: float
+    #: Whether even a short step would not show that the maximum is near; see `Directions`.
+    unsettled: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Where a solver stopped."""
+
+    problem: Problem
+    theta: Array
+    #: The sums of the last exchange, at a point within the tolerance of θ.
+    sums: Arrays
+    result: Result
+    #: If the likelihood has no maximum, the directions in which it has none.
+    directions: Directions | None = None
+    #: What a solver of the model's own reports, as fields of the model's `Fit`.
+    facts: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Newton:
+    """Maximises a problem's likelihood, less any penalty, to `tolerance` standard errors."""
+
+    problem: Problem
+    tolerance: float
+    max_rounds: int
+    penalty: ElasticNet | None = None
+
+    def solve(
+        self, start: Array | None = None, earlier: Sequence[dict[str, float]] = ()
+    ) -> Solution:
+        """Run the rounds from `start`, or else from the first sums' estimate."""
+        result = run(
+            self,
+            self.problem.federation,
+            rounds=self.max_rounds,
+            start=None if start is None else self.at(start),
+            tolerance=0,
+            criterion="unfinished",
+            keep_private=True,
+            earlier=earlier,
+        )
+        return self.solution(result.state, result.history)
+
+    def start(self, federation: Federation) -> Arrays:
+        """The state at the maximum of the first quadratic, or at the sites' own fits combined."""
+        first, theta = self.problem.first, self.problem.reader.start
+        own = "own " if "own score" in first else ""
+        sums = first[f"{own}information"], -first[f"{own}score"]
+        step = newton_step(*sums, theta, self.penalty)[0] - theta
+        if not own and self.penalty is None:
+            step = self.problem.model.first_step(step, first)
+        state = self.at(theta + self._limited(step, theta)) | {"last": theta}
+        if "log_likelihood" in first:
+            state |= {"objective": first["log_likelihood"], "rise": first["score"] @ step}
+        return state | {"forecast": np.asarray(float(not self.problem.model.quadratic))}
+
+    def at(self, theta: Array) -> Arrays:
+        """The state before a first round at θ."""
+        known = {"objective": HOPELESS, "rise": 0.0, "residual": 0.0, "forecast": 1.0}
+        state = {name: np.asarray(value) for name, value in known.items()}
+        return state | {"x": theta, "last": theta, "oversteps": np.asarray(0)}
+
+    def round(self, federation: Federation, state: Arrays) -> Arrays:
+        final = federation.costly_exchanges or bool(state["forecast"] <= self.tolerance)
+        return self.advance(state, self.evaluate(state["x"], final), final)
+
+    def evaluate(self, theta: Array, final: bool) -> Arrays:
+        return self.problem.sums.evaluate(self.problem.federation, theta, final)
+
+    def advance(self, state: Arrays, total: Arrays, final: bool) -> Arrays:
+        """The next state, given the sums at state["x"]."""
+        x, before = state["x"], state["objective"]
+        objective = self.objective(total, x)
+        if objective < before - OBJECTIVE_ROUNDING * abs(before):
+            return _shortened(state, objective)
+        step = self.step(total, x, previous=x - state["last"])
+        # The length of a step is at most about the square of the one before.
+        shrinkage = step.length / max(step.length, float(state["residual"]), 1e-300)
+        forecast = min(step.length**2, step.length * shrinkage**2) if step.length < 0.1 else 1.0
+        is_done = final and step.length <= self.tolerance and not step.unsettled
+        following = self.at(x + step.change) | {
+            "last": x,
+            "oversteps": state["oversteps"],
+            "objective": objective,
+            "rise": total["score"] @ step.change[: len(total["score"])],
+            "residual": np.asarray(step.length),
+            "forecast": np.asarray(1.0 if step.unsettled else forecast),
+            "unfinished": np.asarray(float(not is_done)),
+        }
+        # With a first axis, the sums stay out of the history.
+        return following | {_SUM + name: total[name][None] for name in total if final}
+
+    def objective(self, total: Arrays, theta: Array) -> Array:
+        return total["log_likelihood"] - (self.penalty.value(theta) if self.penalty else 0)
+
+    def step(self, total: Arrays, theta: Array, previous: Array) -> Step:
+        if directions := self._directions(total):
+            change = self._limited(directions.step(previous), theta)
+            return Step(change, directions.length, directions.unsettled)
+        target, decrement = newton_step(total["information"], -total["score"], theta, self.penalty)
+        return Step(self._limited(target - theta, theta), decrement / self.standard_error(total))
+
+    def standard_error(self, total: Arrays) -> float:
+        """The length of one standard error, in the norm of the information."""
+        first = self.problem.first
+        variance = min(1.0, float(first["weight"] / first["rows"]))
+        if self.problem.model.has_dispersion:
+            variance = max(0.0, float(-2 * total["log_likelihood"] / first["rows"]))
+        # An exact fit has no standard errors, and is done when only rounding is left.
+        rounding = 100 * np.finfo(float).eps * np.sqrt(first.get("size", first["mass"]))
+        return max(math.sqrt(variance), float(rounding) / self.tolerance, 1e-300)
+
+    def solution(self, state: Arrays, history: list[dict[str, float]]) -> Solution:
+        """The solution that a state of `advance` stands for."""
+        theta, error = state["last"], float(state["residual"])
+        sums = {k.removeprefix(_SUM): v[0] for k, v in state.items() if k.startswith(_SUM)}
+        sums = sums or self.evaluate(theta, final=True)
+        at_edge = state["oversteps"] >= MAX_OVERSTEPS
+        is_done = state.get("unfinished") == 0 and not at_edge
+        if is_done:
+            theta = state["x"]
+            if self.penalty is None:
+                sums["log_likelihood"] = sums["log_likelihood"] + state["rise"] / 2
+        directions = self._directions(sums)
+        directions = directions if directions and directions.flat.any() else None
+        reason = stopping_reason(len(history), error, self.tolerance, is_done)
+        if directions:
+            reason = SEPARATED
+        elif at_edge:
+            reason = (
+                "the likelihood is highest at the edge of what the link allows, such as a risk of "
+                "1. For a risk ratio, the family poisson with robust errors has no such edge"
+            )
+        result = Result({}, history, bool(is_done) and directions is None, reason)
+        return Solution(self.problem, theta, sums, result, directions)
+
+    def on(self, federation: Federation) -> "Newton":
+        """The same solver over other sites or rows, which are prepared alike."""
+        return replace(self, problem=replace(self.problem, federation=federation))
+
+    def _directions(self, total: Arrays) -> Directions | None:
+        """The directions, if some have lost enough of their information to need them."""
+        first, information = self.problem.first, total["information"]
+        if self.penalty or not self.problem.model.may_diverge:
+            return None
+        if not has_faded(information, first["information"]):
+            return None
+        return Directions.of(total, first, self.standard_error(total))
+
+    def _limited(self, step: Array, theta: Array) -> Array:
+        """Where the likelihood is nearly straight, Newton's step is far too long."""
+        if self.penalty or not self.problem.model.may_diverge:
+            return step
+        metric = self.problem.first["information"] / self.problem.first["mass"]
+        length, reached = (math.sqrt(abs(vector @ metric @ vector)) for vector in (step, theta))
+        return step / max(1.0, length / max(5.0, 3 * reached))
+
+
+def stopping_reason(rounds: int, error: float, tolerance: float, is_within: bool) -> str:
+    after = f"after {rounds} {'round' if rounds == 1 else 'rounds'}"
+    distance = f"the scaled pooled gradient is {error:.2g} standard errors"
+    if is_within:
+        return f"{after} {distance}, within the tolerance {tolerance:.2g}"
+    return f"{after} {distance}, still above the tolerance {tolerance:.2g}; raise max_rounds"
+
+
+def _shortened(state: Arrays, objective: Array) -> Arrays:
+    """Back along the step, to the top of the parabola that fits its two ends."""
+    share = 0.5
+    if objective > HOPELESS and state["rise"] > 0:
+        fall = state["objective"] - objective
+        share = float(np.clip(state["rise"] / (state["rise"] + fall) / 2, 0.1, 0.5))
+    oversteps = state["oversteps"] + (objective <= HOPELESS)
+    return state | {
+        "x": state["last"] + share * (state["x"] - state["last"]),
+        "rise": share * state["rise"],
+        "oversteps": oversteps,
+        "unfinished": np.asarray(float(oversteps < MAX_OVERSTEPS)),
+    }

@@ -1,0 +1,138 @@
+"""A site's table as the rows of a regression: encoded, centred, and in a well-conditioned basis."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.host import Workload
+from fedspan.core.rows import Design, Grouping, Prepared, Variable, Weight
+from fedspan.core.types import Array
+from fedspan.data import cells
+from fedspan.data.formula import FormulaEncoder
+from fedspan.data.reading import RowNamer, number_column, refuse_rows, weights
+from fedspan.regression.accurate import centred_product
+from fedspan.regression.layout import Layout
+from fedspan.regression.model import Model, blocks
+
+
+@dataclass(frozen=True, eq=False)
+class RowReader(Workload):
+    """Prepares a model's `Rows`. Their X is the encoder's matrix times `basis`."""
+
+    model: Model
+    encoder: FormulaEncoder
+    #: Is taken from the outcome of a linear model, so that a large mean costs it no digits.
+    shift: float = 0.0
+    #: None stands for the identity.
+    basis: Array | None = None
+    #: Whether the basis cancels so much that the product needs extra precision.
+    precise: bool = False
+
+    threaded = True
+
+    @property
+    def cohort_bytes(self) -> int:
+        return self.encoder.cohort_bytes
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.model.predictors, self.encoder)
+
+    @property
+    def width(self) -> int:
+        """The number of columns of the prepared X."""
+        return len(self.encoder.features) if self.basis is None else self.basis.shape[1]
+
+    @property
+    def start(self) -> Array:
+        """The parameters at which no term has an effect."""
+        predictors = self.model.predictors
+        parts = blocks(predictors, self.width)
+        theta = np.zeros(parts[-1].stop)
+        for predictor, block in zip(predictors, parts, strict=True):
+            if predictor.constant:
+                theta[block] = predictor.start
+            elif self.encoder.intercept:
+                first = 1 if self.basis is None else self.basis[0, 0]
+                theta[block.start] = (predictor.start - self.shift) / first
+        return theta
+
+    def rebased(self, change: Array) -> Self:
+        """The reader whose X is this one's times a matrix."""
+        return replace(self, basis=change if self.basis is None else self.basis @ change)
+
+    def centred(self, theta: Array) -> Array:
+        """θ, along the first axis, as the coefficients of centred columns in their own units."""
+        predictors, parts = self.model.predictors, []
+        for predictor, block in zip(predictors, blocks(predictors, self.width), strict=True):
+            own = theta[block]
+            if not predictor.constant:
+                own = own if self.basis is None else self.basis @ own
+                own = (own.T / self.encoder.scales).T
+            parts.append(own)
+        return np.concatenate(parts)
+
+    def in_own_units(self, theta: Array) -> Array:
+        """θ, along the first axis, as the coefficients of the table's columns, less the shift."""
+        return self.layout.uncentred(self.centred(theta), self.encoder.centers)
+
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
+        rows, describe, where = cohort.rows, cohort.describe_row, cohort.describe_site()
+        y = self.read_outcome(rows["y"], describe)
+        offset = self.encoder.offset(rows["X"], describe, where) + total_offset(rows, describe)
+        if self.model.quadratic:
+            y, offset = y - offset - self.shift, np.zeros(len(y))
+        prepared = weights_and_clusters(cohort) | {
+            "X": Design(self._matrix(rows["X"], describe, where), self._names),
+            "y": self.model.outcome.typed(y),
+            "offset": Variable(offset, "the offset"),
+        }
+        return self.model.prepare(cohort, prepared)
+
+    def read_outcome(self, column: pd.Series, describe_row: RowNamer) -> Array:
+        """The outcomes, from the target's column, which the formula may transform first."""
+        return self.model.outcome.read(self.encoder.outcome(column, describe_row), describe_row)
+
+    def _matrix(self, frame: pd.DataFrame, describe_row: RowNamer, where: str) -> Array:
+        encoder = self.encoder
+        if self.precise:
+            assert self.basis is not None
+            raw = replace(encoder, moments=()).transform(frame, describe_row, where)
+            return centred_product(raw, encoder.centers, self.basis / encoder.scales[:, None])
+        X = encoder.transform(frame, describe_row, where)
+        return X if self.basis is None else X @ self.basis
+
+    @property
+    def _names(self) -> list[str]:
+        names = self.encoder.feature_names
+        if self.basis is None:
+            return names
+        return [f"a combination of {len(names)} columns"] * self.width
+
+
+def weights_and_clusters(cohort: Cohort) -> dict[str, Prepared]:
+    """Each row's "weight", and any "cluster". The same id at two sites is two clusters."""
+    rows, weight = cohort.rows, np.ones(cohort.n_rows)
+    if "weight" in rows:
+        weight = weights(rows["weight"], cohort.describe_row)
+    prepared: dict[str, Prepared] = {"weight": Weight(weight)}
+    if "cluster" in rows:
+        prepared["cluster"] = Grouping(cells.site_labels(rows["cluster"])[0])
+    return prepared
+
+
+def total_offset(rows: Mapping[str, pd.Series], describe_row: RowNamer) -> Array | float:
+    """offset + log(exposure), of those that the rows have."""
+    offset: Array | float = 0.0
+    if "offset" in rows:
+        offset = number_column(rows["offset"], describe_row)
+    if "exposure" in rows:
+        exposure = number_column(rows["exposure"], describe_row)
+        refuse_rows(exposure <= 0, rows["exposure"], describe_row, "an exposure must be above 0")
+        offset = offset + np.log(exposure)
+    return offset

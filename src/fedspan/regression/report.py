@@ -1,0 +1,89 @@
+"""What every regression's report has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Array
+from fedspan.regression.blocks import by_site_sections, by_site_summary, forest, records, text_table
+from fedspan.regression.fit import Fit
+from fedspan.regression.knots import knot_sentences
+from fedspan.regression.tables import printable_table
+from fedspan.report import sections
+from fedspan.report.blocks import Block, Page, Section
+from fedspan.report.methods import imputation_methods, joined
+from fedspan.report.validation import validation_lead, validation_methods, validation_sections
+
+
+def summary(fit: Fit) -> dict[str, Any]:
+    """What `--json` prints of any regression."""
+    result = {
+        "n_obs": fit.n_obs,
+        "df_resid": fit.df_resid,
+        "log_likelihood": fit.log_likelihood,
+        "aic": fit.aic,
+        "cov_type": fit.cov_type,
+        "event": fit.event,
+        "collinear": fit.collinear,
+        "warnings": fit.cautions(),
+        "coefficients": records(fit.table()),
+        "joint_tests": records(fit.joint_tests()),
+    }
+    if fit.validation:
+        result |= fit.validation_summary()
+    if fit.imputations:
+        result["imputations"] = fit.imputations
+    return result | by_site_summary(fit.by_site, fit.heterogeneity, fit.ratio)
+
+
+def page(
+    record: RunRecord,
+    fit: Fit,
+    own: Sequence[Section],
+    methods: Sequence[str],
+    hidden: Array | None = None,
+) -> Page:
+    """The report, with the model's `own` sections and sentences on its methods.
+
+    `hidden` is a mask of the coefficients that are not shown.
+    """
+    whole = fit.table()
+    shown = np.ones(len(whole), bool) if hidden is None else ~hidden
+    table = whole[shown]
+    lead: list[Block] = [*fit.remarks(record), *validation_lead(fit)]
+    if len(table):
+        lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
+    found = [
+        Section("Forest plot", forest(whole[shown & fit.layout.slopes], fit.ratio)),
+        *own,
+        *by_site_sections(whole, fit.by_site, fit.heterogeneity, fit.ratio, record.n_sites),
+        *validation_sections(fit),
+        sections.convergence_section(record, {"residual": "the step, in standard errors"}),
+        sections.traffic_section(record),
+    ]
+    verdict = f"{fit.description()} {sections.data_sentence(record)}"
+    text = " ".join(filter(None, [*methods, *_shared_methods(record, fit)]))
+    return Page(fit.title, verdict, lead, [section for section in found if section.blocks], text)
+
+
+def terms_sentences(fit: Fit) -> list[str]:
+    """The sentences of a methods paragraph that list the terms and offsets."""
+    encoder = fit.encoder
+    found = [f"Its terms were {joined(list(encoder.terms))}." if encoder.terms else ""]
+    if offsets := [offset.label for offset in encoder.formula.offsets]:
+        found.append(f"It had the fixed term {joined(offsets)}.")
+    return found
+
+
+def _shared_methods(record: RunRecord, fit: Fit) -> list[str]:
+    sentences = knot_sentences(fit.encoder)
+    if fit.imputations:
+        sentences.append(imputation_methods(fit.imputations, record.settings["impute_cycles"]))
+    if fit.heterogeneity:
+        sentences.append(
+            "Each site also fitted the model alone, and its estimates for "
+            f"{joined(list(fit.heterogeneity))} were compared by Cochran's Q and I²."
+        )
+    return [*sentences, validation_methods(fit)]
