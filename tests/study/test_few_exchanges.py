@@ -148,6 +148,28 @@ def test_a_code_for_a_gap_is_found(table, tmp_path, per_site):
     assert ("CellSurvey.count_cells" in steps) == bool(per_site)
 
 
+def test_a_level_is_pooled_over_the_sites_where_its_column_looks_like_numbers(tmp_path):
+    stages = {
+        "a": {"3a": 10, "3b": 10, "1": 3},
+        "b": {"1": 15, "2": 15, "3a": 6},
+        "c": {"1": 10, "2": 10},
+    }
+    files = [tmp_path / f"{site}.csv" for site in stages]
+
+    def describe():
+        for file, own in zip(files, stages.values(), strict=True):
+            pd.DataFrame({"stage": np.repeat(list(own), list(own.values()))}).to_csv(
+                file, index=False
+            )
+        return fedspan.Study({"model": "FederatedSummary", "secure": True}).run(files)["main"]
+
+    (field,) = describe().codebook_["fields"]
+    assert len(field["categories"]) == 4
+    stages["a"]["4a"] = 3
+    with pytest.raises(fedspan.FedspanError, match="a level of column 'stage' has fewer"):
+        describe()
+
+
 def test_a_filter_may_name_a_word_that_only_some_sites_hold(table, tmp_path):
     table["grade"] = np.where(table.index < 10, "3a", 1 + table.index % 2)
     files = []

@@ -134,7 +134,7 @@ def agree_schema(
     if not all(isinstance(name, str) for name in categorical):
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
     federation.prepare(None)
-    has_moments = needs_moments or not _census_suffices(federation)
+    has_moments = not _census_suffices(federation)
     tally = federation.ask(CellSurvey().count_cells).tally if has_moments else federation.cells
     selection.check_sought_words(tally.get("sought", {}), federation.size)
     for name, table in tally.get("filter", {}).items():
@@ -164,12 +164,11 @@ def agree_schema(
     counted = _settle_value_labels(federation, counted)
 
     survey = replace(_survey(counted), has_moments=has_moments)
-    answer = _measure(federation, survey, counted, measure)
-    if not has_moments:
-        numbers = [entry for entry in counted if entry.kind == "number"]
-        if rough := _if_rounding_matters(numbers, answer):
-            counted = [rough.pop(0) if entry.kind == "number" else entry for entry in counted]
-            answer = _measure(federation, replace(survey, has_moments=True), counted)
+    is_too_early = needs_moments and not has_moments
+    answer = _measure(federation, survey, counted, None if is_too_early else measure)
+    if not has_moments and (is_too_early or any(map(_is_blurred, _with_sums(counted, answer)))):
+        counted, survey = _with_sums(counted, answer), replace(survey, has_moments=True)
+        answer = _measure(federation, survey, counted, measure if is_too_early else None)
     moments = zip(answer.total["deviations"], answer.total["squares"], strict=True)
     keys = iter(survey.level_keys)
     columns = [
@@ -216,19 +215,21 @@ def _measure(
     return federation.ask(survey.measure_spread, means=means, scales=scales)
 
 
-def _if_rounding_matters(numbers: list[_Counted], about_zero: Answer) -> list[_Counted]:
-    """The columns with their sums, if any must be measured again about its mean; else none."""
-    sums = zip(numbers, about_zero.total["deviations"], about_zero.total["squares"], strict=True)
-    rough = [
-        replace(entry, counts=Counter({**entry.counts, "sum": total, "squares": squares}))
-        for entry, total, squares in sums
-    ]
-    is_lost = any(
-        each.rough_scale < max(MIN_RELATIVE_SCALE * abs(each.mean), reading.MIN_MAGNITUDE)
-        for each in rough
-        if each.present
-    )
-    return rough if is_lost else []
+def _with_sums(counted: list[_Counted], about_zero: Answer) -> list[_Counted]:
+    """The columns with the sums and squares that the census did not carry."""
+    sums = zip(about_zero.total["deviations"], about_zero.total["squares"], strict=True)
+
+    def completed(entry: _Counted) -> _Counted:
+        total, squares = next(sums)
+        return replace(entry, counts=Counter({**entry.counts, "sum": total, "squares": squares}))
+
+    return [completed(entry) if entry.kind == "number" else entry for entry in counted]
+
+
+def _is_blurred(entry: _Counted) -> bool:
+    """Whether rounding has spoilt a scale that was found from squares about zero."""
+    least = max(MIN_RELATIVE_SCALE * abs(entry.mean), reading.MIN_MAGNITUDE)
+    return entry.kind == "number" and entry.present > 0 and entry.rough_scale < least
 
 
 def _settle_value_labels(federation: Federation, counted: list[_Counted]) -> list[_Counted]:

@@ -14,6 +14,9 @@ from fedspan.disclosure.singling import MANY, odd_cells, odd_design_cells
 
 #: A row with less than this share of the largest weight adds nothing that hides another.
 NEGLIGIBLE_WEIGHT = 1e-6
+#: Marks the census's count of a level. Pooled, it leaves out the sites where that column looks
+#: like numbers, so it can be lower than the count that a step's tally of levels gives.
+AT_CENSUS = "census"
 #: By kind of count: what is wrong, and the remedy.
 _SHORTFALLS = {
     "rows": "with fewer than {floor:,} usable {rows}",
@@ -131,7 +134,7 @@ def _column_counts(column: RawColumn, values: Array, among: str) -> Iterator[Cou
         yield Count("identifier", 1, column.name)
         return
     for level, rows in zip(column.levels, sizes.tolist(), strict=True):
-        yield Count("level", rows, column.name, level, among)
+        yield Count("level", rows, column.name, level, among or AT_CENSUS)
 
 
 def _odd(column: str, rows: int, first: float, among: str) -> Count:

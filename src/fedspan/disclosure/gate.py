@@ -21,7 +21,14 @@ from fedspan.core.release import GROUPS, NO_FLOORS, Counts, Floors, PerSite, dec
 from fedspan.core.rows import Design, Levels, PreparedRows, Variable, Weight
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Arrays, Json
-from fedspan.disclosure.floors import Count, RawColumn, level_counts, raw_counts, weighted_rows
+from fedspan.disclosure.floors import (
+    AT_CENSUS,
+    Count,
+    RawColumn,
+    level_counts,
+    raw_counts,
+    weighted_rows,
+)
 from fedspan.disclosure.prepared import combination_refusal, is_classified, prepared_counts
 from fedspan.disclosure.repairs import repair
 from fedspan.disclosure.singling import ROWS_A_COLUMN
@@ -160,6 +167,7 @@ class Gate:
         # Pooling does not help a column of ids: each of its values is still one person's.
         self._require([count for count in counts if count.kind == "identifier"])
         counts = [*counts, *self._constant_values(counts, pooled)]
+        pooled = {**pooled, **self._level_totals(counts, pooled)}
         for count in set(counts):
             passed.counts[count.key] = passed.counts.get(count.key, 0) + count.rows
         # A count that follows from the file's own needs no wait, unless weights leave rows out.
@@ -176,6 +184,18 @@ class Gate:
             passed.waiting, passed.refusal = True, refusal.public
             self.host.note(f"{refusal}; this is that site, which the coordinator is not told")
         return passed
+
+    def _level_totals(self, counts: Sequence[Count], pooled: Pooled) -> dict[int, int]:
+        """Let a level's two pooled counts stand for each other: a tally's, which is exact, and the
+        census's, if that already reaches the floor."""
+        totals = {}
+        for early in (count for count in counts if count.among == AT_CENSUS):
+            exact = replace(early, among="")
+            if exact.key in pooled:
+                totals[early.key] = pooled[exact.key]
+            elif pooled.get(early.key, 0) >= early.floor(self.policy.floors):
+                totals[exact.key] = pooled[early.key]
+        return totals
 
     def _constant_values(self, counts: Sequence[Count], pooled: Pooled) -> list[Count]:
         """For each column that is constant here and hardly varies within any other site, count
