@@ -10,7 +10,7 @@ import numpy as np
 from measure import print_table
 
 import fedspan
-from fedspan.report.verdict import unbeaten
+from fedspan.models.personal.verdict import unbeaten
 
 OUTCOMES = {
     "a number": lambda score, noise: score + noise,

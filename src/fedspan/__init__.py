@@ -25,19 +25,19 @@ if TYPE_CHECKING:
     from fedspan.core.sitedata import SiteData as SiteData
     from fedspan.data.sites import Sites as Sites
     from fedspan.engines import connect as connect
-    from fedspan.estimators.completion import MatrixCompletion as MatrixCompletion
     from fedspan.estimators.custom import CustomAnalysis as CustomAnalysis
     from fedspan.estimators.loading import load as load
-    from fedspan.estimators.neural import NeuralClassifier as NeuralClassifier
-    from fedspan.estimators.neural import NeuralRegressor as NeuralRegressor
-    from fedspan.estimators.pca import FederatedPCA as FederatedPCA
-    from fedspan.estimators.personal import PersonalizedClassifier as PersonalizedClassifier
-    from fedspan.estimators.personal import PersonalizedRegressor as PersonalizedRegressor
     from fedspan.estimators.splitting import WithinSiteKFold as WithinSiteKFold
-    from fedspan.estimators.summary import FederatedSummary as FederatedSummary
+    from fedspan.models.completion.estimator import MatrixCompletion as MatrixCompletion
     from fedspan.models.cox.estimator import FederatedCox as FederatedCox
     from fedspan.models.glm.estimator import FederatedGLM as FederatedGLM
     from fedspan.models.mixed.estimator import FederatedMixed as FederatedMixed
+    from fedspan.models.neural.estimator import NeuralClassifier as NeuralClassifier
+    from fedspan.models.neural.estimator import NeuralRegressor as NeuralRegressor
+    from fedspan.models.pca.estimator import FederatedPCA as FederatedPCA
+    from fedspan.models.personal.estimator import PersonalizedClassifier as PersonalizedClassifier
+    from fedspan.models.personal.estimator import PersonalizedRegressor as PersonalizedRegressor
+    from fedspan.models.summary.estimator import FederatedSummary as FederatedSummary
     from fedspan.regression.nesting import likelihood_ratio_test as likelihood_ratio_test
     from fedspan.study.api import Study as Study
 

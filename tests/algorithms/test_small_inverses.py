@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedspan.algorithms.personal.shrunk.heads import MAX_SWEPT, _inverses_and_log_determinant
+from fedspan.models.personal.shrunk.heads import MAX_SWEPT, _inverses_and_log_determinant
 
 
 @pytest.mark.parametrize("sites", [0, 1, 40])

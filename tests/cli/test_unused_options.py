@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fedspan
-from fedspan.estimators.personal.task import has_classes
+from fedspan.models.personal.task import has_classes
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,7 @@ def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, corr
 
 @pytest.mark.slow
 def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
-    monkeypatch.setattr("fedspan.algorithms.personal.shrunk.steps.MAX_DENSE_FEATURES", 512)
+    monkeypatch.setattr("fedspan.models.personal.shrunk.steps.MAX_DENSE_FEATURES", 512)
     train, test = low_rank_case(100, 80, features=520, noise=0.3, mean=0.3).halves()
     model = fit(train)
     shapes = [s for step in model.traffic_["steps"].values() for s in step["sent"].values()]

@@ -5,14 +5,14 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from fedspan import PersonalizedClassifier, PersonalizedRegressor, SiteData, report
-from fedspan.algorithms.personal.holdout import Holdout
-from fedspan.algorithms.personal.scoring import add_sites
 from fedspan.core.cohort import Cohort
 from fedspan.core.host import SiteHost
 from fedspan.data.schema import Column
 from fedspan.engines.local import LocalEngine
-from fedspan.estimators.personal.comparison import compare
-from fedspan.report.verdict import verdict
+from fedspan.models.personal.comparison import compare
+from fedspan.models.personal.holdout import Holdout
+from fedspan.models.personal.scoring import add_sites
+from fedspan.models.personal.verdict import verdict
 from tests.support.personal_cases import low_rank_case
 
 CLASSES = Column("y", "category", levels=("no", "yes"))

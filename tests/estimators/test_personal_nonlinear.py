@@ -11,10 +11,10 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import fedspan
 from fedspan import PersonalizedClassifier, PersonalizedRegressor, report
-from fedspan.algorithms.personal.shrunk.ranks import RankSelection
 from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.models.personal.shrunk.ranks import RankSelection
+from fedspan.models.personal.verdict import unbeaten
 from fedspan.report.blocks import Plot
-from fedspan.report.verdict import unbeaten
 from tests.support.personal_cases import low_rank_case
 from tests.support.recording_engine import Recording
 

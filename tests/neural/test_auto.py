@@ -10,9 +10,9 @@ from torch import nn
 from fedspan import Factory, NeuralClassifier, NeuralRegressor, load
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.portable import class_id, to_json
+from fedspan.models.neural import report as page
 from fedspan.neural import MLP, Auto, FedAvg, FedRep, heads
 from fedspan.neural.objectives import CrossEntropy, SquaredError
-from fedspan.report.pages import neural as page
 from tests.support.networks import (
     assert_same_models,
     built,

@@ -9,8 +9,8 @@ import pytest
 
 from fedspan import Factory, FedspanError, FedspanWarning, NeuralClassifier, Sites, Study
 from fedspan.core.private import PrivateState
+from fedspan.models.neural import report as page
 from fedspan.neural import SCAFFOLD, Auto, FedRep
-from fedspan.report.pages import neural as page
 from tests.fixtures.saved_runs import RUNS
 from tests.support.networks import assert_same_models, site_rows
 from tests.support.solo_engine import SoloEngine

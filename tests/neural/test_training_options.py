@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 
 from fedspan import NeuralClassifier
 from fedspan.core.errors import SettingError
+from fedspan.models.neural import report as page
 from fedspan.neural import CropAndFlip, Local
 from fedspan.neural.schedules import rate_factors
-from fedspan.report.pages import neural as page
 from tests.support.networks import built, mlp, site_rows
 
 X, Y, SITES = site_rows(shape=(30,))

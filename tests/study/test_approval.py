@@ -12,10 +12,10 @@ import pandas as pd
 import pytest
 
 import fedspan
-from fedspan.algorithms.lowrank.covariance import SummedCovariance
 from fedspan.core.portable import class_id, to_json
 from fedspan.core.release import Floors
 from fedspan.engines.local import LocalTransport
+from fedspan.models.pca.covariance import SummedCovariance
 from fedspan.protocol.envelope import unwrap, wrap
 from fedspan.protocol.log import read_sent
 from fedspan.protocol.site import Site, SiteSettings

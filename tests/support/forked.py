@@ -7,8 +7,8 @@ import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _LOADED = ["study.joining", "study.coordinating", "study.api", "cli.main", "report.plots", "neural"]
-_LOADED += ["engines.flower.client", "engines.flower.server", "estimators.glm", "estimators.pca"]
-_LOADED += ["estimators.personal", "estimators.neural"]
+_LOADED += ["engines.flower.client", "engines.flower.server", "models.glm.estimator"]
+_LOADED += ["models.pca.estimator", "models.personal.estimator", "models.neural.estimator"]
 _CONTEXT.set_forkserver_preload([f"fedspan.{name}" for name in _LOADED])
 
 

@@ -23,12 +23,8 @@ class Model:
 
 
 def _own(package: str, about: str, describes: bool = False, **data: Any) -> Model:
-    module, page = f"fedspan.estimators.{package}", f"fedspan.report.pages.{package}"
-    return Model(module, page, about, data, describes)
-
-
-def _regression(package: str, about: str) -> Model:
-    return Model(f"fedspan.models.{package}.estimator", f"fedspan.models.{package}.report", about)
+    folder = f"fedspan.models.{package}"
+    return Model(f"{folder}.estimator", f"{folder}.report", about, data, describes)
 
 
 MODELS = {
@@ -36,13 +32,13 @@ MODELS = {
     "PersonalizedClassifier": _own("personal", "a classifier with a model for each site"),
     "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
     "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
-    "FederatedGLM": _regression("glm", "one regression for all sites together"),
+    "FederatedGLM": _own("glm", "one regression for all sites together"),
     "FederatedPCA": _own(
         "pca", "the principal components of all sites together", describes=True, complete=True
     ),
     "FederatedSummary": _own("summary", "a table of counts, means and quartiles", describes=True),
-    "FederatedCox": _regression("cox", "a Cox regression with a baseline hazard for each site"),
-    "FederatedMixed": _regression("mixed", "a regression with random effects for the sites"),
+    "FederatedCox": _own("cox", "a Cox regression with a baseline hazard for each site"),
+    "FederatedMixed": _own("mixed", "a regression with random effects for the sites"),
     "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
 }
 
@@ -58,7 +54,7 @@ def name_of(kind: type) -> str | None:
     return next((name for name in names if name in MODELS), None)
 
 
-def register(kind: type, page: str = "fedspan.report.pages.generic") -> str:
+def register(kind: type, page: str = "fedspan.report.generic") -> str:
     """List an estimator from another package, and return the name by which a plan asks for it.
 
     `page` names the module that draws its report; by default its arrays are shown as tables.

@@ -46,9 +46,9 @@ def own_page(record: "RunRecord") -> Page:
 
 def _module(record: "RunRecord") -> ModuleType:
     if record.kind == _EXPERIMENT:
-        return import_module("fedspan.report.pages.experiment")
+        return import_module("fedspan.models.neural.report_experiment")
     if ":" in record.kind and record.kind not in MODELS:
-        return import_module("fedspan.report.pages.generic")
+        return import_module("fedspan.report.generic")
     if record.kind not in MODELS:
         raise RunFolderError(f"there is no report for a run of kind {record.kind!r}")
     return import_module(MODELS[record.kind].page)

@@ -3,11 +3,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fedspan
-from fedspan.algorithms.lowrank.als import AlternatingLeastSquares
-from fedspan.algorithms.lowrank.factors import FactorModel, Prior
-from fedspan.algorithms.lowrank.masked import MaskedLeastSquares, item_moments
 from fedspan.algorithms.riemannian import ProjectedGradient, Stiefel, check_gradient
 from fedspan.experiments.papers import manifolds_problems as problems
+from fedspan.models.completion.als import AlternatingLeastSquares
+from fedspan.models.completion.factors import FactorModel, Prior
+from fedspan.models.completion.masked import MaskedLeastSquares, item_moments
 
 PROBLEM = problems.completion(items=12, users=40, sites=3, observed=0.6, seed=0)
 ROWS = PROBLEM.data.columns

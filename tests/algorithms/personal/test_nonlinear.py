@@ -3,9 +3,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from fedspan.algorithms.personal.marginal import Marginal
-from fedspan.algorithms.personal.nonlinear.support import supported
 from fedspan.core.ragged import Ragged
+from fedspan.models.personal.marginal import Marginal
+from fedspan.models.personal.nonlinear.support import supported
 
 
 @pytest.mark.parametrize("width", [4, 22])

@@ -6,12 +6,12 @@ from scipy.optimize import minimize, rosen, rosen_der
 from scipy.special import log_softmax
 
 from fedspan import SiteData, connect
-from fedspan.algorithms.personal.shrunk.evidence import Evidence
-from fedspan.algorithms.personal.shrunk.fedrep import adapt_heads
-from fedspan.algorithms.personal.shrunk.lbfgs import LBFGS
-from fedspan.algorithms.personal.shrunk.model import Shared
-from fedspan.algorithms.personal.shrunk.outcomes import Outcome
-from fedspan.algorithms.personal.shrunk.steps import ShrunkSteps
+from fedspan.models.personal.shrunk.evidence import Evidence
+from fedspan.models.personal.shrunk.fedrep import adapt_heads
+from fedspan.models.personal.shrunk.lbfgs import LBFGS
+from fedspan.models.personal.shrunk.model import Shared
+from fedspan.models.personal.shrunk.outcomes import Outcome
+from fedspan.models.personal.shrunk.steps import ShrunkSteps
 from tests.support.personal_cases import low_rank_case
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from fedspan.algorithms.summaries.differences import between_means, between_shares
-from fedspan.algorithms.summaries.suppression import hidden_cells, hidden_parts
+from fedspan.models.summary.differences import between_means, between_shares
+from fedspan.models.summary.suppression import hidden_cells, hidden_parts
 
 
 def feasible_range(by_group, by_site, masks, groups_hidden, cell):

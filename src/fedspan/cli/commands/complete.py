@@ -86,7 +86,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.cli.rows import read_rows
     from fedspan.data.columns import find_column
     from fedspan.data.sites import Sites
-    from fedspan.estimators.completion import MatrixCompletion
+    from fedspan.models.completion.estimator import MatrixCompletion
 
     table, test = arguments["table"], arguments["test"]
     sites = Sites(**table)

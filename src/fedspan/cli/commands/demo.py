@@ -32,8 +32,8 @@ def command(
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.data.sites import Sites
     from fedspan.data.tables import write_table
-    from fedspan.estimators.personal import PersonalizedClassifier, PersonalizedRegressor
     from fedspan.experiments.demo import CLINICS, SITES, clinic_table, digit_table
+    from fedspan.models.personal.estimator import PersonalizedClassifier, PersonalizedRegressor
 
     seed = arguments["seed"]
     kind: type[PersonalizedClassifier | PersonalizedRegressor]

@@ -43,7 +43,7 @@ def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
 
     from fedspan.core.storage import write_atomically
     from fedspan.data.sites import Sites
-    from fedspan.estimators.summary import FederatedSummary
+    from fedspan.models.summary.estimator import FederatedSummary
 
     model = FederatedSummary(**arguments["settings"], checkpoint=job.checkpoint)
     model.fit(source := Sites(**arguments["table"]))

@@ -77,8 +77,8 @@ def command(
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.cli.rows import check_test_files, read_test_rows
     from fedspan.data.sites import Sites
-    from fedspan.estimators.personal import PersonalizedClassifier, PersonalizedRegressor
-    from fedspan.estimators.personal.task import has_classes
+    from fedspan.models.personal.estimator import PersonalizedClassifier, PersonalizedRegressor
+    from fedspan.models.personal.task import has_classes
 
     sites = Sites(**arguments["table"])
     check_test_files(arguments["test"], sites)

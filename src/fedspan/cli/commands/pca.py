@@ -72,7 +72,7 @@ def command(
 
 def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
     from fedspan.data.sites import Sites
-    from fedspan.estimators.pca import FederatedPCA
+    from fedspan.models.pca.estimator import FederatedPCA
 
     model = FederatedPCA(**arguments["settings"], checkpoint=job.checkpoint, progress=True)
     return model.fit(Sites(**arguments["table"], complete=True))._record

@@ -42,7 +42,7 @@ def command(
     rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
     predict = model._predict_columns
     if interval is not None:
-        from fedspan.estimators.personal.regressor import PersonalizedRegressor
+        from fedspan.models.personal.estimator import PersonalizedRegressor
 
         if not isinstance(model, PersonalizedRegressor):
             raise SettingError(

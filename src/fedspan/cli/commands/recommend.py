@@ -33,8 +33,8 @@ def command(
     from fedspan.core.storage import check_replaceable
     from fedspan.data import cells
     from fedspan.data.tables import write_table
-    from fedspan.estimators.completion import MatrixCompletion
     from fedspan.estimators.loading import load
+    from fedspan.models.completion.estimator import MatrixCompletion
     from fedspan.report.blocks import Table, counted
 
     model = load(run)

@@ -94,7 +94,7 @@ class Setting:
         return SplitData(partition(dataset, self.partitioner, seed))
 
     def fit(self, setup: Setup, split: "SplitData", method: Json, seed: int, trial: str) -> Any:
-        from fedspan.estimators.neural import NeuralClassifier
+        from fedspan.models.neural.estimator import NeuralClassifier
 
         train, test = split.dataset.train, split.dataset.test
         assert test is not None

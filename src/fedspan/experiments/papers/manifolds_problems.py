@@ -10,13 +10,13 @@ import numpy as np
 
 from fedspan.algorithms import riemannian
 from fedspan.algorithms.defaults import LOCAL_STEPS
-from fedspan.algorithms.lowrank.masked import MaskedLeastSquares
 from fedspan.algorithms.subspace import principal_angle_distance
 from fedspan.core.federation import Federation
 from fedspan.core.loop import run
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Arrays
 from fedspan.engines import connect
+from fedspan.models.completion.masked import MaskedLeastSquares
 
 Settings = dict[str, Any]
 History = list[dict[str, float]]

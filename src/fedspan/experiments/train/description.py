@@ -15,8 +15,8 @@ from fedspan.core.errors import SettingError
 from fedspan.core.tomlfile import read_toml
 from fedspan.core.types import Json
 from fedspan.data.partition import PARTITIONERS, Partitioner
-from fedspan.estimators.neural import NeuralClassifier
-from fedspan.estimators.neural.settings import as_method
+from fedspan.models.neural.estimator import NeuralClassifier
+from fedspan.models.neural.settings import as_method
 from fedspan.neural import Auto, Method
 
 #: The entries of [data] that are paths.

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 from fedspan.core.runfolder import MANIFEST, RunRecord, read_run, write_run
-from fedspan.estimators.neural import NeuralClassifier, NeuralRegressor
-from fedspan.estimators.neural.result import Comparison, FittedNetwork
 from fedspan.experiments.train.description import Contender, Experiment, importing_from
 from fedspan.experiments.train.split_data import SplitData
+from fedspan.models.neural.estimator import NeuralClassifier, NeuralRegressor
+from fedspan.models.neural.result import Comparison, FittedNetwork
 
 
 @dataclass(frozen=True)

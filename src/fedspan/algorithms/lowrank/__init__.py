@@ -1,1 +1,0 @@
-"""Principal components and matrix completion, from sums: the estimators' own solvers."""

@@ -1,5 +1,0 @@
-"""Predicting the ratings that users have not given, with each user's factors at their site."""
-
-from fedspan.estimators.completion.model import MatrixCompletion
-
-__all__ = ["MatrixCompletion"]

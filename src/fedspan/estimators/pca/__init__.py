@@ -1,5 +1,0 @@
-"""Principal components of the sites' pooled rows."""
-
-from fedspan.estimators.pca.model import FederatedPCA
-
-__all__ = ["FederatedPCA"]

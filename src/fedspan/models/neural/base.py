@@ -1,0 +1,290 @@
+"""The settings and the fit that the neural classifier and regressor share."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch.utils.data import Dataset
+
+from fedspan.core.checks import check_integer, check_number
+from fedspan.core.engine import Engine
+from fedspan.core.errors import FedspanWarning, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.portable import to_json
+from fedspan.core.private import PrivateState
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Parts, Scope
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Json
+from fedspan.data.sites import Sites
+from fedspan.engines import is_portable_only
+from fedspan.estimators.base import Trained
+from fedspan.estimators.inputs import check_order, table_source
+from fedspan.models.neural.rounds import Rounds
+from fedspan.models.neural.rows import (
+    SiteDatasets,
+    check_no_categories,
+    check_no_keys,
+    training_rows,
+    warn_if_augmented,
+)
+from fedspan.models.neural.serving import NeuralModel
+from fedspan.models.neural.settings import (
+    CODE,
+    as_code,
+    as_method,
+    as_metrics,
+    as_normalization,
+    changed,
+    from_settings,
+    to_settings,
+)
+from fedspan.models.neural.training import train
+from fedspan.neural.algorithm import Training
+from fedspan.neural.auto import EM_STEPS, Auto, Candidate, LastLayer, PriorMixture, ShrunkModels
+from fedspan.neural.methods.base import Method
+from fedspan.neural.network import NOTHING, Part
+from fedspan.neural.schedules import rate_factors
+from fedspan.neural.survey import Preparation, Survey
+from fedspan.neural.trainer import Trainer, as_function
+
+_TRAINER_PARAMETERS = (
+    *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
+    *("shuffle", "statistics", "path", "clip_norm", "output_key"),
+)
+
+
+class NeuralEstimator(NeuralModel):
+    _default_loss: ClassVar[str]
+    #: The fit that the one under way goes on from.
+    _earlier: RunRecord | None = None
+
+    __metadata_request__fit: ClassVar = {"sites": True}
+    __metadata_request__predict: ClassVar = {"sites": True}
+    __metadata_request__score: ClassVar = {"sites": True}
+
+    def __init__(
+        self,
+        module: Any,
+        method: Any = None,
+        *,
+        rounds: int = 100,
+        participation: float = 1.0,
+        batch_size: int = 32,
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        schedule: Any = "constant",
+        warmup: int = 0,
+        loss: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        callback: Any = None,
+        dataset: Any = None,
+        collate: Any = None,
+        input_keys: Any = None,
+        target_key: int | str | None = None,
+        output_key: int | str | None = None,
+        shuffle: bool = True,
+        augment: Any = None,
+        normalize: Any = None,
+        statistics: str = "average",
+        holdout: float = 0.0,
+        evaluate_every: int | None = 10,
+        last_rounds: int | None = None,
+        device: Any = "cpu",
+        path: str = "auto",
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.module, self.method = module, method
+        self.rounds, self.participation = rounds, participation
+        self.batch_size, self.optimizer, self.lr = batch_size, optimizer, lr
+        self.momentum, self.weight_decay, self.loss = momentum, weight_decay, loss
+        self.clip_norm, self.schedule, self.warmup = clip_norm, schedule, warmup
+        self.metrics, self.callback = metrics, callback
+        self.dataset, self.collate = dataset, collate
+        self.input_keys, self.target_key, self.output_key = input_keys, target_key, output_key
+        self.shuffle, self.augment, self.normalize = shuffle, augment, normalize
+        self.statistics, self.holdout = statistics, holdout
+        self.evaluate_every, self.last_rounds = evaluate_every, last_rounds
+        self.device, self.path, self.engine = device, path, engine
+        self.random_state, self.checkpoint, self.progress = random_state, checkpoint, progress
+
+    def fit(
+        self, X: Any, y: Any = None, sites: Any = None, test: Any = None, unaugmented: Any = None
+    ) -> Self:
+        """Train on an array, tensor, data frame, Dataset or `{site: Dataset}`, or on one `Sites`.
+
+        `test` is (X, y, sites), or `{site: Dataset}`, of rows to score the sites on as training
+        goes. `unaugmented` is X without its random transform, from which `holdout` then reads.
+        """
+        check_order(X, y=y, sites=sites)
+        with torch.inference_mode(False):
+            self._check_settings()
+            if test is not None and self.holdout:
+                raise SettingError("give test rows or holdout, not both")
+            if isinstance(X, Source) and not isinstance(X, Dataset):
+                if any(given is not None for given in (y, sites, test, unaugmented)):
+                    raise SettingError("a Sites names its own columns: pass it to fit alone")
+                return self._fit(self._source(X))
+            if self.dataset is not None:
+                raise SettingError("dataset reads each site's path: fit on fedspan.Sites(paths)")
+            rows = training_rows((X, y, sites), test, unaugmented, self._layout(), self._classifies)
+            if self.holdout:
+                warn_if_augmented(rows.columns["X"])
+            return self._fit(rows)
+
+    def continue_fit(
+        self, X: Any, y: Any = None, sites: Any = None, *, rounds: int, **rows: Any
+    ) -> Self:
+        """Train a fitted or loaded model for more `rounds`. The other arguments are `fit`'s.
+
+        The sites start from their private weights, and `rounds` and `history_` grow.
+        """
+        check_integer("rounds", rounds)
+        self._require(*CODE)
+        models, record, method = self._models, self._record, as_method(self.method)
+        if isinstance(method, Auto):
+            raise SettingError("Auto's choices hold for its number of rounds: fit again with more")
+        if type(method).__name__ != self._result.method:
+            raise SettingError(f"it was trained by {self._result.method}: give that as method=")
+        training = Training(method, models.trainer)
+        if list(training.shared) != list(self._result.shared):
+            raise SettingError("other weights are shared than in the fit: restore head, and freeze")
+        if training.kept and is_portable_only(self.engine):
+            raise SettingError("real sites cannot be given back the private weights of a past run")
+        more = copy.copy(self).set_params(
+            rounds=self.n_rounds_ + rounds, random_state=record.training["seed"]
+        )
+        if self.checkpoint is not None:
+            more.checkpoint = Path(self.checkpoint, f"after-round-{self.n_rounds_}")
+        more._earlier = record
+        after = more.fit(X, y, sites, **rows)._record
+        self.rounds = more.rounds
+        self._adopt(replace(after, private=PrivateState.join([record.private, after.private])))
+        return self
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        parameters: dict[str, Any] = super().get_params(deep)
+        if deep and isinstance(self.method, Method | Auto):
+            parameters |= {f"method__{name}": v for name, v in asdict(self.method).items()}
+        return parameters
+
+    def set_params(self, **parameters: Any) -> Self:
+        nested = [name for name in parameters if name.startswith("method__")]
+        changes = {name.removeprefix("method__"): parameters.pop(name) for name in nested}
+        super().set_params(**parameters)
+        if changes:
+            self.method = changed(as_method(self.method), changes)
+        return self
+
+    def _settings(self) -> dict[str, Json]:
+        return to_settings(super()._settings())
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Json], **supplied: Any) -> Self:
+        return cls(**from_settings(settings, supplied))
+
+    def _check_settings(self) -> None:
+        """Raise for any wrong setting, before data is read or an engine starts."""
+        self._require(*CODE)
+        self._rounds()
+        method, trainer = as_method(self.method), self._trainer(seed=0)
+        if isinstance(method, Auto):
+            LastLayer.of(trainer.network, Part.of(method.head))
+            if not isinstance(trainer.loss, str):
+                raise SettingError("Auto works with the default loss only")
+        else:
+            _check_parts(method, trainer)
+        _ = trainer.objective, trainer.augmentation, trainer.metric_functions
+        if is_portable_only(self.engine):
+            to_json([trainer, method])
+
+    def _trainer(self, seed: int) -> Trainer:
+        return Trainer(
+            as_code(self.module),
+            self._default_loss if self.loss is None else as_code(self.loss),
+            augment=as_code(self.augment),
+            normalize=as_normalization(self.normalize),
+            device=str(self.device),
+            seed=seed,
+            metrics=as_metrics(self.metrics),
+            **{name: getattr(self, name) for name in _TRAINER_PARAMETERS},
+        )
+
+    def _rounds(self) -> Rounds:
+        check_integer("rounds", self.rounds)
+        check_number("participation", self.participation, above=0, maximum=1)
+        check_number("holdout", self.holdout, minimum=0, below=1)
+        if isinstance(self.loss, str) and self.loss != self._default_loss and ":" not in self.loss:
+            raise SettingError(
+                f"loss must be {self._default_loss} or a function, not {self.loss!r}"
+            )
+        for name in ("evaluate_every", "last_rounds"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name))
+        last = self.last_rounds or min(10, -(-self.rounds // 10))
+        rates = rate_factors(self.schedule, self.warmup, self.rounds)
+        return Rounds(
+            *(self.rounds, self.participation, self.holdout, self.evaluate_every, last),
+            rates=tuple(rates) if set(rates) != {1} else (),
+            callback=self.callback and as_function("callback", as_code(self.callback)),
+        )
+
+    def _source(self, sites: Any) -> Source:
+        """What reads the sites' rows from the paths of a `Sites`."""
+        if self.dataset is not None:
+            return SiteDatasets(
+                sites, as_code(self.dataset), self._layout(), self._classifies, self.holdout
+            )
+        if self.collate is not None:
+            raise SettingError("collate needs items: give dataset, which reads them from a path")
+        if isinstance(sites, Sites):
+            check_no_keys(self._layout())
+            check_no_categories(sites)
+            return table_source(sites, None, {})
+        source: Source = sites
+        return source
+
+    def _scope(self) -> Scope:
+        self._check_settings()
+        method, trainer = as_method(self.method), self._trainer(self._seed())
+        fixed = {"trainer": trainer, "rates": self._rounds().rates}
+        parts: Parts = {
+            Survey: {"trainer": trainer, "classify": self._classifies},
+            Preparation: {"holdout": self.holdout},
+        }
+        if not isinstance(method, Auto):
+            return Scope({**parts, Training: fixed | {"method": method}}, 2 * self.rounds + 10)
+        parts = {
+            **parts,
+            **{type(own): vars(own) for own in method.candidates(trainer.network)},
+            **dict.fromkeys((Candidate, ShrunkModels), fixed | {"auto": method}),
+            PriorMixture: {},
+        }
+        return Scope(parts, 4 * self.rounds + EM_STEPS + 10)
+
+    def _train(self, federation: Federation) -> Trained:
+        method, trainer = as_method(self.method), self._trainer(federation.seed)
+        if self._earlier is not None and isinstance(trainer.module, torch.nn.Module):
+            trainer = replace(trainer, module=self._models.trainer.module)
+        return train(federation, method, trainer, self._rounds(), self._classifies, self._earlier)
+
+
+def _check_parts(method: Method, trainer: Trainer) -> None:
+    trainer.network.names(method.adapted)
+    if not trainer.network.trained(method.shared) and method.shared != NOTHING:
+        message = (
+            f"all that {type(method).__name__} would share is frozen, so each site trains "
+            "alone, as under Local: unfreeze some of the body, or use Auto or FedAvg"
+        )
+        warnings.warn(message, FedspanWarning, stacklevel=4)

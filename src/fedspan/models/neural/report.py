@@ -1,0 +1,147 @@
+"""The report of one neural model."""
+
+from typing import Any
+
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.types import Json
+from fedspan.models.neural import report_parts as parts
+from fedspan.models.neural.result import FittedNetwork
+from fedspan.report.blocks import Page, Section, Table, counted
+from fedspan.report.sections import traffic_section
+
+#: More sites than this are listed only in the summary.
+MAX_LISTED_SITES = 300
+_SETTINGS = (
+    *("rounds", "participation", "batch_size", "optimizer", "lr", "momentum", "weight_decay"),
+    "statistics",
+)
+_OPTIONS = {
+    "momentum": "momentum",
+    "weight_decay": "weight decay",
+    "clip_norm": "gradients clipped to norm",
+    "schedule": "rate schedule",
+    "warmup": "warm-up rounds",
+}
+
+
+def summary(record: RunRecord) -> dict[str, Any]:
+    fitted = FittedNetwork.of(record)
+    names = ("method", "metric", "score", "last_rounds", "held_out_rows")
+    return (
+        {name: getattr(fitted, name) for name in names}
+        | {"site_scores": fitted.scores}
+        | ({"choice": fitted.choice} if fitted.choice else {})
+    )
+
+
+def page(record: RunRecord) -> Page:
+    fitted, history = FittedNetwork.of(record), record.training["history"]
+    method, metric = fitted.method, fitted.metric
+    verdict = f"{method} ran {counted(len(history), 'round')}. No test rows were scored."
+    if fitted.score is not None:
+        verdict = (
+            f"{method} reached a test {parts.METRICS[metric]} of "
+            f"{parts.format_score(fitted.score, metric)}: the mean over sites, "
+            f"{_when(fitted)} of {counted(len(history), 'round')}."
+        )
+    sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
+    if fitted.choice is not None:
+        sections.insert(0, _choice(fitted.choice))
+    if fitted.scores:
+        sections.append(_sites(fitted))
+    elif fitted.score is not None:
+        sections.append(Section("Sites", ["Each site's own score stayed at the site."]))
+    if fitted.partition is not None:
+        sections.append(parts.partition_section(fitted.partition))
+    lead = [parts.rows_sentence(record, fitted.held_out_rows)]
+    lead += [_chosen(fitted.choice)] if fitted.choice is not None else []
+    return Page(
+        f"Neural network by {method}",
+        verdict,
+        lead,
+        [*sections, traffic_section(record)],
+        _methods(record, fitted),
+    )
+
+
+def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
+    own = record.settings
+    given = (f"{n}={v!r}" for n, v in own["method"].items() if n not in ("name", "own") and v)
+    optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[own["optimizer"]]
+    others = "".join(f", {words} {own[n]}" for n, words in _OPTIONS.items() if _is_set(own, n))
+    text = (
+        f"A neural network was trained by {fitted.method} ({', '.join(given)}) "
+        f"for {counted(len(record.training['history']), 'round')}, each at "
+        f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
+        f"{own['batch_size']}, with learning rate {own['lr']}{others}."
+    ).replace(" ()", "")
+    if fitted.choice is not None:
+        text += (
+            f" Validation on {fitted.choice['validation_rows']:,} training rows chose "
+            f"{fitted.choice['body']} to train the body. Each site then refitted the last layer, "
+            "under Gaussian priors whose mixture over the sites was estimated by EM."
+        )
+    if fitted.score is None:
+        return text
+    return (
+        f"{text} The {parts.METRICS[fitted.metric]} on {fitted.held_out_rows:,} held-out rows was "
+        f"the mean over the sites, {_when(fitted)} of the rounds."
+    )
+
+
+def _when(fitted: FittedNetwork) -> str:
+    count = fitted.last_rounds
+    return "after the last" if count == 1 else f"averaged over the last {count}"
+
+
+def _chosen(choice: Json) -> str:
+    losses = " and ".join(f"{v:.4g} under {n}" for n, v in choice["validation_loss"].items())
+    return f"Auto chose {choice['body']} for the body: the validation loss was {losses}."
+
+
+def _choice(choice: Json) -> Section:
+    columns = ("Factor on the trained head", "Variance of biases", "Variance of weights", "Sites")
+    keys = ("trained_head", "bias_variance", "weight_variance", "share")
+    common = [[prior[key] for key in keys] for prior in choice["priors"] if prior["share"] >= 0.02]
+    rows = [[*(f"{v:g}" for v in prior), f"{share:.0%}"] for *prior, share in common]
+    text = (
+        "Each site's head is the trained one times a factor, plus a change fitted to its own rows. "
+        "A larger variance allows a larger change, and 0 allows none. The commonest choices:"
+    )
+    return Section("What Auto chose", [text, Table(columns, rows, right=columns)])
+
+
+def _is_set(settings: dict[str, Any], name: str) -> bool:
+    return settings.get(name) not in (None, 0, "constant")
+
+
+def _settings(record: RunRecord) -> Table:
+    settings = record.settings["method"] | {name: record.settings[name] for name in _SETTINGS}
+    settings |= {name: record.settings[name] for name in _OPTIONS if _is_set(record.settings, name)}
+    rows = [(name, str(value)) for name, value in settings.items() if name != "name"]
+    return Table(("Setting", "Value"), rows)
+
+
+def _sites(fitted: FittedNetwork) -> Section:
+    scores, metric = fitted.scores, fitted.metric
+    worst_first = sorted(scores, key=lambda s: scores[s][metric], reverse=metric != "accuracy")
+    own = [name for name in scores[worst_first[0]] if name not in ("rows", "loss", metric)]
+    rows = [
+        (
+            site,
+            scores[site]["rows"],
+            parts.format_score(scores[site][metric], metric),
+            *(scores[site][name] for name in own),
+        )
+        for site in worst_first[:MAX_LISTED_SITES]
+    ]
+    column = f"Test {parts.METRICS[metric]}"
+    values = [score[metric] for score in scores.values()]
+    return Section(
+        "Sites",
+        [
+            parts.spread({fitted.method: values}, metric),
+            f"{len(rows):,} of the {counted(len(scores), 'site')}, worst first:",
+            Table(("Site", "Test rows", column, *own), rows, right=(column,)),
+        ],
+    )

@@ -1,0 +1,244 @@
+"""`FederatedPCA`."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.extmath import svd_flip
+from sklearn.utils.validation import check_array, check_is_fitted
+
+from fedspan.algorithms.defaults import LOCAL_STEPS
+from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
+from fedspan.core.checks import check_choice, check_integer, check_number
+from fedspan.core.engine import Engine
+from fedspan.core.errors import DataError, SettingError
+from fedspan.core.federation import Federation
+from fedspan.core.runfolder import RunRecord
+from fedspan.core.scope import Scope
+from fedspan.core.sitedata import Source
+from fedspan.core.types import Array
+from fedspan.data.agreement import TABLE_PARTS, agree_schema
+from fedspan.data.encoding import Encoder
+from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.sites import Sites
+from fedspan.estimators import inputs
+from fedspan.estimators.base import FederatedEstimator, Trained
+from fedspan.estimators.projection import check_solver, projected_settings
+from fedspan.models.pca import spectrum as solving
+from fedspan.models.pca.columns import numeric_schema, read_numbers
+from fedspan.models.pca.covariance import SummedCovariance
+from fedspan.models.pca.krylov import BlockKrylov
+from fedspan.models.pca.result import FittedPCA
+
+SOLVERS = ("auto", "covariance", "krylov", "projected")
+
+
+class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedEstimator):
+    """The principal components that pooling the sites' rows would give.
+
+    The fitted attributes are those of scikit-learn's `PCA`, and `scale_` and `solver_`.
+
+    Args:
+        n_components: How many to keep: a count, a share of the variance to exceed, or None for
+            all.
+        solver: "covariance" sums the sites' d × d scatter matrices in one exchange. "krylov"
+            takes about ten exchanges of thin matrices. "auto" picks the first for up to 1,000
+            columns. "projected" is `ProjectedGradient`, which sends one d × k matrix a round.
+        scale: Divide each column by its pooled standard deviation, as `StandardScaler` does.
+        whiten: Give the transformed columns unit variance.
+        local_steps, batch_size, step, server_step: As in `ProjectedGradient`.
+        participation: The share of sites that the projected solver samples in a round.
+        max_rounds: The most rounds of an iterative solver.
+        tol: The residual at which it stops.
+
+    Examples:
+        >>> X = np.array([[-3.0, 0], [3, 0], [0, -1], [0, 1]])
+        >>> fedspan.FederatedPCA(1).fit(X, sites=["a", "a", "b", "b"]).explained_variance_ratio_
+        array([0.9])
+    """
+
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        solver: str = "auto",
+        scale: bool = False,
+        whiten: bool = False,
+        local_steps: int = LOCAL_STEPS,
+        batch_size: int | None = None,
+        step: float | None = None,
+        server_step: float | None = None,
+        participation: float = 1.0,
+        max_rounds: int = 1000,
+        tol: float = 1e-8,
+        engine: str | Engine = "local",
+        random_state: Any = 0,
+        checkpoint: str | PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.n_components = n_components
+        self.solver = solver
+        self.scale = scale
+        self.whiten = whiten
+        self.local_steps = local_steps
+        self.batch_size = batch_size
+        self.step = step
+        self.server_step = server_step
+        self.participation = participation
+        self.max_rounds = max_rounds
+        self.tol = tol
+        self.engine = engine
+        self.random_state = random_state
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
+        """Find the components. `sites` names each row's site, and `y` is ignored."""
+        self._check_settings()
+        return self._fit(inputs.table_source(X, sites, {}), named=inputs.has_column_names(X))
+
+    def transform(self, X: Any) -> Array:
+        """The rows' scores on the components."""
+        check_is_fitted(self)
+        frame = inputs.frame_for_prediction(self, X, self._schema.names)
+        scores = self._scores(read_numbers(frame, self._schema, row_number, "X"))
+        return scores.astype(np.float32) if (frame.dtypes == np.float32).all() else scores
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The rows, in their own units, that have these scores."""
+        check_is_fitted(self)
+        scores = check_array(X, dtype=float)
+        if scores.shape[1] != self.n_components_:
+            raise DataError(
+                f"X has {scores.shape[1]} columns, and the model {self.n_components_} components"
+            )
+        return np.asarray((scores * self._spreads) @ self.components_ * self.scale_ + self.mean_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _check_settings(self) -> None:
+        check_choice("solver", self.solver, SOLVERS)
+        check_solver(self, self.solver)
+        if isinstance(self.n_components, Integral):
+            check_integer("n_components", self.n_components)
+        elif self.n_components is not None:
+            check_number("n_components, as a share,", self.n_components, above=0, below=1)
+            if self.solver == "projected":
+                raise SettingError("the projected solver needs n_components as a count")
+
+    def _source(self, files: Sites) -> Source:
+        return inputs.table_source(files, None, {})
+
+    def _scope(self) -> Scope:
+        self._check_settings()
+        parts: dict[type, Any] = {**TABLE_PARTS}
+        if self.solver in ("auto", "covariance"):
+            parts[SummedCovariance] = {}
+        if self.solver != "covariance":
+            parts[BlockKrylov] = {}
+        if self.solver == "projected":
+            parts |= {ProjectedGradient: projected_settings(self), KPCA: {}, Stiefel: {}}
+        # A share of the variance is sought by doubling the rank, with a fit for each.
+        return Scope(parts, exchanges=12 * self.max_rounds + 12)
+
+    def _train(self, federation: Federation) -> Trained:
+        schema = numeric_schema(agree_schema(federation))
+        encoder = Encoder(schema, intercept=False, scale=bool(self.scale))
+        federation.prepare(encoder)
+        rows, features = schema.rows, len(schema.columns)
+        lengths = np.sqrt(rows) * _column_spreads(encoder)
+        total = lengths @ lengths
+
+        most = min(rows, features)
+        rank = int(self.n_components) if isinstance(self.n_components, Integral) else most
+        if rank > most:
+            raise SettingError(
+                f"n_components is {rank}, but {rows:,} rows of {features:,} columns have at "
+                f"most {most:,} components"
+            )
+        is_share = self.n_components is not None and self.n_components < 1
+        wanted = total * float(self.n_components or 0) if is_share else None
+        solver = self.solver
+        if solver == "auto":
+            solver = solving.choose_solver(features, 1 if is_share else rank)
+        spectrum = self._solve(federation, solver, features, rank, wanted)
+        values = spectrum.values[:most]
+        if wanted is not None:
+            rank = min(len(values), 1 + int(np.searchsorted(values.cumsum(), wanted, "right")))
+        if solver != "covariance":
+            spectrum = solving.confirm(federation, spectrum, rank, lengths, self.tol)
+            values = np.r_[spectrum.values[:rank], values[rank:]]
+
+        _, components = svd_flip(None, spectrum.vectors[:, :rank].T.copy(), u_based_decision=False)
+        fit = FittedPCA(
+            schema=schema,
+            solver=solver,
+            components=components,
+            variances=values / (rows - 1),
+            total_variance=total / (rows - 1),
+        )
+        return Trained(*fit.stored(), spectrum.result)
+
+    def _solve(
+        self, federation: Federation, solver: str, features: int, rank: int, wanted: float | None
+    ) -> solving.Spectrum:
+        if solver == "covariance":
+            return solving.by_covariance(federation, self.tol)
+        limits = self.max_rounds, self.tol
+        if wanted is not None:
+            return solving.by_growing_krylov(federation, features, wanted, *limits)
+        if solver == "krylov":
+            return solving.by_krylov(federation, features, rank, *limits)
+        method = ProjectedGradient(KPCA(), Stiefel(features, rank), **projected_settings(self))
+        return solving.by_projection(federation, method, *limits, self.participation)
+
+    def _expose(self, record: RunRecord) -> None:
+        fit = FittedPCA.of(record)
+        self._schema = schema = fit.schema
+        encoder = Encoder(schema, intercept=False, scale=bool(record.settings["scale"]))
+        inputs.expose_columns(self, schema.names, fit.named)
+        self.solver_: str = fit.solver
+        self.n_samples_ = schema.rows
+        self.mean_, self.scale_ = encoder.centers, encoder.scales
+        self.components_ = fit.components
+        self.n_components_ = self._n_features_out = len(self.components_)
+        self.explained_variance_ = variances = fit.variances[: self.n_components_]
+        total = float(fit.total_variance)
+        self.explained_variance_ratio_ = fit.shares[: self.n_components_]
+        self.singular_values_ = np.sqrt(variances * (schema.rows - 1))
+        others = min(schema.rows, len(schema.columns)) - self.n_components_
+        # Where the others are known, their sum has digits that the difference lacks.
+        known = fit.variances[self.n_components_ :]
+        rest = known.sum() if len(known) == others else max(0.0, total - variances.sum())
+        self.noise_variance_ = rest / others if others else 0.0
+        self._rounding = solving.rounding_variances(self.components_, _column_spreads(encoder))
+
+    @property
+    def _spreads(self) -> Array | float:
+        if not self.whiten:
+            return 1.0
+        # A component with no variance holds only rounding, which must not be blown up.
+        return np.sqrt(np.maximum(self.explained_variance_, self._rounding))
+
+    def _scores(self, block: Array) -> Array:
+        return np.asarray((block - self.mean_) @ (self.components_ / self.scale_).T / self._spreads)
+
+    def _predict_columns(
+        self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
+    ) -> Mapping[str, Array]:
+        scores = self._scores(read_numbers(frame, self._schema, describe_row, where, fill=True))
+        return {f"pc{number}": column for number, column in enumerate(scores.T, 1)}
+
+
+def _column_spreads(encoder: Encoder) -> Array:
+    """The standard deviation of each column as the solvers see it."""
+    return np.asarray([column.scale for column in encoder.schema.columns] / encoder.scales)

@@ -1,0 +1,1 @@
+"""A model for each site, on a shared representation."""

@@ -1,0 +1,1 @@
+"""A descriptive table of the pooled rows."""
