@@ -1,5 +1,6 @@
 """Errors whose one-line message is meant for the user."""
 
+import warnings
 from collections.abc import Sequence
 
 
@@ -86,3 +87,8 @@ class FedspanWarning(UserWarning):
         >>> import warnings
         >>> warnings.simplefilter("error", fedspan.FedspanWarning)  # stop at the first
     """
+
+
+def warn(message: str) -> None:
+    """Issue a `FedspanWarning`."""
+    warnings.warn(message, FedspanWarning, stacklevel=2)

@@ -5,7 +5,6 @@ a secure study the first part comes with the census, so the whole takes one furt
 """
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from typing import NoReturn
 import numpy as np
 
 from fedspan.core.aggregate import Answer
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, SettingError, warn
 from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Json
@@ -272,11 +271,9 @@ def _settled(entry: _Counted, table: Json, has_unlabelled: bool) -> _Counted:
         return replace(entry, labels=labels) if has_unlabelled else entry.by_labels(labels)
     if has_bare_codes or entry.counts["labelled in part"]:
         code = max(labels, key=lambda code: abs(float(code)))
-        warnings.warn(
+        warn(
             f"column {entry.name!r} has a label for {code} ({labels[code]!r}) but not for every "
-            "value, so all are read as numbers",
-            FedspanWarning,
-            stacklevel=4,
+            "value, so all are read as numbers"
         )
     return entry
 
@@ -395,11 +392,9 @@ def _warn_if_mostly_numbers(entry: _Counted, levels: list[str]) -> None:
     words = [level for level in levels if not re.match(r"[<>≤≥=+\-. ]*\d", level)]
     mostly = 2 * entry.counts["numbers"] > entry.present and len(levels) > max(2, 2 * len(words))
     if words and mostly and not entry.declared and entry.target_kind is None:
-        warnings.warn(
+        warn(
             f"column {entry.name!r} holds mostly numbers, but also {words[0]!r}, so it counts as "
-            "a category: empty such cells to use the numbers, or list it with --categorical",
-            FedspanWarning,
-            stacklevel=4,
+            "a category: empty such cells to use the numbers, or list it with --categorical"
         )
 
 

@@ -1,13 +1,12 @@
 """Warnings about columns that can be used, but probably not as their user means."""
 
 import re
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import FedspanWarning
+from fedspan.core.errors import warn
 from fedspan.data import cells
 from fedspan.data.reading import plain_columns
 
@@ -26,7 +25,7 @@ _ROUNDED_ID = re.compile(r"\d[.,]\d{4,5}E\+(1[1-9]|[2-9]\d)")
 def warn_of_features(features: pd.DataFrame) -> None:
     """Name the ids that would enter a model as numbers, and labels that may be misread."""
     for name in id_columns(features):
-        _warn(
+        warn(
             f"column {name!r} looks like an id, but is used as a number: leave it out with "
             "--drop, or list it with --categorical"
         )
@@ -54,12 +53,12 @@ def id_columns(features: pd.DataFrame) -> list[str]:
 def _warn_of_labels(name: str, texts: set[str]) -> None:
     texts -= cells.MISSING_MARKS
     if texts and all(map(_TIME_OF_DAY.fullmatch, texts)):
-        _warn(
+        warn(
             f"column {name!r} holds times like 14:30, and each counts as a level: write them as "
             "hours or minutes, or list the column with --categorical"
         )
     elif twins := sorted(text for text in texts if text.endswith(".0") and text[:-2] in texts):
-        _warn(
+        warn(
             f"column {name!r} has both {twins[0][:-2]!r} and {twins[0]!r}, which count as one: if "
             "they are two codes, list it with --categorical, or give it the dtype category"
         )
@@ -67,7 +66,7 @@ def _warn_of_labels(name: str, texts: set[str]) -> None:
 
 def warn_of_rounded_ids(column: pd.Series) -> None:
     if isinstance(column.dtype, pd.StringDtype) and column.str.fullmatch(_ROUNDED_ID.pattern).any():
-        _warn(
+        warn(
             f"column {column.name!r} has ids like 1.23457E+11, whose last digits a spreadsheet "
             "has lost, so different ones may count as one: export the column as text"
         )
@@ -76,11 +75,11 @@ def warn_of_rounded_ids(column: pd.Series) -> None:
 def warn_of_site_names(names: Sequence[str]) -> None:
     """Name the values of a site column that look like a gap, or like one site spelled twice."""
     if gaps := sorted(cells.MISSING_MARKS.intersection(names)):
-        _warn(f"{gaps[0]!r} counts as a site's name: empty those cells if their site is unknown")
+        warn(f"{gaps[0]!r} counts as a site's name: empty those cells if their site is unknown")
     seen: dict[str, str] = {}
     for name in names:
         if (other := seen.setdefault(cells.fold(name), name)) != name:
-            _warn(f"{other!r} and {name!r} count as two sites: spell them alike if they are one")
+            warn(f"{other!r} and {name!r} count as two sites: spell them alike if they are one")
             return
 
 
@@ -90,7 +89,3 @@ def _looks_like_row_ids(column: pd.Series) -> bool:
     if len(column) < ROWS_TO_SPOT_AN_ID or not 0 <= low <= high < np.inf or not column.is_unique:
         return False
     return high - low < 2 * len(column) or len(f"{low:.0f}") == len(f"{high:.0f}") >= 7
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FedspanWarning, stacklevel=5)

@@ -1,6 +1,5 @@
 """From a table to the matrix that a model sees, the same way at every site."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, SettingError, warn
 from fedspan.core.host import COHORT_BYTES, Workload
 from fedspan.core.rows import Design, Levels, Prepared, PreparedRows, Variable
 from fedspan.core.types import Array
@@ -233,11 +232,9 @@ class Encoder(FeatureMatrix, Workload):
     def _warn_of_new_gaps(self, gappy: list[str]) -> None:
         flagged = {column.name for column in self._flagged}
         if new := [name for name in gappy if name not in flagged]:
-            warnings.warn(
+            warn(
                 f"there are missing cells in {', '.join(map(repr, new[:5]))}, which had none when "
-                "the model was fitted; they take the pooled mean",
-                FedspanWarning,
-                stacklevel=3,
+                "the model was fitted; they take the pooled mean"
             )
 
     def _indicated(self, column: Column) -> list[int]:
@@ -260,11 +257,9 @@ class Encoder(FeatureMatrix, Workload):
         """Fill in the column's features, and return which of its cells are missing."""
         codes, missing, unknown = _level_codes(column, values)
         if unknown:
-            warnings.warn(
+            warn(
                 f"column {column.name!r} has levels that the model was not fitted on "
-                f"({', '.join(map(repr, unknown[:5]))}); they count as an average level",
-                FedspanWarning,
-                stacklevel=2,
+                f"({', '.join(map(repr, unknown[:5]))}); they count as an average level"
             )
         if indicated := self._indicated(column):
             places = np.arange(len(indicated)) + self._starts[column.name]

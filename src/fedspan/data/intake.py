@@ -1,6 +1,5 @@
 """What happens to a file before its columns are chosen: a codebook, REDCap's repeats, a filter."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.checks import nearest
-from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
+from fedspan.core.errors import DataError, SettingError, listed, warn
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.accounting import OTHER_FORM
@@ -82,8 +81,7 @@ class Intake:
         """By reason, which rows of all the files fail the filter or belong to other forms."""
         for (column, text), found in self._sought.items():
             if not found:
-                message = f"where looks for {text!r} in column {column!r}, which no row holds"
-                warnings.warn(message, FedspanWarning, stacklevel=3)
+                warn(f"where looks for {text!r} in column {column!r}, which no row holds")
         reasons = dict.fromkeys(why for _, masks in self._masks for why in masks)
         return {
             why: np.concatenate([masks.get(why, np.zeros(n, bool)) for n, masks in self._masks])
@@ -106,8 +104,7 @@ class Intake:
         absent = [name for name in fields if name not in decoded.sources]
         for column in table.cells.columns.difference(list(fields)) if absent else ():
             if column != site and used(column) and (hint := nearest(column, absent, 0.8)):
-                message = f"column {column!r} is not in the codebook, so no rule applies{hint}"
-                warnings.warn(message, FedspanWarning, stacklevel=4)
+                warn(f"column {column!r} is not in the codebook, so no rule applies{hint}")
 
     def _arranged(
         self,
@@ -147,5 +144,4 @@ def warn_of_unknown_sites(codebook: Codebook, sites: Sequence[str]) -> None:
     known = set(map(cells.fold, sites))
     for name in codebook.sites:
         if cells.fold(name) not in known:
-            message = f"the codebook maps site {name!r}, which is not among the sites"
-            warnings.warn(message, FedspanWarning, stacklevel=4)
+            warn(f"the codebook maps site {name!r}, which is not among the sites")

@@ -4,7 +4,6 @@ The `tally_` and `count_` functions run at the sites. The others take the totals
 adds the same terms whether it is read alone or among others, so a study equals the direct fit.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, warn
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.cells import Coded, ValueLabels
@@ -199,11 +198,10 @@ def in_order_of_codes(
         left.remove(first)
     if left:
         if not is_yes_no(column.levels):
-            message = (
+            warn(
                 f"the files put the levels of column {column.name!r} in different orders, so they "
                 "are matched by their labels, and sorted"
             )
-            warnings.warn(message, FedspanWarning, stacklevel=5)
         return column
     by_code = {min(codes[level]): level for level in placed if len(codes[level]) == 1}
     usable = numbered and len(by_code) == len(placed) and _misleading_code(by_code) is None

@@ -1,11 +1,10 @@
 """Which spellings of a category's labels mean the same level."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 
-from fedspan.core.errors import FedspanWarning
+from fedspan.core.errors import warn
 from fedspan.data import cells, numerals
 
 
@@ -24,10 +23,10 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
         first, second = clashes[0][:2]
         outcome = "they count as two levels" if meant else "they count as one level"
         fix = "spell them alike to join them" if meant else "--categorical keeps them apart"
-        _warn(f"column {name!r} has both {first!r} and {second!r}: {outcome}; {fix}")
+        warn(f"column {name!r} has both {first!r} and {second!r}: {outcome}; {fix}")
     if twins := [label for label in tally if label != cells.label(label) in tally]:
         first, second = cells.label(min(twins)), min(twins)
-        _warn(f"column {name!r} has both {first!r} and {second!r}: they count as two levels")
+        warn(f"column {name!r} has both {first!r} and {second!r}: they count as two levels")
     if as_written or meant:
         alike = [[label] for group in alike for label in group]
     said = [[label for label in answers if answers[label] is answer] for answer in (False, True)]
@@ -42,7 +41,7 @@ def merge_levels(name: str, tally: Mapping[str, int], as_written: bool) -> dict[
     odd = [group[0] for group in alike if cells.is_number(group[0]) or counts[group[0]] == 1]
     suspect = len(alike) <= 2 or {"0", "1"} <= counts.keys()
     if all(said) and odd and suspect and not as_written:
-        _warn(f"column {name!r} says yes or no, but also {odd[0]!r}, which counts as another level")
+        warn(f"column {name!r} says yes or no, but also {odd[0]!r}, which counts as another level")
     return {level: counts[level] for level in cells.sort_labels(list(counts))}
 
 
@@ -95,7 +94,3 @@ def _key(label: str) -> str:
     if numerals.decimal_mark(label) == "," and not re.fullmatch(numerals.AMBIGUOUS, label):
         return cells.label(label.replace(",", "."))
     return cells.fold(label).removesuffix(".")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FedspanWarning, stacklevel=4)

@@ -5,7 +5,6 @@ forms, and copies into them what the record answered just once.
 """
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -13,7 +12,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError, FedspanWarning, listed
+from fedspan.core.errors import DataError, listed, warn
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.columns import match_column
@@ -58,7 +57,7 @@ class Arrangement:
         if self.sources:
             message += f", so {listed(list(self.sources))} counts again in each of a record's rows"
         advice = "give a regression the record's id as --cluster, or choose one row with --where"
-        warnings.warn(f"{message}: {advice}", FedspanWarning, stacklevel=4)
+        warn(f"{message}: {advice}")
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
 """Who is told of the findings: the coordinator by warnings, a real site's operator by notes."""
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 
 import numpy as np
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, FedspanWarning, listed
+from fedspan.core.errors import DataError, listed, warn
 from fedspan.core.federation import Federation
 from fedspan.core.host import SiteHost
 from fedspan.core.types import Json
@@ -82,7 +81,7 @@ def warn_of_findings(
     if len(findings) > MAX_WARNINGS:
         texts.append(f"the report has {len(findings) - MAX_WARNINGS:,} more warnings about columns")
     for text in texts:
-        warnings.warn(text, FedspanWarning, stacklevel=4)
+        warn(text)
 
 
 def refuse_two_codings(federation: Federation) -> None:

@@ -2,12 +2,11 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-from fedspan.core.errors import FedspanWarning, SettingError
+from fedspan.core.errors import SettingError, warn
 from fedspan.core.tomlfile import parse_toml
 from fedspan.core.types import Json
 from fedspan.data.codebook.fields import of_type
@@ -57,8 +56,7 @@ def _schema_of(resource: Json) -> Json:
     if not re.fullmatch(
         "utf-?8(-sig)?|(us-)?ascii", str(resource.get("encoding", "utf-8")).lower()
     ):
-        message = f"the codebook's encoding {resource['encoding']!r} applies only as --encoding"
-        warnings.warn(message, FedspanWarning, stacklevel=4)
+        warn(f"the codebook's encoding {resource['encoding']!r} applies only as --encoding")
     if (null := dialect.get("nullSequence")) is None:
         return schema
     # A field's own list replaces the schema's, so each needs it.

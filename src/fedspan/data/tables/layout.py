@@ -1,7 +1,6 @@
 """Where the table lies in a grid of text: under titles, among empty rows, above a total."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +12,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, warn
 from fedspan.core.types import Array
 from fedspan.data import cells, dates, numerals
 from fedspan.data.tables.table import Table, as_frame
@@ -83,7 +82,7 @@ def build_table(
     if not names:
         raise DataError(f"{path} is empty")
     if _looks_like_data([header[j].strip() for j in kept], [body[j] for j in kept]):
-        _warn(
+        warn(
             f"{path} seems to have no header: its first row looks like data, but is read as the "
             "column names; if so, add a row of names"
         )
@@ -99,7 +98,7 @@ def build_table(
             empty = empty[~_filled(column if len(empty) == len(lines) else column.take(empty))]
     rows = np.delete(np.arange(len(lines)), empty)
     while len(rows) > 2 and _is_total(grid, int(rows[-1])):
-        _warn(f"row {lines[rows[-1]]} of {path} is a total or another summary, and is left out")
+        warn(f"row {lines[rows[-1]]} of {path} is a total or another summary, and is left out")
         rows = rows[:-1]
     grid = grid[: len(rows)] if not len(rows) or rows[-1] == len(rows) - 1 else grid.take(rows)
     return Table(path, as_frame(grid), lines[rows], separator)
@@ -154,7 +153,3 @@ def _is_total(grid: pa.Table, row: int) -> bool:
         if (cell := column[row].as_py()).strip():
             return bool(_TOTAL.fullmatch(cell.strip())) and pc.index(column, cell).as_py() == row
     return False
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FedspanWarning, stacklevel=5)

@@ -1,6 +1,5 @@
 """Numbers as countries write them, and what the mark in 1,234 means where no cell shows it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, warn
 from fedspan.data import cells
 from fedspan.data.columns import match_column
 from fedspan.data.numerals import AMBIGUOUS, OTHER_MARK, pattern
@@ -153,13 +152,11 @@ def resolve_decimal_marks(
                 raise DataError(
                     f"{column.problem}, and the files suggest opposite things: {advice}"
                 )
-            warnings.warn(
+            warn(
                 f"{column.problem}: it is read as "
                 f"{'a decimal mark' if is_decimal else 'a mark between thousands'}"
                 f"{', like the numbers of the other files' if shown else ''}; if that is wrong, "
-                f"give --decimal {MARK_NAMES[OTHER_MARK[mark]]}",
-                FedspanWarning,
-                stacklevel=3,
+                f"give --decimal {MARK_NAMES[OTHER_MARK[mark]]}"
             )
             frame[name] = column.numerals.convert(mark)
 

@@ -1,6 +1,5 @@
 """How one file writes numbers, dates and codes, judged by whole columns."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedspan.core.errors import FedspanWarning
+from fedspan.core.errors import warn
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
 from fedspan.data.tables import codes
@@ -218,7 +217,7 @@ class Notation:
         return f"column {name!r} of {self.path}"
 
     def _warn(self, name: str, message: str) -> None:
-        warnings.warn(f"{self._where(name)} {message}", FedspanWarning, stacklevel=6)
+        warn(f"{self._where(name)} {message}")
 
 
 def _lists_answers(column: Any) -> bool:

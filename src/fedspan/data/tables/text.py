@@ -3,11 +3,10 @@
 import codecs
 import io
 import re
-import warnings
 from itertools import filterfalse, islice
 from pathlib import Path
 
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, warn
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
 _ENCODINGS += [*(f"cp{page}" for page in (*range(1250, 1258), 874, 932, 949)), "gb18030", "big5"]
@@ -28,11 +27,9 @@ def to_utf8(content: bytes, path: Path, encoding: str | None) -> bytes:
     if len(re.findall(rb"[\x01-\x08\x0e-\x19]", head)) > len(head) / 50 or head[:1] == b"\0":
         raise DataError(f"{path} is not text: save it as CSV, xlsx or Parquet")
     if encoding is None and not name.startswith("utf"):
-        warnings.warn(
+        warn(
             f"{path} is not Unicode, and is read as {name}: if names look wrong, give its "
-            "--encoding",
-            FedspanWarning,
-            stacklevel=5,
+            "--encoding"
         )
     return content
 

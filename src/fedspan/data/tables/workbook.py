@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 import zipfile
 from dataclasses import replace
 from datetime import timedelta
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedspan.core.errors import DataError, FedspanWarning
+from fedspan.core.errors import DataError, warn
 from fedspan.data import cells
 from fedspan.data.tables.layout import HEAD_ROWS, build_table, column_name, find_header
 from fedspan.data.tables.table import Table
@@ -60,8 +59,7 @@ def read_workbook(content: bytes, path: Path) -> Table:
                 "put the rows on one sheet, or save each as its own file"
             )
     if any(sum(any(row[1:]) for row in other.values()) > 2 for _, other in others):
-        message = f"{path} has tables on several sheets; only the largest, {title!r}, is read"
-        warnings.warn(message, FedspanWarning, stacklevel=3)
+        warn(f"{path} has tables on several sheets; only the largest, {title!r}, is read")
     lines = [line for line in sheet if line > number]
     body = [
         pa.array([sheet[line][j] for line in lines], pa.large_string())
