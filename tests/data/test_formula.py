@@ -12,8 +12,14 @@ from fedspan.data.agreement import TABLE_PARTS, agree_schema
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.sites import Sites
 from fedspan.engines import connect
-from fedspan.regression.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts, select
 from fedspan.estimators.inputs import table_source
+from fedspan.regression.formulas import (
+    FORMULA_EXCHANGES,
+    agree_formula,
+    formula_parts,
+    measured,
+    select,
+)
 
 ROW = np.arange(40)
 TABLE = pd.DataFrame(
@@ -61,7 +67,9 @@ def agreed(text, table=TABLE, **options):
         kind = formula.target and formula.target_kind("number")
         schema = agree_schema(federation, kind, formula.categorical)
         before = federation.traffic.exchanges
-        encoder = agree_formula(federation, formula, schema, **options)
+        options = {"intercept": formula.intercept, "center": formula.intercept} | options
+        encoder = agree_formula(federation, formula, schema, **{"reference": {}} | options)
+        encoder = measured(federation, encoder)
         return encoder, federation.traffic.exchanges - before
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, SettingError, warn
+from fedspan.core.errors import warn
 from fedspan.core.host import COHORT_BYTES, Workload
 from fedspan.core.rows import Design, Levels, Prepared, PreparedRows, Variable
 from fedspan.core.types import Array
@@ -49,6 +49,11 @@ class FeatureMatrix(ABC):
     @cached_property
     def scales(self) -> Array:
         return np.array([feature.scale for feature in self.features])
+
+    @cached_property
+    def starts(self) -> dict[str | None, int]:
+        """By term, its first column in the matrix."""
+        return {f.column: place for place, f in reversed(list(enumerate(self.features)))}
 
     @property
     def terms(self) -> dict[str, list[int]]:
@@ -174,24 +179,14 @@ class Encoder(FeatureMatrix, Workload):
             y = number_column(values.rename(target.name), describe_row, target.form)
             return (y - target.mean) / (target.scale or 1.0) if self.standardize_target else y
         codes = target.indices(values)
-        if (codes < 0).any():
-            row = int((codes < 0).argmax())
-            raise DataError(
-                f"{describe_row(row)}: the target {target.name!r} holds a class that the model "
-                "was not fitted on",
-                values.iloc[row],
-            )
+        problem = f"the target {target.name!r} holds a class that the model was not fitted on"
+        reading.refuse_rows(codes < 0, values, describe_row, problem)
         return codes
-
-    @cached_property
-    def _starts(self) -> dict[str | None, int]:
-        """Where each column's features begin."""
-        return {f.column: place for place, f in reversed(list(enumerate(self.features)))}
 
     @cached_property
     def _numeric(self) -> "_NumericColumns":
         columns = [column for column in self.schema.columns if column.kind == "number"]
-        places = [self._starts[column.name] for column in columns]
+        places = [self.starts[column.name] for column in columns]
         consecutive = places and places[-1] - places[0] == len(places) - 1
         return _NumericColumns(
             names=[column.name for column in columns],
@@ -215,7 +210,7 @@ class Encoder(FeatureMatrix, Workload):
             gaps = matrix[:, flag] + self.centers[flag] > 0.5
             counts = cohort.totals(gaps.astype(int))
             width = 1 if column.kind == "number" else len(self._indicated(column))
-            places = slice(self._starts[column.name], self._starts[column.name] + width)
+            places = slice(self.starts[column.name], self.starts[column.name] + width)
             for site in np.flatnonzero((counts > 0) & (counts < np.minimum(floor, cohort.sizes))):
                 rows = slice(*cohort.offsets[site : site + 2])
                 gap, own = gaps[rows], matrix[rows, places]
@@ -242,27 +237,21 @@ class Encoder(FeatureMatrix, Workload):
         levels = range(len(column.levels))
         if self.reference is None:
             return list(levels if len(levels) > 2 else levels[1:])
-        if column.name not in self.reference:
-            return list(levels[1:])
-        given = self.reference[column.name]
-        reference = given if given in column.levels else cells.label(given)
-        if (left_out := column.find([reference])[0]) < 0:
-            raise SettingError(
-                f"column {column.name!r} has no level {reference!r} to take as its reference; "
-                f"it has {', '.join(map(repr, column.levels[:12])) or 'numbers'}"
-            )
+        left_out = column.reference_index(self.reference.get(column.name))
         return [level for level in levels if level != left_out]
 
     def _write_indicators(self, column: Column, values: pd.Series, matrix: Array) -> Array:
         """Fill in the column's features, and return which of its cells are missing."""
-        codes, missing, unknown = _level_codes(column, values)
-        if unknown:
+        positions, labels = cells.labels(values, column.levels)
+        levels = column.find(labels)
+        codes = np.array([*levels, -1])[positions]
+        if unknown := [label for label, level in zip(labels, levels, strict=True) if level < 0]:
             warn(
                 f"column {column.name!r} has levels that the model was not fitted on "
                 f"({', '.join(map(repr, unknown[:5]))}); they count as an average level"
             )
         if indicated := self._indicated(column):
-            places = np.arange(len(indicated)) + self._starts[column.name]
+            places = np.arange(len(indicated)) + self.starts[column.name]
             centers, scales = self.centers[places], self.scales[places]
             indicators = matrix[:, places[0] : places[-1] + 1]
             indicators[:] = (0 - centers) / scales
@@ -272,7 +261,7 @@ class Encoder(FeatureMatrix, Workload):
             indicators[rows, slots[codes[rows]]] = ((1 - centers) / scales)[slots[codes[rows]]]
             shares = np.array(column.counts)[indicated] / sum(column.counts)
             indicators[codes < 0] = (shares - centers) / scales
-        return missing
+        return np.asarray(positions < 0)
 
 
 class _NumericColumns(NamedTuple):
@@ -281,11 +270,3 @@ class _NumericColumns(NamedTuple):
     means: Array
     #: Their columns in the matrix.
     places: slice | Array
-
-
-def _level_codes(column: Column, values: pd.Series) -> tuple[Array, Array, list[str]]:
-    """Indices into the column's levels or -1, which cells are missing, and the unknown labels."""
-    codes, names = cells.labels(values, column.levels)
-    known = column.find(names)
-    unknown = [name for name, level in zip(names, known, strict=True) if level < 0]
-    return np.array([*known, -1])[codes], codes < 0, unknown

@@ -9,6 +9,7 @@ from typing import Literal, Self
 import numpy as np
 import pandas as pd
 
+from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.checks.profiles import are_two_codes
@@ -39,6 +40,19 @@ class Column:
     def find(self, labels: Sequence[str]) -> list[int]:
         """Each label's index among the levels, or -1. A level's code also stands for it."""
         return find_levels(self.levels, labels, self.codes)
+
+    def reference_index(self, level: str | None) -> int:
+        """The index of the level that a user named as the reference, or 0 if they named none."""
+        if level is None:
+            return 0
+        # A code such as 250.0 may be a level of its own, beside 250.
+        level = level if level in self.levels else cells.label(level)
+        if (found := self.find([level])[0]) < 0:
+            raise SettingError(
+                f"column {self.name!r} has no level {level!r} to take as its reference; it has "
+                f"{listed(self.levels, 12) or 'numbers'}"
+            )
+        return found
 
     def indices(self, values: pd.Series) -> Array:
         """Each cell's index among the levels, or -1 for a gap or an unknown level."""

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, SettingError, listed
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.host import COHORT_BYTES
 from fedspan.core.rows import Design, Prepared
 from fedspan.core.types import Array, Json
@@ -154,7 +154,7 @@ class FormulaEncoder(FeatureMatrix):
     def arguments(
         self, factors: list[Factor], frame: pd.DataFrame, describe_row: RowNamer, where: str
     ) -> Array:
-        """(rows, factors): what stands between the brackets of these offsets or splines."""
+        """The argument of each offset or spline, such as log(x) in ns(log(x), 3), as a column."""
         table = _Table(self.schema, frame, describe_row, where)
         return np.column_stack([table.compute(factor) for factor in factors])
 
@@ -170,7 +170,7 @@ class FormulaEncoder(FeatureMatrix):
         return pd.Series(table.compute(factor), name=factor.label)
 
     def schema_moments(self) -> tuple[tuple[float, float], ...] | None:
-        """The columns' moments, if each is a table's column or level, so that the schema has it."""
+        """Each column's mean and deviation from the schema, or None if a column is computed."""
         moments: list[tuple[float, float]] = []
         for _, ((factor, reduced), *others) in self._blocks:
             if others or (column := self._column(factor)) is None:
@@ -251,7 +251,7 @@ class FormulaEncoder(FeatureMatrix):
         ]
 
     def _column(self, factor: Factor) -> Column | None:
-        """The table's column, if the factor is no more than that."""
+        """The table's column that the factor stands for, or None if the factor is computed."""
         if factor.column is None or factor.kind not in ("value", "category"):
             return None
         return _find(self.schema, factor.column)
@@ -272,7 +272,7 @@ class FormulaEncoder(FeatureMatrix):
         if (column := self._category(factor)) is None:
             return 0
         level = self.reference.get(column.name) if factor.reference is None else factor.reference
-        return 0 if level is None else _level(column, cells.label(level))
+        return column.reference_index(level)
 
     def _names(self, factor: Factor, reduced: bool) -> list[str]:
         label = self._label(factor)
@@ -305,14 +305,14 @@ class _Table:
         self._schema, self._describe_row = schema, describe_row
         self._frame = named_columns(frame, schema.names, where)
         self._matrix = encoder.transform(frame, describe_row, where)
-        self._starts = {f.column: n for n, f in reversed(list(enumerate(encoder.features)))}
+        self._starts = encoder.starts
 
     def indicators(self, column: Column) -> Array:
         later = self._matrix[:, self._starts.get(column.name, 0) :][:, : len(column.levels) - 1]
         return np.column_stack([1 - later.sum(axis=1), later])
 
     def compute(self, factor: Factor) -> Array:
-        """The factor's values. Where a gap leaves one open, it is that of the filled-in cell."""
+        """The factor's values. Those that a gap leaves undecided use the cell's filled-in value."""
         expression = factor.expression
         read = self._read_as_typed if compares(expression) else self._read
         values = evaluate(expression, read)
@@ -364,14 +364,6 @@ class _Table:
 
 def _find(schema: Schema, name: str) -> Column:
     return schema.by_name.get(name) or schema.by_name[find_column(schema.names, name, "the data")]
-
-
-def _level(column: Column, level: str) -> int:
-    if (found := column.find([level])[0]) < 0:
-        raise SettingError(
-            f"column {column.name!r} has no level {level!r}; it has {listed(column.levels, 12)}"
-        )
-    return found
 
 
 def _typical(column: Column) -> object:
