@@ -83,5 +83,5 @@ def test_a_huge_value_does_not_carry_its_run_away():
 def test_knots_lie_at_the_quantiles(cells, term):
     rows = pd.DataFrame({"x": with_cells(USUAL, *cells), "y": np.sin(np.arange(300))})
     model = FederatedGLM(formula=f"y ~ ns({term}, df=3)").fit(rows, sites=SITES)
-    (knots,) = model._fitted.formula_encoder.knots.values()
+    (knots,) = model._fitted.encoder.knots.values()
     assert knots == pytest.approx(np.quantile(rows.eval(term), [0.05, 1 / 3, 2 / 3, 0.95]))

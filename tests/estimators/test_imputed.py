@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fedspan.estimators.cox.design import SurvivalImputer
 
 import fedspan
 from fedspan.core.errors import DataError, SettingError
-from fedspan.estimators.cox.design import SurvivalImputer
 from fedspan.regression.imputation.table import TableImputer
 from tests.support.glm_cases import gappy, gappy_model
 from tests.support.recording_engine import Recording

@@ -10,7 +10,7 @@ import fedspan
 from fedspan.core.studyfolder import StudyRecord, write_study
 from fedspan.report.blocks import Table
 from fedspan.report.export.contents import chosen
-from fedspan.report.pages import study
+from fedspan.study import report as study
 
 
 @pytest.fixture(scope="module")

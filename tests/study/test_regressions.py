@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedspan import FederatedGLM, FederatedPCA, Sites, Study
-from fedspan.report.pages import study
+from fedspan.study import report as study
 from tests.support.glm_cases import trial
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -33,6 +33,11 @@ class Coding:
     #: The order of an outcome's classes.
     levels: Sequence[Any] | None = None
 
+    @property
+    def categories(self) -> list[str]:
+        """The columns that are categories even if they hold numbers."""
+        return [*self.categorical, *self.reference, *self.formula.categorical]
+
 
 def agree(federation: Federation, model: Model, coding: Coding, declared: Declared) -> RowReader:
     """The reader of the model's rows. In a study, computed columns may not be measured yet."""
@@ -83,8 +88,7 @@ def _class_order(
 def _agree_schema(
     federation: Federation, model: Model, coding: Coding, declared: Declared
 ) -> Schema:
-    formula = coding.formula
-    labelled = [*coding.categorical, *coding.reference, *formula.categorical, *declared.orders]
+    formula, labelled = coding.formula, [*coding.categories, *declared.orders]
     try:
         return agree_schema(federation, formula.target_kind(model.needs.kind), labelled)
     except DataError:

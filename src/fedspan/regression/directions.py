@@ -80,28 +80,34 @@ class Directions:
         """The length of Newton's step in standard errors, without the flat directions."""
         return float(np.linalg.norm(self._lengths[~self.flat]))
 
-    @property
-    def unsettled(self) -> bool:
-        """Whether some direction cannot yet be called finite or flat.
+    def unsettled(self, previous: Array) -> bool:
+        """Whether some direction cannot yet be called finite or flat, after this step.
 
         The way past a far outlier starts as the way to infinity does, with steps that are long and
         gain little. Only going on tells them apart.
         """
         gains = (self.shares < FADED) & (self._lengths > GAINS_NOTHING)
-        return bool((gains & ~self.flat & (self._reach > MOVING / 30)).any())
+        undecided = gains & ~self.flat & (self._reach > MOVING / 30)
+        return bool((undecided | self._arriving(previous)).any())
 
     def step(self, previous: Array) -> Array:
         """The step to try after the step `previous`. Flat directions have gone far enough."""
         # A step that repeats the last one is far from its end, so four are taken at once.
         repeats = np.abs(self.newton - self.coordinates @ previous) < 0.2 * np.abs(self.newton)
         lengths = np.where(repeats & (self.shares < FADED), 4 * self.newton, self.newton)
-        return np.asarray(self.vectors @ np.where(self.flat, 0, lengths))
+        stays = self.flat & ~self._arriving(previous)
+        return np.asarray(self.vectors @ np.where(stays, 0, lengths))
 
     def undetermined(self, change: Array) -> Array:
         """For each entry of `change @ θ`, whether its variance grows without bound."""
         least = max(ROUNDING, self.shares[self.flat].max(initial=0))
         sizes = np.abs(change @ self.vectors) / np.sqrt(np.where(self.flat, least, self.shares))
         return np.asarray(sizes[:, self.flat].sum(axis=1) > sizes[:, ~self.flat].sum(axis=1))
+
+    def _arriving(self, previous: Array) -> Array:
+        """The directions that look flat, but whose step has just shrunk as it does at a maximum."""
+        shrunk = np.abs(self.newton) < 0.01 * np.abs(self.coordinates @ previous)
+        return np.asarray(self.flat & shrunk & (self._reach > MOVING))
 
     @cached_property
     def _spent(self) -> Array:

@@ -141,6 +141,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """The parameters for only these sites."""
         # A faint ridge gives a value to a coefficient that only the other sites could determine.
         faint = 1e-10 * solution.sums["information"].diagonal().mean()
+        faint = np.where(solution.problem.reader.intercepts, 0, faint)
         newton = self._newton(replace(solution.problem, federation=federation))
         newton = replace(newton, tolerance=REFIT_TOLERANCE, max_rounds=REFIT_ROUNDS)
         penalty = newton.penalty or ElasticNet(l2=faint)
@@ -238,7 +239,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
     def _scope(self) -> Scope:
         self._check_settings()
         model = self._model()
-        parts = {**TABLE_PARTS, **formulas.formula_parts(self._formula), **self._parts()}
+        parts = dict(TABLE_PARTS)
+        parts |= {**formulas.formula_parts(self._formula), **self._parts()}
         parts[RowReader], parts[model.needs], parts[type(model)] = {}, {}, model.settings
         if self.by_site:
             parts[SiteFits] = {}
@@ -251,7 +253,13 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if self.impute:
             parts |= imputation_parts(self.impute, self.impute_cycles)
             exchanges = self.impute * exchanges + 1_000 * self.impute_cycles
-        return Scope(parts, exchanges, unused=["ConvexMethod.count_unknowns"])
+        return Scope(
+            parts,
+            exchanges,
+            unused=["ConvexMethod.count_unknowns"],
+            categorical=self._coding().categories,
+            target_kind=self._formula.target_kind(model.needs.kind),
+        )
 
     def _most_exchanges(self) -> int:
         """The rounds, those of any refits, and some exchanges on either side of them."""
@@ -289,7 +297,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         layout = reader.layout
         places = heterogeneity.find_coefficients(self.by_site, layout.names, layout.terms)
         if not layout.slopes[places].all():
-            raise SettingError("by_site compares slopes, and not intercepts or thresholds")
+            raise SettingError("by_site compares slopes; site_effects gives each site an intercept")
         return places
 
     # The fitted model.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import gammaln, xlogy
+import scipy
 
 from fedspan.algorithms.convex.losses import LeastSquares, LinearLoss, Terms, logistic_terms
 from fedspan.core.cohort import Cohort
@@ -141,9 +141,11 @@ class Binomial(Family):
     def saturated(self, y: Array, weight: Array, dispersion: float) -> Array:
         terms, shares = np.zeros(len(y)), (y > 0) & (y < 1)
         share, trials = y[shares], weight[shares]
-        terms[shares] = gammaln(trials + 1)
+        terms[shares] = scipy.special.gammaln(trials + 1)
         for part in (share, 1 - share):
-            terms[shares] += xlogy(trials * part, part) - gammaln(trials * part + 1)
+            terms[shares] += scipy.special.xlogy(trials * part, part) - scipy.special.gammaln(
+                trials * part + 1
+            )
         return terms
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
@@ -196,7 +198,7 @@ class Poisson(_LogLinked):
         return (y + min(average, 1.0)) / (1 + min(1 / average, 1.0))
 
     def saturated(self, y: Array, weight: Array, dispersion: float) -> Array:
-        return np.asarray(weight * (xlogy(y, y) - y - gammaln(y + 1)))
+        return np.asarray(weight * (scipy.special.xlogy(y, y) - y - scipy.special.gammaln(y + 1)))
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
         return np.asarray(np.log(cohort.totals(weight * y)) - _log_totals(cohort, shared, weight))
@@ -221,7 +223,7 @@ class Gamma(_LogLinked):
 
     def saturated(self, y: Array, weight: Array, dispersion: float) -> Array:
         shape = weight / dispersion
-        return np.asarray(shape * (np.log(shape) - 1) - np.log(y) - gammaln(shape))
+        return np.asarray(shape * (np.log(shape) - 1) - np.log(y) - scipy.special.gammaln(shape))
 
     def _intercepts(self, cohort: Cohort, shared: Array, y: Array, weight: Array) -> Array:
         return np.asarray(_log_totals(cohort, -shared, weight * y) - np.log(cohort.totals(weight)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, log_expit, log_ndtr, logit, ndtr, ndtri, xlogy
+import scipy
 
 from fedspan.algorithms.convex.losses import Terms
 from fedspan.core.types import Array
@@ -50,18 +50,18 @@ LINKS = {
         bend=np.ones_like,
     ),
     "logit": Link(
-        of_mean=logit,
-        mean=expit,
-        log_mean=log_expit,
-        log_rest=lambda eta: log_expit(-eta),
-        log_slope=lambda eta: log_expit(eta) + log_expit(-eta),
+        of_mean=lambda x: scipy.special.logit(x),
+        mean=lambda x: scipy.special.expit(x),
+        log_mean=lambda x: scipy.special.log_expit(x),
+        log_rest=lambda eta: scipy.special.log_expit(-eta),
+        log_slope=lambda eta: scipy.special.log_expit(eta) + scipy.special.log_expit(-eta),
         bend=lambda eta: -np.tanh(eta / 2),
     ),
     "probit": Link(
-        of_mean=ndtri,
-        mean=ndtr,
-        log_mean=log_ndtr,
-        log_rest=lambda eta: log_ndtr(-eta),
+        of_mean=lambda x: scipy.special.ndtri(x),
+        mean=lambda x: scipy.special.ndtr(x),
+        log_mean=lambda x: scipy.special.log_ndtr(x),
+        log_rest=lambda eta: scipy.special.log_ndtr(-eta),
         log_slope=lambda eta: -(eta**2 + np.log(2 * np.pi)) / 2,
         bend=np.negative,
     ),
@@ -120,7 +120,7 @@ class Linked(Family):
         log_mean, log_rest = link.log_mean(predictor), link.log_rest(predictor)
         log_slope, bend = link.log_slope(predictor), link.bend(predictor)
         up, down = np.exp(log_slope - log_mean), np.exp(log_slope - log_rest)
-        exact = xlogy(y, y) + xlogy(rest, rest)
+        exact = scipy.special.xlogy(y, y) + scipy.special.xlogy(rest, rest)
         curvature = y * up * (up - bend) + rest * down * (down + bend)
         return exact - y * log_mean - rest * log_rest, rest * down - y * up, curvature.clip(0)
 

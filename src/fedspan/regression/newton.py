@@ -98,7 +98,9 @@ class Newton:
 
     def at(self, theta: Array) -> Arrays:
         """The state before a first round at θ."""
-        known = {"objective": HOPELESS, "rise": 0.0, "residual": 0.0, "forecast": 1.0}
+        # A linear model's likelihood is in the outcome's units, which may be huge.
+        lowest = min(HOPELESS, -100 * float(self.problem.first.get("size", 0)))
+        known = {"objective": lowest, "rise": 0.0, "residual": 0.0, "forecast": 1.0}
         state = {name: np.asarray(value) for name, value in known.items()}
         return state | {"x": theta, "last": theta, "oversteps": np.asarray(0)}
 
@@ -138,7 +140,7 @@ class Newton:
     def step(self, total: Arrays, theta: Array, previous: Array) -> Step:
         if directions := self._directions(total):
             change = self._limited(directions.step(previous), theta)
-            return Step(change, directions.length, directions.unsettled)
+            return Step(change, directions.length, directions.unsettled(previous))
         target, decrement = newton_step(total["information"], -total["score"], theta, self.penalty)
         return Step(self._limited(target - theta, theta), decrement / self.standard_error(total))
 

@@ -68,8 +68,8 @@ class Outcome:
         """The outcomes as numbers. One that the model cannot have is refused by its row."""
         return number_column(column, describe_row, self.form)
 
-    def typed(self, y: Array) -> Prepared:
-        return Variable(y, "the outcome")
+    def typed(self, y: Array, as_read: bool) -> Prepared:
+        return Variable(y, "the outcome", as_read)
 
     def targets(self, y: Array) -> Array:
         """(rows, outputs): what the model's predictions are compared with."""
@@ -203,8 +203,8 @@ class Classes(Outcome):
         refuse_rows(y < 0, column, describe_row, problem)
         return y
 
-    def typed(self, y: Array) -> Prepared:
-        return Levels(y, "the outcome")
+    def typed(self, y: Array, as_read: bool) -> Prepared:
+        return Levels(y, "the outcome", as_read)
 
     def targets(self, y: Array) -> Array:
         return np.eye(len(self.classes))[y]

@@ -62,6 +62,12 @@ class RowReader(Workload):
                 theta[block.start] = (predictor.start - self.shift) / first
         return theta
 
+    @property
+    def intercepts(self) -> Array:
+        """A mask of the parameters that are intercepts."""
+        first = (np.arange(self.width) == 0) & self.encoder.intercept
+        return np.concatenate([[False] if p.constant else first for p in self.model.predictors])
+
     def rebased(self, change: Array) -> Self:
         """The reader whose X is this one's times a matrix."""
         return replace(self, basis=change if self.basis is None else self.basis @ change)
@@ -85,12 +91,16 @@ class RowReader(Workload):
         rows, describe, where = cohort.rows, cohort.describe_row, cohort.describe_site()
         y = self.read_outcome(rows["y"], describe)
         offset = self.encoder.offset(rows["X"], describe, where) + total_offset(rows, describe)
+        formula = self.encoder.formula
+        is_computed = formula.computes_outcome
+        has_offset = bool(formula.offsets) or "offset" in rows or "exposure" in rows
         if self.model.quadratic:
             y, offset = y - offset - self.shift, np.zeros(len(y))
+            is_computed, has_offset = is_computed or has_offset, False
         prepared = weights_and_clusters(cohort) | {
-            "X": Design(self._matrix(rows["X"], describe, where), self._names),
-            "y": self.model.outcome.typed(y),
-            "offset": Variable(offset, "the offset"),
+            "X": self._design(rows["X"], describe, where),
+            "y": self.model.outcome.typed(y, as_read=not is_computed),
+            "offset": Variable(offset, "the offset", as_read=not has_offset),
         }
         return self.model.prepare(cohort, prepared)
 
@@ -98,21 +108,17 @@ class RowReader(Workload):
         """The outcomes, from the target's column, which the formula may transform first."""
         return self.model.outcome.read(self.encoder.outcome(column, describe_row), describe_row)
 
-    def _matrix(self, frame: pd.DataFrame, describe_row: RowNamer, where: str) -> Array:
-        encoder = self.encoder
+    def _design(self, frame: pd.DataFrame, describe_row: RowNamer, where: str) -> Design:
+        encoder, basis = self.encoder, self.basis
+        if basis is None:
+            X = encoder.transform(frame, describe_row, where)
+            return Design(X, encoder.feature_names, as_read=encoder.plain_features)
         if self.precise:
-            assert self.basis is not None
             raw = replace(encoder, moments=()).transform(frame, describe_row, where)
-            return centred_product(raw, encoder.centers, self.basis / encoder.scales[:, None])
-        X = encoder.transform(frame, describe_row, where)
-        return X if self.basis is None else X @ self.basis
-
-    @property
-    def _names(self) -> list[str]:
-        names = self.encoder.feature_names
-        if self.basis is None:
-            return names
-        return [f"a combination of {len(names)} columns"] * self.width
+            X = centred_product(raw, encoder.centers, basis / encoder.scales[:, None])
+        else:
+            X = encoder.transform(frame, describe_row, where) @ basis
+        return Design(X, [f"a combination of {len(basis)} columns"] * self.width)
 
 
 def weights_and_clusters(cohort: Cohort) -> dict[str, Prepared]:

@@ -6,9 +6,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites
+from fedspan.core.errors import DataError, SettingError
 from fedspan.models.cox.concordance import count_pairs
 from fedspan.models.cox.risk_sets import RiskSets
-from fedspan.core.errors import DataError, SettingError
 from tests.fixtures.r_values import COX, from_r, table
 
 ROWS = table()

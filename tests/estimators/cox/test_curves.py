@@ -8,9 +8,9 @@ import pytest
 
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites, Study
+from fedspan.core.errors import SettingError
 from fedspan.models.cox.curves import estimation, grid
 from fedspan.models.cox.curves.product_limit import ProductLimit
-from fedspan.core.errors import SettingError
 from tests.fixtures import saved_runs
 from tests.fixtures.r_values import table
 from tests.support.survival_cases import KINDS, by_definition, follow_up, model_of, telling_times
@@ -126,7 +126,7 @@ def test_the_censoring_is_known_by_its_label_or_is_named():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("exact_rows", "within"), [(10_000, 1e-9), (100, 0.015)])
 def test_without_floors_the_curves_are_exact(kind, exact_rows, within, monkeypatch):
-    monkeypatch.setattr(curves, "EXACT_ROWS", exact_rows)
+    monkeypatch.setattr(estimation, "EXACT_ROWS", exact_rows)
     rows = follow_up(kind, 1000, 3)
     settings, _ = model_of(rows, times := telling_times(rows))
     model = FederatedCox(**settings, cov_type="robust" if "weight" in rows else "classical")

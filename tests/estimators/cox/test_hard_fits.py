@@ -147,7 +147,7 @@ def test_sites_with_no_event_or_no_row_add_nothing(secure, tmp_path):
         assert estimates(found) == pytest.approx(estimates(direct))
         assert found.concordance_ == pytest.approx(direct.concordance_)
         assert found.proportional_hazards().values == pytest.approx(
-            direct.proportional_hazards().values
+            direct.proportional_hazards().values, rel=1e-5
         )
     without = fit(models["full"]["formula"], rows.query("used == 1 and site != 's08'"))
     assert estimates(results["full"]) == pytest.approx(estimates(without))

@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy import stats
+from scipy.special import gammaln
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning, Sites, likelihood_ratio_test
-from fedspan.models.glm.negbin import NegativeBinomial
 from fedspan.core.errors import DataError, SettingError
+from fedspan.models.glm.negbin import NegativeBinomial
 from fedspan.regression.nesting import nested_tests
 from tests.support.glm_cases import FAMILIES, trial
 
@@ -81,7 +82,9 @@ def test_the_likelihood_and_its_derivatives_in_alpha(alpha):
     y, mean, h = np.array([0.0, 1, 7, 300]), np.array([0.1, 4, 5, 200]), 1e-4 * alpha
     family = NegativeBinomial(alpha=alpha)
     expected = stats.nbinom.logpmf(y, 1 / alpha, 1 / (1 + alpha * mean))
-    np.testing.assert_allclose(family.log_likelihoods(np.log(mean), y, 1, 1), expected, rtol=1e-9)
+    np.testing.assert_allclose(
+        family.in_alpha(np.log(mean), y)[0], expected + gammaln(y + 1), rtol=1e-9
+    )
     below, at, above = (
         np.array(NegativeBinomial(alpha=alpha + k * h).in_alpha(np.log(mean), y))
         for k in (-1, 0, 1)
@@ -213,7 +216,7 @@ def test_models_that_cannot_be_compared_say_why():
         "fitted to 479 and 480 rows": fit("poisson", "age", ROWS[1:]),
         "differ in their rows": fit("poisson", "age", ROWS.assign(age=ROWS["age"] + 1)),
         "differ in their family": fit("negbin", "poisson ~ age"),
-        "differ in their weights or offsets": fit("poisson", "age + offset(time)"),
+        "differ in their .*weights or offsets": fit("poisson", "age + offset(time)"),
         "robust or clustered": fit("poisson", "age", cov_type="robust"),
         "a penalty": fit("poisson", "age", alpha=0.1),
         "no more coefficients": model,
@@ -262,12 +265,12 @@ def test_the_event_is_chosen_declared_or_announced():
     ("family", "settings", "message"),
     [
         ("binomial", {"positive": "2"}, "has the classes '0', '1'"),
-        ("poisson", {"positive": 1}, "a binomial model's event"),
+        ("poisson", {"positive": 1}, "the event of a binomial"),
         ("negbin", {"alpha": 1}, "cannot be combined with a penalty"),
-        ("negbin", {"solver": "fedsplit"}, "need the solver newton"),
+        ("negbin", {"solver": "fedsplit"}, "needs the solver newton"),
         ("gamma", {"by_site": "agee"}, "did you mean 'age'"),
         ("gamma", {"by_site": "intercept"}, "site_effects gives"),
-        ("gamma", {"by_site": 1}, "a term's name"),
+        ("gamma", {"by_site": 1}, "by_site takes column names"),
         ("gamma", {"impute": 1}, "from 2 to 200"),
         ("gamma", {"impute": True}, "impute"),
     ],

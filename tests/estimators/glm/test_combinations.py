@@ -8,8 +8,7 @@ from sklearn.metrics import roc_auc_score
 import fedspan
 from fedspan import FederatedGLM
 from fedspan.core.errors import SettingError
-from fedspan.estimators.glm import training
-from fedspan.estimators.glm.settings import GLMSettings
+from fedspan.models.glm import solving
 from tests.support.glm_cases import trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
@@ -37,14 +36,14 @@ def test_a_setting_that_would_do_nothing_is_refused(settings, message):
 
 def test_a_run_that_was_saved_with_such_a_setting_opens(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(GLMSettings, "refuse_idle", lambda *_: None)
+        patch.setattr(FederatedGLM, "_check_settings", lambda _: None)
         (model := fit("poisson", l1_ratio=1, impute_cycles=9)).save(tmp_path / "run")
     assert fedspan.load(tmp_path / "run").summary() == model.summary()
 
 
 @pytest.mark.parametrize("settings", [{"cov_type": "robust"}, {"validate": "leave-site-out"}])
 def test_what_a_very_wide_model_cannot_give_is_refused(settings, monkeypatch):
-    monkeypatch.setattr(training, "MAX_DENSE_WIDTH", 2)
+    monkeypatch.setattr(solving, "MAX_DENSE_WIDTH", 2)
     with pytest.raises(SettingError, match="needs the 3 × 3 Hessian"):
         fit("poisson", **settings)
 

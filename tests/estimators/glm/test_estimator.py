@@ -14,8 +14,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
-from fedspan.algorithms.glm import solving
 from fedspan.core.errors import DataError, SettingError
+from fedspan.models.glm import fedsplit
 from tests.support.glm_cases import generated
 from tests.support.recording_engine import Recording
 
@@ -60,14 +60,14 @@ def test_any_two_labels_are_a_binomial_outcome(classes):
 
 
 def test_auto_picks_by_width_and_the_summary_says_which():
-    assert tuple(map(solving.cheaper_solver, (50, 1500))) == ("newton", "fedsplit")
-    assert "federated Newton (the cheaper for 5 coefficients)" in generated("gamma").fit().summary()
+    assert tuple(map(fedsplit.cheaper_solver, (50, 1500))) == ("newton", "fedsplit")
+    assert "Solver: federated Newton;" in generated("gamma").fit().summary()
 
 
 def test_the_whitener_is_sent_once_unless_the_sites_copies_would_not_fit(monkeypatch):
     case = generated("poisson")
     kept = case.fit(solver="fedsplit")
-    monkeypatch.setattr(solving, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(fedsplit, "MAX_KEPT_BYTES", 0)
     resent = case.fit(solver="fedsplit")
     assert kept.n_exchanges_ == resent.n_exchanges_ + 1
     np.testing.assert_array_equal(kept.coef_, resent.coef_)
@@ -110,8 +110,8 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch, solv
 @pytest.mark.slow
 def test_what_a_site_imports_is_light():
     code = (
-        "import sys, fedspan.estimators.glm.design, fedspan.algorithms.glm.steps;"
-        "assert not {'sklearn', 'scipy', 'matplotlib'} & set(sys.modules)"
+        "import sys, fedspan.models.glm.model, fedspan.regression.sums;"
+        "assert not {'sklearn', 'scipy.special', 'scipy.linalg', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

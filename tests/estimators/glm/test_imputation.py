@@ -4,8 +4,8 @@ import pytest
 
 import fedspan
 from fedspan import FederatedGLM, FedspanWarning
-from fedspan.regression.imputation.rubin import Pooled
 from fedspan.core.errors import DataError
+from fedspan.regression.imputation.rubin import Pooled
 from fedspan.regression.imputation.table import Imputer
 from tests.support.glm_cases import gappy, trial
 from tests.support.recording_engine import Recording

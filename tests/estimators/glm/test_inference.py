@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 from fedspan import FederatedGLM, FedspanWarning
-from fedspan.estimators.glm import training
+from fedspan.models.glm import solving
 from tests.support.certified import PROBLEMS, digits
 from tests.support.glm_cases import FAMILIES, REAL_TABLES, disagreement, generated, real
 from tests.support.solo_engine import SoloEngine
@@ -132,7 +132,7 @@ def test_a_lasso_with_more_columns_than_rows(solver):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Line search failed")
 def test_very_wide_data_is_fitted_without_any_square_matrix():
-    case = generated("binomial", (20, 20, 30), width=training.MAX_DENSE_WIDTH + 1)
+    case = generated("binomial", (20, 20, 30), width=solving.MAX_DENSE_WIDTH + 1)
     model = case.fit(alpha=0.2, l1_ratio=0.5)
     pooled = penalized_by_glum(case, alpha=0.2, l1_ratio=0.5)
     np.testing.assert_allclose(model.coef_, pooled.coef_, atol=1e-5)
@@ -143,7 +143,7 @@ def test_very_wide_data_is_fitted_without_any_square_matrix():
 
 
 def test_wide_data_without_a_penalty_says_what_it_lacks(monkeypatch):
-    monkeypatch.setattr(training, "MAX_DENSE_WIDTH", 3)
+    monkeypatch.setattr(solving, "MAX_DENSE_WIDTH", 3)
     case = generated("poisson")
     with pytest.warns(FedspanWarning, match="not looked for"):
         model = case.fit(solver="fedsplit")

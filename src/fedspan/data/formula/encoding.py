@@ -183,6 +183,16 @@ class FormulaEncoder(FeatureMatrix):
             moments += [(share, (share * (1 - share)) ** 0.5) for share in shares.tolist()]
         return tuple(moments)
 
+    @cached_property
+    def plain_features(self) -> list[int]:
+        """The positions of the features that are the intercept, a complete column or its level."""
+        plain = {
+            term
+            for term, ((factor, _), *others) in self._blocks
+            if not others and (column := self._column(factor)) and not column.missing
+        }
+        return [j for j, own in enumerate(self.features) if not own.column or own.column in plain]
+
     def with_moments(self, means: Array, deviations: Array) -> Self:
         """The encoder whose columns, after any intercept, have these pooled moments."""
         names, sizes = self.feature_names[self.intercept :], np.hypot(means, deviations)

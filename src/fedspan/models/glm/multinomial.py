@@ -11,7 +11,7 @@ from math import log
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from fedspan.core.types import Array
 from fedspan.regression.model import Predictor, Wording
@@ -60,4 +60,6 @@ class Multinomial(RowModel):
 
 def _log_probabilities(predictors: Array) -> Array:
     with_first = np.column_stack([np.zeros(len(predictors)), predictors])
-    return np.asarray(log_softmax(with_first, axis=1)) if len(predictors) else with_first
+    return (
+        np.asarray(scipy.special.log_softmax(with_first, axis=1)) if len(predictors) else with_first
+    )

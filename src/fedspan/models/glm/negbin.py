@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import scipy
 from numpy.polynomial import Polynomial
-from scipy.special import digamma, gammaln, polygamma
 
 from fedspan.algorithms.convex.expansion import LinearExpansion
 from fedspan.algorithms.convex.losses import Terms
@@ -60,7 +60,7 @@ class NegativeBinomial(Poisson):
             own = np.maximum(cohort.totals(near.curvature), np.finfo(float).tiny)
             profiled = np.sum(cohort.totals(mixed) ** 2 / own)
         return {
-            "likelihood": weight @ (value - gammaln(y + 1)),
+            "likelihood": weight @ (value - scipy.special.gammaln(y + 1)),
             "alpha score": weight @ slope,
             "alpha cross": mixed @ near.design,
             "alpha information": np.array([-weight @ curvature, profiled]),
@@ -89,10 +89,13 @@ def _log_product(y: Array, alpha: float) -> Terms:
     """Σₖ log(1 + kα) over k < y, and its two derivatives in α."""
     if alpha * STIRLING_THETA > 1:
         theta = 1 / alpha
-        first, second = digamma(y + theta) - digamma(theta), polygamma(1, y + theta)
-        second -= polygamma(1, theta)
+        first, second = (
+            scipy.special.digamma(y + theta) - scipy.special.digamma(theta),
+            scipy.special.polygamma(1, y + theta),
+        )
+        second -= scipy.special.polygamma(1, theta)
         return (
-            gammaln(y + theta) - gammaln(theta) + y * np.log(alpha),
+            scipy.special.gammaln(y + theta) - scipy.special.gammaln(theta) + y * np.log(alpha),
             theta * (y - theta * first),
             theta**2 * (theta**2 * second + 2 * theta * first - y),
         )

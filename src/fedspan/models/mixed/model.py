@@ -28,7 +28,9 @@ class Mixed(GeneralizedLinear):
         design = prepared["X"]
         assert isinstance(design, Design)
         Z = np.column_stack([np.ones(cohort.n_rows), design.values[:, list(self.slopes)]])
-        return prepared | {"Z": Design(Z, ["intercept", *(design.names[j] for j in self.slopes)])}
+        names = ["intercept", *(design.names[j] for j in self.slopes)]
+        as_read = [0, *(k for k, j in enumerate(self.slopes, 1) if j in design.as_read)]
+        return prepared | {"Z": Design(Z, names, as_read=as_read)}
 
     def at_own_sites(self, rows: Rows, predictors: Array) -> Array:
         effects = rows.cohort.private("effects", np.zeros(len(self.slopes) + 1))
