@@ -46,7 +46,10 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
         declared = replace(declared, classes=_class_order(federation, coding, declared, schema))
     if model.needs.refuses_two_codings:
         refuse_two_codings(federation)
-    named = {name: cells.label(level) for name, level in coding.reference.items()}
+    named = {
+        name: level if isinstance(level, str) else cells.label(level)
+        for name, level in coding.reference.items()
+    }
     centred = model.own_baseline or (coding.intercept and coding.formula.intercept)
     encoder = agree_formula(
         federation,
