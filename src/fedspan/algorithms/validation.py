@@ -43,10 +43,8 @@ class Predictions:
             weights = (weights * sites.spread(counts >= floor))[order]
             scores, events = scores[order], weights * self.targets[order, 0]
             own |= _risk_measures(sites, scores, weights, events)
-            place, last = (
-                sites.row_numbers // floor,
-                sites.spread(np.maximum(counts // floor, 1) - 1),
-            )
+            place = sites.row_numbers // floor
+            last = sites.spread(np.maximum(counts // floor, 1) - 1)
             runs = sites.spread(sites.offsets[:-1]) + np.minimum(place, last)
             means = np.bincount(runs, weights * scores) / (np.bincount(runs, weights) + 1e-300)
             bins = np.searchsorted(EDGES, means[runs])

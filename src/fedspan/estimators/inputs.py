@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -17,18 +17,34 @@ from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.sites import Sites
 
 
+@runtime_checkable
+class _HasColumns(Protocol):
+    columns: Iterable[Any]
+
+
+@runtime_checkable
+class _ConvertsToPandas(Protocol):
+    """A table or column of another library, such as Polars or Arrow."""
+
+    def to_pandas(self) -> Any: ...
+
+
+def in_pandas(values: Any) -> Any:
+    """Another library's table or column as that of pandas, and anything else as it is."""
+    return values.to_pandas() if isinstance(values, _ConvertsToPandas) else values
+
+
 def has_column_names(X: Any) -> bool:
     if isinstance(X, Sites):
         return True
-    return hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns)
+    return isinstance(X, _HasColumns) and all(isinstance(name, str) for name in X.columns)
 
 
 def as_frame(X: Any) -> pd.DataFrame:
     """X without a copy where possible. Unnamed columns are called x0, x1, ..."""
     if isinstance(X, Sites):
         raise SettingError("only fit takes a Sites: pass the rows as a frame or an array")
-    if hasattr(X, "to_pandas"):
-        X = X.to_pandas()
+    X = in_pandas(X)
     if not isinstance(X, pd.DataFrame):
         X = pd.DataFrame(check_array(X, ensure_all_finite=False), copy=False)
     if any(dtype.kind == "c" for dtype in X.dtypes):
@@ -45,8 +61,7 @@ def as_series(values: Any, name: str) -> pd.Series:
     """One value a row, matched to X by position."""
     if isinstance(values, str):
         raise SettingError(f"{name} takes a value for each row, such as table[{values!r}]")
-    if hasattr(values, "to_pandas"):
-        values = values.to_pandas()
+    values = in_pandas(values)
     if isinstance(values, pd.Series):
         return values.rename(values.name if isinstance(values.name, str) else name)
     return pd.Series(column_or_1d(values, warn=True), name=name, copy=False)
@@ -54,7 +69,7 @@ def as_series(values: Any, name: str) -> pd.Series:
 
 def check_not_column_name(sites: Any, X: Any) -> None:
     """Refuse a column's name as `sites`, where one text would be the site of all rows."""
-    if isinstance(sites, str) and sites in getattr(X, "columns", ()):
+    if isinstance(sites, str) and isinstance(X, _HasColumns) and sites in X.columns:
         raise SettingError(
             f"sites={sites!r} would put every row at one site of that name: pass the column "
             f"itself, as in sites=table[{sites!r}]"

@@ -1,10 +1,8 @@
 """What every reproduction of a paper's experiment has in common."""
 
 import json
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +11,6 @@ import pandas as pd
 from fedspan.core.seeding import stream_key
 from fedspan.core.storage import plain_json, write_json
 from fedspan.core.types import Json
-from fedspan.experiments import papers
 
 Size = TypeVar("Size")
 
@@ -69,12 +66,9 @@ class Reproduction:
 
 
 def catalogue() -> dict[str, Reproduction]:
-    """The `REPRODUCTIONS` of every module in `papers`, by name."""
-    modules = (module.name for module in pkgutil.iter_modules(papers.__path__))
-    return {
-        reproduction.name: reproduction
-        for module in modules
-        for reproduction in getattr(
-            import_module(f"{papers.__name__}.{module}"), "REPRODUCTIONS", ()
-        )
-    }
+    """Every paper's experiments, by name."""
+    # These modules import this one.
+    from fedspan.experiments.papers import fedrep_linear, fedrep_neural, fedsplit, manifolds
+
+    papers = (fedrep_linear, fedrep_neural, fedsplit, manifolds)
+    return {each.name: each for paper in papers for each in paper.REPRODUCTIONS}

@@ -218,10 +218,8 @@ class Group:
         """What the network's fixed start makes of each row, which may `recur` in later rounds."""
         if plan.only_flattens and isinstance(x, Tensor):
             return x.reshape(len(x), -1)
-        trunk, runner = (
-            [value for name, value in weights.items() if name in plan.trunk],
-            plan.runner,
-        )
+        trunk = [value for name, value in weights.items() if name in plan.trunk]
+        runner = plan.runner
         cache = self.trainer.features if recur and self.network.has_frozen and not trunk else None
         together = cache is None and all(map(is_common, trunk))
         parts = []

@@ -41,11 +41,8 @@ def shrunk_heads(
     variance = torch.cat([u, v.expand(-1, len(lengths))], dim=1)[..., None]
     bound = loss.curvature(len(weight)) * z.square().sum(dim=0)[:, None]
     rate = variance / (1 + variance * bound)
-    offset, targets = (
-        factor[..., None] * (features @ weight.T + bias),
-        y.expand(len(priors), *y.shape),
-    )
-
+    offset = factor[..., None] * (features @ weight.T + bias)
+    targets = y.expand(len(priors), *y.shape)
     theta = ahead = z.new_zeros(len(priors), z.shape[1], len(weight))
     for step in range(STEPS):
         slope = z.T @ loss.slope_of_rows(offset + z @ ahead, targets)

@@ -1,7 +1,7 @@
 """How the learning rate changes from round to round."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 
 from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import SettingError
@@ -17,7 +17,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 def rate_factors(schedule: str | Sequence[float], warmup: int, rounds: int) -> list[float]:
     """Each round's factor on `lr`. It rises in equal steps to 1 over the first `warmup` rounds."""
     check_integer("warmup", warmup, minimum=0)
-    if isinstance(schedule, str) or not hasattr(schedule, "__len__"):
+    if isinstance(schedule, str) or not isinstance(schedule, Sized):
         check_choice("schedule", schedule, SCHEDULES)
         rising = [(done + 1) / warmup for done in range(min(warmup, rounds))]
         after = rounds - warmup

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from fedspan.core.cohort import Cohort
@@ -82,7 +83,7 @@ class Survey(Workload):
         if not cohort.n_rows:
             return Reply()
         x = cohort.take("X", np.array([0, cohort.n_rows - 1]))
-        columns = list(x.columns) if hasattr(x, "columns") else None
+        columns = list(x.columns) if isinstance(x, pd.DataFrame) else None
         if columns is not None:
             x = np.zeros(x.shape)
         form = {

@@ -20,13 +20,11 @@ def columns(rows=2001):
     return np.column_stack([whole, normal, np.exp(4 * normal), 1e9 + normal, one_far, gappy])
 
 
-def find(X, probabilities, exchanges, engine="local", method=None, **others):
-    data = SiteData.group({"X": X, **others}, np.arange(len(X)) % 4, list("abcd"))
+def find(X, probabilities, exchanges, engine="local"):
+    data = SiteData.group({"X": X}, np.arange(len(X)) % 4, list("abcd"))
     with connect(data, engine) as federation:
         moments = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
-        found = (method or Quantiles()).find(
-            federation, range(X.shape[1]), probabilities, *moments, exchanges
-        )
+        found = Quantiles().find(federation, range(X.shape[1]), probabilities, *moments, exchanges)
         assert federation.traffic.exchanges == exchanges + 1  # with the census
     return found
 
@@ -47,10 +45,10 @@ def test_one_exchange_is_within_a_fiftieth_of_a_deviation():
     assert (np.abs(error).max(axis=1) < 0.021 * np.nanstd(X, axis=0)).all()
 
 
-def test_a_constant_column_and_a_mask():
+def test_constant_columns():
     X = np.column_stack([np.full(8, 3.7), np.zeros(8), np.arange(8.0)])
-    found = find(X, [0.5], 2, method=Quantiles(rows="training"), training=np.arange(8) < 4)
-    assert found[:, 0].tolist() == [3.7, 0, 1.5]
+    found = find(X, [0.5], 2)
+    assert found[:, 0].tolist() == [3.7, 0, 3.5]
 
 
 def test_no_bin_of_a_site_with_floors_holds_fewer_rows():

@@ -4,8 +4,7 @@
 
 A step that raises the objective is halved, at one round a halving. With a penalty, the step
 minimises the quadratic model plus the penalty (Lee, Sun and Saunders 2014). The residual is
-the Newton decrement: the length of the step in the Hessian's norm. `forecast` is what
-quadratic convergence predicts for the next one.
+the Newton decrement: the length of the step in the Hessian's norm.
 """
 
 from dataclasses import dataclass
@@ -46,14 +45,7 @@ class FederatedNewton(ConvexMethod):
             if objective > before + OBJECTIVE_ROUNDING * abs(before):
                 return state | {"x": (x + state["last"]) / 2}
         target, decrement = newton_step(total["hessian"], total["gradient"], x, self.penalty)
-        shrinkage = decrement / max(decrement, float(state.get("residual", 0)), 1e-300)
-        return {
-            "x": target,
-            "last": x,
-            "objective": objective,
-            "residual": np.asarray(decrement),
-            "forecast": np.asarray(decrement * shrinkage**2),
-        }
+        return {"x": target, "last": x, "objective": objective, "residual": np.asarray(decrement)}
 
     @site_step("FederatedNewton.differentiate", sends=summed("hessian", "objective", "gradient"))
     def differentiate(self, cohort: Cohort, x: Array) -> Reply:

@@ -186,18 +186,20 @@ class CustomManifold(Manifold):
         return tuple(self.point_shape)
 
     def project(self, arrays: Array) -> Array:
-        return self._each("projection", arrays)
+        return self._each(self.projection, "projection", arrays)
 
     def project_tangent(self, points: Array, vectors: Array) -> Array:
-        return self._each("tangent_projection", *np.broadcast_arrays(points, vectors))
+        stacks = np.broadcast_arrays(points, vectors)
+        return self._each(self.tangent_projection, "tangent_projection", *stacks)
 
-    def _each(self, function: str, *stacks: Array) -> Array:
+    def _each(self, function: Callable[..., Array], name: str, *stacks: Array) -> Array:
+        """Apply a function of one point to each point of the stacks."""
         results = np.empty(stacks[0].shape)
         for index in np.ndindex(results.shape[: results.ndim - len(self.shape)]):
-            result = getattr(self, function)(*(np.array(stack[index]) for stack in stacks))
+            result = function(*(np.array(stack[index]) for stack in stacks))
             if np.shape(result) != self.shape:
                 raise SettingError(
-                    f"the {function} returned shape {np.shape(result)}, and a point has "
+                    f"the {name} returned shape {np.shape(result)}, and a point has "
                     f"shape {self.shape}"
                 )
             results[index] = result

@@ -18,7 +18,7 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True)
 class Quantiles:
-    """Finds quantiles of the columns of a prepared matrix, in which NaN is a gap.
+    """Finds quantiles of the columns of the prepared "X", in which NaN is a gap.
 
     One exchange finds quartiles to 2% of a standard deviation, and a second to 0.01%, which is
     exact for values of up to four digits.
@@ -29,13 +29,9 @@ class Quantiles:
     quantiles one by one, but not whose they are or at which site.
 
     Args:
-        matrix: The name of the prepared array.
-        rows: The name of a prepared mask or weight. Only rows where it is not 0 count, once each.
         always_blur: Microaggregate under secure sums too, so that they do not change the result.
     """
 
-    matrix: str = "X"
-    rows: str | None = None
     always_blur: bool = False
 
     @property
@@ -55,7 +51,7 @@ class Quantiles:
     ) -> Array:
         """(columns, probabilities), as `numpy.nanquantile` gives them on the pooled rows.
 
-        `means` and `scales` are the columns' pooled moments as the matrix has them, so 0 and 1
+        `means` and `scales` are the columns' pooled moments as "X" has them, so 0 and 1
         if it is standardised. They only place the first bins, and need not be exact. Up to
         `extra_exchanges` follow only if huge values have left a quantile loose.
         """
@@ -86,9 +82,7 @@ class Quantiles:
         edges: Array | None = None,
     ) -> Reply:
         """Histograms of columns. Unless masked, a bin holds no row or at least the site's floor."""
-        values = np.array(cohort.rows[self.matrix][:, columns], float)
-        if self.rows is not None:
-            values[cohort.rows[self.rows] == 0] = np.nan
+        values = np.array(cohort.rows["X"][:, columns], float)
         if edges is None:
             assert intervals is not None
             edges = bin_edges(intervals)

@@ -108,11 +108,10 @@ def load_dataset(
     try:
         return _read(name, own if folder is None else _find_folder(name, root))
     except DataError as error:
-        if not entry.files:
-            advice = "make it with the scripts at https://github.com/TalwalkarLab/leaf"
-            raise DataError(f"cannot load {name}: {error}; {advice}") from None
-        if not download:
+        if not (download and entry.files):
             advice = "give its folder, or allow a download"
+            if not entry.files:
+                advice = "make it with the scripts at https://github.com/TalwalkarLab/leaf"
             raise DataError(f"cannot load {name}: {error}; {advice}") from None
     for url, checksum in entry.files.items():
         fetch(url, checksum, own, progress)

@@ -78,6 +78,11 @@ class Dataset:
     test: Examples | None = None
     classes: tuple[str, ...] = ()
 
+    @property
+    def parts(self) -> list[Examples]:
+        """The training examples, and then any test examples."""
+        return [self.train] if self.test is None else [self.train, self.test]
+
     @classmethod
     def numbered(cls, train: Examples, test: Examples | None) -> Self:
         """With classes named by their numbers, if the targets are class numbers."""

@@ -63,6 +63,5 @@ class FemnistLetters:
 
 def _letters(dataset: Dataset) -> Examples:
     wanted = np.arange(_LETTERS) + _FIRST_SMALL_LETTER
-    parts = [part for part in (dataset.train, dataset.test) if part is not None]
-    letters = Examples.join([part.select(np.isin(part.y, wanted)) for part in parts])
+    letters = Examples.join([part.select(np.isin(part.y, wanted)) for part in dataset.parts])
     return replace(letters, y=letters.y.astype(np.int64) - _FIRST_SMALL_LETTER)

@@ -199,6 +199,11 @@ def _draw_transfer(figure: Any, table: pd.DataFrame) -> None:
     figure.legend(loc="outside right upper")
 
 
+def _table_by(name: str, about: str, full: dict[str, Setting], quick: Setting) -> Reproduction:
+    run = partial(tables, full, quick)
+    return Reproduction(name, about, run, _draw_tables, size=(7.5, 6), takes=("seeds", "only"))
+
+
 REPRODUCTIONS = [
     Reproduction(
         "fedrep-epochs",
@@ -214,28 +219,22 @@ REPRODUCTIONS = [
         _draw_transfer,
         takes=("only",),
     ),
-    Reproduction(
+    _table_by(
         "fedrep-tables",
         "FedRep Tables 1 and 2: every method on every data set at hand, by the paper's text",
-        partial(tables, SETTINGS, QUICK),
-        _draw_tables,
-        size=(7.5, 6),
-        takes=("seeds", "only"),
+        SETTINGS,
+        QUICK,
     ),
-    Reproduction(
+    _table_by(
         "fedrep-tables-code",
         "FedRep Table 1 on CIFAR-10, by the authors' code, with a rate searched for each baseline",
-        partial(tables, CODE_SETTINGS, QUICK_CODE),
-        _draw_tables,
-        size=(7.5, 6),
-        takes=("seeds", "only"),
+        CODE_SETTINGS,
+        QUICK_CODE,
     ),
-    Reproduction(
+    _table_by(
         "fedrep-tables-small",
         "FedRep Table 1 by the authors' code, with fewer rounds and channels and no augmentation",
-        partial(tables, SMALL_SETTINGS, QUICK_CODE),
-        _draw_tables,
-        size=(7.5, 6),
-        takes=("seeds", "only"),
+        SMALL_SETTINGS,
+        QUICK_CODE,
     ),
 ]

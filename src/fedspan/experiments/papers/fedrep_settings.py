@@ -191,7 +191,7 @@ def find_dataset(name: str, folder: Path | None) -> Dataset:
 
 def _frequent_users(dataset: Dataset, seed: int) -> Dataset:
     """183 of the users who have at least 50 tweets."""
-    tweets = Examples.join([part for part in (dataset.train, dataset.test) if part is not None])
+    tweets = Examples.join(dataset.parts)
     groups = np.asarray(tweets.groups, str)
     users, counts = np.unique(groups, return_counts=True)
     if not (counts >= 50).any():

@@ -21,7 +21,12 @@ from fedspan.models.completion.masked import MaskedLeastSquares
 Settings = dict[str, Any]
 History = list[dict[str, float]]
 
-METHODS = ("ProjectedGradient", "RFedSVRG", "RFedAvg", "RFedProx")
+METHODS: dict[str, Any] = {
+    "ProjectedGradient": riemannian.ProjectedGradient,
+    "RFedSVRG": riemannian.RFedSVRG,
+    "RFedAvg": riemannian.RFedAvg,
+    "RFedProx": riemannian.RFedProx,
+}
 #: The values of η τ L that tuning tries.
 _REACHES = (0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 
@@ -91,7 +96,7 @@ def race(
     if "pull" in keywords:
         keywords["pull"] *= problem.smoothness
     manifold = riemannian.Stiefel(*problem.truth.shape)
-    algorithm = getattr(riemannian, method)(problem.objective, manifold, **keywords)
+    algorithm = METHODS[method](problem.objective, manifold, **keywords)
 
     def monitor(federation: Federation, state: Arrays) -> dict[str, float]:
         point = state["point"]

@@ -59,9 +59,8 @@ class SplitData:
     def of_text(cls, dataset: Dataset, glove: Path, length: int = 25) -> "SplitData":
         """Each text as `length` token numbers, by the word vectors in the file `glove`."""
         check_integer("length", length)
-        parts = [part for part in (dataset.train, dataset.test) if part is not None]
-        vectors = read_glove(glove, vocabulary(text for part in parts for text in part.X))
-        train, *test = (replace(part, X=vectors.encode(part.X, length)) for part in parts)
+        vectors = read_glove(glove, vocabulary(text for part in dataset.parts for text in part.X))
+        train, *test = (replace(part, X=vectors.encode(part.X, length)) for part in dataset.parts)
         return cls(replace(dataset, train=train, test=next(iter(test), None)), vectors)
 
     @property

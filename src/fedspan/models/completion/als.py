@@ -35,13 +35,17 @@ class AlternatingLeastSquares(UserRegression):
         vectors[:, :2] = 1, 0
         # Even under a fixed ridge: with too little of it, a random start can run away.
         prior = replace(model, ridge=None).prior(model.spherical_moments(variance), FIRST_NOISE)
-        return {"items": model.moments(vectors), **prior.arrays("user"), **prior.arrays("item")}
+        return {
+            "items": model.moments(vectors),
+            **prior.to_arrays("user"),
+            **prior.to_arrays("item"),
+        }
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        model, prior = self.model, Prior.among(state, "user")
+        model, prior = self.model, Prior.from_arrays(state, "user")
         total = federation.sum(self.regress, items=state["items"], **vars(prior))
         equations = model.equations(total["moments"], total["weighted"])
-        items = model.solve(equations, Prior.among(state, "item"))
+        items = model.solve(equations, Prior.from_arrays(state, "item"))
 
         counts = total["moments"][:, 0]
         error = model.squared_error(items, total["moments"], total["weighted"], total["squares"])
@@ -49,8 +53,8 @@ class AlternatingLeastSquares(UserRegression):
         after = state | {"items": items, "noise": np.sqrt(variance)}
         if federation.round <= WARM_UP:
             return after
-        after |= model.prior(total["users"] / total["users"][0], variance).arrays("user")
-        after |= model.prior(items[counts > 0].mean(axis=0), variance).arrays("item")
+        after |= model.prior(total["users"] / total["users"][0], variance).to_arrays("user")
+        after |= model.prior(items[counts > 0].mean(axis=0), variance).to_arrays("item")
         if federation.round > WARM_UP + 1:  # Coming to rest under the first priors does not count.
             after["residual"] = residual(model, state, after, equations.gram, federation.n_rows)
         return after

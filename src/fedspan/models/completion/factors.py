@@ -36,11 +36,11 @@ class Prior:
     ridge: Array
     noise: Array
 
-    def arrays(self, side: str) -> Arrays:
+    def to_arrays(self, side: str) -> Arrays:
         return {f"{side}_{name}": np.asarray(value) for name, value in vars(self).items()}
 
     @classmethod
-    def among(cls, arrays: Arrays, side: str) -> "Prior":
+    def from_arrays(cls, arrays: Arrays, side: str) -> "Prior":
         return cls(*(arrays[f"{side}_{name}"] for name in ("mean", "ridge", "noise")))
 
 

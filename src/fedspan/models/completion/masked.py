@@ -20,12 +20,12 @@ class MaskedLeastSquares(Objective):
 
     Args:
         item_biases: Subtracted from the ratings; users then get biases too.
-        item_doubts: What the items' uncertainty adds to their moments.
+        item_uncertainty: What the items' uncertainty adds to their moments.
         prior: Shrinks V. Its noise adds V's uncertainty to the cost, as in probabilistic PCA.
     """
 
     item_biases: Array | None = field(default=None, kw_only=True)
-    item_doubts: Array | None = field(default=None, kw_only=True)
+    item_uncertainty: Array | None = field(default=None, kw_only=True)
     prior: Prior | None = field(default=None, kw_only=True)
 
     def evaluate(
@@ -40,7 +40,7 @@ class MaskedLeastSquares(Objective):
             users, chosen = batch.choose(users, ratings.rows)
             observed = observed.only(chosen)
 
-        items = item_moments(model, points, self.item_biases, self.item_doubts)
+        items = item_moments(model, points, self.item_biases, self.item_uncertainty)
         items = items.reshape(-1, model.n_moments)
         equations = observed.user_equations(model, items)
         fitted = model.solve(equations, prior)

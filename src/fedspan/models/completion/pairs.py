@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import Source
@@ -21,13 +22,13 @@ _UNNAMED = ["user", "item"]
 
 def as_pairs(X: Any, fitted: Sequence[str] | None = None) -> pd.DataFrame:
     """The users and the items: by the `fitted` names if X has either, and else by position."""
+    if issparse(X):
+        raise DataError("X must be (user, item) pairs: pass a sparse matrix's row and col")
     if inputs.has_column_names(X):
-        frame = X.to_pandas() if hasattr(X, "to_pandas") else X
+        frame = inputs.in_pandas(X)
         if fitted and any(match_column(frame.columns, name) for name in fitted):
             return named_columns(frame, fitted, "X")
-    elif np.ndim(X if hasattr(X, "shape") else np.array(X, object)) == 2:
-        if hasattr(X, "tocoo"):
-            raise DataError("X must be (user, item) pairs: pass a sparse matrix's row and col")
+    elif np.ndim(np.array(X, object) if isinstance(X, Sequence) else X) == 2:
         frame = pd.DataFrame(X)
         frame = frame.set_axis(_UNNAMED, axis=1) if frame.shape[1] == 2 else frame
     else:

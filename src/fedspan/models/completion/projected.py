@@ -40,8 +40,8 @@ class ProjectedCompletion(UserRegression):
         model, state = self.model, self.method.start(federation)
         users = model.spherical_moments(1 / model.rank)
         return state | {
-            **model.prior(users, FIRST_NOISE).arrays("user"),
-            **model.prior(model.spherical_moments(1.0), FIRST_NOISE).arrays("item"),
+            **model.prior(users, FIRST_NOISE).to_arrays("user"),
+            **model.prior(model.spherical_moments(1.0), FIRST_NOISE).to_arrays("item"),
             "items": item_moments(model, state["point"]),
             "biases": np.zeros(self.n_items),
             "counts": np.full(self.n_items, federation.n_rows / self.n_items),
@@ -76,8 +76,8 @@ class ProjectedCompletion(UserRegression):
         spread = model.square(state["items"].mean(axis=0))
         # The biases take their step alone, so their prior must not lean on the factors.
         spread[1, 2:] = spread[0, 1] * spread[0, 2:]
-        state |= model.prior(spread[np.triu_indices(model.width)], variance).arrays("item")
-        state |= model.prior(state["users"], variance).arrays("user")
+        state |= model.prior(spread[np.triu_indices(model.width)], variance).to_arrays("item")
+        state |= model.prior(state["users"], variance).to_arrays("user")
         change = residual(model, before, state, self._grams(state), federation.n_rows)
         # Strides are uneven, and one short stride is not convergence.
         return state | {"residual": np.maximum(change, 0.7 * before.get("residual", 1.0))}
@@ -91,9 +91,11 @@ class ProjectedCompletion(UserRegression):
     def descend(self, cohort: Cohort, **message: Array) -> Reply:
         """The site's move of the item factors, each item's count and error, and sums over users."""
         model, context = self.model, {name: message.pop(name) for name in _CONTEXT}
-        prior, uncertainty = Prior.among(context, "user"), self._item_uncertainty(context)
+        prior, uncertainty = Prior.from_arrays(context, "user"), self._item_uncertainty(context)
         biases = context["biases"] if model.biases else None
-        objective = MaskedLeastSquares(item_biases=biases, item_doubts=uncertainty, prior=prior)
+        objective = MaskedLeastSquares(
+            item_biases=biases, item_uncertainty=uncertainty, prior=prior
+        )
         reply = replace(self.method, objective=objective).descend(cohort, **message)
 
         items = item_moments(model, self.method.geometry.project(message["x"]), biases, uncertainty)

@@ -85,7 +85,7 @@ def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
         keep_private=True,
     )
 
-    state, prior = result.state, Prior.among(result.state, "user")
+    state, prior = result.state, Prior.from_arrays(result.state, "user")
     final = UserRegression(model, n_items).keep_users
     total = federation.sum(final, items=state["items"], **vars(prior))
     n_users = int(total["users"][0, 0])

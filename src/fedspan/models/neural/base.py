@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -53,13 +53,50 @@ from fedspan.neural.schedules import rate_factors
 from fedspan.neural.survey import Preparation, Survey
 from fedspan.neural.trainer import Trainer, as_function
 
-_TRAINER_PARAMETERS = (
-    *("optimizer", "lr", "momentum", "weight_decay", "batch_size"),
-    *("shuffle", "statistics", "path", "clip_norm", "output_key"),
-)
+
+@dataclass(eq=False, repr=False)
+class NeuralSettings:
+    """The parameters of both estimators. `NeuralClassifier` describes them."""
+
+    module: Any
+    method: Any = None
+    _: KW_ONLY
+    rounds: int = 100
+    participation: float = 1.0
+    batch_size: int = 32
+    optimizer: str = "sgd"
+    lr: float = 0.01
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    schedule: Any = "constant"
+    warmup: int = 0
+    loss: Any = None
+    metrics: Mapping[str, Any] | None = None
+    callback: Any = None
+    dataset: Any = None
+    collate: Any = None
+    input_keys: Any = None
+    target_key: int | str | None = None
+    output_key: int | str | None = None
+    shuffle: bool = True
+    augment: Any = None
+    normalize: Any = None
+    statistics: str = "average"
+    holdout: float = 0.0
+    evaluate_every: int | None = 10
+    last_rounds: int | None = None
+    device: Any = "cpu"
+    path: str = "auto"
+    engine: str | Engine = "local"
+    random_state: Any = 0
+    checkpoint: str | PathLike[str] | None = None
+    progress: bool = False
 
 
-class NeuralEstimator(NeuralModel):
+class NeuralEstimator(NeuralSettings, NeuralModel):
+    """The half of a neural estimator that fits."""
+
     _default_loss: ClassVar[str]
     #: The fit that the one under way goes on from.
     _earlier: RunRecord | None = None
@@ -67,57 +104,6 @@ class NeuralEstimator(NeuralModel):
     __metadata_request__fit: ClassVar = {"sites": True}
     __metadata_request__predict: ClassVar = {"sites": True}
     __metadata_request__score: ClassVar = {"sites": True}
-
-    def __init__(
-        self,
-        module: Any,
-        method: Any = None,
-        *,
-        rounds: int = 100,
-        participation: float = 1.0,
-        batch_size: int = 32,
-        optimizer: str = "sgd",
-        lr: float = 0.01,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        clip_norm: float | None = None,
-        schedule: Any = "constant",
-        warmup: int = 0,
-        loss: Any = None,
-        metrics: Mapping[str, Any] | None = None,
-        callback: Any = None,
-        dataset: Any = None,
-        collate: Any = None,
-        input_keys: Any = None,
-        target_key: int | str | None = None,
-        output_key: int | str | None = None,
-        shuffle: bool = True,
-        augment: Any = None,
-        normalize: Any = None,
-        statistics: str = "average",
-        holdout: float = 0.0,
-        evaluate_every: int | None = 10,
-        last_rounds: int | None = None,
-        device: Any = "cpu",
-        path: str = "auto",
-        engine: str | Engine = "local",
-        random_state: Any = 0,
-        checkpoint: str | PathLike[str] | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.module, self.method = module, method
-        self.rounds, self.participation = rounds, participation
-        self.batch_size, self.optimizer, self.lr = batch_size, optimizer, lr
-        self.momentum, self.weight_decay, self.loss = momentum, weight_decay, loss
-        self.clip_norm, self.schedule, self.warmup = clip_norm, schedule, warmup
-        self.metrics, self.callback = metrics, callback
-        self.dataset, self.collate = dataset, collate
-        self.input_keys, self.target_key, self.output_key = input_keys, target_key, output_key
-        self.shuffle, self.augment, self.normalize = shuffle, augment, normalize
-        self.statistics, self.holdout = statistics, holdout
-        self.evaluate_every, self.last_rounds = evaluate_every, last_rounds
-        self.device, self.path, self.engine = device, path, engine
-        self.random_state, self.checkpoint, self.progress = random_state, checkpoint, progress
 
     def fit(
         self, X: Any, y: Any = None, sites: Any = None, test: Any = None, unaugmented: Any = None
@@ -211,14 +197,23 @@ class NeuralEstimator(NeuralModel):
 
     def _trainer(self, seed: int) -> Trainer:
         return Trainer(
-            as_code(self.module),
-            self._default_loss if self.loss is None else as_code(self.loss),
+            module=as_code(self.module),
+            loss=self._default_loss if self.loss is None else as_code(self.loss),
+            optimizer=self.optimizer,
+            lr=self.lr,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            batch_size=self.batch_size,
+            shuffle=self.shuffle,
             augment=as_code(self.augment),
             normalize=as_normalization(self.normalize),
+            statistics=self.statistics,
             device=str(self.device),
+            path=self.path,
             seed=seed,
+            clip_norm=self.clip_norm,
+            output_key=self.output_key,
             metrics=as_metrics(self.metrics),
-            **{name: getattr(self, name) for name in _TRAINER_PARAMETERS},
         )
 
     def _rounds(self) -> Rounds:
@@ -235,7 +230,11 @@ class NeuralEstimator(NeuralModel):
         last = self.last_rounds or min(10, -(-self.rounds // 10))
         rates = rate_factors(self.schedule, self.warmup, self.rounds)
         return Rounds(
-            *(self.rounds, self.participation, self.holdout, self.evaluate_every, last),
+            rounds=self.rounds,
+            participation=self.participation,
+            holdout=self.holdout,
+            evaluate_every=self.evaluate_every,
+            last_rounds=last,
             rates=tuple(rates) if set(rates) != {1} else (),
             callback=self.callback and as_function("callback", as_code(self.callback)),
         )

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
@@ -23,6 +24,16 @@ from fedspan.models.neural.result import FittedNetwork
 from fedspan.neural.datasets import DatasetRows, NamedArrays
 from fedspan.neural.items import Layout, as_array
 from fedspan.neural.survey import encode_targets, table_array
+
+
+@runtime_checkable
+class _BatchedDataset(Protocol):
+    """A data set that is not torch's by class, as Hugging Face's are, and gives whole batches."""
+
+    def __getitems__(self, rows: list[int]) -> Any: ...
+
+
+_DATASETS = (Dataset, _BatchedDataset)
 
 
 @dataclass(frozen=True)
@@ -166,12 +177,7 @@ def warn_if_augmented(x: Any) -> None:
 
 def is_by_site(X: Any) -> bool:
     """Whether X is `{site: Dataset}`."""
-    return isinstance(X, Mapping) and bool(X) and all(map(_is_dataset, X.values()))
-
-
-def _is_dataset(X: Any) -> bool:
-    """Hugging Face's are not torch's by class, and are known by how they give a minibatch."""
-    return isinstance(X, Dataset) or hasattr(X, "__getitems__")
+    return isinstance(X, Mapping) and bool(X) and all(isinstance(v, _DATASETS) for v in X.values())
 
 
 def _inputs(X: Any, layout: Layout) -> Any:
@@ -182,7 +188,7 @@ def _inputs(X: Any, layout: Layout) -> Any:
         x = DatasetRows(list(X.values()), layout)
     elif isinstance(X, Mapping):
         x = DatasetRows([NamedArrays(X)], layout)
-    elif _is_dataset(X):
+    elif isinstance(X, _DATASETS):
         x = DatasetRows([X], layout)
     elif layout.collate is not None:
         x = DatasetRows(
@@ -231,7 +237,7 @@ def _sites(X: Any, x: Any, sites: Any, known: Collection[str] = ()) -> tuple[Arr
         if sites is not None:
             raise SettingError("X has a Dataset for each site, so leave out sites")
         sites = np.repeat(np.fromiter(X, object, len(X)), x.sizes)
-    return site_codes(as_array(sites) if hasattr(sites, "detach") else sites, len(x), known)
+    return site_codes(as_array(sites) if isinstance(sites, Tensor) else sites, len(x), known)
 
 
 def _joined(train: Any, test: Any) -> Any:

@@ -1,16 +1,14 @@
 """What the personalised regressor and classifier share."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from os import PathLike
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import as_arrays
@@ -35,8 +33,9 @@ from fedspan.models.personal.nonlinear.steps import NonlinearSteps
 from fedspan.models.personal.prediction import Heads, warn_if_far_outside
 from fedspan.models.personal.result import FittedPersonal
 from fedspan.models.personal.scoring import Scoring
+from fedspan.models.personal.settings import PersonalSettings
 from fedspan.models.personal.shrunk.fedrep import adapt_heads
-from fedspan.models.personal.training import Settings, Training
+from fedspan.models.personal.training import Training, scope
 from fedspan.models.personal.uncertainty import Uncertainty
 
 _SCORER_HINT = (
@@ -45,26 +44,10 @@ _SCORER_HINT = (
 )
 
 
-class PersonalizedModel(FederatedEstimator):
+class PersonalizedModel(PersonalSettings, FederatedEstimator):
     """A model for each site: a shared part, plus a shrunk head on a shared representation.
 
-    Args:
-        rank: The number of shared directions, a list of them to choose from, or "auto".
-        nonlinear: Also learn curves and interactions. Coefficients are then a linear summary.
-        site_column: The column of X that holds each row's site, in place of `sites`. Tools that
-            pass only X to `predict`, such as scikit-learn's named scorers, need it.
-        categorical: Columns to treat as categories even if they hold numbers.
-        holdout: If given, first hold out this share of each site's rows and compare with the
-            baselines on them (`comparison_`), and then fit on all rows.
-        baselines: Also fit each site alone and one global model, for `compare`.
-        validate: "leave-site-out" also refits without each site, or each of 10 groups of sites,
-            and scores it as a new one (`leave_site_out_`).
-        max_rounds: The most rounds for one fit.
-        tol: Stop when a round gains less log-probability than this per 10,000 rows.
-        engine: Where the sites run.
-        random_state: The seed of the held-out rows, and of the start on very wide tables.
-        checkpoint: A folder in which `fit` saves its progress, and from which it resumes.
-        progress: Show a progress bar.
+    `random_state` seeds the held-out rows, and the start on very wide tables.
     """
 
     _private_names = ("personal", "alone", "margins")
@@ -73,37 +56,6 @@ class PersonalizedModel(FederatedEstimator):
     __metadata_request__fit: ClassVar = {"sites": True}
     __metadata_request__predict: ClassVar = {"sites": True}
     __metadata_request__score: ClassVar = {"sites": True}
-
-    def __init__(
-        self,
-        rank: int | Sequence[int] | str = "auto",
-        *,
-        nonlinear: bool = False,
-        site_column: str | None = None,
-        categorical: Sequence[str] | None = None,
-        holdout: float | None = None,
-        baselines: bool = False,
-        validate: str | None = None,
-        max_rounds: int = 85,
-        tol: float = 0.01,
-        engine: str | Engine = "local",
-        random_state: Any = 0,
-        checkpoint: str | PathLike[str] | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.rank = rank
-        self.nonlinear = nonlinear
-        self.site_column = site_column
-        self.categorical = categorical
-        self.holdout = holdout
-        self.baselines = baselines
-        self.validate = validate
-        self.max_rounds = max_rounds
-        self.tol = tol
-        self.engine = engine
-        self.random_state = random_state
-        self.checkpoint = checkpoint
-        self.progress = progress
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
         """Fit on X, y and each row's site, or on one `Sites`. `sites=None` means one site."""
@@ -145,21 +97,18 @@ class PersonalizedModel(FederatedEstimator):
     def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
         return {}
 
-    def _training_settings(self) -> Settings:
-        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
-
     def _source(self, files: Sites) -> Source:
         if self.site_column is not None:
             raise SettingError("site_column is for a frame: a plan names `site` under [data]")
         return inputs.table_source(files, None, {})
 
     def _scope(self) -> Scope:
-        return self._training_settings().scope()
+        return scope(self)
 
     def _train(self, federation: Federation) -> Trained:
         named = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         schema = agree_schema(federation, self._target_kind, () if named is None else named)
-        return Training(federation, schema, self._training_settings()).run()
+        return Training(federation, schema, self).run()
 
     def _expose(self, record: RunRecord) -> None:
         self._fitted = fitted = FittedPersonal.of(record)
@@ -188,9 +137,10 @@ class PersonalizedModel(FederatedEstimator):
         if sites is None and (column := self._record.settings.get("site_column")) is not None:
             sites = named_columns(frame, [column], where).iloc[:, 0]
         if sites is None and (sites := self._record.default_site(self.sites_)) is None:
+            hint = _SCORER_HINT if where == "X" else ""
             raise DataError(
                 f"this model differs over {len(self.sites_):,} sites, so it needs the site of each "
-                "row: pass sites=, or give --site or --site-name" + _SCORER_HINT * (where == "X")
+                f"row: pass sites=, or give --site or --site-name{hint}"
             )
         return site_codes(sites, len(frame), self._record.private.index)
 
@@ -271,13 +221,11 @@ class PersonalizedModel(FederatedEstimator):
             raise SettingError("compare needs a model that was fitted with baselines=True")
         X, targets, codes, names = self._labelled_rows(frame, y, sites, describe_row, where)
         scores = {"personal": self._personal_scores(X, codes, names)}
-        scores["pooled"] = Heads.find(record.private, "pooled", codes, names).scores(pooled, X)
+        scores["pooled"] = pooled.shared_scores(X)
         own = Heads.find(record.private, "alone", codes, names)
         # A site with no training rows has no model of its own, and takes the global one.
         scores["alone"] = np.where(own.known[:, None], own.scores(alone, X), scores["pooled"])
-        scores["population"] = Heads.find(record.private, "", codes, names).scores(
-            fitted.predictor, X
-        )
+        scores["population"] = fitted.predictor.shared_scores(X)
         order, (present, sizes) = np.argsort(codes), np.unique(codes, return_counts=True)
         scores = {model: values[order] for model, values in scores.items()}
         reply = Scoring(fitted.outcome).measure(

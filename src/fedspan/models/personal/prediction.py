@@ -1,7 +1,6 @@
 """Scores and intervals for new rows."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,11 +9,10 @@ import numpy as np
 from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.private import PrivateState
 from fedspan.core.types import Array
-from fedspan.models.personal.predictor import Predictor
+from fedspan.models.personal.predictor import Predictor, pieces
 from fedspan.models.personal.result import FittedPersonal, numeric_features
 from fedspan.models.personal.uncertainty import error_quantile
 
-PIECE_ROWS = 4096
 #: A value is far outside a column's range if it lies past an end by this share of the width.
 FAR = 0.5
 
@@ -37,7 +35,7 @@ class Heads:
 
     def scores(self, predictor: Predictor, X: Array) -> Array:
         scores = np.empty((len(X), predictor.coefficients.shape[1]))
-        for rows in _pieces(X):
+        for rows in pieces(X):
             scores[rows], Z = predictor.split(predictor.features(X[rows]))
             if self.values is not None:
                 own = np.einsum("rd,rcd->rc", Z, self.values[self.entries[rows]])
@@ -57,7 +55,7 @@ def interval_margins(
         margins[own.known] = own.values[own.entries[own.known]]
     share, scale = margins.T
     predictor, variances = fitted.predictor, np.empty(len(X))
-    for rows in _pieces(X):
+    for rows in pieces(X):
         scores, Z = predictor.split(predictor.features(X[rows]))
         prior = (predictor.loadings(Z) ** 2).sum(axis=1)
         variances[rows] = predictor.noise_scales(scores)[:, 0] ** 2 + share[rows] * prior
@@ -80,7 +78,3 @@ def warn_if_far_outside(fitted: FittedPersonal, X: Array) -> None:
             FedspanWarning,
             stacklevel=5,
         )
-
-
-def _pieces(X: Array) -> Iterator[slice]:
-    return (slice(start, start + PIECE_ROWS) for start in range(0, len(X), PIECE_ROWS))

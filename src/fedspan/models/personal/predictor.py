@@ -1,5 +1,6 @@
 """A fitted personalised model, linear or not, in the one form that scoring and intervals use."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +12,8 @@ from fedspan.models.personal.shrunk.model import Shared
 
 #: No row's noise is taken to be under this share of the usual.
 LEAST_NOISE = 0.4
+#: The terms are many times as wide as X, so new rows are scored this many at a time.
+PIECE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Predictor:
         scores = features @ self.coefficients
         return scores, features if self.head_terms is None else features[:, self.head_terms]
 
+    def shared_scores(self, X: Array) -> Array:
+        """φ(x)·γ: the scores at a site that has no head."""
+        return np.vstack([self.features(X[rows]) @ self.coefficients for rows in pieces(X)])
+
     def noise_scales(self, scores: Array) -> Array:
         """Each row's noise, against that at the mean of the target."""
         return np.asarray(np.maximum(1 + self.noise_slope * scores, LEAST_NOISE))
@@ -72,3 +79,7 @@ class Predictor:
             return cls(*linear)
         terms = Terms(Ramps(own["ramps"]), own["factors"])
         return cls(*linear, terms, own["head_terms"], float(own["noise_slope"]))
+
+
+def pieces(X: Array) -> Iterator[slice]:
+    return (slice(start, start + PIECE_ROWS) for start in range(0, len(X), PIECE_ROWS))

@@ -63,10 +63,8 @@ def page(record: RunRecord) -> Page:
         sections.convergence_section(record, CURVES),
         sections.traffic_section(record),
     ]
-    title, lead = (
-        f"Personalised models of {fitted.target.name}",
-        [*lead, _fit_sentence(record, fitted)],
-    )
+    title = f"Personalised models of {fitted.target.name}"
+    lead.append(_fit_sentence(record, fitted))
     return Page(title, _verdict(record, fitted), lead, parts, _methods(record, fitted))
 
 

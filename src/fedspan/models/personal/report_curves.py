@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedspan.core.types import Array
+from fedspan.data.schema import Column
 from fedspan.models.personal.result import FittedPersonal, column_labels, numeric_features
 from fedspan.report.blocks import Block, Plot, Section, Table, plot_label
 
@@ -62,20 +63,15 @@ def _draw_curve(axes: Any, fitted: FittedPersonal, column: int) -> None:
     if is_number:
         values = _grid(fitted, places[0])[:, None]
         along = (values * encoder.scales[places] + encoder.centers[places])[:, 0]
-        if next(
-            c for c in fitted.schema.columns if c.name == encoder.features[places[0]].column
-        ).dates:
+        if _column_at(fitted, places[0]).dates:
             along = (along * 86_400).astype("datetime64[s]")
             axes.tick_params(axis="x", labelrotation=45)
     else:
         raw = np.eye(len(places))[:MAX_LEVELS] if len(places) > 1 else np.array([[0], [1]])
-        values, along = (
-            (raw - encoder.centers[places]) / encoder.scales[places],
-            np.arange(len(raw)),
-        )
-        axes.set_xticks(
-            along, _level_names(fitted, places)[: len(raw)], rotation=45 * (len(raw) > 3)
-        )
+        values = (raw - encoder.centers[places]) / encoder.scales[places]
+        along = np.arange(len(raw))
+        names = _level_names(fitted, places)[: len(raw)]
+        axes.set_xticks(along, names, rotation=45 if len(raw) > 3 else 0)
     effects, spreads = _effect(fitted, column, places, values)
     if effects.shape[1] > 1:
         axes.plot(along, effects, "-" if is_number else "o")
@@ -88,11 +84,16 @@ def _draw_curve(axes: Any, fitted: FittedPersonal, column: int) -> None:
         axes.margins(x=0.3)
 
 
+def _column_at(fitted: FittedPersonal, place: int) -> Column:
+    """The table's column that gives the feature at this place in X."""
+    name = fitted.encoder.features[place].column
+    return next(column for column in fitted.schema.columns if column.name == name)
+
+
 def _level_names(fitted: FittedPersonal, places: Array) -> list[str]:
     if places[0] in fitted.encoder.optional_columns:
         return ["no", "yes"]
-    name = fitted.encoder.features[places[0]].column
-    levels = next(column.levels for column in fitted.schema.columns if column.name == name)
+    levels = _column_at(fitted, places[0]).levels
     return [plot_label(level, 10) for level in levels or ("0", "1")]
 
 

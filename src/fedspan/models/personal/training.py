@@ -36,6 +36,7 @@ from fedspan.models.personal.result import (
     outcome_for,
 )
 from fedspan.models.personal.scoring import BASELINES, LeftOutScoring, Scoring
+from fedspan.models.personal.settings import PersonalSettings
 from fedspan.models.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.models.personal.shrunk.model import Shared
 from fedspan.models.personal.shrunk.outcomes import Outcome
@@ -58,35 +59,24 @@ def _given_ranks(rank: Any) -> tuple[int, ...] | None:
     return tuple(sorted({int(each) for each in ranks}))
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The estimator's parameters that say what a fit computes."""
-
-    rank: Any
-    nonlinear: bool
-    holdout: float | None
-    baselines: bool
-    validate: str | None
-    max_rounds: int
-    tol: float
-
-    def scope(self) -> Scope:
-        _given_ranks(self.rank)
-        if not isinstance(self.nonlinear, bool | np.bool_):
-            raise SettingError(f"nonlinear must be true or false, not {self.nonlinear!r}")
-        check_integer("max_rounds", self.max_rounds, minimum=2)
-        check_number("tol", self.tol, above=0)
-        parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}, Uncertainty: {}}
-        if self.nonlinear:
-            parts |= {**_QUANTILES.parts, NonlinearSteps: {}, ResidualSteps: {}}
-        if self.holdout is not None:
-            check_number("holdout", self.holdout, above=0, below=1)
-            parts |= {Holdout: {"share": self.holdout}, Scoring: {}}
-        if self.validate is not None:
-            check_choice("validate", self.validate, [LEAVE_SITE_OUT])
-            parts |= {WithoutSites: {}, LeftOutScoring: {}}
-        # Three models on the training rows and on all, and the refits, each with pilot fits.
-        return Scope(parts, exchanges=7 * (2 * self.max_rounds + 100))
+def scope(settings: PersonalSettings) -> Scope:
+    """Check the settings, and return all that a fit with them may ask of a site."""
+    _given_ranks(settings.rank)
+    if not isinstance(settings.nonlinear, bool | np.bool_):
+        raise SettingError(f"nonlinear must be true or false, not {settings.nonlinear!r}")
+    check_integer("max_rounds", settings.max_rounds, minimum=2)
+    check_number("tol", settings.tol, above=0)
+    parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}, Uncertainty: {}}
+    if settings.nonlinear:
+        parts |= {**_QUANTILES.parts, NonlinearSteps: {}, ResidualSteps: {}}
+    if settings.holdout is not None:
+        check_number("holdout", settings.holdout, above=0, below=1)
+        parts |= {Holdout: {"share": settings.holdout}, Scoring: {}}
+    if settings.validate is not None:
+        check_choice("validate", settings.validate, [LEAVE_SITE_OUT])
+        parts |= {WithoutSites: {}, LeftOutScoring: {}}
+    # Three models on the training rows and on all, and the refits, each with pilot fits.
+    return Scope(parts, exchanges=7 * (2 * settings.max_rounds + 100))
 
 
 @dataclass(frozen=True)
@@ -107,7 +97,7 @@ class _Fits:
 class Training:
     federation: Federation
     schema: Schema
-    settings: Settings
+    settings: PersonalSettings
 
     def run(self) -> Trained:
         federation, target, encoder = self.federation, self.schema.target, self._encoder
@@ -223,10 +213,8 @@ class Training:
         )
         selection = RankSelection.from_state(result.state)
         shared, noise = algorithm.finish(self.federation, selection)
-        freedom, predictors = (
-            selection.evidence.freedom(shared),
-            {variant: Predictor.linear(shared)},
-        )
+        freedom = selection.evidence.freedom(shared)
+        predictors = {variant: Predictor.linear(shared)}
         return _Fits(predictors, noise, freedom, selection.scores(), result, shared)
 
     def _summarise(self, predictor: Predictor) -> Arrays:

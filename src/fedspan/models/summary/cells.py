@@ -12,6 +12,7 @@ import numpy as np
 
 from fedspan.core.types import Array, Json
 from fedspan.models.summary.suppression import hidden_cells, hidden_parts
+from fedspan.models.summary.tabulation import number_cells
 
 _FIGURES = ("mean", "sd", "quartiles")
 
@@ -46,7 +47,7 @@ class Cells:
         )
 
 
-def number_cells(moments: Array, center: float, quartiles: Array) -> list[Json]:
+def cells_from_moments(moments: Array, center: float, quartiles: Array) -> list[Json]:
     """A number's table cells, from (5, cells): rows, values, sums and squares about `center`, and
     the values' weight. With weights the variance is that of R's `svyvar`."""
     rows, values, sums, squares, weight = moments
@@ -56,11 +57,7 @@ def number_cells(moments: Array, center: float, quartiles: Array) -> list[Json]:
         variances[variances < 1e-14 * squares / weight] = 0
         variances *= values / (values - 1)
         figures = np.column_stack([center + sums / weight, np.sqrt(variances), quartiles])
-    lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
-    return [
-        {"rows": round(n), "missing": round(n - known), "mean": mean, "sd": sd, "quartiles": rest}
-        for n, known, (mean, sd, *rest) in zip(rows, values, lines, strict=True)
-    ]
+    return number_cells(rows, values, figures)
 
 
 def _lines(cell: Json) -> list[int]:

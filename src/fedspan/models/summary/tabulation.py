@@ -140,14 +140,8 @@ class Tabulation:
         variances = np.where(sizes > 1, squares * sizes / (sizes - 1), np.nan)
         parts = cohort.site_numbers + len(cohort) * cohort.rows["group"]
         quartiles = self._site_quartiles(cohort, microaggregate_by_group(values, parts, floor))
-        figures = np.column_stack([means, np.sqrt(variances), quartiles])
-        lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
-        return [
-            None
-            if 0 < size < floor
-            else {"rows": n, "missing": n - size, "mean": mean, "sd": sd, "quartiles": rest}
-            for n, size, (mean, sd, *rest) in zip(rows.tolist(), sizes.tolist(), lines, strict=True)
-        ]
+        cells = number_cells(rows, sizes, np.column_stack([means, np.sqrt(variances), quartiles]))
+        return [None if 0 < size < floor else cell for size, cell in zip(sizes, cells, strict=True)]
 
     def _site_quartiles(self, cohort: Cohort, values: Array) -> Array:
         """(sites, 3), by the rules that `Search` has for the pooled rows."""
@@ -164,6 +158,15 @@ class Tabulation:
         places = np.maximum(cohort.totals(known.astype(np.int64)) - 1, 0)[:, None] * wanted
         low, high = (ordered[starts + f(places).astype(int)] for f in (np.floor, np.ceil))
         return np.asarray(low + places % 1 * (high - low))
+
+
+def number_cells(rows: Array, values: Array, figures: Array) -> list[Json]:
+    """A number's cells, from each one's rows, its values, and a line of mean, SD and quartiles."""
+    lines = np.where(np.isfinite(figures), figures, None).tolist()  # type: ignore[call-overload]
+    return [
+        {"rows": round(n), "missing": round(n - known), "mean": mean, "sd": sd, "quartiles": rest}
+        for n, known, (mean, sd, *rest) in zip(rows.tolist(), values.tolist(), lines, strict=True)
+    ]
 
 
 def level_cell(counts: Sequence[float], weights: Sequence[float] | None = None) -> Json:

@@ -16,7 +16,7 @@ from fedspan.data.codebook.model import Codebook, Field
 from fedspan.data.schema import Column, Kind
 from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
-from fedspan.models.summary.cells import Cells, number_cells
+from fedspan.models.summary.cells import Cells, cells_from_moments
 from fedspan.models.summary.result import FittedSummary
 from fedspan.models.summary.steps import Described, HistogramSurvey, first_search
 from fedspan.models.summary.suppression import hidden_parts
@@ -37,10 +37,8 @@ class _FirstHistograms:
             raise DataError(
                 f"a table describes 1 to {MAX_COLUMNS:,} columns: name some with --features"
             )
-        self.names, self.search = (
-            survey.numbers,
-            first_search(means, scales, self.federation.n_rows),
-        )
+        self.names = survey.numbers
+        self.search = first_search(means, scales, self.federation.n_rows)
         step = HistogramSurvey(**vars(survey)).measure_and_count
         answer = self.federation.ask(
             step, means=means, scales=scales, intervals=self.search.intervals
@@ -172,7 +170,7 @@ def _tabulate(
                 stacklevel=2,
             )
         moments[j][2:, np.flatnonzero(joined[j])] = np.nan
-        cells[name] = number_cells(moments[j], centers[j], search.quantiles)
+        cells[name] = cells_from_moments(moments[j], centers[j], search.quantiles)
     return answer, cells
 
 

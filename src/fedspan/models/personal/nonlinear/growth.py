@@ -193,12 +193,8 @@ class Refit:
             )
             kept = np.append(np.arange(known), known + passed)
             model = replace(model.keeping(kept), proposed=0, searching=len(passed) > 0)
-            grams, gradient, old, excess = (
-                grams[:, kept][:, :, kept],
-                gradient[kept],
-                old[kept],
-                excess[kept],
-            )
+            grams = grams[:, kept][:, :, kept]
+            gradient, old, excess = gradient[kept], old[kept], excess[kept]
         # A kind that an earlier round switched off gets another chance.
         prior = model.prior.at_least(STARTS[model.prior.kinds] / 100)
         noise, moments = 1.0, gradient + gram_times(old)

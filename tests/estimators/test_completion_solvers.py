@@ -35,7 +35,7 @@ def test_the_gradient_is_that_of_the_cost_with_and_without_shrinkage():
     model, rng = FactorModel(2), np.random.default_rng(0)
     shrunk = MaskedLeastSquares(
         item_biases=rng.normal(size=12),
-        item_doubts=model.spread(rng.random((12, 1, 1)) * (np.eye(3) + 0.2)),
+        item_uncertainty=model.spread(rng.random((12, 1, 1)) * (np.eye(3) + 0.2)),
         prior=Prior(rng.normal(size=3), np.eye(3) + 0.5, np.array(0.3)),
     )
     with fedspan.connect(PROBLEM.data) as federation:
@@ -61,7 +61,7 @@ def test_a_round_of_als_is_two_pooled_ridge_regressions():
     errors = left[:, 1] + right[:, 1] + np.sum(left[:, 2:] * right[:, 2:], axis=1) - ROWS["y"]
 
     prior = model.prior(model.spherical_moments(1), 0)
-    start = {"items": items, **prior.arrays("user"), **prior.arrays("item")}
+    start = {"items": items, **prior.to_arrays("user"), **prior.to_arrays("item")}
     with fedspan.connect(PROBLEM.data) as federation:
         result = fedspan.run(AlternatingLeastSquares(model, 12), federation, rounds=1, start=start)
     assert_allclose(result.state["items"][:, :4], expected, atol=1e-12)
