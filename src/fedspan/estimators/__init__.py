@@ -1,4 +1,4 @@
-"""The scikit-learn surface: prepare, choose settings, run an algorithm, expose the result."""
+"""What the estimators in `models` share: their base class, inputs, stored results and registry."""
 
 from fedspan.estimators.registry import MODELS
 

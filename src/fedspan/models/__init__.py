@@ -1,1 +1,4 @@
-"""The models, each in a folder with its mathematics, its estimator and its report."""
+"""One folder a model: `estimator.py`, `report.py`, and the mathematics that only it uses.
+
+Models do not import each other. `estimators/registry.py` lists them.
+"""

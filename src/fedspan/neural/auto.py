@@ -177,7 +177,7 @@ class Candidate(Training):
         return rows & ~self._validation_rows(cohort) if self.on_trial else rows
 
     def _validation_rows(self, cohort: Cohort) -> Array:
-        """None at a site where they, or the rest, would be fewer than its floor."""
+        """A mask of the validation rows. A site has none if either part would break its floor."""
         held_out, floor = cohort.rows["held_out"], cohort.floors.level_count
         rows = cohort.sizes - cohort.totals(held_out.astype(np.int64))
         counts = np.maximum(np.rint(self.auto.validation * rows), floor)

@@ -116,7 +116,10 @@ class Network:
         return sum(self.initial[weight_of(name)].nbytes for name in names)
 
     def arrays(self, names: Iterable[str]) -> Arrays:
-        """Initial values, zero for a method's state. The loop takes no dimensions for a measure."""
+        """These weights' initial values, with zeros for a method's state.
+
+        Each has at least one axis, since the round loop would log a scalar as a measure.
+        """
         arrays = {n: np.array(self.initial[weight_of(n)].cpu().numpy(), ndmin=1) for n in names}
         return {n: v if n in self.initial else np.zeros_like(v) for n, v in arrays.items()}
 

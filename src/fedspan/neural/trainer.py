@@ -91,7 +91,7 @@ class Trainer:
 
     @cached_property
     def network(self) -> Network:
-        """On the processor at a coordinator that lacks the sites' GPU."""
+        """The module on its device, or on the CPU at a coordinator that lacks the sites' GPU."""
         device = parse_device(self.device if is_present(self.device) else "cpu")
         return Network(build_module(self.module, self.seed), device, self.output_key)
 
@@ -141,7 +141,7 @@ class Trainer:
         return map_arrays(on_device, given)
 
     def _tensor(self, x: Array) -> Tensor:
-        """Token numbers if the module embeds them, or else floats."""
+        """X as a tensor: of token numbers if the module embeds them, and else of floats."""
         network = self.network
         given = torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), ["C", "W"]))
         tokens = x.dtype.kind in "iu" and not (x.dtype == np.uint8 and x.ndim > 2)
@@ -200,7 +200,7 @@ class Trainer:
         return {}
 
     def _needs_tokens(self, shape: tuple[int, ...]) -> bool:
-        """Whether the module runs on whole numbers and not on floats, as which a table is read."""
+        """Whether the module needs integers, although a table's numbers arrive as floats."""
         network = self.network
 
         def runs(dtype: torch.dtype) -> bool:

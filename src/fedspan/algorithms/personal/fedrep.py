@@ -1,4 +1,4 @@
-"""Linear FedRep."""
+"""Linear FedRep (Collins, Hassani, Mokhtari and Shakkottai 2021)."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Projected gradient steps with drift correction."""
+"""Projected gradient steps with drift correction (Zhang, Hu, So and Johansson 2024)."""
 
 from dataclasses import dataclass
 

@@ -124,7 +124,7 @@ class FactorModel:
         return moments
 
     def squared_error(self, own: Array, moments: Array, weighted: Array, squares: Array) -> Array:
-        """The expected sum over ratings, given each one's `own` moments and its `equations`' sums.
+        """The expected squared error, from one side's `own` moments and the other side's sums.
 
         `squares` is the sum of the squared ratings.
         """

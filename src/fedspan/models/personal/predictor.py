@@ -42,7 +42,7 @@ class Predictor:
         return X if self.terms is None else self.terms.matrix(X)
 
     def split(self, features: Array) -> tuple[Array, Array]:
-        """From φ: the shared scores, and z."""
+        """Return the shared scores φ·γ, and the features z that the heads multiply."""
         scores = features @ self.coefficients
         return scores, features if self.head_terms is None else features[:, self.head_terms]
 
@@ -51,7 +51,7 @@ class Predictor:
         return np.vstack([self.features(X[rows]) @ self.coefficients for rows in pieces(X)])
 
     def noise_scales(self, scores: Array) -> Array:
-        """Each row's noise, against that at the mean of the target."""
+        """Each row's noise, relative to that of a row whose score is the target's mean."""
         return np.asarray(np.maximum(1 + self.noise_slope * scores, LEAST_NOISE))
 
     def loadings(self, Z: Array) -> Array:

@@ -34,7 +34,10 @@ def numeric_features(encoder: Encoder) -> Array:
 
 
 def column_labels(encoder: Encoder) -> tuple[list[str], Array]:
-    """The columns, of which the intercept and each flag count as one; and each feature's."""
+    """Return the columns' labels, and for each feature the number of its column.
+
+    The intercept counts as a column, and so does each flag for missing values.
+    """
     flags = set(encoder.optional_columns)
     keys = [(j in flags, feature.column) for j, feature in enumerate(encoder.features)]
     starts = np.array([j == 0 or key != keys[j - 1] for j, key in enumerate(keys)])
@@ -117,7 +120,7 @@ class FittedPersonal(Validated):
 
     @property
     def unit(self) -> float:
-        """A spread of 1, in the target's units or in log-odds."""
+        """What a spread of 1 amounts to, in the target's units or in log-odds."""
         return float(np.sqrt(self.noise) * (self.target.scale or 1.0))
 
     @property

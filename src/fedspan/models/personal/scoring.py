@@ -82,7 +82,7 @@ class Scoring(Workload):
 
 
 def add_sites(totals: Array) -> Arrays:
-    """From (sites, global models, terms): their total, and the sites tested and that gained."""
+    """Add (sites, global models, terms) over sites, and count those tested and that gained."""
     flags = np.concatenate([totals[..., :1] > 0, totals[..., 2:4] > totals[..., 1:2]], axis=2)
     return {"totals": totals.sum(axis=0), "sites": flags.sum(axis=0)}
 

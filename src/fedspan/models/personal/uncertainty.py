@@ -22,8 +22,11 @@ ERRORS = np.geomspace(1e-3, 1e3, 481)
 
 @dataclass(frozen=True)
 class Uncertainty(Workload):
-    """Each site keeps its "margins": the share of its head's prior variance that its rows leave,
-    and the size of its errors against the usual."""
+    """The last exchange of a fit, which measures what prediction intervals need.
+
+    Each site keeps two "margins": the share of its head's prior variance that remains after
+    fitting, and the size of its errors relative to those of all sites.
+    """
 
     #: The noise's standard deviation, or None for classes.
     noise: float | None
@@ -61,7 +64,7 @@ class Uncertainty(Workload):
 
 
 def _site_scale(totals: Array, rows: Array) -> Array:
-    """From the summed sizes of standardised errors: 1, unless it is two standard errors from it."""
+    """A site's error size relative to the usual. It is 1 unless two standard errors from 1."""
     excess = totals / np.sqrt(2 / np.pi) - rows
     shrinkage = np.maximum(0, 1 - 4 * (np.pi / 2 - 1) * rows / (excess**2 + 1e-300))
     return np.asarray(1 + shrinkage * excess / (rows + 5))

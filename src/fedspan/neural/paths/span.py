@@ -25,7 +25,7 @@ SCALE = "scale of the start"
 
 
 def span_pays(largest_site: int, outputs: int, inputs: int) -> bool:
-    """Beyond this, XXᵀ costs more than it saves."""
+    """Whether the sites have so few rows that forming XXᵀ saves more than it costs."""
     return largest_site <= min(inputs // 2, 3 * outputs)
 
 

@@ -14,7 +14,10 @@ _HTML = b"content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'
 
 
 def marked(content: bytes, suffix: str) -> bytes:
-    """The content marked as an export: text by its digest, an archive by a comment editors drop."""
+    """Mark content as an export, in a way that editing the file undoes.
+
+    Text gets its own digest. An archive gets a comment, which editors drop when they save.
+    """
     if suffix in _COMMENTS:
         digest = hashlib.sha256(content).hexdigest()[:16]
         return content + _COMMENTS[suffix] % f"{CREATOR} {digest}".encode()
@@ -26,7 +29,7 @@ def marked(content: bytes, suffix: str) -> bytes:
 
 
 def is_earlier_export(path: Path, new: bytes) -> bool:
-    """Whether a file is an unchanged export. CSV holds no mark, so must have the `new` header."""
+    """Whether a file is an unchanged export. A CSV has no mark, so its header must match `new`."""
     suffix = path.suffix.lower()
     if suffix == ".csv":
         with path.open("rb") as file:

@@ -17,7 +17,7 @@ from fedspan.models.personal.shrunk.steps import ShrunkSteps
 
 
 def column_scales(predictor: Predictor) -> tuple[Array, float]:
-    """Scales for z, but not its intercept, under which the heads' variances all equal δ²; and δ."""
+    """Return scales for z that give every slope of the heads the same variance δ², and δ."""
     spread = float(np.sqrt((predictor.scales[1:] ** 2).sum() / len(predictor.scales))) + 1e-6
     return np.append(1, np.maximum(predictor.scales[1:] / spread, 0.02)), spread
 

@@ -28,7 +28,7 @@ FIRST_SURCHARGE = 0.15
 
 
 def is_too_wide(columns: int, features: int, outcome: Outcome) -> bool:
-    """Each output has a matrix of the terms' cross products."""
+    """Whether the terms' cross products, one matrix for each output, would be too large."""
     return columns > MAX_COLUMNS or features**2 * outcome.outputs > MAX_FEATURES**2
 
 

@@ -102,6 +102,6 @@ class Ridge:
 
 
 def noise_variance(misfit: float, rows: float, freedom: float) -> float:
-    """Where the terms could soon fit every row, it is kept from falling to 0."""
+    """The residual variance, kept above 0 where the terms could nearly fit every row."""
     squares = max(misfit, 0.0) + WIDE_SQUARES * (freedom > rows / 2)
     return squares / max(rows - freedom, 0.05 * rows) + NOISE_FLOOR

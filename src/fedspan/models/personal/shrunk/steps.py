@@ -153,7 +153,7 @@ class ShrunkSteps(Workload):
         return {"gram": gram, "shares": mass.sum(axis=0)}
 
     def _flattening(self, rows: Rows, scores: Array) -> Array:
-        """As all scores lengthen: the curvature lost, and the loss's slope and bend."""
+        """The curvature lost, and the loss's two derivatives, as all scores are scaled up."""
         expected = self.outcome.expected(scores)
         lost = self._curvature(rows, scores)[0] - self._curvature(rows, 1.01 * scores)[0]
         slopes = ((rows.targets - expected) * scores).sum(axis=1)
