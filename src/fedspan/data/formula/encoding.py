@@ -247,7 +247,7 @@ class FormulaEncoder(FeatureMatrix):
         """Each block with the label of its term."""
         if self.formula.text == EVERY_COLUMN:
             return [
-                (c.name, ((Factor(c.name, "value", ("column", c.name)), c.kind == "category"),))
+                (c.name, ((Factor.of_column(c.name), c.kind == "category"),))
                 for c in self.schema.columns
             ]
         declared = [factor.label for factor in self.formula.factors if factor.kind == "category"]

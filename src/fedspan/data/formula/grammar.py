@@ -4,8 +4,10 @@ A formula runs at the sites, so none of it is evaluated as Python. A factor is r
 `Expression` whose leaves are ("column", name), ("is", name, level) and ("scale", name).
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -24,9 +26,10 @@ _OUTSIDE_THE_GRAMMAR = "is not made of columns, numbers and the listed functions
 
 @dataclass(frozen=True)
 class Factor:
-    """What a term multiplies: a "value", "category", "ns", "bs" or "poly"; or an "offset"."""
+    """One variable of a term, such as `age`, `C(stage)` or `ns(bmi, df=3)`."""
 
     label: str = field(compare=False)
+    #: "value", "category", "ns", "bs", "poly" or "offset".
     kind: str
     expression: Expression
     reference: str | None = None
@@ -34,6 +37,10 @@ class Factor:
     width: int = 1
     knots: tuple[float, ...] | None = None
     boundary: tuple[float, ...] | None = None
+
+    @classmethod
+    def of_column(cls, name: str) -> Self:
+        return cls(name, "value", ("column", name))
 
     @property
     def column(self) -> str | None:
@@ -54,17 +61,54 @@ def invalid(problem: str) -> SettingError:
     return SettingError(f"the formula {problem}")
 
 
-def tokenize(text: str) -> list[Token]:
+def read_sides(text: str) -> tuple["Side | None", "Side"]:
+    """What stands left of the ~, if anything does, and what stands right of it."""
     try:
-        return syntax.tokenize(text)
+        tokens = syntax.tokenize(text)
+        tildes = [place for place, token in enumerate(tokens) if token.text == "~"]
+        left, right = (tokens[: tildes[0]], tokens[tildes[0] + 1 :]) if tildes else ([], tokens)
+        if len(tildes) > 1 or not right:
+            raise invalid("needs one ~ with terms after it, as in 'y ~ age + sex'")
+        return Side(left) if left else None, Side(right)
     except Unreadable as error:
-        raise invalid(
-            f"cannot be read from {text[error.position :].strip()[:30]!r} on: put a column's name "
-            "between backticks if it has spaces or signs, or starts with a digit"
-        ) from None
+        rest = text[error.position :].strip()
+        if text[: error.position + 1].endswith("||"):
+            problem = "has ||: write one bar, as in (1 + dose | site) or I(a > 0 | b > 0)"
+        elif text.count("(") > text.count(")") and not rest:
+            problem = "has a bracket that is never closed"
+        else:
+            problem = (
+                f"cannot be read at {rest[:30] or 'its end'!r}, where it needs {error.wanted}: "
+                f"something is out of place, or {_OUTSIDE_THE_GRAMMAR}. Put a column's name "
+                "between backticks if it has spaces or signs, or starts with a digit"
+            )
+        raise invalid(problem) from None
 
 
-def spell(tokens: Sequence[Token]) -> str:
+class Side:
+    """One side of a formula as a tree, whose nodes can be read as factors."""
+
+    def __init__(self, tokens: list[Token]) -> None:
+        self._tokens, self.tree = tokens, syntax.parse(tokens)
+        self._starts = [token.start for token in tokens]
+
+    def tokens_of(self, node: Node) -> list[Token]:
+        return self._tokens[
+            bisect_left(self._starts, node.start) : bisect_left(self._starts, node.end)
+        ]
+
+    def label(self, node: Node) -> str:
+        return _spell(self.tokens_of(node))
+
+    def is_dot(self, node: Node) -> bool:
+        """Whether it is the "." for all other columns, and no column of that name in backticks."""
+        return node.text == "." and self.tokens_of(node)[-1].text == "."
+
+    def factor(self, node: Node) -> Factor:
+        return _Reader(self.tokens_of(node)).factor(node.bare)
+
+
+def _spell(tokens: Sequence[Token]) -> str:
     """The tokens as a label, spaced the same however they were typed."""
     text = ""
     for before, token in zip([Token("sign", "("), *tokens], tokens, strict=False):
@@ -76,31 +120,18 @@ def spell(tokens: Sequence[Token]) -> str:
     return text
 
 
-def parse_factor(tokens: Sequence[Token]) -> Factor:
-    return _Reader(tokens).factor()
-
-
 class _Reader:
     """Gives a meaning to the tree of one factor."""
 
     def __init__(self, tokens: Sequence[Token]) -> None:
-        self.label = spell(tokens)
+        self.label = _spell(tokens)
         if len(tokens) > MAX_FACTOR_TOKENS:
             raise invalid(f"has a term of more than {MAX_FACTOR_TOKENS} parts, which is the limit")
         if any(token.text == "." for token in tokens):
             raise self._invalid("but '.', for all other columns, must stand as a term")
-        try:
-            self.tree = syntax.parse(tokens).bare
-        except Unreadable as error:
-            rest = spell([token for token in tokens if token.start >= error.position])
-            raise self._invalid(
-                f"which cannot be read at {rest[:30] or 'its end'!r}, where it needs "
-                f"{error.wanted}: it {_OUTSIDE_THE_GRAMMAR}, or a name with spaces lacks its "
-                "backticks"
-            ) from None
 
-    def factor(self) -> Factor:
-        node, function = self.tree, _function(self.tree)
+    def factor(self, node: Node) -> Factor:
+        function = _function(node)
         if function in _CATEGORIES:
             name, reference = self._category(node)
             return Factor(name, "category", ("column", name), reference)
@@ -201,7 +232,7 @@ class _Reader:
         return (sign, self._expression(left), self._expression(right))
 
     def _arguments(
-        self, node: Node, positional: Sequence[str], named: Sequence[str] = ()
+        self, node: Node, positional: Sequence[str], named: Sequence[str]
     ) -> dict[str, Node]:
         unnamed = [part.bare for part in node.parts if part.kind != "argument"]
         given = dict(zip(positional, unnamed, strict=False))
