@@ -145,10 +145,7 @@ def agree_schema(
     if target is not None:
         if "target" not in tally:
             raise DataError("no target column is given")
-        # Each site may have its own name for it.
-        counts: Counter[str] = Counter()
-        for spelled in tally["target"].values():
-            counts.update(spelled)
+        counts = _target_counts(tally)
         counted.append(_Counted(min(tally["target"]), counts, counts["declared"] > 0, target))
     counted = [
         entry.by_labels({}) if entry.counts["labelled"] and not entry.needs_codes else entry
@@ -194,10 +191,18 @@ def _census_suffices(federation: Federation) -> bool:
     # An unfinished fit of an earlier release goes on as it began.
     if not tally or "has_filter" in tally or federation.has_recorded(CellSurvey().count_cells):
         return False
-    target: Counter[str] = sum(map(Counter, tally.get("target", {}).values()), Counter())
-    columns = [*_merge_spellings(tally.get("columns", {}), federation.n_rows).values(), target]
+    features = _merge_spellings(tally.get("columns", {}), federation.n_rows)
+    columns = [*features.values(), _target_counts(tally)]
     # Only a column's mean tells whether the numbers beside its yes and no are 0 and 1.
     return not any(c["answers"] > c["words"] and c["numbers"] + c["dates"] for c in columns)
+
+
+def _target_counts(tally: Json) -> Counter[str]:
+    """The target's counts over all the sites, each of which may have its own name for it."""
+    counts: Counter[str] = Counter()
+    for own in tally.get("target", {}).values():
+        counts.update(own)
+    return counts
 
 
 def _measure(
@@ -255,7 +260,10 @@ def _settle_value_labels(federation: Federation, counted: list[_Counted]) -> lis
 
 
 def _settled(entry: _Counted, table: Json, has_unlabelled: bool) -> _Counted:
-    """`table` is the pooled `tally_labels`. `has_unlabelled` says if some value is not in it."""
+    """Decide whether a column with value labels is read by its labels or as numbers.
+
+    `table` is the total of `tally_labels`, and `has_unlabelled` says if some value is not in it.
+    """
     has_bare_codes = entry.counts["labelled"] < entry.counts["numbers"]
     says_yes_no = is_yes_no(list({label for labels in table.values() for label in labels}))
     if entry.target_kind == "number" and says_yes_no and not has_bare_codes:
@@ -372,7 +380,7 @@ def _category_column(federation: Federation, entry: _Counted, tally: Json, key: 
 def _check_not_measurement(
     federation: Federation, entry: _Counted, labels: list[str], crowded: bool
 ) -> None:
-    """Refuse a column that words alone have kept from being numbers or dates."""
+    """Refuse a category that seems to be numbers or dates with some stray words or units."""
     if entry.declared or entry.values == entry.present or is_yes_no(labels):
         return
     others = (cells.Cell.WORD, cells.Cell.YES_NO)

@@ -86,7 +86,7 @@ def is_coded(column: Any) -> bool:
 
 
 def named_cells(column: pd.Series) -> list[Any]:
-    """A coded column's first categories, which are `Coded` or text. The many others are floats."""
+    """A coded column's categories that are `Coded` or text. They precede its unlabelled numbers."""
     categories = column.cat.categories
     return list(categories[: bisect(categories, False, key=lambda cell: isinstance(cell, float))])
 
@@ -100,7 +100,7 @@ def is_declared(column: pd.Series) -> bool:
 
 
 def label(value: Any) -> str:
-    """The one spelling of a site or level: 7, 7.0 and "7" agree, while "007" is its own."""
+    """A cell as tidy text, so that 7, 7.0 and "7" all give "7", while "007" stays as it is."""
     if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     if isinstance(value, datetime | np.datetime64):
@@ -130,7 +130,7 @@ def truth(text: str) -> bool | None:
 
 
 def identifier(value: Any) -> str:
-    """The one spelling of a site, user or item: 100000, 1e+05 and 100,000 agree."""
+    """The id of a site, user or item as text. 100000, 1e+05 and 100,000 all give "100000"."""
     text = label(value)
     if text.isdigit() or not numerals.is_number(text):
         return text
@@ -150,7 +150,7 @@ def identifier(value: Any) -> str:
     return text
 
 
-def identifiers(values: Iterable[Any], known: Collection[str] = ()) -> list[str]:
+def identifiers(values: Iterable[Any], known: Collection[str]) -> list[str]:
     """The values as ids, spelled as the `known` ones are: a run may hold 1e+05 for 100000."""
     if not known:
         return list(map(identifier, values))
@@ -162,13 +162,16 @@ def identifiers(values: Iterable[Any], known: Collection[str] = ()) -> list[str]
 
 
 def site_labels(values: Any, known: Collection[str] = ()) -> tuple[Array, list[str]]:
-    """Codes into distinct names, -1 where empty. Any text is a name, even "NA"."""
+    """Each cell's index among the distinct names (-1 if empty), and those names.
+
+    Any text is a name, even "NA".
+    """
     codes, distinct = _factorize(values)
     return _recode(codes, identifiers(distinct, known), {""})
 
 
 def labels(values: Any, levels: Collection[str] = ()) -> tuple[Array, list[str]]:
-    """Codes into distinct labels, -1 where missing.
+    """Each cell's index among the distinct labels (-1 if missing), and those labels, sorted.
 
     A label stays as it is written if it is among the `levels`, or among a category's own codes.
     A `Coded` cell gives its label, unless the `levels` have only its code.
@@ -216,6 +219,11 @@ def are_letter_codes(texts: Collection[str]) -> bool:
         and all(re.fullmatch("[A-Z]{2,5}", text) for text in others)
         and (not others or any(len(text) <= 3 and truth(text) is None for text in others))
     )
+
+
+def gap_marks(labels: Collection[str]) -> frozenset[str]:
+    """The marks that mean a gap beside these labels. Among codes like EU and APAC, NA does not."""
+    return MISSING_MARKS - AMBIGUOUS_MARKS if are_letter_codes(labels) else MISSING_MARKS
 
 
 def sort_labels(names: list[str]) -> list[str]:
@@ -285,12 +293,14 @@ def numbers(column: pd.Series) -> tuple[Array, Array]:
     return np.where(words, np.nan, values) if words.any() else values, words
 
 
+def trimmed(text: Any) -> Any:
+    """Arrow strings without the spaces around them, and with nulls for the marks of a gap."""
+    text = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.is_in(text, pa.array(sorted(MISSING_MARKS))), None, text)
+
+
 def plain_numbers(text: Any) -> Array | None:
     """Arrow strings as floats, if each is a plain number or missing."""
-
-    def tidied(part: Any) -> Any:
-        part = pc.utf8_trim_whitespace(part)
-        return pc.if_else(pc.is_in(part, pa.array(sorted(MISSING_MARKS))), None, part)
 
     def cast(part: Any) -> Any:
         try:
@@ -303,8 +313,8 @@ def plain_numbers(text: Any) -> Array | None:
     floats = cast(head)
     if floats is not None and len(text) > len(head):
         floats = cast(text)
-    if floats is None and cast(tidied(head)) is not None:
-        floats = cast(tidied(text))
+    if floats is None and cast(trimmed(head)) is not None:
+        floats = cast(trimmed(text))
     return None if floats is None else np.asarray(floats.to_numpy(zero_copy_only=False))
 
 

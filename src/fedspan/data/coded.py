@@ -47,7 +47,8 @@ def with_labels(column: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
     if not unlabelled and all(map(cells.is_number, names.values())):
         # Stata's `encode` makes such labels of numbers that were held as text.
         return column.map({code: float(text) for code, text in names.items()})
-    gaps = _gap_marks(list(names.values()))
+    # Labels such as N/A stay plain text, so that they are gaps, except as names of sites.
+    gaps = cells.gap_marks(list(names.values()))
     named = {float(code): text for code, text in names.items() if text not in gaps}
     if not named:
         return column.mask(column.isin(list(names)))
@@ -60,7 +61,7 @@ def factor(positions: Array, levels: Sequence[str], declared: bool = True) -> pd
     """A category whose levels have an order but no numbers. A position of -1 is a gap."""
     kept = cells.number_codes(levels)
     names = [level if level in kept else cells.label(level) for level in levels]
-    gaps = _gap_marks(names)
+    gaps = cells.gap_marks(names)
     values = [name if name in gaps else Coded(name, place) for place, name in enumerate(names)]
     return _column(positions, values, declared)
 
@@ -76,6 +77,12 @@ def joined(columns: Sequence[pd.Series]) -> pd.Series:
         values += own.categories.tolist()
     declared = any(map(cells.is_declared, columns))
     return _column(np.concatenate(positions), values, declared).rename(columns[0].name)
+
+
+def value_labels(column: pd.Series) -> dict[str, str]:
+    """By code, the value labels of one file's column of numbers."""
+    scheme = column.cat.categories[0].scheme if cells.is_coded(column) else None
+    return {cells.label(code): text for code, text in scheme.by_code.items()} if scheme else {}
 
 
 def is_fully_labelled(column: pd.Series) -> bool:
@@ -125,13 +132,6 @@ def from_json(stored: Json) -> pd.Series:
         for cell in stored["values"]
     ]
     return _column(np.array(stored["positions"], int), values, stored["declared"])
-
-
-def _gap_marks(labels: Sequence[str]) -> frozenset[str]:
-    """The labels that stay plain text: as in a text file, they are gaps, except as sites' names."""
-    if cells.are_letter_codes(labels):
-        return cells.MISSING_MARKS - cells.AMBIGUOUS_MARKS
-    return cells.MISSING_MARKS
 
 
 def _column(positions: Array, values: Sequence[object], declared: bool) -> pd.Series:

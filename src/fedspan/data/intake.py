@@ -36,6 +36,8 @@ class Intake:
         self._sought: dict[tuple[str, str], bool] = {}
         #: By column and by word that the filter looks for: the files with only numbers there.
         self.among_numbers: dict[str, Counter[str]] = {}
+        #: See `Selection.tested_labels`.
+        self.tested_labels: Json = {}
 
     @property
     def text_columns(self) -> list[str]:
@@ -64,7 +66,7 @@ class Intake:
             for name, rows in copied.items():
                 taken.cells[name] = taken.cells[name].array.take(rows, allow_fill=True)
         codes = {n: fields[n].codes for n in tested if n in fields and fields[n].kind == "category"}
-        selection = Selection(taken, codes, self._sought)
+        selection = Selection(taken, codes, self._sought, self.tested_labels)
         masks = selection.failing(self._clauses)
         for name, word in sorted(selection.among_numbers):
             self.among_numbers.setdefault(cells.fold(name), Counter())[word] += 1

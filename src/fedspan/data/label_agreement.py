@@ -16,14 +16,8 @@ from fedspan.core.errors import DataError, warn
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.cells import Coded, ValueLabels
-from fedspan.data.columns import match_column
-from fedspan.data.expressions import leaves
 from fedspan.data.levels import find_levels, is_yes_no, merge_levels
 from fedspan.data.schema import Column
-from fedspan.data.where import parse_where
-
-#: Where the frame "X" keeps the result of `tally_filter_labels`, among its `attrs`.
-FILTER_LABELS = "value labels of the filter"
 
 _REMEDY = "give all files the same codes and labels, or declare the column in a codebook"
 
@@ -45,38 +39,6 @@ def tally_labels(cohort: Cohort, column: pd.Series) -> Json:
         for code, label in {pair for scheme in _schemes(held) for pair in scheme.by_code.items()}:
             tally.setdefault(cells.label(code), Counter())[label] += 1
     return {code: dict(sorted(labels.items())) for code, labels in sorted(tally.items())}
-
-
-def tally_filter_labels(frame: pd.DataFrame, where: str | None, tally: Json) -> None:
-    """Add a file's value labels of each column that the filter compares with a number.
-
-    `status == 1` keeps other patients at a site with other codes, which only the totals show.
-    """
-    tests = (
-        [test for clause in parse_where(where).values() for test in leaves(clause)] if where else []
-    )
-    for _, name, *comparison in tests:
-        found = match_column(frame.columns, name)
-        if comparison and found and comparison[1].kind == "number":
-            for code, label in value_labels(frame[found]).items():
-                tally.setdefault(name, {}).setdefault(cells.label(code), {})[label] = 1
-
-
-def value_labels(column: pd.Series) -> Mapping[float, str]:
-    """By code, the value labels of one file's column of numbers."""
-    scheme = column.cat.categories[0].scheme if cells.is_coded(column) else None
-    return scheme.by_code if scheme else {}
-
-
-def codes_to_test(column: pd.Series) -> Array:
-    """The codes of a column with value labels, for a filter that compares it with a number."""
-    labels = {cells.label(code): label for code, label in value_labels(column).items()}
-    if (code := _misleading_code(labels)) is not None:
-        raise DataError(
-            f"where compares {column.name!r} with a number, which could be a code or a label, "
-            f"since {code} is labelled {labels[code]!r}: compare it with its labels, in quotes"
-        )
-    return cells.read(column)[0]
 
 
 def count_unlabelled(cohort: Cohort, column: pd.Series, codes: Collection[float]) -> int:
@@ -156,7 +118,7 @@ def check_bare_codes(name: str, labels: Mapping[str, str], as_numbers: bool) -> 
     # Among measurements, yes and no can only be mistaken for the codes 0 and 1.
     are_numbers = all(map(cells.is_number, labels.values()))
     doubtful = not as_numbers or are_numbers or labels.keys() <= {"0", "1"}
-    if doubtful and (code := _misleading_code(labels)) is not None:
+    if doubtful and (code := misleading_code(labels)) is not None:
         raise DataError(
             f"column {name!r} has the label {labels[code]!r} for {code}, and also numbers with no "
             f"label, which could be read in two ways: {_REMEDY}"
@@ -204,7 +166,7 @@ def in_order_of_codes(
             )
         return column
     by_code = {min(codes[level]): level for level in placed if len(codes[level]) == 1}
-    usable = numbered and len(by_code) == len(placed) and _misleading_code(by_code) is None
+    usable = numbered and len(by_code) == len(placed) and misleading_code(by_code) is None
     return replace(
         column.in_order(list(placed)),
         ordered=all(codes.values()),
@@ -229,12 +191,12 @@ def _schemes(held: list[Coded]) -> set[ValueLabels]:
 
 
 def _sense(label: str) -> object:
-    """What two labels of one meaning share, such as "Yes" and "y"."""
+    """A key that is equal for labels of the same meaning, such as "Yes" and "y"."""
     answer = cells.truth(label)
     return cells.fold(label) if answer is None else answer
 
 
-def _misleading_code(labels: Mapping[str, str]) -> str | None:
+def misleading_code(labels: Mapping[str, str]) -> str | None:
     """A code whose label reads as another number, as yes reads as 1."""
     yes_no = is_yes_no(list(labels.values()))
     for code, label in labels.items():

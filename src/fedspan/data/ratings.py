@@ -23,7 +23,7 @@ from fedspan.core.release import Counts, summed
 from fedspan.core.rows import Grouping, Items, PreparedRows, Variable
 from fedspan.core.types import Array
 from fedspan.data import cells
-from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_small
+from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_rows, refuse_small
 
 _COHORT_BYTES = 64 << 20
 
@@ -50,10 +50,7 @@ class RatingEncoder(Workload):
     def prepare(self, cohort: Cohort) -> PreparedRows:
         column = cohort.rows["X"].iloc[:, 1]
         items = self.find_items(column, cohort.describe_row)
-        if (items < 0).any():
-            row = int(items.argmin())
-            message = f"{cohort.describe_row(row)}: the item is not in the catalogue"
-            raise DataError(message, column.iloc[row])
+        refuse_rows(items < 0, column, cohort.describe_row, "the item is not in the catalogue")
         ratings = number_column(cohort.rows["y"], cohort.describe_row)
         scaled = (ratings - self.center) / self.scale
         return {
@@ -108,7 +105,7 @@ def agree_ratings(
 
 
 def read_ids(column: pd.Series, role: str, describe_row: RowNamer) -> tuple[Array, list[str]]:
-    """Codes into distinct ids. As with sites, any text is an id, even "NA"."""
+    """Each row's index among the distinct ids, and those ids. Any text is an id, even "NA"."""
     codes, names = cells.site_labels(column)
     if (codes < 0).any():
         raise DataError(f"{describe_row(int(codes.argmin()))}: the {role} is missing")

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import DataError
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Json
 from fedspan.data import cells, dates, label_agreement, reading
-from fedspan.data.coded import is_fully_labelled
+from fedspan.data.coded import is_fully_labelled, value_labels
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.expressions import COMPARE, Expression, evaluate
 from fedspan.data.tables import Table
 from fedspan.data.where import Operand
 
-#: The key, among a frame's `attrs`, of `{column: {word: 1}}` for each word that the filter looks
-#: for in a column that holds only numbers at this site.
-SOUGHT_AMONG_NUMBERS = "words sought among numbers"
+#: The key, among the `attrs` of a site's features, of what its row filter adds to the tally of
+#: `CellSurvey.count_cells`.
+FILTER_TALLY = "tally of the row filter"
 
 
 def check_sought_words(sought: Mapping[str, Mapping[str, int]], everywhere: int) -> None:
@@ -46,6 +46,9 @@ class Selection:
     codes: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     #: Each column and text that was looked for, and whether some row holds it.
     sought: dict[tuple[str, str], bool] = field(default_factory=dict)
+    #: `{column: {code: {label: 1}}}` of the columns whose codes were tested. `status == 1` keeps
+    #: other patients at a site with other codes, so the sites must compare these.
+    tested_labels: Json = field(default_factory=dict)
     #: Each column and word that was looked for, where the column holds only numbers.
     among_numbers: set[tuple[str, str]] = field(default_factory=set, init=False)
     _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
@@ -70,6 +73,8 @@ class Selection:
             second = self._column(self._find(other.value, beside=name))
             gaps = gaps | cells.is_missing(second)
             met = self._against_column(column, relation, second)
+        elif value_labels(column) and _is_number(relation, other):
+            met = COMPARE[relation](self._codes(column, test[1]), float(cells.label(other.value)))
         else:
             met = self._against_value(column, relation, other)
         return np.where(gaps, np.nan, met)
@@ -96,11 +101,7 @@ class Selection:
 
     def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
         name, text = str(column.name), cells.label(other.value)
-        is_number = other.kind == "number" or (relation != "==" and cells.is_number(text))
-        # A number in quotes that is tested for equality is a label, and any other is a code.
-        is_code = is_number and (other.kind == "number" or relation != "==")
-        if is_code and label_agreement.value_labels(column):
-            return np.asarray(COMPARE[relation](label_agreement.codes_to_test(column), float(text)))
+        is_number = _is_number(relation, other)
         if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
             return np.asarray(COMPARE[relation](self._numbers(column, "binary"), float(text)))
         if not is_number and (day := dates.parse(text)) is not None:
@@ -130,6 +131,18 @@ class Selection:
         self.sought[name, text] = self.sought.get((name, text), False) or any(same)
         return np.asarray(np.array([*same, False])[codes])
 
+    def _codes(self, column: pd.Series, name: str) -> Array:
+        """The codes of a column with value labels, which the filter calls `name`."""
+        labels = value_labels(column)
+        if (code := label_agreement.misleading_code(labels)) is not None:
+            raise DataError(
+                f"where compares {column.name!r} with a number, which could be a code or a label, "
+                f"since {code} is labelled {labels[code]!r}: compare it with its labels, in quotes"
+            )
+        for code, label in labels.items():
+            self.tested_labels.setdefault(name, {}).setdefault(code, {})[label] = 1
+        return cells.read(column)[0]
+
     def _numbers(self, column: pd.Series, form: str) -> Array:
         if coded := self.codes.get(str(column.name)):
             column = column.map(coded)
@@ -146,3 +159,10 @@ class Selection:
                 f"{self.table.path}: put a text in quotes, as in {beside} == '{name}'"
             )
         return find_column(known, name, str(self.table.path))
+
+
+def _is_number(relation: str, other: Operand) -> bool:
+    """Whether a test's operand is a number. One in quotes is a label, if tested for equality."""
+    return other.kind == "number" or (
+        relation != "==" and cells.is_number(cells.label(other.value))
+    )

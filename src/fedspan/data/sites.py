@@ -11,14 +11,14 @@ import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData, Source
-from fedspan.data import cautions, cells, coded, label_agreement
+from fedspan.data import cautions, cells, coded
 from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
-from fedspan.data.selection import SOUGHT_AMONG_NUMBERS, check_sought_words
+from fedspan.data.selection import FILTER_TALLY, check_sought_words
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 
@@ -146,7 +146,6 @@ class Sites:
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []
         unseen = list(self.drop)
-        filter_labels: dict[str, Any] = {}
         intake = Intake(self.codebook, self.mapping, self.where)
         for file, site in zip(files, self.file_sites, strict=True):
             # One file's text at a time is held.
@@ -155,7 +154,6 @@ class Sites:
             if unseen and file == files[-1]:
                 find_column(table.cells.columns, unseen[0], str(file))
             parts.append(self._select(table, intake.text_columns))
-            label_agreement.tally_filter_labels(table.cells, self.where, filter_labels)
             lines.append(table.lines)
             del table
         if self._is_whole:
@@ -180,11 +178,13 @@ class Sites:
         else:
             sites = others.pop("site")
         cautions.warn_of_features(features)
-        if filter_labels:
-            features.attrs[label_agreement.FILTER_LABELS] = filter_labels
+        tally = {"filter": intake.tested_labels} if intake.tested_labels else {}
         if intake.among_numbers and not self._is_whole:
-            sought = {name: dict.fromkeys(words, 1) for name, words in intake.among_numbers.items()}
-            features.attrs[SOUGHT_AMONG_NUMBERS] = sought
+            tally["sought"] = {
+                n: dict.fromkeys(words, 1) for n, words in intake.among_numbers.items()
+            }
+        if tally:
+            features.attrs[FILTER_TALLY] = tally
         data = group_table(
             features,
             sites,

@@ -20,7 +20,7 @@ from fedspan.data.checks.screening import (
     number_profiles,
     outcome_codings,
 )
-from fedspan.data.selection import SOUGHT_AMONG_NUMBERS
+from fedspan.data.selection import FILTER_TALLY
 
 MAX_LEVELS = 2_000
 #: Large, since each cohort pays for every column, and the steps work through it in pieces.
@@ -60,11 +60,7 @@ class CellSurvey(Workload):
         tally = {"columns": _count_frame(cohort, frame)}
         if "y" in cohort.rows:
             tally["target"] = _count_frame(cohort, cohort.rows["y"].to_frame())
-        if tested := frame.attrs.get(label_agreement.FILTER_LABELS):
-            tally["filter"] = tested
-        if sought := frame.attrs.get(SOUGHT_AMONG_NUMBERS):
-            tally["sought"] = sought
-        return Reply(tally=tally)
+        return Reply(tally=tally | frame.attrs.get(FILTER_TALLY, {}))
 
     @site_step(
         "CellSurvey.count_kinds",

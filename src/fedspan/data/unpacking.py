@@ -49,6 +49,17 @@ def reading(where: object) -> Iterator[None]:
         raise DataError(f"{where} is truncated or damaged: {error}") from None
 
 
+@contextmanager
+def parsing(path: Path, advice: str = "save it again, or as CSV") -> Iterator[None]:
+    """Turn whatever another package raises for a malformed file into one line."""
+    try:
+        yield
+    except (DataError, KeyboardInterrupt, MemoryError, SystemExit):
+        raise
+    except BaseException as error:  # A panic in a parser written in Rust is no `Exception`.
+        raise DataError(f"{path} is truncated or damaged: {advice}", error) from None
+
+
 def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzip, bzip2 or xz, whatever its name."""
     with reading(path):

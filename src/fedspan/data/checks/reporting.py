@@ -52,14 +52,13 @@ def warn_of_findings(
     columns: Mapping[str, Column],
     profiles: Mapping[str, Json],
     gap_codes: Mapping[str, Mapping[str, int]],
-    codings: Mapping[str, Mapping[str, int]] | None = None,
+    codings: Mapping[str, Mapping[str, int]],
 ) -> None:
     """Judge the sites' profiles, and keep the findings for the record.
 
     `profiles` are by site and then by the keys of `columns`. Where they are withheld, the pooled
     `gap_codes`, levels and `codings` of the outcome can still show a fault, though not whose it is.
     """
-    codings = codings or {}
     sent: dict[str, dict[str, Profile]] = {}
     for site, own in profiles.items():
         for key, profile in own.items():
@@ -70,9 +69,8 @@ def warn_of_findings(
         found = []
         if key in sent:
             rows, names = federation.n_rows, federation.names
-            found = list(
-                Comparison(column, rows, size, sent[key], names, key in codings).findings()
-            )
+            comparison = Comparison(column, rows, size, sent[key], names, key in codings)
+            found = list(comparison.findings())
         found = _with_two_codings(found, column, codings.get(key, {}))
         findings += found or _from_totals(column, gap_codes.get(key, {}))
     findings += _lost_to_gaps(federation, [column.name for column in columns.values()])

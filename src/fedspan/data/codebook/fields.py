@@ -263,9 +263,7 @@ def _repeated(labels: Collection[str]) -> list[str]:
 
 def _level_names(labels: Mapping[str, str], shared: Collection[str]) -> dict[str, str]:
     """Each code's label, with the code added where it would pass for another level or a gap."""
-    gaps = cells.MISSING_MARKS
-    if cells.are_letter_codes(list(labels.values())):
-        gaps -= cells.AMBIGUOUS_MARKS
+    gaps = cells.gap_marks(labels.values())
     return {
         code: f"{label} ({code})" if label in shared or label in gaps else label
         for code, label in labels.items()

@@ -93,9 +93,8 @@ class Side:
         self._starts = [token.start for token in tokens]
 
     def tokens_of(self, node: Node) -> list[Token]:
-        return self._tokens[
-            bisect_left(self._starts, node.start) : bisect_left(self._starts, node.end)
-        ]
+        first, last = bisect_left(self._starts, node.start), bisect_left(self._starts, node.end)
+        return self._tokens[first:last]
 
     def label(self, node: Node) -> str:
         return _spell(self.tokens_of(node))

@@ -22,6 +22,11 @@ def distinct(column: Any) -> list[str]:
     return [text.strip() for text in pc.unique(column).drop_null().to_pylist()]
 
 
+def holds(column: Any, mark: str) -> bool:
+    """Whether any cell has this character in it."""
+    return bool(pc.any(pc.greater(pc.find_substring(column, mark), -1)).as_py())
+
+
 def as_category(column: Any) -> pd.Series:
     """A column of Arrow strings whose nulls are gaps, with its codes as they are written."""
     written = pc.utf8_trim_whitespace(column).to_pandas().astype("category")
@@ -30,7 +35,7 @@ def as_category(column: Any) -> pd.Series:
 
 def without_lettered_gaps(column: Any) -> Any:
     """The column with .a and its like as nulls, unless other cells are such as .py."""
-    if not pc.any(pc.greater(pc.find_substring(column, "."), -1)).as_py():
+    if not holds(column, "."):
         return column
     text = pc.utf8_trim_whitespace(column)
     dotted = distinct(pc.filter(text, pc.starts_with(text, ".")))

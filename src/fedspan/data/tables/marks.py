@@ -32,8 +32,7 @@ class Numerals:
         if not _all(pc.string_is_ascii(text)):
             text = pc.utf8_normalize(text, "NFKC")
             text = pc.replace_substring(pc.replace_substring_regex(text, "[−–]", "-"), "’", "'")
-        text = pc.utf8_trim_whitespace(text)
-        text = pc.if_else(pc.is_in(text, pa.array(sorted(cells.MISSING_MARKS))), None, text)
+        text = cells.trimmed(text)
         divisor = 1
         if _count(text, rf"{_CURRENCY}|[%)-]$"):
             symbols = pc.unique(pc.replace_substring_regex(text, f"[^{_CURRENCY[1:]}", ""))

@@ -15,7 +15,7 @@ from fedspan.core.errors import warn
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
 from fedspan.data.tables import codes
-from fedspan.data.tables.codes import distinct
+from fedspan.data.tables.codes import distinct, holds
 from fedspan.data.tables.dialect import Dialect
 from fedspan.data.tables.marks import MARK_NAMES, AmbiguousNumbers, Numerals
 
@@ -48,10 +48,8 @@ class Notation:
         if values is not None and not (
             _may_be_thousands(column, values) and name not in self.stored and self._points_may_group
         ):
-            if (
-                np.isnan(values).all()
-                and (category := self._letter_codes(name, column)) is not None
-            ):
+            category = self._letter_codes(name, column) if np.isnan(values).all() else None
+            if category is not None:
                 return category
             return self._padded(name, column) if _has_leading_zeros(column, values) else values
         head = column.drop_null()[:_CELLS_TO_JUDGE_BY]
@@ -211,7 +209,7 @@ class Notation:
             return self.dialect.decimal == ","
         if self.separator not in (None, ","):
             return True
-        return any(_holds(head, ",") for head in self._heads.values()) and self._file_marks == {","}
+        return any(holds(head, ",") for head in self._heads.values()) and self._file_marks == {","}
 
     def _where(self, name: str) -> str:
         return f"column {name!r} of {self.path}"
@@ -221,12 +219,12 @@ class Notation:
 
 
 def _lists_answers(column: Any) -> bool:
-    return _holds(column, ",") and codes.are_answer_lists(distinct(column))
+    return holds(column, ",") and codes.are_answer_lists(distinct(column))
 
 
 def _with_decimal_commas(column: Any) -> Array | None:
     """Plain numbers with decimal commas as floats, or None. Patterns are several times slower."""
-    if _holds(column, "."):
+    if holds(column, "."):
         return None
     return cells.plain_numbers(pc.replace_substring(column, ",", "."))
 
@@ -238,7 +236,7 @@ def _may_be_thousands(column: Any, values: Array) -> bool:
             return False
         if (np.abs(size * 1000 - np.round(size * 1000)) > 1e-6).any():
             return False
-    return _holds(column, ".")
+    return holds(column, ".")
 
 
 def _has_leading_zeros(column: Any, values: Array) -> bool:
@@ -266,7 +264,3 @@ def _as_dates(column: Any, written: dates.DateFormat) -> pd.Series:
         day = written.parse(text.strip())
         spelled.append(text if day is None else str(np.datetime64(round(day * 86_400_000), "ms")))
     return pd.Series(np.array([*spelled, None], object)[codes])
-
-
-def _holds(text: Any, mark: str) -> bool:
-    return bool(pc.any(pc.greater(pc.find_substring(text, mark), -1)).as_py())

@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fedspan.core.errors import DataError
 from fedspan.data import coded
 from fedspan.data.precision import with_typed_columns
 from fedspan.data.tables.layout import check_memory, check_names, check_width
 from fedspan.data.tables.table import Table, as_frame
+from fedspan.data.unpacking import parsing
 
 
 def read_parquet(content: bytes, path: Path) -> Table:
     from pyarrow import parquet
 
-    try:
+    with parsing(path):
         file = parquet.ParquetFile(pa.BufferReader(content))
         facts = file.metadata
         check_width(facts.num_columns, path)
@@ -33,6 +33,3 @@ def read_parquet(content: bytes, path: Path) -> Table:
                 levels = list(map(str, column.cat.categories))
                 frame[name] = coded.factor(column.cat.codes.to_numpy(), levels)
         return Table(path, frame, np.arange(table.num_rows) + 1)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise DataError(f"{path} is truncated or damaged: {reason}") from None

@@ -17,7 +17,8 @@ from fedspan.data import coded
 from fedspan.data.tables.layout import check_memory, check_width
 from fedspan.data.tables.table import TEXT, Table
 from fedspan.data.tables.time_formats import DAY, SECOND, Clock
-from fedspan.data.tables.typed import Unreadable, as_dates, decoded, typed_table
+from fedspan.data.tables.typed import Unreadable, decoded, typed_table
+from fedspan.data.unpacking import parsing
 
 _WORKSPACE = rb"RD[ABX][23]\r?\n"
 _ONE_OBJECT = rb"X\n\0\0\0[\2\3]|B\n[\2\3]\0\0\0|A\r?\n[23]\r?\n\d{6}\r?\n\d{6}\r?\n"
@@ -38,7 +39,8 @@ def read_r_file(content: bytes, path: Path, encoding: str | None) -> Table:
     from rdata.parser import parse_data
 
     is_workspace = re.match(_WORKSPACE, content) is not None
-    try:
+    advice = "if it holds other objects, such as a model, save the data frame alone with saveRDS()"
+    with parsing(path, advice):
         with warnings.catch_warnings(action="ignore"):
             parsed = parse_data(content, expand_altrep=False)
         top = _Object(parsed.object, encoding or parsed.extra.encoding or "UTF-8", path)
@@ -49,15 +51,6 @@ def read_r_file(content: bytes, path: Path, encoding: str | None) -> Table:
             raise DataError(f"{path} holds {held}: save the one to use with saveRDS()")
         (frame,) = frames.values()
         return _table(frame, path)
-    except DataError:
-        raise
-    except Exception as error:
-        # rdata raises many kinds for a malformed file.
-        raise DataError(
-            f"{path} is truncated or damaged, or holds an object that cannot be read: save the "
-            "data frame alone with saveRDS(), or as CSV",
-            error,
-        ) from None
 
 
 def _table(frame: "_Object", path: Path) -> Table:
@@ -85,9 +78,9 @@ def _column(vector: "_Object", rows: int) -> pd.Series:
         answers = np.array(["FALSE", "TRUE", ""])
         return pd.Series(answers[np.nan_to_num(vector.numbers(), nan=2).astype(int)], dtype=TEXT)
     if "Date" in classes or "POSIXct" in classes:
-        return as_dates(vector.numbers(), Clock(DAY if "Date" in classes else SECOND, "1970-01-01"))
+        return Clock(DAY if "Date" in classes else SECOND, "1970-01-01").read(vector.numbers())
     if "difftime" in classes:
-        return as_dates(vector.numbers(), Clock(_UNITS[str(attributes["units"].texts()[0])]))
+        return Clock(_UNITS[str(attributes["units"].texts()[0])]).read(vector.numbers())
     if "integer64" in classes:
         whole = vector.values.view(np.int64)
         return pd.Series(whole, dtype="Int64").mask(whole == np.iinfo(np.int64).min)

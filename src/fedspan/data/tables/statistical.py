@@ -17,7 +17,8 @@ from fedspan.data.precision import as_typed
 from fedspan.data.tables.layout import check_memory, check_width
 from fedspan.data.tables.table import TEXT, Table
 from fedspan.data.tables.time_formats import sas_clock, spss_clock, stata_clock
-from fedspan.data.tables.typed import Unreadable, as_dates, decoded, typed_table
+from fedspan.data.tables.typed import Unreadable, decoded, typed_table
+from fedspan.data.unpacking import parsing
 
 #: For each way in which a file begins: pyreadstat's reader, and how its formats mark dates.
 _READERS = {
@@ -52,18 +53,11 @@ def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
         source = io.BytesIO(content)
         return getattr(pyreadstat, reader)(source, disable_datetime_conversion=True, **options)
 
-    try:
+    with parsing(path):
         _, about = read(metadataonly=True, encoding=_BYTES)
         check_width(about.number_columns, path)
         check_memory(8 * (about.number_rows or 0) * about.number_columns, path)
         frame, about, undecoded = _read_cells(read, about, encoding)
-    except DataError:
-        raise
-    except Exception as error:
-        # pyreadstat raises many kinds for a malformed file.
-        raise DataError(
-            f"{path} is truncated or damaged: save it again, or as CSV", error
-        ) from None
 
     def text(written: str) -> str:
         return written if undecoded is None else decoded(written.encode(_BYTES), undecoded)
@@ -80,7 +74,7 @@ def read_statistical(content: bytes, path: Path, encoding: str | None) -> Table:
             return coded.with_labels(values.astype(TEXT).fillna(""), labels)
         numbers, display = values.to_numpy(float), about.original_variable_types[name] or ""
         if clock := clock_of(display, numbers):
-            return as_dates(numbers, clock)
+            return clock.read(numbers)
         if re.match("%-?tb", display):
             raise Unreadable("counts business days: convert it to ordinary dates with dofb()")
         if kind == "float":

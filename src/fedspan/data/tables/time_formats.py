@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.types import Array
+from fedspan.data.tables.typed import Unreadable
 
 #: In milliseconds.
 SECOND, DAY = 1_000, 86_400_000
@@ -22,16 +23,22 @@ class Clock:
     #: The day of the number 0. None for a duration or a time of day.
     origin: str | None = None
 
-    def read(self, values: Array) -> tuple[pd.Series, Array]:
-        """Dates, or durations in days; and a mask of the dates outside the years 1 to 9999."""
+    def read(self, values: Array) -> pd.Series:
+        """The numbers as dates, or as durations in days."""
         if self.origin is None:
-            return pd.Series(values * self.unit / DAY), np.zeros(len(values), bool)
+            return pd.Series(values * self.unit / DAY)
         with np.errstate(over="ignore", invalid="ignore"):
             elapsed = self._milliseconds(values)
             moments = np.round(elapsed + np.datetime64(self.origin, "ms").astype(float))
         valid = (moments >= _FIRST) & (moments < _LAST)
+        if (outside := ~valid & ~np.isnan(values)).any():
+            raise Unreadable(
+                f"has a date outside the years 1 to 9999 in row {outside.argmax() + 1}: correct or "
+                "empty it",
+                values[outside.argmax()],
+            )
         dates = np.where(valid, moments, 0).astype(np.int64).astype("datetime64[ms]")
-        return pd.Series(dates).where(valid), ~valid & ~np.isnan(values)
+        return pd.Series(dates).where(valid)
 
     def _milliseconds(self, values: Array) -> Array:
         return values * self.unit

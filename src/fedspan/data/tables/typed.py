@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import DataError
-from fedspan.core.types import Array
 from fedspan.data.tables.layout import check_names
 from fedspan.data.tables.table import Table
-from fedspan.data.tables.time_formats import Clock
 
 Stored = TypeVar("Stored")
 
@@ -45,15 +43,3 @@ def decoded(text: bytes, encoding: str) -> str:
     except (UnicodeError, LookupError):
         problem = f"has text that cannot be read as {encoding}: give the file's --encoding"
         raise Unreadable(problem, text) from None
-
-
-def as_dates(numbers: Array, clock: Clock) -> pd.Series:
-    """The numbers as dates, or as a duration in days."""
-    column, outside = clock.read(numbers)
-    if outside.any():
-        raise Unreadable(
-            f"has a date outside the years 1 to 9999 in row {outside.argmax() + 1}: correct or "
-            "empty it",
-            numbers[outside.argmax()],
-        )
-    return column

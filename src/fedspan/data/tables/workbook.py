@@ -15,7 +15,7 @@ from fedspan.core.errors import DataError, warn
 from fedspan.data import cells
 from fedspan.data.tables.layout import HEAD_ROWS, build_table, column_name, find_header
 from fedspan.data.tables.table import Table
-from fedspan.data.unpacking import check_unpacked_size, reading
+from fedspan.data.unpacking import check_unpacked_size, parsing, reading
 
 MAX_SHEET_CELLS = 50_000_000
 #: calamine holds all styles, in about four times their size.
@@ -41,13 +41,8 @@ class _Fraction(str):
 
 def read_workbook(content: bytes, path: Path) -> Table:
     """Read the visible sheet with the most cells."""
-    try:
+    with parsing(path):
         sheets = _sheets(_checked(content, path))
-    except (DataError, KeyboardInterrupt, MemoryError, SystemExit):
-        raise
-    except BaseException as error:
-        # Many kinds are raised for a malformed file, and a panic in calamine is no `Exception`.
-        raise DataError(f"{path} is truncated or damaged: {type(error).__name__}") from None
     if not sheets:
         raise DataError(f"{path} is empty")
     (title, sheet), *others = sorted(sheets.items(), key=lambda item: -_filled(item[1]))
