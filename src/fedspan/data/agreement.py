@@ -63,7 +63,7 @@ class _Counted:
 
     @property
     def needs_codes(self) -> bool:
-        """Whether it has value labels that may not be enough to read it by."""
+        """Whether it is labelled only in part, or is a labelled outcome of a model of numbers."""
         labelled, numbers = self.counts["labelled"], self.counts["numbers"]
         in_part = labelled < numbers or self.counts["labelled in part"] > 0
         return labelled > 0 and (in_part or self.target_kind == "number")
@@ -80,6 +80,7 @@ class _Counted:
 
     @property
     def values(self) -> int:
+        """The count of its numbers or of its dates, whichever is larger."""
         return max(self.counts["numbers"], self.counts["dates"])
 
     @property
@@ -100,7 +101,7 @@ class _Counted:
 
     @property
     def has_strays(self) -> bool:
-        """Whether it holds numbers or dates, but for a few cells."""
+        """Whether all but a few of its cells are numbers, or all but a few are dates."""
         few = max(1, cells.STRAY_SHARE * self.values)
         return self.values > 2 and 0 < self.present - self.values <= few
 

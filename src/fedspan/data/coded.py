@@ -96,7 +96,7 @@ def is_fully_labelled(column: pd.Series) -> bool:
 
 
 def as_written(column: pd.Series) -> pd.Series:
-    """The column for a file of fedspan's own: its labels if every value has one, or its codes."""
+    """The column as fedspan writes it to a file: labels if every value has one, or else codes."""
     if not cells.is_coded(column):
         return column
     if is_fully_labelled(column):

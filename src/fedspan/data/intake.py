@@ -23,7 +23,7 @@ from fedspan.data.where import columns_of, parse_where
 
 
 class Intake:
-    """Applies a codebook and a row filter to each file of a `Sites`, whose arguments it takes."""
+    """Applies a codebook and a row filter to each file in turn. Arguments are as in `Sites`."""
 
     def __init__(self, codebook: Json, mapping: Json, where: str | None = None) -> None:
         if mapping is not None and codebook is None:
@@ -47,7 +47,10 @@ class Intake:
     def take(
         self, table: Table, site: str | None, site_column: str | None, used: Callable[[str], bool]
     ) -> Table:
-        """The table with the columns that are `used` in the codebook's terms."""
+        """One file's table, with the `used` columns in the codebook's names, labels and units.
+
+        No row is removed. Those to leave out are noted, and `unselected` gives them.
+        """
         named = {cells.fold(n) for clause in self._clauses.values() for n in columns_of(clause)}
 
         def is_tested(column: str) -> bool:

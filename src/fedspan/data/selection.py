@@ -21,9 +21,10 @@ FILTER_TALLY = "tally of the row filter"
 
 
 def check_sought_words(sought: Mapping[str, Mapping[str, int]], everywhere: int) -> None:
-    """Refuse a word that is sought in a column of numbers, at `everywhere` sites or files.
+    """Refuse a filter that looks for a word in a column which holds only numbers at all sites.
 
-    At only some of them it is no mistake: the stage "3a" need not occur at every site.
+    `sought` counts such sites by column and word, and `everywhere` is the number of sites. At only
+    some of them it is no mistake: the stage "3a" need not occur at every site.
     """
     for name, words in sought.items():
         for word, places in words.items():

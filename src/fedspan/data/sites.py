@@ -241,7 +241,7 @@ class Sites:
 
 @dataclass(frozen=True)
 class _Part:
-    """The columns of one file that are used, and their parts."""
+    """The columns of one file that are used, and the role of each."""
 
     frame: pd.DataFrame
     ambiguous: dict[str, AmbiguousNumbers]
@@ -252,7 +252,7 @@ class _Part:
 
 
 class OwnFiles(Sites):
-    """Some sites' files, read with no guess, since it might differ from another site's."""
+    """Only some sites' files. What is ambiguous is refused, as other sites may guess otherwise."""
 
     _is_whole = False
 

@@ -1,4 +1,7 @@
-"""Which sites send a profile of which columns. With thousands of sites, nearly none may."""
+"""Chooses which sites send a profile of which columns.
+
+Only those that stand out do, so that the reply stays small even with thousands of sites.
+"""
 
 import json
 from collections import Counter

@@ -56,7 +56,7 @@ class Table:
         return replace(self, cells=cells, lines=self.lines[rows])
 
     def column(self, name: str) -> pd.Series:
-        """One column as `typed` gives it, but with no guess, which another site might not share."""
+        """One column as `typed` gives it. An ambiguous decimal mark is refused, and not guessed."""
         frame, ambiguous = self.convert((), {name}, ())
         resolve_decimal_marks([frame], [ambiguous], guess=False)
         return frame[name]
@@ -67,7 +67,7 @@ class Table:
         only: Collection[str] | None,
         categorical: Collection[str],
     ) -> tuple[pd.DataFrame, dict[str, AmbiguousNumbers]]:
-        """The typed columns, and apart from them those that stay text for want of a guess."""
+        """The converted columns, and those left as text because their decimal mark is unclear."""
         columns = dict(self.cells.items())
         text = {name: pa.array(column) for name, column in columns.items() if column.dtype == TEXT}
         quoted = self.quoted and {n: np.isin(self.lines, lines) for n, lines in self.quoted.items()}
