@@ -172,6 +172,15 @@ def test_an_unknown_level_counts_as_an_average_one():
         assert encoder.transform(pd.DataFrame({"g": ["d"]}))[0] == pytest.approx([1, 0, 0])
 
 
+def test_an_undefined_value_can_be_left_unchecked():
+    encoder, _ = agreed("y ~ log(x) + offset(sqrt(x))")
+    rows = pd.DataFrame({"x": [-1.0, 4.0]})
+    assert np.isnan(encoder.transform(rows, checked=False)[:, 1]).tolist() == [True, False]
+    np.testing.assert_array_equal(encoder.offset(rows, checked=False), [np.nan, 2])
+    with pytest.raises(DataError, match="is undefined"):
+        encoder.offset(rows)
+
+
 def test_specials():
     formula = Formula(
         "Surv(a, b, s == 2) ~ strata(g, h) + x + cluster(id) + (1 + x | `my site`) - 1",

@@ -114,12 +114,19 @@ class FormulaEncoder(FeatureMatrix):
         return {"X": Design(matrix, self.feature_names)}
 
     def transform(
-        self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
+        self,
+        frame: pd.DataFrame,
+        describe_row: RowNamer = row_number,
+        where: str = "X",
+        checked: bool = True,
     ) -> Array:
-        """Encode a frame that has the schema's columns, in any order and among any others."""
+        """Encode a frame that has the schema's columns, in any order and among any others.
+
+        A value such as log(-1) is refused or, if not `checked`, left as NaN or infinity.
+        """
         if self._plain is not None:
             return self._plain.transform(frame, describe_row, where)
-        table = _Table(self.schema, frame, describe_row, where)
+        table = _Table(self.schema, frame, describe_row, where, checked)
         factors = dict.fromkeys(factor for _, block in self._blocks for factor, _ in block)
         values = {factor: self._values(factor, table) for factor in factors}
         matrix = np.empty((len(frame), len(self.features)))
@@ -144,17 +151,22 @@ class FormulaEncoder(FeatureMatrix):
         return lacks_a_term(self.formula, named_columns(frame, self.schema.names, where))
 
     def offset(
-        self, frame: pd.DataFrame, describe_row: RowNamer = row_number, where: str = "X"
+        self,
+        frame: pd.DataFrame,
+        describe_row: RowNamer = row_number,
+        where: str = "X",
+        checked: bool = True,
     ) -> Array:
-        """For each row, the sum of the formula's offsets."""
+        """For each row, the sum of the formula's offsets. `checked` is as for `transform`."""
         if not self.formula.offsets:
             return np.zeros(len(frame))
-        return np.asarray(self.arguments(self.formula.offsets, frame, describe_row, where).sum(1))
+        table = _Table(self.schema, frame, describe_row, where, checked)
+        return np.asarray(sum(map(table.compute, self.formula.offsets), np.zeros(len(frame))))
 
     def arguments(
         self, factors: list[Factor], frame: pd.DataFrame, describe_row: RowNamer, where: str
     ) -> Array:
-        """The argument of each offset or spline, such as log(x) in ns(log(x), 3), as a column."""
+        """The argument of each spline, such as log(x) in ns(log(x), 3), as a column."""
         table = _Table(self.schema, frame, describe_row, where)
         return np.column_stack([table.compute(factor) for factor in factors])
 
@@ -309,10 +321,15 @@ class _Table:
     """A frame's columns as numbers and indicators, read and filled in as `Encoder` does."""
 
     def __init__(
-        self, schema: Schema, frame: pd.DataFrame, describe_row: RowNamer, where: str
+        self,
+        schema: Schema,
+        frame: pd.DataFrame,
+        describe_row: RowNamer,
+        where: str,
+        checked: bool = True,
     ) -> None:
         encoder = Encoder(schema, intercept=False, center=False, scale=False, reference={})
-        self._schema, self._describe_row = schema, describe_row
+        self._schema, self._describe_row, self._checked = schema, describe_row, checked
         self._frame = named_columns(frame, schema.names, where)
         self._matrix = encoder.transform(frame, describe_row, where)
         self._starts = encoder.starts
@@ -335,7 +352,7 @@ class _Table:
         return values
 
     def check(self, columns: Array, label: str) -> None:
-        if (bad := ~(np.abs(columns) <= MAX_MAGNITUDE)).any():
+        if self._checked and (bad := ~(np.abs(columns) <= MAX_MAGNITUDE)).any():
             raise DataError(
                 f"{self._describe_row(int(bad.any(axis=1).argmax()))}: {label} is undefined or "
                 "too large here: correct the row, leave it out, or change the term"
