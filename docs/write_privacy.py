@@ -14,22 +14,28 @@ START, END = "<!-- steps -->\n", "<!-- end of steps -->\n"
 AREAS = {
     "data": "Agreeing on columns and ids",
     "algorithms.summaries": "Summaries",
-    "algorithms.glm": "GLM",
+    "models.summary": "Table 1",
+    "regression.imputation": "Imputation",
+    "regression": "Every regression",
+    "models.glm": "GLM",
     "algorithms.convex": "GLM, and the convex methods",
-    "algorithms.survival": "Cox",
-    "algorithms.mixed": "Mixed models",
+    "models.cox": "Survival curves",
+    "models.mixed": "Mixed models",
     "algorithms.personal": "Personalised",
-    "algorithms.lowrank": "PCA and completion",
+    "models.personal": "Personalised",
+    "models.pca": "PCA",
+    "models.completion": "Completion",
     "algorithms.riemannian": "PCA, completion, and the manifold methods",
     "neural": "Neural",
     "": "Several models",
 }
+_WITH_STEPS = ("algorithms", "core", "data", "estimators", "models", "neural", "regression")
 
 
 def steps():
     """Every step that fedspan defines, with its module."""
     for found in pkgutil.walk_packages(fedspan.__path__, "fedspan."):
-        if found.name.split(".")[1] in ("algorithms", "core", "data", "estimators", "neural"):
+        if found.name.split(".")[1] in _WITH_STEPS:
             module = import_module(found.name)
             for owner in vars(module).values():
                 if isinstance(owner, type) and owner.__module__ == found.name:
