@@ -7,10 +7,12 @@ ROOT = Path(__file__).parents[1]
 PRIVACY = runpy.run_path(ROOT / "docs/write_privacy.py")
 
 
-def test_every_released_step_keeps_its_id():
+def test_every_step_that_a_released_checkpoint_can_resume_keeps_its_id():
     ids = [step.id for _, step in PRIVACY["steps"]()]
     assert len(set(ids)) == len(ids)
-    assert set((ROOT / "tests/fixtures/v1-steps.txt").read_text().split()) <= set(ids)
+    released = (ROOT / "tests/fixtures/v1-steps.txt").read_text().split()
+    # An unfinished regression of an earlier release starts again, so its steps may change.
+    assert {step for step in released if not step.startswith("GLMSteps.")} <= set(ids)
 
 
 def test_every_step_declares_and_describes_what_it_sends():

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
@@ -61,13 +62,13 @@ class Asking:
 
 
 def test_another_target_step_or_setting_is_refused_and_logged(files, tmp_path):
-    site, step = Asking(LOGISTIC, files, tmp_path), "GLMSteps.weigh_columns"
-    assert "total/gram" in site.ask(step).arrays
+    site, step = Asking(LOGISTIC, files, tmp_path), "regression.start"
+    assert "total/information" in site.ask(step).arrays
     other_model = {"algorithm": to_json(SummedCovariance(), class_id), "step": "scatter"}
     for reply, message in [
         (lambda: site.ask("census", ('"target": "y"', '"target": "x0"')), "another 'target'"),
         (lambda: site.ask(step, ('"target": "y"', '"target": "x0"')), "another 'target'"),
-        (lambda: site.ask(step, ('"classical"', '"cluster"')), "setting of 'cov_type'"),
+        (lambda: site.ask(step, ('"classical"', '"cluster"')), "setting of 'errors'"),
         (lambda: site.ask(step, seed=1), "setting of 'random_state'"),
         (lambda: site.ask(step, name="extra"), "analysis 'extra', which is not in the approved"),
         (lambda: site.ask(step, **other_model), "SummedCovariance', which is no part of"),
@@ -137,7 +138,7 @@ def test_a_review_shows_the_plan_and_asks_nothing(tables, tmp_path, cli):
     assert set(tmp_path.rglob("*")) - before == {tmp_path / "review.html"}
     fingerprint = study.invited.out.rpartition("Fingerprint: ")[2].strip()
     for text in (outcome.out, (tmp_path / "review.html").read_text()):
-        for part in (fingerprint, "one regression for all", "29; 1 left out", "x0, x1", "hessian"):
+        for part in (fingerprint, "one regression for all", "29; 1 left out", "x0, x1", "meat"):
             assert part in text
     assert fingerprint in study.join("s0").out
     assert study.review("s0", "--min-rows", 30).code == 1
@@ -153,7 +154,8 @@ def test_all_that_leaves_was_in_the_review(tables, tmp_path, cli):
     assert len(steps) + 1 == fedspan.load(study.out).n_exchanges_
     for line in steps:
         names = {name.partition("/")[2] for name in line["arrays"]}
-        assert names | set(line["json"].get("tally", ())) <= set(listed[line["step"]])
+        for name in names | set(line["json"].get("tally", ())):
+            assert any(fnmatch(name, pattern) for pattern in listed[line["step"]])
 
 
 def test_a_first_row_taken_for_column_names_is_not_quoted(tables, tmp_path, cli):
@@ -193,7 +195,7 @@ def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("settings", "limit"), [({}, 5_050), ({"solver": "newton"}, 1_550), ({"max_rounds": 20}, 110)]
+    ("settings", "limit"), [({}, 5_050), ({"solver": "newton"}, 1_064), ({"max_rounds": 20}, 104)]
 )
 def test_the_limit_of_exchanges_follows_the_settings(settings, limit):
     (analysis,) = Plan.parse(LOGISTIC | {"settings": settings}).analyses

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from fedspan import FederatedGLM, Sites, Study
+from tests.support.agreement import assert_same_estimates
 from tests.support.glm_cases import trial
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -47,8 +48,6 @@ def test_a_secure_study_gives_the_direct_fit(name, table):
     results = Study({"secure": True, "analysis": [entry]}).run(table)
     assert results.failures == {}
     found, direct = results[name], FederatedGLM(**settings).fit(Sites(table, **data))
-    pd.testing.assert_frame_equal(
-        found.coef_table(), direct.coef_table(), rtol=1e-4 if name == "separated" else 1e-6
-    )
+    assert_same_estimates(found.coef_table(), direct.coef_table())
     if "by_site" in settings:
         pd.testing.assert_frame_equal(found.heterogeneity(), direct.heterogeneity())

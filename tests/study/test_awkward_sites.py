@@ -14,6 +14,7 @@ import fedspan
 from fedspan.core.studyfolder import read_study
 from fedspan.study.plan import Plan
 from tests.support import awkward
+from tests.support.agreement import assert_same_runs
 from tests.support.folder_study import FolderStudy, assert_all_succeed
 from tests.support.overhearing import overhearing
 
@@ -22,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 NO_FLOORS = {"min_rows": 1, "min_level_count": 1}
 #: The floors rightly change these: they hide counts, coarsen curves and move held-out rows.
 CHANGED_BY_FLOORS = {"table", "curves", "regressor", "curved", "classifier", "auto"}
-#: Each pair of seeds has every trouble and every analysis between them. Raise it for a wider search.
+#: Each pair of seeds has every trouble and every analysis. Raise it for a wider search.
 SEEDS = range(int(os.environ.get("FEDSPAN_TEST_CONSORTIA", "2")))
 
 
@@ -51,12 +52,8 @@ class Case:
         for name in runs.keys() - set(but):
             found, expected = runs[name], self.direct[name]
             assert (found.n_rows, found.n_sites) == (expected.n_rows, expected.n_sites), name
-            assert found.shared.keys() == expected.shared.keys(), name
-            for key, array in expected.shared.items():
-                atol = 1e-5 if array.dtype == np.float32 else 1e-7
-                np.testing.assert_allclose(
-                    found.shared[key], array, rtol=1e-6, atol=atol, err_msg=f"{name}: {key}"
-                )
+            is_network = any(array.dtype == np.float32 for array in expected.shared.values())
+            assert_same_runs(found, expected, 1e-5 if is_network else 1e-6)
 
 
 @pytest.fixture(scope="module", params=SEEDS)

@@ -29,8 +29,8 @@ def received(file, plan, **floors):
     return heard
 
 
-def grams(heard, step):
-    return [(h, h.reply.arrays["total/gram"]) for h in heard if h.step == step]
+def grams(heard, step, name="gram"):
+    return [(h, h.reply.arrays[f"total/{name}"]) for h in heard if h.step == step]
 
 
 def in_years(standardised, file):
@@ -45,13 +45,13 @@ def age_behind_the_flag(heard):
 
 
 def age_of_the_weighted_row(heard):
-    found = grams(heard, "GLMSteps.weigh_columns")
+    found = grams(heard, "regression.start", "information")
     return [in_years(gram[0, 1] / gram[0, 0], "zero-weights.csv") for _, gram in found]
 
 
 def age_of_the_odd_row(heard, file):
     # A standardised column that is odd in one of n rows is n / √(n − 1) higher there.
-    found = grams(heard, "GLMSteps.weigh_columns")
+    found = grams(heard, "regression.start", "information")
     return [in_years(gram[-1, 1] * 59**0.5 / 60, file) for _, gram in found]
 
 

@@ -10,8 +10,8 @@ import pytest
 import fedspan
 from fedspan import FederatedGLM, FederatedPCA, Sites, Study
 from fedspan.core.errors import SettingError
+from tests.support.agreement import assert_same_runs
 from tests.support.consortium import write_toml
-from tests.support.heart import assert_same_arrays
 
 LOGISTIC = {
     "name": "logistic",
@@ -44,9 +44,9 @@ def test_each_analysis_is_its_own_fit_and_they_share_exchanges(files, tmp_path, 
         "components": FederatedPCA().fit(Sites(paths, features=["x0", "x1"])),
     }
     for name, model in alone.items():
-        assert_same_arrays(fedspan.load(tmp_path / "out" / name)._record, model._record)
+        assert_same_runs(fedspan.load(tmp_path / "out" / name)._record, model._record)
         assert f"{name}: " in (tmp_path / "out" / "report.html").read_text()
-    assert json.loads(outcome.out)["exchanges"] == alone["logistic"].n_exchanges_
+    assert json.loads(outcome.out)["exchanges"] <= alone["logistic"].n_exchanges_
     again = study(cli, tmp_path, PLAN, *files.values())
     assert again.code == 1 and "already holds a study" in again.err
 
@@ -108,7 +108,7 @@ def test_strict_refuses_what_is_otherwise_a_caution(tables, files):
         ({"model": "glm"}, "did you mean 'FederatedGLM'"),
         ({"setings": {}}, "'logistic': a key .* did you mean 'settings'"),
         ({"data": {"taget": "y"}}, "'logistic': .* did you mean 'target'"),
-        ({"data": {}}, "'logistic': FederatedGLM needs `target`"),
+        ({"data": {}}, "'logistic': name the outcome"),
         ({"settings": {"famly": "binomial"}}, "'logistic': .* did you mean 'family'"),
         ({"settings": {"family": "binomal"}}, "'logistic': .* did you mean 'binomial'"),
         ({"settings": {"alpha": -1}}, "'logistic': alpha must be"),

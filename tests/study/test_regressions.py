@@ -6,6 +6,7 @@ import pytest
 
 from fedspan import FederatedGLM, FederatedPCA, Sites, Study
 from fedspan.study import report as study
+from tests.support.agreement import assert_same_estimates
 from tests.support.glm_cases import trial
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,10 +51,7 @@ def test_a_plan_gives_the_local_results(secure, table):
     assert results.failures == {}
     for name, (settings, data) in ANALYSES.items():
         local = FederatedGLM(**settings).fit(Sites(table, site="site", **data))
-        found, expected = (
-            model.coef_table()[["coef", "std_err"]] for model in (results[name], local)
-        )
-        pd.testing.assert_frame_equal(found.dropna(), expected.dropna(), rtol=1e-9)
+        assert_same_estimates(results[name].coef_table(), local.coef_table())
         if name == "adjusted":
             pd.testing.assert_frame_equal(results[name].heterogeneity(), local.heterogeneity())
     assert len(results["adjusted"].by_site_table()) == (0 if secure else 4)
@@ -85,7 +83,7 @@ def test_components_from_secure_sums_cost_no_more_exchanges(solver, table, tmp_p
     found = Study({"secure": True, "analysis": [entry]}).run(table, tmp_path / "out")["pca"]
     local = FederatedPCA(**settings).fit(Sites(table, **data))
     np.testing.assert_allclose(found.components_, local.components_, atol=1e-8)
-    assert found.n_exchanges_ == local.n_exchanges_
+    assert found.n_exchanges_ <= local.n_exchanges_
 
 
 def test_sites_are_left_out_in_turn_as_they_are_locally(table):

@@ -34,8 +34,14 @@ def _network(outputs, method="FedRep"):
 ANALYSES = {
     "table": ("FederatedSummary", _TABLE | {"target": "event"}, {}),
     "linear": ("FederatedGLM", {}, {"formula": "y ~ x + scale(z) + ward", "cov_type": "cluster"}),
-    "logistic": ("FederatedGLM", _TABLE | {"target": "event"}, {"family": "binomial", "by_site": "x"}),
+    "logistic": (
+        "FederatedGLM",
+        _TABLE | {"target": "event"},
+        {"family": "binomial", "by_site": "x"},
+    ),
     "negbin": ("FederatedGLM", {}, {"formula": "count ~ x + log(time)", "family": "negbin"}),
+    "ordinal": ("FederatedGLM", {}, {"formula": "grade ~ x + ward", "family": "ordinal"}),
+    "multinomial": ("FederatedGLM", {}, {"formula": "ward ~ x + z", "family": "multinomial"}),
     "fedsplit": ("FederatedGLM", {}, {"formula": "y ~ x + z", "solver": "fedsplit"}),
     "site effects": ("FederatedGLM", {}, {"formula": "y ~ x + ward", "site_effects": True}),
     "imputed": ("FederatedGLM", {}, {"formula": "y ~ x + dose", "impute": 2, "impute_cycles": 1}),
@@ -43,11 +49,23 @@ ANALYSES = {
     "curves": ("FederatedCox", {}, {"formula": "Surv(time, event) ~ x", "curves": "ward"}),
     "mixed": ("FederatedMixed", {}, {"formula": "y ~ x + scale(z) + ward", "random": "x"}),
     "mixed counts": ("FederatedMixed", {}, {"formula": "count ~ x", "family": "poisson"}),
-    "mixed slopes": ("FederatedMixed", {}, {"formula": "event ~ x + (1 + x | site)", "family": "binomial"}),
+    "mixed slopes": (
+        "FederatedMixed",
+        {},
+        {"formula": "event ~ x + (1 + x | site)", "family": "binomial"},
+    ),
     "krylov": ("FederatedPCA", _NUMBERS, {"n_components": 1, "solver": "krylov", "scale": True}),
     "pca": ("FederatedPCA", _NUMBERS, {"n_components": 1}),
-    "projected": ("FederatedPCA", _NUMBERS, {"n_components": 1, "solver": "projected", "max_rounds": 3}),
-    "regressor": ("PersonalizedRegressor", _TABLE | {"target": "y"}, {"max_rounds": 3, "holdout": 0.25}),
+    "projected": (
+        "FederatedPCA",
+        _NUMBERS,
+        {"n_components": 1, "solver": "projected", "max_rounds": 3},
+    ),
+    "regressor": (
+        "PersonalizedRegressor",
+        _TABLE | {"target": "y"},
+        {"max_rounds": 3, "holdout": 0.25},
+    ),
     "curved": (
         "PersonalizedRegressor",
         _TABLE | {"target": "y"},
@@ -70,9 +88,13 @@ ANALYSES = {
     ),
     "network": ("NeuralClassifier", _NUMBERS | {"target": "event"}, _network(2)),
     "neural regressor": ("NeuralRegressor", _NUMBERS | {"target": "y"}, _network(1)),
-    "auto": ("NeuralClassifier", _NUMBERS | {"target": "event"}, _network(2, "Auto") | {"holdout": 0.2}),
+    "auto": (
+        "NeuralClassifier",
+        _NUMBERS | {"target": "event"},
+        _network(2, "Auto") | {"holdout": 0.2},
+    ),
     "own": ("examples.own_analysis:ShareAbove", _TABLE, {}),
-}  # fmt: skip
+}
 
 
 def consortium(seed):
@@ -86,7 +108,7 @@ def consortium(seed):
 
 
 def plan(seed):
-    """Half the analyses, in a random order. The first is of the subgroup, and so are some others."""
+    """Half the analyses, in a random order. The first is of the subgroup, as some others are."""
     rng, entries = np.random.default_rng(seed), []
     names = {*_half({name: name for name in ANALYSES}, seed), "table", "logistic", "cox", "mixed"}
     for name in rng.permutation(sorted(names)).tolist():
@@ -119,5 +141,6 @@ def _rows(rng):
             "time": rng.exponential(np.exp(-x / 2)) + 0.01,
             "user": [f"user {row // len(_ITEMS)}" for row in range(n)],
             "item": [_ITEMS[row % len(_ITEMS)] for row in range(n)],
+            "grade": np.digitize(x + rng.logistic(size=n), [-1, 1]),
         }
     ).round(4)

@@ -219,7 +219,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             X, y = formulas.select(formula, X, y)
         if isinstance(X, Sites):
             if X.target is None:
-                raise SettingError("name the outcome: give --formula 'y ~ ...', or --target")
+                raise SettingError("name the outcome: give a formula such as 'y ~ x', or a target")
             declared, given = Declared(dict(X.roles)), dict.fromkeys(X.roles) | given
         elif y is None:
             raise SettingError(

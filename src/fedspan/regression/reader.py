@@ -90,16 +90,13 @@ class RowReader(Workload):
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
         rows, describe, where = cohort.rows, cohort.describe_row, cohort.describe_site()
         y = self.read_outcome(rows["y"], describe)
+        y = y - self.shift if self.shift else y
         offset = self.encoder.offset(rows["X"], describe, where) + total_offset(rows, describe)
         formula = self.encoder.formula
-        is_computed = formula.computes_outcome
         has_offset = bool(formula.offsets) or "offset" in rows or "exposure" in rows
-        if self.model.quadratic:
-            y, offset = y - offset - self.shift, np.zeros(len(y))
-            is_computed, has_offset = is_computed or has_offset, False
         prepared = weights_and_clusters(cohort) | {
             "X": self._design(rows["X"], describe, where),
-            "y": self.model.outcome.typed(y, as_read=not is_computed),
+            "y": self.model.outcome.typed(y, as_read=not formula.computes_outcome),
             "offset": Variable(offset, "the offset", as_read=not has_offset),
         }
         return self.model.prepare(cohort, prepared)

@@ -16,6 +16,7 @@ import fedspan
 from fedspan.core.runfolder import read_run
 from fedspan.core.studyfolder import read_study
 from tests.support import heart
+from tests.support.agreement import assert_same_runs
 from tests.support.consortium import Consortium, listening_hosts
 from tests.support.glm_cases import disagreement
 
@@ -73,7 +74,7 @@ def test_the_heart_hospitals_run_a_plan_in_one_sitting(secure, shared_data, tmp_
         with warnings.catch_warnings(action="ignore"):
             model.fit(fedspan.Sites(files, **analysis["data"], complete=complete))
         for folder in (study.coordinator / "run", study.home("va") / "run"):
-            heart.assert_same_arrays(read_run(folder / analysis["name"]), model._record)
+            assert_same_runs(read_run(folder / analysis["name"]), model._record)
         longest = max(longest, model.n_exchanges_)
     # With the one that carries the results.
     assert read_study(study.coordinator / "run").details["exchanges"] + 1 <= longest + 2

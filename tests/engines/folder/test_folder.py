@@ -11,6 +11,7 @@ import pytest
 import fedspan
 from fedspan.core.runfolder import read_run
 from tests.support import heart
+from tests.support.agreement import assert_same_runs
 from tests.support.folder_study import AWAITING, FolderStudy, assert_all_succeed
 
 LINEAR = {"model": "FederatedGLM", "data": {"target": "x0", "drop": ["y"]}}
@@ -25,7 +26,7 @@ def test_a_logistic_glm_and_a_pca_end_within_12_hand_overs(secure, shared_data, 
     local = fedspan.Study(plan).run(heart.write_files(tables, tmp_path))
     for name, model in local.items():
         for folder in (study.out, study.home("va") / "run"):
-            heart.assert_same_arrays(read_run(folder / name), model._record)
+            assert_same_runs(read_run(folder / name), model._record)
     files = [path for path in study.exchange().rglob("*") if path.is_file()]
     assert len(files) >= 2 * 4 * (study.passes - 1)
     for word in (b"thalach", b"disease", b"primary", b"Federated", b"census"):

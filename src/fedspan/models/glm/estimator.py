@@ -190,7 +190,7 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
 
     def _most_exchanges(self) -> int:
         may_be_wide = self._solver.may_split and not self.max_rounds
-        return super()._most_exchanges() + (solving.WIDE_ROUNDS if may_be_wide else 0)
+        return max(super()._most_exchanges(), solving.WIDE_ROUNDS + 50 if may_be_wide else 0)
 
     def _begin(self, federation: Federation, reader: RowReader) -> Problem:
         return self._solver.begin(federation, reader, self._errors)
