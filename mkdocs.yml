@@ -62,6 +62,7 @@ nav:
       - api.md
       - Classes and functions:
           - reference/fedspan.md
+          - reference/fedspan.regression.md
           - reference/fedspan.algorithms.personal.md
           - reference/fedspan.algorithms.convex.md
           - reference/fedspan.algorithms.riemannian.md

@@ -1,5 +1,6 @@
 """MkDocs hooks that add the pages from outside docs/, and the reference from the docstrings."""
 
+import inspect
 import posixpath
 import re
 from importlib import import_module
@@ -9,6 +10,7 @@ import griffe
 from mkdocs.structure.files import File
 
 import fedspan
+from fedspan.core.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 #: The page of the site for each file outside docs/.
@@ -56,16 +58,40 @@ def on_page_markdown(markdown, page, **_):
     return markdown.replace(' title="not run"', "")
 
 
+class DeclaredSettings(griffe.Extension):
+    """Take an estimator's signature and docstring from the class, which its settings complete."""
+
+    def on_class_members(self, *, cls, **_):
+        if cls.name not in dir(fedspan):
+            return
+        kind = getattr(fedspan, cls.name)
+        if issubclass(kind, Settings) and cls.path == f"{kind.__module__}.{kind.__name__}":
+            cls.docstring.value = _with_names_apart(kind.__doc__)
+            parameters = [
+                griffe.Parameter(
+                    p.name, kind=griffe.ParameterKind[p.kind.name.lower()], default=repr(p.default)
+                )
+                for p in inspect.signature(kind).parameters.values()
+            ]
+            own = griffe.Parameter("self", kind=griffe.ParameterKind.positional_or_keyword)
+            init = griffe.Function("__init__", parameters=griffe.Parameters(own, *parameters))
+            cls.set_member("__init__", init)
+
+
 class SeveralNames(griffe.Extension):
     """Keep `a, b: text` in a docstring as two names. After a plain space, b would be a's type."""
 
     def on_instance(self, *, obj, **_):
         if obj.docstring:
-            obj.docstring.value = re.sub(
-                r"(?m)^ {4}(\w+, )+\w+:",
-                lambda names: names[0].replace(", ", ",\N{NO-BREAK SPACE}"),
-                obj.docstring.value,
-            )
+            obj.docstring.value = _with_names_apart(obj.docstring.value)
+
+
+def _with_names_apart(docstring):
+    return re.sub(
+        r"(?m)^ {4}(\w+, )+\w+:",
+        lambda names: names[0].replace(", ", ",\N{NO-BREAK SPACE}"),
+        docstring,
+    )
 
 
 def _as_markdown(file):

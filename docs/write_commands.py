@@ -12,13 +12,18 @@ Results go to standard output; progress, warnings and errors go to standard erro
 status is 0 on success, 1 after an error, 2 for a wrong option, 75 when `--once` awaits files, and
 130 after Ctrl-C.
 `fedspan --version` prints the version.
+
+An option that is comma-separated may also be repeated. A comma inside brackets stays in its item,
+as in `--random "ns(age, df=3)"`, and so does one after a backslash: `--levels "no,yes\\, often"`.
+
 This page is written by [write_commands.py](write_commands.py).
 """
 
 
 def option_row(option):
     shown = option.default not in (None, False) and not option.is_flag
-    default = f"`{getattr(option.default, 'value', option.default)}`" if shown else ""
+    value = ",".join(option.default) if shown and option.multiple else option.default
+    default = f"`{getattr(value, 'value', value)}`" if shown else ""
     flags = ", ".join(f"`{flag}`" for flag in [*option.opts, *option.secondary_opts])
     return f"| {flags} | {'required' if option.required else default} | {option.help or ''} |"
 

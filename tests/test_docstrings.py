@@ -1,6 +1,8 @@
 """The examples in the public names' docstrings run, and print what they show."""
 
 import doctest
+import inspect
+import re
 from importlib import import_module
 
 import numpy as np
@@ -11,7 +13,7 @@ import fedspan
 from fedspan.estimators.registry import MODELS
 
 MODULES = ("algorithms.convex", "algorithms.personal", "algorithms.riemannian")
-MODULES += ("data.datasets", "data.partition")
+MODULES += ("data.datasets", "data.partition", "regression")
 #: These need torch.
 NEURAL = {"NeuralClassifier", "NeuralRegressor"}
 
@@ -28,6 +30,14 @@ def documented():
             if "Examples:" in (value.__doc__ or ""):
                 beside = {} if public is top else public
                 yield pytest.param(value.__doc__, beside, id=f"{module}.{name}")
+
+
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - NEURAL))
+def test_an_estimator_s_help_describes_each_setting_once(name):
+    kind = getattr(fedspan, name)
+    (arguments,) = re.findall(r"^Args:\n(.*?)\n\n", kind.__doc__, re.DOTALL | re.MULTILINE)
+    described = re.findall(r"^ {4}(\w+): \S", arguments, re.MULTILINE)
+    assert sorted(described) == sorted(inspect.signature(kind).parameters)
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def test_complete_takes_a_file_for_each_site_and_a_catalogue(cli):
     [
         (("complete", "train.csv", "--item", "film"), "has no column 'film'"),
         (("complete", "train.csv", "--test", "wine.csv"), "wine.csv has no column 'user'"),
-        (("complete", "train.csv", "--bounds", "1-5"), "--bounds needs a number"),
+        (("complete", "train.csv", "--bounds", "1-5"), "--bounds takes numbers"),
         (("pca", "wine.csv", "-k", "few"), "a count, a share or all"),
     ],
 )

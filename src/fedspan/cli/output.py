@@ -3,9 +3,14 @@
 import json
 import math
 import sys
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from fedspan.core.errors import FedspanError
 from fedspan.report.blocks import Block, Table, format_cell, printable
+
+if TYPE_CHECKING:
+    from fedspan.core.studyfolder import StudyRecord
 
 #: A longer table is cut in the terminal, and whole in the report.
 MAX_TERMINAL_ROWS = 200
@@ -21,6 +26,28 @@ def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=2))
+
+
+def print_result(as_json: bool, summary: Any, *blocks: Block, whole: bool = False) -> None:
+    """Print the summary for a program, or the blocks for a reader."""
+    if as_json:
+        print_json(summary)
+    else:
+        print_blocks(*blocks, whole=whole)
+
+
+def print_study(study: "StudyRecord", out: Path, as_json: bool) -> None:
+    """Print the results of a study or of one run, and fail if any analysis did."""
+    from fedspan.core.runfolder import REPORT
+    from fedspan.study import report as pages
+
+    if as_json:
+        print_json(pages.summary(study, out))
+    else:
+        page = pages.page(study)
+        print_blocks(page.verdict, *page.lead, f"Report: {out / REPORT}")
+    if study.failures:
+        raise FedspanError("; ".join(f"{name}: {why}" for name, why in study.failures.items()))
 
 
 def print_blocks(*blocks: Block, whole: bool = False) -> None:

@@ -1,5 +1,6 @@
 """A table of new rows for a saved model, with the site of each."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.data.cells import AMBIGUOUS_MARKS, is_missing
 from fedspan.data.columns import find_column, match_column, match_columns
 from fedspan.data.intake import Intake
-from fedspan.data.reading import RowNamer, named_columns
+from fedspan.data.ratings import read_ids
+from fedspan.data.reading import RowNamer, named_columns, number_column
 from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites, site_of_file
 from fedspan.data.tables import Dialect, Table, read_table
@@ -28,6 +30,9 @@ class NewRows:
 
     def describe_row(self, row: int) -> str:
         return f"row {self.table.lines[row]} of {self.table.path}"
+
+    def column(self, name: str) -> pd.Series:
+        return self.frame[find_column(self.frame.columns, name, str(self.table.path))]
 
 
 def read_rows(
@@ -68,6 +73,15 @@ def read_rows(
     if is_named:
         return NewRows(written, frame, pd.Series(site_name, frame.index))
     return NewRows(written, frame, site_name if column is None else frame[column])
+
+
+def column_names(path: Path) -> list[str]:
+    """A table's columns, by which a command knows its own earlier output. Other files have none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(read_table(path).cells.columns)
+    except DataError:
+        return []
 
 
 def _as_fitted(
@@ -126,6 +140,18 @@ def check_test_files(paths: Sequence[str], sites: Sites) -> None:
             )
 
 
+def check_test_ratings(path: Path, sites: Sites) -> None:
+    """Refuse a faulty table of ratings before the fit, and not after it."""
+    assert sites.features and sites.target
+    table = read_table(path, sites.dialect)
+    user, item = (find_column(table.cells.columns, name, str(path)) for name in sites.features)
+    rows = NewRows(table, table.typed(keep_text=[user, item]), None)
+    read_ids(rows.frame[user], "user", rows.describe_row)
+    read_ids(rows.frame[item], "item", rows.describe_row)
+    if np.isnan(number_column(rows.column(sites.target), rows.describe_row)).all():
+        raise DataError(f"{path} has no ratings to score on")
+
+
 def read_test_rows(
     paths: Sequence[str], record: RunRecord, dialect: Dialect
 ) -> tuple[pd.DataFrame, pd.Series, Any, RowNamer, str]:
@@ -139,9 +165,7 @@ def read_test_rows(
     if len(record.training["rows"]) > 1:
         for part in parts:
             if part.sites is None:
-                find_column(
-                    part.frame.columns, record.training["columns"]["site"], str(part.table.path)
-                )
+                part.column(record.training["columns"]["site"])  # raises, naming the column
         sites = pd.concat([pd.Series(part.sites, part.frame.index) for part in parts])
     origins = [(part, row) for part in parts for row in range(len(part.frame))]
     frame = pd.concat(frames, ignore_index=True)

@@ -1,29 +1,45 @@
-"""The settings that only the projected solver reads, for the estimators that offer it."""
+"""The settings of the estimators that offer the projected solver, `ProjectedGradient`."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from fedspan.core.checks import check_integer, check_number
+from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.core.errors import SettingError
+from fedspan.core.settings import Settings, number, setting, whole_number
 
-_METHOD_SETTINGS = ("local_steps", "batch_size", "step", "server_step")
-
-
-def projected_settings(model: Any) -> dict[str, Any]:
-    """The model's keywords for `ProjectedGradient`."""
-    return {name: getattr(model, name) for name in _METHOD_SETTINGS}
+_OF_THE_METHOD = ("local_steps", "batch_size", "step", "server_step")
 
 
-def changed_settings(model: Any) -> list[str]:
-    defaults = model._default_settings()
-    return [n for n in (*_METHOD_SETTINGS, "participation") if getattr(model, n) != defaults[n]]
+@dataclass(eq=False, repr=False, kw_only=True)
+class ProjectedSettings(Settings):
+    local_steps: int = setting(
+        LOCAL_STEPS, "Projected: a site's steps in each round.", whole_number()
+    )
+    batch_size: int | None = setting(
+        None, "Projected: the rows or users in a step; by default all.", whole_number()
+    )
+    step: float | None = setting(None, "Projected: a fixed local step.", number(above=0))
+    server_step: float | None = setting(
+        None, "Projected: a fixed coordinator's step.", number(above=0)
+    )
+    participation: float = setting(
+        1.0, "Projected: the share of sites in each round.", number(above=0, maximum=1)
+    )
 
+    @property
+    def _projection(self) -> dict[str, Any]:
+        """The keywords of `ProjectedGradient`."""
+        return {name: vars(self)[name] for name in _OF_THE_METHOD}
 
-def check_solver(model: Any, solver: str) -> None:
-    """Check the stopping rule, and refuse settings that this solver would ignore in silence."""
-    check_integer("max_rounds", model.max_rounds)
-    check_number("tol", model.tol, minimum=0)
-    check_number("participation", model.participation, above=0, maximum=1)
-    if solver != "projected" and (changed := changed_settings(model)):
-        raise SettingError(
-            f"{changed[0]} applies only to the projected solver, and the solver is {solver!r}"
-        )
+    @property
+    def _only_projected(self) -> list[str]:
+        """The settings that were changed, and that no other solver reads."""
+        usual = vars(ProjectedSettings())
+        return [n for n in (*_OF_THE_METHOD, "participation") if vars(self)[n] != usual[n]]
+
+    def _check_solver(self, solver: str) -> None:
+        """Refuse settings that this solver would ignore in silence."""
+        if solver != "projected" and (changed := self._only_projected):
+            raise SettingError(
+                f"{changed[0]} applies only to the projected solver, and the solver is {solver!r}"
+            )

@@ -2,5 +2,5 @@
 
 `command` is its function, or its Typer group. A command that trains also has
 `execute(arguments, job) -> RunRecord`, which `fedspan resume` can call again, or else its own
-`resume(arguments, out, as_json)`.
+`resume(arguments, job)`.
 """

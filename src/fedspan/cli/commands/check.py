@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedspan.cli import options
+from fedspan.cli.flags import grouped
 from fedspan.cli.output import MAX_TERMINAL_ROWS, print_blocks, print_json
 from fedspan.core.errors import listed
 from fedspan.report.blocks import Block, Table, counted
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from fedspan.data.codebook.listing import FileDepartures
 
 
-@options.grouped()
+@grouped()
 def command(
     data: Annotated[list[Path], typer.Argument(help="The tables to check.")],
     codebook: Annotated[Path, typer.Option(help=options.CODEBOOK_HELP)],

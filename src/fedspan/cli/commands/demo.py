@@ -1,16 +1,13 @@
 """`fedspan demo`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import notify, print_blocks
-
-if TYPE_CHECKING:
-    from fedspan.cli.job import Job
-    from fedspan.core.runfolder import RunRecord
+from fedspan.cli.job import Job
+from fedspan.cli.output import notify, print_study
 
 
 def command(
@@ -23,46 +20,34 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Fit a model for every site, and run a secure study, on made-up patients. No download."""
-    from fedspan.cli import job
-
-    job.start("demo", {"seed": seed, "nonlinear": not linear}, out, overwrite, as_json)
+    Job(out, overwrite, as_json).start("demo", seed=seed, nonlinear=not linear)
     _run_study(out / "study", out / "study-results", seed, as_json)
 
 
-def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
-    from fedspan.data.sites import Sites
+def execute(arguments: dict[str, Any], job: Job) -> Any:
     from fedspan.data.tables import write_table
     from fedspan.experiments.demo import CLINICS, SITES, clinic_table, digit_table
-    from fedspan.models.personal.estimator import PersonalizedClassifier, PersonalizedRegressor
 
-    seed = arguments["seed"]
-    kind: type[PersonalizedClassifier | PersonalizedRegressor]
-    if nonlinear := arguments.get("nonlinear", False):
-        kind, target, table = PersonalizedRegressor, "pressure_fall", job.out / "clinics.csv"
+    seed, nonlinear = arguments["seed"], arguments.get("nonlinear", False)
+    if nonlinear:
+        model, target, file = "PersonalizedRegressor", "pressure_fall", job.out / "clinics.csv"
         about = f"How far will blood pressure fall? Made-up patients at {CLINICS} clinics"
     else:
-        kind, target, table = PersonalizedClassifier, "parity", job.out / "digits.csv"
+        model, target, file = "PersonalizedClassifier", "parity", job.out / "digits.csv"
         about = f"Odd or even? Handwritten digits at {SITES} sites that each see a few kinds"
     write_table(clinic_table(seed), job.out / "clinics.csv")
     write_table(digit_table(seed), job.out / "digits.csv")
-    notify(f"{about}: {table}")
-    model = kind(
-        nonlinear=nonlinear,
-        holdout=0.25,
-        random_state=seed,
-        checkpoint=job.checkpoint,
-        progress=True,
-    )
-    return model.fit(Sites(table, site="site", target=target))._record
+    notify(f"{about}: {file}")
+    table = {"paths": file, "site": "site", "target": target}
+    settings = {"nonlinear": nonlinear, "holdout": 0.25, "random_state": seed}
+    return job.fit(model, {"table": table, "settings": settings})._record
 
 
 def _run_study(folder: Path, out: Path, seed: int, quiet: bool) -> None:
-    from fedspan.core.runfolder import REPORT
     from fedspan.core.storage import write_atomically
     from fedspan.data.tables import write_table
     from fedspan.experiments.demo_study import PLAN, hospital_tables
     from fedspan.study.api import Study
-    from fedspan.study.report import page
 
     folder.mkdir(exist_ok=True)
     tables = {folder / f"{site}.csv": table for site, table in hospital_tables(seed).items()}
@@ -74,5 +59,4 @@ def _run_study(folder: Path, out: Path, seed: int, quiet: bool) -> None:
     notify(f"Does a treatment lower mortality? A study of made-up patients, to edit: {plan}")
     result = Study(plan).run(list(tables), out, overwrite=True, progress=True)
     if not quiet:
-        shown = page(result._record)
-        print_blocks(shown.verdict, *shown.lead, f"Report: {out / REPORT}")
+        print_study(result._record, out, as_json=False)

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedspan.cli import options, studies
-from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.cli import options
+from fedspan.cli.flags import grouped
+from fedspan.cli.job import Job
+from fedspan.cli.output import notify, print_blocks, print_json, print_result, print_study
 from fedspan.core.errors import FedspanError, SettingError
-from fedspan.core.release import Floors
 from fedspan.report.blocks import Table
 
 if TYPE_CHECKING:
     from fedspan.protocol.log import Outgoing
+    from fedspan.study.joining import Invited
 
 command = typer.Typer(
     help="Run a study across real sites, on Flower or through a folder.", no_args_is_help=True
@@ -25,8 +27,7 @@ command = typer.Typer(
 AWAITING = 75
 
 Name = Annotated[str, typer.Argument(help="This site's name in the study.")]
-OwnTable = Annotated[Path, typer.Argument(help="This site's own table.")]
-Invitation = Annotated[Path, typer.Option(help="The coordinator's invitation.")]
+Study = Annotated[Path, typer.Argument(help="The study file (TOML).")]
 Folder = Annotated[
     Path | None, typer.Option(help="Where the site keeps its key, state and logs; by default NAME.")
 ]
@@ -37,6 +38,26 @@ Once = Annotated[
     bool,
     typer.Option("--once", help="With a folder: do all that can be done now, and exit 75 to wait."),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(options.Reading):
+    """A site, its file, and the invitation that it holds."""
+
+    name: Name
+    data: Annotated[Path, typer.Argument(help="This site's own table.")]
+    invitation: Annotated[Path, typer.Option(help="The coordinator's invitation.")]
+    mapping: options.Mapping = None
+    folder: Folder = None
+
+    def invited(self, rules: options.Rules) -> "Invited":
+        from fedspan.data.codebook.files import read_document
+        from fedspan.study.joining import Invited
+
+        home, own = self.folder or Path(self.name), self.given()
+        if self.mapping:
+            own["mapping"] = read_document(self.mapping, "mapping")
+        return Invited(self.name, self.data, self.invitation, home, rules.floors, rules.allow, own)
 
 
 @command.command()
@@ -51,7 +72,7 @@ def key(name: Name, folder: Folder = None) -> None:
 
 
 @command.command()
-def invite(study: studies.StudyFile) -> None:
+def invite(study: Study) -> None:
     """Coordinator: write the invitation that each site needs. It holds the plan."""
     from fedspan.study.studyfile import StudyFile
 
@@ -64,29 +85,19 @@ def invite(study: studies.StudyFile) -> None:
 
 
 @command.command()
-@options.grouped()
+@grouped()
 def review(
-    name: Name,
-    data: OwnTable,
-    invitation: Invitation,
-    reading: options.Reading,
-    mapping: options.Mapping = None,
+    member: Member,
+    rules: options.Rules,
     out: Annotated[Path | None, typer.Option(help="Also write it as an HTML page.")] = None,
-    folder: Folder = None,
-    min_rows: studies.MinRows = studies.MIN_ROWS,
-    min_level_count: studies.MinLevelCount = studies.MIN_LEVEL_COUNT,
-    strict: studies.Strict = False,
-    allow: studies.Allow = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Site: see, offline, what the plan would take from its file. Exits 0 only if it would join."""
     from fedspan.report.export import write_page
-    from fedspan.study.joining import Invited
     from fedspan.study.pages import review_page, review_summary
 
-    floors, home = Floors(min_rows, min_level_count, strict), folder or Path(name)
-    site = Invited(name, data, invitation, home, floors, allow or (), _own(reading, mapping))
+    site = member.invited(rules)
     reviews = site.review()
     page = review_page(site, reviews)
     if out is not None:
@@ -101,41 +112,22 @@ def review(
 
 
 @command.command()
-def run(
-    study: studies.StudyFile,
-    out: options.Out,
-    exchange: Exchange = None,
-    once: Once = False,
-    overwrite: options.Overwrite = False,
-    as_json: options.AsJson = False,
-) -> None:
+@grouped()
+def run(study: Study, job: Job, exchange: Exchange = None, once: Once = False) -> None:
     """Coordinator: wait for the sites, fit the plan's models, and write the report."""
-    from fedspan.study.coordinating import Coordination
-    from fedspan.study.studyfile import StudyFile
-
     if exchange is not None and "://" not in exchange:
         exchange = str(Path(exchange).absolute())
-    with _pausing():
-        record = Coordination(StudyFile.read(study), out, notify, exchange, once).run(overwrite)
-    studies.show(record, out, as_json)
+    resume({"study": study, "exchange": exchange, "once": once}, job)
 
 
 @command.command()
-@options.grouped()
+@grouped()
 def join(
-    name: Name,
-    data: OwnTable,
-    invitation: Invitation,
-    reading: options.Reading,
-    mapping: options.Mapping = None,
+    member: Member,
+    rules: options.Rules,
     out: Annotated[
         Path | None, typer.Option(help="The folder to end with; by default FOLDER/run.")
     ] = None,
-    folder: Folder = None,
-    min_rows: studies.MinRows = studies.MIN_ROWS,
-    min_level_count: studies.MinLevelCount = studies.MIN_LEVEL_COUNT,
-    strict: studies.Strict = False,
-    allow: studies.Allow = None,
     timeout: Annotated[
         float | None,
         typer.Option(help="Give up after this many seconds without a request; on Flower, a day."),
@@ -150,13 +142,11 @@ def join(
     """Site: answer the coordinator from its own file, and end with its own results."""
     from fedspan.core.checks import check_number
     from fedspan.core.runfolder import REPORT
-    from fedspan.study.joining import Invited
 
     if timeout is not None:
         check_number("--timeout", timeout, above=0)
-    floors, home = Floors(min_rows, min_level_count, strict), folder or Path(name)
-    site = Invited(name, data, invitation, home, floors, allow or (), _own(reading, mapping))
-    out = out or home / "run"
+    site = member.invited(rules)
+    out = out or site.folder / "run"
     print_blocks(f"Fingerprint: {site.invitation.fingerprint}")
     with _pausing():
         ask = _confirm if confirm else lambda replies: None
@@ -210,21 +200,19 @@ def log(name: Name, folder: Folder = None, as_json: options.AsJson = False) -> N
             f"{home / SENT_LOG} is not there: the site has sent nothing, or has another --folder"
         )
     lines = list(read_sent(home))
-    if as_json:
-        return print_json(lines)
-    return print_blocks(log_table(lines), whole=True)
+    print_result(as_json, lines, log_table(lines), whole=True)
 
 
-def resume(arguments: dict[str, Any], out: Path, as_json: bool) -> None:
-    given = Path(arguments["study"]), out, arguments.get("exchange"), arguments.get("once", False)
-    run(*given, as_json=as_json)
+def resume(arguments: dict[str, Any], job: Job) -> None:
+    """Coordinate a study from wherever its folder stands."""
+    from fedspan.study.coordinating import Coordination
+    from fedspan.study.studyfile import StudyFile
 
-
-def _own(reading: options.Reading, mapping: Path | None) -> dict[str, Any]:
-    """The keywords of `Sites` that say how this site's file is written."""
-    from fedspan.data.codebook.files import read_document
-
-    return reading.given() | ({"mapping": read_document(mapping, "mapping")} if mapping else {})
+    exchange, once = arguments.get("exchange"), arguments.get("once", False)
+    with _pausing():
+        study = StudyFile.read(Path(arguments["study"]))
+        record = Coordination(study, job.out, notify, exchange, once).run(job.overwrite)
+    print_study(record, job.out, job.as_json)
 
 
 @contextmanager

@@ -1,54 +1,33 @@
 """`fedspan describe`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+import json
+from typing import Annotated, Any
 
 import typer
 
-from fedspan.cli import options
+from fedspan.cli.flags import grouped
+from fedspan.cli.job import Job
+from fedspan.cli.options import Table, Weight
 from fedspan.cli.output import notify
+from fedspan.models.summary.settings import SummarySettings
 
-if TYPE_CHECKING:
-    from fedspan.cli.job import Job
-    from fedspan.core.runfolder import RunRecord
+By = Annotated[str | None, typer.Option(help="The column whose levels are the table's groups.")]
 
 
-@options.grouped()
+@grouped(without=["random_state"])
 def command(
-    data: options.Data,
-    out: options.Out,
-    table: options.Table,
-    by: Annotated[
-        str | None, typer.Option(help="The column whose levels are the table's groups.")
-    ] = None,
-    weight: Annotated[str | None, typer.Option(help="The column of weights.")] = None,
-    min_level_count: Annotated[
-        int, typer.Option(help="Hide cells of fewer rows, and any that would give them away.")
-    ] = 5,
-    engine: options.Engine = "local",
-    overwrite: options.Overwrite = False,
-    as_json: options.AsJson = False,
+    *, table: Table, by: By = None, weight: Weight = None, settings: SummarySettings, job: Job
 ) -> None:
     """Make the Table 1 of a paper, overall, by group and by site, and draft a codebook."""
-    from fedspan.cli import job
-
-    arguments = {
-        "table": table.arguments(data, by) | {"roles": {"weight": weight} if weight else {}},
-        "settings": {"min_level_count": min_level_count, "engine": engine},
-    }
-    job.start("describe", arguments, out, overwrite, as_json)
+    job.start("describe", table=table.arguments(by, weight=weight), settings=vars(settings))
 
 
-def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
-    import json
-
+def execute(arguments: dict[str, Any], job: Job) -> Any:
     from fedspan.core.storage import write_atomically
-    from fedspan.data.sites import Sites
-    from fedspan.models.summary.estimator import FederatedSummary
 
-    model = FederatedSummary(**arguments["settings"], checkpoint=job.checkpoint)
-    model.fit(source := Sites(**arguments["table"]))
+    model, draft = job.fit("FederatedSummary", arguments), job.out / "codebook.json"
     # One that is already there may have been edited.
-    if source.codebook is None and not (draft := job.out / "codebook.json").exists():
+    if arguments["table"]["codebook"] is None and not draft.exists():
         write_atomically(draft, json.dumps(model.codebook_, indent=2, ensure_ascii=False).encode())
         notify(f"Drafted a codebook: {draft}")
     return model._record

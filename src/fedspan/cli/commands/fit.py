@@ -2,16 +2,15 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from fedspan.cli import options
+from fedspan.cli.flags import grouped
+from fedspan.cli.job import Job
+from fedspan.cli.options import Table
 from fedspan.core.errors import SettingError
-
-if TYPE_CHECKING:
-    from fedspan.cli.job import Job
-    from fedspan.core.runfolder import RunRecord
+from fedspan.models.personal.settings import PersonalSettings
 
 HOLDOUT = 0.25
 
@@ -22,12 +21,11 @@ class Task(StrEnum):
     classification = "classification"
 
 
-@options.grouped()
+@grouped(without=["nonlinear", "baselines"])
 def command(
-    data: options.Data,
-    target: options.Target,
-    out: options.Out,
-    table: options.Table,
+    *,
+    table: Table,
+    target: Annotated[str, typer.Option(help="The column to predict.")],
     task: Annotated[
         Task, typer.Option(help="Auto: classes if the target is text or has two values.")
     ] = Task.auto,
@@ -41,51 +39,27 @@ def command(
     linear: Annotated[
         bool, typer.Option("--linear", help="Fit no curves or interactions.")
     ] = False,
-    validate: Annotated[
-        str | None, typer.Option(help="leave-site-out: also score each site as if it were new.")
-    ] = None,
-    rank: Annotated[str, typer.Option(help="The number of shared directions, or auto.")] = "auto",
-    max_rounds: Annotated[int, typer.Option(help="The most rounds for one fit.")] = 85,
-    seed: options.Seed = 0,
-    engine: options.Engine = "local",
-    overwrite: options.Overwrite = False,
-    as_json: options.AsJson = False,
+    settings: PersonalSettings,
+    job: Job,
 ) -> None:
     """Fit a model for every site, and see whether joining beat training alone."""
-    from fedspan.cli import job
-
     if test and holdout not in (0, HOLDOUT):
         raise SettingError("give --test or --holdout, not both: with --test no rows are held out")
-    arguments = {
-        "table": table.arguments(data, target),
-        "task": task.value,
-        "test": [str(path.absolute()) for path in test or []],
-        "settings": {
-            "rank": int(rank) if rank.isdecimal() else rank,
-            "nonlinear": not linear,
-            "validate": validate,
-            "holdout": None if test else holdout or None,
-            "baselines": bool(test),
-            "max_rounds": max_rounds,
-            "random_state": seed,
-            "engine": engine,
-        },
-    }
-    job.start("fit", arguments, out, overwrite, as_json)
+    settings.nonlinear, settings.baselines = not linear, bool(test)
+    settings.holdout = None if test else holdout or None
+    tests = [str(path.absolute()) for path in test or []]
+    job.start("fit", table=table.arguments(target), task=task, test=tests, settings=vars(settings))
 
 
-def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
+def execute(arguments: dict[str, Any], job: Job) -> Any:
     from fedspan.cli.rows import check_test_files, read_test_rows
     from fedspan.data.sites import Sites
-    from fedspan.models.personal.estimator import PersonalizedClassifier, PersonalizedRegressor
     from fedspan.models.personal.task import has_classes
 
-    sites = Sites(**arguments["table"])
+    sites, task = Sites(**arguments["table"]), arguments["task"]
     check_test_files(arguments["test"], sites)
-    task = arguments["task"]
-    classes = has_classes(sites) if task == "auto" else task == "classification"
-    kind = PersonalizedClassifier if classes else PersonalizedRegressor
-    model = kind(**arguments["settings"], checkpoint=job.checkpoint, progress=True).fit(sites)
+    classes = has_classes(sites) if task == Task.auto else task == Task.classification
+    model = job.fit("PersonalizedClassifier" if classes else "PersonalizedRegressor", arguments)
     if arguments["test"]:
         model._compare_table(*read_test_rows(arguments["test"], model._record, sites.dialect))
     return model._record

@@ -7,44 +7,35 @@ from typing import Annotated
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import print_blocks, print_json
+from fedspan.cli.flags import grouped
+from fedspan.cli.output import print_result
+from fedspan.cli.saved import ModelAndTable
 from fedspan.core.errors import DataError, SettingError
 
 
-@options.grouped()
+@grouped()
 def command(
-    run: options.Run,
-    data: Annotated[Path, typer.Argument(help="The table to predict for.")],
+    given: ModelAndTable,
     out: Annotated[Path, typer.Option(help="The table to write: CSV, TSV, xlsx or Parquet.")],
-    reading: options.Reading,
-    site: Annotated[
-        str | None, typer.Option(help="The site column; by default the one used in fitting.")
-    ] = None,
-    site_name: options.SiteName = None,
     interval: Annotated[
         float | None,
         typer.Option(help="Add `lower` and `upper` bounds at this level, such as 0.9."),
     ] = None,
-    module: options.Module = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Copy a table with a `prediction` column added."""
-    from fedspan.cli.models import load_model
-    from fedspan.cli.outfile import column_names
-    from fedspan.cli.rows import read_rows
+    from fedspan.cli.rows import column_names
     from fedspan.core.storage import check_replaceable
-    from fedspan.data.tables import Dialect, write_table
+    from fedspan.data.tables import write_table
 
+    data = given.data
     if out.exists() and data.exists() and out.samefile(data):
         raise SettingError(f"--out would replace the input {data}: choose another file")
-    model = load_model(run, module)
-    rows = read_rows(data, model._record, Dialect(**reading.given()), site, site_name)
+    model, rows = given.open()
     predict = model._predict_columns
     if interval is not None:
-        from fedspan.models.personal.estimator import PersonalizedRegressor
-
-        if not isinstance(model, PersonalizedRegressor):
+        if model._record.kind != "PersonalizedRegressor":
             raise SettingError(
                 f"--interval is for a personalised model of a number, not a {model._record.kind}"
             )
@@ -55,10 +46,8 @@ def command(
     own, new = list(rows.table.cells.columns), list(added)
     check_replaceable(out, overwrite, lambda path: _is_prediction(column_names(path), own, new))
     write_table(rows.table.cells.assign(**added), out, like=rows.table)
-    if as_json:
-        print_json({"rows": len(rows.frame), "columns": list(added), "out": str(out)})
-    else:
-        print_blocks(f"Wrote {len(rows.frame):,} rows to {out}, adding {', '.join(added)}.")
+    text = f"Wrote {len(rows.frame):,} rows to {out}, adding {', '.join(new)}."
+    print_result(as_json, {"rows": len(rows.frame), "columns": new, "out": str(out)}, text)
 
 
 def _is_prediction(found: list[str], own: list[str], added: list[str]) -> bool:

@@ -8,6 +8,7 @@ import typer
 from fedspan.cli import options
 from fedspan.cli.output import print_blocks, print_json
 from fedspan.core.errors import SettingError
+from fedspan.report.blocks import Table, counted
 
 _MAX_SHOWN = 100
 
@@ -29,13 +30,12 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """List the items that users would rate highest, from a run of `fedspan complete`."""
-    from fedspan.cli.outfile import column_names
+    from fedspan.cli.rows import column_names
     from fedspan.core.storage import check_replaceable
     from fedspan.data import cells
     from fedspan.data.tables import write_table
     from fedspan.estimators.loading import load
     from fedspan.models.completion.estimator import MatrixCompletion
-    from fedspan.report.blocks import Table, counted
 
     model = load(run)
     if not isinstance(model, MatrixCompletion):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.cli.output import notify, print_blocks, print_json, print_result
 from fedspan.core.errors import SettingError
 
 
@@ -49,9 +49,7 @@ def command(
         page, path = pages.page(study), out or run / REPORT
     if listing:
         items: list[Item[Any]] = [*numbered(page, Table), *numbered(page, Plot)]
-        if as_json:
-            return print_json({item.label: item.caption for item in items})
-        return print_blocks(*map(str, items))
+        return print_result(as_json, {i.label: i.caption for i in items}, *map(str, items))
     written, left_out = write_page(page, path, table or (), figure or (), overwrite or not out)
     if left_out:
         option = written[0].label.split()[0].lower()

@@ -1,12 +1,15 @@
 """`fedspan reproduce`."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedspan.cli import options
-from fedspan.cli.output import notify, print_blocks, print_json
+from fedspan.cli.flags import split_names
+from fedspan.cli.output import notify, print_result
+from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.report.blocks import Plot, Table
 
@@ -26,9 +29,6 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Rerun an experiment from the papers. Run it again to resume."""
-    import shutil
-
-    from fedspan.core.checks import check_choice
     from fedspan.core.storage import locked, write_atomically
     from fedspan.data.tables import write_table
     from fedspan.experiments.reproduction import Setup, catalogue
@@ -37,16 +37,14 @@ def command(
     known = catalogue()
     if name is None:
         about = {name: reproduction.about for name, reproduction in known.items()}
-        if as_json:
-            return print_json(about)
-        return print_blocks(Table(("Name", "Experiment"), list(about.items())))
+        return print_result(as_json, about, Table(("Name", "Experiment"), list(about.items())))
     check_choice("the experiment", name, known)
     reproduction, stem = known[name], f"{name}-quick" if quick else name
     for option, value in {"seeds": seeds, "only": only}.items():
         if value and option not in reproduction.takes:
             raise SettingError(f"the experiment {name} takes no --{option}")
     work = out / f".{stem}-unfinished"
-    parts = tuple(options.split_names(only))
+    parts = tuple(split_names(only))
     with locked(work):
         results = reproduction.run(Setup(quick, data, seed, work, seeds, parts, notify))
         files = {"table": out / f"{stem}.csv", "figure": out / f"{stem}.png"}
@@ -54,6 +52,5 @@ def command(
         plot = Plot(name, lambda figure: reproduction.draw(figure, results), reproduction.size)
         write_atomically(files["figure"], render([plot], "png"))
     shutil.rmtree(work)
-    if as_json:
-        return print_json({part: str(path) for part, path in files.items()})
-    return print_blocks(f"Wrote {files['figure']} and {files['table']}.")
+    written = {part: str(path) for part, path in files.items()}
+    return print_result(as_json, written, f"Wrote {files['figure']} and {files['table']}.")

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fedspan.cli import options, studies
-from fedspan.cli.output import notify, print_json
+from fedspan.cli import options
+from fedspan.cli.flags import grouped
+from fedspan.cli.output import notify, print_json, print_study
 from fedspan.core import provenance
 from fedspan.core.errors import SettingError
 from fedspan.core.release import Floors
@@ -16,21 +17,18 @@ def _init_option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="To draft a plan")
 
 
-@options.grouped()
+@grouped()
 def command(
     files: Annotated[
         list[Path],
         typer.Argument(help="The study file (TOML), then one table, or one for each site."),
     ],
     reading: options.Reading,
+    rules: options.Rules,
     out: Annotated[
         Path | None, typer.Option(help="The folder for the report and each analysis's run.")
     ] = None,
     engine: options.Engine = "local",
-    min_rows: studies.MinRows = studies.MIN_ROWS,
-    min_level_count: studies.MinLevelCount = studies.MIN_LEVEL_COUNT,
-    strict: studies.Strict = False,
-    allow: studies.Allow = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
     init: Annotated[
@@ -43,10 +41,10 @@ def command(
     from fedspan.study.api import Study
 
     if init:
-        if allow or engine != "local":
+        if rules.allow or engine != "local":
             raise SettingError("--engine and --allow are for running a plan, and not for --init")
-        floors, out = Floors(min_rows, min_level_count, strict), out or Path("plan.toml")
-        _draft(files, out, site, target, floors, reading.given(), overwrite)
+        out = out or Path("plan.toml")
+        _draft(files, out, site, target, rules.floors, reading.given(), overwrite)
         return print_json({"plan": str(out)}) if as_json else None
     if site or target:
         raise SettingError("--site and --target go with --init: a plan names them under [data]")
@@ -55,19 +53,11 @@ def command(
             "give a plan, its tables and a folder, as in `fedspan study plan.toml north.csv "
             "south.csv --out results`; `fedspan study --init north.csv south.csv` drafts a plan"
         )
+    given = vars(rules) | reading.given()
     result = Study(files[0]).run(
-        files[1:],
-        out,
-        engine=engine,
-        min_rows=min_rows,
-        min_level_count=min_level_count,
-        strict=strict,
-        allow=allow or (),
-        overwrite=overwrite,
-        progress=True,
-        **reading.given(),
+        files[1:], out, engine=engine, overwrite=overwrite, progress=True, **given
     )
-    return studies.show(result._record, out, as_json)
+    return print_study(result._record, out, as_json)
 
 
 def _draft(

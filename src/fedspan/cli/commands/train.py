@@ -4,17 +4,14 @@ import hashlib
 import shutil
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from fedspan.cli import options
+from fedspan.cli.job import Job
 from fedspan.cli.output import notify
 from fedspan.core.errors import RunFolderError, SettingError
-
-if TYPE_CHECKING:
-    from fedspan.cli.job import Job
-    from fedspan.core.runfolder import RunRecord
 
 #: The subfolder of a comparison that holds a run folder for each method and seed.
 MODELS = "models"
@@ -38,23 +35,17 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Train a neural network over simulated sites, by one method or several."""
-    from fedspan.cli import job
-
     entries = dict(map(_entry, changes or []))
     if data is not None:
         entries["data.path"] = str(data.absolute())
     if seed is not None:
         entries["training.seeds"] = [seed]
-    arguments = {
-        "experiment": str(experiment.absolute()),
-        "digest": _digest(experiment),
-        "changes": entries,
-        "engine": engine,
-    }
-    job.start("train", arguments, out or Path("runs", experiment.stem), overwrite, as_json)
+    job = Job(out or Path("runs", experiment.stem), overwrite, as_json)
+    path, digest = str(experiment.absolute()), _digest(experiment)
+    job.start("train", experiment=path, digest=digest, changes=entries, engine=engine)
 
 
-def execute(arguments: dict[str, Any], job: "Job") -> "RunRecord":
+def execute(arguments: dict[str, Any], job: Job) -> Any:
     from fedspan.data.tables import write_table
     from fedspan.experiments.train import Experiment, as_record, run_trials
     from fedspan.experiments.train.running import history_table

@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,9 +13,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
-from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.core.checks import check_integer
-from fedspan.core.engine import Engine
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Scope
@@ -32,31 +29,18 @@ from fedspan.models.completion import training
 from fedspan.models.completion.pairs import as_catalogue, as_pairs, ratings_source
 from fedspan.models.completion.result import FittedCompletion
 from fedspan.models.completion.serving import RatingPredictor
+from fedspan.models.completion.settings import CompletionSettings
 from fedspan.models.completion.users import PRIVATE_NAMES
 
 #: Without leading zeros, which would make two ids one.
 _WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]*")
 
 
-class MatrixCompletion(RegressorMixin, FederatedEstimator):
+class MatrixCompletion(CompletionSettings, RegressorMixin, FederatedEstimator):
     """Ratings as `intercept_` + a user's bias + an item's bias + the product of their factors.
 
     X holds a user and an item in each row, with ids of any kind, and y the rating. Items are
     shared. User ids, biases and factors stay at their sites.
-
-    Args:
-        rank: The most factors, up to 500. Those that the ratings do not support shrink to zero.
-        solver: "als" is alternating least squares from sums. "projected" is `ProjectedGradient`,
-            whose messages are smaller. "auto" is "als", unless a setting needs the other.
-        biases: Fit the intercept and the biases.
-        ridge: "auto" learns how far to shrink from the training rows. A number is a fixed penalty
-            on biases and factors, for ratings scaled to unit variance.
-        items: The catalogue of item ids. Without it, the sites send the ids that they hold.
-        bounds: The lowest and highest rating, to clip predictions to.
-        local_steps, batch_size, step, server_step: As in `ProjectedGradient`.
-        participation: The share of sites that the projected solver samples in a round.
-        max_rounds: The most rounds.
-        tol: Stop when a round moves the fitted ratings by this share of their noise.
 
     Attributes:
         item_ids_, item_biases_, item_factors_: The shared items.
@@ -74,48 +58,9 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
     __metadata_request__predict: ClassVar[dict[str, bool]] = {"sites": True}
     __metadata_request__score: ClassVar[dict[str, bool]] = {"sites": True}
 
-    def __init__(
-        self,
-        rank: int = 10,
-        *,
-        solver: str = "auto",
-        biases: bool = True,
-        ridge: float | str = "auto",
-        items: Sequence[Any] | None = None,
-        bounds: tuple[float, float] | None = None,
-        local_steps: int = LOCAL_STEPS,
-        batch_size: int | None = None,
-        step: float | None = None,
-        server_step: float | None = None,
-        participation: float = 1.0,
-        max_rounds: int = 300,
-        tol: float = 5e-3,
-        engine: str | Engine = "local",
-        random_state: Any = 0,
-        checkpoint: str | PathLike[str] | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.rank = rank
-        self.solver = solver
-        self.biases = biases
-        self.ridge = ridge
-        self.items = items
-        self.bounds = bounds
-        self.local_steps = local_steps
-        self.batch_size = batch_size
-        self.step = step
-        self.server_step = server_step
-        self.participation = participation
-        self.max_rounds = max_rounds
-        self.tol = tol
-        self.engine = engine
-        self.random_state = random_state
-        self.checkpoint = checkpoint
-        self.progress = progress
-
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
         """Fit the ratings y. `sites` names each row's site, and may be the user column."""
-        training.check_settings(self)
+        self._check_settings()
         source, facts = ratings_source(X, y, sites)
         return self._fit(source, **facts)
 
@@ -164,6 +109,7 @@ class MatrixCompletion(RegressorMixin, FederatedEstimator):
         return ratings_source(files, None, None)[0]
 
     def _scope(self) -> Scope:
+        self._check_settings()
         return training.scope(self)
 
     def _train(self, federation: Federation) -> Trained:

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedspan.algorithms.riemannian import ProjectedGradient, Stiefel
-from fedspan.core.checks import check_choice, check_number
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import run
 from fedspan.core.scope import Scope
 from fedspan.data.ratings import RatingEncoder, RatingSurvey, agree_ratings
 from fedspan.estimators.base import Trained
-from fedspan.estimators.projection import changed_settings, check_solver, projected_settings
 from fedspan.models.completion.als import AlternatingLeastSquares
 from fedspan.models.completion.factors import Prior
 from fedspan.models.completion.masked import MaskedLeastSquares
@@ -25,34 +23,15 @@ from fedspan.models.completion.user_regression import UserRegression
 if TYPE_CHECKING:
     from fedspan.models.completion.estimator import MatrixCompletion
 
-SOLVERS = ("auto", "als", "projected")
-#: Each user and item holds rank² numbers, and takes rank³ operations a round.
-MAX_RANK = 500
-
-
-def check_settings(estimator: "MatrixCompletion") -> None:
-    check_choice("solver", estimator.solver, SOLVERS)
-    check_solver(estimator, _solver(estimator))
-    if isinstance(estimator.ridge, str) and estimator.ridge != "auto":
-        raise SettingError(f"ridge must be a number or 'auto', not {estimator.ridge!r}")
-    if factor_model(estimator.get_params()).rank > MAX_RANK:
-        raise SettingError(f"rank is {estimator.rank:,}, and the limit is {MAX_RANK}")
-    if (bounds := estimator.bounds) is not None:
-        if np.shape(bounds) != (2,):
-            raise SettingError(f"bounds must be the lowest and the highest rating, not {bounds!r}")
-        check_number("the lower bound", bounds[0])
-        check_number("the upper bound", bounds[1], above=bounds[0])
-
 
 def scope(estimator: "MatrixCompletion") -> Scope:
-    check_settings(estimator)
     model = {"model": factor_model(estimator.get_params())}
     listing = {"list_items": estimator.items is None}
     parts: dict[type, Any] = {RatingSurvey: listing, RatingEncoder: {}}
-    if _solver(estimator) == "als":
+    if estimator._solver == "als":
         parts[AlternatingLeastSquares] = model
     else:
-        parts |= {ProjectedGradient: projected_settings(estimator), ProjectedCompletion: model}
+        parts |= {ProjectedGradient: estimator._projection, ProjectedCompletion: model}
         parts |= {MaskedLeastSquares: {}, Stiefel: {}}
     parts[UserRegression] = model
     unused = ["ProjectedGradient.descend"]
@@ -60,7 +39,7 @@ def scope(estimator: "MatrixCompletion") -> Scope:
 
 
 def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
-    model, solver = factor_model(estimator.get_params()), _solver(estimator)
+    model, solver = factor_model(estimator.get_params()), estimator._solver
     encoder = agree_ratings(federation, as_catalogue(estimator.items), center=model.biases)
     federation.prepare(encoder)
     n_items = len(encoder.items)
@@ -74,7 +53,7 @@ def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
         )
     else:
         manifold = Stiefel(n_items, model.rank)
-        descent = ProjectedGradient(MaskedLeastSquares(), manifold, **projected_settings(estimator))
+        descent = ProjectedGradient(MaskedLeastSquares(), manifold, **estimator._projection)
         method = ProjectedCompletion(model, n_items, descent)
     result = run(
         method,
@@ -107,9 +86,3 @@ def train(estimator: "MatrixCompletion", federation: Federation) -> Trained:
         user_noise=prior.noise,
     )
     return Trained(*fit.stored(), result)
-
-
-def _solver(estimator: "MatrixCompletion") -> str:
-    if estimator.solver != "auto":
-        return estimator.solver
-    return "projected" if changed_settings(estimator) else "als"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedspan.core.settings import inherited, setting
+from fedspan.core.settings import inherited, one_of, setting
 from fedspan.regression.settings import RegressionSettings
 
 
@@ -18,11 +18,13 @@ class CoxSettings(RegressionSettings):
     times: Sequence[float] | None = setting(
         None, "Where to report the curves; by default at about 50 round times."
     )
-    censored: Any = setting(
+    censored: Sequence[Any] | str | None = setting(
         None,
         "With a third status, those that are censorings. The others compete with the event. By "
         "default it is 0, or a label such as 'censored' or 'alive'.",
     )
     time_transform: str = setting(
-        "identity", "Test proportional hazards against time (identity), or its log."
+        "identity",
+        "Test proportional hazards against time (identity), or its log.",
+        one_of("identity", "log"),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedspan.core.settings import setting
+from fedspan.core.settings import number, one_of, setting
 from fedspan.regression.settings import RegressionSettings
 
 
@@ -22,8 +22,16 @@ class GLMSettings(RegressionSettings):
     levels: Sequence[Any] | None = setting(
         None, "An ordinal outcome's classes from the lowest, or a multinomial's from the reference."
     )
-    fit_intercept: bool = setting(True, "Fit an intercept.")
+    fit_intercept: bool = setting(True, "Fit an intercept.", flag="--intercept")
     site_effects: bool = setting(False, "Give each site an intercept of its own.")
-    alpha: float = setting(0.0, "The strength of a penalty on the coefficients.")
-    l1_ratio: float = setting(0.0, "The kind of penalty: 0 is ridge, 1 lasso, between elastic net.")
-    solver: str = setting("auto", "newton sends matrices, fedsplit vectors; auto picks by width.")
+    alpha: float = setting(0.0, "The strength of a penalty on the coefficients.", number(minimum=0))
+    l1_ratio: float = setting(
+        0.0,
+        "The kind of penalty: 0 is ridge, 1 lasso, between elastic net.",
+        number(minimum=0, maximum=1),
+    )
+    solver: str = setting(
+        "auto",
+        "newton sends matrices, fedsplit vectors; auto picks by width.",
+        one_of("auto", "fedsplit", "newton"),
+    )

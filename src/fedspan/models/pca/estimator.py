@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from numbers import Integral
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,10 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.extmath import svd_flip
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from fedspan.algorithms.defaults import LOCAL_STEPS
 from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
-from fedspan.core.checks import check_choice, check_integer, check_number
-from fedspan.core.engine import Engine
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
@@ -27,33 +23,20 @@ from fedspan.data.reading import RowNamer, row_number
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.projection import check_solver, projected_settings
 from fedspan.models.pca import spectrum as solving
 from fedspan.models.pca.columns import numeric_schema, read_numbers
 from fedspan.models.pca.covariance import SummedCovariance
 from fedspan.models.pca.krylov import BlockKrylov
 from fedspan.models.pca.result import FittedPCA
+from fedspan.models.pca.settings import PCASettings
 
-SOLVERS = ("auto", "covariance", "krylov", "projected")
 
-
-class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedEstimator):
+class FederatedPCA(
+    PCASettings, ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedEstimator
+):
     """The principal components that pooling the sites' rows would give.
 
     The fitted attributes are those of scikit-learn's `PCA`, and `scale_` and `solver_`.
-
-    Args:
-        n_components: How many to keep: a count, a share of the variance to exceed, or None for
-            all.
-        solver: "covariance" sums the sites' d × d scatter matrices in one exchange. "krylov"
-            takes about ten exchanges of thin matrices. "auto" picks the first for up to 1,000
-            columns. "projected" is `ProjectedGradient`, which sends one d × k matrix a round.
-        scale: Divide each column by its pooled standard deviation, as `StandardScaler` does.
-        whiten: Give the transformed columns unit variance.
-        local_steps, batch_size, step, server_step: As in `ProjectedGradient`.
-        participation: The share of sites that the projected solver samples in a round.
-        max_rounds: The most rounds of an iterative solver.
-        tol: The residual at which it stops.
 
     Examples:
         >>> X = np.array([[-3.0, 0], [3, 0], [0, -1], [0, 1]])
@@ -62,41 +45,6 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
-
-    def __init__(
-        self,
-        n_components: int | float | None = None,
-        *,
-        solver: str = "auto",
-        scale: bool = False,
-        whiten: bool = False,
-        local_steps: int = LOCAL_STEPS,
-        batch_size: int | None = None,
-        step: float | None = None,
-        server_step: float | None = None,
-        participation: float = 1.0,
-        max_rounds: int = 1000,
-        tol: float = 1e-8,
-        engine: str | Engine = "local",
-        random_state: Any = 0,
-        checkpoint: str | PathLike[str] | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.scale = scale
-        self.whiten = whiten
-        self.local_steps = local_steps
-        self.batch_size = batch_size
-        self.step = step
-        self.server_step = server_step
-        self.participation = participation
-        self.max_rounds = max_rounds
-        self.tol = tol
-        self.engine = engine
-        self.random_state = random_state
-        self.checkpoint = checkpoint
-        self.progress = progress
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
         """Find the components. `sites` names each row's site, and `y` is ignored."""
@@ -125,16 +73,6 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _check_settings(self) -> None:
-        check_choice("solver", self.solver, SOLVERS)
-        check_solver(self, self.solver)
-        if isinstance(self.n_components, Integral):
-            check_integer("n_components", self.n_components)
-        elif self.n_components is not None:
-            check_number("n_components, as a share,", self.n_components, above=0, below=1)
-            if self.solver == "projected":
-                raise SettingError("the projected solver needs n_components as a count")
-
     def _source(self, files: Sites) -> Source:
         return inputs.table_source(files, None, {})
 
@@ -146,7 +84,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
         if self.solver != "covariance":
             parts[BlockKrylov] = {}
         if self.solver == "projected":
-            parts |= {ProjectedGradient: projected_settings(self), KPCA: {}, Stiefel: {}}
+            parts |= {ProjectedGradient: self._projection, KPCA: {}, Stiefel: {}}
         # A share of the variance is sought by doubling the rank, with a fit for each.
         return Scope(parts, exchanges=12 * self.max_rounds + 12)
 
@@ -198,7 +136,7 @@ class FederatedPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FederatedE
             return solving.by_growing_krylov(federation, features, wanted, *limits)
         if solver == "krylov":
             return solving.by_krylov(federation, features, rank, *limits)
-        method = ProjectedGradient(KPCA(), Stiefel(features, rank), **projected_settings(self))
+        method = ProjectedGradient(KPCA(), Stiefel(features, rank), **self._projection)
         return solving.by_projection(federation, method, *limits, self.participation)
 
     def _expose(self, record: RunRecord) -> None:

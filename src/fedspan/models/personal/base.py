@@ -59,7 +59,7 @@ class PersonalizedModel(PersonalSettings, FederatedEstimator):
 
     def fit(self, X: Any, y: Any = None, sites: Any = None) -> Self:
         """Fit on X, y and each row's site, or on one `Sites`. `sites=None` means one site."""
-        self._scope()
+        self._check_settings()
         if y is None and not isinstance(X, Sites):
             raise DataError("fit requires y to be passed, but the target y is None")
         y = None if y is None else inputs.as_series(y, "y")
@@ -103,6 +103,7 @@ class PersonalizedModel(PersonalSettings, FederatedEstimator):
         return inputs.table_source(files, None, {})
 
     def _scope(self) -> Scope:
+        self._check_settings()
         return scope(self)
 
     def _train(self, federation: Federation) -> Trained:

@@ -21,7 +21,7 @@ from fedspan.models.personal.prediction import Heads, interval_margins
 
 
 class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
-    """A regression for each site. The parameters are those of `PersonalizedModel`.
+    """A regression for each site.
 
     Examples:
         >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)
@@ -71,7 +71,7 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
 
 
 class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
-    """A logistic model for each site. The parameters are those of `PersonalizedModel`.
+    """A logistic model for each site.
 
     Examples:
         >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)

@@ -5,11 +5,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pandas.api.types import is_list_like
 
 from fedspan.algorithms import validation
 from fedspan.algorithms.summaries.quantiles import Quantiles
-from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.folds import WithoutSites, site_groups, without_each
@@ -20,7 +18,6 @@ from fedspan.data.agreement import TABLE_PARTS
 from fedspan.data.encoding import Encoder
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators.base import Trained
-from fedspan.estimators.validation import LEAVE_SITE_OUT
 from fedspan.models.personal.comparison import scored_facts
 from fedspan.models.personal.holdout import Holdout
 from fedspan.models.personal.nonlinear.directions import ResidualSteps
@@ -36,7 +33,7 @@ from fedspan.models.personal.result import (
     outcome_for,
 )
 from fedspan.models.personal.scoring import BASELINES, LeftOutScoring, Scoring
-from fedspan.models.personal.settings import PersonalSettings
+from fedspan.models.personal.settings import PersonalSettings, given_ranks
 from fedspan.models.personal.shrunk.fedrep import ShrunkFedRep
 from fedspan.models.personal.shrunk.model import Shared
 from fedspan.models.personal.shrunk.outcomes import Outcome
@@ -49,31 +46,14 @@ _QUANTILES = Quantiles(always_blur=True)
 _LABELS = {"personal": "Personalised", "alone": "Each site alone", "pooled": "One global model"}
 
 
-def _given_ranks(rank: Any) -> tuple[int, ...] | None:
-    """The ranks to choose from, or None for "auto"."""
-    if isinstance(rank, str) and rank == "auto":
-        return None
-    ranks = list(rank) if is_list_like(rank) else [rank]
-    for each in ranks or [rank]:
-        check_integer('rank, unless "auto",', each, minimum=0)
-    return tuple(sorted({int(each) for each in ranks}))
-
-
 def scope(settings: PersonalSettings) -> Scope:
-    """Check the settings, and return all that a fit with them may ask of a site."""
-    _given_ranks(settings.rank)
-    if not isinstance(settings.nonlinear, bool | np.bool_):
-        raise SettingError(f"nonlinear must be true or false, not {settings.nonlinear!r}")
-    check_integer("max_rounds", settings.max_rounds, minimum=2)
-    check_number("tol", settings.tol, above=0)
+    """All that a fit with these settings may ask of a site."""
     parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}, Uncertainty: {}}
     if settings.nonlinear:
         parts |= {**_QUANTILES.parts, NonlinearSteps: {}, ResidualSteps: {}}
     if settings.holdout is not None:
-        check_number("holdout", settings.holdout, above=0, below=1)
         parts |= {Holdout: {"share": settings.holdout}, Scoring: {}}
     if settings.validate is not None:
-        check_choice("validate", settings.validate, [LEAVE_SITE_OUT])
         parts |= {WithoutSites: {}, LeftOutScoring: {}}
     # Three models on the training rows and on all, and the refits, each with pilot fits.
     return Scope(parts, exchanges=7 * (2 * settings.max_rounds + 100))
@@ -235,7 +215,7 @@ class Training:
     def _ranks(self, width: int) -> tuple[int, ...]:
         """The ranks to try, for heads of this width."""
         features = len(self._encoder.features)
-        if (ranks := _given_ranks(self.settings.rank)) is None:
+        if (ranks := given_ranks("rank", self.settings.rank)) is None:
             most = min(
                 features - 1,
                 # n sites differ from their mean in at most n − 1 directions for each output.

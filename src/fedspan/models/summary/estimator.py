@@ -1,11 +1,8 @@
 """`FederatedSummary`."""
 
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES
-from fedspan.core.checks import check_integer
-from fedspan.core.engine import Engine
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result
 from fedspan.core.runfolder import RunRecord
@@ -18,20 +15,17 @@ from fedspan.data.survey import CellSurvey, LabelSurvey, SpreadSurvey
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
 from fedspan.models.summary.result import FittedSummary
+from fedspan.models.summary.settings import SummarySettings
 from fedspan.models.summary.steps import Described, HistogramSurvey
 from fedspan.models.summary.tabulation import Tabulation
 from fedspan.models.summary.training import describe
 
 
-class FederatedSummary(FederatedEstimator):
+class FederatedSummary(SummarySettings, FederatedEstimator):
     """The Table 1 of a paper: each column's counts, moments, quartiles and gaps.
 
     It gives them for all rows, for each level of the target if there is one, and for each site.
     With weights, the figures are weighted as R's survey package does, and counts are of people.
-
-    Args:
-        min_level_count: Cells of fewer rows are hidden, along with any from which they could be
-            worked out. In a study the sites' floor applies if it is higher.
 
     Attributes:
         table_: A line for each column, level and part of the rows. Hidden figures are NaN.
@@ -50,27 +44,12 @@ class FederatedSummary(FederatedEstimator):
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
     _restarts_on_upgrade = True
 
-    def __init__(
-        self,
-        *,
-        min_level_count: int = 5,
-        engine: str | Engine = "local",
-        random_state: Any = 0,
-        checkpoint: str | PathLike[str] | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.min_level_count = min_level_count
-        self.engine = engine
-        self.random_state = random_state
-        self.checkpoint = checkpoint
-        self.progress = progress
-
     def fit(self, X: Any, y: Any = None, sites: Any = None, *, sample_weight: Any = None) -> Self:
         """Describe X. `y` names each row's group, and `sites` its site.
 
         A `Sites` has the groups as its target, and any weight in `roles`.
         """
-        self._scope()
+        self._check_settings()
         source = inputs.table_source(X, sites, {"y": y, "weight": sample_weight})
         self._grouped, self._weight = y is not None, None
         if isinstance(X, Sites):
@@ -83,7 +62,7 @@ class FederatedSummary(FederatedEstimator):
         return inputs.table_source(files, None, {"weight": None})
 
     def _scope(self) -> Scope:
-        check_integer("min_level_count", self.min_level_count)
+        self._check_settings()
         parts = (
             CellSurvey,
             LabelSurvey,
