@@ -39,13 +39,13 @@ def grouped(without: Collection[str] = ()) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
-        taken, spread = {*own, *without}, []
+        taken = {*own, *without}
+        spread: list[inspect.Parameter] = []
         groups: dict[str, list[Field[Any]]] = {}
         for name, parameter in own.items():
-            if is_dataclass(parameter.annotation):
-                offered = [
-                    f for f in declared(parameter.annotation) if f.metadata.get("flag", True)
-                ]
+            group = parameter.annotation
+            if isinstance(group, type) and is_dataclass(group):
+                offered = [each for each in declared(group) if each.metadata.get("flag", True)]
                 groups[name] = [each for each in offered if each.name not in taken]
                 taken.update(each.name for each in offered)
                 spread += map(_parameter, groups[name])

@@ -63,7 +63,7 @@ def whole_number(minimum: int = 1) -> Check:
 
 def number(**bounds: float) -> Check:
     """A finite number within `check_number`'s bounds."""
-    return partial(check_number, **bounds)
+    return lambda name, value: check_number(name, value, **bounds)
 
 
 def declared(kind: type) -> list[Field[Any]]:
