@@ -66,7 +66,7 @@ def test_mixed_reports_and_predicts(cli, rows, tmp_path):
     ("arguments", "message"),
     [
         (["cox", "--status", "status", "--features", "x"], "needs a time"),
-        (["cox", "--time", "time", "--features", "x"], "needs a status"),
+        (["cox", "--time", "time", "--features", "x"], "name the outcome"),
         (["cox", "--time", "time", "--status", "status", "--curves-by", "h"], "is a term too"),
         (["cox", "--time", "time", "--formula", "Surv(exact, status) ~ x"], "given twice"),
         (["cox", "--time", "time", "--status", "status", "--features", "x,time"], "also be a term"),
