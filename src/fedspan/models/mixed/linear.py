@@ -37,6 +37,8 @@ from fedspan.regression.collinear import independent
 
 #: The first exchange tries these deviations for every effect, as shares of the residual's.
 FIRST_SPREADS = (0.0, 0.1, 0.5, 3.0, 100.0)
+#: Where an exchange costs more than computing, a finer start saves one or two.
+FINE_SPREADS = (0.0, *np.geomspace(0.03, 6, 18), 15.0, 100.0)
 
 _SUMS = ("log_det", "products", "slopes", "bends", "precision", "fisher")
 
@@ -59,7 +61,7 @@ class LinearMixed(MixedMethod):
 
     def start(self, federation: Federation) -> Arrays:
         size = self.size
-        spreads = np.outer(FIRST_SPREADS, np.ones(size))
+        spreads = np.outer(FINE_SPREADS if federation.costly_exchanges else FIRST_SPREADS, np.ones(size))
         total = ask_all(federation, self.survey, spread=spreads).total
         if total["rows"] == 0:
             raise DataError("every weight is zero, so there is nothing to fit")
