@@ -48,6 +48,12 @@ def test_the_draft_runs_and_says_why_it_leaves_columns_out(cli):
     assert done.code == 0 and list(json.loads(done.out)["analyses"]) == ["table1", "regression"]
 
 
+def test_a_target_of_several_classes_gets_a_multinomial_model(cli):
+    assert cli("study", "--init", "a.csv", "b.csv", "c.csv", "--target", "stage").code == 0
+    assert drafted()["analysis"][1]["settings"] == {"family": "multinomial"}
+
+
+@pytest.mark.slow
 def test_two_sites_in_one_file_get_plain_sums_and_keep_the_reading_options(cli):
     both = pd.concat([pd.read_csv(f"{site}.csv").assign(unit=site) for site in "bc"])
     both[["unit", "marker", ODD_NAME]].to_csv("both.csv", index=False, sep=";", decimal=",")
@@ -62,7 +68,6 @@ def test_two_sites_in_one_file_get_plain_sums_and_keep_the_reading_options(cli):
         (["--init", "b.csv"], "--overwrite"),
         (["--init", "b.csv", "--out", "c.csv", "--overwrite"], "ends in .toml"),
         (["--init", "plan.toml", "b.csv", "--overwrite"], "only tables"),
-        (["--init", "b.csv", "--target", "stage", "--overwrite"], "numbers or two levels"),
         (["--init", "b.csv", "--target", "dead", "--overwrite"], "no column 'dead'"),
         (["--init", "b.csv", "--min-rows", "41", "--overwrite"], "fewer than 41"),
         (["--init", "a.csv", "b.csv", "c.csv", "--site", "name", "--overwrite"], "not 120"),

@@ -25,8 +25,8 @@ class Outcome:
     """How a regression's outcome is coded, the same at every site."""
 
     name: str
-    #: The pooled mean of the coded outcome.
-    average: float = 0.0
+    #: The pooled mean of the coded outcome. Until it is known, it is one that every link takes.
+    average: float = 0.5
     #: How a number may be written; see `Column.form`.
     form: str = "plain"
     #: The labels that are coded 0, 1 and so on, with their pooled rows. A number has none.

@@ -116,11 +116,8 @@ def _family(trial: _Trial, target: str) -> str:
     (field,) = trial.fit("FederatedSummary", {"features": [target]}).codebook_["fields"]
     if field["type"] == "boolean" or len(field.get("categories", ())) == 2:
         return "binomial"
-    if "categories" in field:
-        raise DataError(
-            f"--target needs numbers or two levels, but {target!r} holds {_contents(field)}"
-        )
-    return "gaussian"
+    # The order of the classes is not known, so the user turns this into "ordinal".
+    return "multinomial" if "categories" in field else "gaussian"
 
 
 def _describable(

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from fedspan.core.checks import check_choice
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
@@ -119,7 +118,6 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_choice("time_transform", self.time_transform, ("identity", "log"))
         self._curves.check()
         if self.validate:
             raise SettingError(

@@ -12,7 +12,6 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import ClassifierTags
 from sklearn.utils.metaestimators import available_if
 
-from fedspan.core.checks import check_choice, check_number
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
@@ -157,18 +156,12 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         if not self._may_import and isinstance(self.family, str) and is_users_own(self.family):
             raise SettingError(
                 f"this model's family is your own code: give it, as in fedspan.load(run, "
-                f"family={self.family.rpartition(':')[2]})"
+                f"family={self.family.rpartition(':')[2]}), or with --family {self.family}"
             )
         return model_for(self.family, self.link, self.site_effects)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_number("alpha", self.alpha, minimum=0)
-        check_number("l1_ratio", self.l1_ratio, minimum=0, maximum=1)
-        check_choice("solver", self.solver, ("auto", "fedsplit", "newton"))
-        for name in ("fit_intercept", "site_effects"):
-            if not isinstance(value := vars(self)[name], bool | np.bool_):
-                raise SettingError(f"{name} must be True or False, not {value!r}")
         model = self._model()
         if self.levels is not None and not issubclass(model.needs, Classes):
             raise SettingError("levels is for the families ordinal and multinomial")

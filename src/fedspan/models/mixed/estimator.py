@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from fedspan.core.checks import check_choice
 from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
@@ -110,10 +109,6 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_choice("family", self.family, ("gaussian", "binomial", "poisson"))
-        for name in ("reml", "laplace"):
-            if not isinstance(value := vars(self)[name], bool | np.bool_):
-                raise SettingError(f"{name} must be True or False, not {value!r}")
         if self.laplace and self.family == "gaussian":
             raise SettingError(
                 "laplace is for the families binomial and poisson: a gaussian likelihood is exact"
@@ -127,7 +122,6 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
             raise SettingError(
                 "a random part cannot hold '.' or an offset: name its terms, as in (1 + x | site)"
             )
-        name_list("random", self.random)
 
     def _check_roles(self, roles: Sequence[str]) -> None:
         if "cluster" in roles:
