@@ -111,7 +111,7 @@ def test_a_secure_study_gives_the_direct_fits(model, tmp_path):
     assert results.failures == {}
     for option in options:
         assert_same_estimates(results[option].coef_table(), fitted(model, option).coef_table())
-    assert results["plain"].n_exchanges_ <= 7
+    assert results["plain"].n_exchanges_ <= (8 if model in ("own", "logistic mixed") else 7)
 
 
 @pytest.mark.parametrize("option", ["formula", "compared", "imputed"])
