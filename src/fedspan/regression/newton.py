@@ -18,6 +18,7 @@ import numpy as np
 from fedspan.algorithms.convex import ElasticNet
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
 from fedspan.algorithms.convex.newton import newton_step
+from fedspan.algorithms.convex.quadratic import solve_definite
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.types import Array, Arrays
@@ -118,6 +119,7 @@ class Newton:
         if objective < before - OBJECTIVE_ROUNDING * abs(before):
             return _shortened(state, objective)
         step = self.step(total, x, previous=x - state["last"])
+        step = step._replace(change=step.change + self._correction(step.change, state, total))
         # The length of a step is at most about the square of the one before.
         shrinkage = step.length / max(step.length, float(state["residual"]), 1e-300)
         forecast = min(step.length**2, step.length * shrinkage**2) if step.length < 0.1 else 1.0
@@ -182,6 +184,22 @@ class Newton:
     def on(self, federation: Federation) -> "Newton":
         """The same solver over other sites or rows, which are prepared alike."""
         return replace(self, problem=replace(self.problem, federation=federation))
+
+    def _correction(self, step: Array, state: Arrays, total: Arrays) -> Array | float:
+        """Chebyshev's correction of Newton's step, which often saves a study an exchange.
+
+        The information's change over the step before gives the third derivatives along that step.
+        """
+        here, before = total["information"], state.get(_SUM + "information")
+        previous = state["x"] - state["last"]
+        if before is None or len(step) > len(here) or not previous.any():
+            return 0.0
+        if self.penalty or self._directions(total):
+            return 0.0
+        along = step @ here @ previous / (previous @ here @ previous)
+        third = (here - before[0]) @ (2 * along * step - along**2 * previous)
+        correction = -solve_definite(here, third) / 2
+        return correction if correction @ here @ correction < 0.1 * step @ here @ step else 0.0
 
     def _leeway(self, state: Arrays, total: Arrays) -> float:
         """How many times the tolerance a study's last step may be.
