@@ -53,7 +53,7 @@ nav:
   - A study: [studies.md, deployment.md, publishing.md]
   - For a data steward: [steward.md, privacy.md]
   - Data: [files.md, codebook.md, describe.md]
-  - Inference: [glm.md, cox.md, mixed.md, formulas.md]
+  - Inference: [glm.md, cox.md, mixed.md, regression.md, formulas.md]
   - Prediction and structure: [personalized.md, pca.md, completion.md]
   - Networks: [neural.md, pretrained.md, train.md, datasets.md]
   - Extending it: [own-analysis.md, own-algorithm.md, own-method.md, convex.md, manifolds.md]
@@ -81,4 +81,4 @@ nav:
       - PCA and completion: benchmarks/manifolds.md
       - Checks and Table 1: benchmarks/checks.md
       - Engines and secure sums: benchmarks/engines.md
-  - The project: [architecture.md, contributing.md, security.md]
+  - The project: [changelog.md, architecture.md, contributing.md, security.md]

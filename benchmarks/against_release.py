@@ -31,6 +31,18 @@ def glm(rows, width, sites, **settings):
     return lambda: fedspan.FederatedGLM("binomial", **settings).fit(X, y > 0, sites=site)
 
 
+def cox():
+    X, y, site = table(300_000, 10, 300)
+    time, event = np.exp(-y / 2).round(2), np.arange(len(y)) % 3 > 0
+    return lambda: fedspan.FederatedCox().fit(X, event, time=time, sites=site)
+
+
+def mixed(family, rows):
+    X, y, site = table(rows, 10, 1000)
+    y = y > 0 if family == "binomial" else y
+    return lambda: fedspan.FederatedMixed(family=family).fit(X, y, sites=site)
+
+
 def personal(kind, rows, width, sites):
     X, y, site = table(rows, width, sites)
     y = y > 0 if kind == "PersonalizedClassifier" else y
@@ -60,6 +72,9 @@ def network():
 WORKLOADS = {
     "glm-newton": lambda: glm(1_000_000, 50, 1000),
     "glm-fedsplit": lambda: glm(100_000, 20, 200, solver="fedsplit"),
+    "cox": cox,
+    "linear-mixed": lambda: mixed("gaussian", 1_000_000),
+    "logistic-mixed": lambda: mixed("binomial", 50_000),
     "personal-small-sites": lambda: personal("PersonalizedRegressor", 31_000, 4, 2400),
     "personal-classes": lambda: personal("PersonalizedClassifier", 50_000, 20, 500),
     "pca": pca,

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 #: The page of the site for each file outside docs/.
 OUTSIDE = {
     "README.md": "index.md",
+    "CHANGELOG.md": "changelog.md",
     "CONTRIBUTING.md": "contributing.md",
     "SECURITY.md": "security.md",
     "LICENSE": "licence.md",

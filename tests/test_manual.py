@@ -51,6 +51,11 @@ def test_the_manual_s_algorithm_is_the_example_and_is_short():
     assert example.count("\n") < 60
 
 
+def test_the_manual_s_regression_model_is_the_example():
+    example = (ROOT / "examples/own_model.py").read_text()
+    assert snippets(ROOT / "docs/own-analysis.md")[0] == example
+
+
 def test_the_reference_names_every_export():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in dir(fedspan) if f"`{name}" not in reference] == []

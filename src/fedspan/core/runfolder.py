@@ -19,7 +19,7 @@ from fedspan.core.storage import (
 from fedspan.core.types import Arrays, Json
 
 #: Version 1 has no checksum in its manifest.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, REPORT = "manifest.json", "report.html"
 #: The subfolder of a run that a command has started and not finished.
 UNFINISHED = "checkpoint"

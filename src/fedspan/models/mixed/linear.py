@@ -61,7 +61,9 @@ class LinearMixed(MixedMethod):
 
     def start(self, federation: Federation) -> Arrays:
         size = self.size
-        spreads = np.outer(FINE_SPREADS if federation.costly_exchanges else FIRST_SPREADS, np.ones(size))
+        spreads = np.outer(
+            FINE_SPREADS if federation.costly_exchanges else FIRST_SPREADS, np.ones(size)
+        )
         total = ask_all(federation, self.survey, spread=spreads).total
         if total["rows"] == 0:
             raise DataError("every weight is zero, so there is nothing to fit")
