@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from fedspan import FederatedCox, FederatedGLM, FederatedMixed, FedspanWarning, Sites, Study
-from fedspan.core.errors import DataError
 
 FILES = Path(__file__).parents[1] / "fixtures" / "files"
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -79,6 +78,7 @@ def assert_like_whole(kind, terms, rows, exactly):
         ("sex + male + a", ["sex"], True),
         ("sex + male + a", ["sex", "male"], False),
         ("region + district", ["region"], True),
+        ("region + district", ["district"], False),
         ("region + district", ["region district"], False),
     ],
     ids=str,
@@ -104,11 +104,6 @@ def test_a_level_that_the_complete_rows_lack_is_no_relation():
     rows = with_gaps(whole_table(), "district")
     rows["b"] = rows["b"].mask(rows["district"] == "s")
     assert fit("glm", "district + b", rows, impute=2).coef_table().notna().all(axis=None)
-
-
-def test_levels_that_cannot_be_drawn_in_keeping_with_another_column_are_refused():
-    with pytest.raises(DataError, match=r"'district'.* are collinear.*leave out"):
-        fit("glm", "region + district", with_gaps(whole_table(), "district"), impute=2)
 
 
 def test_a_height_in_two_units():

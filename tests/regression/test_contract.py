@@ -100,7 +100,7 @@ def test_an_option_works_or_is_refused(model, option, tmp_path):
 @every_model
 def test_a_secure_study_gives_the_direct_fits(model, tmp_path):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
-    options = [o for o in OPTIONS if (model, o) not in REFUSED and o not in ("left out", "imputed")]
+    options = [o for o in OPTIONS if (model, o) not in REFUSED and o != "left out"]
     entries = [
         {"name": option, "model": MODELS[model][0].__name__}
         | {"settings": settings_of(model, OPTIONS[option][0], **OPTIONS[option][1])}

@@ -52,13 +52,20 @@ class View:
 
 
 def side_by_side(
-    federation: Federation, views: Sequence[View], fit: Callable[[Federation], Value]
+    federation: Federation,
+    views: Sequence[View],
+    fit: Callable[[Federation], Value],
+    average: bool = False,
 ) -> list[Value]:
     """Call `fit` once for each view, and return the results in the order of the views.
 
     One exchange carries the next step of every branch that is not done. A branch sees the rows
     as they are prepared now, and has private state and a cache of its own. It gets only what its
-    steps put in `Reply.send`.
+    steps put in `Reply.send`. With `average`, the sites also keep the mean of what the branches
+    keep, as if one fit had kept it.
+
+    A branch that prepares the rows anew waits until all have done so alike. The first one's
+    preparer is then used.
     """
     if federation.secure and any(view.left_out() for view in views):
         raise SettingError(NOT_SECURE)
@@ -68,11 +75,18 @@ def side_by_side(
         return fit(_BranchFederation(federation, views[number], ask))
 
     def exchange(questions: dict[int, _Question]) -> dict[int, Arrays]:
+        going_on = {n: question for n, question in questions.items() if not question.preparer}
+        if not going_on:
+            if len(questions) < len(views):
+                raise RuntimeError("branches share one preparation of the rows")
+            federation.prepare(questions[0].preparer)
+        questions = going_on or questions
         # The sites' caches last for a stage, and must not fill up with those of past ones.
         if stages != (now := [question.stage for question in questions.values()]):
             stages[:] = now
             federation.begin_stage()
-        steps = Branches([(number, *question.step) for number, question in questions.items()])
+        asked = [(number, *question.step) for number, question in questions.items()]
+        steps = Branches(asked, len(views) if average else 0)
         message = {
             f"{number}/{name}": array
             for number, question in questions.items()
@@ -96,6 +110,8 @@ class Branches(Workload):
 
     #: For each branch: its number, view, step's owner and name, round, and lifetime.
     steps: Sequence[tuple[int, View, Any, str, int, Lifetime]]
+    #: The number of branches, if the sites are to keep the mean of what those keep.
+    averaged: int = 0
 
     cohort_bytes: ClassVar[int] = 1 << 20
 
@@ -104,6 +120,7 @@ class Branches(Workload):
         """The sums of one of the model's own steps for each refit, or zeros if it is left out."""
         send: dict[str, ArrayLike] = {}
         keep: Arrays = {}
+        kept_names: dict[str, None] = {}
         for number, view, owner, name, round, lifetime in self.steps:
             left_out, step = set(view.left_out()), find_step(owner, name)
             inside = np.array([site not in left_out for site in cohort.names], bool)
@@ -115,6 +132,11 @@ class Branches(Workload):
             for key, value in reply.send.items():
                 send[f"{number}/{key}"] = value if inside.any() else np.zeros_like(value)
             keep |= branch.outer_keep(reply)
+            kept_names |= dict.fromkeys(reply.keep)
+        for name in kept_names if self.averaged else ():
+            keys = [f"{number}/{name}" for number in range(self.averaged)]
+            zeros = next(np.zeros(keep[key].shape[1:]) for key in keys if key in keep)
+            keep[name] = np.mean([keep.get(key, cohort.private(key, zeros)) for key in keys], 0)
         return Reply(send=send, keep=keep)
 
 
@@ -177,6 +199,8 @@ class _Question:
     step: tuple[View, Any, str, int, Lifetime]
     message: Arrays
     stage: int
+    #: The branch's new preparer, in the first question that needs it.
+    preparer: Preparer | None
 
 
 class _BranchFederation(Federation):
@@ -186,6 +210,7 @@ class _BranchFederation(Federation):
         vars(self).update(vars(outer), checkpoint=None, progress=False)
         self.traffic = copy.deepcopy(outer.traffic)
         self._view, self._ask, self._first_stage = view, ask, outer._stage
+        self._new_preparer: Preparer | None = None
         if left_out := set(view.left_out()):
             self.rows = {name: rows for name, rows in outer.rows.items() if name not in left_out}
             self.names, self.size = tuple(self.rows), len(self.rows)
@@ -193,7 +218,7 @@ class _BranchFederation(Federation):
 
     def prepare(self, preparer: Preparer | None) -> None:
         if preparer is not self._preparer:
-            raise RuntimeError("branches share one preparation of the rows")
+            self._preparer = self._new_preparer = preparer
 
     @contextmanager
     def transaction(self, round: int = 0) -> Iterator[None]:
@@ -206,4 +231,6 @@ class _BranchFederation(Federation):
     def _exchange(self, step: Callable[..., Reply], message: Arrays) -> Answer:
         owner, lifetime = step.__self__, (self._first_stage, self._generation)  # type: ignore[attr-defined]
         described = (self._view, owner, step.__name__, self.round, lifetime)
-        return Answer(self._ask(_Question(described, message, self._stage)), sites=self.size)
+        question = _Question(described, message, self._stage, self._new_preparer)
+        self._new_preparer = None
+        return Answer(self._ask(question), sites=self.size)

@@ -104,6 +104,11 @@ class Cohort(Ragged):
         """Whether this is a real site whose terms are masked, so that only totals are seen."""
         return self._host.secure
 
+    @property
+    def preparer(self) -> object:
+        """What prepared the rows. It describes the arrays that a real site's gate has checked."""
+        return self._host._preparer
+
     def note(self, text: str) -> None:
         """Tell a real site's own operator something. It never leaves the site."""
         self._host.note(text)

@@ -28,6 +28,7 @@ def in_lockstep(
         programs: Each is called with a function that takes a question and returns its answer.
             Each has its own copy of the context variables.
         exchange: Takes the questions of the programs that are not done, and returns the answers.
+            A question that it leaves unanswered comes again.
 
     Returns:
         What each program returned. An exception in any of them, or in `exchange`, ends them all.
@@ -41,7 +42,7 @@ def in_lockstep(
         latest = {key: each.switch() for key, each in running.items()}
         while questions := {key: latest[key] for key in running if not running[key].dead}:
             answers = exchange(questions)
-            latest |= {key: running[key].switch(answers[key]) for key in questions}
+            latest |= {key: running[key].switch(answers[key]) for key in answers}
     finally:
         for each in running.values():
             each.throw()  # unwinds a program that still waits, so that it releases what it holds

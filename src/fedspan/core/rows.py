@@ -51,6 +51,15 @@ class Levels(Prepared):
 
 
 @dataclass(frozen=True)
+class Imputed(Prepared):
+    """Another of the prepared arrays again, with other draws in place of its missing values.
+
+    The gate checks that other array. Side by side, the two would seem to single out the rows with
+    gaps, whose numbers the floors hold when the values are drawn.
+    """
+
+
+@dataclass(frozen=True)
 class AsRead(Prepared):
     """Columns of the site's file, such as times, each of which is counted or summed on its own.
 

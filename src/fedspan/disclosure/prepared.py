@@ -11,6 +11,7 @@ from fedspan.core.rows import (
     Design,
     Grouping,
     HeldOut,
+    Imputed,
     Items,
     Levels,
     Prepared,
@@ -31,7 +32,7 @@ def is_classified(array: Prepared) -> bool:
             return array.values.shape[1:] == (len(array.names),)
         case Levels() | Items() | Weight() | Training() | HeldOut():
             return array.values.ndim == 1
-        case Variable() | AsRead() | Grouping():
+        case Variable() | Imputed() | AsRead() | Grouping():
             return True
     return False
 

@@ -32,7 +32,8 @@ from fedspan.regression.by_site import SiteFits, compare_sites
 from fedspan.regression.conditioning import conditioned
 from fedspan.regression.declared import Declared
 from fedspan.regression.fit import Fit
-from fedspan.regression.imputation.pooling import fit_imputations, imputation_parts
+from fedspan.regression.imputation.pooling import EXTRA_CYCLES, fit_imputations, imputation_parts
+from fedspan.regression.imputation.table import Table
 from fedspan.regression.inference import inference
 from fedspan.regression.model import Model
 from fedspan.regression.newton import STUDY_SANDWICH_TOLERANCE, STUDY_TOLERANCE, Newton, Solution
@@ -251,8 +252,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             }
         exchanges = self._most_exchanges()
         if self.impute:
-            parts |= imputation_parts(self.impute, self.impute_cycles)
-            exchanges = self.impute * exchanges + 1_000 * self.impute_cycles
+            parts |= imputation_parts(self.impute)
+            exchanges += self.impute_cycles + EXTRA_CYCLES + 1
         return Scope(
             parts,
             exchanges,
@@ -283,9 +284,9 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             per_site = [name for name in _BY_SITE if name in fields]
             return solution, self._fit_type(**fields, per_site=per_site)
 
-        if self.impute and any(column.missing for column in reader.encoder.schema.columns):
-            chains = self.impute, self.impute_cycles
-            solution, fit = fit_imputations(federation, reader, *chains, self._begin, fit_rows)
+        if self.impute and (table := Table(reader, self.impute)).incomplete:
+            chains = table, self._errors, self.impute_cycles
+            solution, fit = fit_imputations(federation, *chains, self._begin, fit_rows)
         else:
             solution, fit = fit_rows(self._begin(federation, reader))
         return Trained(*self._finish(federation, solution, fit).stored(), solution.result)

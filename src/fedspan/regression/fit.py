@@ -91,6 +91,8 @@ class Fit(Validated):
     #: How many fits were pooled, and the covariance of their estimates.
     imputations: int = 0
     between: Array | None = None
+    #: The cycles that the imputation took. It is 0 in a run that was imputed by chained equations.
+    cycles: int = 0
     #: By site and coefficient, its own estimate and standard error; and how far they differ.
     by_site: dict[str, Any] = field(default_factory=dict)
     heterogeneity: dict[str, Heterogeneity] = field(default_factory=dict)

@@ -76,6 +76,22 @@ class GeneralizedLinear(Model):
     def predict(self, predictors: Array) -> Array:
         return self.loss.mean(predictors[:, 0])
 
+    def derivatives(self, predictors: Array, y: Array) -> tuple[Array, Array, Array]:
+        loss, slope, curvature = self.loss.terms(predictors[:, 0], y)
+        return -loss, -slope[:, None], curvature[:, None, None]
+
+    def replicates(self, rows: Rows, errors: str) -> Array:
+        """Weights are precisions under classical errors, a share's trials, or a rate's exposure."""
+        if self.has_dispersion:
+            return rows.weight if errors == "classical" else super().replicates(rows, errors)
+        are_rates = rows.cohort.spread(rows.cohort.totals(rows.y % 1) > 0)
+        are_shares = self.family == "binomial" and not self.outcome.classes
+        return np.where(are_rates | are_shares, rows.weight, super().replicates(rows, errors))
+
+    def is_dispersed(self, errors: str) -> bool:
+        """Robust errors do not take the variance of counts or shares on trust."""
+        return self.has_dispersion or (errors != "classical" and not self.outcome.classes)
+
     def terms(self, rows: Rows, theta: Array) -> "FamilyTerms":
         return FamilyTerms.of(rows, self.loss, self.loss.expand(rows.cohort, theta))
 

@@ -181,6 +181,14 @@ class Model(ABC):
         """The log-likelihood and its derivatives at the parameters θ."""
 
     @abstractmethod
+    def derivatives(self, predictors: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Each row's log-likelihood, its slopes, and its curvatures (minus the second derivatives).
+
+        With `predictors` as (rows, k), they have the shapes (rows,), (rows, k) and (rows, k, k).
+        The log-likelihood may be NaN where the parameters are impossible.
+        """
+
+    @abstractmethod
     def predict(self, predictors: Array) -> Array:
         """From (rows, predictors): each row's expected outcome, or its classes' probabilities."""
 
@@ -229,3 +237,32 @@ class Model(ABC):
     def can_fit_alone(self, rows: Rows) -> Array:
         """A mask of the sites whose own rows may be fitted by themselves."""
         return np.ones(len(rows.cohort), bool)
+
+    # What imputation needs beside `derivatives`.
+
+    @property
+    def random_slopes(self) -> tuple[int, ...] | None:
+        """If each site has a random intercept, the columns that also have a random slope."""
+        return None
+
+    def draw_baseline(self, rows: Rows, theta: Array, dispersion: Array, uniform: Array) -> Array:
+        """What each row's site adds to its offset by parameters of its own, drawn given θ.
+
+        θ and the dispersion are by site, and `uniform` has a draw for each row.
+        """
+        return np.zeros(len(rows.y))
+
+    def replicates(self, rows: Rows, errors: str) -> Array:
+        """How many outcomes each row has seen at its own values of the columns.
+
+        A weight that stands for other people, as a survey's does, says no more about this one.
+        """
+        return 1.0 * (rows.weight > 0)
+
+    def is_dispersed(self, errors: str) -> bool:
+        """Whether the likelihood is to be divided by a dispersion, under this kind of errors."""
+        return self.has_dispersion
+
+    def rescaled(self, pearson_ratio: float, errors: str) -> Self:
+        """The model with any parameter of its variance moved to where this ratio would be 1."""
+        return self

@@ -64,7 +64,7 @@ def page(
         sections.traffic_section(record),
     ]
     verdict = f"{fit.description()} {sections.data_sentence(record)}"
-    text = " ".join(filter(None, [*methods, *_shared_methods(record, fit)]))
+    text = " ".join(filter(None, [*methods, *_shared_methods(fit)]))
     return Page(fit.title, verdict, lead, [section for section in found if section.blocks], text)
 
 
@@ -77,10 +77,10 @@ def terms_sentences(fit: Fit) -> list[str]:
     return found
 
 
-def _shared_methods(record: RunRecord, fit: Fit) -> list[str]:
+def _shared_methods(fit: Fit) -> list[str]:
     sentences = knot_sentences(fit.encoder)
     if fit.imputations:
-        sentences.append(imputation_methods(fit.imputations, record.settings["impute_cycles"]))
+        sentences.append(imputation_methods(fit.imputations, fit.cycles))
     if fit.heterogeneity:
         sentences.append(
             "Each site also fitted the model alone, and its estimates for "

@@ -6,7 +6,6 @@ chain rule does the rest:
     scoreₖ = Xᵀ (w ∂ℓ/∂ηₖ),    informationₖₘ = Xᵀ diag(−w ∂²ℓ/∂ηₖ∂ηₘ) X
 """
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
@@ -41,14 +40,6 @@ class RowModel(Model):
         >>> model.coef_table()["ratio"].round(3).tolist()
         [2.0, 3.0]
     """
-
-    @abstractmethod
-    def derivatives(self, predictors: Array, y: Array) -> tuple[Array, Array, Array]:
-        """Each row's log-likelihood, its slopes, and its curvatures (minus the second derivatives).
-
-        With `predictors` as (rows, k), they have the shapes (rows,), (rows, k) and (rows, k, k).
-        The log-likelihood may be NaN where the parameters are impossible.
-        """
 
     def terms(self, rows: Rows, theta: Array) -> "RowTerms":
         predictors = self.linear_predictors(rows, theta)

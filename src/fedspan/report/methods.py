@@ -55,10 +55,15 @@ def joined(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def imputation_methods(count: int, cycles: int, outcome: str = "the outcome") -> str:
+def imputation_methods(count: int, cycles: int) -> str:
+    """`cycles` is 0 for a run that was imputed by chained equations."""
+    method = (
+        "by a Gibbs sampler that is compatible with the analysis model (Bartlett et al. 2015; "
+        f"{counted(cycles, 'cycle')}, with linear or logistic models for the covariates and a "
+        "random intercept for the site)"
+    )
     return (
-        f"Missing covariates were imputed {count} times by chained equations "
-        f"({counted(cycles, 'cycle')} of normal or multinomial logistic models on the other "
-        f"covariates and {outcome}, with a random intercept for the site), and the fits were "
-        "pooled by Rubin's rules."
+        f"Missing covariates were imputed {count} times "
+        f"{method if cycles else 'by chained equations'}, and the fits were pooled by Rubin's "
+        "rules."
     )

@@ -6,8 +6,8 @@ import fedspan
 from fedspan import FederatedGLM, FedspanWarning
 from fedspan.core.errors import DataError
 from fedspan.regression.imputation.rubin import Pooled
-from fedspan.regression.imputation.table import Imputer
 from tests.support.glm_cases import gappy, trial
+from tests.support.imputed import completed_tables
 from tests.support.recording_engine import Recording
 
 pytestmark = pytest.mark.filterwarnings("error::fedspan.FedspanWarning")
@@ -45,16 +45,10 @@ def test_imputation_removes_the_bias_of_complete_rows(family):
 def test_the_result_pools_the_fits_to_the_completed_tables(family, settings, monkeypatch):
     rows = trial().sort_values("site", kind="stable", ignore_index=True)
     X = rows[["age", "arm", "stage"]].mask(np.random.default_rng(0).random((480, 3)) < 0.15)
-    tables, frames = [], Imputer.frames
-
-    def recording(self, cohort):
-        tables[:] = frames(self, cohort)
-        return iter(tables)
-
-    monkeypatch.setattr(Imputer, "frames", recording)
+    tables = completed_tables(monkeypatch)
     model = FederatedGLM(family, impute=3, **settings).fit(X, rows[family], sites=rows["site"])
     for table in tables:
-        assert ((table.astype(object) == X) | X.isna()).all(axis=None)
+        assert ((table[X.columns].astype(object) == X) | X.isna()).all(axis=None)
     fits = [
         FederatedGLM(family, **settings).fit(t, rows[family], sites=rows["site"]) for t in tables
     ]
@@ -85,12 +79,11 @@ def test_imputations_share_their_exchanges_and_resume_to_the_same_bits(tmp_path,
     assert not loaded._record.private.values
 
 
-def test_the_rounds_go_on_where_their_forecast_was_too_hopeful():
+def test_the_rounds_go_on_until_the_tolerance_is_met():
     _, X, y, sites = gappy("binomial", 3)
-    first = FederatedGLM("binomial", impute=2, impute_cycles=1, tol=1e-4).fit(X, y, sites=sites)
-    forecast, error = first.history_[-1]["error left"], first._record.facts["solver_error"]
-    assert forecast < error
-    assert first.set_params(tol=(forecast + error) / 2).fit(X, y, sites=sites).converged_
+    for tol in (1e-2, 1e-5, 1e-8):
+        model = FederatedGLM("binomial", impute=2, impute_cycles=1, tol=tol).fit(X, y, sites=sites)
+        assert model.converged_ and model.history_[-1]["residual"] <= tol
 
 
 def test_a_column_that_one_site_lacks_and_dates_and_constants_are_imputed():
@@ -107,11 +100,7 @@ def test_a_column_that_one_site_lacks_and_dates_and_constants_are_imputed():
 def test_what_imputation_cannot_do_is_said():
     whole, X, y, _ = gappy("binomial", 3)
     assert "nothing was imputed" in FederatedGLM(impute=2).fit(whole, y).summary()
-    with pytest.warns(FedspanWarning, match="interactions are pulled towards zero"):
-        FederatedGLM(formula="~ age * marker", impute=2).fit(X, y)
     with pytest.raises(DataError, match="'age' is filled in 3 rows"):
         FederatedGLM(impute=2).fit(X.assign(age=X["age"][:3]), y)
-    with pytest.raises(DataError, match=r"log\(marker\) is undefined.*from an imputed value"):
-        FederatedGLM(formula="~ log(marker)", impute=2).fit(np.exp(X[["marker"]]), y)
     with pytest.raises(DataError, match="separation"):
         FederatedGLM("binomial", impute=2).fit(X.assign(sure=y * (X["age"] > 1)), y)

@@ -166,11 +166,6 @@ class CoxFit(Fit):
                 f"look for a stray value in {listed(suspects)} too: one that is millions of times "
                 "the others' spread has the same effect"
             )
-        if self.imputations:
-            found.append(
-                "imputation for a Cox model is approximate: where columns with gaps have strong "
-                "effects, those are pulled towards zero, so compare with the complete rows' fit"
-            )
         if self.competing is None:
             found.append(
                 f"there is no cumulative incidence, since no level of {self.target.name!r} says "

@@ -94,6 +94,23 @@ class Cox(Model):
             rows, theta, lambda events: self._trend(rows, events) - self.origin
         )
 
+    def derivatives(self, predictors: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Given the baseline, the predictor is the logarithm of a row's cumulative hazard."""
+        hazard = np.exp(predictors)
+        return y * predictors[:, 0] - hazard[:, 0], y[:, None] - hazard, hazard[:, :, None]
+
+    def draw_baseline(self, rows: Rows, theta: Array, dispersion: Array, uniform: Array) -> Array:
+        """The logarithm of Breslow's hazard over each row's time at risk, in its own stratum.
+
+        Each event's jump is drawn from its exponential posterior.
+        """
+        likelihood, cohort = self.terms(rows, theta), rows.cohort
+        sets, predictor = likelihood.sets, likelihood.predictor
+        highest = cohort.spread(np.maximum.reduceat(predictor, cohort.offsets[:-1]))
+        at_risk = sets.totals((rows.weight * np.exp(predictor - highest))[:, None])
+        jumps = (rows.weight * -np.log(uniform))[sets.events, None] / at_risk.clip(1e-200)
+        return np.asarray(np.log(sets.exposures(jumps)[:, 0].clip(1e-200)) - highest)
+
     def first_sums(self, rows: Rows, theta: Array) -> Arrays:
         likelihood, time = self.terms(rows, theta), rows["time"]
         return likelihood.derivatives() | {

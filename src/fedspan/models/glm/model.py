@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import scipy
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
@@ -35,7 +36,7 @@ class GLM(GeneralizedLinear):
 
     @property
     def usual(self) -> Family:
-        if self.family == "negbin":
+        if self.family == "negbin" or self.alpha:
             return NegativeBinomial(self.site_effects, self.alpha)
         return FAMILIES[self.family](self.site_effects)
 
@@ -101,6 +102,25 @@ class GLM(GeneralizedLinear):
         effects = rows.cohort.spread(self.loss.effects(rows.cohort, predictors[:, 0]))
         signs = rows["separation sign"]
         return np.where(signs == 0, predictors[:, 0] + effects, signs * MAX_EXPONENT)[:, None]
+
+    def draw_baseline(self, rows: Rows, theta: Array, dispersion: Array, uniform: Array) -> Array:
+        if not self.site_effects:
+            return super().draw_baseline(rows, theta, dispersion, uniform)
+        shared, cohort = self.linear_predictors(rows, theta), rows.cohort
+        best = self.at_own_sites(rows, shared)[:, 0]
+        information = cohort.totals(self.loss.weights(cohort) * self.loss.terms(best, rows.y)[2])
+        variance = dispersion / np.where(information > 0, information, np.inf)
+        noise = np.sqrt(variance) * scipy.special.ndtri(uniform[cohort.offsets[:-1]])
+        return np.asarray(best - shared[:, 0] + cohort.spread(noise))
+
+    def rescaled(self, pearson_ratio: float, errors: str) -> Self:
+        """Under robust errors, Poisson counts are imputed as a negative binomial's if need be."""
+        is_poisson = self.family == "poisson" and self.has_usual_link
+        if not (self.family == "negbin" or (is_poisson and errors != "classical")):
+            return self
+        # A typical row's variance is in proportion to α + 1/μ.
+        poisson = 1 / self.outcome.average
+        return replace(self, alpha=max(0.0, pearson_ratio * (self.alpha + poisson) - poisson))
 
 
 class GLMTerms(FamilyTerms):

@@ -147,11 +147,6 @@ class MixedFit(Fit):
 
     def cautions(self) -> list[str]:
         found = super().cautions()
-        if self.imputations and self.slopes:
-            found.append(
-                "the imputations give every site the same slopes, so the slopes' variances are "
-                "pulled towards zero"
-            )
         if self.effect_rank == 0:
             found.append(
                 "the variance between sites is estimated as 0: they differ no more than chance "

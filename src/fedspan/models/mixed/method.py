@@ -21,11 +21,9 @@ from typing import ClassVar
 import numpy as np
 
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
-from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.host import Workload
-from fedspan.core.messages import Reply, site_step
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.collinear import independent
 
@@ -82,22 +80,6 @@ class MixedMethod(Workload, ABC):
         spread = np.where(point["spread"] ** 2 * np.abs(curvature) < 1e-6, 0, point["spread"])
         point = {"x": point["x"], "basis": point["basis"], "spread": spread}
         return state | self.expand(federation, [point], state)[0]
-
-
-@dataclass(frozen=True)
-class MeanEffects:
-    """Keeps the running mean of each site's random effects over the imputations' fits."""
-
-    size: int
-
-    @site_step("MeanEffects.update", sends={})
-    def update(self, cohort: Cohort, fits: Array) -> Reply:
-        """Nothing: the site averages its own effects over the imputations."""
-        keep = {}
-        for name, shape in (("effects", [self.size]), ("effect_covariance", [self.size] * 2)):
-            new, mean = (cohort.private(key, np.zeros(shape)) for key in (name, f"mean {name}"))
-            keep[name] = keep[f"mean {name}"] = mean + (new - mean) / fits
-        return Reply(keep=keep)
 
 
 def stacked(points: list[Arrays]) -> Arrays:

@@ -24,6 +24,10 @@ class Mixed(GeneralizedLinear):
     agreed = ("outcome", "slopes")
     specials = ("|", "cluster")
 
+    @property
+    def random_slopes(self) -> tuple[int, ...]:
+        return self.slopes
+
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
         design = prepared["X"]
         assert isinstance(design, Design)

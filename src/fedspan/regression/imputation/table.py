@@ -1,188 +1,199 @@
-"""A regression's table as chained equations see it, and its completed copies as frames again."""
+"""A regression's columns as the imputation sees them, and a copy of each site for each chain."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections import ChainMap
+from collections.abc import Callable, Hashable
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import Self
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from fedspan.core import seeding
 from fedspan.core.cohort import Cohort
-from fedspan.core.errors import DataError, listed
-from fedspan.core.federation import Federation
-from fedspan.core.loop import run
-from fedspan.core.rows import Design, Grouping, Prepared
-from fedspan.core.scope import Parts
-from fedspan.core.types import Array, Arrays
+from fedspan.core.host import Workload
+from fedspan.core.rows import Design, Prepared
+from fedspan.core.types import Array
+from fedspan.data.columns import find_columns
 from fedspan.data.encoding import Encoder
+from fedspan.data.precision import with_typed_columns
 from fedspan.data.schema import Column, Schema
-from fedspan.regression.imputation.chained import ChainedEquations
-from fedspan.regression.imputation.regression import Variable
-from fedspan.regression.imputation.relations import Relations, find_relations
-from fedspan.regression.reader import RowReader, weights_and_clusters
+from fedspan.regression.reader import RowReader, total_offset, weights_and_clusters
 
-#: The most coefficients in one variable's model. Each chain sends a square matrix of them.
-MAX_COEFFICIENTS = 500
+AnyCohort = TypeVar("AnyCohort", bound=Cohort)
+
+#: The names of the first columns, which help to predict the others.
+LEADING = "intercept", "the offset", "the weight"
 
 
-@dataclass(frozen=True)
-class Imputer:
-    """Prepares a table for imputing each variable from the others, the outcome, offset and weight.
+class Variable(NamedTuple):
+    """Where a column stands in the table: as one number, or as indicators of its later levels."""
 
-    "X" is there for the gate: it is the table's columns, and a flag for each variable's gaps.
-    """
+    column: Column
+    places: slice
+    #: The pooled share of each level, or of 0 and 1. A measurement has none.
+    shares: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Workload):
+    """Reads a site's columns in the order of imputation: complete ones, categories, numbers."""
 
     reader: RowReader
     chains: int
-    cycles: int
-    #: What the completed tables must keep to, once `impute` has found it.
-    relations: Relations | None = field(default=None, kw_only=True)
+
+    @property
+    def cohort_bytes(self) -> int:
+        return self.reader.cohort_bytes // self.chains
 
     @property
     def schema(self) -> Schema:
         return self.reader.encoder.schema
 
     @cached_property
-    def equations(self) -> ChainedEquations:
-        variables = tuple(Variable(self._starts[c.name], _shares(c)) for c in self._incomplete)
-        width = len(self._scales) + 1
-        return ChainedEquations(variables, width, self.chains, self.cycles)
-
-    def impute(self, federation: Federation) -> Self:
-        """Have the sites draw values for their gaps, and return the imputer that reads them."""
-        self._check_sizes()
-        sums = self._draw(federation)
-        relations = find_relations(federation, self.equations.variables, sums, len(self._scales))
-        if relations is None:
-            return self
-        imputer = replace(self, relations=relations)
-        imputer._draw(federation)
-        return imputer
-
-    def _draw(self, federation: Federation) -> Arrays:
-        federation.prepare(self)
-        return run(self.equations, federation, rounds=self.equations.rounds, label="Imputing").state
-
-    def _check_sizes(self) -> None:
-        for column, variable in zip(self._incomplete, self.equations.variables, strict=True):
-            predictors = self.equations.width - variable.width
-            if (present := self.schema.rows - column.missing) < predictors + 5:
-                raise DataError(
-                    f"column {column.name!r} is filled in {present:,} rows, too few to impute it "
-                    f"from {predictors:,} other columns: leave it out"
-                )
-            if (size := predictors * variable.width) > MAX_COEFFICIENTS:
-                raise DataError(
-                    f"imputing {column.name!r} needs {size:,} coefficients, and the limit is "
-                    f"{MAX_COEFFICIENTS}: group levels, or use fewer columns"
-                )
-
-    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
-        X, weight = self._read(cohort), weights_and_clusters(cohort)["weight"].values
-        y = self.reader.read_outcome(cohort.rows["y"], cohort.describe_row)
-        table, gaps = self._for_drawing(cohort, *self._split(X))
-        own = {"table": np.column_stack([table, y]), "gaps": gaps, "counted": weight > 0}
-        return {"X": Design(X, self._encoder.feature_names)} | {
-            n: Grouping(v) for n, v in own.items()
-        }
-
-    def frames(self, cohort: Cohort, first: int = 0) -> Iterator[pd.DataFrame]:
-        """The cohort's features as each chain, from the `first` on, completes them."""
-        X = self._read(cohort)
-        table, gaps = self._split(X)
-        drawn = self.equations.completed(cohort, *self._for_drawing(cohort, table, gaps))
-        for filled in islice(drawn, first, None):
-            if self.relations:
-                filled = self.relations.complete(cohort, table, gaps, filled)
-                self._refuse_broken(self.relations, cohort, filled)
-            # Where nothing was drawn, standardising and undoing it must not round a cell.
-            cells = np.where(filled == table, X[:, : len(self._scales)], self._undo(filled))
-            yield pd.DataFrame({c.name: self._column(c, cells) for c in self.schema.columns})
-
-    def _for_drawing(self, cohort: Cohort, table: Array, gaps: Array) -> tuple[Array, Array]:
-        return self.relations.for_drawing(cohort, table, gaps) if self.relations else (table, gaps)
-
-    def _refuse_broken(self, relations: Relations, cohort: Cohort, filled: Array) -> None:
-        """Refuse a drawn level that its row's other values rule out."""
-        broken = relations.broken(cohort, filled).any(axis=0)
-        places = np.flatnonzero(np.array(relations.coefficients)[broken].any(axis=0))
-        names = [name for place in places if (name := self._encoder.features[place].column)]
-        if names:
-            raise DataError(
-                f"the columns {listed(list(dict.fromkeys(names)))} are collinear, and imputing "
-                "their gaps would hide that: leave out the one that the others determine"
-            )
-
-    def _read(self, cohort: Cohort) -> Array:
-        where = cohort.describe_site()
-        return self._encoder.transform(cohort.rows["X"], cohort.describe_row, where)
-
-    def _split(self, X: Array) -> tuple[Array, Array]:
-        """The standardised table, and the gaps of the variables that are imputed."""
-        flagged = [column for column in self.schema.columns if column.missing]
-        flags = [len(self._scales) + flagged.index(column) for column in self._incomplete]
-        return (X[:, : len(self._scales)] - self._centers) / self._scales, X[:, flags] > 0
-
-    def _undo(self, table: Array) -> Array:
-        return np.asarray(table * self._scales + self._centers)
-
-    def _column(self, column: Column, cells: Array) -> object:
-        own = cells[:, self._starts.get(column.name, 0) :]
-        if column.kind == "category":
-            later = np.arange(1, len(column.levels))
-            return pd.Categorical.from_codes(
-                (own[:, : len(later)] @ later).astype(int), column.levels
-            )
-        return pd.to_datetime(own[:, 0], unit="D") if column.dates else own[:, 0]
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.schema, center=False, scale=False, reference={})
-
-    @cached_property
-    def _starts(self) -> dict[str | None, int]:
-        features = self._encoder.features[: len(self._scales)]
-        return {f.column: place for place, f in reversed(list(enumerate(features)))}
-
-    @cached_property
-    def _incomplete(self) -> list[Column]:
-        """The columns to impute: those with gaps, unless they have only one level."""
+    def variables(self) -> list[Variable]:
+        columns = sorted(self.schema.columns, key=lambda c: (_has_gaps(c), not _shares(c)))
+        widths = [len(_shares(column)) - 1 if _shares(column) else 1 for column in columns]
+        starts = accumulate(widths, initial=len(LEADING))
         return [
-            column for column in self.schema.columns if column.missing and len(column.levels) != 1
+            Variable(column, slice(start, start + width), _shares(column))
+            for column, start, width in zip(columns, starts, widths, strict=False)
         ]
 
     @cached_property
-    def _centers(self) -> Array:
-        return self._per_column([c.mean for c in self.schema.columns], 0.0)
+    def incomplete(self) -> list[Variable]:
+        return [variable for variable in self.variables if _has_gaps(variable.column)]
+
+    def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
+        """For the gate: the columns, a flag for each one's gaps, and the analysis's own rows."""
+        cells, gaps = self.read(cohort)
+        names = [*LEADING, *self._encoder.feature_names]
+        flags = [gaps[:, variable.places.start] for variable in self.incomplete]
+        flagged = [f"{variable.column.name} is missing" for variable in self.incomplete]
+        design = Design(np.column_stack([cells, *flags]), names[: cells.shape[1]] + flagged)
+        return self.reader.prepare(with_rows(cohort, X=self.frame(cells))) | {"table": design}
+
+    def read(self, cohort: Cohort) -> tuple[Array, Array]:
+        """The cells, with each gap at its column's mean or commonest level, and the gaps."""
+        rows, describe, frame = cohort.rows, cohort.describe_row, cohort.rows["X"]
+        compared = find_columns(frame.columns, self.reader.encoder.formula.compared, "X")
+        frame = with_typed_columns(frame, compared)
+        encoded = self._encoder.transform(frame, describe, cohort.describe_site())
+        weight = weights(cohort)
+        offset = np.zeros(len(weight)) + total_offset(rows, describe)
+        leading = np.ones(len(weight)), offset, np.log(np.where(weight > 0, weight, 1))
+        cells = np.column_stack([*leading, encoded])[:, : self.variables[-1].places.stop]
+        gaps = np.zeros(cells.shape, bool)
+        # The encoder ends in a flag for each column that has gaps.
+        for variable, flag in zip(self.incomplete[::-1], encoded.T[::-1] > 0, strict=False):
+            gaps[flag, variable.places] = True
+            if shares := variable.shares:
+                cells[flag, variable.places] = indicators(int(np.argmax(shares)), len(shares))
+        return cells, gaps
+
+    def complete(self, cohort: Cohort, gaps: Array) -> Array:
+        """A mask of the rows that have weight and no gap, unless they are too few to be summed."""
+        complete = ~gaps.any(axis=1) & (weights(cohort) > 0)
+        counted = cohort.totals(complete)
+        if cohort.secure:
+            # Only the total is seen, and no more rows can have gaps than there are gaps.
+            least = self.schema.rows - sum(column.missing for column in self.schema.columns)
+            counted = np.maximum(counted, least)
+        return np.asarray(complete & cohort.spread(counted >= cohort.floors.level_count))
+
+    def standardised(self, cells: Array) -> Array:
+        return np.asarray((cells - self.moments[0]) / self.moments[1])
+
+    def frame(self, cells: Array) -> pd.DataFrame:
+        """Complete cells, as a frame that the formula's encoder can read."""
+        columns: dict[str, Any] = {}
+        for column, places, shares in self.variables:
+            own = cells[:, places]
+            if column.kind == "category":
+                codes = (own @ np.arange(1, len(shares))).astype(int)
+                columns[column.name] = pd.Categorical.from_codes(codes, list(column.levels))
+            else:
+                columns[column.name] = (
+                    pd.to_datetime(*own.T, unit="D") if column.dates else own[:, 0]
+                )
+        return pd.DataFrame({name: columns[name] for name in self.schema.names})
 
     @cached_property
-    def _scales(self) -> Array:
-        return self._per_column([c.scale or 1.0 for c in self.schema.columns], 1.0)
+    def moments(self) -> tuple[Array, Array]:
+        """The centre and the scale that standardise each of the cells' columns."""
+        moments = np.repeat([[0.0], [1.0]], self.variables[-1].places.stop, axis=1)
+        for column, places, shares in self.variables:
+            if not shares:
+                moments[:, places.start] = column.mean, column.scale or 1.0
+        return moments[0], moments[1]
 
-    def _per_column(self, measured: list[float], indicator: float) -> Array:
-        values = [indicator]
-        for column, value in zip(self.schema.columns, measured, strict=True):
-            values += [indicator] * (len(shares) - 1) if (shares := _shares(column)) else [value]
-        return np.array(values)
+    @cached_property
+    def _encoder(self) -> Encoder:
+        schema = replace(self.schema, columns=tuple(v.column for v in self.variables))
+        return Encoder(schema, intercept=False, center=False, scale=False, reference={})
 
 
-def imputation_parts(chains: int, cycles: int) -> Parts:
-    fixed = {"chains": chains, "cycles": cycles}
-    return {Imputer: fixed, ChainedEquations: fixed, Variable: {}, Relations: {}}
+class Copies(Cohort):
+    """A cohort in which each site stands once for each chain, so that all chains move at once.
+
+    Sums by site are then sums by chain, and a site's own effects are those of one chain.
+    """
+
+    def __init__(self, cohort: Cohort, chains: int, cycle: int) -> None:
+        super().__init__(cohort._host, np.repeat(cohort._sites, chains), cohort._seed, cycle)
+        #: The chain of each copy of a site, and for each row the one of `cohort` that it copies.
+        self.chain = np.tile(np.arange(chains), len(cohort))
+        self.source = self.spread(np.repeat(cohort.offsets[:-1], chains)) + self.row_numbers
+        self._keys = self.spread(cohort._host.keys[self._sites])
+        self._counters = self.row_numbers * chains + self.spread(self.chain)
+        self._cache: dict[Hashable, Any] = {}
+
+    def uniform(self, purpose: str, rows: Array | slice = slice(None)) -> Array:
+        """A draw on (0, 1) for each of these rows, which no other site or chain affects."""
+        stream = seeding.stream_key(self._seed, purpose, self.round)
+        draws = seeding.counter_uniform(stream, self._keys[rows], self._counters[rows])
+        return np.maximum(draws, 2.0**-54)
+
+    def normal(self, purpose: str, rows: Array, width: int) -> Array:
+        """(rows, width): standard normal draws."""
+        from scipy.special import ndtri
+
+        return np.asarray(ndtri([self.uniform(f"{purpose} {k}", rows) for k in range(width)]).T)
+
+    def cached(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        return self._cache[key] if key in self._cache else self._cache.setdefault(key, compute())
 
 
-def out_of_range(error: DataError) -> DataError:
-    """The error for a formula's term that is undefined at an imputed value."""
-    return DataError(
-        f"{error.public.rpartition(':')[0]}, from an imputed value, which may lie outside its "
-        "column's range: compute the term in the file, so that it is imputed on that scale"
-    )
+def weights(cohort: Cohort) -> Array:
+    return weights_and_clusters(cohort)["weight"].values
+
+
+def table_of(cohort: Cohort) -> Table:
+    """The table that the gate has checked. A step must sum no other."""
+    assert isinstance(cohort.preparer, Table)
+    return cohort.preparer
+
+
+def with_rows(cohort: AnyCohort, **replaced: Any) -> AnyCohort:
+    """The same sites, with some of their arrays replaced."""
+    view = copy(cohort)
+    view.rows = ChainMap(replaced, cohort.rows)  # type: ignore[arg-type]
+    return view
+
+
+def indicators(level: int, count: int) -> Array:
+    """The cells that stand for this level of a category that has `count`."""
+    return np.asarray(np.eye(count)[level, 1:])
+
+
+def _has_gaps(column: Column) -> bool:
+    """Whether there is anything to draw. A column that has only one value gets that."""
+    return column.missing > 0 and (len(column.levels) > 1 or column.scale > 0)
 
 
 def _shares(column: Column) -> tuple[float, ...]:
-    """The shares of a category's levels, or of zeros and ones; none for a measurement."""
     if column.kind == "category":
         return tuple(count / sum(column.counts) for count in column.counts)
     return (1 - column.mean, column.mean) if column.form == "binary" and column.scale else ()
