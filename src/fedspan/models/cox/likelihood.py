@@ -13,7 +13,7 @@ ordinary fit has one band.
 """
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -51,14 +51,12 @@ class PartialLikelihood(Terms):
             highest[(sets.totals(1.0 * members[:, None])[:, 0] > 0) & (highest > band)] = band
         #: The logarithm of the unit in which each event's risk set is summed.
         self._scale = self._ceilings[highest, self._event_site]
-        self._tied = sets.tied(np.ones(cohort.n_rows))
-        self.event_weight = sets.tied(self.weight) / self._tied
+        self.event_weight = cohort.cached("tied weights", lambda: sets.tied_means(self.weight))
         self._total_risk = self._risk_totals(np.ones((cohort.n_rows, 1)))[:, 0]
         self._hazard = self.event_weight / self._total_risk
-        #: (events, columns): the risk-weighted mean of x in each risk set, and the score's terms.
-        self._means = self._risk_totals(self.X) / self._total_risk[:, None]
-        self._schoenfeld = self.weight[sets.events, None] * self.X[sets.events]
-        self._schoenfeld -= self.event_weight[:, None] * self._means
+        #: (events, columns): the risk-weighted mean of x in each risk set.
+        self._means = self._risk_totals(self.X)
+        self._means /= self._total_risk[:, None]
 
     def log_likelihood(self) -> Array:
         events = self.sets.events
@@ -66,12 +64,14 @@ class PartialLikelihood(Terms):
         own = self.weight[events] * (self.predictor[events] - self._scale)
         return self._total(own - self.event_weight * np.log(self._total_risk))
 
-    def score(self) -> Array:
-        return self._total(self._schoenfeld)
+    def score(self, factor: Array | None = None) -> Array:
+        """Xᵀ(observed − expected events), with each event's term multiplied by any factor."""
+        observed = self.weight[self.sets.events] * (1 if factor is None else factor)
+        return self._rows.cross(self.X, self._by_row(observed) - self._expected_events(factor))
 
-    def information(self, factor: Array | float = 1.0) -> Array:
-        """The information matrix, with each event's term multiplied by its factor."""
-        rows, weights = self._rows, factor * self.event_weight
+    def information(self, factor: Array | None = None) -> Array:
+        """The information matrix, with each event's term multiplied by any factor."""
+        rows, weights = self._rows, self.event_weight * (1 if factor is None else factor)
         squares = rows.gram(self.X, self._expected_events(factor))
         if rows.by_site:
             return np.asarray(squares - rows.gram(*map(self._by_row, (self._means, weights))))
@@ -84,7 +84,7 @@ class PartialLikelihood(Terms):
         """Concordant pairs, and the derivatives weighted by g(t) (Grambsch and Therneau 1994)."""
         trend = self._trend(self.sets.events)
         return {
-            "trend_score": trend @ self._schoenfeld,
+            "trend_score": self.score(trend),
             "trend_cross": self.information(trend),
             "trend_information": self.information(trend**2),
             "pairs": count_pairs(self.sets, self.predictor, self.weight),
@@ -95,13 +95,19 @@ class PartialLikelihood(Terms):
         sets = self.sets
         residuals = self._risk_exposures(self._hazard[:, None] * self._means)
         residuals -= self._expected_events()[:, None] * self.X
-        average = (sets.ties @ self._means)[sets.slot] / self._tied[:, None]
+        average = sets.tied_means(self._by_row(self._means))
         residuals[sets.events] += self.weight[sets.events, None] * (self.X[sets.events] - average)
         return np.asarray(residuals)
 
-    def _expected_events(self, factor: Array | float = 1.0) -> Array:
-        """Each row's expected events, with each event's share multiplied by its factor."""
+    def _expected_events(self, factor: Array | None = None) -> Array:
+        """Each row's expected events, with each event's share multiplied by any factor."""
+        if factor is None:
+            return self._expected
         return self._risk_exposures((factor * self._hazard)[:, None])[:, 0]
+
+    @cached_property
+    def _expected(self) -> Array:
+        return self._expected_events(np.ones(1))
 
     def _total(self, per_event: Array) -> Array:
         return self._rows.total(self._by_row(per_event) if self._rows.by_site else per_event)
@@ -114,11 +120,15 @@ class PartialLikelihood(Terms):
 
     def _risk_totals(self, per_row: Array) -> Array:
         """(rows, k) → (events, k): the risk-weighted sum over each event's risk set."""
+        if len(self._ceilings) == 1:
+            return self.sets.totals(self._risk[:, None] * per_row)
         parts = (units * self.sets.totals(risk * per_row) for risk, units in self._by_band())
         return np.asarray(reduce(np.add, parts))
 
     def _risk_exposures(self, per_event: Array) -> Array:
         """(events, k) → (rows, k): a row's risk, times the sum over the risk sets that hold it."""
+        if len(self._ceilings) == 1:
+            return np.asarray(self._risk[:, None] * self.sets.exposures(per_event))
         parts = (risk * self.sets.exposures(units * per_event) for risk, units in self._by_band())
         return np.asarray(reduce(np.add, parts))
 

@@ -35,6 +35,8 @@ class RiskSets:
     changes: Any
     #: (slots, events), sparse: 1 at an event's slot.
     ties: Any
+    #: (slots, rows), sparse: 1 at the slot of a row's event.
+    ending: Any
 
     @classmethod
     def of(cls, stratum: Array, start: Array | None, stop: Array, event: Array) -> Self:
@@ -44,7 +46,8 @@ class RiskSets:
         times = _ranks(stop if start is None else np.concatenate([stop, start]))
         span = int(times.max(initial=0)) + 1
         stratum = np.unique(stratum, return_inverse=True)[1]
-        slots = np.unique((stratum * span + times[:rows])[event])
+        slots = np.sort((stratum * span + times[:rows])[event])
+        slots = slots[np.diff(slots, prepend=-1) > 0]
         # Strata with equally many slots are put side by side, so that they are summed at once.
         sizes = np.bincount(slots // span, minlength=stratum.max(initial=0) + 1)
         place = np.argsort(np.argsort(sizes, kind="stable"))
@@ -68,16 +71,22 @@ class RiskSets:
         fraction = tied.row_numbers / tied.spread(tied.sizes)
         changes = marks(last) if start is None else marks(last) - marks(before)
         slot, strata = last[events], Ragged(sizes[sizes > 0])
-        return cls(events, slot, fraction, before, last, strata, changes, marks(slot))
+        ending = marks(np.where(event, last, -1))
+        return cls(events, slot, fraction, before, last, strata, changes, marks(slot), ending)
 
     @property
     def nbytes(self) -> int:
-        return 48 * (len(self.last) + len(self.events))
+        return 56 * (len(self.last) + len(self.events))
 
     def totals(self, per_row: Array) -> Array:
         """(rows, k) → (events, k): the sum over each event's risk set."""
         at_risk = self._accumulate(self.changes @ per_row, backwards=True)
-        return np.asarray(at_risk[self.slot] - self.fraction[:, None] * self.tied(per_row))
+        totals = at_risk.take(self.slot, axis=0)
+        if self.fraction.any():
+            tied = (self.ending @ per_row).take(self.slot, axis=0)
+            tied *= self.fraction[:, None]
+            totals -= tied
+        return np.asarray(totals)
 
     def exposures(self, per_event: Array) -> Array:
         """(events, k) → (rows, k): the sum over the risk sets that hold each row."""
@@ -85,9 +94,9 @@ class RiskSets:
         exposures[self.events] -= (self.ties @ (self.fraction[:, None] * per_event))[self.slot]
         return np.asarray(exposures)
 
-    def tied(self, per_row: Array) -> Array:
-        """(rows, ...) → (events, ...): the sum over the events at the same time."""
-        return np.asarray((self.ties @ per_row[self.events])[self.slot])
+    def tied_means(self, per_row: Array) -> Array:
+        """(rows, ...) → (events, ...): the mean over the events at the same time."""
+        return np.asarray(((self.ending @ per_row).T / np.bincount(self.slot)).T[self.slot])
 
     def _accumulate(self, per_slot: Array, backwards: bool) -> Array:
         """Running sums, in place. Each stratum starts afresh, so none rounds away another's."""
