@@ -115,7 +115,8 @@ def line(name, seeds):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", category=FedspanWarning)
-    studies, first = (int(n) for n in [*sys.argv[1:3], *(150, 0)[len(sys.argv[1:3]) :]])
+    studies = int(sys.argv[1]) if sys.argv[1:] else 80
+    first = int(sys.argv[2]) if sys.argv[2:] else 0
     seeds = range(first, first + studies)
     lines = [line(name, seeds) for name in sys.argv[3:] or SCENARIOS]
     heads = ["Scenario", "Coverage", "By coefficient", "Largest bias / spread", "Complete rows"]

@@ -51,7 +51,7 @@ from fedspan.regression.model import IMPOSSIBLE, Model, blocks
 from fedspan.regression.rows import Rows
 
 #: The sweeps of the first cycle, which begins at the columns' means, and of each later one.
-FIRST_SWEEPS, SWEEPS = 5, 2
+FIRST_SWEEPS, SWEEPS = 10, 2
 #: The proposals for a row's numbers, in batches for the encoder. If it rejects all, it stays.
 PROPOSALS = range(2), range(2, 8), range(8, 28)
 #: The points on a line, their distance in standard deviations, and how many are encoded at once.
