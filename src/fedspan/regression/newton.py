@@ -24,6 +24,7 @@ from fedspan.core.loop import Result, run
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.directions import Directions, has_faded
 from fedspan.regression.start import Problem
+from fedspan.regression.thresholds import gap_matrix, keep_in_order
 
 #: In a study, the longest last step in standard errors. The estimate is then nearer than its
 #: square, and the errors are right to about 1e-5. A sandwich changes faster than the information.
@@ -92,7 +93,8 @@ class Newton:
         step = newton_step(*sums, theta, self.penalty)[0] - theta
         if not own and self.penalty is None:
             step = self.problem.model.first_step(step, first)
-        state = self.at(theta + self._limited(step, theta)) | {"last": theta}
+        step = self._in_order(self._limited(step, theta), theta, sums[0])
+        state = self.at(theta + step) | {"last": theta}
         if "log_likelihood" in first:
             state |= {"objective": first["log_likelihood"], "rise": first["score"] @ step}
         return state | {"forecast": np.asarray(float(not self.problem.model.quadratic))}
@@ -141,11 +143,16 @@ class Newton:
         return total["log_likelihood"] - (self.penalty.value(theta) if self.penalty else 0)
 
     def step(self, total: Arrays, theta: Array, previous: Array) -> Step:
+        information, unit = total["information"], self.standard_error(total)
         if directions := self._directions(total):
-            change = self._limited(directions.step(previous), theta)
-            return Step(change, directions.length, directions.unsettled(previous))
-        target, decrement = newton_step(total["information"], -total["score"], theta, self.penalty)
-        return Step(self._limited(target - theta, theta), decrement / self.standard_error(total))
+            change, length = directions.step(previous), directions.length
+        else:
+            target, decrement = newton_step(information, -total["score"], theta, self.penalty)
+            change, length = target - theta, decrement / unit
+        if (ordered := self._in_order(change, theta, information)) is not change:
+            length = math.sqrt(abs(ordered @ information @ ordered)) / unit
+        unsettled = bool(directions and directions.unsettled(previous))
+        return Step(self._limited(ordered, theta), length, unsettled)
 
     def standard_error(self, total: Arrays) -> float:
         """The length of one standard error, in the norm of the information."""
@@ -228,6 +235,15 @@ class Newton:
         if not has_faded(information, first["information"]):
             return None
         return Directions.of(total, first, self.standard_error(total))
+
+    def _in_order(self, step: Array, theta: Array, information: Array) -> Array:
+        """The step, changed if it would let two thresholds cross."""
+        predictors = self.problem.model.predictors
+        if not any(predictor.threshold for predictor in predictors):
+            return step
+        # The faint part of the first information covers directions that these rows leave flat.
+        metric = information + 1e-10 * self.problem.first["information"]
+        return keep_in_order(step, theta, metric, gap_matrix(predictors, self.problem.reader.width))
 
     def _limited(self, step: Array, theta: Array) -> Array:
         """Where the likelihood is nearly straight, Newton's step is far too long."""

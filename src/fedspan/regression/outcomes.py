@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedspan.data.levels import find_levels, is_yes_no
 from fedspan.data.reading import RowNamer, number_column, refuse_rows
 from fedspan.data.schema import Column, Kind
 from fedspan.regression.declared import Declared
+from fedspan.regression.ranks import evident_order
 
 #: Each class adds a predictor, and a site forms their curvatures in pairs for every row.
 MAX_CLASSES = 50
@@ -185,6 +187,11 @@ class Classes(Outcome):
 
     @classmethod
     def agree(cls, target: Column, declared: Declared, positive: Any) -> Self:
+        if target.kind != "category":
+            raise SettingError(
+                f"this model needs an outcome of classes, but the formula computes {target.name!r} "
+                "as a number: name a column that holds the classes"
+            )
         if not 2 <= len(target.levels) <= MAX_CLASSES:
             raise DataError(
                 f"this model needs an outcome of 2 to {MAX_CLASSES} classes, and {target.name!r} "
@@ -192,7 +199,11 @@ class Classes(Outcome):
             )
         if not declared.classes:
             return cls.of_classes(target, target.levels)
-        places = dict.fromkeys(place for place in target.find(declared.classes) if place >= 0)
+        places = [place for place in target.find(declared.classes) if place >= 0]
+        # Two spellings of one class may stand side by side.
+        places = [place for place, _ in groupby(places)]
+        if twice := [level for n, level in enumerate(target.levels) if places.count(n) > 1]:
+            raise SettingError(f"the classes of {target.name!r} list {listed(twice)} in two places")
         if others := [level for n, level in enumerate(target.levels) if n not in places]:
             raise SettingError(f"levels lacks {listed(others)}, which {target.name!r} holds")
         return cls.of_classes(target, [target.levels[place] for place in places])
@@ -221,19 +232,15 @@ class OrderedClasses(Classes):
     @classmethod
     def agree(cls, target: Column, declared: Declared, positive: Any) -> Self:
         outcome = super().agree(target, declared, positive)
-        # Sorting orders grades such as 1, 2, 10 or A, B, C, but not "high", "low", "medium".
-        sorts = all(_starts_with_a_rank(label) for label in outcome.classes)
-        if not (sorts or declared.classes or target.ordered or is_yes_no(outcome.classes)):
+        if declared.classes or target.ordered:
+            return outcome
+        if (order := evident_order(outcome.classes)) is None:
             raise SettingError(
                 f"nothing says in which order the classes of {target.name!r} stand "
                 f"({listed(outcome.classes)}): list them from lowest to highest with --levels "
                 "(levels= in Python), or in a codebook"
             )
-        return outcome
-
-
-def _starts_with_a_rank(label: str) -> bool:
-    return len(label) == 1 or cells.is_number(label) or label[0].isdigit()
+        return cls.of_classes(target, order)
 
 
 def _mean_share(target: Column, weighted: bool) -> float | None:

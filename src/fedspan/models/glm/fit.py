@@ -12,7 +12,7 @@ from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.models.glm.earlier_runs import upgraded
-from fedspan.models.glm.model import GLM
+from fedspan.models.glm.model import GLM, GLM_FAMILIES
 from fedspan.models.glm.statistics import SEPARATION_SIGN
 from fedspan.regression.fit import Fit, Likelihood, mean_of
 from fedspan.regression.model import Model
@@ -144,7 +144,9 @@ class GLMFit(Fit):
         slopes = set(np.array(self.layout.names)[self.layout.slopes])
         columns = listed([name for name in self.unbounded if name in slopes]) or "the intercept"
         outcome = f"{self.target.name!r} is predicted perfectly"
-        remedy = "leave the columns out, merge rare levels, or set alpha above 0"
+        remedy = "leave the columns out, or merge rare levels"
+        if self.family in GLM_FAMILIES and self.negbin_alpha is None:
+            remedy = "leave the columns out, merge rare levels, or set alpha above 0"
         if self.completely_separated:
             return (
                 f"complete separation: {outcome}, mainly by {columns}. The coefficients have no "

@@ -14,13 +14,13 @@ import numpy as np
 import scipy
 
 from fedspan.core.types import Array
+from fedspan.models.glm.classes import ClassModel
 from fedspan.regression.model import Predictor, Wording
 from fedspan.regression.outcomes import Classes
-from fedspan.regression.rowwise import RowModel
 
 
 @dataclass(frozen=True)
-class Multinomial(RowModel):
+class Multinomial(ClassModel):
     """The log odds of each class against the first."""
 
     link: str = "logit"

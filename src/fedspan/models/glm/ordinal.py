@@ -17,15 +17,15 @@ import numpy as np
 
 from fedspan.core.errors import listed
 from fedspan.core.types import Array
+from fedspan.models.glm.classes import ClassModel
 from fedspan.regression.links import LINKS
 from fedspan.regression.model import Predictor, Wording
 from fedspan.regression.outcomes import OrderedClasses
 from fedspan.regression.rows import Rows
-from fedspan.regression.rowwise import RowModel
 
 
 @dataclass(frozen=True)
-class Ordinal(RowModel):
+class Ordinal(ClassModel):
     """The proportional odds model, or its like under another link."""
 
     link: str = "logit"
