@@ -80,6 +80,10 @@ class FederatedEstimator(BaseEstimator):
         """All that a fit with these settings may ask of a site. It raises for a wrong setting."""
         raise NotImplementedError
 
+    def _scope_for(self, files: Sites) -> Scope:
+        """The scope of a fit to these files, for a model whose scope depends on their roles."""
+        return self._scope()
+
     def _expose(self, record: RunRecord) -> None:
         """Set the fitted attributes from the record alone.
 

@@ -1,5 +1,6 @@
 """The estimator behind every regression: from a table and settings to a `Fit`."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -237,8 +238,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
     def _check_columns(self, X: Any, declared: Declared) -> None:
         """Raise for a column that cannot play its part. X has only the terms' columns."""
 
-    def _scope(self) -> Scope:
-        self._check_settings()
+    def _scope_for(self, files: Sites) -> Scope:
+        self._declared = self._rows(files, None, None, {})[1]
         model = self._model()
         parts = dict(TABLE_PARTS)
         parts |= {**formulas.formula_parts(self._formula), **self._parts()}
@@ -254,6 +255,9 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if self.impute:
             parts |= imputation_parts(self.impute)
             exchanges += self.impute_cycles + EXTRA_CYCLES + 1
+        for part in parts:
+            if any(field.name == "errors" for field in dataclasses.fields(part)):
+                parts[part] = {**parts[part], "errors": self._errors}
         return Scope(
             parts,
             exchanges,

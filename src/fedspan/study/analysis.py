@@ -88,7 +88,7 @@ class Analysis:
 
     @cached_property
     def scope(self) -> Scope:
-        scope: Scope = self.estimator()._scope()
+        scope: Scope = self.estimator()._scope_for(self.source())
         return scope
 
     def source(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Sites:
