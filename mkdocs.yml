@@ -53,7 +53,7 @@ nav:
   - A study: [studies.md, deployment.md, publishing.md]
   - For a data steward: [steward.md, privacy.md]
   - Data: [files.md, codebook.md, describe.md]
-  - Inference: [glm.md, cox.md, mixed.md, regression.md, formulas.md]
+  - Inference: [glm.md, cox.md, mixed.md, regression.md, imputation.md, formulas.md]
   - Prediction and structure: [personalized.md, pca.md, completion.md]
   - Networks: [neural.md, pretrained.md, train.md, datasets.md]
   - Extending it: [own-analysis.md, own-algorithm.md, own-method.md, convex.md, manifolds.md]
@@ -76,6 +76,7 @@ nav:
       - papers.md
       - GLMs: benchmarks/glm.md
       - Cox and mixed models: benchmarks/cox_and_mixed.md
+      - Imputation: benchmarks/imputation.md
       - Personalised models: benchmarks/personal.md
       - Neural models: benchmarks/neural.md
       - PCA and completion: benchmarks/manifolds.md

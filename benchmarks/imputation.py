@@ -19,7 +19,7 @@ from fedspan.data.schema import Column, Schema
 
 IMPUTATIONS = 10
 SIZES = (40, 60, 80, 100, 100, 120)
-SPLINE = "ns(x, knots=c(-0.6, 0.6), Boundary.knots=c(-2, 2))"
+SPLINE = "ns(x, knots = c(-0.6, 0.6), Boundary.knots = c(-2, 2))"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from fedspan import FederatedCox, FederatedGLM, FederatedMixed, Sites, Study
 from fedspan.data.formula.splines import spline_basis
@@ -123,15 +124,19 @@ def test_no_value_is_drawn_at_which_a_term_is_undefined(monkeypatch):
     assert model.coef_ == pytest.approx(whole, rel=0.1)
 
 
-def test_site_effects_and_fits_by_site_are_given(monkeypatch):
+def test_site_effects_and_fits_by_site_are_pooled(monkeypatch):
     rows, tables = whole_table(600), completed_tables(monkeypatch)
     rows = with_gaps(rows.sort_values("site", kind="stable", ignore_index=True), "count")
     model = FederatedGLM("poisson", formula="count ~ x + z", site_effects=True, by_site="x")
     effects = model.set_params(impute=2).fit(rows, sites=rows["site"]).site_table()["coef"]
-    assert model.by_site_table()["coef"].notna().all()
-    model.set_params(impute=0)
-    each = [model.fit(rows.assign(**t), sites=rows["site"]).site_table()["coef"] for t in tables]
+    plain = clone(model).set_params(impute=0)
+    fits = [clone(plain).fit(rows.assign(**table), sites=rows["site"]) for table in tables]
+    each = [fit.site_table()["coef"] for fit in fits]
     np.testing.assert_allclose(effects, np.mean(each, axis=0), atol=1e-6)
+    slopes, errors = np.transpose([fit.by_site_table()[["coef", "std_err"]] for fit in fits])
+    pooled = slopes.mean(1), np.sqrt((errors**2).mean(1) + 1.5 * slopes.var(1, ddof=1))
+    assert slopes.shape == (6, 2)
+    np.testing.assert_allclose(model.by_site_table()[["coef", "std_err"]].T, pooled, rtol=1e-5)
 
 
 def test_a_table_without_a_complete_row():

@@ -28,7 +28,9 @@ from fedspan.regression.rows import Rows, cluster_totals
 MIN_FREEDOM = 10
 
 
-def compare_sites(solution: Solution, places: Sequence[int]) -> dict[str, Any]:
+def compare_sites(
+    solution: Solution, places: Sequence[int], fits: "type[SiteFits] | None" = None
+) -> dict[str, Any]:
     """One exchange: the fields of a `Fit` on each site's own estimates of these coefficients."""
     problem, theta = solution.problem, solution.theta
     names = tuple(problem.reader.layout.names[place] for place in places)
@@ -37,7 +39,7 @@ def compare_sites(solution: Solution, places: Sequence[int]) -> dict[str, Any]:
         # Far along a flat direction, a site could not tell what its own rows determine.
         determined = directions.vectors[:, ~directions.flat]
         theta = determined @ directions.coordinates[~directions.flat] @ theta
-    step = SiteFits(problem.model, problem.errors, names).estimate
+    step = (fits or SiteFits)(problem.model, problem.errors, names).estimate
     answer = ask_all(problem.federation, step, theta=theta, contrasts=contrasts)
     found = _heterogeneity(answer.total, contrasts @ theta)
     return {"by_site": answer.facts, "heterogeneity": dict(zip(names, found, strict=True))}

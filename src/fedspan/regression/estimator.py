@@ -33,7 +33,12 @@ from fedspan.regression.by_site import SiteFits, compare_sites
 from fedspan.regression.conditioning import conditioned
 from fedspan.regression.declared import Declared
 from fedspan.regression.fit import Fit
-from fedspan.regression.imputation.pooling import EXTRA_CYCLES, fit_imputations, imputation_parts
+from fedspan.regression.imputation.pooling import (
+    EXTRA_CYCLES,
+    PooledSiteFits,
+    fit_imputations,
+    imputation_parts,
+)
 from fedspan.regression.imputation.table import Table
 from fedspan.regression.inference import inference
 from fedspan.regression.model import Model
@@ -246,6 +251,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         parts[RowReader], parts[model.needs], parts[type(model)] = {}, {}, model.settings
         if self.by_site:
             parts[SiteFits] = {}
+        if self.by_site and self.impute:
+            parts[PooledSiteFits] = {}
         if self.validate:
             parts |= {
                 Scoring: {},
@@ -277,7 +284,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         reader = self._agree(federation)
         compared = self._compared(reader)
 
-        def fit_rows(problem: Problem) -> tuple[Solution, Stored]:
+        def fit_rows(problem: Problem, compared: Sequence[int] = ()) -> tuple[Solution, Stored]:
             solution = self._solve(problem)
             fields: dict[str, Any] = {}
             if self.validate:
@@ -291,8 +298,11 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if self.impute and (table := Table(reader, self.impute)).incomplete:
             chains = table, self._errors, self.impute_cycles
             solution, fit = fit_imputations(federation, *chains, self._begin, fit_rows)
+            if compared:
+                fields = compare_sites(solution, compared, PooledSiteFits)
+                fit = replace(fit, **fields, per_site=["by_site", *fit.per_site])
         else:
-            solution, fit = fit_rows(self._begin(federation, reader))
+            solution, fit = fit_rows(self._begin(federation, reader), compared)
         return Trained(*self._finish(federation, solution, fit).stored(), solution.result)
 
     def _compared(self, reader: RowReader) -> list[int]:

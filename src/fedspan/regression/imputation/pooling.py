@@ -6,6 +6,7 @@ last draw needs no exchange, since the sites make it as they prepare their rows 
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -19,7 +20,8 @@ from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.rows import Imputed, Prepared
 from fedspan.core.scope import Parts
-from fedspan.core.types import Arrays
+from fedspan.core.types import Array, Arrays
+from fedspan.regression.by_site import SiteFits
 from fedspan.regression.fit import Fit
 from fedspan.regression.imputation.conditional import SPARE_ROWS, Posterior, part
 from fedspan.regression.imputation.relations import Relations, find_relations
@@ -64,12 +66,13 @@ class Completed(RowReader):
             chains = Chains(self.sampler, self.table, cohort, self.cycle, self.parameters)
             chains.draw()
         each = [RowReader.prepare(self, with_rows(cohort, X=frame)) for frame in chains.frames()]
-        return each[0] | {
+        copies = {
             f"{_IMPUTED}{number}/{name}": Imputed(array.values)
             for number, rows in enumerate(each)
             for name, array in rows.items()
             if number and name in ("X", "Z", "y", "offset")
         }
+        return each[0] | copies | {"gaps": self.table.flags(self.table.read(cohort)[1])}
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,20 @@ class Imputation(View):
     def rows(self, cohort: Cohort) -> Arrays:
         prefix = f"{_IMPUTED}{self.number}/"
         return {n.removeprefix(prefix): cohort.rows[n] for n in cohort.rows if n.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class PooledSiteFits(SiteFits):
+    """Each site fits each of its completed tables alone, and pools those fits by Rubin's rules."""
+
+    def fit(self, cohort: Cohort, theta: Array, contrasts: Array) -> tuple[Array, Array]:
+        assert isinstance(cohort.preparer, Completed)
+        count = cohort.preparer.table.chains
+        tables = (with_rows(cohort, **Imputation(number).rows(cohort)) for number in range(count))
+        fits = [SiteFits.fit(self, own, theta, contrasts) for own in tables]
+        estimates, variances = np.swapaxes(fits, 0, 1)
+        between = estimates.var(axis=0, ddof=1)
+        return estimates.mean(axis=0), variances.mean(axis=0) + (1 + 1 / count) * between
 
 
 def imputation_parts(chains: int) -> Parts:
@@ -107,14 +124,12 @@ def fit_imputations(
     )
     solutions, fits = zip(*found, strict=True)
     solution = min(solutions, key=lambda solution: solution.result.converged)
-    result = solution.result
+    result, cycles = solution.result, completed.cycle + 1
     if not settled:
-        reason = (
-            f"the imputations still drift after {completed.cycle + 1} cycles; raise impute_cycles"
-        )
+        reason = f"the imputations still drift after {cycles} cycles; raise impute_cycles"
         result = replace(result, converged=False, reason=reason)
     problem = replace(solution.problem, federation=federation)
-    return replace(solution, problem=problem, result=result), _pooled(fits, completed.cycle + 1)
+    return replace(solution, problem=problem, result=result), _pooled(fits, cycles)
 
 
 def _impute(
@@ -122,14 +137,8 @@ def _impute(
 ) -> tuple[Completed, bool]:
     """Run the cycles. Returns the reader of the completed tables, and if the chains settled."""
     reader, sampler = table.reader, Sampler(table.reader.model, errors, table.chains)
-    # Computed columns may not be measured yet, so the chains centre them at a typical row.
-    raw = replace(reader.encoder, moments=())
-    typical = np.nan_to_num(raw.transform(raw.typical_row(), checked=False)[0], posinf=0, neginf=0)
-    moments = tuple((value, 1.0) for value in typical[int(raw.intercept) :].tolist())
-    table = replace(table, reader=replace(reader, encoder=replace(raw, moments=moments)))
-    regressions = list(
-        zip(*(_regressions(table, errors) for _ in range(table.chains)), strict=True)
-    )
+    table = replace(table, reader=_about_a_typical_row(reader))
+    regressions = [[copy(own) for _ in range(table.chains)] for own in _regressions(table, errors)]
 
     def parameters() -> Arrays:
         return {
@@ -160,6 +169,14 @@ def _impute(
     own = reader.model, reader.encoder, reader.shift
     last = Completed(*own, table=table, sampler=sampler, cycle=cycle, parameters=parameters())
     return last, settled
+
+
+def _about_a_typical_row(reader: RowReader) -> RowReader:
+    """A study has not measured computed columns yet, and must draw what a direct fit does."""
+    raw = replace(reader.encoder, moments=())
+    typical = np.nan_to_num(raw.transform(raw.typical_row(), checked=False)[0], posinf=0, neginf=0)
+    moments = tuple((value, 1.0) for value in typical[int(raw.intercept) :].tolist())
+    return replace(reader, encoder=replace(raw, moments=moments))
 
 
 def _regressions(table: Table, errors: str) -> list[Posterior]:

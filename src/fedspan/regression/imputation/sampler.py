@@ -111,9 +111,8 @@ class Chains:
         #: The standardised cells, which the draws change.
         self.values = table.standardised(self.cells)
         if cycle > 1:
-            self.values[self.gaps] = np.concatenate(
-                [[], *cohort.private("imputed", np.array(None))]
-            )
+            by_site = cohort.private("imputed", default=np.array(None))
+            self.values[self.gaps] = np.concatenate([[], *by_site])
 
     def imputed(self) -> list[Array]:
         """Each site's values for its gaps, in all its chains."""
@@ -193,11 +192,8 @@ class Chains:
         """log f(y | x), or −∞ for values that cannot be. It fills in those that others fix."""
         possible = self._settle(rows, values) if self.sampler.relations else True
         X, offset = self._encoded(self.completed(rows, values))
-        offset, theta = (
-            offset + self.offset[rows] + self.own_offset[rows],
-            self.theta[self.site[rows]],
-        )
-        kinds = self.model.predictors
+        offset += self.offset[rows] + self.own_offset[rows]
+        theta, kinds = self.theta[self.site[rows]], self.model.predictors
         predictors = np.column_stack(
             [
                 theta[:, block.start] if kind.constant else np.vecdot(X, theta[:, block]) + offset
@@ -210,15 +206,11 @@ class Chains:
 
     def _log_prior(self, rows: Array, values: Array) -> Array:
         """log f(x), by the columns' own models."""
-        own, expected = values[:, self.first :], self._expected(rows, values)
+        by_site = Ragged(np.bincount(self.site[rows], minlength=len(self.copies)))
+        own, expected = values[:, self.first :], by_site.matmul(values, self.coefficients)
         normal = -(((own - expected) / self.deviations[self.site[rows]]) ** 2) / 2
         logistic = self._applies(values) * (own * expected - np.logaddexp(0, expected))
         return np.asarray(np.where(self._is_number, normal, logistic).sum(axis=1))
-
-    def _expected(self, rows: Array, values: Array) -> Array:
-        """The linear predictor of each incomplete column."""
-        by_site = Ragged(np.bincount(self.site[rows], minlength=len(self.copies)))
-        return by_site.matmul(values, self.coefficients)
 
     def _applies(self, values: Array) -> Array:
         """For each incomplete column, the rows that have no earlier indicator of its category."""
@@ -241,9 +233,8 @@ class Chains:
 
     def _draw_intercepts(self) -> None:
         """The columns' models at each site. At first, only observed cells tell its intercepts."""
-        models = list(
-            self._column_models(~self.gaps if (self.cycle, self.sweep) == (1, 0) else None)
-        )
+        is_first = (self.cycle, self.sweep) == (1, 0)
+        models = list(self._column_models(~self.gaps if is_first else None))
         self.coefficients = np.zeros((len(self.copies), self.values.shape[1], len(models)))
         self.deviations = np.sqrt(np.transpose([model.own("dispersion") for model in models]))
         for k, model in enumerate(models):
@@ -316,10 +307,9 @@ class Chains:
         self._choose("point", rows, (first + k * step for k in range(LINE_POINTS)))
 
     def _draw_category(self, variable: Variable) -> None:
-        rows, count = np.flatnonzero(self.gaps[:, variable.places.start]), len(variable.shares)
-        before, _, after = np.hsplit(
-            self.values[rows], [variable.places.start, variable.places.stop]
-        )
+        places, count = variable.places, len(variable.shares)
+        rows = np.flatnonzero(self.gaps[:, places.start])
+        before, _, after = np.hsplit(self.values[rows], [places.start, places.stop])
         cells = (np.tile(indicators(level, count), (len(rows), 1)) for level in range(count))
         self._choose(variable.column.name, rows, (np.hstack([before, own, after]) for own in cells))
 
@@ -340,7 +330,7 @@ class Chains:
 
     @cached_property
     def _is_number(self) -> Array:
-        """A mask of the incomplete columns."""
+        """For each incomplete column, whether it is a number and not an indicator."""
         variables = self.table.incomplete
         widths = [variable.places.stop - variable.places.start for variable in variables]
         return np.repeat([not variable.shares for variable in variables], widths)

@@ -67,13 +67,16 @@ class Table(Workload):
         return [variable for variable in self.variables if _has_gaps(variable.column)]
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
-        """For the gate: the columns, a flag for each one's gaps, and the analysis's own rows."""
+        """For the gate: the columns, their flags, and the analysis's rows with `read`'s cells."""
         cells, gaps = self.read(cohort)
-        names = [*LEADING, *self._encoder.feature_names]
-        flags = [gaps[:, variable.places.start] for variable in self.incomplete]
-        flagged = [f"{variable.column.name} is missing" for variable in self.incomplete]
-        design = Design(np.column_stack([cells, *flags]), names[: cells.shape[1]] + flagged)
-        return self.reader.prepare(with_rows(cohort, X=self.frame(cells))) | {"table": design}
+        names = [*LEADING, *self._encoder.feature_names][: cells.shape[1]]
+        own = {"table": Design(cells, names), "gaps": self.flags(gaps)}
+        return self.reader.prepare(with_rows(cohort, X=self.frame(cells))) | own
+
+    def flags(self, gaps: Array) -> Design:
+        """Each column's gaps. The difference of two chains' sums is a sum over those rows."""
+        names = [f"{variable.column.name} is missing" for variable in self.incomplete]
+        return Design(1.0 * gaps[:, [variable.places.start for variable in self.incomplete]], names)
 
     def read(self, cohort: Cohort) -> tuple[Array, Array]:
         """The cells, with each gap at its column's mean or commonest level, and the gaps."""
