@@ -108,6 +108,11 @@ class CoxFit(Fit):
         checks = {ALL_TERMS: self.null_log_likelihood, **self.null_scores}
         return replace(super().likelihood(), risk_set_checks=checks)
 
+    @property
+    def _coding(self) -> object:
+        """Every status but the event is a censoring, so only the event matters."""
+        return self.event
+
     def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
         trends = [
             (term, mean_of([fit.trends[k][1] for fit in fits]), df)

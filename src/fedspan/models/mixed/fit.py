@@ -96,7 +96,11 @@ class MixedFit(Fit):
         if self.method == "REML":
             raise SettingError("a likelihood-ratio test needs maximum likelihood, not REML: --ml")
         # A variance of 0 is on the boundary, where the ratio is not χ².
-        own = {"family or method": (self.family, self.method), "random effects": self.effect_names}
+        own = {
+            "family or link": self.family,
+            "method of fitting": self.method,
+            "random effects": self.effect_names,
+        }
         found = super().likelihood()
         return replace(found, setup={**found.setup, **own})
 
