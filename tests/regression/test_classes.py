@@ -75,7 +75,7 @@ def test_a_class_cannot_be_listed_in_two_places():
 
 
 def test_a_computed_number_is_no_outcome_of_classes():
-    with pytest.raises(SettingError, match="computes 'I.3 - grade.' as a number"):
+    with pytest.raises(SettingError, match=r"computes 'I\(3 - grade\)' as a number"):
         FederatedGLM("ordinal", formula="I(3 - grade) ~ x").fit(ROWS)
 
 
@@ -113,3 +113,29 @@ def test_a_left_out_site_may_be_the_only_one_with_a_class(family, grades):
     brier = ((risks - np.eye(4)[own["grade"]]) ** 2).sum(axis=1).mean()
     found = fit(rows, family, validate="leave-site-out").leave_site_out_["sites"]["a"]
     assert found["brier"] == pytest.approx(brier, rel=1e-4)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
+@pytest.mark.parametrize("size", [-40, 8, 40])
+def test_a_large_offset_only_moves_the_thresholds(link, size):
+    model = FederatedGLM("ordinal", link=link, formula="grade ~ x")
+    moved = model.fit(ROWS, offset=size + ROWS["x"] / 2).coef_table()[["coef", "std_err"]]
+    moved["coef"] += [0.5, -size, -size, -size]
+    np.testing.assert_allclose(moved, fit(link=link).coef_table()[["coef", "std_err"]], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
+@pytest.mark.parametrize("size", [-40, 40])
+def test_a_secure_study_takes_a_large_offset(link, size, tmp_path):
+    settings = {"link": link, "formula": "grade ~ x + offset(shift)"}
+    found = in_a_secure_study(ROWS.assign(shift=size), tmp_path, **settings)["model"]
+    np.testing.assert_allclose(found.thresholds_ - size, fit(link=link).thresholds_, atol=1e-6)
+
+
+def test_classes_that_are_codes_are_predicted_as_written():
+    rows = labelled(["01", "1", "2", "003"])
+    model = fit(rows, "multinomial")
+    assert model.classes_.tolist() == ["003", "01", "1", "2"]
+    wanted = np.array(["01", "1", "2", "003"])[fit(family="multinomial").predict(ROWS)]
+    assert model.predict(rows).tolist() == wanted.tolist()

@@ -87,7 +87,7 @@ def test_a_class_that_a_level_never_has_gets_an_infinite_coefficient():
 
 def test_a_risk_ratio_that_would_need_a_risk_above_1_says_so():
     rows = pd.DataFrame({"x": np.arange(60.0), "y": np.r_[np.arange(40) % 4 == 0, [1] * 20]})
-    with pytest.warns(ConvergenceWarning, match="edge of what the link allows"):
+    with pytest.raises(DataError, match="edge of what the link allows"):
         FederatedGLM("binomial", link="log", formula="y ~ x").fit(rows)
 
 
@@ -113,3 +113,9 @@ def test_a_setting_that_cannot_work_is_refused(name, changes, message):
 def test_a_measurement_is_not_taken_for_classes():
     with pytest.raises(DataError, match="classes"):
         FederatedGLM("ordinal", formula="y ~ x").fit(ROWS)
+
+
+def test_the_two_probabilities_add_up_where_a_log_link_passes_1():
+    rows = pd.DataFrame({"x": [0] * 10 + [1] * 10, "y": [1] * 2 + [0] * 8 + [1] * 6 + [0] * 4})
+    model = FederatedGLM("binomial", link="log", formula="y ~ x").fit(rows)
+    np.testing.assert_allclose(model.predict_proba(pd.DataFrame({"x": [2]})), [[-0.8, 1.8]])

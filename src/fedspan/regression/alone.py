@@ -6,7 +6,7 @@ import numpy as np
 
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
 from fedspan.core.types import Array
-from fedspan.regression.model import Model, Terms
+from fedspan.regression.model import Model, Terms, blocks
 from fedspan.regression.rows import Rows
 
 #: A direction with less than this share of a site's information at the start is one that its rows
@@ -34,10 +34,13 @@ def fit_alone(
 
     Args:
         rows: Rows that sum by site.
-        prior_rows: Pull each site toward the start, as this many of its own rows would.
+        prior_rows: Pull each site toward the start, as this many of its own rows would. The start
+            is then a model of no effects, and each site first moves it by its mean offset.
         tolerance: Stop when a step would gain less than this share of the log-likelihood.
     """
     theta = np.tile(start, (len(rows.cohort), 1))
+    if prior_rows:
+        start = theta = theta + _against_offset(model, rows)
     terms = model.terms(rows, theta)
     information, scales = terms.information(), _scales(model, rows, prior_rows > 0)
     squares = scales[:, :, None] * scales[:, None, :]
@@ -77,6 +80,20 @@ def invert(information: Array, least: Array) -> tuple[Array, Array]:
     determined = np.abs(values) > least
     inverse = (axes * np.where(determined, 1 / np.abs(values), 0)[:, None]) @ axes.mT
     return inverse, axes * ~determined[:, None]
+
+
+def _against_offset(model: Model, rows: Rows) -> Array:
+    """(sites, parameters): the change of intercept or thresholds that cancels the mean offset."""
+    parts = blocks(model.predictors, rows.X.shape[1])
+    change = np.zeros((len(rows.cohort), parts[-1].stop))
+    for predictor, part, design in zip(model.predictors, parts, model.designs(rows), strict=True):
+        if predictor.threshold or not (predictor.constant or model.own_baseline):
+            # Least squares on the first column, which is the intercept's if there is one.
+            first = design[:, :1] * (1 if predictor.threshold else -1)
+            weighted = rows.weight[:, None] * first
+            squares = np.maximum(rows.total(weighted * first), 1e-300)
+            change[:, part][:, :1] = rows.total(weighted * rows.offset[:, None]) / squares
+    return change
 
 
 def _times(matrices: Array, vectors: Array) -> Array:

@@ -19,6 +19,7 @@ from fedspan.algorithms.convex import ElasticNet
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
 from fedspan.algorithms.convex.newton import newton_step
 from fedspan.algorithms.convex.quadratic import solve_definite
+from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.types import Array, Arrays
@@ -34,6 +35,11 @@ HOPELESS = -1e60
 #: After this many steps to such parameters, the maximum is taken to lie on their edge.
 MAX_OVERSTEPS = 30
 SEPARATED = "the outcome is separated, so the likelihood has no maximum"
+AT_EDGE = (
+    "the likelihood is highest at the edge of what the link allows, such as a risk of 1 or a mean "
+    "of 0, where there are no valid estimates. With robust errors, the family poisson gives ratios "
+    "and the family gaussian gives differences, and neither has such an edge"
+)
 _SUM = "sum/"
 
 
@@ -88,12 +94,21 @@ class Newton:
     def start(self, federation: Federation) -> Arrays:
         """The state at the maximum of the first quadratic, or at the sites' own fits combined."""
         first, theta = self.problem.first, self.problem.reader.start
-        own = "own " if "own score" in first else ""
-        sums = first[f"{own}information"], -first[f"{own}score"]
-        step = newton_step(*sums, theta, self.penalty)[0] - theta
-        if not own and self.penalty is None:
+
+        def to_maximum(own: str) -> Array:
+            sums = first[f"{own}information"], -first[f"{own}score"]
+            return newton_step(*sums, theta, self.penalty)[0] - theta
+
+        step = to_maximum("")
+        # A quadratic about a guess at the rows' means, which has no log-likelihood, can be trusted
+        # for its whole step, however far an offset has moved the rows.
+        trusted = np.zeros_like(step) if "log_likelihood" in first else step
+        if "own score" in first:
+            step = to_maximum("own ")
+        elif self.penalty is None:
             step = self.problem.model.first_step(step, first)
-        step = self._in_order(self._limited(step, theta), theta, sums[0])
+        step = trusted + self._limited(step - trusted, theta + trusted)
+        step = self._in_order(step, theta, first["information"])
         state = self.at(theta + step) | {"last": theta}
         if "log_likelihood" in first:
             state |= {"objective": first["log_likelihood"], "rise": first["score"] @ step}
@@ -166,11 +181,13 @@ class Newton:
 
     def solution(self, state: Arrays, history: list[dict[str, float]]) -> Solution:
         """The solution that a state of `advance` stands for."""
+        if state["oversteps"] >= MAX_OVERSTEPS:
+            # The steps have stalled against the edge, so even the other coefficients are far off.
+            raise DataError(AT_EDGE)
         theta, error = state["last"], float(state["residual"])
         sums = {k.removeprefix(_SUM): v[0] for k, v in state.items() if k.startswith(_SUM)}
         sums = sums or self.evaluate(theta, final=True)
-        at_edge = state["oversteps"] >= MAX_OVERSTEPS
-        is_done = state.get("unfinished") == 0 and not at_edge
+        is_done = state.get("unfinished") == 0
         if is_done:
             theta = state["x"]
             if self.penalty is None:
@@ -178,13 +195,7 @@ class Newton:
         directions = self._directions(sums)
         directions = directions if directions and directions.flat.any() else None
         reason = stopping_reason(len(history), error, self.tolerance, bool(is_done))
-        if directions:
-            reason = SEPARATED
-        elif at_edge:
-            reason = (
-                "the likelihood is highest at the edge of what the link allows, such as a risk of "
-                "1. For a risk ratio, the family poisson with robust errors has no such edge"
-            )
+        reason = SEPARATED if directions else reason
         result = Result({}, history, bool(is_done) and directions is None, reason)
         return Solution(self.problem, theta, sums, result, directions)
 

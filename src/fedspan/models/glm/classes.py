@@ -14,8 +14,10 @@ class ClassModel(RowModel):
     """A model that gives each class of the outcome a probability, so each must carry weight."""
 
     def first_sums(self, rows: Rows, theta: Array) -> Arrays:
-        weights = rows.cross(self.outcome.targets(rows.y), rows.weight)
-        return super().first_sums(rows, theta) | {"class weights": weights}
+        return super().first_sums(rows, theta) | self.class_weights(rows)
+
+    def class_weights(self, rows: Rows) -> Arrays:
+        return {"class weights": rows.cross(self.outcome.targets(rows.y), rows.weight)}
 
     def informed(self, first: Arrays) -> Self:
         weights = zip(self.outcome.classes, first["class weights"], strict=True)

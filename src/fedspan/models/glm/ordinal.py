@@ -16,12 +16,13 @@ from typing import ClassVar
 import numpy as np
 
 from fedspan.core.errors import listed
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Arrays
 from fedspan.models.glm.classes import ClassModel
 from fedspan.regression.links import LINKS
 from fedspan.regression.model import Predictor, Wording
 from fedspan.regression.outcomes import OrderedClasses
 from fedspan.regression.rows import Rows
+from fedspan.regression.rowwise import RowTerms
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,21 @@ class Ordinal(ClassModel):
         curvatures -= (rise * link.bend(upper))[:, None, None] * _outer(to_upper)
         curvatures += (fall * link.bend(lower))[:, None, None] * _outer(to_lower)
         return log_p, slopes, curvatures
+
+    def first_sums(self, rows: Rows, theta: Array) -> Arrays:
+        """A large offset would start every row in a tail, where it has no information. So the
+        first quadratic is taken without the offset, and then moved by it."""
+        predictors, weight = self.linear_predictors(rows, theta), rows.weight[:, None]
+        predictors[:, 0] -= rows.offset
+        values, slopes, curvatures = self.derivatives(predictors, rows.y)
+        slopes -= curvatures[:, 0] * rows.offset[:, None]
+        weighted = weight * slopes, weight[:, None] * curvatures
+        terms = RowTerms(rows, self.designs(rows), rows.weight * values, *weighted)
+        return self.class_weights(rows) | {
+            "score": terms.score(),
+            "information": terms.information(),
+            "mass": terms.mass(),
+        }
 
     def predict(self, predictors: Array) -> Array:
         cumulative = LINKS[self.link].mean(predictors[:, 1:] - predictors[:, :1])

@@ -1,5 +1,6 @@
 """What a GLM's predictions need beside its linear predictor: site effects, classes, and D²."""
 
+import re
 import warnings
 from typing import Any
 
@@ -18,6 +19,8 @@ from fedspan.models.glm.model import GLM
 from fedspan.regression.links import LINKS
 from fedspan.regression.outcomes import Classes
 from fedspan.regression.reader import RowReader
+
+_PADDED = re.compile(r"0\d")
 
 
 def with_site_effects(fit: GLMFit, record: RunRecord, predictors: Array, sites: Any) -> Array:
@@ -46,7 +49,8 @@ def class_labels(fit: GLMFit) -> Array:
     if set(labels) == {"False", "True"}:
         return np.array([label == "True" for label in labels])
     values, words = cells.numbers(pd.Series(labels, dtype=object))
-    if words.any():
+    # Codes such as 01 stay text, and so stay apart from 1.
+    if words.any() or len(set(values)) < len(labels) or any(map(_PADDED.match, labels)):
         return np.array(labels, dtype=object)
     return values.astype(int) if (values % 1 == 0).all() else values
 
@@ -63,9 +67,10 @@ def likeliest(fit: GLMFit, probabilities: Array) -> Array:
 
 def both_probabilities(model: GLM, predictor: Array) -> Array:
     """A binomial model's probabilities of 0 and of 1, each with all its digits."""
-    link = LINKS[model.link_name]
     with np.errstate(all="ignore"):
-        return np.column_stack([np.exp(link.log_rest(predictor)), model.loss.mean(predictor)])
+        risk, rest = model.loss.mean(predictor), np.exp(LINKS[model.link_name].log_rest(predictor))
+    # The log and identity links can give a new row a risk above 1, as they do in R.
+    return np.column_stack([np.where(risk > 1, 1 - risk, rest), risk])
 
 
 def explained(
