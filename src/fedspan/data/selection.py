@@ -74,7 +74,7 @@ class Selection:
             second = self._column(self._find(other.value, beside=name))
             gaps = gaps | cells.is_missing(second)
             met = self._against_column(column, relation, second)
-        elif value_labels(column) and _is_number(relation, other):
+        elif _is_code(value_labels(column), relation, other):
             met = COMPARE[relation](self._codes(column, test[1]), float(cells.label(other.value)))
         else:
             met = self._against_value(column, relation, other)
@@ -160,6 +160,16 @@ class Selection:
                 f"{self.table.path}: put a text in quotes, as in {beside} == '{name}'"
             )
         return find_column(known, name, str(self.table.path))
+
+
+def _is_code(labels: Mapping[str, str], relation: str, other: Operand) -> bool:
+    """Whether a test's operand is a code of a column with these value labels.
+
+    A number in quotes is one too, as it is at a site without labels, unless labels are numbers.
+    """
+    if not (labels and cells.is_number(cells.label(other.value))):
+        return False
+    return _is_number(relation, other) or not any(map(cells.is_number, labels.values()))
 
 
 def _is_number(relation: str, other: Operand) -> bool:
