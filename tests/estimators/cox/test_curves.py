@@ -200,6 +200,20 @@ def test_what_the_floor_leaves_unknown_is_withheld_with_the_reason(tmp_path):
     assert "few events" not in model.survival_intervals().index
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+def test_a_small_group_has_a_curve_whose_errors_allow_for_the_floor(tmp_path):
+    rows = follow_up("continuous", 60, 3)
+    settings, data = model_of(rows, times := telling_times(rows))
+    found = in_a_study(rows, tmp_path, settings, data).survival_table().loc["all"].loc[times]
+    pooled = fit(rows=rows, **settings).survival_table().loc["all"].loc[times]
+    expected = by_definition(rows, times)
+    assert found["survival"][expected["rows"] >= 20].notna().mean() > 0.9
+    assert ((found["survival"] - expected["survival"]) ** 2).mean() ** 0.5 < 0.015
+    # The doubt is about 0.013 beside a sampling error of about 0.06.
+    assert 1.01 < (found["std_err"] / pooled["std_err"]).median() < 1.12
+
+
 def test_small_intervals_join_a_neighbour():
     assert grid.join_small(np.array([2, 7, 5, 0, 4, 9, 3]), 5).tolist() == [0, 0, 1, 2, 2, 2, 2]
 

@@ -11,8 +11,9 @@ from fedspan.models.cox.curves.follow_up import ANY_EVENTS, ENTRIES, EVENTS, EXI
 from fedspan.models.cox.curves.product_limit import ProductLimit, ratio
 from fedspan.models.cox.curves.timeline import Smooth, Timeline
 
-#: An estimate is withheld if the sums leave it a larger standard deviation than this.
-MAX_DOUBT = 0.01
+#: An estimate's doubt is the standard deviation that the sums leave it, about the estimate that
+#: the pooled rows would give. Up to the first it is always given, and above the second never.
+SMALL_DOUBT, MAX_DOUBT = 0.01, 0.02
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class GroupCurve:
         return ProductLimit(self.divisor, hazard, self.hazards.get(ANY_EVENTS, hazard))
 
     def curve(self, limit: ProductLimit, variances: Array) -> Curve:
-        """The estimates that are known well enough, with errors from these `variances`."""
+        """The estimates that are known well enough, with errors from `variances` and the doubt."""
         enough = _from_here(self.rows.round() >= self.floor) > 0
         # Once every row has had an event, the curves stay where they are.
         known = (enough | (limit.event_free == 0)) & (not self.has_few_events)
@@ -108,19 +109,23 @@ class GroupCurve:
         inside = self.timeline.is_wide * limit.hazard / 2
         doubt = np.where(known, np.sqrt(self.hazard_variance + inside**2), np.nan)
         before = np.concatenate([[1.0], limit.survival[:-1]])
-        survival = np.where(before * doubt <= MAX_DOUBT, limit.survival, np.nan)
-        incidence = np.where(limit.event_free * doubt <= MAX_DOUBT, limit.incidence, np.nan)
+        survival, survival_error = _if_known(
+            limit.survival, limit.survival * np.sqrt(variances[0]), before * doubt
+        )
+        incidence, incidence_error = _if_known(
+            limit.incidence, np.sqrt(variances[1]), limit.event_free * doubt
+        )
         remaining = np.append(self.rows[1:], 0).round().clip(0)
         exits, unknown = self.series[EXITS].rows, np.full(len(known), np.nan)
         # One event has a relative error of 1, which a smooth curve's part of one would exceed.
-        relative_error = ratio(np.sqrt(variances[1]), incidence).clip(max=1)
+        relative_error = ratio(incidence_error, incidence).clip(max=1)
         steps = {
             "time": self.timeline.steps,
             "at_risk": np.where((remaining > 0) & (remaining < self.floor), unknown, remaining),
             "events": self.series[EVENTS].rows if self.floor == 1 else unknown,
             "exits": exits if self.floor == 1 else unknown,
             "survival": survival,
-            "survival_error": np.where(survival > 0, np.sqrt(variances[0]), unknown),
+            "survival_error": np.where(survival > 0, ratio(survival_error, survival), unknown),
             "incidence": incidence,
             "incidence_error": np.where(incidence >= 0, relative_error, unknown),
         }
@@ -160,6 +165,15 @@ class GroupCurve:
         whole = np.bincount(interval, errors)
         within = np.cumsum(errors) - (np.cumsum(whole) - whole)[interval]
         return np.asarray((np.cumsum(whole**2) - whole**2)[interval] + within**2)
+
+
+def _if_known(estimate: Array, sampling_error: Array, doubt: Array) -> tuple[Array, Array]:
+    """The estimate, which is NaN if in too much doubt, and its error with the doubt added.
+
+    A doubt of half the sampling error widens an interval by only 12%, so little is lost by it.
+    """
+    is_known = doubt <= (sampling_error / 2).clip(SMALL_DOUBT, MAX_DOUBT)
+    return np.where(is_known, estimate, np.nan), np.hypot(sampling_error, doubt)
 
 
 def _from_here(counts: Array) -> Array:
