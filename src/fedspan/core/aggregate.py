@@ -33,7 +33,7 @@ class Answer:
         _combine(self.total, other.total, np.add)
         _combine(self.low, other.low, np.minimum)
         _combine(self.high, other.high, np.maximum)
-        _add_tally(self.tally, other.tally)
+        add_tally(self.tally, other.tally)
         self.facts.update(other.facts)
         self.sites += other.sites
 
@@ -64,9 +64,9 @@ def _combine(into: Arrays, arrays: Arrays, operation: np.ufunc) -> None:
             raise DataError(f"sites sent {name!r} as both {into[name].shape} and {array.shape}")
 
 
-def _add_tally(into: dict[str, Json], tally: Mapping[str, Json]) -> None:
+def add_tally(into: dict[str, Json], tally: Mapping[str, Json]) -> None:
     for key, value in tally.items():
         if isinstance(value, Mapping):
-            _add_tally(into.setdefault(key, {}), value)
+            add_tally(into.setdefault(key, {}), value)
         else:
             into[key] = into.get(key, 0) + value

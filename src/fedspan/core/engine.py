@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
-from fedspan.core.aggregate import Answer
+from fedspan.core.aggregate import Answer, add_tally
 from fedspan.core.messages import Request
 from fedspan.core.private import PrivateState
 from fedspan.core.release import NO_FLOORS, Floors
@@ -20,7 +20,10 @@ from fedspan.core.types import Json
 class Census:
     """Who takes part: usable rows by site, and rows left out by reason."""
 
-    about: ClassVar[str] = "The site's number of usable rows, and how many it left out and why."
+    about: ClassVar[str] = (
+        "The site's number of usable rows, how many it left out and why, and how its file codes "
+        "the columns that a row filter tests."
+    )
 
     #: None where a secure study withholds a site's number.
     rows: Mapping[str, int | None]
@@ -36,24 +39,29 @@ class Census:
     unusable: int = 0
     #: Each column's counts of numbers, dates and words, if the sites sent them along.
     cells: Mapping[str, Json] = field(default_factory=dict)
+    #: The total of `SiteData.filter_tally`. It is here because a site with no row left counts too.
+    filter_tally: Mapping[str, Json] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: SiteData) -> Self:
         rows = dict(zip(data.names, data.sizes.tolist(), strict=True))
-        return cls(dict.fromkeys(data.empty, 0) | rows, data.dropped, data.dropped_by_site)
+        rows = dict.fromkeys(data.empty, 0) | rows
+        return cls(rows, data.dropped, data.dropped_by_site, filter_tally=data.filter_tally)
 
     @classmethod
     def join(cls, parts: Iterable["Census"]) -> Self:
         rows: dict[str, int | None] = {}
         dropped: Counter[str] = Counter()
         by_site: dict[str, Mapping[str, int]] = {}
+        filter_tally: dict[str, Json] = {}
         unusable = 0
         for part in parts:
             rows.update(part.rows)
             dropped.update(part.dropped)
             by_site.update(part.dropped_by_site)
+            add_tally(filter_tally, part.filter_tally)
             unusable += part.unusable
-        return cls(rows, dict(dropped), by_site, unusable=unusable)
+        return cls(rows, dict(dropped), by_site, unusable=unusable, filter_tally=filter_tally)
 
 
 class Engine(ABC):

@@ -57,7 +57,7 @@ class Federation:
             name: dict(reasons) for name, reasons in sorted(census.dropped_by_site.items())
         }
         self.reasons = dict(sorted(census.reasons.items()))
-        self.cells = census.cells
+        self.cells, self.filter_tally = census.cells, census.filter_tally
         self.names = tuple(self.rows)
         self.size = len(self.names) if census.with_rows is None else census.with_rows
         if not self.size:

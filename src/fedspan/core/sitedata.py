@@ -72,6 +72,8 @@ class SiteData:
     empty: tuple[str, ...] = ()
     #: By site, the rows left out for each reason, which may name a column.
     dropped_by_site: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: How the files code the columns that a row filter tests, as nested counts.
+    filter_tally: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def group(

@@ -133,13 +133,10 @@ def agree_schema(
     """
     if not all(isinstance(name, str) for name in categorical):
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
+    selection.check_filter(federation.filter_tally)
     federation.prepare(None)
     has_moments = not _census_suffices(federation)
     tally = federation.ask(CellSurvey().count_cells).tally if has_moments else federation.cells
-    selection.check_sought_words(tally.get("sought", {}), federation.size)
-    for name, table in tally.get("filter", {}).items():
-        # A filter on codes means the same at all sites only if their labels agree.
-        label_agreement.common_labels(name, table)
     merged = _merge_spellings(tally.get("columns", {}), federation.n_rows)
     named = {find_column(merged, name, "the data") for name in categorical}
     counted = [_Counted(n, c, n in named or c["declared"] > 0) for n, c in merged.items()]
@@ -190,7 +187,7 @@ def _census_suffices(federation: Federation) -> bool:
     """Whether the counts that came with the census can stand in for the step `count_cells`."""
     tally = federation.cells
     # An unfinished fit of an earlier release goes on as it began.
-    if not tally or "has_filter" in tally or federation.has_recorded(CellSurvey().count_cells):
+    if not tally or federation.has_recorded(CellSurvey().count_cells):
         return False
     features = _merge_spellings(tally.get("columns", {}), federation.n_rows)
     columns = [*features.values(), _target_counts(tally)]

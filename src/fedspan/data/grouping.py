@@ -52,7 +52,7 @@ def group_table(
     Rows with no site, or lacking one of `others`, are dropped; if `complete`, so are rows
     with a missing feature, and those in a mask of `unselected`, which are keyed by reason.
     With a `formula`, a gap counts only where it leaves a term or the outcome with no value.
-    `origin` gives `SiteData.files` and `SiteData.lines`.
+    `origin` gives `SiteData.files`, `lines` and `filter_tally`.
     """
     codes, names = site_codes(sites, len(features))
     gaps = {"missing site": codes < 0}

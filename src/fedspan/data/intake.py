@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from fedspan.core.aggregate import add_tally
 from fedspan.core.checks import nearest
 from fedspan.core.errors import DataError, SettingError, listed, warn
 from fedspan.core.types import Array, Json
@@ -34,8 +35,8 @@ class Intake:
         #: For each file, its number of rows and the masks of those that are left out.
         self._masks: list[tuple[int, dict[str, Array]]] = []
         self._sought: dict[tuple[str, str], bool] = {}
-        #: By column and by word that the filter looks for: the files with only numbers there.
-        self.among_numbers: dict[str, Counter[str]] = {}
+        #: By column and by value that the filter looks for: the files of each coding.
+        self.codings: Json = {}
         #: See `Selection.tested_labels`.
         self.tested_labels: Json = {}
 
@@ -71,8 +72,8 @@ class Intake:
         codes = {n: fields[n].codes for n in tested if n in fields and fields[n].kind == "category"}
         selection = Selection(taken, codes, self._sought, self.tested_labels)
         masks = selection.failing(self._clauses)
-        for name, word in sorted(selection.among_numbers):
-            self.among_numbers.setdefault(cells.fold(name), Counter())[word] += 1
+        for (name, value), coding in sorted(selection.codings.items()):
+            add_tally(self.codings, {cells.fold(name): {value: {coding: 1}}})
         left_out = np.any([np.zeros(len(table.cells), bool), *masks.values()], axis=0)
         if arranged:
             masks = {OTHER_FORM: arranged.left_out(left_out)} | masks

@@ -1,6 +1,6 @@
 """Which rows of a table meet a row filter. A comparison with a gap is neither true nor false."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,22 +15,28 @@ from fedspan.data.expressions import COMPARE, Expression, evaluate
 from fedspan.data.tables import Table
 from fedspan.data.where import Operand
 
-#: The key, among the `attrs` of a site's features, of what its row filter adds to the tally of
-#: `CellSurvey.count_cells`.
-FILTER_TALLY = "tally of the row filter"
 
+def check_filter(tally: Mapping[str, Json]) -> None:
+    """Refuse a filter that would not keep the same people at every site.
 
-def check_sought_words(sought: Mapping[str, Mapping[str, int]], everywhere: int) -> None:
-    """Refuse a filter that looks for a word in a column which holds only numbers at all sites.
-
-    `sought` counts such sites by column and word, and `everywhere` is the number of sites. At only
-    some of them it is no mistake: the stage "3a" need not occur at every site.
+    `tally` is the total over the files of `Selection.tested_labels`, as "labels", and of
+    `Selection.codings`, as "codings": `{column: {value: {coding: files}}}`.
     """
-    for name, words in sought.items():
-        for word, places in words.items():
-            if places >= everywhere:
+    for name, table in tally.get("labels", {}).items():
+        label_agreement.common_labels(name, table)
+    # A site that looks for a word among bare codes, or the reverse, would keep no row or all.
+    # A mixed coding is no mistake: the stage "3a" need not occur at every site.
+    for name, values in tally.get("codings", {}).items():
+        for value, sites in values.items():
+            if sites.get("numbers") and sites.get("words"):
                 raise DataError(
-                    f"where compares {name!r} with {word!r}, but the data has only numbers there: "
+                    f"where compares {name!r} with {value!r}, but some files have words there and "
+                    "others only numbers: compare it with a code that all files share, or declare "
+                    "its codes and labels in a codebook"
+                )
+            if sites.keys() == {"numbers"} and not cells.is_number(value):
+                raise DataError(
+                    f"where compares {name!r} with {value!r}, but the data has only numbers there: "
                     "compare it with a code, or declare its labels in a codebook"
                 )
 
@@ -50,8 +56,9 @@ class Selection:
     #: `{column: {code: {label: 1}}}` of the columns whose codes were tested. `status == 1` keeps
     #: other patients at a site with other codes, so the sites must compare these.
     tested_labels: Json = field(default_factory=dict)
-    #: Each column and word that was looked for, where the column holds only numbers.
-    among_numbers: set[tuple[str, str]] = field(default_factory=set, init=False)
+    #: By column and value that was looked for: whether the column has only "numbers", only
+    #: "words", or is "mixed". Value labels count as whichever the value is.
+    codings: dict[tuple[str, str], str] = field(default_factory=dict, init=False)
     _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
 
     def failing(self, clauses: Mapping[str, Expression]) -> dict[str, Array]:
@@ -75,6 +82,7 @@ class Selection:
             gaps = gaps | cells.is_missing(second)
             met = self._against_column(column, relation, second)
         elif _is_code(value_labels(column), relation, other):
+            self.codings[name, cells.label(other.value)] = "numbers"
             met = COMPARE[relation](self._codes(column, test[1]), float(cells.label(other.value)))
         else:
             met = self._against_value(column, relation, other)
@@ -103,7 +111,10 @@ class Selection:
     def _against_value(self, column: pd.Series, relation: str, other: Operand) -> Array:
         name, text = str(column.name), cells.label(other.value)
         is_number = _is_number(relation, other)
+        has_numbers = cells.is_number_type(column.dtype) and column.notna().any()
         if is_number and (relation != "==" or cells.is_number_type(column.dtype)):
+            if has_numbers:
+                self.codings[name, text] = "numbers"
             return np.asarray(COMPARE[relation](self._numbers(column, "binary"), float(text)))
         if not is_number and (day := dates.parse(text)) is not None:
             days = self._numbers(column, "date")
@@ -114,9 +125,6 @@ class Selection:
                 f"where puts {name!r} in order with {text!r}, which is no number, nor a date such "
                 "as '2024-01-31': list the levels with 'in'"
             )
-        is_word = cells.meaning(text)[1] == cells.Cell.WORD
-        if is_word and cells.is_number_type(column.dtype) and column.notna().any():
-            self.among_numbers.add((name, text))
         codes, labels = cells.labels(self.table.cells[name])
         coded, answer = self.codes.get(name, {}), cells.truth(text)
         same = [
@@ -127,8 +135,16 @@ class Selection:
         elif sum(same) > 1 and len(text) < 3 and not all(len(label) == 1 for label in labels):
             # Case is what tells apart genotypes such as Aa and AA.
             same = [label == text for label in labels]
-        if answer is not None and all(cells.truth(label) is not None for label in labels):
+        # 1 and 0 answer a test for yes or no, and the reverse.
+        is_answer = answer is not None and all(cells.truth(label) is not None for label in labels)
+        if is_answer:
             same = [cells.truth(label) is answer for label in labels]
+        if has_numbers and not is_answer:
+            self.codings[name, text] = "numbers"
+        elif not (coded or (is_answer and is_number)) and _has_words(column, labels, text):
+            self.codings[name, text] = "words"
+        elif labels:
+            self.codings[name, text] = "mixed"
         self.sought[name, text] = self.sought.get((name, text), False) or any(same)
         return np.asarray(np.array([*same, False])[codes])
 
@@ -160,6 +176,13 @@ class Selection:
                 f"{self.table.path}: put a text in quotes, as in {beside} == '{name}'"
             )
         return find_column(known, name, str(self.table.path))
+
+
+def _has_words(column: pd.Series, labels: Sequence[str], text: str) -> bool:
+    """Whether the column's `labels` are words with no digit, or its file has `text` as a label."""
+    if cells.fold(text) in map(cells.fold, value_labels(column).values()):
+        return True
+    return bool(labels) and not any(map(str.isdigit, "".join(labels)))
 
 
 def _is_code(labels: Mapping[str, str], relation: str, other: Operand) -> bool:

@@ -18,7 +18,7 @@ from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
-from fedspan.data.selection import FILTER_TALLY, check_sought_words
+from fedspan.data.selection import check_filter
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 
@@ -156,8 +156,11 @@ class Sites:
             parts.append(self._select(table, intake.text_columns))
             lines.append(table.lines)
             del table
+        # One site may have a number for a name, and another a word.
+        codings = {n: own for n, own in intake.codings.items() if n != cells.fold(self.site or "")}
+        tally = {"labels": intake.tested_labels, "codings": codings}
         if self._is_whole:
-            check_sought_words(intake.among_numbers, len(files))
+            check_filter(tally)
         resolve_decimal_marks(
             [p.frame for p in parts], [p.ambiguous for p in parts], guess=self._is_whole
         )
@@ -178,13 +181,6 @@ class Sites:
         else:
             sites = others.pop("site")
         cautions.warn_of_features(features)
-        tally = {"filter": intake.tested_labels} if intake.tested_labels else {}
-        if intake.among_numbers and not self._is_whole:
-            tally["sought"] = {
-                n: dict.fromkeys(words, 1) for n, words in intake.among_numbers.items()
-            }
-        if tally:
-            features.attrs[FILTER_TALLY] = tally
         data = group_table(
             features,
             sites,
@@ -194,6 +190,7 @@ class Sites:
             formula=self.formula,
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
+            filter_tally={name: counts for name, counts in tally.items() if counts},
         )
         if self._is_whole:
             check_not_empty(data)

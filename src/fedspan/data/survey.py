@@ -20,7 +20,6 @@ from fedspan.data.checks.screening import (
     number_profiles,
     outcome_codings,
 )
-from fedspan.data.selection import FILTER_TALLY
 
 MAX_LEVELS = 2_000
 #: Large, since each cohort pays for every column, and the steps work through it in pieces.
@@ -35,7 +34,6 @@ SPREAD_SENDS = summed("deviations", "squares") | {
     "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
 }
-_SOUGHT = Counts("the sites with only numbers in a column where the row filter looks for a word")
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,7 @@ class CellSurvey(Workload):
 
     @site_step(
         "CellSurvey.count_cells",
-        sends={
-            "columns": Counts(),
-            "target": Counts(),
-            "filter": Counts("the value labels of columns whose codes the row filter tests"),
-            "sought": _SOUGHT,
-        },
+        sends={"columns": Counts(), "target": Counts()},
     )
     def count_cells(self, cohort: Cohort) -> Reply:
         """Column names, each with its counts of numbers and words and its numbers' sums."""
@@ -60,11 +53,11 @@ class CellSurvey(Workload):
         tally = {"columns": _count_frame(cohort, frame)}
         if "y" in cohort.rows:
             tally["target"] = _count_frame(cohort, cohort.rows["y"].to_frame())
-        return Reply(tally=tally | frame.attrs.get(FILTER_TALLY, {}))
+        return Reply(tally=tally)
 
     @site_step(
         "CellSurvey.count_kinds",
-        sends={"columns": Counts(), "target": Counts(), "sought": _SOUGHT, "has_filter": Counts()},
+        sends={"columns": Counts(), "target": Counts()},
     )
     def count_kinds(self, cohort: Cohort) -> Reply:
         """With a secure census: column names, each with its counts of numbers and words."""
@@ -72,8 +65,6 @@ class CellSurvey(Workload):
         for counts in [*tally["columns"].values(), *tally.get("target", {}).values()]:
             for name in counts.keys() & {"sum", "squares"}:
                 del counts[name]
-        if tally.pop("filter", None):
-            tally["has_filter"] = 1
         return Reply(tally=tally)
 
 

@@ -112,8 +112,12 @@ class Gate:
             "reasons": dict(data.dropped_by_site.get(site, {})),
             "unusable": int(site in data.empty),
         }
-        tally = own | {"with_rows": len(data.names)} if self.policy.secure else {}
-        passed = self._pass(Answer(tally=tally, facts={site: own}), self._raw_counts, {})
+        coding = {"filter": dict(data.filter_tally)} if data.filter_tally else {}
+        if self.policy.secure:
+            answer = Answer(tally=own | coding | {"with_rows": len(data.names)}, facts={site: own})
+        else:
+            answer = Answer(facts={site: own | coding})
+        passed = self._pass(answer, self._raw_counts, {})
         passed.is_census = True
         is_safe = self.rows >= self.policy.floors.rows
         self._withhold(passed, "census", PerSite(group="rows"), is_safe)

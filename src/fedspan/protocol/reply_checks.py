@@ -57,9 +57,12 @@ def read_census(site: str, reply: Message) -> Census:
             "dropped": dict(dropped),
             "reasons": dict(reasons),
             "unusable": 0 | 1 as unusable,
+            **others,
         } if all(isinstance(n, int) and n >= 0 for n in (rows, *(dropped | reasons).values())):
-            by_site = {site: reasons} if reasons else {}
-            return Census({site: rows} if rows else {}, dropped, by_site, unusable=unusable)
+            named, by_site = {site: rows} if rows else {}, {site: reasons} if reasons else {}
+            coding: Json = others.get("filter", {})
+            if _is_tally(coding, depth=4):
+                return Census(named, dropped, by_site, unusable=unusable, filter_tally=coding)
     raise SiteError(f"site {site!r} sent a count of its rows that cannot be read")
 
 
@@ -81,6 +84,13 @@ def read_facts(site: str, reply: Message, when: str) -> dict[str, Json]:
     if not (isinstance(facts, dict) and facts.keys() <= {site}):
         raise _unreadable(site, when)
     return facts
+
+
+def _is_tally(value: Json, depth: int) -> bool:
+    """Whether this is whole numbers under that many levels of keys."""
+    if not depth:
+        return isinstance(value, int)
+    return isinstance(value, dict) and all(_is_tally(own, depth - 1) for own in value.values())
 
 
 def _common_shapes(shapes: Mapping[str, Shapes], before: Shapes | None, when: str) -> Shapes:

@@ -145,9 +145,13 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
     blocks += [f"Note: {text}." for text in found.notes]
     if found.scope is not None:
         by_name = _kind(PerSite(group="rows"), plan)
-        census = f"counts: rows, dropped; {by_name}: the same" if plan.secure else None
+        census = f"counts: rows, dropped, filter; {by_name}: rows, dropped" if plan.secure else None
         rows = [
-            ("census", Census.about, census or f"{by_name}: rows, dropped, a digest of the rows")
+            (
+                "census",
+                Census.about,
+                census or f"{by_name}: rows, dropped, filter, a digest of the rows",
+            )
         ]
         rows += [(step.id, step.about, sends_in_words(step, plan)) for step in _steps(found)]
         blocks.append(Table(("Step", "What may leave", "Arrays"), rows))

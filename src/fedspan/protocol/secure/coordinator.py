@@ -54,6 +54,7 @@ class SecureCoordinator(Coordinator):
             with_rows=pooled["with_rows"],
             unusable=pooled["unusable"],
             cells=pooled.get("cells", {}),
+            filter_tally=pooled.get("filter", {}),
         )
         self._size = pooled["with_rows"]
         return census, replies
