@@ -73,12 +73,15 @@ def test_another_target_step_or_setting_is_refused_and_logged(files, tmp_path):
         (lambda: site.ask(step, name="extra"), "analysis 'extra', which is not in the approved"),
         (lambda: site.ask(step, **other_model), "SummedCovariance', which is no part of"),
         (lambda: site.ask(step, step="_expected"), "refuses the step"),
-        (
-            lambda: site.ask("FederatedNewton.differentiate", step="count_unknowns"),
-            "refuses the step",
-        ),
     ]:
         site.assert_refused(reply(), message)
+
+
+def test_a_step_that_the_solver_has_but_never_runs_is_refused(files, tmp_path):
+    settings = {"family": "binomial", "solver": "fedsplit"}
+    site = Asking(LOGISTIC | {"settings": settings}, files, tmp_path)
+    step = next(step for step in site.honest if step.startswith("AcceleratedFedSplit."))
+    site.assert_refused(site.ask(step, step="count_unknowns"), "refuses the step")
 
 
 def test_no_request_names_a_module_of_fedspan(files):

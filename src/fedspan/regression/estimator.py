@@ -247,17 +247,17 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         self._declared = self._rows(files, None, None, {})[1]
         model = self._model()
         parts = dict(TABLE_PARTS)
-        parts |= {**formulas.formula_parts(self._formula), **self._parts()}
+        parts.update(formulas.formula_parts(self._formula))
+        parts.update(self._parts())
         parts[RowReader], parts[model.needs], parts[type(model)] = {}, {}, model.settings
         if self.by_site:
             parts[SiteFits] = {}
         if self.by_site and self.impute:
             parts[PooledSiteFits] = {}
         if self.validate:
-            parts |= {
-                Scoring: {},
-                **({WithoutSites: {}} if self.validate == LEAVE_SITE_OUT else {}),
-            }
+            parts[Scoring] = {}
+        if self.validate == LEAVE_SITE_OUT:
+            parts[WithoutSites] = {}
         exchanges = self._most_exchanges()
         if self.impute:
             parts |= imputation_parts(self.impute)
