@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedspan import FederatedGLM, Study
+from fedspan import FederatedGLM, Sites, Study
 from fedspan.core.errors import DataError, SettingError
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
@@ -139,3 +139,39 @@ def test_classes_that_are_codes_are_predicted_as_written():
     assert model.classes_.tolist() == ["003", "01", "1", "2"]
     wanted = np.array(["01", "1", "2", "003"])[fit(family="multinomial").predict(ROWS)]
     assert model.predict(rows).tolist() == wanted.tolist()
+
+
+def test_an_alphabetical_order_counts_only_where_it_is_surely_meant(tmp_path):
+    def from_codebook(labels, listed):
+        labelled(labels).to_csv(path := tmp_path / "rows.csv", index=False)
+        fields = [
+            {"name": "grade", "type": "string", "categories": listed},
+            {"name": "x", "type": "number"},
+        ]
+        files = Sites(path, site="site", codebook={"fields": fields})
+        return FederatedGLM("ordinal", formula="grade ~ x").fit(files)
+
+    bands, spelled = ["0-4", "5-9", "10-14", "15+"], sorted(WORDS)
+    assert_same(from_codebook(WORDS, WORDS), fit())
+    assert_same(from_codebook(bands, sorted(bands)), fit())
+    assert_same(fit(labelled(bands).astype({"grade": "category"})), fit())
+    with pytest.raises(SettingError, match="in which order"):
+        from_codebook(WORDS, spelled)
+    with pytest.raises(SettingError, match="in which order"):
+        fit(labelled(WORDS).astype({"grade": "category"}))
+
+    assert_same(fit(labelled(spelled), levels=spelled), fit())
+    ordered = pd.CategoricalDtype(spelled, ordered=True)
+    assert_same(fit(labelled(spelled).astype({"grade": ordered})), fit())
+    ROWS.to_stata(path := tmp_path / "rows.dta", value_labels={"grade": dict(enumerate(spelled))})
+    assert_same(FederatedGLM("ordinal", formula="grade ~ x").fit(Sites(path, site="site")), fit())
+
+
+@pytest.mark.slow
+def test_reference_chooses_a_multinomial_models_first_class(tmp_path):
+    wanted = fit(family="multinomial", levels=[2, 0, 1, 3])
+    settings = {"family": "multinomial", "reference": {"grade": 2}}
+    assert_same(fit(**settings), wanted)
+    assert_same(in_a_secure_study(ROWS, tmp_path, **settings)["model"], wanted)
+    with pytest.raises(SettingError, match="have no reference"):
+        fit(reference={"grade": 2})

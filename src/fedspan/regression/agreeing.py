@@ -10,6 +10,7 @@ from fedspan.data import cells
 from fedspan.data.agreement import agree_schema
 from fedspan.data.checks.reporting import refuse_two_codings
 from fedspan.data.codebook.model import Codebook
+from fedspan.data.columns import match_column
 from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
 from fedspan.data.sites import Sites
@@ -41,6 +42,10 @@ class Coding:
 
 def agree(federation: Federation, model: Model, coding: Coding, declared: Declared) -> RowReader:
     """The reader of the model's rows. In a study, computed columns may not be measured yet."""
+    if issubclass(model.needs, Classes):
+        coding, first = _without_outcomes_reference(federation, coding)
+        ranked = declared.ranked or coding.levels is not None
+        declared = replace(declared, ranked=ranked, reference=first)
     schema = _agree_schema(federation, model, coding, declared)
     if issubclass(model.needs, Classes):
         declared = replace(declared, classes=_class_order(federation, coding, declared, schema))
@@ -73,6 +78,18 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
             f"{coding.most_coefficients:,}: use fewer columns, or group rare levels"
         )
     return reader
+
+
+def _without_outcomes_reference(
+    federation: Federation, coding: Coding
+) -> tuple[Coding, str | None]:
+    """The coding with only the terms' reference levels, and the outcome's if it had one."""
+    source, others = federation.source, dict(coding.reference)
+    target = source.target if isinstance(source, Sites) else coding.formula.target
+    if target is None or (name := match_column(others, target)) is None:
+        return coding, None
+    level = others.pop(name)
+    return replace(coding, reference=others), cells.label(level)
 
 
 def _class_order(

@@ -21,6 +21,10 @@ class Declared:
     #: The levels of those columns whose type declares them, in its order, and of such an outcome.
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
     classes: Sequence[str] = ()
+    #: Whether the order of the classes is surely meant, and not just one that software gave.
+    ranked: bool = False
+    #: The class to compare the others with, if a setting names one.
+    reference: str | None = None
 
     @classmethod
     def of(
@@ -32,8 +36,9 @@ class Declared:
         from_pandas: bool,
     ) -> Self:
         orders = {n: order for n, kind in X.dtypes.items() if (order := _order(kind, from_pandas))}
-        computed = formula.computes_outcome
-        return cls(roles, orders, [] if computed else _order(getattr(y, "dtype", None), True))
+        dtype = None if formula.computes_outcome else getattr(y, "dtype", None)
+        ranked = isinstance(dtype, pd.CategoricalDtype) and bool(dtype.ordered)
+        return cls(roles, orders, _order(dtype, True), ranked)
 
     def first_levels(self, schema: Schema) -> dict[str, str]:
         """Of each column's declared levels, the first that some row has."""

@@ -197,15 +197,15 @@ class Classes(Outcome):
                 f"this model needs an outcome of 2 to {MAX_CLASSES} classes, and {target.name!r} "
                 f"has {len(target.levels):,}"
             )
-        if not declared.classes:
-            return cls.of_classes(target, target.levels)
-        places = [place for place in target.find(declared.classes) if place >= 0]
+        places = [place for place in target.find(declared.classes or target.levels) if place >= 0]
         # Two spellings of one class may stand side by side.
         places = [place for place, _ in groupby(places)]
         if twice := [level for n, level in enumerate(target.levels) if places.count(n) > 1]:
             raise SettingError(f"the classes of {target.name!r} list {listed(twice)} in two places")
         if others := [level for n, level in enumerate(target.levels) if n not in places]:
             raise SettingError(f"levels lacks {listed(others)}, which {target.name!r} holds")
+        if declared.reference is not None:
+            places.sort(key=target.reference_index(declared.reference).__ne__)
         return cls.of_classes(target, [target.levels[place] for place in places])
 
     def read(self, column: pd.Series, describe_row: RowNamer) -> Array:
@@ -231,14 +231,26 @@ class OrderedClasses(Classes):
 
     @classmethod
     def agree(cls, target: Column, declared: Declared, positive: Any) -> Self:
+        if declared.reference is not None:
+            raise SettingError(
+                f"the classes of {target.name!r} are ordered, and have no reference: give their "
+                "order with --levels (levels= in Python)"
+            )
         outcome = super().agree(target, declared, positive)
-        if declared.classes or target.ordered:
+        # A drafted codebook, R's factor() and pandas all list labels alphabetically by themselves.
+        spelled = list(outcome.classes) in (
+            sorted(target.levels),
+            sorted(target.levels, key=str.lower),
+        )
+        is_listed = bool(declared.classes or target.ordered)
+        if declared.ranked or target.codes or (is_listed and not spelled):
             return outcome
         if (order := evident_order(outcome.classes)) is None:
             raise SettingError(
                 f"nothing says in which order the classes of {target.name!r} stand "
                 f"({listed(outcome.classes)}): list them from lowest to highest with --levels "
-                "(levels= in Python), or in a codebook"
+                "(levels= in Python). A codebook or a factor can list them too, but not "
+                "alphabetically, since that is often by accident"
             )
         return cls.of_classes(target, order)
 
