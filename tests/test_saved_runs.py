@@ -74,7 +74,8 @@ def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
     assert_all_succeed(study.finish())
     tables = [fedspan.load(study.out / name).coef_table() for name in ("glm", "cox", "mixed")]
     found = np.concatenate([table["coef"] for table in tables])
-    np.testing.assert_allclose(found, np.loadtxt("coefficients.txt"), rtol=1e-6)
+    errors = np.concatenate([table["std_err"] for table in tables])
+    np.testing.assert_array_less(abs(found - np.loadtxt("coefficients.txt")) / errors, 1e-6)
     trained = [line["round"] for line in study.sent("s1") if line["step"] == "Training.train"]
     assert trained.count(1) == 1
     network, rows = fedspan.load(study.home("s1") / "run/network"), pd.read_csv("s1/data.csv")

@@ -24,7 +24,7 @@ from fedspan.models.mixed import solving
 from fedspan.models.mixed.fit import MixedFit
 from fedspan.models.mixed.generalized import GeneralizedMixed
 from fedspan.models.mixed.linear import LinearMixed
-from fedspan.models.mixed.method import TOLERANCE, MixedMethod
+from fedspan.models.mixed.method import STUDY_TOLERANCE, TOLERANCE, MixedMethod
 from fedspan.models.mixed.model import Mixed
 from fedspan.models.mixed.settings import MixedSettings
 from fedspan.regression.declared import Declared
@@ -188,7 +188,8 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
                 size, self.family, problem.model.outcome.average, self.laplace
             )
         rounds = self.max_rounds or self._usual_rounds
-        return solving.solve(problem, method, self.tol or TOLERANCE, rounds)
+        usual = STUDY_TOLERANCE if problem.federation.costly_exchanges else TOLERANCE
+        return solving.solve(problem, method, self.tol or usual, rounds)
 
     def _refit(self, solution: Solution, federation: Federation) -> Array:
         if federation.size < 2:

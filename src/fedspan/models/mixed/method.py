@@ -29,6 +29,8 @@ from fedspan.regression.collinear import independent
 
 #: One more step follows, which leaves about the square of this.
 TOLERANCE = 2e-3
+#: In a study, that square is to be under a millionth of a standard error.
+STUDY_TOLERANCE = 5e-4
 #: Within this many standard errors of the optimum, no other lengths of step are tried.
 NEAR = 0.3
 SOLVABLE = (
