@@ -110,6 +110,11 @@ def test_a_setting_that_cannot_work_is_refused(name, changes, message):
         fit(name, **changes)
 
 
+def test_the_log_link_refuses_an_outcome_whose_mean_is_negative():
+    with pytest.raises(DataError, match="needs a mean above 0"):
+        fit("multiplicative gaussian", ROWS.assign(cost=-ROWS["cost"]))
+
+
 def test_a_measurement_is_not_taken_for_classes():
     with pytest.raises(DataError, match="classes"):
         FederatedGLM("ordinal", formula="y ~ x").fit(ROWS)

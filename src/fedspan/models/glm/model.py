@@ -57,6 +57,8 @@ class GLM(GeneralizedLinear):
 
     def for_outcome(self, outcome: Outcome, target: Column) -> Self:
         model = super().for_outcome(outcome, target)
+        if self.link_name == "log" and outcome.average <= 0:
+            raise DataError(f"the log link needs a mean above 0, and {outcome.name!r} has none")
         if self.family != "negbin" or target.mean <= 0:
             return model
         # The columns will explain some of the counts' excess variance, so α starts at half of it.
