@@ -1,36 +1,24 @@
-"""A regression model from outside fedspan: Weibull regression of a time that is never censored."""
+"""The network and the augmentation that own_model.toml names."""
 
-from dataclasses import dataclass
+from collections import OrderedDict
 
-import numpy as np
+import torch
+from torch import nn
 
-from fedspan.regression import Positive, Predictor, RowModel, Wording
+
+def network(classes, shape, width):
+    """`classes` and `shape` come from the data, and `width` from the experiment file."""
+    features = nn.Sequential(
+        nn.Conv2d(shape[0], width, 5, stride=2),
+        nn.BatchNorm2d(width),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(6),
+        nn.Flatten(),
+        nn.Dropout(0.1),
+    )
+    return nn.Sequential(OrderedDict(features=features, classifier=nn.Linear(36 * width, classes)))
 
 
-@dataclass(frozen=True)
-class Weibull(RowModel):
-    """With the scale exp(η), the shape k and z = k (log y − η), ℓ = log k + z − exp z − log y."""
-
-    needs = Positive
-    wording = Wording("Weibull regression", ratio="time ratio", link="log")
-
-    @property
-    def predictors(self):
-        return [
-            Predictor(start=np.log(self.outcome.average)),
-            Predictor("log shape", constant=True),
-        ]
-
-    def derivatives(self, predictors, y):
-        eta, log_k = predictors.T
-        k = np.exp(log_k)
-        z = k * (np.log(y) - eta)
-        e = np.exp(z)
-        slopes = [k * (e - 1), 1 + z - z * e]
-        mixed = k * (1 - e - z * e)
-        curvatures = [[k**2 * e, mixed], [mixed, z * (e + z * e - 1)]]
-        return log_k + z - e - np.log(y), np.transpose(slopes), np.transpose(curvatures)
-
-    def predict(self, predictors):
-        """The median."""
-        return np.exp(predictors[:, 0]) * np.log(2) ** np.exp(-predictors[:, 1])
+def shifts():
+    """Moves a minibatch by up to two pixels each way."""
+    return lambda images: images.roll(torch.randint(-2, 3, (2,)).tolist(), dims=(2, 3))

@@ -52,7 +52,7 @@ def test_the_manual_s_algorithm_is_the_example_and_is_short():
 
 
 def test_the_manual_s_regression_model_is_the_example():
-    example = (ROOT / "examples/own_model.py").read_text()
+    example = (ROOT / "examples/own_regression.py").read_text()
     assert snippets(ROOT / "docs/own-analysis.md")[0] == example
 
 

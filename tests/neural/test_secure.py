@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedspan import Factory, FedspanError, FedspanWarning, NeuralClassifier, Sites, Study
+from fedspan import Factory, FedspanWarning, NeuralClassifier, Sites, Study
 from fedspan.core.private import PrivateState
 from fedspan.models.neural import report as page
 from fedspan.neural import SCAFFOLD, Auto, FedRep
@@ -74,8 +74,8 @@ def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
     expected = NeuralClassifier(**analysis["settings"]).fit(Sites(files))
     assert_same_models(found, expected)
     assert found.score_ == pytest.approx(expected.score_) and found.site_scores_.empty
-    with pytest.raises(FedspanError, match="--allow tests"):
-        study.run(files)
+    with pytest.warns(FedspanWarning, match="analysis 'net' failed.*--allow tests"):
+        assert not study.run(files)
 
 
 def test_a_rare_class_is_held_to_the_floor(tmp_path):

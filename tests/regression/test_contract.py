@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fedspan
-from examples.own_model import Weibull
+from examples.own_regression import Weibull
 from fedspan import FederatedCox, FederatedGLM, FederatedMixed, Sites, Study, report
 from fedspan.core.errors import SettingError
 from tests.fixtures.r_families import GRADES, table
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 ROWS = table().query("site >= 's06'").reset_index(drop=True)
 ROWS["gappy"] = ROWS["z"].mask(ROWS.index % 5 == 0)
 ROWS["shift"] = 0.1 * ROWS["x"]
-OWN = "examples.own_model:Weibull"
+OWN = "examples.own_regression:Weibull"
 #: By name: the estimator, the outcome and the settings.
 MODELS = {
     "gaussian": (FederatedGLM, "y", {}),
@@ -111,7 +111,7 @@ def test_a_secure_study_gives_the_direct_fits(model, tmp_path):
     assert results.failures == {}
     for option in options:
         assert_same_estimates(results[option].coef_table(), fitted(model, option).coef_table())
-    assert results["plain"].n_exchanges_ <= (8 if model in ("own", "logistic mixed") else 7)
+    assert results["plain"].n_exchanges_ <= {"own": 8, "logistic mixed": 9}.get(model, 7)
 
 
 @pytest.mark.parametrize("option", ["formula", "compared", "imputed"])

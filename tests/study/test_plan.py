@@ -147,6 +147,9 @@ def test_an_analysis_from_outside_runs_in_a_study(
     engine, secure, tables, files, tmp_path, cli, monkeypatch
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    if engine == "ray":
+        # Ray's workers keep the path with which it was started, perhaps by an earlier test.
+        pytest.importorskip("ray").shutdown()
     plan = {"analysis": [OWN, COMPONENTS], "secure": secure}
     refused = study(cli, tmp_path, plan, *files.values())
     assert refused.code == 1 and "only with --allow own_analysis" in refused.err

@@ -70,6 +70,7 @@ _REGRESSIONS = {
     "linear Local": personal.Local(),
     "FedGD": convex.FedGD(convex.LeastSquares(), 0.002, epochs=2),
     "FedProx": convex.FedProx(convex.LeastSquares(), 0.05),
+    "FederatedNewton": convex.FederatedNewton(convex.LeastSquares()),
     "FedSplit inexact": convex.FedSplit(convex.LeastSquares(), 0.05, _inexact),
     "ProjectedGradient": riemannian.ProjectedGradient(*_manifold, step=0.01, batch_size=8),
     "RFedAvg": riemannian.RFedAvg(*_manifold, step=0.01),

@@ -16,7 +16,7 @@ import fedspan
 from fedspan.core.runfolder import read_run
 from fedspan.core.studyfolder import read_study
 from tests.support import heart
-from tests.support.agreement import assert_same_runs
+from tests.support.agreement import ERRORS, ESTIMATES, assert_same_runs
 from tests.support.consortium import Consortium, listening_hosts
 from tests.support.glm_cases import disagreement
 
@@ -53,7 +53,8 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
         study.finish()
 
     shared = fedspan.load(study.coordinator / "run")
-    assert max(disagreement(shared.coef_table(), hospitals.pooled())) < 1e-6
+    estimates, errors = disagreement(shared.coef_table(), hospitals.pooled())
+    assert estimates < ESTIMATES and errors < ERRORS
     assert (study.coordinator / "run" / "report.html").exists()
     np.testing.assert_array_equal(fedspan.load(study.home("s1") / "run").coef_, shared.coef_)
     assert [line.get("round") for line in study.sent("s1")].count(1) == 1

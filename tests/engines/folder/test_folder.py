@@ -134,7 +134,7 @@ def test_with_confirm_nothing_is_written_until_the_reply_is_approved(
         outcome = study.join("s0", "--confirm")
         assert outcome.code == 1 and "nothing was sent" in outcome.err
         assert (study.sent("s0"), set(study.exchange().rglob("*.reply"))) == (sent, replies)
-    assert "GLMSteps.weigh_columns" in outcome.out and "gram (2×2)" in outcome.out
+    assert "regression.start" in outcome.out and "information (2×2)" in outcome.out
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     assert study.join("s0", "--confirm").code == AWAITING
     assert len(study.sent("s0")) == len(sent) + 1
