@@ -48,7 +48,7 @@ def accuracy(folder):
         case = real(folder, name)
         model = case.fit(solver=solver)
         gaps = (
-            model._record.facts["solver_error"],
+            model.history_[-1]["residual"],
             *disagreement(model.coef_table(), case.pooled()),
         )
         return name, solver, model.n_rounds_, model.n_exchanges_, *(f"{gap:.0e}" for gap in gaps)
