@@ -118,6 +118,13 @@ class FederatedEstimator(BaseEstimator):
         return {p.name: p.default for p in given if p.name not in RUNTIME_PARAMETERS}
 
     @classmethod
+    def _check_booleans(cls, settings: Mapping[str, Json]) -> None:
+        """Refuse any other value for a true-or-false setting: the text "false" counts as true."""
+        for name, parameter in inspect.signature(cls).parameters.items():
+            if parameter.annotation is bool and settings.get(name, False) not in (True, False):
+                raise SettingError(f"{name} must be true or false, not {settings[name]!r}")
+
+    @classmethod
     def _own_facts(
         cls, facts: dict[str, Json], site: str, name: str, value: Json
     ) -> dict[str, Json]:
@@ -132,10 +139,7 @@ class FederatedEstimator(BaseEstimator):
         """Train on the source. `facts` are about the input, and are stored with the model's."""
         kind = name_of(type(self)) or register(type(self))
         settings = plain_json(self._settings())
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            # The text "false" would count as true.
-            if parameter.annotation is bool and settings.get(name, False) not in (True, False):
-                raise SettingError(f"{name} must be true or false, not {settings[name]!r}")
+        self._check_booleans(settings)
         with connect(
             source,
             self.engine,

@@ -10,7 +10,7 @@ last from how fast the steps shrink. Where exchanges are costly, every round gat
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -198,10 +198,6 @@ class Newton:
         reason = SEPARATED if directions else reason
         result = Result({}, history, bool(is_done) and directions is None, reason)
         return Solution(self.problem, theta, sums, result, directions)
-
-    def on(self, federation: Federation) -> "Newton":
-        """The same solver over other sites or rows, which are prepared alike."""
-        return replace(self, problem=replace(self.problem, federation=federation))
 
     def _correction(self, step: Array, state: Arrays, total: Arrays) -> Array | float:
         """Chebyshev's correction of Newton's step, which often saves a study an exchange.

@@ -44,14 +44,11 @@ def begin(federation: Federation, reader: RowReader, errors: str) -> Problem:
     """Ask for the first sums. If the columns' moments are not known yet, they come with them."""
     federation.prepare(reader)
     step = LikelihoodSums(reader.model, errors).start
-    total = ask_all(federation, step, **first_message(federation, reader)).total
-    return from_first_sums(federation, reader, errors, total)
-
-
-def first_message(federation: Federation, reader: RowReader) -> dict[str, Array | bool]:
     # Where an exchange costs more than computing, the sites' own fits save one or two.
     own_fit = federation.costly_exchanges and not reader.model.quadratic
-    return {"theta": reader.start, "own_fit": own_fit, "moments": not reader.encoder.measured}
+    moments = not reader.encoder.measured
+    total = ask_all(federation, step, theta=reader.start, own_fit=own_fit, moments=moments).total
+    return from_first_sums(federation, reader, errors, total)
 
 
 def from_first_sums(

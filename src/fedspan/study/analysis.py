@@ -81,9 +81,7 @@ class Analysis:
         for name in known:
             if parameters[name].default is inspect.Parameter.empty and name not in self.settings:
                 raise SettingError(f"[settings] needs `{name}`")
-            # The text "false" would count as true.
-            if parameters[name].annotation is bool and self.settings.get(name, 0) not in (0, 1):
-                raise SettingError(f"{name} must be true or false, not {self.settings[name]!r}")
+        self._kind._check_booleans(self.settings)
         return self._kind(**{k: _setting(value) for k, value in self.settings.items()}, **runtime)
 
     @cached_property
