@@ -69,6 +69,13 @@ class Cohort(Ragged):
     def _positions(self) -> Array:
         return self._host.data.positions(self._sites)
 
+    @cached_property
+    def people(self) -> Array:
+        """A number for each row's person, which floors count. Without ids, each row is a person."""
+        data = self._host.data
+        rows = data.order[self._positions]
+        return rows if data.people is None else data.people[rows]
+
     def private(self, name: str, default: ArrayLike) -> Array:
         """A copy of what the sites last kept under this name, as (sites, *default.shape)."""
         return self._host.private.read(name, self._sites, np.asarray(default))

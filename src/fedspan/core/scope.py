@@ -1,9 +1,9 @@
 """All that one analysis may ask of a site."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedspan.core.branches import Branches, View
 from fedspan.core.errors import Refusal
@@ -11,6 +11,9 @@ from fedspan.core.messages import StepInfo, steps_of
 from fedspan.core.portable import class_id, from_json, to_json
 from fedspan.core.storage import plain_json
 from fedspan.core.types import Json
+
+if TYPE_CHECKING:
+    from fedspan.data.formula import Formula
 
 #: By dataclass, the fields that the plan fixes, with their values.
 Parts = Mapping[type, Mapping[str, Any]]
@@ -27,9 +30,13 @@ class Scope:
             contain. A field that is not fixed carries what the sites agreed, such as a schema.
         exchanges: The most that the analysis can need.
         unused: The ids of steps that the parts have, but that the analysis never runs.
-        identifiers: Whether X holds ids, which the floors on columns do not cover.
-        categorical, target_kind: As `agree_schema` is told them. The census then counts the levels
-            of categories that are written as numbers, which saves a small site an exchange.
+        identifiers: Whether X holds ids, the first of which names the person.
+        categorical, target_kind: As `agree_schema` is told them, so that the floors apply to the
+            levels of categories that are written as numbers.
+        formulas: Their terms split its sums, as each column that it reads does by itself.
+        one_by_one: Whether the columns of X split no sums, as in a descriptive table: each is
+            summed or counted alone, by the groups of the target.
+        by_site: Whether even secure totals give values by site, though not under their names.
     """
 
     parts: Parts
@@ -38,6 +45,9 @@ class Scope:
     identifiers: bool = False
     categorical: Collection[str] = ()
     target_kind: str | None = None
+    formulas: Sequence["Formula"] = ()
+    one_by_one: bool = False
+    by_site: bool = False
 
     def __post_init__(self) -> None:
         if any(issubclass(part, View) for part in self.parts):

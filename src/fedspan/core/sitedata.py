@@ -74,6 +74,10 @@ class SiteData:
     dropped_by_site: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     #: How the files code the columns that a row filter tests, as nested counts.
     filter_tally: Mapping[str, Any] = field(default_factory=dict)
+    #: For each row of the columns: whether a row filter leaves it out, and in a study whose plan
+    #: names people, the number of its person.
+    unselected: Array | None = None
+    people: Array | None = None
 
     @classmethod
     def group(
@@ -140,6 +144,8 @@ class SiteData:
             columns={name: take(column, rows) for name, column in self.columns.items()},
             files=None if self.files is None else self.files[rows],
             lines=rows if self.lines is None else self.lines[rows],
+            unselected=None,
+            people=None if self.people is None else self.people[rows],
         )
 
     def describe_row(self, row: int) -> str:

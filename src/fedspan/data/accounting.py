@@ -13,6 +13,8 @@ from fedspan.data.reading import plain_columns
 NOT_SELECTED = "not meeting the filter"
 #: The reason, and the key, for the rows of a REDCap export that hold none of an analysis's forms.
 OTHER_FORM = "belonging to another form or event"
+#: The reason, and the key, for the rows of people whom a study's totals would single out.
+SINGLED_OUT = "being singled out by the plan"
 
 
 def missing_reason(column: object) -> str:

@@ -83,6 +83,7 @@ def group_table(
         dropped[reason] = int((gap & usable).sum())
         usable &= ~gap
     columns = {"X": features, **others}
+    origin["unselected"] = gaps.get(NOT_SELECTED)
     data = SiteData.group(columns, np.where(usable, codes, -1), names, dropped=dropped, **origin)
     if unselected:
         wanted = {name for name, rows in zip(names, selected, strict=True) if rows}

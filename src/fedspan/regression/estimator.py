@@ -271,6 +271,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             unused=["ConvexMethod.count_unknowns"],
             categorical=self._coding().categories,
             target_kind=self._formula.target_kind(model.needs.kind),
+            formulas=[] if self.formula is None else [self._formula],
         )
 
     def _most_exchanges(self) -> int:

@@ -73,7 +73,8 @@ class FederatedSummary(SummarySettings, FederatedEstimator):
             Column,
             Tabulation,
         )
-        return Scope({part: {} for part in parts}, exchanges=6 + EXTRA_EXCHANGES)
+        free = {part: dict[str, Any]() for part in parts}
+        return Scope(free, 6 + EXTRA_EXCHANGES, target_kind="category", one_by_one=True)
 
     def _train(self, federation: Federation) -> Trained:
         floor = max(self.min_level_count, federation.floors.level_count)
