@@ -29,6 +29,7 @@ from tests.support.folder_study import FolderStudy
 from tests.support.overhearing import overhearing
 
 LOGISTIC = {"model": "FederatedGLM", "data": {"target": "y"}, "settings": {"family": "binomial"}}
+LOGISTIC |= {"secure": False}
 NETWORK = {"factory": "fedspan.neural:MLP", "arguments": {"classes": 2, "inputs": 2, "hidden": [3]}}
 NEURAL = LOGISTIC | {"model": "NeuralClassifier", "settings": {"module": NETWORK, "rounds": 1}}
 RELEASED = Path(__file__).parents[1] / "fixtures" / "v1-study"
@@ -42,7 +43,7 @@ class Asking:
             fedspan.Study(plan).run(list(files.values()))
         self.honest = {h.step: h.request for h in reversed(heard) if h.site == "s0"}
         member = Member("s0", [files["s0"]], list(files), Plan.parse(plan), Floors())
-        self.site, self.folder = Site(SiteSettings("s0", folder, member.policy), member), folder
+        self.site, self.folder = Site(SiteSettings("s0", folder), member), folder
 
     def ask(self, step, /, *replacements, name="main", **fields):
         text = json.dumps(self.honest[step].details)
@@ -186,7 +187,7 @@ def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypa
         own = tmp_path / name
         invited = Invited(name, own / "data.csv", invitation, own / name)
         member = replace(invited.member, keep=partial(invited._keep, out=own / "run", joined={}))
-        sites[name] = Site(SiteSettings(name, own / name, member.policy), member)
+        sites[name] = Site(SiteSettings(name, own / name), member)
     monkeypatch.chdir(tmp_path / "coordinator")
     monkeypatch.setattr(Coordination, "_connect", lambda *_: nullcontext(LocalTransport(sites)))
     outcome = cli("resume", "run")

@@ -36,7 +36,7 @@ def study(cli, tmp_path, plan, *arguments):
 
 @pytest.mark.slow
 def test_each_analysis_is_its_own_fit_and_they_share_exchanges(files, tmp_path, cli):
-    outcome = study(cli, tmp_path, PLAN, *files.values(), "--json")
+    outcome = study(cli, tmp_path, PLAN | {"secure": False}, *files.values(), "--json")
     assert outcome.code == 0, outcome.err
     paths = list(files.values())
     alone = {
@@ -60,8 +60,9 @@ def test_an_analysis_needs_a_name_that_every_site_can_give_a_folder(name):
 def test_a_column_may_name_the_sites(tables, files, tmp_path):
     pd.concat(tables, names=["ward"]).droplevel(1).to_csv(tmp_path / "all.csv")
     effects = LOGISTIC | {"settings": {"family": "binomial", "site_effects": True}}
-    by_column = Study({"data": {"site": "ward"}, "analysis": [effects]}).run(tmp_path / "all.csv")
-    by_file = Study({"analysis": [effects]}).run(list(files.values()))
+    plan = {"analysis": [effects], "per_site": ["effects"]}
+    by_column = Study({"data": {"site": "ward"}} | plan).run(tmp_path / "all.csv")
+    by_file = Study(plan).run(list(files.values()))
     pd.testing.assert_frame_equal(*(run["logistic"].site_table() for run in (by_column, by_file)))
     assert list(by_file["logistic"].site_table().index) == list(tables)
 
@@ -85,20 +86,9 @@ def test_a_file_with_one_model_gives_one_run_folder(files, tmp_path, cli):
 
 
 def test_the_floors_are_those_of_real_sites(files, tmp_path, cli):
-    outcome = study(cli, tmp_path, PLAN, *files.values(), "--min-rows", 31)
+    outcome = study(cli, tmp_path, PLAN | {"secure": False}, *files.values(), "--min-rows", 31)
     assert outcome.code == 1
     assert "site 's0': it refuses to answer with fewer than 31 usable rows" in outcome.err
-
-
-def test_strict_refuses_what_is_otherwise_a_caution(tables, files):
-    table = tables["s0"].assign(x1=[np.nan, *tables["s0"]["x1"][1:]])
-    table.to_csv(files["s0"], index=False)
-    fewer = LOGISTIC | {"name": "fewer", "data": {"target": "y", "features": ["x0"]}}
-    plan, paths = Study({"analysis": [LOGISTIC, fewer]}), list(files.values())
-    with pytest.warns(UserWarning, match="fewer: site 's0': its rows differ from those of 'logis"):
-        assert list(plan.run(paths)) == ["logistic", "fewer"]
-    with pytest.warns(UserWarning, match="refuses under --strict"):
-        assert list(plan.run(paths, strict=True).failures) == ["fewer"]
 
 
 @pytest.mark.parametrize(

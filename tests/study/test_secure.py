@@ -1,4 +1,4 @@
-"""`secure = true` in a plan."""
+"""Secure sums in a study."""
 
 import json
 import re
@@ -84,9 +84,6 @@ def test_a_review_says_what_secure_sums_do_not_hide_of_a_mixed_model(tables, tmp
     plan = LINEAR | {"model": "FederatedMixed"}
     study = FolderStudy(cli, tmp_path, tables, **plan)
     assert "each site's size" in " ".join(study.review("s0").out.split())
-    assert (study.review("s0").code, study.review("s0", "--strict").code) == (0, 1)
-    plain = FolderStudy(cli, tmp_path / "plain", tables, **plan | {"secure": False})
-    assert plain.review("s0", "--strict").code == 0
 
 
 def test_floors_apply_to_pooled_counts(tables, files):

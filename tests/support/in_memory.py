@@ -60,8 +60,8 @@ class RehearsalInMemory(Rehearsal):
 class AnyStep:
     """Approves every step on the rows that a function loads."""
 
-    def __init__(self, load):
-        self._approved = Approved(load)
+    def __init__(self, load, policy):
+        self._approved = Approved(load, policy)
 
     def approve(self, name, analysis):
         return self._approved
@@ -93,8 +93,8 @@ class SitesInMemory(Coordinator):
 
     def _site(self, name, source):
         policy = Policy(self._floors.get(name, NO_FLOORS), self.secure)
-        settings = SiteSettings(name, self.home(name), policy, None, self._masks(name))
-        return Site(settings, AnyStep(source.with_files({name: self.files[name]}).load))
+        settings = SiteSettings(name, self.home(name), None, self._masks(name))
+        return Site(settings, AnyStep(source.with_files({name: self.files[name]}).load, policy))
 
     def _masks(self, name):
         return None

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedspan.core.release import Floors
+from fedspan.core.release import STRICT_FLOOR, Floors
 from fedspan.core.settings import setting
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
@@ -101,11 +101,12 @@ class Rules:
     min_level_count: int = setting(
         Floors.level_count, "A site refuses a level, value or sum that singles out fewer rows."
     )
-    strict: bool = setting(False, "A site also refuses what a review only cautions about.")
+    strict: bool = setting(False, f"Raise both floors to at least {STRICT_FLOOR}.")
     allow: Sequence[str] = setting(
         (), "A package besides fedspan whose code the study may run.", commas=False
     )
 
     @property
     def floors(self) -> Floors:
-        return Floors(self.min_rows, self.min_level_count, self.strict)
+        floors = Floors(self.min_rows, self.min_level_count)
+        return floors.at_least(STRICT_FLOOR) if self.strict else floors

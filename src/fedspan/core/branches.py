@@ -27,9 +27,10 @@ from fedspan.core.types import Array, Arrays
 
 Value = TypeVar("Value")
 
+OPT_OUT = "Say `secure = false` for this analysis, and the coordinator sees each site's sums for it"
 NOT_SECURE = (
     "leave-site-out cannot run with secure sums: a total without a site, taken from the total "
-    "with it, would show that site's own term"
+    f"with it, would show that site's own term. {OPT_OUT}"
 )
 
 

@@ -127,16 +127,19 @@ class Floors:
     Args:
         rows: The fewest usable rows of non-zero weight.
         level_count: The fewest rows that any sum, or difference of two sums, may single out.
-        strict: Also refuse what a review only cautions about.
     """
 
     rows: int = 10
     level_count: int = 5
-    strict: bool = False
 
     def __post_init__(self) -> None:
         check_integer("--min-rows", self.rows)
         check_integer("--min-level-count", self.level_count)
 
+    def at_least(self, floor: int) -> "Floors":
+        return Floors(max(self.rows, floor), max(self.level_count, floor))
+
 
 NO_FLOORS = Floors(1, 1)
+#: What `--strict` raises both floors to. ACRO and the ONS have the same.
+STRICT_FLOOR = 10

@@ -25,7 +25,7 @@ class StudyRecord:
     #: Why each of the other analyses has no run.
     failures: dict[str, str] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
-    #: `sites`, `secure`, `per_site`, `exchanges`, `fingerprint`, and a site's own name as `site`.
+    #: `sites`, `exchanges`, `fingerprint`, what `Plan.sums` gives, and a site's own name, `site`.
     details: dict[str, Json] = field(default_factory=dict)
     #: Whether the study's folder is itself the run folder of its one model.
     single: bool = False

@@ -91,7 +91,7 @@ class Gate:
         self.host = SiteHost(data, policy.floors, policy.secure)
         self.policy, self._refuse = policy, refuse
         self.rows = len(data.order)
-        #: The risks that a steward should judge, each once. `Floors.strict` refuses them.
+        #: The risks that a steward should judge, each once.
         self.cautions: dict[str, None] = {}
         self._weighted = np.ones(self.rows, bool) if weights is None else weighted_rows(weights)
         self._has_weights = weights is not None
@@ -147,10 +147,8 @@ class Gate:
             self._require(self._prepared_counts)
 
     def caution(self, text: str) -> None:
-        """Record a risk that no floor covers. A strict site refuses it."""
+        """Record a risk that no floor covers."""
         self.cautions[text] = None
-        if self.policy.floors.strict:
-            self._refuse(Refusal(f"it refuses under --strict, because {text}"))
 
     # Holding counts to the floors
 

@@ -12,8 +12,7 @@ HAZARD_RATIO = 0.6
 PLAN = """\
 sites = ["north", "east", "south"]
 folder = "exchange"     # real sites' messages go through this folder
-secure = true           # the coordinator learns only totals over the sites,
-per_site = ["effects"]  # and each site's own estimate of the effect
+per_site = ["effects"]  # beside the totals, each site's own estimate of the effect leaves
 
 [codebook]
 fields = [

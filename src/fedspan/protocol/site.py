@@ -44,6 +44,7 @@ class Approved:
     """One analysis as a site has worked it out from its own copy of the plan."""
 
     load: Callable[[], SiteData]
+    policy: Policy
     #: None lets any step run, for sites that the coordinator's own user holds.
     scope: Scope | None = None
     seed: int | None = None
@@ -76,7 +77,6 @@ class SiteSettings:
     name: str
     #: Holds its private state and its logs.
     folder: Path
-    policy: Policy
     #: The packages besides fedspan whose code a plan may name; None means any code.
     allow: Collection[str] | None = ()
     masks: Masks | None = None
@@ -85,10 +85,6 @@ class SiteSettings:
     rehearsal: bool = False
     #: Sees the replies of one exchange before they are logged or sent, and may raise.
     confirm: Callable[[Sequence[Outgoing]], None] = lambda replies: None
-
-    def __post_init__(self) -> None:
-        if self.policy.secure and self.masks is None:
-            raise SiteError("a secure study needs every site's key, or its sums would be plain")
 
 
 @dataclass
@@ -174,16 +170,18 @@ class Site:
 
     def _answer(self, name: str, part: Message, reply: Outgoing) -> None:
         """Fill in `reply` with one analysis's census or step."""
-        details, settings = part.details, self._settings
-        if ("wanted" in details) != settings.policy.secure:
-            kind = "plain" if settings.policy.secure else "secure"
+        details = part.details
+        approved = self._approver.approve(name, details["analysis"])
+        masks = self._masks(approved.policy)
+        if ("wanted" in details) != approved.policy.secure:
+            kind = "plain" if approved.policy.secure else "secure"
             raise Refusal(f"it refuses {kind} sums, which are not those of the approved plan")
-        if settings.masks is not None and details["sites"].keys() != settings.masks.sites:
+        if masks is not None and details["sites"].keys() != masks.sites:
             raise Refusal("it refuses a sum over other sites than those of the approved plan")
-        opened, state = self._open(name, details), self._state(details)
+        opened, state = self._open(name, approved, details), self._state(details)
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, floors = self._census(opened), settings.policy.floors
+            passed, floors = self._census(opened), approved.policy.floors
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
@@ -192,11 +190,16 @@ class Site:
             passed, sent = self._step(opened, request, details, state)
         for note in state.add_own(passed.withheld, opened.gate.host.notes):
             log.warning("note: %s: %s", name, note)
-        reply.message = self._outgoing_message(passed, sent, part, state, reply)
+        reply.message = self._outgoing_message(passed, sent, part, state, reply, masks)
 
-    def _open(self, name: str, details: Mapping[str, Json]) -> _Opened:
-        """Approve the analysis, load its rows if need be, and check that they have not changed."""
-        approved = self._approver.approve(name, details["analysis"])
+    def _masks(self, policy: Policy) -> Masks | None:
+        """The site's masks, for an analysis whose sums are secure."""
+        if policy.secure and self._settings.masks is None:
+            raise SiteError("a secure study needs every site's key, or its sums would be plain")
+        return self._settings.masks if policy.secure else None
+
+    def _open(self, name: str, approved: Approved, details: Mapping[str, Json]) -> _Opened:
+        """Load the analysis's rows if need be, and check that they have not changed."""
         opened = self._opened.pop(name, None)
         if opened is None or opened.approved is not approved or details["kind"] == "census":
             with warnings.catch_warnings(action="ignore"):  # the review has noted them
@@ -204,7 +207,7 @@ class Site:
             raw = () if scope is None else raw_columns(data, scope)
             rebuild = from_json if scope is None else scope.build
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
-            gate = Gate(data, self._settings.policy, *raw)
+            gate = Gate(data, approved.policy, *raw)
             gate.host.notes |= dict.fromkeys(approved.notes)
             opened = _Opened(approved, gate, f"{data.fingerprint():x}", build)
         expected = details["sites"][self._settings.name]["fingerprint"]
@@ -218,7 +221,7 @@ class Site:
 
         It saves none if sites are compared by name, which takes the pooled moments beforehand.
         """
-        gate, scope, policy = opened.gate, opened.approved.scope, self._settings.policy
+        gate, scope, policy = opened.gate, opened.approved.scope, opened.approved.policy
         passed = gate.census(self._settings.name)
         agrees_on_columns = scope is not None and CellSurvey in scope.parts
         if agrees_on_columns and policy.secure and "checks" not in policy.per_site:
@@ -256,7 +259,7 @@ class Site:
         host, own = opened.gate.host, details["sites"][self._settings.name]
         host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
         passed = opened.gate.answer(request, dict(details.get("pooled", ())))
-        if self._settings.policy.secure and opened.gate.rows and not opened.compared:
+        if opened.approved.policy.secure and opened.gate.rows and not opened.compared:
             opened.compared = note_findings(host, request.preparer)
         state.retain(own["retain"])
         if kept := host.ledger.pending_writes > 0:
@@ -264,10 +267,16 @@ class Site:
         return passed, {"kept": kept}
 
     def _outgoing_message(
-        self, passed: Passed, sent: dict[str, Json], part: Message, state: RunState, reply: Outgoing
+        self,
+        passed: Passed,
+        sent: dict[str, Json],
+        part: Message,
+        state: RunState,
+        reply: Outgoing,
+        masks: Masks | None,
     ) -> Message:
-        """Turn what the gate has passed into a message, masked if the study is secure."""
-        answer, masks = passed.answer, self._settings.masks
+        """Turn what the gate has passed into a message, under the `masks` if there are any."""
+        answer = passed.answer
         sent = sent | {"facts": answer.facts, "step": reply.heading["step"]}
         if masks is None:
             self._answered.add(*_identify(part))

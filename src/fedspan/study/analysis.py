@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedspan.core.branches import NOT_SECURE
+from fedspan.core.branches import NOT_SECURE, OPT_OUT
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError
 from fedspan.core.folds import WithoutSites
@@ -36,6 +36,8 @@ class Analysis:
     #: The keywords of `Sites`.
     data: Mapping[str, Json] = field(default_factory=dict)
     settings: Mapping[str, Json] = field(default_factory=dict)
+    #: False opts out of the plan's secure sums. `Plan.is_secure` says what holds.
+    secure: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or ":" not in self.model:
@@ -43,6 +45,8 @@ class Analysis:
         for name in ("data", "settings"):
             if not isinstance(value := getattr(self, name), Mapping):
                 raise SettingError(f"{name} must be a table, not {value!r}")
+        if not isinstance(self.secure, bool):
+            raise SettingError(f"secure must be true or false, not {self.secure!r}")
         check_keys("a [data] key", self.data, DATA_KEYS)
         if not isinstance(roles := self.data.get("roles", {}), Mapping):
             raise SettingError(f"roles must be a table, not {roles!r}")
@@ -52,7 +56,11 @@ class Analysis:
         self.source()
 
     def to_json(self) -> Json:
-        return asdict(self)
+        """Its entry in invitations and requests, which mentions `secure` only to opt out."""
+        entry = asdict(self)
+        if self.secure:
+            del entry["secure"]
+        return entry
 
     def check(self, secure: bool) -> None:
         """Raise for any mistake that shows without data. It builds any code that is named."""
@@ -66,7 +74,7 @@ class Analysis:
             if secure and (sent := per_site(step.sends)) and sent[1].required:
                 raise SettingError(
                     f"{self.model} cannot work from secure sums: its step {step.id} needs "
-                    f"{sent[0]!r} from each site by name"
+                    f"{sent[0]!r} from each site by name. {OPT_OUT}"
                 )
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any
 from fedspan.core import unfinished
 from fedspan.core.checks import check_keys
 from fedspan.core.errors import RunFolderError
-from fedspan.core.release import Floors
+from fedspan.core.release import STRICT_FLOOR, Floors
 from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
 from fedspan.data.sites import FilePath
 from fedspan.study.fitting import warn
@@ -92,12 +92,15 @@ class Study:
             files: One for each site, or any number in which the plan's `site` column names them.
             out: A folder for the report and for each analysis's run folder.
             engine: Where the sites run: "local", "ray", "ray:HOST:PORT" or "flower".
-            min_rows, min_level_count, strict: Every site's floors.
+            min_rows, min_level_count: Every site's floors.
+            strict: Raise both floors to at least 10.
             allow: The packages besides fedspan whose code the plan may name.
             reading: Keywords of `Sites` that say how the files are written, such as `decimal`.
         """
         check_keys("a keyword for reading files", reading, _READING)
-        floors, plan = Floors(min_rows, min_level_count, strict), self._file.plan
+        floors, plan = Floors(min_rows, min_level_count), self._file.plan
+        if strict:
+            floors = floors.at_least(STRICT_FLOOR)
         paths = [Path(file) for file in ([files] if isinstance(files, str | PathLike) else files)]
         if out is not None:
             check_writable(Path(out), overwrite)

@@ -53,8 +53,8 @@ class Coordination:
         # Masks follow from all of the invitation, so a secure run cannot go on under another.
         plan = digest(
             study.invitation().fingerprint
-            if study.plan.secure
-            else [study.plan.to_json(), study.sites]
+            if study.deployed.secure
+            else [study.deployed.to_json(), study.sites]
         )
         if study.folder is not None and not overwrite and (latest := LatestRun.read(study)):
             if latest.has_ended(out, plan):
@@ -62,7 +62,8 @@ class Coordination:
             latest.refuse_other_folder(out)
         created = not out.exists()
         job: Json = self._unfinished_job(plan, overwrite)
-        self._invite()
+        if study.invite(self.notify):
+            self.notify(f"The invitation is new: every site needs {study.invitation_path}.")
         if job and job.get("release") != provenance.VERSION:
             self.notify(
                 "Another release of fedspan began this study. Its regressions and descriptive "
@@ -97,7 +98,7 @@ class Coordination:
             require("flower")
         self.study.public_keys()
         sys.path.append(str(self.study.path.parent))  # for a study's own module
-        self.study.plan.check()
+        self.study.deployed.check()
 
     def _ended(self, latest: LatestRun) -> StudyRecord:
         """Return the finished study, after writing each site's last file again if it was lost."""
@@ -127,14 +128,6 @@ class Coordination:
             )
         return None
 
-    def _invite(self) -> None:
-        """Write the invitation, and say so if it differs from the one that was there."""
-        path = self.study.invitation_path
-        before = path.read_bytes() if path.exists() else None
-        self.study.invitation().write(path)
-        if path.read_bytes() != before:
-            self.notify(f"The invitation is new: every site needs {path}.")
-
     def _connect(self, run: str) -> AbstractContextManager[Transport]:
         study = self.study
         if study.folder is None:
@@ -153,7 +146,7 @@ class Coordination:
         """Fit the plan, write and send out the results, and keep what can be tried again."""
         study, out = self.study, self.out
         exchanger = Exchanger(transport, job["run"], study.patience, notify=self.notify)
-        fitting = Fitting(study.plan, exchanger, out / UNFINISHED, job["attempts"], True)
+        fitting = Fitting(study.deployed, exchanger, out / UNFINISHED, job["attempts"], True)
 
         def save_count() -> None:
             job["exchanges"] = exchanger.count

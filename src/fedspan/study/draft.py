@@ -15,7 +15,7 @@ from fedspan.data import cautions, cells
 from fedspan.data.columns import find_column
 from fedspan.data.sites import Sites
 from fedspan.data.tables import ROW_LABELS, read_table
-from fedspan.study.plan import MIN_SECURE_SITES, Plan
+from fedspan.study.plan import Plan
 from fedspan.study.rehearsal import rehearse
 
 MAX_COLUMNS = 100
@@ -52,7 +52,7 @@ def draft_plan(
                 "hand, or use a model's own command, such as `fedspan describe`"
             )
         data = {**reading, **({"site": site} if site else {})}
-        trial = _Trial(files, len(sites) >= MIN_SECURE_SITES, data, floors)
+        trial = _Trial(files, data, floors)
         family = _family(trial, target) if target else None
         groups = {"target": target} if family == "binomial" else {}
         features, left_out, fields = _describable(trial, columns[:MAX_COLUMNS], groups)
@@ -67,8 +67,7 @@ def draft_plan(
     lines = [
         "# A plan of analyses, drafted by `fedspan study --init`.",
         "",
-        "# With secure sums, which need three sites, the coordinator learns only totals.",
-        *_entries({"secure": trial.secure}),
+        "# From three sites on the sums are secure: the coordinator learns only their totals.",
         "",
         "# For real sites: their names, and the folder through which messages go.",
         f"# sites = {_toml(sorted(sites))}",
@@ -99,13 +98,12 @@ class _Trial:
     """Rehearses one analysis at a time on the files."""
 
     files: Sequence[Path]
-    secure: bool
     data: Json
     floors: Floors
 
     def fit(self, model: str, data: Json, settings: Json = None) -> Any:
         given = {"model": model, "data": self.data | data, "settings": settings or {}}
-        plan = Plan.parse(given | {"secure": self.secure})
+        plan = Plan.parse(given)
         fitting = rehearse(plan, self.files, "local", self.floors, (), {}, progress=False)
         if fitting.lone_error:
             raise fitting.lone_error

@@ -77,8 +77,7 @@ class Fitting:
             warnings={name: list(self._warnings_of(name)) for name in self.fitted},
             details={
                 "sites": list(self.exchanger.transport.sites),
-                "secure": plan.secure,
-                "per_site": list(plan.per_site),
+                **plan.sums(),
                 "exchanges": self.exchanger.count,
                 **details,
             },
@@ -118,7 +117,7 @@ class Fitting:
             self.attempts.get(analysis.name, 0),
             journal.prune if journal else lambda: None,
         )
-        engine = (SecureCoordinator if self.plan.secure else Coordinator)(channel)
+        engine = (SecureCoordinator if self.plan.is_secure(analysis) else Coordinator)(channel)
         engine.costly_exchanges = True
         estimator = analysis.estimator(
             engine=engine,

@@ -16,7 +16,9 @@ from fedspan.protocol.envelope import digest
 from fedspan.protocol.keys import from_pem
 from fedspan.study.plan import Plan, check_name
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+#: Up to this version, a study file that did not mention `secure` meant plain sums.
+PLAIN_BY_DEFAULT = 2
 MAX_BYTES = 64 << 20
 
 
@@ -31,22 +33,29 @@ class Invitation:
     #: Otherwise: the folder, and the coordinator's public key.
     folder: str | None = None
     coordinator: str | None = None
-    #: As `Plan.to_json` gives it.
+    #: As `Plan.to_json` gives it. It states whether the sums are secure.
     plan: Json = None
     #: In a secure study, each site's public key for agreement.
     keys: dict[str, str] = field(default_factory=dict)
+    format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(path, asdict(self))
+
+    @classmethod
+    def stored(cls, path: Path) -> Self | None:
+        """What the file holds, unchecked; None if it is missing or no invitation."""
+        try:
+            return cls(**read_versioned(path, FORMAT_VERSION))
+        except (FileNotFoundError, RunFolderError, TypeError):
+            return None
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError
-            stored = read_versioned(path, FORMAT_VERSION)
-            del stored["format_version"]
-            invitation = cls(**stored)
+            invitation = cls(**read_versioned(path, FORMAT_VERSION))
             invitation._check()
         except (RunFolderError, TypeError, ValueError, AttributeError, ssl.SSLError):
             raise SettingError(f"{path} is not an invitation from this fedspan") from None
@@ -65,12 +74,14 @@ class Invitation:
     @cached_property
     def approved(self) -> Plan:
         """The plan that a site approves by joining."""
-        return Plan.parse(self.plan)
+        return Plan.parse({"secure": False} | self.plan)
 
     @property
     def fingerprint(self) -> str:
         """128 bits of a digest of all of it, in groups that can be read out."""
-        return " ".join(textwrap.wrap(digest(asdict(self))[:32], 4))
+        content = asdict(self)
+        del content["format_version"]
+        return " ".join(textwrap.wrap(digest(content)[:32], 4))
 
     def _check(self) -> None:
         """Raise ValueError, or the like, if a field is not as `StudyFile` would write it."""

@@ -133,7 +133,7 @@ class Invited:
                 notify(f"{name}: {refusal}")
         refuses_all = bool(refused) and len(refused) == len(self.member.reviews)
         keys.ensure_site_keys(self.folder, self.name)
-        settings = SiteSettings(self.name, self.folder, self.member.policy, self.allow, masks)
+        settings = SiteSettings(self.name, self.folder, self.allow, masks)
         with locked(self.folder), self._logging(notify):
             site = Site(replace(settings, confirm=confirm), self.member)
             self.member.keep = lambda study: self._keep(study, out, joined)

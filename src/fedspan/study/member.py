@@ -45,13 +45,13 @@ class Member:
     _approved: dict[str, Approved] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.plan = self.plan.for_sites(self.sites)
         has_codebook = any(each.data.get("codebook") for each in self.plan.analyses)
         if self.reading.get("mapping") and not has_codebook:
             raise SettingError("the plan has no codebook, which --mapping would map onto")
 
-    @property
-    def policy(self) -> Policy:
-        return Policy(self.floors, self.plan.secure, self.plan.per_site)
+    def policy(self, analysis: Analysis) -> Policy:
+        return Policy(self.floors, self.plan.is_secure(analysis), self.plan.per_site)
 
     @cached_property
     def reviews(self) -> dict[str, Review]:
@@ -72,7 +72,8 @@ class Member:
         if name not in self._approved:
             load, seed = partial(self._load, found.analysis), found.analysis.estimator()._seed()
             notes = [*found.reading, *found.cautions]
-            self._approved[name] = Approved(load, found.scope, seed, notes)
+            policy = self.policy(found.analysis)
+            self._approved[name] = Approved(load, policy, found.scope, seed, notes)
         return self._approved[name]
 
     def finish(self, results: Mapping[str, OwnResult], study: Json) -> None:
@@ -82,8 +83,8 @@ class Member:
         done = [each for each in plan.analyses if each.name in results]
         runs = {each.name: self._own_record(each, results[each.name]) for each in done}
         failures = {name: self._why_failed(name, study) for name in models if name not in runs}
-        details = {"site": self.name, "sites": list(self.sites), "secure": plan.secure}
-        details |= {"per_site": plan.per_site, "exchanges": int(study["exchanges"])}
+        details = {"site": self.name, "sites": list(self.sites), **plan.sums()}
+        details |= {"exchanges": int(study["exchanges"])}
         self.keep(StudyRecord(models, runs, failures, {}, details, plan.single))
 
     def _load(self, analysis: Analysis) -> SiteData:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -41,7 +42,7 @@ def review_page(site: Invited, reviews: Mapping[str, Review]) -> Page:
         (
             "Floors",
             f"{counted(floors.rows, 'usable row')}; no sum that singles out fewer than "
-            f"{counted(floors.level_count, 'row')}{'; strict' if floors.strict else ''}",
+            f"{counted(floors.level_count, 'row')}",
         ),
         ("Code that may run", ", ".join(["fedspan", *site.allow])),
         ("Reviewed", date.today().isoformat()),
@@ -120,6 +121,8 @@ def _who_sees(plan: Plan) -> str:
     if not plan.secure:
         return "this site's own sums, under its name"
     listed = "".join(f"; and under this site's name, {GROUPS[group]}" for group in plan.per_site)
+    if plain := plan.sums()["plain"]:
+        listed += f"; and this site's own sums for {', '.join(plain)}"
     return f"only totals over all sites (secure sums){listed}"
 
 
@@ -141,9 +144,10 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
     if analysis.data.get("codebook") is not None:
         blocks += codebook_blocks(analysis.data["codebook"], site.name, site.reading.get("mapping"))
     blocks += [f"Refused: {refusal}." for refusal in found.refusals]
-    blocks += [f"For you to judge (--strict refuses it): {text}." for text in found.cautions]
+    blocks += [f"Caution: {text}." for text in found.cautions]
     blocks += [f"Note: {text}." for text in found.notes]
     if found.scope is not None:
+        plan = replace(plan, secure=plan.is_secure(analysis))
         by_name = _kind(PerSite(group="rows"), plan)
         census = f"counts: rows, dropped, filter; {by_name}: rows, dropped" if plan.secure else None
         rows = [
@@ -160,7 +164,7 @@ def _analysis_section(found: Review, plan: Plan, site: Invited) -> Section:
 
 def _limit(exchanges: int, analysis: Analysis, plan: Plan) -> str:
     text = f"at most {exchanges:,}"
-    if plan.secure:
+    if plan.is_secure(analysis):
         text += ", each of which a secure sum may repeat"
     if "max_rounds" in analysis.parameters:
         text += "; the setting max_rounds can lower this"

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from fedspan.core.branches import OPT_OUT
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError
 from fedspan.core.portable import NotAllowed, only_from
@@ -33,24 +34,21 @@ class Plan:
     analyses: Sequence[Analysis]
     #: Whether its file has one `model`. The study's output is then that model's run folder.
     single: bool = False
-    secure: bool = False
+    #: None if the study file leaves it to the number of sites, until `for_sites` settles it.
+    secure: bool | None = None
     #: The groups of values that leave under a site's name even though the sums are secure.
     per_site: Sequence[str] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Json]) -> Self:
         """From the keys of a study file. It runs no code from outside fedspan."""
-        secure, groups = given.get("secure", False), given.get("per_site", [])
-        if not isinstance(secure, bool):
+        secure, groups = given.get("secure"), given.get("per_site", [])
+        if "secure" in given and not isinstance(secure, bool):
             raise SettingError(f"secure must be true or false, not {secure!r}")
         if not isinstance(groups, list | tuple):
             raise SettingError(f"per_site must be a list, not {groups!r}")
         for group in groups:
             check_choice("an entry of per_site", group, GROUPS)
-        if groups and "secure" not in given:
-            raise SettingError(
-                "per_site withholds nothing unless the sums are secure: add `secure = true`"
-            )
         single = "analysis" not in given
         entries = _entries(_as_list(given) if single else given)
         if not isinstance(defaults := given.get("data", {}), Mapping):
@@ -65,11 +63,32 @@ class Plan:
         names = [analysis.name.casefold() for analysis in analyses]
         if twins := [a.name for a in analyses if names.count(a.name.casefold()) > 1]:
             raise SettingError(f"two analyses are called {twins[-1]!r}: each names a folder")
-        plan = cls(analyses, single, secure, sorted(set(groups)))
-        with only_from(()):
-            # Code from outside fedspan is checked later, by a party that has allowed it.
-            plan.check(ignoring=[NotAllowed])
+        if insisting := [entry["name"] for entry in entries if entry.get("secure")]:
+            if secure is False:
+                raise SettingError(
+                    f"analysis {insisting[0]!r} says `secure = true`, but the plan says false: "
+                    "move `secure = false` into the analyses that need it"
+                )
+            secure = True
+        return cls(analyses, single, secure, sorted(set(groups)))._checked()
+
+    def for_sites(self, sites: Sequence[str]) -> Self:
+        """The plan as these sites run it: secure from three sites on, unless it says otherwise."""
+        plan = self
+        if self.secure is None:
+            secure = len(sites) >= MIN_SECURE_SITES and any(a.secure for a in self.analyses)
+            plan = replace(self, secure=secure)._checked()
+        plan.check_sites(sites)
         return plan
+
+    def is_secure(self, analysis: Analysis) -> bool:
+        """Whether this analysis's sums are masked, so that only their totals are seen."""
+        return self.secure is not False and analysis.secure
+
+    def sums(self) -> dict[str, Json]:
+        """What a study's record says of its sums. `plain` names the analyses that opted out."""
+        plain = [each.name for each in self.analyses if self.secure and not each.secure]
+        return {"secure": self.secure, "plain": plain, "per_site": list(self.per_site)}
 
     def to_json(self) -> Json:
         """What `parse` reads as this plan."""
@@ -77,18 +96,21 @@ class Plan:
         keys: dict[str, Json] = {"analysis": entries}
         if self.single:
             keys = {key: entries[0][key] for key in ("model", "data", "settings")}
-        return keys | {"secure": self.secure, "per_site": list(self.per_site)}
+        if self.secure is not None:
+            keys["secure"] = self.secure
+        return keys | {"per_site": list(self.per_site)}
 
     def check(self, ignoring: Sequence[type[Exception]] = ()) -> None:
         """Raise for any mistake that shows without data, with the name of its analysis."""
         for analysis in self.analyses:
             with _naming(None if self.single else analysis.name), suppress(*ignoring):
-                if self.secure and analysis.settings.get("participation", 1) != 1:
+                secure = self.secure is not None and self.is_secure(analysis)
+                if secure and analysis.settings.get("participation", 1) != 1:
                     raise SettingError(
                         "participation below 1 cannot be secure: sums over different sets of "
-                        "sites would show their difference"
+                        f"sites would show their difference. {OPT_OUT}"
                     )
-                analysis.check(self.secure)
+                analysis.check(secure)
 
     def check_sites(self, sites: Sequence[str]) -> None:
         if self.secure and len(sites) < MIN_SECURE_SITES:
@@ -97,7 +119,16 @@ class Plan:
                 "subtract its own term from the total and have the other's"
             )
         if self.secure and len(sites) > MAX_SITES:
-            raise SettingError(f"secure sums take at most {MAX_SITES:,} sites, not {len(sites):,}")
+            raise SettingError(
+                f"secure sums take at most {MAX_SITES:,} sites, not {len(sites):,}: join sites, or "
+                "say `secure = false`"
+            )
+
+    def _checked(self) -> Self:
+        with only_from(()):
+            # Code from outside fedspan is checked later, by a party that has allowed it.
+            self.check(ignoring=[NotAllowed])
+        return self
 
 
 def check_name(name: object, owner: str) -> None:
@@ -140,7 +171,7 @@ def _entries(given: Mapping[str, Json]) -> Sequence[Json]:
 
 
 def _analysis(entry: Mapping[str, Json], defaults: Mapping[str, Json]) -> Analysis:
-    check_keys("a key", entry, ("name", "model", "data", "settings"))
+    check_keys("a key", entry, ("name", "model", "data", "settings", "secure"))
     if missing := [key for key in ("name", "model") if key not in entry]:
         raise SettingError(f"it needs `{missing[0]}`")
     check_name(entry["name"], "its")

@@ -45,7 +45,9 @@ def rehearse(
     run = secrets.token_hex(8)
     try:
         sites, siteless = _site_files(plan, [file.absolute() for file in files], reading, run)
-        plan.check_sites(list(sites))
+        plan = plan.for_sites(list(sites))
+        with only_from(allow):
+            plan.check()  # again, now that it is known which sums are secure
         keys = {name: X25519PrivateKey.generate() for name in sites if plan.secure}
         shared = {
             "run": run,
@@ -84,7 +86,7 @@ def rehearsed_site(name: str, files: list[str], study: Json, key: str | None = N
     if key is not None:
         own = X25519PrivateKey.from_private_bytes(bytes.fromhex(key))
         masks = Masks(name, own, study["keys"], study["run"])
-    settings = SiteSettings(name, Path(folder.name), member.policy, study["allow"], masks, True)
+    settings = SiteSettings(name, Path(folder.name), study["allow"], masks, True)
     site = Site(settings, member)
 
     def respond(request: Message) -> Message:

@@ -88,6 +88,8 @@ def _sums(study: StudyRecord) -> str:
         listed = " and ".join(details["per_site"])
         text = "The sums were secure: the coordinator saw only totals over all sites"
         text += f", and each site's {listed}, which the plan lists." if listed else "."
+        if plain := details.get("plain"):
+            text += f" The plan excepts {', '.join(plain)}, for which it saw each site's own sums."
     fingerprint = details.get("fingerprint")
     return text + (f" The invitation's fingerprint is {fingerprint}." if fingerprint else "")
 

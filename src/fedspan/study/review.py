@@ -15,7 +15,7 @@ import pandas as pd
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
-from fedspan.core.errors import DataError, FedspanError, FedspanWarning, Refusal
+from fedspan.core.errors import DataError, FedspanError, FedspanWarning
 from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData, Source, take
@@ -52,20 +52,19 @@ class Review:
 def review(
     analyses: Sequence[Analysis],
     load: Callable[[Analysis], SiteData],
-    policy: Policy,
+    policy_of: Callable[[Analysis], Policy],
     sites: Sequence[str],
 ) -> dict[str, Review]:
     """Review each analysis, and then each pair for rows that their difference would single out."""
-    reviews = {each.name: _review(each, load, policy, sites) for each in analyses}
+    reviews = {each.name: _review(each, load, policy_of(each), sites) for each in analyses}
     for first, second in combinations(reviews.values(), 2):
+        policy = policy_of(second.analysis)
         if 0 < (rows := _rows_apart(first.data, second.data)) < policy.floors.level_count:
             text = (
                 f"its rows differ from those of {first.analysis.name!r} in fewer than "
                 f"{policy.floors.level_count} rows, which the difference of their sums singles out"
             )
             second.cautions.append(f"{text} (they differ in {rows})")
-            if policy.floors.strict:
-                second.refusals.append(Refusal(f"it refuses under --strict, because {text}"))
     return reviews
 
 

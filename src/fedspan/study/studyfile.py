@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -16,9 +17,10 @@ from fedspan.engines.flower import certificates
 from fedspan.engines.folder.files import check_address
 from fedspan.protocol import keys as keyfiles
 from fedspan.protocol.keys import PublicKeys
+from fedspan.protocol.transport import Notify
 from fedspan.study import plan as plans
-from fedspan.study.invitation import Invitation, split_address
-from fedspan.study.plan import Plan, check_name
+from fedspan.study.invitation import FORMAT_VERSION, PLAIN_BY_DEFAULT, Invitation, split_address
+from fedspan.study.plan import MIN_SECURE_SITES, Plan, check_name
 
 FLOWER_TIMEOUT = 600.0
 #: The keys of [data] that may also stand at the top.
@@ -28,6 +30,7 @@ _DATA_KEYS = ("codebook", "where")
 @dataclass(frozen=True)
 class StudyFile:
     path: Path
+    #: As the file has it. Real sites run `deployed`.
     plan: Plan
     sites: Sequence[str] = ()
     #: HOST:PORT at which the sites reach the coordinator, or else the folder that they share.
@@ -77,6 +80,22 @@ class StudyFile:
         if self.folder is not None:
             check_address(self.folder)
 
+    @cached_property
+    def deployed(self) -> Plan:
+        """The plan for the file's own `sites`, with `secure` settled."""
+        plan = replace(self.plan, secure=False) if self.keeps_plain_sums else self.plan
+        return plan.for_sites(self.sites)
+
+    @cached_property
+    def keeps_plain_sums(self) -> bool:
+        """Whether this very plan went out when a file that is silent on `secure` meant false."""
+        sent = Invitation.stored(self.invitation_path)
+        if self.plan.secure is not None or sent is None or sent.format_version > PLAIN_BY_DEFAULT:
+            return False
+        # The first invitations held no plan.
+        is_same = sent.plan in (None, replace(self.plan, secure=False).to_json())
+        return is_same and sent.sites == list(self.sites) and len(self.sites) >= MIN_SECURE_SITES
+
     @property
     def secrets(self) -> Path:
         """The coordinator's folder of keys and certificates."""
@@ -105,7 +124,7 @@ class StudyFile:
     def invitation(self) -> Invitation:
         """The study's invitation. It makes the coordinator's key or certificate if need be."""
         self.check_deployable()
-        keys = self.public_keys() if self.plan.secure else {}
+        keys = self.public_keys() if self.deployed.secure else {}
         way: dict[str, Json] = {"folder": self.folder}
         if self.address is None:
             key = keyfiles.identity_key(self.secrets / keyfiles.COORDINATOR_KEY)
@@ -116,7 +135,20 @@ class StudyFile:
             authority = (self.secrets / certificates.AUTHORITY).read_text("ascii")
             way = {"address": self.address, "authority": authority}
         agreement = {site: str(own.agreement) for site, own in keys.items()}
-        return Invitation(list(self.sites), plan=self.plan.to_json(), keys=agreement, **way)
+        way["format_version"] = PLAIN_BY_DEFAULT if self.keeps_plain_sums else FORMAT_VERSION
+        return Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
+
+    def invite(self, notify: Notify) -> bool:
+        """Write the invitation, unless it is there already. Returns whether it is new."""
+        invitation, path = self.invitation(), self.invitation_path
+        if self.keeps_plain_sums:
+            notify(
+                f"The sums stay plain, as they were when {path.name} was first sent. For secure "
+                "sums, say `secure = true` and begin a new run."
+            )
+        if is_new := Invitation.stored(path) != invitation:
+            invitation.write(path)
+        return is_new
 
     def public_keys(self) -> dict[str, PublicKeys]:
         folder = self.path.parent / self.keys
@@ -131,10 +163,11 @@ class StudyFile:
         keys = {site: PublicKeys.read(file) for site, file in files.items()}
         holders: dict[str, str] = {}
         for site, own in keys.items():
-            if self.plan.secure and own.agreement is None:
+            if self.deployed.secure and own.agreement is None:
                 raise SettingError(
                     f"{files[site]} has no key for secure sums: the site adds one with "
-                    f"`fedspan deploy key {site}`, and sends the file again"
+                    f"`fedspan deploy key {site}`, which keeps the key that it has, and sends the "
+                    "file again"
                 )
             for key in filter(None, (own.identity, own.agreement)):
                 if (holder := holders.setdefault(key, site)) != site:

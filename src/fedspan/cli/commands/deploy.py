@@ -77,11 +77,11 @@ def invite(study: Study) -> None:
     from fedspan.study.studyfile import StudyFile
 
     read = StudyFile.read(study)
-    (invitation := read.invitation()).write(read.invitation_path)
+    read.invite(notify)
     steps = [f"Send {read.invitation_path} to each site. It holds no secret."]
-    if not read.plan.secure:
+    if not read.deployed.secure:
         steps.append(f"Put the public key that each sends back in {read.path.parent / read.keys}.")
-    print_blocks(*steps, f"Fingerprint: {invitation.fingerprint}")
+    print_blocks(*steps, f"Fingerprint: {read.invitation().fingerprint}")
 
 
 @command.command()

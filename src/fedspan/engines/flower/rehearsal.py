@@ -110,7 +110,7 @@ class _Anything:
     """Approves whatever is asked about one source."""
 
     def __init__(self, source: Source) -> None:
-        self._approved = Approved(source.load)
+        self._approved = Approved(source.load, Policy())
 
     def approve(self, name: str, analysis: Json) -> Approved:
         return self._approved
@@ -120,5 +120,5 @@ class _Anything:
 
 
 def own_site(name: str, folder: str, source: Json) -> Site:
-    settings = SiteSettings(name, Path(folder), Policy(), allow=None, rehearsal=True)
+    settings = SiteSettings(name, Path(folder), allow=None, rehearsal=True)
     return Site(settings, _Anything(from_json(source)))
