@@ -29,14 +29,15 @@ BAND_WIDTH = 16.0
 
 
 class PartialLikelihood(Terms):
-    """The partial likelihood of rows that have a "time", and may have a "start" and a "stratum".
+    """The partial likelihood of the events in these risk sets.
 
     `trend` gives g(t) at the rows that have an event, for the test of proportional hazards.
     """
 
-    def __init__(self, rows: Rows, theta: Array, trend: Callable[[Array], Array]) -> None:
-        cohort, self._rows, self._trend = rows.cohort, rows, trend
-        self.sets = sets = cohort.cached("risk sets", lambda: _risk_sets(rows))
+    def __init__(
+        self, rows: Rows, theta: Array, sets: RiskSets, trend: Callable[[Array], Array]
+    ) -> None:
+        cohort, self._rows, self.sets, self._trend = rows.cohort, rows, sets, trend
         self.X, self.weight = rows.X, rows.weight
         self.predictor = rows.times(rows.X, theta) + rows.offset
         self._band, self._ceilings = _bands(cohort, self.predictor, self.weight > 0)
@@ -51,7 +52,7 @@ class PartialLikelihood(Terms):
             highest[(sets.totals(1.0 * members[:, None])[:, 0] > 0) & (highest > band)] = band
         #: The logarithm of the unit in which each event's risk set is summed.
         self._scale = self._ceilings[highest, self._event_site]
-        self.event_weight = cohort.cached("tied weights", lambda: sets.tied_means(self.weight))
+        self.event_weight = sets.tied_means(self.weight)
         self._total_risk = self._risk_totals(np.ones((cohort.n_rows, 1)))[:, 0]
         self._hazard = self.event_weight / self._total_risk
         #: (events, columns): the risk-weighted mean of x in each risk set.
@@ -98,6 +99,10 @@ class PartialLikelihood(Terms):
         average = sets.tied_means(self._by_row(self._means))
         residuals[sets.events] += self.weight[sets.events, None] * (self.X[sets.events] - average)
         return np.asarray(residuals)
+
+    def jumps(self) -> tuple[Array, Array]:
+        """At each event: the step of the baseline's cumulative hazard, and the risk set's mean."""
+        return self._hazard * np.exp(-self._scale), self._means
 
     def _expected_events(self, factor: Array | None = None) -> Array:
         """Each row's expected events, with each event's share multiplied by any factor."""
@@ -150,8 +155,3 @@ def _bands(cohort: Cohort, predictor: Array, weighted: Array) -> tuple[Array, Ar
         ceilings.append(np.maximum.reduceat(candidates, cohort.offsets[:-1]))
         remaining = remaining & (predictor < cohort.spread(ceilings[-1]) - BAND_WIDTH)
     return band, np.array(ceilings)
-
-
-def _risk_sets(rows: Rows) -> RiskSets:
-    start, event = rows.cohort.rows.get("start"), (rows.y > 0) & (rows.weight > 0)
-    return RiskSets.of(rows.groups("stratum"), start, rows["time"], event)

@@ -2,24 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError, SettingError, listed
-from fedspan.core.rows import AsRead, Grouping, Prepared
+from fedspan.core.rows import AsRead, Grouping, Prepared, Variable
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.levels import find_levels, is_yes_no, merge_levels
 from fedspan.data.reading import MIN_MAGNITUDE, RowNamer, number_column, refuse_rows, refuse_small
 from fedspan.data.schema import Column
 from fedspan.models.cox.likelihood import PartialLikelihood
+from fedspan.models.cox.risk_sets import TIED, RiskSets
+from fedspan.models.cox.subdistribution import SubdistributionSets
 from fedspan.regression.declared import Declared
-from fedspan.regression.model import Model, Wording
+from fedspan.regression.model import Model, Terms, Wording
 from fedspan.regression.outcomes import Outcome
-from fedspan.regression.rows import Rows
+from fedspan.regression.rows import Rows, cluster_totals
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,18 @@ class Status(Outcome):
     def is_among(self, column: pd.Series, labels: Sequence[str]) -> Array:
         return np.asarray(np.isin(self.classes, labels)[self._indices(column)])
 
+    def competing(self, labels: Sequence[str]) -> list[str]:
+        """The classes that these labels or codes name, none of which may be the event."""
+        found = Column(self.name, "category", levels=self.classes, codes=self.codes).find(labels)
+        for label, place in zip(labels, found, strict=True):
+            if place < 0 or self.classes[place] == self.event:
+                others = listed([level for level in self.classes if level != self.event], 12)
+                raise SettingError(
+                    f"{label!r} cannot be a competing status: beside the event {self.event!r}, "
+                    f"{self.name!r} has {others or 'no level'}"
+                )
+        return [level for place, level in enumerate(self.classes) if place in found]
+
 
 @dataclass(frozen=True)
 class Cox(Model):
@@ -70,29 +84,68 @@ class Cox(Model):
 
     #: g(t) in the test of proportional hazards: "identity" or "log".
     time_transform: str = "identity"
+    #: The statuses that compete with the event. With any, it is Fine and Gray's model.
+    competing: tuple[str, ...] = ()
     #: The mean of g over the events, from which the test measures it.
     origin: float = 0.0
 
-    agreed = ("outcome", "origin")
+    agreed: ClassVar[tuple[str, ...]] = ("outcome", "origin")
     specials = ("Surv", "strata", "cluster")
     small_sample = False
     exact_information = False
     needs = Status
     roles = ("time", "start", "strata", "cluster", "weight", "offset")
-    wording = Wording("Cox regression", ratio="hazard ratio")
     own_baseline = True
 
-    def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
-        strata = [_codes(cohort.rows[r]) for r in sorted(cohort.rows) if r.startswith("strata")]
-        if strata:
-            joined = np.unique(strata, axis=1, return_inverse=True)[1].ravel()
-            prepared = prepared | {"stratum": Grouping(joined)}
-        return prepared | read_times(cohort)
+    @property
+    def wording(self) -> Wording:
+        if self.competing:
+            return Wording("Fine–Gray regression", ratio="subdistribution hazard ratio")
+        return Wording("Cox regression", ratio="hazard ratio")
 
-    def terms(self, rows: Rows, theta: Array) -> PartialLikelihood:
+    def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
+        if self.competing:
+            status = self.outcome
+            assert isinstance(status, Status)
+            competes = 1.0 * status.is_among(cohort.rows["y"], status.competing(self.competing))
+            prepared = prepared | {"competes": Variable(competes, "the competing status", True)}
+        return prepared | read_strata(cohort) | read_times(cohort)
+
+    def terms(self, rows: Rows, theta: Array) -> Terms:
+        return self.partial_likelihood(rows, theta)
+
+    def partial_likelihood(
+        self, rows: Rows, theta: Array, period: int | None = None
+    ) -> PartialLikelihood:
+        """Of all the events, or of those whose rows end in this "period"."""
+
+        def risk_sets() -> RiskSets:
+            stratum, time, used = rows.groups("stratum"), rows["time"], rows.weight > 0
+            event = (rows.y > 0) & used & (period is None or rows["period"] == period)
+            sets = RiskSets.of(stratum, rows.cohort.rows.get("start"), time, event)
+            if not self.competing:
+                return sets
+            status = np.where(used, rows.y + 2 * rows["competes"], np.nan)
+            return SubdistributionSets.around(sets, stratum, time, status)
+
+        sets = rows.cohort.cached(("risk sets", period), risk_sets)
         return PartialLikelihood(
-            rows, theta, lambda events: self._trend(rows, events) - self.origin
+            rows, theta, sets, lambda events: self._trend(rows, events) - self.origin
         )
+
+    def cumulative_hazards(self, rows: Rows, theta: Array, times: Array) -> Array:
+        """(rows, times): each row's hazard from 0 to each time, by its own stratum's baseline.
+
+        Its risk is 1 − exp(−that). After the stratum's follow-up has ended it is NaN.
+        """
+        likelihood = self.partial_likelihood(rows, theta)
+        stratum = np.unique(rows.groups("stratum"), return_inverse=True)[1]
+        jumps, events = np.zeros(len(stratum)), likelihood.sets.events
+        jumps[events] = likelihood.jumps()[0]
+        baselines = cluster_totals(stratum, jumps[:, None] * is_by(rows["time"], times))
+        followed = cluster_totals(stratum, rows.weight[:, None] * is_by(times, rows["time"]).T)
+        baselines = np.where(followed > 0, baselines, np.nan)
+        return np.asarray(baselines[stratum] * np.exp(likelihood.predictor)[:, None])
 
     def derivatives(self, predictors: Array, y: Array) -> tuple[Array, Array, Array]:
         """Given the baseline, the predictor is the logarithm of a row's cumulative hazard."""
@@ -104,7 +157,7 @@ class Cox(Model):
 
         Each event's jump is drawn from its exponential posterior.
         """
-        likelihood, cohort = self.terms(rows, theta), rows.cohort
+        likelihood, cohort = self.partial_likelihood(rows, theta), rows.cohort
         sets, predictor = likelihood.sets, likelihood.predictor
         highest = cohort.spread(np.maximum.reduceat(predictor, cohort.offsets[:-1]))
         at_risk = sets.totals((rows.weight * np.exp(predictor - highest))[:, None])
@@ -113,10 +166,11 @@ class Cox(Model):
 
     def first_sums(self, rows: Rows, theta: Array) -> Arrays:
         likelihood, time = self.terms(rows, theta), rows["time"]
+        events = np.flatnonzero((rows.y > 0) & (rows.weight > 0))
         return likelihood.derivatives() | {
             "mass": likelihood.mass(),
-            "events": np.asarray(len(likelihood.sets.events)),
-            "event_time": self._trend(rows, likelihood.sets.events).sum(),
+            "events": np.asarray(len(events)),
+            "event_time": self._trend(rows, events).sum(),
             "follow_up": np.array([time.sum(), time @ time]),
         }
 
@@ -156,6 +210,19 @@ def read_times(cohort: Cohort) -> dict[str, Prepared]:
         wrong, problem = times["time"] <= times["start"], f"is not after {rows['start'].name!r}"
     refuse_rows(wrong, rows["time"], describe, f"the time {rows['time'].name!r} {problem}")
     return {name: AsRead(values) for name, values in times.items()}
+
+
+def read_strata(cohort: Cohort) -> dict[str, Prepared]:
+    """Each row's "stratum" within its site, if any columns make strata."""
+    strata = [_codes(cohort.rows[r]) for r in sorted(cohort.rows) if r.startswith("strata")]
+    if not strata:
+        return {}
+    return {"stratum": Grouping(np.unique(strata, axis=1, return_inverse=True)[1].ravel())}
+
+
+def is_by(times: Array, ends: Array) -> Array:
+    """(times, ends): whether each time is at or before each end, but for rounding."""
+    return np.asarray(times[:, None] <= ends + TIED * np.abs(ends))
 
 
 def _codes(column: pd.Series) -> Array:

@@ -43,7 +43,7 @@ class RiskSets:
         from scipy import sparse
 
         rows = len(stop)
-        times = _ranks(stop if start is None else np.concatenate([stop, start]))
+        times = time_ranks(stop if start is None else np.concatenate([stop, start]))
         span = int(times.max(initial=0)) + 1
         stratum = np.unique(stratum, return_inverse=True)[1]
         slots = np.sort((stratum * span + times[:rows])[event])
@@ -106,7 +106,8 @@ class RiskSets:
         return per_slot
 
 
-def _ranks(times: Array) -> Array:
+def time_ranks(times: Array) -> Array:
+    """Each time's place among the distinct times."""
     distinct, ranks = np.unique(times, return_inverse=True)
     apart = np.diff(distinct) > TIED * np.abs(distinct[1:])
     return np.asarray(np.concatenate([[0], np.cumsum(apart)])[ranks])
