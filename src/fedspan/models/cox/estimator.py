@@ -7,24 +7,43 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.scope import Parts
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Arrays
+from fedspan.data import cells
 from fedspan.data.columns import match_column
-from fedspan.data.reading import RowNamer, row_number
+from fedspan.data.grouping import site_codes
+from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.models.cox.curves.request import CurveRequest
 from fedspan.models.cox.fit import CoxFit
-from fedspan.models.cox.model import Cox
-from fedspan.models.cox.settings import CoxSettings
+from fedspan.models.cox.model import Cox, Status
+from fedspan.models.cox.periods import CoxByPeriod, check_estimable
+from fedspan.models.cox.risks import HAZARDS, OwnBaselines
+from fedspan.models.cox.settings import CoxSettings, as_list, time_list
 from fedspan.models.cox.statistics import cox_statistics
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
+from fedspan.regression.heterogeneity import find_coefficients
+from fedspan.regression.model import Model
 from fedspan.regression.newton import Solution
 from fedspan.regression.prediction import NewRows
+from fedspan.regression.reader import RowReader
+from fedspan.regression.settings import name_list
+from fedspan.regression.start import Problem
+
+#: The settings that do not go together.
+_APART = [
+    ("impute", "competing"),
+    ("impute", "periods"),
+    ("impute", "horizon"),
+    ("periods", "horizon"),
+    ("periods", "validate"),
+    ("censored", "competing"),
+]
 
 
 @dataclass(eq=False, repr=False)
@@ -33,7 +52,7 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
 
     It is R's `coxph(... + strata(site))` on the pooled rows, with Efron's ties. The formula may
     have `Surv(time, status)` or `Surv(start, stop, status)`, `strata()` and `cluster()`. Any status
-    but the event is a censoring.
+    but the event is a censoring, unless it is `competing`.
 
     Attributes:
         coef_, coef_names_, covariance_: The log hazard ratios, their names and covariance.
@@ -47,6 +66,7 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     """
 
     _fit_type = CoxFit
+    _private_names = (HAZARDS,)
     # The estimate is one more step on, which leaves about the square of this.
     _usual_tolerance = 1e-5
 
@@ -84,7 +104,29 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         That ratio is the same at every site, so `sites` may be left out.
         """
         frame = inputs.frame_for_prediction(self, X, self._fitted.schema.names)
-        return self._predict_columns(frame, sites, row_number, "X")["prediction"]
+        return self._relative_hazards(NewRows(frame))
+
+    def predict_risk(self, X: Any, *, sites: Any = None, level: float = 0.95) -> pd.DataFrame:
+        """By row and time of `horizon`: risk, std_err, ci_low and ci_high.
+
+        The risk rests on the baseline of the row's site, unless that is common. After a study,
+        each site's run has only its own.
+        """
+        frame = inputs.frame_for_prediction(self, X, self._fitted.schema.names)
+        inputs.check_not_column_name(sites, X)
+        found = self._risks(NewRows(frame), sites, level)
+        index = pd.MultiIndex.from_product(
+            [frame.index, self._fitted.horizon], names=[None, "time"]
+        )
+        return pd.DataFrame({name: values.ravel() for name, values in found.items()}, index)
+
+    def baseline_table(self, level: float = 0.95) -> pd.DataFrame:
+        """By site and time of `horizon`, the risk of the pooled mean row, as `predict_risk`."""
+        return self._fitted.baseline_table(self._record.private, level)
+
+    def period_table(self, level: float = 0.95) -> pd.DataFrame:
+        """By varying coefficient and period, its hazard ratio, in the columns of `coef_table`."""
+        return self._fitted.period_table(level)
 
     def proportional_hazards(self) -> pd.DataFrame:
         """For each term and for all, the test that its effect does not change with time."""
@@ -110,7 +152,20 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         return self._fitted.survival_intervals()
 
     def _model(self) -> Cox:
-        return Cox(self.time_transform)
+        own = self.time_transform, tuple(map(cells.label, as_list(self.competing)))
+        if cuts := time_list("periods", self.periods):
+            return CoxByPeriod(*own, cuts=cuts)
+        return Cox(*own)
+
+    @property
+    def _errors(self) -> str:
+        """Fine and Gray's weighted likelihood is no true one, so its errors are a sandwich's."""
+        errors = super()._errors
+        return "robust" if errors == "classical" and as_list(self.competing) else errors
+
+    @property
+    def _horizon(self) -> tuple[float, ...]:
+        return time_list("horizon", self.horizon)
 
     @property
     def _curves(self) -> CurveRequest:
@@ -119,6 +174,17 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _check_settings(self) -> None:
         super()._check_settings()
         self._curves.check()
+        values = vars(self) | {"impute": self.impute or None}
+        given = {name for pair in _APART for name in pair if as_list(values[name])}
+        if both := next((pair for pair in _APART if given.issuperset(pair)), None):
+            raise SettingError("{} cannot be combined with {}".format(*both))
+        if self.varying is not None and "periods" not in given:
+            raise SettingError("varying needs periods: give the times at which effects may change")
+        if "competing" in given and self._formula.computes_outcome:
+            raise SettingError(
+                "competing needs the status as it is, as in Surv(time, status): choose the event "
+                "with --positive (positive= in Python)"
+            )
         if self.validate:
             raise SettingError(
                 "validate compares predicted outcomes with observed ones, and a Cox model predicts "
@@ -136,6 +202,13 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         return roles | super()._named_roles(given) | _numbered(formula.named("strata"), given)
 
     def _check_roles(self, roles: Sequence[str]) -> None:
+        if "start" in roles and as_list(self.competing):
+            raise SettingError(
+                "competing needs every row to be followed from time 0, and so takes no start: "
+                "without it, the hazard ratios are cause-specific, and allow for late entry"
+            )
+        if self._horizon and any(role.startswith("strata") for role in roles):
+            raise SettingError("horizon keeps one baseline for each site: make the strata terms")
         own = [role for role in roles if role != "group" or not isinstance(self.curves, str)]
         super()._check_roles([role for role in own if role.rstrip(" 0123456789") != "strata"])
 
@@ -150,14 +223,47 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError(f"the time {time!r} cannot also be a term: it would predict itself")
 
     def _parts(self) -> Parts:
-        return {**super()._parts(), **self._curves.parts()}
+        own = {OwnBaselines: {"times": self._horizon}} if self._horizon else {}
+        return {**super()._parts(), **own, **self._curves.parts()}
+
+    def _agree(self, federation: Federation) -> RowReader:
+        reader = super()._agree(federation)
+        _competing(reader.model)
+        if not isinstance(model := reader.model, CoxByPeriod):
+            return reader
+        layout = reader.layout
+        asked = name_list("varying", self.varying) or layout.names
+        if not (columns := sorted(find_coefficients(asked, layout.names, layout.terms))):
+            raise SettingError("periods let the terms' effects change, and the model has no term")
+        if len(layout.names) + len(columns) * len(model.cuts) > self._most_coefficients:
+            raise SettingError("these periods make too many coefficients: name fewer in varying")
+        return replace(reader, model=replace(model, columns=tuple(columns), encoder=reader.encoder))
+
+    def _begin(self, federation: Federation, reader: RowReader) -> Problem:
+        problem = super()._begin(federation, reader)
+        if isinstance(problem.model, CoxByPeriod):
+            check_estimable(problem)
+        return problem
 
     def _conclude(self, solution: Solution) -> dict[str, Any]:
         fields = super()._conclude(solution)
-        return fields | cox_statistics(solution, fields) | {"time_transform": self.time_transform}
+        fields |= cox_statistics(solution, fields) | {"time_transform": self.time_transform}
+        if isinstance(model := solution.problem.model, CoxByPeriod):
+            fields |= {"periods": list(model.cuts), "varying": list(model.columns)}
+        if competing := _competing(model):
+            # The pairs are counted as if those with a competing event had left.
+            fields |= {"subdistribution": competing, "concordance": None}
+        return fields | {"horizon": list(self._horizon)}
 
     def _finish(self, federation: Federation, solution: Solution, fit: CoxFit) -> CoxFit:
-        return replace(fit, **self._curves.fit(solution.problem)) if self.curves else fit
+        model, curves = solution.problem.model, self._curves
+        assert isinstance(model, Cox)
+        if self._horizon:
+            OwnBaselines(model, self._horizon).ask(solution)
+        if fit.subdistribution:
+            events = fit.event, *fit.subdistribution
+            curves = replace(curves, censored=[c for c in fit.classes if c not in events])
+        return replace(fit, **curves.fit(solution.problem)) if self.curves else fit
 
     def _expose(self, record: RunRecord) -> None:
         super()._expose(record)
@@ -168,7 +274,43 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
         fit, rows = self._fitted, NewRows(frame, describe_row, where)
-        return {"prediction": self._model().predict(rows.predictors(fit, rows.offsets(fit, {}))[0])}
+        columns = {"prediction": self._relative_hazards(rows)}
+        if fit.horizon:
+            risks = self._risks(rows, sites)["risk"].T
+            columns |= {f"risk by {t:g}": own for t, own in zip(fit.horizon, risks, strict=True)}
+        return columns
+
+    def _relative_hazards(self, rows: NewRows) -> Array:
+        if (fit := self._fitted).periods:
+            raise SettingError("this model's hazard ratios change with time: see period_table()")
+        return self._model().predict(rows.predictors(fit, rows.offsets(fit, {}))[0])
+
+    def _risks(self, rows: NewRows, sites: Any, level: float = 0.95) -> Arrays:
+        fit, record = self._fitted, self._record
+        baselines = fit.baselines(record.private)
+        codes, names = np.zeros(len(rows.frame), int), list(baselines)
+        if fit.common_hazards is None:
+            if sites is None and (sites := record.default_site()) is None:
+                raise SettingError(
+                    "a risk rests on its site's baseline: name each row's site with --site "
+                    "(sites= in Python), or fit with the baseline common"
+                )
+            codes, names = site_codes(sites, len(codes), names)
+            if unknown := [name for name in names if name not in baselines]:
+                raise SettingError(
+                    f"this run holds no baseline for {listed(unknown)}: each site's stays in its "
+                    "own copy. For other sites, fit with the baseline common"
+                )
+        # A row without a site has no baseline.
+        own = [*(baselines[name] for name in names), np.zeros(fit.baseline_shape)]
+        predictors, X = rows.predictors(fit, rows.offsets(fit, {}))
+        return fit.risks(np.array(own)[codes], predictors[:, 0], X, level)
+
+
+def _competing(model: Model) -> list[str]:
+    """The classes of the status that the model takes as competing."""
+    assert isinstance(model, Cox) and isinstance(model.outcome, Status)
+    return model.outcome.competing(model.competing)
 
 
 def _numbered(strata: Sequence[Any], taken: Collection[str]) -> dict[str, Any]:

@@ -9,12 +9,15 @@ import pandas as pd
 
 from fedspan.core.checks import check_number
 from fedspan.core.errors import SettingError, listed
+from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Arrays
 from fedspan.models.cox.curves.tables import INTERVALS, STEPS, life_table, read_curve, unstacked
+from fedspan.models.cox.periods import period_names
+from fedspan.models.cox.risks import HAZARDS, risks
 from fedspan.models.cox.statistics import ALL_TERMS
 from fedspan.regression.fit import Fit, Likelihood, mean_of
-from fedspan.regression.tables import number, p_value
+from fedspan.regression.tables import coefficient_table, joint_tests, number, p_value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,10 +44,18 @@ class CoxFit(Fit):
     competing: list[str] | None = field(default_factory=list)
     #: What fedspan 0.1 stored in place of curves: counts by group, kind and time.
     counts: Array | None = None
+    #: In Fine and Gray's model, the statuses whose rows stay in the risk sets.
+    subdistribution: list[str] = field(default_factory=list)
+    #: The times at which hazard ratios change, and the positions of the columns whose ratios do.
+    periods: list[float] = field(default_factory=list)
+    varying: list[int] = field(default_factory=list)
+    #: The times of the absolute risks, and at those times any common baseline; see `risks`.
+    horizon: list[float] = field(default_factory=list)
+    common_hazards: Array | None = None
 
     @property
     def title(self) -> str:
-        return "Cox regression"
+        return "Fine–Gray regression" if self.subdistribution else "Cox regression"
 
     @property
     def strata(self) -> list[str]:
@@ -59,6 +70,78 @@ class CoxFit(Fit):
     @property
     def trend(self) -> str:
         return "time" if self.time_transform == "identity" else "the logarithm of time"
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        """A change after the first period has a ratio too: that of two hazard ratios."""
+        table = super().table(level)
+        if not self.periods:
+            return table
+        table[["ratio", "ratio_low", "ratio_high"]] = np.exp(
+            table[["coef", "ci_low", "ci_high"]].clip(upper=700)
+        )
+        return table
+
+    def period_table(self, level: float = 0.95) -> pd.DataFrame:
+        if not self.periods:
+            raise SettingError("this model's hazard ratios do not change: fit it with periods=")
+        index = pd.MultiIndex.from_product(
+            [list(self._changes), period_names(self.periods)], names=["term", "period"]
+        )
+        each = np.eye(len(self.coefficients))
+        contrasts = np.vstack(
+            [
+                each[column] + np.insert(each[changes], 0, 0, axis=0)
+                for column, changes in zip(self.varying, self._changes.values(), strict=True)
+            ]
+        )
+        errors = np.full(len(index), np.nan)
+        if self.covariance is not None:
+            errors = np.sqrt(np.vecdot(contrasts @ np.nan_to_num(self.covariance), contrasts))
+            errors[contrasts @ np.isnan(self._standard_errors) > 0] = np.nan
+        estimates = np.where(contrasts, self.coefficients, 0).sum(axis=1)
+        return coefficient_table(index, estimates, errors, level, ratio=True)
+
+    def change_tests(self) -> pd.DataFrame:
+        """For each varying coefficient, Wald's test that it is the same in all periods."""
+        if len(self.periods) > 1:
+            return joint_tests(self.coefficients, self.covariance, self._changes)
+        own = self.table().iloc[len(self.encoder.features) :].set_axis(list(self._changes))
+        tests = own.assign(df=1, df_denominator=np.nan, statistic=own["statistic"] ** 2)
+        return tests[["df", "df_denominator", "statistic", "p_value"]].rename_axis("term")
+
+    @property
+    def _changes(self) -> dict[str, list[int]]:
+        """For each varying column, the positions of its changes."""
+        names, size = self.encoder.feature_names, len(self.varying)
+        places = list(range(len(names), len(self.coefficients)))
+        return {names[column]: places[k::size] for k, column in enumerate(self.varying)}
+
+    @property
+    def baseline_shape(self) -> tuple[int, int]:
+        return len(self.horizon), 2 + len(self.coefficients)
+
+    def baselines(self, private: PrivateState) -> dict[str, Array]:
+        """The common baseline, or those of the sites whose private state is at hand."""
+        if not self.horizon:
+            raise SettingError("this model has no absolute risks: fit it with horizon=TIME")
+        if self.common_hazards is not None:
+            return {"all sites": self.common_hazards}
+        return dict(zip(private.names, private.values.get(HAZARDS, ()), strict=False))
+
+    def risks(self, baselines: Array, predictors: Array, X: Array, level: float) -> Arrays:
+        scales = np.outer(self.encoder.scales, self.encoder.scales)
+        covariance = np.nan * scales
+        if self.covariance is not None and not self.unbounded:
+            covariance = np.nan_to_num(self.covariance) * scales
+        return risks(baselines, predictors, X, covariance, level)
+
+    def baseline_table(self, private: PrivateState, level: float = 0.95) -> pd.DataFrame:
+        own = self.baselines(private)
+        baselines = np.reshape(list(own.values()), (len(own), *self.baseline_shape))
+        mean_rows = np.zeros((len(own), len(self.coefficients)))
+        found = self.risks(baselines, np.zeros(len(own)), mean_rows, level)
+        index = pd.MultiIndex.from_product([list(own), self.horizon], names=["site", "time"])
+        return pd.DataFrame({name: values.ravel() for name, values in found.items()}, index)
 
     def proportional_hazards(self) -> pd.DataFrame:
         from scipy import stats
@@ -106,7 +189,8 @@ class CoxFit(Fit):
         # At no effect, the likelihood and a column's score depend only on who is at risk when, and
         # with what weight. So they show another division into sites, whatever the sites' names.
         checks = {ALL_TERMS: self.null_log_likelihood, **self.null_scores}
-        return replace(super().likelihood(), risk_set_checks=checks)
+        found, changes = super().likelihood(), self.layout.names[len(self.encoder.features) :]
+        return replace(found, risk_set_checks=checks, terms=(*found.terms, *changes))
 
     @property
     def _coding(self) -> object:
@@ -125,9 +209,10 @@ class CoxFit(Fit):
         span = f"from {roles['start']!r} to" if "start" in roles else "on"
         strata = "site" + "".join(f" and {name!r}" for name in self.strata)
         weight = f", weighted by {roles['weight']!r}" if "weight" in roles else ""
+        others = f" and {listed(self.subdistribution)} competing" if self.subdistribution else ""
         return (
-            f"Cox regression {span} {roles['time']!r} with the event {self.outcome}, stratified "
-            f"by {strata}{weight}."
+            f"{self.title} {span} {roles['time']!r} with the event {self.outcome}{others}, "
+            f"stratified by {strata}{weight}."
         )
 
     def findings(self, record: RunRecord) -> list[str]:
@@ -136,9 +221,10 @@ class CoxFit(Fit):
         figures, df = [f"{self.n_events:,} events"], int(self.estimated.sum())
         if self.log_likelihood is not None:
             figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
-        if len(others := [level for level in self.target.levels if level != self.event]) > 1:
+        events = self.event, *self.subdistribution
+        if len(others := [level for level in self.target.levels if level not in events]) > 1:
             figures[0] += f", with {listed(others)} taken as censored"
-        if self.competing:
+        if self.competing and not self.subdistribution:
             figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
         if not df:
             return ["; ".join(figures) + "."]
@@ -153,6 +239,12 @@ class CoxFit(Fit):
             ratio = 2 * (self.log_likelihood - self.null_log_likelihood)
             test = f"χ²({df}) {number(ratio)}, p {p_value(stats.chi2.sf(ratio, df))}"
             found.append(f"Likelihood-ratio test of all terms: {test}.")
+        if self.periods:
+            found.append(
+                f"The hazard ratio of {listed(list(self._changes))} is that "
+                f"{period_names(self.periods)[0]}. A later period's row is the factor by which it "
+                "differs then."
+            )
         tests = self.proportional_hazards()
         if np.isfinite((overall := tests.iloc[-1])["statistic"]):
             doubted = list(tests.iloc[:-1].query("p_value < 0.05").index)

@@ -10,6 +10,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.models.cox.curves.tables import read_curve
 from fedspan.models.cox.fit import CoxFit
+from fedspan.models.cox.sections import model_sentences, period_blocks, risk_blocks
 from fedspan.regression import report
 from fedspan.regression.blocks import records, text_table
 from fedspan.regression.tables import number, p_value
@@ -29,6 +30,10 @@ def summary(record: RunRecord) -> dict[str, Any]:
         "concordance": fit.concordance,
         "proportional_hazards": records(fit.proportional_hazards()),
     }
+    if fit.periods:
+        result["periods"] = records(fit.period_table())
+    if fit.horizon:
+        result["baseline_risks"] = records(fit.baseline_table(record.private))
     if fit.grid is not None:
         result["survival"] = records(fit.survival())
         result["competing_events"] = fit.competing
@@ -37,15 +42,18 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 def page(record: RunRecord) -> Page:
     fit = CoxFit.of(record)
-    own = [*_curve_sections(fit), Section("Proportional hazards", _trends(fit))]
+    own = [
+        Section("Hazard ratios by period", period_blocks(fit)),
+        Section("Absolute risks", risk_blocks(fit, record.private)),
+        *_curve_sections(fit),
+        Section("Proportional hazards", _trends(fit)),
+    ]
     return report.page(record, fit, own, _methods(fit))
 
 
 def _methods(fit: CoxFit) -> list[str]:
-    strata = joined(["site", *fit.strata])
     sentences = [
-        f"Time to the event {fit.outcome} was analysed by Cox regression stratified by {strata}, "
-        "with Efron's method for ties.",
+        *model_sentences(fit),
         "Each row was at risk from its start to its stop time." if "start" in fit.roles else "",
         f"Rows were weighted by {fit.roles['weight']}." if "weight" in fit.roles else "",
         *report.terms_sentences(fit),
