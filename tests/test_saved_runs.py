@@ -81,3 +81,25 @@ def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
     network, rows = fedspan.load(study.home("s1") / "run/network"), pd.read_csv("s1/data.csv")
     predicted = network.predict_proba(rows[["a", "b"]], sites="s1")
     np.testing.assert_allclose(predicted, np.loadtxt("s1-network.txt"), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_study_of_the_last_release_that_never_mentions_secure_finishes_with_plain_sums(
+    cli, tmp_path, monkeypatch
+):
+    """One of its three sites had answered the second exchange."""
+    shutil.copytree(RUNS.with_name("v2-plain-study"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    study = FolderStudy.existing(cli, tmp_path, ["s0", "s1", "s2"])
+    invitation = study.path.with_suffix(".invitation")
+    sent, invited = invitation.read_bytes(), cli("deploy", "invite", study.path)
+    assert "The sums stay plain" in invited.err
+    assert (tmp_path / "fingerprint.txt").read_text() in invited.out
+    assert_all_succeed(study.finish())
+    assert invitation.read_bytes() == sent
+    assert not any("masked" in line for line in study.sent("s0"))
+    rows = pd.concat(pd.read_csv(f"{site}/data.csv") for site in study.sites)
+    assert fedspan.load(study.out).coef_ == pytest.approx(np.polyfit(rows["x"], rows["y"], 1)[:1])
+    study.write(model="FederatedPCA")
+    assert cli("deploy", "invite", study.path).code == 0
+    assert json.loads(invitation.read_text())["plan"]["secure"]

@@ -105,6 +105,6 @@ def test_a_study_leaves_sites_out(model, tmp_path):
     case.table().to_csv(tmp_path / "rows.csv", index=False)
     settings = {"validate": "leave-site-out"}
     plan = {"model": model, "settings": settings, "data": {"site": "site", "target": "y"}}
-    studied = fedspan.Study(plan).run(tmp_path / "rows.csv")["main"]
+    studied = fedspan.Study(plan | {"secure": False}).run(tmp_path / "rows.csv")["main"]
     local = getattr(fedspan, model)(**settings).fit(case.X, case.y, sites=case.sites)
     assert studied.leave_site_out_["rmse"] == pytest.approx(local.leave_site_out_["rmse"])

@@ -66,13 +66,13 @@ def records(result):
 
 
 def test_a_plain_rehearsal_of_one_file_equals_the_direct_fit(case):
-    result = case.rehearse(case.pooled, {"data": {"site": "site"}}, **NO_FLOORS)
+    result = case.rehearse(case.pooled, {"data": {"site": "site"}, "secure": False}, **NO_FLOORS)
     assert result.failures == {}
     case.assert_equals_direct_fit(records(result))
 
 
 def test_a_plain_rehearsal_refuses_only_for_a_floor(case):
-    result = case.rehearse(case.files, {})
+    result = case.rehearse(case.files, {"secure": False})
     for name, why in result.failures.items():
         assert re.search(r"refuses to answer .*fewer than", why), name
     case.assert_equals_direct_fit(records(result), but=CHANGED_BY_FLOORS)

@@ -73,8 +73,7 @@ def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
         assert results[kind].coef_table().values == pytest.approx(local.coef_table().values)
 
 
-def test_small_counts_by_time_are_noted_or_refused(files):
+def test_small_counts_by_time_are_noted(files):
     study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
     with pytest.warns(fedspan.FedspanWarning, match="curves may count a single row"):
         assert not study.run(files).failures
-    assert "under --strict" in study.run(files, strict=True).failures["cox"]

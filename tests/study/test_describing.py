@@ -79,6 +79,7 @@ def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure
 
 
 def test_plain_sums_with_no_floor_give_the_secure_table(files):
+    Path("plan.toml").write_text(f"secure = false{PLAN}")
     (plain,) = Study("plan.toml").run(files, min_level_count=1).values()
     Path("plan.toml").write_text(f"secure = true{PLAN}")
     (secure,) = Study("plan.toml").run(files).values()
@@ -114,7 +115,7 @@ def test_a_site_is_told_nothing_of_another_sites_faults(files):
     for file, rows in zip(files, (31, 47), strict=False):
         frame = pd.read_csv(file)
         frame.assign(age=frame["age"].mask(frame.index < rows, -99)).to_csv(file, index=False)
-    (model,) = Study({"model": "FederatedSummary"}).run(files).values()
+    (model,) = Study({"model": "FederatedSummary", "secure": False}).run(files).values()
     assert "(31, 47)" in json.dumps(model.codebook_)
     for site in SITES:
         told = _record_for(model._record, site)
@@ -155,6 +156,7 @@ def test_without_the_codebook_the_odd_site_is_named(files, secure):
 def test_a_site_reviews_the_codebook_and_its_own_mapping(files, cli):
     Path("book.json").write_text(json.dumps(CODEBOOK))
     Path("own.json").write_text(json.dumps(WEST))
+    Path("plan.toml").write_text(f"secure = false{PLAN}")
     first = cli("deploy", "invite", "plan.toml").out
     Path("book.json").write_text(json.dumps(CODEBOOK | {"missingValues": ["-99"]}))
     assert cli("deploy", "invite", "plan.toml").out != first
@@ -200,6 +202,7 @@ def test_a_review_names_a_code_for_a_gap(files, cli):
     frame.assign(weight=frame["weight"].mask(frame.index < 30, -99)).to_csv(
         "north.csv", index=False
     )
+    Path("plan.toml").write_text(f"secure = false{PLAN}")
     cli("deploy", "invite", "plan.toml")
     review = cli("deploy", "review", "north", "north.csv", "--invitation", "plan.invitation")
     assert "column 'weight' holds -99" in review.out

@@ -38,7 +38,6 @@ def drafted():
 def test_the_draft_runs_and_says_why_it_leaves_columns_out(cli):
     assert cli("study", "--init", "a.csv", "b.csv", "c.csv", "--target", "Died").code == 0
     table, regression = drafted()["analysis"]
-    assert drafted()["secure"]
     assert table["data"] == {"target": "died", "features": [ODD_NAME, "marker", "stage"]}
     assert regression["data"]["features"] == [ODD_NAME, "stage"]
     assert regression["settings"] == {"family": "binomial"}
@@ -46,6 +45,7 @@ def test_the_draft_runs_and_says_why_it_leaves_columns_out(cli):
         assert f"# Left out {column!r}: " in Path("plan.toml").read_text("utf-8")
     done = cli("study", "plan.toml", "a.csv", "b.csv", "c.csv", "--out", "results", "--json")
     assert done.code == 0 and list(json.loads(done.out)["analyses"]) == ["table1", "regression"]
+    assert json.loads(done.out)["secure"]
 
 
 def test_a_target_of_several_classes_gets_a_multinomial_model(cli):
@@ -58,7 +58,7 @@ def test_two_sites_in_one_file_get_plain_sums_and_keep_the_reading_options(cli):
     both = pd.concat([pd.read_csv(f"{site}.csv").assign(unit=site) for site in "bc"])
     both[["unit", "marker", ODD_NAME]].to_csv("both.csv", index=False, sep=";", decimal=",")
     cli("study", "--init", "both.csv", "--site", "unit", "--decimal", "comma", "--target", "marker")
-    assert not drafted()["secure"] and drafted()["data"] == {"decimal": "comma", "site": "unit"}
+    assert "secure" not in drafted() and drafted()["data"] == {"decimal": "comma", "site": "unit"}
     assert drafted()["analysis"][1]["settings"] == {"family": "gaussian"}
 
 

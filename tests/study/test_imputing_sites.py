@@ -18,10 +18,10 @@ def table(sizes=(60, 60, 60)):
     return rows.assign(x=rows["x"].mask(rows.index % 4 == 0))
 
 
-def run(rows, path, settings=SETTINGS, **keys):
+def run(rows, path, settings=SETTINGS, secure=False):
     rows.to_csv(path, index=False)
     entry = {"name": "fit", "model": "FederatedGLM", "settings": settings}
-    return Study({"data": {"site": "site"}, "analysis": [entry], **keys}).run(path)
+    return Study({"data": {"site": "site"}, "analysis": [entry], "secure": secure}).run(path)
 
 
 def test_a_site_with_few_complete_rows_sends_no_sums_over_them(tmp_path, monkeypatch):

@@ -71,7 +71,7 @@ def test_a_site_with_few_gaps_refuses_to_impute(table):
     rows = pd.read_csv(table)
     rows["gappy"] = rows["age"].mask(rows.index == 7)
     rows.to_csv(table, index=False)
-    assert "'gappy is missing'" in run(table, ["imputed"]).failures["imputed"]
+    assert "'gappy is missing'" in run(table, ["imputed"], secure=False).failures["imputed"]
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_components_from_secure_sums_cost_no_more_exchanges(solver, table, tmp_p
 def test_sites_are_left_out_in_turn_as_they_are_locally(table):
     settings = {"family": "binomial", "formula": "binomial ~ age", "validate": "leave-site-out"}
     plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": settings}
-    (found,) = Study(plan).run(table, min_level_count=1).values()
+    (found,) = Study(plan | {"secure": False}).run(table, min_level_count=1).values()
     local = FederatedGLM(**settings).fit(Sites(table, site="site"))
     for measure in ("brier", "auc"):
         assert found.leave_site_out_[measure] == pytest.approx(local.leave_site_out_[measure])

@@ -132,11 +132,6 @@ def test_roles_are_a_table():
             Study(given)
 
 
-def test_per_site_does_not_pass_for_secure_sums():
-    with pytest.raises(SettingError, match="per_site withholds nothing unless"):
-        Study({"analysis": [LINE], "per_site": ["rows"]})
-
-
 def test_a_rehearsal_cannot_depart_from_its_plan(path):
     with pytest.raises(SettingError, match=r"a keyword for reading files .* not 'where'"):
         Study({"analysis": [LINE]}).run(path, where="x > 0")

@@ -83,7 +83,7 @@ def test_the_heart_hospitals_run_a_plan_in_one_sitting(secure, shared_data, tmp_
 
 
 def test_a_site_s_refusal_is_reported_while_another_is_still_away(tables, tmp_path):
-    with Consortium(tmp_path, tables, **LOGISTIC) as study:
+    with Consortium(tmp_path, tables, **LOGISTIC, secure=False) as study:
         study.run()
         study.wait_for("coordinator", "Listening")
         study.join("s0", "--min-rows", 31)

@@ -23,7 +23,7 @@ def test_a_logistic_glm_and_a_pca_end_within_12_hand_overs(secure, shared_data, 
     study = FolderStudy(cli, tmp_path, tables, shared=False, **plan, secure=secure)
     assert_all_succeed(study.finish())
     assert study.passes <= 12
-    local = fedspan.Study(plan).run(heart.write_files(tables, tmp_path))
+    local = fedspan.Study(plan | {"secure": secure}).run(heart.write_files(tables, tmp_path))
     for name, model in local.items():
         for folder in (study.out, study.home("va") / "run"):
             assert_same_runs(read_run(folder / name), model._record)
@@ -123,7 +123,7 @@ def test_with_confirm_nothing_is_written_until_the_reply_is_approved(
     tables, tmp_path, cli, monkeypatch
 ):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
-    for _ in range(3):
+    for _ in range(2):
         study.run()
         for site in study.sites:
             study.join(site)
@@ -146,7 +146,7 @@ def test_one_refused_analysis_leaves_the_others_their_results(tables, tmp_path, 
         {"name": name, "model": "FederatedGLM", "data": {"target": "y", "features": [name]}}
         for name in ("x0", "x1")
     ]
-    study = FolderStudy(cli, tmp_path, tables, analysis=plan)
+    study = FolderStudy(cli, tmp_path, tables, analysis=plan, secure=False)
     outcomes = study.finish()
     assert [outcome.code for outcome in outcomes.values()] == [1] * 4
     assert "x1: site 's1': it refuses" in outcomes["coordinator"].err

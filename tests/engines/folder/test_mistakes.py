@@ -64,7 +64,8 @@ def test_a_site_needs_the_key_that_it_made(study):
     assert not study.home("s0").exists()
 
 
-def test_a_site_that_refuses_is_told_to_carry_its_refusal(study):
+def test_a_site_that_refuses_is_told_to_carry_its_refusal(tables, tmp_path, cli):
+    study = FolderStudy(cli, tmp_path, tables, **LINEAR, secure=False)
     study.run()
     outcome = study.join("s0", "--min-rows", 1000)
     assert outcome.code == 1 and ".reply to the coordinator" in outcome.err
@@ -85,7 +86,7 @@ def test_a_resumed_study_asks_nothing_more_for_a_finished_analysis(tables, tmp_p
     plan = [PCA | {"data": {"features": ["x0", "x1"]}}]
     plan += [{"name": "glm", "model": "FederatedGLM", "data": {"target": "y"}}]
     plan[1]["settings"] = {"family": "binomial"}
-    study = FolderStudy(cli, tmp_path, tables, analysis=plan)
+    study = FolderStudy(cli, tmp_path, tables, analysis=plan, secure=False)
     for _ in range(5):
         hand_over(study)
     file = study.root / "s1" / "data.csv"
@@ -117,7 +118,8 @@ def replace_key(study, site):
     shutil.copy(study.home(site) / f"{site}.pub", study.coordinator / "keys")
 
 
-def test_a_run_goes_on_when_a_site_sends_a_new_key(study):
+def test_a_plain_run_goes_on_when_a_site_sends_a_new_key(tables, tmp_path, cli):
+    study = FolderStudy(cli, tmp_path, tables, **LINEAR, secure=False)
     hand_over(study)
     replace_key(study, "s0")
     assert_all_succeed(study.finish(most=12))
