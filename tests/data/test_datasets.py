@@ -125,6 +125,13 @@ def test_folders_of_images(tmp_path):
     assert read_dataset(tmp_path, size=(4, 5)).train.X.shape == (2, 3, 4, 5)
 
 
+def test_a_class_may_be_called_train_as_in_cifar_100(tmp_path):
+    names = [f"{part}/{label}/a.png" for part in ("train", "test") for label in ("tank", "train")]
+    dataset = read_dataset(write(tmp_path, dict.fromkeys(names, png(PIXELS[0]))))
+    assert dataset.classes == ("tank", "train")
+    assert dataset.train.y.tolist() == dataset.test.y.tolist() == [0, 1]
+
+
 def test_folders_above_the_classes_are_groups(tmp_path):
     files = dict.fromkeys(("north/cat/1.png", "south/dog/1.png"), png(PIXELS[0]))
     dataset = read_dataset(write(tmp_path, files))
@@ -171,6 +178,8 @@ def test_a_label_in_another_letter_case_is_no_new_class(tmp_path):
         ({"a.json": leaf(u=([[1], [2]], [0]))}, "2 examples, but 1 labels"),
         ({"cat/a.png": "no image"}, "cat/a.png .* not an image"),
         ({"a.png": png(PIXELS[0])}, "folder of a class"),
+        (dict.fromkeys(["train/c/a.png", "test/a.png"], png(PIXELS[0])), "test/a.png .* a class"),
+        (dict.fromkeys(["train/train/a.png", "test/test/a.png"], png(PIXELS[0])), "of a class"),
         ({"c/a.png": png(PIXELS[0]), "c/b.png": png(PIXELS[0].T)}, "2 × 3 but c/b.png is 3 × 2"),
         ({"d/" * 18 + "a.png": ""}, "nested more than 16 deep"),
         ({"d.npz": npz(x=np.array([{}]), y=[0])}, "pickled objects"),

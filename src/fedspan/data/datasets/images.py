@@ -43,7 +43,7 @@ def read_images(path: Path, size: int | tuple[int, int] | None = None) -> Datase
     if "train" not in parts:
         parts = {"train": sorted(images, key=str)}
     train, test = parts["train"], parts.get("test") or parts.get("val", [])
-    if stray := parts.get(None) or [n for n in train + test if not _class_of(n, len(parts) > 1)]:
+    if stray := parts.get(None) or _without_class(train + test, len(parts) > 1):
         raise DataError(f"{stray[0]} in {path} does not lie in the folder of a class")
 
     classes = sorted({name.parent.name for name in train + test}, key=_natural)
@@ -99,9 +99,16 @@ def _check_like_first(images: dict[PurePosixPath, Array], name: PurePosixPath, p
         )
 
 
-def _class_of(name: PurePosixPath, divided: bool) -> str:
-    """An image's class, or "" if it lies at the top or directly in `train` or `test`."""
-    return "" if divided and part_of(PurePosixPath(*name.parts[-2:])) else name.parent.name
+def _without_class(names: list[PurePosixPath], divided: bool) -> list[PurePosixPath]:
+    """The images at the top, or directly in `train` or `test`.
+
+    Among other classes within a part, a folder of such a name is a class: CIFAR-100 has `train`.
+    """
+    folders = {name.parent for name in names}
+    parts = {f for f in folders if divided and part_of(PurePosixPath(f.name, "_"))}
+    with_classes = {folder.parent for folder in folders - parts}
+    stray = {f for f in parts if not (part_of(f) and f.parent in with_classes)}
+    return [name for name in names if not name.parent.name or name.parent in stray]
 
 
 def _group_of(name: PurePosixPath) -> str:
