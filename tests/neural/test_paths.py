@@ -13,6 +13,7 @@ from fedspan import NeuralClassifier, NeuralRegressor
 from fedspan.neural import APFL, CNN, LSTM, MLP, FedAvg, FedProx, FedRep, group, trainer
 from fedspan.neural.network import EVERYTHING
 from fedspan.neural.paths.dropout import OwnDropout
+from fedspan.neural.paths.images import PooledConvolutions
 from fedspan.neural.paths.span import SpanLinear
 from tests.support.networks import (
     Mlp,
@@ -259,6 +260,27 @@ def test_pooling_is_fused_only_where_that_is_exact_even_with_ties(between, size,
     fast, _ = both_paths(built(make), FedAvg(), (X > 0, y, sites), rounds=1)
     plan = fast._models.trainer.plan(EVERYTHING, (), torch.tensor(X))
     assert plan.runner.images.__name__ == layout
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    ("kernel", "padding", "size"), [(5, 0, (14, 14)), ((2, 3), (1, 2), (9, 12)), (1, 0, (2, 3))]
+)
+def test_fused_pooling_has_torchs_outputs_and_gradients(kernel, padding, size, rows):
+    convolution = built(nn.Conv2d, 6, 16, kernel, 1, padding, 1, 1, False).double()
+    convolution.weight.data.sign_()  # with pixels of 0 and 1, many corners tie
+    x = (built(torch.rand, rows, 6, *size) > 0.5).double().requires_grad_()
+
+    def run():
+        return functional.max_pool2d(convolution(x).relu_(), 2)
+
+    with PooledConvolutions() as mode:
+        fused = run()
+    assert mode._stand_ins
+    found, expected = (
+        (y, *torch.autograd.grad(y.square().sum(), (x, convolution.weight))) for y in (fused, run())
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.slow

@@ -45,9 +45,8 @@ class CropAndFlip:
                 f"CropAndFlip takes images with channels, not {tuple(images.shape[1:])}"
             )
         (count, _, height, width), padding = images.shape, self.padding
-        top, left = torch.randint(2 * padding + 1, (2, count, 1))
-        rows, columns = top + torch.arange(height), left + torch.arange(width)
-        columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-        padded = nn.functional.pad(images, [padding] * 4)
-        chosen = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None]]
-        return chosen.permute(0, 3, 1, 2)
+        top, left = torch.randint(2 * padding + 1, (2, count))
+        crops = nn.functional.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+        chosen, mirrored = crops[torch.arange(count), :, top, left], torch.rand(count) < 0.5
+        chosen[mirrored] = chosen[mirrored].flip(3)
+        return chosen

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -34,9 +35,8 @@ class ChannelsLast(TorchFunctionMode):
 class PooledConvolutions(ChannelsLast):
     """Runs a narrow convolution and the 2×2 max-pooling after it as one step.
 
-    The four positions of a pooling window become channels of one strided convolution, which then
-    fills the registers. The pooled result stands in for the convolution's. A ReLU may come between,
-    since it commutes with the maximum; any other use of the stand-in raises `RuntimeError`.
+    The pooled result stands in for the convolution's. A ReLU may come between, since it commutes
+    with the maximum; any other use of the stand-in raises `RuntimeError`.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class PooledConvolutions(ChannelsLast):
         self._stand_ins: dict[int, Tensor] = {}
 
     def lay_out(self, x: Tensor) -> Tensor:
-        return x.contiguous()
+        return x
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -81,7 +81,9 @@ def _is_narrow_and_plain(
     x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> bool:
     plain = (stride, dilation, groups) == ((1, 1), (1, 1), 1) and not isinstance(padding, str)
-    return plain and x.is_cpu and x.ndim == 4 and len(weight) < LANES
+    outputs, inputs = weight.shape[:2]
+    narrow = outputs < LANES or (inputs < LANES and outputs <= 2 * LANES)
+    return plain and narrow and x.is_cpu and x.ndim == 4
 
 
 def _halves(x: Tensor, kernel_size: Any, stride: Any = None, *others: Any, **named: Any) -> bool:
@@ -97,37 +99,74 @@ def _halves(x: Tensor, kernel_size: Any, stride: Any = None, *others: Any, **nam
 def _convolve_and_pool(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, *_: Any
 ) -> Tensor:
-    outputs, inputs, height, width = weight.shape
-    shifted = weight.reshape(-1, height * width) @ _shifts(height, width, weight.dtype)
-    kernels = shifted.view(4 * outputs, inputs, height + 1, width + 1)
-    biases = None if bias is None else torch.cat([bias] * 4)
-    windows = torch.conv2d(x, kernels, biases, 2, padding).contiguous()
-    positions = windows.view(len(x), 4, -1)
-    if positions.requires_grad:
-        pooled: Tensor = _Largest.apply(positions)  # type: ignore[no-untyped-call]
-    else:
-        pooled = positions.amax(dim=1)
-    return pooled.view(len(x), outputs, *windows.shape[2:])
+    if any(padding):
+        x = functional.pad(x, [padding[1]] * 2 + [padding[0]] * 2)
+    lines: Tensor = _ConvolveAndPool.apply(x.permute(2, 1, 3, 0), weight)  # type: ignore[no-untyped-call]
+    pooled = lines.view(len(lines), len(weight), -1, len(x)).permute(3, 1, 0, 2)
+    return pooled if bias is None else pooled + bias[:, None, None]
 
 
-class _Largest(torch.autograd.Function):
-    """The maximum over axis 1 of three. As in pooling, the first of a tie gets the gradient."""
+class _ConvolveAndPool(torch.autograd.Function):
+    """One matrix product for each line of the pooled images.
 
-    @staticmethod
-    def forward(context: Any, positions: Tensor) -> Tensor:
-        # Pooling finds the winners fastest, but its backward pass would transpose the gradient.
-        stacked = positions.unsqueeze(1).permute(0, 3, 1, 2)
-        winners = functional.max_pool2d(stacked, (1, 4), return_indices=True)[1]
-        context.save_for_backward(winners.view(len(positions), 1, -1).to(positions.dtype))
-        return positions.amax(dim=1)
+    The four corners of a pooling window become channels of one convolution with stride 2. Tensors
+    lie as (line, channel, column, image), so every copy and maximum runs along the images. Each
+    line is cut into the strips that the kernel covers. A kernel's lines are then adjacent, and the
+    products read them in place.
+    """
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> Tensor:
-        (winners,) = context.saved_tensors
-        won = slope.new_empty(len(slope), 4, slope.shape[1])
-        # Comparing floats into floats is vectorised, where scattering is not.
-        torch.eq(winners, torch.arange(4, dtype=winners.dtype)[:, None], out=won)
-        return won.mul_(slope[:, None])
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        outputs, inputs, height, width = weight.shape
+        shifted = weight.reshape(-1, height * width) @ _shifts(height, width, weight.dtype)
+        kernels = shifted.view(4 * outputs, inputs, height + 1, -1).transpose(1, 2).flatten(1)
+        strips = x.contiguous().unfold(2, width + 1, 2).movedim(4, 2)
+        windows = _windows(strips.contiguous(), height)
+        corners = torch.bmm(kernels.expand(len(windows), -1, -1), windows)
+        corners = corners.view(len(windows), 2, 2, -1)
+        pairs = torch.maximum(*corners.unbind(2))
+        context.save_for_backward(kernels, windows, corners, pairs)
+        context.shapes = x.shape, weight.shape, strips.shape
+        return torch.maximum(*pairs.unbind(1))
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        kernels, windows, corners, pairs = context.saved_tensors
+        x_shape, (outputs, inputs, height, width), strips_shape = context.shapes
+        slope = _to_larger(_to_larger(slope, pairs), corners).view(len(windows), 4 * outputs, -1)
+        by_x = by_weight = None
+        if context.needs_input_grad[1]:
+            by_kernels = torch.bmm(windows, slope.mT).sum(dim=0).T
+            by_kernels = by_kernels.view(-1, height + 1, inputs, width + 1).transpose(1, 2)
+            shifts = _shifts(height, width, slope.dtype)
+            by_weight = (by_kernels.reshape(4, outputs * inputs, -1) @ shifts.mT).sum(dim=0)
+            by_weight = by_weight.view(outputs, inputs, height, width)
+        if context.needs_input_grad[0]:
+            by_strips, by_x = slope.new_zeros(strips_shape), slope.new_zeros(x_shape)
+            backwards = kernels.T
+            for window, own in zip(_windows(by_strips, height), slope, strict=True):
+                window.addmm_(backwards, own)
+            columns = by_x.unfold(2, width + 1, 2).unbind(4)
+            for column, own in zip(columns, by_strips.unbind(2), strict=True):
+                column.add_(own)
+        return by_x, by_weight
+
+
+def _windows(strips: Tensor, height: int) -> Tensor:
+    """Overlapping views: (pooled line, place in the kernel, pooled column and image)."""
+    windows = strips.unfold(0, height + 1, 2).movedim(5, 1)
+    return windows.view(len(windows), -1, windows.shape[-2] * windows.shape[-1])
+
+
+def _to_larger(slope: Tensor, pairs: Tensor) -> Tensor:
+    """The gradient of a maximum over the last axis but one. The first of a tie gets it all."""
+    shares = torch.empty_like(pairs)
+    first, second = shares.unbind(-2)
+    # Comparing floats into floats is vectorised, where masks are not.
+    torch.ge(*pairs.unbind(-2), out=first).mul_(slope)
+    torch.sub(slope, first, out=second)
+    return shares
 
 
 @cache
