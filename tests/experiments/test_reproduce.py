@@ -5,8 +5,12 @@ import json
 import pandas as pd
 import pytest
 
+from fedspan import NeuralClassifier
+from fedspan.experiments.papers.fedrep_settings import CODE_SETTINGS, SMALL_SETTINGS
 from fedspan.experiments.papers.fedsplit import growth
 from fedspan.experiments.reproduction import Setup, catalogue
+from fedspan.neural import CNN
+from tests.support.networks import mlp, site_rows
 
 
 @pytest.fixture
@@ -56,8 +60,9 @@ def test_a_new_site_is_accurate_from_one_row_more_than_the_rank(quick):
     assert errors["FedRep", 3] < 0.1 * min(errors["FedRep", 2], errors["Local only", 3])
 
 
-def test_more_head_epochs_do_not_hurt_fedrep(quick):
-    accuracy = last(quick("fedrep-epochs"), "method", "epochs")["accuracy"]
+@pytest.mark.parametrize("name", ["fedrep-epochs", "fedrep-epochs-small"])
+def test_more_head_epochs_do_not_hurt_fedrep(quick, name):
+    accuracy = last(quick(name), "method", "epochs")["accuracy"]
     assert accuracy["FedRep", 3] > accuracy["FedRep", 1] > accuracy["FedAvg"].max()
 
 
@@ -73,9 +78,37 @@ def test_on_two_classes_a_site_fedrep_beats_one_model_and_auto_beats_all(quick):
 
 
 @pytest.mark.parametrize("name", ["fedrep-tables-code", "fedrep-tables-small"])
-def test_the_codes_protocol_searches_each_rate_but_fedreps(quick, name):
+def test_each_rate_is_searched_but_fedreps(quick, name):
     table = quick(name, seeds=1, only=("FedRep", "Local"))
     assert dict(zip(table["method"], table["rate"], strict=True)) == {"FedRep": 0.05, "Local": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    # Layer by layer, from the widths in the authors' code.
+    [
+        ("cifar10-100-2", 76 * 64 + 1601 * 64 + 1601 * 120 + 121 * 64 + 65 * 10),
+        ("cifar100-100-20", 76 * 64 + 1601 * 128 + 3201 * 256 + 257 * 128 + 129 * 100),
+    ],
+)
+def test_the_codes_networks_have_its_sizes(name, weights):
+    model = CODE_SETTINGS[name].model.copy()
+    del model["name"]
+    network = CNN(100 if "cifar100" in name else 10, **model)
+    assert sum(value.numel() for value in network.parameters()) == weights
+
+
+def test_the_small_protocol_augments_only_the_bodys_epoch():
+    seen = []
+
+    def augment(images):
+        seen.append(len(images))
+        return images
+
+    X, y, sites = site_rows()
+    method = SMALL_SETTINGS["cifar10-100-2"].methods()["FedRep"]
+    NeuralClassifier(mlp(), method, rounds=1, lr=0.1, augment=augment).fit(X, y, sites)
+    assert sum(seen) == len(X)
 
 
 def test_local_steps_and_fedprox_stop_at_the_predicted_wrong_points(quick):

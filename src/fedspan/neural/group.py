@@ -73,15 +73,17 @@ class Group:
         pull: float = 0.0,
         anchor: Weights | None = None,
         speed: float = 1.0,
+        augment: bool = True,
     ) -> Weights:
         """The weights after some epochs on `part`, with the rest frozen in evaluation mode.
 
         `pull` · (w − `anchor`) is added to each gradient, and `speed` scales the learning rate.
+        Without `augment` the rows stay as they are, so a frozen body runs once for all epochs.
         """
         weights, names = self.model(weights), self.network.trained(part)
         if not names or not epochs:
             return weights
-        path, features = self.path(weights, part, self.network.names(part))
+        path, features = self.path(weights, part, self.network.names(part), augment)
         anchor = Weights(anchor or {})
         span = self._span(path, features, weights, names, anchor)
         if span is not None:
@@ -148,13 +150,13 @@ class Group:
         return self._features(plan, weights, self.x, self.sites)
 
     def path(
-        self, weights: Weights, training: Part, varying: Sequence[str]
+        self, weights: Weights, training: Part, varying: Sequence[str], augment: bool = True
     ) -> tuple[Path, Tensor | None]:
         """The fastest path for these weights, and its inputs if they are computed only once."""
         plan = self._plan(training, tuple(varying))
         features = None
         inputs: Callable[[Batch], Tensor] = partial(self._augmented, plan, weights)
-        if training == NOTHING or self.trainer.augmentation is None:
+        if training == NOTHING or not augment or self.trainer.augmentation is None:
             features = self._features(plan, weights, self.x, self.sites) if plan.entry else None
             inputs = partial(Batch.take, per_row=self.x if features is None else features)
         objective, width = self.trainer.objective, self._width(self.network.bytes_of(varying))

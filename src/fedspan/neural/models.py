@@ -19,24 +19,29 @@ class CNN(nn.Module):
         classes: int = 10,
         shape: Sequence[int] = (3, 32, 32),
         channels: Sequence[int] = (6, 16),
+        hidden: Sequence[int] = (120, 100),
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         if len(shape) != 3 or min(shape[1:]) < 16:
             raise SettingError(
                 f"the CNN takes (channels, height, width) of at least 16×16, not {tuple(shape)}"
             )
+        if len(channels) != 2 or len(hidden) != 2:
+            raise SettingError("the CNN takes two widths as channels, and two as hidden")
         (first, second), height, width = channels, (shape[1] - 12) // 4, (shape[2] - 12) // 4
         self.conv1 = nn.Conv2d(shape[0], first, 5)
         self.conv2 = nn.Conv2d(first, second, 5)
-        self.fc1 = nn.Linear(second * height * width, 120)
-        self.fc2 = nn.Linear(120, 100)
-        self.head = nn.Linear(100, classes)
+        self.fc1 = nn.Linear(second * height * width, hidden[0])
+        self.fc2 = nn.Linear(hidden[0], hidden[1])
+        self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
+        self.head = nn.Linear(hidden[1], classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.max_pool2d(self.conv1(x).relu(), 2)
         x = functional.max_pool2d(self.conv2(x).relu(), 2)
         x = self.fc2(self.fc1(x.flatten(1)).relu()).relu()
-        return self.head(x)  # type: ignore[no-any-return]
+        return self.head(self.dropout(x))  # type: ignore[no-any-return]
 
 
 class MLP(nn.Module):

@@ -19,6 +19,7 @@ from fedspan.experiments.papers.fedrep_settings import (
     CODE_SETTINGS,
     QUICK,
     QUICK_CODE,
+    QUICK_SMALL,
     SETTINGS,
     SMALL_SETTINGS,
     Setting,
@@ -62,9 +63,8 @@ def tables(full: dict[str, Setting], quick: Setting, setup: Setup) -> pd.DataFra
     return pd.DataFrame(lines, columns=columns).astype({"margin_95": float, "paper": float})
 
 
-def local_epochs(setup: Setup) -> pd.DataFrame:
-    setting = setup.size(SETTINGS["cifar10-100-2"], QUICK)
-    setting = setting.with_training(evaluate_every=setup.size(10, 1))
+def local_epochs(full: Setting, quick: Setting, setup: Setup) -> pd.DataFrame:
+    setting = setup.size(full, quick).with_training(evaluate_every=setup.size(10, 1), last_rounds=1)
     split = cache(partial(setting.split, setup))
     counts = [str(count) for count in setup.size([1, 10, 20, 40], [1, 3])]
     methods = {"FedRep": "head_epochs", "FedAvg": "epochs"}
@@ -126,6 +126,8 @@ def _trained(
     setup: Setup, setting: Setting, split: Any, method: Json, seed: int, name: str
 ) -> Json:
     trial = f"{name}, seed {seed}: " + " ".join(map(str, method.values()))
+    # A trial that another protocol left unfinished must not be taken up.
+    setup = replace(setup, work=setup.work / f"{seeding.stream_key(repr(setting)):016x}")
 
     def train() -> Json:
         model = setting.fit(setup, split(seed), method, seed, trial)
@@ -208,7 +210,16 @@ REPRODUCTIONS = [
     Reproduction(
         "fedrep-epochs",
         "FedRep Figure 5: more local epochs, on CIFAR-10",
-        local_epochs,
+        partial(local_epochs, SETTINGS["cifar10-100-2"], QUICK),
+        _draw_epochs,
+        takes=("only",),
+    ),
+    Reproduction(
+        "fedrep-epochs-small",
+        "FedRep Figure 5 over its first 50 rounds, with no augmentation in the head's epochs",
+        partial(
+            local_epochs, SMALL_SETTINGS["cifar10-100-2"].with_training(rounds=50), QUICK_SMALL
+        ),
         _draw_epochs,
         takes=("only",),
     ),
@@ -227,14 +238,14 @@ REPRODUCTIONS = [
     ),
     _table_by(
         "fedrep-tables-code",
-        "FedRep Table 1 on CIFAR-10, by the authors' code, with a rate searched for each baseline",
+        "FedRep Table 1 on CIFAR, by the authors' code, with a rate searched for each baseline",
         CODE_SETTINGS,
         QUICK_CODE,
     ),
     _table_by(
         "fedrep-tables-small",
-        "FedRep Table 1 by the authors' code, with fewer rounds and channels and no augmentation",
+        "FedRep Table 1 on CIFAR by the paper's text, with no augmentation in the head's epochs",
         SMALL_SETTINGS,
-        QUICK_CODE,
+        QUICK_SMALL,
     ),
 ]

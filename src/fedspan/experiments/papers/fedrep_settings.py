@@ -1,7 +1,7 @@
 """The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2.
 
-`SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' code. `SMALL_SETTINGS` is the
-code's protocol with half the rounds, a narrower network and no augmentation, for a processor.
+`SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' published code, which trains
+differently. `SMALL_SETTINGS` is the text's protocol with no augmentation in FedRep's head epochs.
 """
 
 from dataclasses import dataclass, field, replace
@@ -27,15 +27,21 @@ _PATTERNS = {
     "femnist": ("femnist*",),
     "sent140": ("sent140*",),
 }
-#: The rate is that of the authors' code; the paper does not give it.
+#: No default of the estimator has a say. Outside CIFAR, the rate is that of the authors' code.
 _TRAINING: dict[str, Json] = {
     "rounds": 200,
     "participation": 0.1,
+    "optimizer": "sgd",
     "lr": 0.01,
+    "momentum": 0.5,
+    "weight_decay": 0.0,
+    "clip_norm": None,
+    "schedule": "constant",
+    "warmup": 0,
     "last_rounds": 10,
     "evaluate_every": None,
 }
-RATES = (0.003, 0.01, 0.03, 0.1)
+_PLAIN_HEAD = "fedspan.experiments.papers.fedrep_plain_head:PlainHeadFedRep"
 #: LG-FedAvg's shared layers in each network.
 _LAST_LAYERS = {"cnn": ["fc2", "head"], "mlp": ["hidden.1", "head"], "lstm": ["decoder", "head"]}
 
@@ -52,6 +58,8 @@ class Setting:
     proximal_epochs: int = 5
     training: dict[str, Json] = field(default_factory=dict)
     body_epochs: int = 1
+    #: The name of the class that stands for FedRep.
+    fedrep: str = "FedRep"
     #: The rates among which each method but FedRep chooses; none to keep the protocol's.
     rates: tuple[float, ...] = ()
     #: How a trial of a rate differs from the run itself.
@@ -66,7 +74,7 @@ class Setting:
 
     def methods(self) -> dict[str, dict[str, Json]]:
         """With the paper's local epochs, cheapest first."""
-        fedrep: dict[str, Json] = {"name": "FedRep", "head": "head", "head_epochs": 10}
+        fedrep: dict[str, Json] = {"name": self.fedrep, "head": "head", "head_epochs": 10}
         fedrep |= {"body_epochs": self.body_epochs} if self.body_epochs > 1 else {}
         return {
             "FedRep": fedrep,
@@ -104,7 +112,6 @@ class Setting:
             method,
             **_TRAINING | self.training,
             batch_size=self.batch_size,
-            momentum=0.5,
             normalize=split.normalization,
             random_state=seed,
             checkpoint=setup.scratch(trial),
@@ -113,49 +120,49 @@ class Setting:
 
 
 def _cifar(name: str, sites: int, classes: int, paper: int) -> Setting:
+    # The paper takes its CIFAR code and rates from Liang et al. 2020, which has these.
+    training: dict[str, Json] = {"lr": 0.1, "augment": "fedspan.neural:CropAndFlip"}
+    model: dict[str, Json] = {"name": "cnn", "channels": [6, 16], "hidden": [120, 100]}
     epochs = 10 if sites == 100 else 5
-    return Setting(name, Shards(sites, classes), {"name": "cnn"}, 50, paper, epochs)
+    return Setting(name, Shards(sites, classes), model, 50, paper, epochs, training)
 
 
-SETTINGS = {
+_CIFAR = {
     "cifar10-100-2": _cifar("cifar10", 100, 2, 86),
     "cifar10-1000-2": _cifar("cifar10", 1000, 2, 76),
     "cifar10-100-5": _cifar("cifar10", 100, 5, 72),
     "cifar10-1000-5": _cifar("cifar10", 1000, 5, 53),
     "cifar100-100-20": _cifar("cifar100", 100, 20, 38),
     "cifar100-500-20": _cifar("cifar100", 500, 20, 21),
+}
+SETTINGS = _CIFAR | {
     "femnist-letters": Setting("femnist", FemnistLetters(), {"name": "mlp"}, 10, 65),
     # Not in the paper: all 62 classes with each writer a site, which suits a sample of FEMNIST.
     "femnist-writers": Setting("femnist", ByColumn(), {"name": "mlp"}, 10),
     "sent140": Setting("sent140", ByColumn(), {"name": "lstm"}, 4, 72),
 }
-
-
-def _as_in_code(setting: Setting, body_epochs: int) -> Setting:
-    """The same split, trained as the authors' code does it."""
-    return replace(
-        setting,
-        model=setting.model | {"channels": [64, 64]},
-        batch_size=10,
-        body_epochs=body_epochs,
-        training={"rounds": 100, "weight_decay": 1e-4, "augment": "fedspan.neural:CropAndFlip"},
-        rates=RATES,
-    )
-
-
-CODE_SETTINGS = {
-    name: _as_in_code(setting, 1 if name == "cifar10-100-2" else 5)
-    for name, setting in SETTINGS.items()
-    if setting.dataset == "cifar10"
-}
 SMALL_SETTINGS = {
     name: replace(
         setting,
-        model=setting.model | {"channels": [16, 32]},
-        training=setting.training | {"rounds": 50, "augment": None},
-        search={"rounds": 25, "last_rounds": 2},
+        fedrep=_PLAIN_HEAD,
+        rates=(0.01, 0.03, 0.1, 0.3),
+        search={"rounds": 20, "last_rounds": 1},
     )
-    for name, setting in CODE_SETTINGS.items()
+    for name, setting in _CIFAR.items()
+}
+_CODE_NETWORKS: dict[str, dict[str, Json]] = {
+    "cifar10": {"channels": [64, 64], "hidden": [120, 64]},
+    "cifar100": {"channels": [64, 128], "hidden": [256, 128], "dropout": 0.6},
+}
+CODE_SETTINGS = {
+    name: replace(
+        setting.with_training(rounds=100, lr=0.01, weight_decay=1e-4),
+        model=setting.model | _CODE_NETWORKS[setting.dataset],
+        batch_size=10,
+        body_epochs=1 if name == "cifar10-100-2" else 5,
+        rates=(0.003, 0.01, 0.03, 0.1),
+    )
+    for name, setting in _CIFAR.items()
 }
 
 #: Stands in for every setting under --quick.
@@ -167,6 +174,7 @@ QUICK = Setting(
     training={"rounds": 3, "participation": 0.5, "lr": 0.05, "last_rounds": 2},
 )
 QUICK_CODE = replace(QUICK, body_epochs=2, rates=(0.003, 0.1))
+QUICK_SMALL = replace(QUICK, fedrep=_PLAIN_HEAD, rates=(0.003, 0.1))
 
 
 @lru_cache(maxsize=1)
