@@ -51,22 +51,27 @@ class View:
         """
         return {}
 
+    def following(self, preparer: Preparer | None) -> "View | None":
+        """A view of the rows at hand that is what this preparer would make, if there is one."""
+        return None
+
 
 def side_by_side(
     federation: Federation,
     views: Sequence[View],
     fit: Callable[[Federation], Value],
     average: bool = False,
+    among: int | None = None,
 ) -> list[Value]:
     """Call `fit` once for each view, and return the results in the order of the views.
 
     One exchange carries the next step of every branch that is not done. A branch sees the rows
     as they are prepared now, and has private state and a cache of its own. It gets only what its
     steps put in `Reply.send`. With `average`, the sites also keep the mean of what the branches
-    keep, as if one fit had kept it.
+    keep, or the first `among` of them, as if one fit had kept it.
 
-    A branch that prepares the rows anew waits until all have done so alike. The first one's
-    preparer is then used.
+    A branch that prepares the rows anew waits until all have done so alike, unless its view can
+    follow. The first one's preparer is then used.
     """
     if federation.secure and any(view.left_out() for view in views):
         raise SettingError(NOT_SECURE)
@@ -87,7 +92,7 @@ def side_by_side(
             stages[:] = now
             federation.begin_stage()
         asked = [(number, *question.step) for number, question in questions.items()]
-        steps = Branches(asked, len(views) if average else 0)
+        steps = Branches(asked, (among or len(views)) if average else 0)
         message = {
             f"{number}/{name}": array
             for number, question in questions.items()
@@ -111,7 +116,7 @@ class Branches(Workload):
 
     #: For each branch: its number, view, step's owner and name, round, and lifetime.
     steps: Sequence[tuple[int, View, Any, str, int, Lifetime]]
-    #: The number of branches, if the sites are to keep the mean of what those keep.
+    #: The sites keep the mean of what this many of the first branches keep.
     averaged: int = 0
 
     cohort_bytes: ClassVar[int] = 1 << 20
@@ -133,8 +138,8 @@ class Branches(Workload):
             for key, value in reply.send.items():
                 send[f"{number}/{key}"] = value if inside.any() else np.zeros_like(value)
             keep |= branch.outer_keep(reply)
-            kept_names |= dict.fromkeys(reply.keep)
-        for name in kept_names if self.averaged else ():
+            kept_names |= dict.fromkeys(reply.keep if number < self.averaged else ())
+        for name in kept_names:
             keys = [f"{number}/{name}" for number in range(self.averaged)]
             zeros = next(np.zeros(keep[key].shape[1:]) for key in keys if key in keep)
             keep[name] = np.mean([keep.get(key, cohort.private(key, zeros)) for key in keys], 0)
@@ -218,7 +223,9 @@ class _BranchFederation(Federation):
             self.n_rows = sum(filter(None, self.rows.values()))
 
     def prepare(self, preparer: Preparer | None) -> None:
-        if preparer is not self._preparer:
+        if view := self._view.following(preparer):
+            self._view = view
+        elif preparer is not self._preparer:
             self._preparer = self._new_preparer = preparer
 
     @contextmanager

@@ -29,9 +29,14 @@ from fedspan.estimators.registry import MODELS, estimator_class
 from fedspan.estimators.validation import LEAVE_SITE_OUT
 from fedspan.regression import formulas, heterogeneity, tables
 from fedspan.regression.agreeing import Coding, agree
+from fedspan.regression.augmented import Addition, Augmented
 from fedspan.regression.by_site import SiteFits, compare_sites
+from fedspan.regression.closing import Closing, closed
 from fedspan.regression.conditioning import conditioned
 from fedspan.regression.declared import Declared
+from fedspan.regression.effects import contrasts, standardised, subgroups
+from fedspan.regression.effects import report as effects
+from fedspan.regression.effects.arms import Arms
 from fedspan.regression.fit import Fit
 from fedspan.regression.imputation.pooling import (
     EXTRA_CYCLES,
@@ -49,6 +54,9 @@ from fedspan.regression.settings import RegressionSettings, name_list
 from fedspan.regression.start import Problem, begin
 from fedspan.regression.sums import LikelihoodSums
 from fedspan.regression.validation import Scoring, validate
+from fedspan.regression.weighting.balance import Balance, assess
+from fedspan.regression.weighting.propensity import WEIGHTING_EXCHANGES, Propensity
+from fedspan.regression.weighting.report import balance_table
 
 Stored = TypeVar("Stored", bound=Fit)
 
@@ -83,6 +91,47 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """
         return self._fitted.joint_tests()
 
+    def effect_table(self, level: float = 0.95) -> pd.DataFrame:
+        """By measure and arm of `effect`: estimate, ci_low, ci_high and p_value.
+
+        The measures are the standardised risks, rates or means, their difference and ratio, the
+        number needed to treat, and the model's own ratio.
+        """
+        return standardised.effect_table(self._fitted, level)
+
+    def subgroup_table(self, level: float = 0.95) -> pd.DataFrame:
+        """The model's own ratio or difference within each of `subgroups`, as in `effect_table`.
+
+        It goes on with p_interaction, and each arm's people and events.
+        """
+        return subgroups.subgroup_table(self._fitted, level)
+
+    def contrast_table(self, *texts: str, level: float = 0.95) -> pd.DataFrame:
+        """Combinations of coefficients such as "arm=b - arm=c", in `coef_table`'s columns.
+
+        By default they are those of the setting `contrasts`.
+        """
+        if not (wanted := name_list("contrast_table", texts) or self._fitted.contrasts):
+            raise SettingError("give a contrast, such as 'arm=b - arm=c'")
+        return contrasts.contrast_table(self._fitted, wanted, level)
+
+    def dose_response(
+        self,
+        column: str,
+        at: Sequence[float] | None = None,
+        reference: float | None = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The effect of a column's values `at` against `reference`, in `coef_table`'s columns.
+
+        By default they lie within two standard deviations of the mean, which is the reference.
+        """
+        return contrasts.dose_response(self._fitted, column, at, reference, level)
+
+    def balance_table(self) -> pd.DataFrame:
+        """By column of `propensity`, the arms' standardised difference before and after."""
+        return balance_table(self._fitted.weighting)
+
     def by_site_table(self, term: str | None = None, level: float = 0.95) -> pd.DataFrame:
         """A coefficient of `by_site` as each site estimates it alone, in `coef_table`'s columns."""
         known, fit = list(self.heterogeneity().index), self._fitted
@@ -101,7 +150,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """The coefficient table as text, under the facts of the fit."""
         fit, record = self._fitted, self._record
         table = tables.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
-        return tables.summary_text(record, fit.description(), fit.n_obs, table, fit.remarks(record))
+        below = fit.remarks(record), effects.tables(fit, level)
+        return tables.summary_text(record, fit.description(), fit.n_obs, table, *below)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -166,19 +216,37 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
 
     @property
     def _formula(self) -> Formula:
-        return Formula(
-            EVERY_COLUMN if self.formula is None else self.formula, self._model().specials
-        )
+        text = EVERY_COLUMN if self.formula is None else self.formula
+        return formulas.parsed(text, self._model().specials)
+
+    @property
+    def _all_terms(self) -> Formula:
+        """The formula with the subgroups' and the propensity's terms, which decides the rows."""
+        terms = arms.interactions(arms.subgroups) if (arms := self._arms) else []
+        if self.propensity is not None:
+            terms.append(Propensity(self).terms)
+        return formulas.with_terms(self._formula, terms)
+
+    @property
+    def _arms(self) -> Arms | None:
+        if self.effect is None:
+            return None
+        return Arms.of(self._formula, self.effect, name_list("subgroups", self.subgroups))
 
     def _coding(self) -> Coding:
         categorical = name_list("categorical", self.categorical)
+        categorical += [
+            c for c in self._all_terms.categorical if c not in self._formula.categorical
+        ]
         reference = dict(self.reference or {})
         return Coding(self._formula, categorical, reference, self.positive, self._most_coefficients)
 
     @property
     def _errors(self) -> str:
-        """The kind of errors. A column of clusters overrules `cov_type`."""
-        return "cluster" if "cluster" in self._declared.roles else self.cov_type
+        """The kind of errors. A column of clusters overrules `cov_type`, and so do weights."""
+        is_weighted = self.propensity is not None and self.cov_type == "classical"
+        usual = "robust" if is_weighted else self.cov_type
+        return "cluster" if "cluster" in self._declared.roles else usual
 
     def _tolerance(self, problem: Problem) -> float:
         if self.tol is None and problem.federation.costly_exchanges:
@@ -206,8 +274,13 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             raise SettingError(
                 "positive names the event of a binomial or Cox model, and this is none"
             )
+        if self.propensity is not None and self._model().random_slopes is not None:
+            raise SettingError(
+                "a mixed model's errors follow from its random effects, and cannot allow for "
+                "propensity weights: weight a GLM, with clustered errors"
+            )
         inputs.check_not_column_name(sites, X)
-        formula, from_pandas = self._formula, isinstance(X, pd.DataFrame)
+        formula, from_pandas = self._all_terms, isinstance(X, pd.DataFrame)
         given = {role: values for role, values in given.items() if values is not None}
         taken = list(X.roles if isinstance(X, Sites) else given)
         named = self._named_roles(taken)
@@ -259,6 +332,17 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if self.validate == LEAVE_SITE_OUT:
             parts[WithoutSites] = {}
         exchanges = self._most_exchanges()
+        split = [] if self._all_terms.text == EVERY_COLUMN else [self._all_terms]
+        if (arms := self._arms) or self.propensity is not None:
+            parts |= {Augmented: {}, Closing: {}}
+        if arms:
+            parts[Arms] = vars(arms)
+        if self.subgroups:
+            parts[subgroups.Submodel] = {}
+        if self.propensity is not None:
+            parts |= {**Propensity(self).parts(), Balance: {}}
+            exchanges += WEIGHTING_EXCHANGES
+            split.append(Propensity(self).by_arm)
         if self.impute:
             parts |= imputation_parts(self.impute)
             exchanges += self.impute_cycles + EXTRA_CYCLES + 1
@@ -271,7 +355,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             unused=["ConvexMethod.count_unknowns"],
             categorical=self._coding().categories,
             target_kind=self._formula.target_kind(model.needs.kind),
-            formulas=[] if self.formula is None else [self._formula],
+            formulas=split,
         )
 
     def _most_exchanges(self) -> int:
@@ -283,28 +367,68 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if by_site and federation.size < 2:
             raise SettingError("standard errors clustered by site need at least two sites")
         reader = self._agree(federation)
-        compared = self._compared(reader)
+        compared, arms = self._compared(reader), self._arms
+        reader, known = self._with_additions(federation, reader)
 
-        def fit_rows(problem: Problem, compared: Sequence[int] = ()) -> tuple[Solution, Stored]:
-            solution = self._solve(problem)
-            fields: dict[str, Any] = {}
+        def conclude(solution: Solution, compared: Sequence[int] = ()) -> tuple[Solution, Stored]:
+            fields = dict(known)
             if self.validate:
                 fields |= validate(solution, self.validate, partial(self._refit, solution))
             if compared:
                 fields |= compare_sites(solution, compared)
             fields |= self._conclude(solution)
             per_site = [name for name in _BY_SITE if name in fields]
-            return solution, self._fit_type(**fields, per_site=per_site)
+            fit = self._fit_type(**fields, per_site=per_site, roles=dict(self._declared.roles))
+            return solution, standardised.with_effect(arms, solution, fit) if arms else fit
+
+        def solved(problem: Problem, is_main: bool = True) -> Solution:
+            solution = self._solve(problem)
+            cells = arms.cells(reader.encoder) if arms and is_main else ()
+            return closed(solution, cells) if cells or "weighting" in known else solution
+
+        def solve(federation: Federation, reader: RowReader, is_main: bool = True) -> Solution:
+            return solved(self._begin(federation, reader), is_main)
 
         if self.impute and (table := Table(reader, self.impute)).incomplete:
             chains = table, self._errors, self.impute_cycles
-            solution, fit = fit_imputations(federation, *chains, self._begin, fit_rows)
+            solution, fit = fit_imputations(
+                federation, *chains, self._begin, lambda problem: conclude(solved(problem))
+            )
             if compared:
                 fields = compare_sites(solution, compared, PooledSiteFits)
                 fit = replace(fit, **fields, per_site=["by_site", *fit.per_site])
+        elif arms and arms.subgroups:
+            solution, known["subgroups"] = subgroups.fit_subgroups(
+                federation, reader, arms, solve, lambda own: self._fit_type(**self._conclude(own))
+            )
+            solution, fit = conclude(solution, compared)
         else:
-            solution, fit = fit_rows(self._begin(federation, reader), compared)
-        return Trained(*self._finish(federation, solution, fit).stored(), solution.result)
+            solution, fit = conclude(solve(federation, reader), compared)
+        fit = self._finish(federation, solution, fit)
+        # New rows need not have the columns that only the weights or the subgroups read.
+        encoder = fit.encoder.narrowed()
+        fit = replace(fit, encoder=encoder, schema=encoder.schema)
+        return Trained(*fit.stored(), solution.result)
+
+    def _with_additions(
+        self, federation: Federation, reader: RowReader
+    ) -> tuple[RowReader, dict[str, Any]]:
+        """The reader with any arms and weights, and the fields of the `Fit` that are known now."""
+        known: dict[str, Any] = {"contrasts": name_list("contrasts", self.contrasts)}
+        for text in known["contrasts"]:
+            contrasts.read_contrast(text, reader.layout.names)
+        additions: list[Addition] = []
+        if arms := self._arms:
+            arms.check(reader)
+            additions.append(arms)
+        if self.propensity is not None:
+            encoder = reader.encoder
+            named = {f.label: f.reference for f in encoder.formula.factors if f.reference}
+            reference = {**encoder.reference, **named}
+            weights = Propensity(self).fit(federation, encoder.schema, reference, self._errors)
+            known["weighting"] = assess(federation, weights)
+            additions.append(weights)
+        return Augmented.of(reader, *additions) if additions else reader, known
 
     def _compared(self, reader: RowReader) -> list[int]:
         """The positions of the coefficients that each site is to estimate alone."""

@@ -20,6 +20,7 @@ from fedspan.regression.imputation.rubin import Pooled
 from fedspan.regression.knots import knot_sentences
 from fedspan.regression.layout import Layout
 from fedspan.regression.model import Predictor
+from fedspan.regression.weighting import report as weights
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class Fit(Validated):
     covariance: Array | None = None
     cov_type: str | None = None
     no_standard_errors: str | None = None
+    #: Whether a small cell kept the errors from being those of the pooled rows.
+    approximate_errors: bool = False
     #: How many independent units a sandwich adds up.
     clusters: int | None = None
     #: For t and F tests: the degrees of freedom by coefficient, and by term.
@@ -96,6 +99,16 @@ class Fit(Validated):
     #: By site and coefficient, its own estimate and standard error; and how far they differ.
     by_site: dict[str, Any] = field(default_factory=dict)
     heterogeneity: dict[str, Heterogeneity] = field(default_factory=dict)
+    #: The "treatment" with its "arms", their "people" and "events", and the "measure" that is
+    #: standardised. That has a row for each arm, and a column for the mean or for each class.
+    effect: Json = None
+    standardised: Array | None = None
+    standardised_covariance: Array | None = None
+    #: For each subgroup: its levels, their counts by arm, the effects, and the interaction's p.
+    subgroups: list[Json] = field(default_factory=list)
+    contrasts: list[str] = field(default_factory=list)
+    #: What `weighting.balance.assess` gives.
+    weighting: Json = None
     #: The fields that are by site, of which a real site gets only its own entry.
     per_site: list[str] = field(default_factory=list)
 
@@ -125,10 +138,11 @@ class Fit(Validated):
     @property
     def errors(self) -> str:
         """The kind of standard errors, in words."""
-        if "cluster" in self.roles:
-            return f"clustered by {self.roles['cluster']!r} ({self.clusters:,} clusters)"
         kinds = {"robust": "robust (HC0)", "cluster": "clustered by site"}
-        return kinds.get(self.cov_type or "", "classical")
+        kind = kinds.get(self.cov_type or "", "classical")
+        if "cluster" in self.roles:
+            kind = f"clustered by {self.roles['cluster']!r} ({self.clusters:,} clusters)"
+        return kind + (", allowing for the estimated weights" if self.weighting else "")
 
     @property
     def at_centre(self) -> Array:
@@ -194,7 +208,14 @@ class Fit(Validated):
 
     def averaged(self, fits: Sequence[Self]) -> dict[str, Any]:
         """The fields beside the coefficients and their covariance, pooled from imputations."""
-        return {"deviance": mean_of([fit.deviance for fit in fits])}
+        pooled: dict[str, Any] = {"deviance": mean_of([fit.deviance for fit in fits])}
+        if self.standardised is not None:
+            means = np.array([fit.standardised for fit in fits])
+            between = np.cov(means.reshape(len(fits), -1), rowvar=False)
+            within = np.array([fit.standardised_covariance for fit in fits]).mean(axis=0)
+            pooled["standardised"] = means.mean(axis=0)
+            pooled["standardised_covariance"] = within + (1 + 1 / len(fits)) * between
+        return pooled
 
     def description(self) -> str:
         """The model, in a sentence."""
@@ -212,7 +233,7 @@ class Fit(Validated):
 
     def cautions(self) -> list[str]:
         """What a user must know about a fit that was still produced."""
-        return cautions.of_any_regression(self)
+        return cautions.of_any_regression(self) + weights.cautions(self.weighting)
 
     def remarks(self, record: RunRecord) -> list[str]:
         """The sentences under the coefficient table."""
@@ -221,6 +242,7 @@ class Fit(Validated):
             self.wording.get("remark", ""),
             f"Reference levels: {levels}." if levels else "",
             *knot_sentences(self.encoder),
+            *weights.sentences(self.weighting),
             *tables.joint_sentences(self.joint_tests()),
             *heterogeneity_sentences(self.heterogeneity, record.n_sites),
             self._imputation_sentence(record.settings),

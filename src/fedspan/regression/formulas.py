@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,22 @@ from fedspan.regression.knots import place_knots
 #: The most that an encoder needs: three for knots, more if a column has huge values, and one
 #: for the columns' moments.
 FORMULA_EXCHANGES = 4 + EXTRA_EXCHANGES
+
+#: A `Formula` that is read only once.
+parsed = lru_cache(Formula)
+
+
+def with_terms(formula: Formula, terms: Sequence[str]) -> Formula:
+    """The formula with further terms, which must not change how its own columns are read."""
+    whole = parsed(" + ".join([formula.text, *terms]), formula.specials)
+    added = [f.label for f in whole.factors if f.kind == "category" and f not in formula.factors]
+    for factor in formula.factors:
+        if factor.kind != "category" and match_column(added, factor.column or ""):
+            raise SettingError(
+                f"{factor.column!r} is a category in propensity or subgroups, but not in the "
+                "formula: write it the same way in both"
+            )
+    return whole
 
 
 def formula_parts(formula: Formula) -> Parts:
@@ -94,6 +111,7 @@ def agree_formula(
     intercept: bool,
     center: bool,
     reference: Mapping[str, str],
+    kind: type[FormulaEncoder] = FormulaEncoder,
 ) -> FormulaEncoder:
     """The formula's encoder, with its splines' knots placed.
 
@@ -103,7 +121,7 @@ def agree_formula(
     _check_columns_vary(formula, schema)
     _check_texts(formula, schema)
     named = {find_column(schema.names, name, "the data"): v for name, v in reference.items()}
-    encoder = FormulaEncoder(formula, schema, False, True, reference=named)
+    encoder = kind(formula, schema, False, True, reference=named)
     encoder = replace(encoder, knots=place_knots(federation, encoder))
     encoder = replace(encoder, intercept=intercept, center=center)
     moments = encoder.schema_moments()

@@ -8,9 +8,11 @@ import numpy as np
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.regression.blocks import by_site_sections, by_site_summary, forest, records, text_table
+from fedspan.regression.effects import report as effects
 from fedspan.regression.fit import Fit
 from fedspan.regression.knots import knot_sentences
 from fedspan.regression.tables import printable_table
+from fedspan.regression.weighting import report as weights
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Page, Section
 from fedspan.report.methods import imputation_methods, joined
@@ -35,6 +37,7 @@ def summary(fit: Fit) -> dict[str, Any]:
         result |= fit.validation_summary()
     if fit.imputations:
         result["imputations"] = fit.imputations
+    result |= effects.summary(fit) | weights.summary(fit.weighting)
     return result | by_site_summary(fit.by_site, fit.heterogeneity, fit.ratio)
 
 
@@ -52,11 +55,13 @@ def page(
     whole = fit.table()
     shown = np.ones(len(whole), bool) if hidden is None else ~hidden
     table = whole[shown]
-    lead: list[Block] = [*fit.remarks(record), *validation_lead(fit)]
+    lead: list[Block] = [*effects.tables(fit), *fit.remarks(record), *validation_lead(fit)]
     if len(table):
         lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
     found = [
         Section("Forest plot", forest(whole[shown & fit.layout.slopes], fit.ratio)),
+        *effects.sections(fit),
+        *weights.sections(fit.weighting),
         *own,
         *by_site_sections(whole, fit.by_site, fit.heterogeneity, fit.ratio, record.n_sites),
         *validation_sections(fit),
@@ -78,7 +83,11 @@ def terms_sentences(fit: Fit) -> list[str]:
 
 
 def _shared_methods(fit: Fit) -> list[str]:
-    sentences = knot_sentences(fit.encoder)
+    sentences = [
+        *knot_sentences(fit.encoder),
+        weights.methods(fit.weighting),
+        *effects.methods(fit),
+    ]
     if fit.imputations:
         sentences.append(imputation_methods(fit.imputations, fit.cycles))
     if fit.heterogeneity:

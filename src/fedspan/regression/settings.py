@@ -28,10 +28,35 @@ def _check_reference(name: str, value: Any) -> None:
     name_list(name, value)
 
 
+def _check_text(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise SettingError(f"{name} must be text, not {value!r}")
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class RegressionSettings(Settings):
+class WeightingSettings(Settings):
+    propensity: str | None = setting(
+        None, "Weight the rows by a model of the treatment, such as 'treated ~ age'.", _check_text
+    )
+    estimand: str = setting(
+        "ATE",
+        "Whom the weights stand for: ATE everyone, ATT the treated, or overlap.",
+        one_of("ATE", "ATT", "overlap"),
+    )
+    trim: float | None = setting(None, "Cap the propensity weights at this.", number(above=1))
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.propensity is None and (self.estimand != "ATE" or self.trim):
+            raise SettingError("estimand and trim shape propensity weights: set propensity too")
+        if self.trim and self.estimand == "overlap":
+            raise SettingError("overlap weights are at most 1, so there is nothing to trim")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RegressionSettings(WeightingSettings):
     formula: str | None = setting(
-        None, "The model in R's notation, such as 'y ~ arm * sex + ns(age, df=3)'."
+        None, "The model in R's notation, such as 'y ~ arm * sex + ns(age, df=3)'.", _check_text
     )
     positive: Any = setting(None, "The level of the outcome that is the event.")
     categorical: Collection[str] | None = setting(
@@ -46,6 +71,19 @@ class RegressionSettings(Settings):
         "classical",
         "Standard errors: classical, robust, or cluster (by site).",
         one_of("classical", "robust", "cluster"),
+    )
+    effect: str | None = setting(
+        None, "A treatment's column: report standardised risks or means by arm.", _check_text
+    )
+    subgroups: str | Sequence[str] | None = setting(
+        None, "Columns or conditions within which to report that effect too.", name_list
+    )
+    contrasts: str | Sequence[str] | None = setting(
+        None,
+        "A combination of coefficients to report, such as 'arm=b - arm=c'.",
+        name_list,
+        flag="--contrast",
+        commas=False,
     )
     by_site: str | Sequence[str] | None = setting(
         None,
@@ -80,3 +118,16 @@ class RegressionSettings(Settings):
             )
         if self.validate and self.impute:
             raise SettingError("validate scores complete rows, and cannot be combined with impute")
+        if self.subgroups and self.effect is None:
+            raise SettingError("subgroups compares a treatment's effect: name its column in effect")
+        if self.impute and (self.subgroups or self.propensity is not None):
+            raise SettingError(
+                "impute draws values that agree with the formula alone, which would bias "
+                "subgroups and propensity: leave it out, or put their terms in the formula"
+            )
+        if self.impute and self.effect is not None:
+            raise SettingError("effect cannot be combined with impute: use contrasts")
+        if self.validate and self.propensity is not None:
+            raise SettingError(
+                "validate scores predictions, and propensity weights are for effects"
+            )

@@ -1,6 +1,5 @@
 """Several regressions in one table, as a paper prints them."""
 
-import math
 from collections.abc import Mapping
 
 import pandas as pd
@@ -8,7 +7,7 @@ import pandas as pd
 from fedspan.core.runfolder import RunRecord
 from fedspan.regression.estimator import stored_fit
 from fedspan.regression.nesting import nested_tests
-from fedspan.regression.tables import number
+from fedspan.regression.tables import rounded_p, with_interval
 from fedspan.report.blocks import Block, Section, Table
 
 
@@ -38,7 +37,7 @@ def side_by_side(records: Mapping[str, RunRecord]) -> Section:
         blocks.append("The models use different rows, so their estimates differ for that too.")
     tests, notes = nested_tests(records)
     if len(tests):
-        rows = [(*test[:-1], _p_value(test[-1])) for test in tests.to_numpy().tolist()]
+        rows = [(*test[:-1], rounded_p(test[-1])) for test in tests.to_numpy().tolist()]
         columns = ("Smaller model", "Larger model", "Added terms", "χ²", "df", "p")
         numbers = Table(list(tests.columns), tests.to_numpy().tolist())
         blocks.append(
@@ -57,14 +56,4 @@ def _cells(row: pd.Series) -> tuple[str, str]:
     names = (
         ["ratio", "ratio_low", "ratio_high"] if "ratio" in row else ["coef", "ci_low", "ci_high"]
     )
-    estimate, low, high = row[names]
-    if not 0 < high - low < math.inf:
-        return number(estimate, 3), "–"
-    # Enough places to show the interval's width to two digits, and a small bound to two.
-    places = max(2, 1 - math.floor(math.log10(min(high - low, low if "ratio" in row else 1) or 1)))
-    form = f",.{places}f" if places <= 5 and max(abs(low), abs(high)) < 1e6 else ".3g"
-    return f"{estimate:{form}} ({low:{form}} to {high:{form}})", _p_value(row["p_value"])
-
-
-def _p_value(p: float) -> str:
-    return "<0.001" if p < 0.001 else f"{p:.3f}"
+    return with_interval(row[names], "ratio" in row), rounded_p(row["p_value"])

@@ -1,7 +1,7 @@
 """The coefficient table that every regression gives, as numbers and as text."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pandas as pd
 from fedspan.core.checks import check_number
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
+from fedspan.report.blocks import Table
 
 
 def coefficient_table(
@@ -112,7 +113,12 @@ def printable_table(
 
 
 def summary_text(
-    record: RunRecord, description: str, n_obs: int, table: pd.DataFrame, remarks: Sequence[str]
+    record: RunRecord,
+    description: str,
+    n_obs: int,
+    table: pd.DataFrame,
+    remarks: Sequence[str],
+    further: Sequence[Table] = (),
 ) -> str:
     """What a regression's `summary()` returns, around its `printable_table`."""
     dropped, sites = sum(record.training["dropped"].values()), record.n_sites
@@ -121,6 +127,7 @@ def summary_text(
         f"Rows used: {n_obs:,}; dropped: {dropped:,}; sites: {sites:,}.",
         "",
         *([table.set_index("term").rename_axis(None).to_string(), ""] if len(table) else []),
+        *(f"{pd.DataFrame(t.rows, columns=t.columns).to_string(index=False)}\n" for t in further),
         *remarks,
     ]
     return "\n".join(lines)
@@ -128,6 +135,21 @@ def summary_text(
 
 def number(value: float, digits: int = 4) -> str:
     return "–" if math.isnan(value) else f"{value + 0.0:.{digits}g}"
+
+
+def with_interval(figures: Iterable[float], is_ratio: bool) -> str:
+    """An estimate and its interval's two ends, as a paper prints them."""
+    estimate, low, high = figures
+    if not 0 < high - low < math.inf:
+        return number(estimate, 3)
+    # Enough places to show the interval's width to two digits, and a small bound to two.
+    places = max(2, 1 - math.floor(math.log10(min(high - low, low if is_ratio else 1) or 1)))
+    form = f",.{places}f" if places <= 5 and max(abs(low), abs(high)) < 1e6 else ".3g"
+    return f"{estimate:{form}} ({low:{form}} to {high:{form}})"
+
+
+def rounded_p(p: float) -> str:
+    return "–" if math.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def p_value(p: float) -> str:

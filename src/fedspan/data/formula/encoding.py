@@ -181,6 +181,38 @@ class FormulaEncoder(FeatureMatrix):
         table = _Table(schema, column.to_frame(target.name), describe_row, "y")
         return pd.Series(table.compute(factor), name=factor.label)
 
+    def label(self, factor: Factor) -> str:
+        return column.name if (column := self._column(factor)) else factor.label
+
+    def groups(self, factor: Factor) -> dict[str, dict[str, float]]:
+        """The groups that a factor makes, from the reference, each with its columns' values.
+
+        A number makes groups only if it has two codes, such as 0 and 1.
+        """
+        label, first = self.label(factor), self._reference(factor)
+        if levels := self._levels(factor):
+            return {level: {f"{label}={level}": 1.0} for level in (levels[first], *levels)}
+        column = self._column(factor)
+        return {code: {label: float(code)} for code in column.two_codes} if column else {}
+
+    def group_numbers(
+        self, factor: Factor, frame: pd.DataFrame, describe_row: RowNamer, where: str
+    ) -> Array:
+        """Each row's place among the factor's `groups`."""
+        values = self._values(factor, _Table(self.schema, frame, describe_row, where))
+        groups = list(self.groups(factor))
+        if levels := self._levels(factor):
+            return np.asarray(np.array(list(map(groups.index, levels)))[values.argmax(axis=1)])
+        return np.asarray(values[:, 0] > float(groups[0]) + 0.5, np.intp)
+
+    def narrowed(self) -> Self:
+        """The encoder whose schema has only the columns that its formula reads."""
+        names = self.formula.columns
+        read = tuple(c for c in self.schema.columns if match_column(names, c.name))
+        if self.formula.dotted or len(read) == len(self.schema.columns):
+            return self
+        return replace(self, schema=replace(self.schema, columns=read))
+
     def schema_moments(self) -> tuple[tuple[float, float], ...] | None:
         """Each column's mean and deviation from the schema, or None if a column is computed."""
         moments: list[tuple[float, float]] = []
@@ -267,7 +299,7 @@ class FormulaEncoder(FeatureMatrix):
         categories = [factor for factor in formula.factors if self._levels(factor)]
         blocks = formula.blocks(categories, self.intercept or self.center)
         return [
-            (":".join(map(self._label, term)), block)
+            (":".join(map(self.label, term)), block)
             for term, of_term in zip(formula.terms, blocks, strict=True)
             for block in of_term
         ]
@@ -282,9 +314,6 @@ class FormulaEncoder(FeatureMatrix):
         column = self._column(factor)
         return column if column and column.kind == "category" else None
 
-    def _label(self, factor: Factor) -> str:
-        return column.name if (column := self._column(factor)) else factor.label
-
     def _levels(self, factor: Factor) -> tuple[str, ...]:
         if factor.is_condition:
             return "FALSE", "TRUE"
@@ -297,7 +326,7 @@ class FormulaEncoder(FeatureMatrix):
         return column.reference_index(level)
 
     def _names(self, factor: Factor, reduced: bool) -> list[str]:
-        label = self._label(factor)
+        label = self.label(factor)
         if levels := self._levels(factor):
             left_out = self._reference(factor) if reduced else None
             return [f"{label}={level}" for n, level in enumerate(levels) if n != left_out]

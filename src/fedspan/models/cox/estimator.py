@@ -42,6 +42,8 @@ _APART = [
     ("impute", "horizon"),
     ("periods", "horizon"),
     ("periods", "validate"),
+    ("periods", "effect"),
+    ("propensity", "horizon"),
     ("censored", "competing"),
 ]
 
@@ -178,6 +180,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         given = {name for pair in _APART for name in pair if as_list(values[name])}
         if both := next((pair for pair in _APART if given.issuperset(pair)), None):
             raise SettingError("{} cannot be combined with {}".format(*both))
+        if self.curves and self.propensity is not None:
+            raise SettingError("curves cannot be combined with propensity")
         if self.varying is not None and "periods" not in given:
             raise SettingError("varying needs periods: give the times at which effects may change")
         if "competing" in given and self._formula.computes_outcome:

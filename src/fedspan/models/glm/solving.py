@@ -139,7 +139,8 @@ class Solver:
         """The name of a given setting that needs the unpenalised information, if there is one."""
         if self.settings.family == "negbin" or self._is_own_model:
             return f"the family {self.settings.family}"
-        return "impute" if self.settings.impute else "by_site" if self.settings.by_site else None
+        names = ("impute", "effect", "propensity", "by_site")
+        return next((name for name in names if getattr(self.settings, name)), None)
 
     @property
     def _needs_newton(self) -> str | None:

@@ -1,0 +1,149 @@
+"""The arms of a treatment and any subgroups: in the plan, and in a site's prepared rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from fedspan.core.cohort import Cohort
+from fedspan.core.errors import SettingError
+from fedspan.core.rows import Design, Imputed, Levels, Prepared
+from fedspan.core.types import Array
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.formula import EVERY_COLUMN, Formula, FormulaEncoder
+from fedspan.data.formula.grammar import Factor
+from fedspan.regression.formulas import parsed, with_terms
+from fedspan.regression.model import Model
+from fedspan.regression.reader import RowReader
+
+MAX_GROUPS = 12
+
+
+@dataclass(frozen=True)
+class Arms:
+    """A treatment's column and the subgroups, each as a term of a formula.
+
+    It adds these arrays to a regression's rows:
+
+        "cells 0"      each row's arm
+        "cells 1" ...  its arm within each subgroup's level
+        "subgroup X"   the columns that the subgroups' models add to X
+        "changes"      (rows, arms, columns): how X would change if the row were in each arm
+    """
+
+    treatment: str
+    subgroups: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, formula: Formula, effect: str, subgroups: Sequence[str]) -> Self:
+        arms = cls(as_term(formula, f"`{effect}`"), tuple(as_term(formula, s) for s in subgroups))
+        if len(set(arms.factors)) < len(arms.factors):
+            raise SettingError("subgroups names a column twice, or names the treatment")
+        return arms
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [_factor(term) for term in (self.treatment, *self.subgroups)]
+
+    def cells(self, encoder: FormulaEncoder) -> tuple[int, ...]:
+        """How many there are in each set of cells."""
+        arms, *levels = (len(encoder.groups(factor)) for factor in self.factors)
+        return tuple(arms * size for size in (1, *levels))
+
+    def interactions(self, subgroups: Sequence[str]) -> list[str]:
+        return [f"{self.treatment} * {subgroup}" for subgroup in subgroups]
+
+    def encoder(self, own: FormulaEncoder, subgroups: Sequence[str]) -> FormulaEncoder:
+        """The encoder with these subgroups' terms, which mark groups and so need no scaling."""
+        moments = dict(zip(own.feature_names[own.intercept :], own.moments, strict=True))
+        formula = with_terms(own.formula, self.interactions(subgroups))
+        wider = replace(own, formula=formula, moments=())
+        names = wider.feature_names[own.intercept :]
+        return replace(wider, moments=tuple(moments.get(name, (0.0, 1.0)) for name in names))
+
+    def added_columns(self, own: FormulaEncoder) -> list[str]:
+        names = self.encoder(own, self.subgroups).feature_names
+        return [name for name in names if name not in own.feature_names]
+
+    def is_main_effect(self, encoder: FormulaEncoder) -> bool:
+        """Whether the treatment is a term by itself, and part of no other."""
+        formula, treatment = encoder.formula, self.factors[0]
+        if formula.text == EVERY_COLUMN:
+            return True
+        own = [
+            term
+            for term in formula.over(encoder.schema.names).terms
+            if any(match_column(factor.columns, treatment.columns[0]) for factor in term)
+        ]
+        return len(own) == 1 and len(own[0]) == 1 and own[0][0].column is not None
+
+    def check(self, reader: RowReader) -> None:
+        """Raise unless the model can compare these groups."""
+        encoder, (treatment, *subgroups) = reader.encoder, self.factors
+        name = treatment.columns[0]
+        if not (encoder.formula.dotted or match_column(encoder.formula.columns, name)):
+            raise SettingError(f"effect is {name!r}, which must be a term of the model too")
+        for factor in self.factors:
+            for column in factor.columns:
+                find_column(encoder.schema.names, column, "the model")
+            if not 2 <= len(encoder.groups(factor)) <= MAX_GROUPS:
+                raise SettingError(
+                    f"{factor.label!r} must make 2 to {MAX_GROUPS} groups to be compared: list a "
+                    "column of codes in categorical. A subgroup may be a condition, such as "
+                    "I(age > 65), and a dose has a dose-response curve"
+                )
+        if (subgroups or not standardises(reader.model)) and not self.is_main_effect(encoder):
+            why = "subgroups adds the interactions itself" if subgroups else "it has no one effect"
+            raise SettingError(
+                f"{name!r} must be a plain term, and part of no other, or {why}: take it out of "
+                "the other terms, and list those in subgroups"
+            )
+
+    def add(
+        self, reader: RowReader, cohort: Cohort, prepared: dict[str, Prepared]
+    ) -> dict[str, Prepared]:
+        encoder, frame = reader.encoder, cohort.rows["X"]
+        place = cohort.describe_row, cohort.describe_site()
+        treatment, *subgroups = self.factors
+        arm, arms = encoder.group_numbers(treatment, frame, *place), encoder.groups(treatment)
+        added: dict[str, Prepared] = {"cells 0": Levels(arm, treatment.label, as_read=True)}
+        for number, subgroup in enumerate(subgroups, 1):
+            cells = len(arms) * encoder.group_numbers(subgroup, frame, *place) + arm
+            added[f"cells {number}"] = Levels(cells, f"{treatment.label} by {subgroup.label}")
+        if subgroups:
+            widest, names = self.encoder(encoder, self.subgroups), self.added_columns(encoder)
+            X = widest.transform(frame, *place)[:, [widest.feature_names.index(n) for n in names]]
+            added["subgroup X"] = Design(X, names)
+        if standardises(reader.model):
+            column = encoder.schema.by_name[encoder.label(treatment)]
+            name = find_column(frame.columns, column.name, place[1])
+            values = arms if column.kind == "category" else map(float, arms)
+            designs = [reader._design(frame.assign(**{name: value}), *place) for value in values]
+            each: Array = np.stack([design.values for design in designs], axis=1)
+            added["changes"] = Imputed(each - each[np.arange(len(arm)), arm, None])
+        return prepared | added
+
+
+def standardises(model: Model) -> bool:
+    """Whether the shared coefficients predict an outcome for each row, under any treatment."""
+    has_level = not model.own_baseline or any(each.threshold for each in model.predictors)
+    return has_level and not model.random_slopes
+
+
+def as_term(formula: Formula, text: str) -> str:
+    """A term as it can be added to the formula. A plain column is coded as it is there."""
+    factor = _factor(text)
+    plain = [f for f in formula.factors if f.column and f.kind in ("value", "category")]
+    for own in plain if factor.kind == "value" and factor.column else ():
+        if match_column(own.columns, factor.columns[0]):
+            reference = "" if own.reference is None else f", ref={own.reference!r}"
+            return f"`{own.column}`" if own.kind == "value" else f"C(`{own.column}`{reference})"
+    return text
+
+
+def _factor(text: str) -> Factor:
+    formula = parsed(text)
+    if formula.outcome or len(formula.terms) != 1 or len(formula.factors) != 1:
+        raise SettingError(f"a subgroup is one column or condition, unlike {text!r}")
+    return formula.factors[0]

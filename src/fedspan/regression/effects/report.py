@@ -1,0 +1,164 @@
+"""The tables and figures of a regression's effects."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedspan.data.schema import Column
+from fedspan.regression.blocks import forest, records, text_table
+from fedspan.regression.effects import contrasts
+from fedspan.regression.effects.standardised import (
+    NUMBER_NEEDED,
+    as_reported,
+    comparisons,
+    effect_table,
+)
+from fedspan.regression.effects.subgroups import coefficients_within, subgroup_table
+from fedspan.regression.fit import Fit
+from fedspan.regression.tables import rounded_p, with_interval
+from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, plot_label
+from fedspan.report.methods import joined
+
+
+def summary(fit: Fit) -> dict[str, Any]:
+    """What `--json` prints."""
+    found = {"effects": records(effect_table(fit))} if fit.effect else {}
+    if fit.subgroups:
+        found["subgroups"] = records(subgroup_table(fit))
+    if fit.contrasts:
+        found["contrasts"] = records(contrasts.contrast_table(fit, fit.contrasts))
+    return found
+
+
+def tables(fit: Fit, level: float = 0.95) -> list[Table]:
+    """The effects, subgroups and contrasts that the settings asked for."""
+    found = [_effects(fit, level)] if fit.effect else []
+    if fit.subgroups:
+        found.append(_subgroups(fit, level))
+    if fit.contrasts:
+        exact = contrasts.contrast_table(fit, fit.contrasts, level)
+        text = {"Contrast": fit.contrasts, **_estimates(as_reported(exact), fit.ratio, level)}
+        found.append(replace(text_table(pd.DataFrame(text), exact), caption="Contrasts"))
+    return found
+
+
+def sections(fit: Fit) -> list[Section]:
+    curves = [_curve(fit, column) for column in contrasts.curved_columns(fit.encoder)]
+    return [
+        Section("Subgroups", _subgroup_plot(fit) if fit.subgroups else []),
+        Section("Dose and response", curves if fit.covariance is not None else []),
+    ]
+
+
+def methods(fit: Fit) -> list[str]:
+    found = []
+    if fit.standardised is not None:
+        found.append(
+            f"{fit.effect['measure'].capitalize()}s were standardised by averaging the model's "
+            f"predictions for all rows under each value of {fit.effect['treatment']}, with "
+            "intervals by the delta method."
+        )
+    if fit.subgroups:
+        found.append(
+            f"The subgroups were {joined([own['name'] for own in fit.subgroups])}. Each in turn "
+            "was added to the model with its interaction with the treatment, for Wald's test."
+        )
+    return found
+
+
+def _estimates(table: pd.DataFrame, measure: str | None, level: float) -> dict[str, list[str]]:
+    """The columns of an estimate with its interval, and of p."""
+    figures = table[["estimate", "ci_low", "ci_high"]].to_numpy()
+    head = f"{(measure or 'difference').capitalize()} ({100 * level:g}% CI)"
+    cells = [with_interval(row, bool(measure)) for row in figures]
+    return {head: cells, "p": list(map(rounded_p, table["p_value"]))}
+
+
+def _effects(fit: Fit, level: float) -> Table:
+    exact, effect = effect_table(fit, level), fit.effect
+    head = "Events / people" if "events" in effect else "People"
+    rows = [[head, arm, cell, ""] for arm, cell in zip(effect["arms"], _sizes(effect), strict=True)]
+    for (measure, arm), *figures, p in exact.itertuples():
+        cell = with_interval(figures, " ratio" in measure)
+        if measure.startswith("risk") and " ratio" not in measure and np.isfinite(figures).all():
+            cell = "{:.1%} ({:.1%} to {:.1%})".format(*figures)
+        elif measure == NUMBER_NEEDED and not np.isnan(figures).any():
+            cell = "{:,.1f} ({:,.1f} to {:,.1f})".format(*figures).replace("inf", "∞")
+        is_test = " vs " in arm and measure != NUMBER_NEEDED
+        rows.append([measure[0].upper() + measure[1:], arm, cell, rounded_p(p) * is_test])
+    heads = ["Measure", effect["treatment"], f"Estimate ({100 * level:g}% CI)", "p"]
+    table = text_table(pd.DataFrame(rows, columns=heads), exact)
+    return replace(table, right=heads[2:], caption=f"The effect of {effect['treatment']}")
+
+
+def _sizes(counts: Any) -> list[str]:
+    """For each arm, its people, after their events if there are any."""
+    parts = [counts[name] for name in ("events", "people") if name in counts]
+    return [" / ".join(f"{n:,}" for n in arm) for arm in zip(*parts, strict=True)]
+
+
+def _subgroups(fit: Fit, level: float) -> Table:
+    exact = subgroup_table(fit, level)
+    sizes = {
+        (own["name"], name): _sizes({k: own[k][n] for k in ("events", "people") if k in own})
+        for own in fit.subgroups
+        for n, name in enumerate(own["levels"])
+    }
+    text = {"Subgroup": _subgroup_labels(exact.index)}
+    for number, arm in enumerate(fit.effect["arms"]):
+        head = f"{arm}: {'events / ' * ('events' in fit.effect)}people"
+        text[head] = [sizes[key[:2]][number] for key in exact.index]
+    text |= _estimates(exact, fit.ratio, level)
+    del text["p"]
+    is_first = ~exact.index.get_level_values("subgroup").duplicated()
+    tests = zip(exact["p_interaction"], is_first, strict=True)
+    text["p for interaction"] = [rounded_p(p) if first else "" for p, first in tests]
+    arms = exact.index.unique("arm")
+    caption = f"The effect of {fit.effect['treatment']} within subgroups"
+    caption += f": {arms[0]}" if len(arms) == 1 else ""
+    return replace(text_table(pd.DataFrame(text), exact), caption=caption)
+
+
+def _subgroup_labels(index: pd.MultiIndex) -> list[str]:
+    several = len(index.unique("arm")) > 1
+    return [f"{name}: {level}" + f", {arm}" * several for name, level, arm in index]
+
+
+def _subgroup_plot(fit: Fit) -> list[Block]:
+    within = coefficients_within(fit)
+    weights = comparisons(fit, fit.effect)
+    several = len(weights) > 1
+    index = pd.Index(["All" + f", {label}" * several for label in weights])
+    overall = contrasts.combined(fit, np.array(list(weights.values())), index)
+    table = pd.concat([within.set_axis(_subgroup_labels(within.index)), overall])
+    caption = f"The effect of {fit.effect['treatment']} within subgroups, with 95% intervals"
+    caption += "." if several else f": {next(iter(weights))}."
+    totals = len(overall.dropna(subset="std_err"))
+    return [replace(plot, caption=caption) for plot in forest(table, fit.ratio, totals=totals)]
+
+
+def _curve(fit: Fit, column: Column) -> Plot:
+    reference = contrasts.usual_reference(column)
+
+    def draw(figure: Any) -> None:
+        table, axes = as_reported(contrasts.dose_response(fit, column.name)), figure.subplots()
+        several = table.index.nlevels > 1
+        for name, own in table.groupby(level=0, sort=False) if several else [("", table)]:
+            doses = own.index.get_level_values(-1)
+            axes.plot(doses, own["estimate"], label=plot_label(str(name)))
+            axes.fill_between(doses, own["ci_low"], own["ci_high"], alpha=0.2, linewidth=0)
+        axes.axhline(1 if fit.ratio else 0, color=PALETTE[6], linewidth=0.8)
+        axes.set(xlabel=plot_label(column.name, 60), ylabel=fit.ratio or "difference")
+        if fit.ratio and table["ci_high"].max() > 10 * table["ci_low"].min():
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+        if several:
+            axes.legend()
+
+    caption = f"The effect of {column.name} against {reference:g}, with its 95% interval."
+    terms = fit.encoder.formula.over(fit.encoder.schema.names).terms
+    if any(len(term) > 1 and any(column.name in f.columns for f in term) for term in terms):
+        caption += " What it interacts with is at its mean, or its commonest level."
+    return Plot(caption, draw)

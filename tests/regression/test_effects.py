@@ -1,0 +1,155 @@
+"""Standardised effects, contrasts, curves and subgroups, against R's in fixtures/r_effects.py."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fedspan
+from fedspan import FederatedCox, FederatedGLM, FederatedMixed, report
+from fedspan.core.errors import SettingError
+from tests.fixtures.r_effects import expected, table
+from tests.fixtures.r_families import GRADES
+
+pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+ROWS, R, Z = table(), expected(), 1.959963984540054
+
+
+def fit(model, rows=ROWS):
+    return model.fit(rows, sites=rows["site"])
+
+
+def assert_standardised(model, answer, unit=1.0, rtol=1e-6):
+    found = model._fitted
+    assert_allclose(found.standardised.ravel() * unit, answer["means"], rtol)
+    assert_allclose(found.standardised_covariance * unit**2, answer["covariance"], 10 * rtol, 1e-10)
+
+
+def test_risks_their_differences_and_ratios_equal_rs():
+    model = fit(FederatedGLM("binomial", formula="sick ~ g * x + h", effect="g"))
+    assert_standardised(model, R["risks"])
+    found = model.effect_table()
+    assert list(found.columns) == ["estimate", "ci_low", "ci_high", "p_value"]
+    assert_allclose(found.loc["risk", "estimate"], R["emmeans"]["means"], 1e-6)
+    (a, b, _), V = R["risks"]["means"], np.array(R["risks"]["covariance"])[:2, :2]
+    margin = Z * np.sqrt([-1, 1] @ V @ [-1, 1])
+    assert_allclose(found.loc["risk difference", "b vs a"][:3], b - a + np.r_[0, -margin, margin])
+    needed = found.loc["number needed to treat", "b vs a"]
+    assert_allclose(needed[:2], [1 / (b - a), 1 / (b - a + margin)])
+    assert needed["ci_high"] == (np.inf if margin > b - a else pytest.approx(1 / (b - a - margin)))
+    margin = Z * np.sqrt([-1 / a, 1 / b] @ V @ [-1 / a, 1 / b])
+    assert_allclose(found.loc["risk ratio", "b vs a"][:3], b / a * np.exp([0, -margin, margin]))
+    # With an interaction there is no one odds ratio.
+    assert "odds ratio" not in found.index
+
+
+def test_counts_with_an_exposure_give_rates():
+    formula = "count ~ t + x + offset(log(days))"
+    model = fit(FederatedGLM("poisson", formula=formula, effect="t", cov_type="robust"))
+    assert_standardised(model, R["rates"], unit=ROWS["days"].mean())
+    ratio = model.effect_table().loc["rate ratio"].iloc[0, :3]
+    assert_allclose(ratio, model.coef_table().loc["t", "ratio":], 1e-7)
+
+
+def test_means_are_compared_by_t():
+    found = fit(FederatedGLM(formula="y ~ arm * x + h", effect="arm")).effect_table()
+    assert_allclose(found.loc["mean difference", "usual vs new"][:3], R["means"][0], 1e-7)
+
+
+def test_an_ordinal_model_gives_each_classes_risk():
+    model = fit(FederatedGLM("ordinal", levels=GRADES, formula="grade ~ t + x", effect="t"))
+    assert_standardised(model, R["ordinal"], rtol=1e-4)
+    assert f"risk difference of {GRADES[0]}" in model.effect_table().index
+
+
+def test_an_infinite_coefficient_elsewhere_leaves_the_risks_their_errors():
+    rows = ROWS.assign(sick=ROWS["sick"] * (ROWS["g"] != "c"))
+    found = fit(FederatedGLM("binomial", formula="sick ~ t + g", effect="t"), rows).effect_table()
+    others = rows.query("g != 'c'")
+    alone = fit(FederatedGLM("binomial", formula="sick ~ t + g", effect="t"), others).effect_table()
+    assert_allclose(found.loc["risk ratio"], alone.loc["risk ratio"], 1e-5)
+
+
+def test_an_arm_without_events_gets_no_interval():
+    rows = ROWS.assign(sick=ROWS["sick"] * (1 - ROWS["t"]))
+    found = fit(FederatedGLM("binomial", formula="sick ~ t + x", effect="t"), rows).effect_table()
+    assert found.loc["risk difference"].iloc[0].isna().tolist() == [False, True, True, True]
+
+
+def test_a_treatment_that_other_columns_decide_has_no_effect():
+    found = fit(FederatedGLM(formula="y ~ t + arm", effect="t")).effect_table()
+    assert found["estimate"].isna().all()
+
+
+def test_a_contrast_and_a_curve_equal_emmeans():
+    formula = "sick ~ g + ns(z, knots=5, Boundary.knots=c(2, 8))"
+    model = fit(FederatedGLM("binomial", formula=formula, contrasts="g=b - g=c"))
+    assert_allclose(model.contrast_table()[["coef", "std_err", "p_value"]], R["contrast"], 1e-6)
+    twice = model.contrast_table("-2 * g=c+2*g=b")["coef"]
+    assert_allclose(twice, 2 * model.contrast_table()["coef"])
+    curve = model.dose_response("z", at=[3, 7], reference=4)
+    assert_allclose(curve[["coef", "std_err"]], R["curve"], 1e-6)
+    assert 2 < model.dose_response("z").index.min() < model.dose_response("z").index.max() < 8
+
+
+def assert_within(found, answer):
+    assert_allclose(np.log(found["estimate"]), answer["coef"], 1e-6)
+    assert_allclose(np.log(found["ci_high"] / found["estimate"]) / Z, answer["std_err"], 1e-5)
+    assert_allclose(found["p_interaction"], answer["p"], 1e-5)
+
+
+def test_subgroups_equal_emmeans_and_share_the_fits_exchanges(tmp_path):
+    settings = {"formula": "sick ~ arm + x + h", "effect": "arm"}
+    alone = fit(FederatedGLM("binomial", **settings))
+    model = fit(FederatedGLM("binomial", subgroups=["g", "h", "I(z > 5)"], **settings))
+    found = model.subgroup_table()
+    for name, answer in zip(["g", "h", "I(z > 5)"], R["logistic_subgroups"].values(), strict=True):
+        assert_within(found.loc[name], answer)
+    cells = ROWS.query("arm == 'new'").groupby("g")["sick"].agg(["size", "sum"])
+    assert_allclose(found.loc["g", ["people: new", "events: new"]], cells)
+    assert_allclose(model.effect_table(), alone.effect_table(), 1e-7)
+    assert model.n_exchanges_ <= alone.n_exchanges_ + 1
+    model.save(tmp_path / "run")
+    loaded = fedspan.load(tmp_path / "run")
+    assert loaded.summary() == model.summary() and "p for interaction" in model.summary()
+    assert_allclose(loaded.predict(ROWS[["arm", "x", "h"]]), alone.predict(ROWS), 1e-7)
+    assert len(report.summary(model._record)["subgroups"]) == 7
+
+
+def test_a_cox_models_subgroups_equal_emmeans():
+    model = fit(FederatedCox("Surv(exact, status) ~ arm + x", effect="arm", subgroups="g"))
+    assert_within(model.subgroup_table(), R["cox_subgroups"]["g"])
+    assert_allclose(model.effect_table().iloc[0, :3], model.coef_table().iloc[0]["ratio":])
+
+
+def test_a_mixed_model_keeps_its_own_sites_effects_beside_subgroups():
+    model = fit(FederatedMixed("y ~ t + x", effect="t", subgroups="even"))
+    assert_allclose(model.site_table(), fit(FederatedMixed("y ~ t + x")).site_table(), 1e-6)
+    crossed = fit(FederatedMixed("y ~ t * even + x")).contrast_table("t", "t + t:even")
+    assert_allclose(model.subgroup_table()["estimate"], crossed["coef"], 1e-6)
+
+
+def test_a_subgroup_with_an_empty_cell_has_no_estimates():
+    rows = ROWS.query("not (g == 'a' and t == 1)")
+    model = fit(FederatedGLM(formula="y ~ t", effect="t", subgroups=["g", "h"]), rows)
+    assert model.subgroup_table()["estimate"].isna().tolist() == [True] * 3 + [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"effect": "h"}, "must be a term"),
+        ({"effect": "x"}, "2 to 12 groups"),
+        ({"effect": "t", "subgroups": "z"}, "2 to 12 groups"),
+        ({"effect": "t", "subgroups": "g + h"}, "one column or condition"),
+        ({"effect": "t", "subgroups": "t"}, "names the treatment"),
+        ({"effect": "t", "subgroups": "factor(x)"}, "the same way in both"),
+        ({"effect": "t", "subgroups": "g", "formula": "y ~ t * x"}, "part of no other"),
+        ({"effect": "t", "alpha": 0.1}, "penalty"),
+        ({"subgroups": "g"}, "name its column in effect"),
+        ({"contrasts": "t - tx"}, "from '- tx' on"),
+        ({"contrasts": "t - t"}, "is 0 whatever"),
+    ],
+)
+def test_what_has_no_meaning_is_refused(settings, reason):
+    with pytest.raises(SettingError, match=reason):
+        fit(FederatedGLM(**{"formula": "y ~ t + x"} | settings))
