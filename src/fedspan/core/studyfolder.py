@@ -30,6 +30,10 @@ class StudyRecord:
     #: Whether the study's folder is itself the run folder of its one model.
     single: bool = False
 
+    @classmethod
+    def of_run(cls, record: RunRecord) -> "StudyRecord":
+        return cls({"main": record.kind}, {"main": record}, single=True)
+
     def folder_of(self, name: str, out: Path) -> Path:
         return out if self.single else out / name
 
@@ -74,8 +78,7 @@ def write_study(folder: Path, study: StudyRecord) -> None:
 def read_study(folder: Path) -> StudyRecord:
     """The study in a folder. An ordinary run folder counts as a study of one model."""
     if not is_study(folder):
-        record = runfolder.read_run(folder)
-        return StudyRecord({"main": record.kind}, {"main": record}, single=True)
+        return StudyRecord.of_run(runfolder.read_run(folder))
     index = _index(folder)
     if not index.get("finished"):
         raise RunFolderError(f"{folder} was not written to its end: run the study again")

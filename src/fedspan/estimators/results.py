@@ -2,11 +2,14 @@
 
 from dataclasses import MISSING, Field, dataclass, fields
 from types import UnionType
-from typing import Any, Protocol, Self, get_args, get_type_hints, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Self, get_args, get_type_hints, runtime_checkable
 
 from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array, Arrays, Json
+
+if TYPE_CHECKING:
+    from fedspan.report.readers.gate import Gate
 
 
 @runtime_checkable
@@ -41,6 +44,10 @@ class Fitted:
             elif _default(field) is MISSING:
                 raise RunFolderError(f"this {record.kind} run is damaged: it has no {key!r}")
         return cls(**values)
+
+    def published(self, gate: "Gate") -> Self:
+        """The result as the readers of a study get it, if it is its estimator's `_fit_type`."""
+        return self
 
     def stored(self) -> tuple[dict[str, Json], Arrays]:
         """The record's `facts` and `shared`."""

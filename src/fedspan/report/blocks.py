@@ -1,14 +1,43 @@
 """The parts of a report. They hold plain text only; the renderers escape it."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 #: Okabe and Ito's colours, which readers with any colour vision can tell apart.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#000000")
+
+
+class Hidden(float):
+    """A figure that readers may not see. It computes as NaN, and prints as what they may know.
+
+    That is "<5" for a small count, and else "*". Added to a count it is a range: "227 to 230".
+    """
+
+    low: int
+    high: float
+
+    def __new__(cls, low: int = 0, high: float = math.inf) -> Self:
+        hidden = super().__new__(cls, math.nan)
+        hidden.low, hidden.high = low, high
+        return hidden
+
+    def __add__(self, other: Any) -> "Hidden":
+        low, high = (other.low, other.high) if isinstance(other, Hidden) else (other, other)
+        return Hidden(self.low + low, self.high + high)
+
+    __radd__ = __add__
+
+    def __format__(self, _: str = "") -> str:
+        if math.isinf(self.high):
+            return f"at least {self.low:,}" if self.low else "*"
+        return f"{self.low:,} to {self.high:,}" if self.low > 1 else f"<{self.high + 1}"
+
+    __str__ = __repr__ = __format__
 
 
 @dataclass(frozen=True)
@@ -65,6 +94,8 @@ class Page:
 
 
 def format_cell(value: object) -> str:
+    if isinstance(value, Hidden):
+        return str(value)
     if value is None or value != value:
         return "–"
     if isinstance(value, bool):

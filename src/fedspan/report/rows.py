@@ -1,10 +1,11 @@
 """What every report says about the data: the warnings of the checks, and where each row went."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fedspan.report.blocks import Block, Page, Section, Table, counted
+from fedspan.report.blocks import Block, Hidden, Page, Section, Table, counted
 
 if TYPE_CHECKING:
     from fedspan.core.runfolder import RunRecord
@@ -26,41 +27,61 @@ def with_rows(page: Page, record: "RunRecord") -> Page:
     return replace(page, lead=lead, sections=sections)
 
 
+def pooled_reasons(record: "RunRecord") -> Mapping[str, int]:
+    """The rows left out at all sites, by the finest reasons that the record has for them all."""
+    training = record.training
+    dropped: Mapping[str, int] = training["dropped"]
+    if "readers" in training:
+        return dict(training["reasons"])
+    siteless = Counter({"missing site": dropped.get("missing site", 0)})
+    by_site = sum(map(Counter, training.get("dropped_by_site", {}).values()), Counter[str]())
+    # A site's own record, and an older run, do not hold every site's reasons.
+    for reasons in (by_site, Counter(training.get("reasons") or {})):
+        if (reasons + siteless).total() == sum(dropped.values()):
+            return reasons + siteless
+    return dropped
+
+
+def sites_with_reasons(record: "RunRecord") -> dict[str, Mapping[str, int]]:
+    """The rows left out by reason, at each site of which the record knows them."""
+    training = record.training
+    by_site, dropped = training.get("dropped_by_site", {}), training["dropped"]
+    if "readers" in training:
+        return {site: by_site.get(site, {}) for site in training["listed_sites"]}
+    lost = sum(dropped.values()) - dropped.get("missing site", 0)
+    is_complete = lost == sum(rows for own in by_site.values() for rows in own.values())
+    sites = {*by_site, *(record.site_rows if is_complete else ())}
+    return {site: by_site.get(site, {}) for site in sorted(sites)}
+
+
 def _rows_section(record: "RunRecord") -> Section:
     training, used = record.training, record.site_rows
-    dropped, by_site = training["dropped"], training.get("dropped_by_site", {})
-    lost = sum(dropped.values())
+    pooled, by_site = pooled_reasons(record), sites_with_reasons(record)
+    lost = sum(pooled.values())
     text = f"Of {counted(record.n_rows + lost, 'row')}, {record.n_rows:,} took part."
     if where := (training.get("columns") or {}).get("where"):
         text += f" The filter was: {where}."
     if lost:
         text += " A row that fails in several ways is counted once."
-    blocks: list[Block] = [text]
-
-    reasons: Counter[str] = Counter()
-    for own in by_site.values():
-        reasons.update(own)
-    siteless = dropped.get("missing site", 0)
-    # A site's own record, and an older run, do not hold every site's reasons.
-    complete = sum(reasons.values()) + siteless == lost
-    pooled = reasons if complete else Counter(training.get("reasons") or {})
-    pooled = pooled + Counter({"missing site": siteless})
-    pooled = pooled if pooled.total() == lost else Counter(dropped)
-    rows: list[tuple[object, ...]] = []
-    for site in sorted(used.keys() | by_site.keys()):
-        own, count = Counter(by_site.get(site, {})), used.get(site, 0)
-        known = complete or site in by_site
-        if count is not None and known and (own or len(used) <= MAX_WHOLE_SITES):
-            rows.append((site, count + own.total(), count, own.total(), _listed(own)))
-    rows.append(("All sites", record.n_rows + lost, record.n_rows, lost, _listed(pooled)))
+    rows = [
+        _line(site, count, own)
+        for site, own in by_site.items()
+        if (count := used.get(site, 0)) is not None and (own or len(used) <= MAX_WHOLE_SITES)
+    ]
+    rows.append(_line("All sites", record.n_rows, pooled))
     heads = ("Site", "Rows", "Used", "Left out", "Why")
-    blocks.append(Table(heads, rows, caption="Rows used and left out"))
+    blocks: list[Block] = [text, Table(heads, rows, caption="Rows used and left out")]
     if None in used.values():
         blocks.append("With secure sums, each site's own counts are only in its own report.")
-    elif complete and len(used) > MAX_WHOLE_SITES:
+    elif len(by_site) >= len(used) > MAX_WHOLE_SITES:
         blocks.append("All the rows of the sites that are not listed took part.")
     return Section("Rows", blocks, technical=True)
 
 
-def _listed(reasons: Counter[str]) -> str:
-    return "; ".join(f"{why}: {rows:,}" for why, rows in reasons.most_common())
+def _line(site: str, used: int, reasons: Mapping[str, int]) -> tuple[object, ...]:
+    lost = sum(reasons.values())
+    # Hidden counts go last and by name, since their order would rank them.
+    ranked = sorted(
+        reasons, key=lambda w: (0, w) if isinstance(reasons[w], Hidden) else (-reasons[w], "")
+    )
+    return site, used + lost, used, lost, "; ".join(f"{why}: {reasons[why]:,}" for why in ranked)

@@ -1,4 +1,7 @@
-"""The report of a whole plan: every analysis, and what the sites sent for them."""
+"""The report of a whole plan: every analysis, and what the sites sent for them.
+
+Every page and summary of a study is made here, from what the gate for readers lets through.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,34 +9,76 @@ from pathlib import Path
 from typing import Any
 
 from fedspan import report
-from fedspan.core.private import PrivateState
-from fedspan.core.runfolder import REPORT, RunRecord
-from fedspan.core.studyfolder import StudyRecord
+from fedspan.core.runfolder import REPORT
+from fedspan.core.studyfolder import StudyRecord, is_study, read_study
 from fedspan.regression.estimator import stored_fit
 from fedspan.regression.side_by_side import side_by_side
 from fedspan.report import methods
 from fedspan.report.blocks import Block, Page, Section, Table, counted
 from fedspan.report.html import write_html
+from fedspan.report.readers.digits import rounded, rounded_page
+from fedspan.report.readers.study import published
 
 
-def summary(study: StudyRecord, out: Path) -> dict[str, Any]:
-    """What `--json` prints."""
+def read_whole(folder: Path) -> tuple[StudyRecord, str | None]:
+    """The study in a folder. For an analysis's own folder, its whole study and its name."""
+    own = folder.resolve()
+    is_inside = is_study(own.parent) and not is_study(own)
+    if is_inside and own.name in (study := read_study(own.parent)).runs:
+        return study, own.name
+    return read_study(folder), None
+
+
+def summary(study: StudyRecord, out: Path, only: str | None = None) -> dict[str, Any]:
+    """What `--json` prints of a study, or of the `only` analysis whose folder is `out`."""
+    study = _narrowed(published(study), only)
     analyses = {
-        name: report.summary(_shown_record(study, name)) | {"run": str(study.folder_of(name, out))}
+        name: report.summary(study.runs[name]) | {"run": str(study.folder_of(name, out))}
         if name in study.runs
         else {"model": model, "error": study.failures[name]}
         for name, model in study.models.items()
     }
+    if any(run.training.get("readers", {}).get("rounded") for run in study.runs.values()):
+        analyses = rounded(analyses)
     whole = {"run": str(out), "report": str(out / REPORT)}
     if study.single:
         return next(iter(analyses.values())) | whole
     return study.details | {"analyses": analyses, "failed": list(study.failures)} | whole
 
 
-def page(study: StudyRecord) -> Page:
-    if study.single:
-        return report.page(_shown_record(study, next(iter(study.runs))))
-    pages = {name: report.own_page(_shown_record(study, name)) for name in study.runs}
+def page(study: StudyRecord, only: str | None = None) -> Page:
+    """The page of a study, or of `only` one of its analyses."""
+    return _page(_narrowed(published(study), only))
+
+
+def write_reports(study: StudyRecord, out: Path) -> None:
+    study = published(study)
+    if not study.single:
+        for name in study.runs:
+            write_html(_page(_narrowed(study, name)), out / name / REPORT)
+    write_html(_page(study), out / REPORT)
+
+
+def _narrowed(study: StudyRecord, only: str | None) -> StudyRecord:
+    return study if only is None else StudyRecord.of_run(study.runs[only])
+
+
+def _page(study: StudyRecord) -> Page:
+    """The page of a study that has passed the gate for readers."""
+    runs = list(study.runs.values())
+    found = report.page(runs[0]) if study.single else _whole_page(study)
+    if not (runs and (readers := runs[0].training.get("readers"))):
+        return found
+    text = (
+        f"Counts under {readers['floor']} are shown as <{readers['floor']}. Figures that rest on "
+        "them, or from which they could be worked out, are withheld."
+    )
+    found = replace(found, methods=f"{found.methods} {text}")
+    return rounded_page(found) if readers["rounded"] else found
+
+
+def _whole_page(study: StudyRecord) -> Page:
+    pages = {name: report.own_page(run) for name, run in study.runs.items()}
     rows = [
         (name, model, study.runs[name].n_rows, pages[name].verdict)
         if name in pages
@@ -56,20 +101,6 @@ def page(study: StudyRecord) -> Page:
         _methods(study, pages),
         next(map(methods.provenance, study.runs.values()), ""),
     )
-
-
-def write_reports(study: StudyRecord, out: Path) -> None:
-    if not study.single:
-        for name in study.runs:
-            write_html(report.page(_shown_record(study, name)), out / name / REPORT)
-    write_html(page(study), out / REPORT)
-
-
-def _shown_record(study: StudyRecord, name: str) -> RunRecord:
-    """An analysis's record, without the private parts that a secure study's coordinator lacks."""
-    record = study.runs[name]
-    hidden = record.training.get("secure") and "site" not in record.training
-    return replace(record, private=PrivateState()) if hidden else record
 
 
 def _verdict(study: StudyRecord) -> str:

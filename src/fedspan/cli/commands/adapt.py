@@ -19,9 +19,9 @@ Target = Annotated[
 @grouped(without=["family"])
 def command(*, given: ModelAndTable, target: Target = None, job: Job) -> None:
     """Fit the heads of new sites from their rows. The shared part does not move."""
-    from fedspan import report
-    from fedspan.core.runfolder import REPORT, check_writable
-    from fedspan.report.html import write_html
+    from fedspan.core.runfolder import check_writable
+    from fedspan.core.studyfolder import StudyRecord
+    from fedspan.study.report import write_reports
 
     check_writable(job.out, job.overwrite)
     model, rows = given.open()
@@ -31,7 +31,7 @@ def command(*, given: ModelAndTable, target: Target = None, job: Job) -> None:
     y = rows.column(target)
     adapted = model._adapt_table(rows.frame, y, rows.sites, rows.describe_row, str(given.data))
     model.save(job.out, job.overwrite)
-    write_html(report.page(model._record), job.out / REPORT)
+    write_reports(StudyRecord.of_run(model._record), job.out)
     used = sum(adapted.values())
     text = f"Adapted {counted(len(adapted), 'site')} from {counted(used, 'row')}"
     text += f", and wrote {job.out}."

@@ -36,7 +36,6 @@ def command(
     """Write a run's report, tables or figures, and print its summary."""
     from fedspan.core.runfolder import REPORT
     from fedspan.core.storage import naming_damage
-    from fedspan.core.studyfolder import read_study
     from fedspan.report.blocks import Plot, Table
     from fedspan.report.export import write_page
     from fedspan.report.export.contents import Item, numbered
@@ -44,9 +43,9 @@ def command(
 
     if listing and (out or table or figure):
         raise SettingError("--list writes nothing, so it takes no --out, --table or --figure")
-    study = read_study(run)
+    study, only = pages.read_whole(run)
     with naming_damage(run):
-        page, path = pages.page(study), out or run / REPORT
+        page, path = pages.page(study, only), out or run / REPORT
     if listing:
         items: list[Item[Any]] = [*numbered(page, Table), *numbered(page, Plot)]
         return print_result(as_json, {i.label: i.caption for i in items}, *map(str, items))
@@ -58,7 +57,7 @@ def command(
             f"--{option}, and see them all with --list."
         )
     if as_json:
-        return print_json(pages.summary(study, run) | {"report": str(path)})
+        return print_json(pages.summary(study, run, only) | {"report": str(path)})
     if path.suffix.lower() not in (".html", ".htm"):
         return print_blocks(*map(str, written), f"Written to {path}")
     return print_blocks(page.verdict, *page.lead, f"Report: {path}")

@@ -28,6 +28,8 @@ def summary(record: RunRecord) -> dict[str, Any]:
 def page(record: RunRecord) -> Page:
     fit = FittedCompletion.of(record)
     spreads, loadings = _factors(fit)
+    # A study's report names no item that few have rated.
+    named = np.flatnonzero(fit.item_counts >= record.training.get("readers", {}).get("floor", 0))
     users, items = counted(fit.users, "user"), counted(len(fit.item_ids), "item")
     filled = record.n_rows / (fit.users * len(fit.item_ids))
     verdict = f"Fitted {users} and {items}"
@@ -52,8 +54,8 @@ def page(record: RunRecord) -> Page:
         verdict,
         lead,
         [
-            Section("Factors", [_scree(spreads), *_loadings(fit, loadings[:, :used])]),
-            Section("Items", [_best_liked(fit)]),
+            Section("Factors", [_scree(spreads), *_loadings(fit, named, loadings[named, :used])]),
+            Section("Items", [_best_liked(fit, named)]),
             sections.convergence_section(record, curves),
             sections.traffic_section(record),
             Section(
@@ -110,10 +112,10 @@ def _scree(spreads: Array) -> Plot:
     return Plot(caption, draw, (7.5, 2.8))
 
 
-def _loadings(fit: FittedCompletion, loadings: Array) -> list[Block]:
+def _loadings(fit: FittedCompletion, named: Array, loadings: Array) -> list[Block]:
     if not loadings.size:
         return []
-    names = fit.item_ids
+    names = [fit.item_ids[i] for i in named]
     count = max(1, min(4, len(names) // 2))
 
     def ends(column: Array) -> list[str]:
@@ -133,12 +135,12 @@ def _loadings(fit: FittedCompletion, loadings: Array) -> list[Block]:
     ]
 
 
-def _best_liked(fit: FittedCompletion) -> Table:
+def _best_liked(fit: FittedCompletion, named: Array) -> Table:
     items, average = _items(fit), fit.user_average
     ratings = items[:, 0] + average[0] + items[:, 1:] @ average[1:]
     ratings = fit.center + fit.scale * ratings
     rows = [
         (fit.item_ids[i], fit.item_counts[i], ratings[i])
-        for i in np.argsort(-ratings, kind="stable")[:_LISTED]
+        for i in named[np.argsort(-ratings[named], kind="stable")[:_LISTED]]
     ]
     return Table(("Best-liked item", "Ratings", "An average user would give"), rows)

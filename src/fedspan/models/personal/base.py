@@ -50,6 +50,7 @@ class PersonalizedModel(PersonalSettings, FederatedEstimator):
     `random_state` seeds the held-out rows, and the start on very wide tables.
     """
 
+    _fit_type = FittedPersonal
     _private_names = ("personal", "alone", "margins")
     _target_kind: ClassVar[Kind]
 

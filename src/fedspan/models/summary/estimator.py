@@ -42,6 +42,7 @@ class FederatedSummary(SummarySettings, FederatedEstimator):
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sites": True}
+    _fit_type = FittedSummary
     _restarts_on_upgrade = True
 
     def fit(self, X: Any, y: Any = None, sites: Any = None, *, sample_weight: Any = None) -> Self:

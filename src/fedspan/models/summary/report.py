@@ -8,9 +8,10 @@ import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
-from fedspan.models.summary.result import FittedSummary, shares
+from fedspan.models.summary.digits import pattern_for
+from fedspan.models.summary.result import FittedSummary, is_shown, shares
 from fedspan.report import sections
-from fedspan.report.blocks import Block, Page, Plot, Section, Table, counted, plot_label
+from fedspan.report.blocks import Block, Hidden, Page, Plot, Section, Table, counted, plot_label
 
 HIDDEN = "*"
 #: The table by site has a column for each of the largest, and a plot a line.
@@ -34,7 +35,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 def page(record: RunRecord) -> Page:
     fitted = FittedSummary.of(record)
-    differences, exact = fitted.differences(), fitted.table()
+    differences, exact = fitted.differences(), fitted.table(marked=True)
     verdict = f"Described {counted(len(fitted.columns), 'column')}"
     verdict += f" in {counted(len(fitted.groups), 'group')} of {fitted.by!r}" if fitted.by else ""
     verdict += f", weighted by {fitted.weight!r}." if fitted.weight else "."
@@ -48,7 +49,11 @@ def page(record: RunRecord) -> Page:
     cells = {c["name"]: [c["overall"], *c["groups"]] for c in fitted.columns}
     among = differences["groups"] if len(fitted.groups) > 1 else None
     main = _table(fitted, heads, cells, among, exact[exact["split"] != "site"], "Characteristics")
-    lead: list[Block] = [main, *_notes(fitted, main), sections.data_sentence(record)]
+    lead: list[Block] = [
+        main,
+        *_notes(fitted, main, "readers" in record.training),
+        sections.data_sentence(record),
+    ]
     methods = (
         "Numbers are summarised by their mean, standard deviation, median and quartiles, the last "
         "from summed histograms, and categories by their counts and shares."
@@ -57,20 +62,27 @@ def page(record: RunRecord) -> Page:
         methods += f" All but the counts are weighted by {fitted.weight!r}."
     if among is not None:
         methods += " Groups are compared by standardised mean differences."
-    if fitted.floor > 1:
+    if fitted.floor > 1 and "readers" not in record.training:
         methods += f" Cells of fewer than {fitted.floor} rows were suppressed."
     blocks = _by_site(record, fitted, differences["sites"], exact[exact["split"] == "site"])
     parts = [Section("By site", blocks), sections.traffic_section(record)]
     return Page("Descriptive table", verdict, lead, parts, methods)
 
 
-def _notes(fitted: FittedSummary, table: Table) -> Iterator[str]:
+def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[str]:
     if fitted.weight:
         yield (
             f"Means, SDs, quartiles, percentages and SMDs are weighted by {fitted.weight!r}. "
             "Counts are of people, less any whose weight is 0."
         )
-    if any(HIDDEN in row[1:] for row in table.rows):
+    texts = [str(text) for row in [table.columns, *table.rows] for text in row[1:]]
+    if is_a_studys and any(HIDDEN in text or f"<{fitted.floor}" in text for text in texts):
+        yield (
+            f"<{fitted.floor}: fewer than {fitted.floor} people, or none. {HIDDEN}: hidden, since "
+            "it rests on too few people or would give such a figure away. Shares are of those with "
+            "a value, or of all where the number missing is hidden."
+        )
+    elif HIDDEN in texts:
         yield (
             f"{HIDDEN} Fewer than {fitted.floor} rows, or a cell from which such a one could be "
             "worked out. Shares are of the rows with a value, or of all where the gaps are hidden."
@@ -136,8 +148,7 @@ def _table(
         rows += lines
     if differences is not None:
         heads = [*heads, "SMD"]
-    figures = exact.astype(object).where(exact.notna(), None)
-    whole = Table(list(exact.columns), figures.to_numpy().tolist())
+    whole = Table(list(exact.columns), exact.to_numpy().tolist())
     if fitted.weight:
         caption += f", weighted by {fitted.weight}"
     return Table(["Characteristic", *heads], rows, heads, whole, caption)
@@ -152,7 +163,8 @@ def _lines(label: str, column: Json, cells: list[Json], weighted: bool) -> Itera
     def figures(cell: Json, pattern: str, values: Any) -> str:
         if cell["mean"] is None:
             return "–" if cell["rows"] == cell["missing"] is not None else HIDDEN
-        return pattern.format(*values(cell))
+        texts = list(values(cell))
+        return HIDDEN if set(texts) <= {HIDDEN} else pattern.format(*texts)
 
     if column["kind"] == "category":
         yield [f"{label}, n ({how}%)", *[""] * len(cells)]
@@ -161,21 +173,21 @@ def _lines(label: str, column: Json, cells: list[Json], weighted: bool) -> Itera
                 f"\u2003{level}", lambda cell, j=j: _count(cell["counts"][j], shares(cell)[j])
             )
     else:
-        pattern = _pattern(column["overall"])
+        pattern = column.get("pattern") or pattern_for(column["overall"])
 
         def show(value: float | None, is_date: bool = column["kind"] == "date") -> str:
-            if value is None:
-                return "–"
+            if value is None or isinstance(value, Hidden):
+                return "–" if value is None else HIDDEN
             return str(np.datetime64(math.floor(value), "D")) if is_date else format(value, pattern)
 
         def moments(cell: Json) -> tuple[str, str]:
-            unit = " days" if column["kind"] == "date" else ""
+            unit = " days" if column["kind"] == "date" and is_shown(cell["sd"]) else ""
             return show(cell["mean"]), show(cell["sd"], False) + unit
 
         yield line(f"{label}, {how}mean (SD)", lambda cell: figures(cell, "{} ({})", moments))
         yield line(
             f"\u2003{how}median [quartiles]",
-            lambda cell: figures(cell, "{1} [{0}, {2}]", lambda c: map(show, c["quartiles"])),
+            lambda cell: figures(cell, "{1} [{0}, {2}]", lambda c: map(show, c["quartiles"] or ())),
         )
     if any(cell is not None and cell["missing"] != 0 for cell in cells):
         yield line("\u2003missing", lambda cell: _count(cell["missing"]))
@@ -183,14 +195,6 @@ def _lines(label: str, column: Json, cells: list[Json], weighted: bool) -> Itera
 
 def _count(count: int | None, share: float | None = None) -> str:
     return HIDDEN if count is None else f"{count:,}" + ("" if share is None else f" ({share:.1%})")
-
-
-def _pattern(cell: Json) -> str:
-    """A format that shows a column's spread to two or three digits."""
-    low, _, high = cell["quartiles"] or [None] * 3
-    spread = min(filter(None, [cell["sd"], (high or 0) - (low or 0)]), default=cell["mean"] or 1)
-    digits = 2 - math.floor(math.log10(abs(spread) * 2))
-    return f",.{max(0, digits)}f" if abs(digits) <= 12 else ".3g"
 
 
 def _head(name: str, rows: int | None) -> str:

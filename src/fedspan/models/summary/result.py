@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Self, cast
 
 import numpy as np
 import pandas as pd
 
 from fedspan.core.types import Json
 from fedspan.estimators.results import Fitted
+from fedspan.models.summary import publishing
 from fedspan.models.summary.differences import between_means, between_shares
+from fedspan.report.blocks import Hidden
+from fedspan.report.readers.gate import Gate
 
 TABLE_COLUMNS = ("column", "level", "split", "part", "rows", "missing", "count", "share")
 TABLE_COLUMNS += ("mean", "sd", "q1", "median", "q3")  # type: ignore[assignment]
@@ -17,7 +21,7 @@ TABLE_COLUMNS += ("mean", "sd", "q1", "median", "q3")  # type: ignore[assignment
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedSummary(Fitted):
-    """A descriptive table as stored. It has no schema, whose counts would not be suppressed."""
+    """A descriptive table as stored. A study's is exact, and any other lacks its small cells."""
 
     #: Each with its name, title, unit, kind and levels, and its "overall" and "groups" cells.
     #: "unsplit" says whether some site's rows are in no group's cell.
@@ -35,11 +39,15 @@ class FittedSummary(Fitted):
     by_site: dict[str, Json] = field(default_factory=dict)
     per_site: list[str] = field(default_factory=list)
 
+    def published(self, gate: Gate) -> Self:
+        return cast(Self, publishing.published(self, gate))
+
     def site_cells(self, column: Json) -> dict[str, Json]:
         name = column["name"]
         return {site: own[name] for site, own in self.by_site.items() if name in own}
 
-    def table(self) -> pd.DataFrame:
+    def table(self, marked: bool = False) -> pd.DataFrame:
+        """What is hidden is NaN, or if `marked` keeps its mark."""
         lines = [
             {"column": column["name"], "split": split, "part": part, **line}
             for column in self.columns
@@ -53,6 +61,11 @@ class FittedSummary(Fitted):
         ]
         names = [*TABLE_COLUMNS, "weighted_count"] if self.weight else list(TABLE_COLUMNS)
         table = pd.DataFrame(lines, columns=names).astype(dict.fromkeys(names[4:], float))
+        if marked:
+            marks = pd.DataFrame(lines, columns=names, dtype=object).to_numpy()
+            is_hidden = np.vectorize(lambda value: isinstance(value, Hidden))(marks)
+            shown = np.where(table.notna(), table.to_numpy(object), None)
+            table = pd.DataFrame(np.where(is_hidden, marks, shown), columns=names, dtype=object)
         # Each line says so, since an exported table may be read without its report.
         return table.assign(weighted_by=self.weight) if self.weight else table
 
@@ -63,7 +76,8 @@ class FittedSummary(Fitted):
             sites = [(cell, column["overall"]) for cell in self.site_cells(column).values()]
             among = [difference(*pair) for pair in combinations(column["groups"], 2)]
             known = [d for pair in sites if not np.isnan(d := difference(*pair))]
-            lines[column["name"]] = np.max(among or np.nan), max(known, default=np.nan)
+            found = np.max(among or np.nan), max(known, default=np.nan)
+            lines[column["name"]] = column.get("differences", found)
         return pd.DataFrame(list(lines.values()), list(lines), ["groups", "sites"])
 
 
@@ -79,8 +93,13 @@ def difference(first: Json, second: Json) -> float:
 def shares(cell: Json) -> Sequence[float | None]:
     """Each level's share of the rows with a value, or of all rows if the gaps are hidden."""
     cell = cell.get("weighted", cell)
-    whole = (cell["rows"] or 0) - (cell["missing"] or 0)
-    return [count / whole if count is not None and whole > 0 else None for count in cell["counts"]]
+    rows, missing = (cell[key] if is_shown(cell[key]) else 0 for key in ("rows", "missing"))
+    whole = rows - missing
+    return [count / whole if is_shown(count) and whole > 0 else None for count in cell["counts"]]
+
+
+def is_shown(figure: float | None) -> bool:
+    return figure is not None and not isinstance(figure, Hidden)
 
 
 def _lines(column: Json, cell: Json) -> Iterator[Json]:

@@ -91,13 +91,16 @@ def describe(
     sizes = answer.total["rows"]
     if not sizes.any():
         raise DataError(f"the weight {weight!r} is 0 in every row, so there is nothing to describe")
-    hidden_groups = hidden_parts(sizes, floor) & grouped
+    # A study's table is stored exact, since the gate for readers needs all of the plan's counts.
+    is_exact = federation.costly_exchanges
+    hidden_groups = hidden_parts(sizes, floor) & (grouped and not is_exact)
     codebook = codebook_of(federation.source) or Codebook({})
     columns, by_site = [], {site: dict[str, Json]() for site in answer.facts}
     for column in schema.columns:
         name, (*parts, overall) = column.name, pooled[column.name]
         sites = {site: own[name] for site, own in answer.facts.items() if name in own}
-        shown = Cells(overall, parts, sites).suppressed(hidden_groups, floor)
+        shown = Cells(overall, parts, sites)
+        shown = shown if is_exact else shown.suppressed(hidden_groups, floor)
         for site, cell in shown.sites.items():
             by_site[site][name] = cell
         field = codebook.field_of(name) or Field(name)

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from fedspan.core.errors import SettingError
-from fedspan.report.blocks import Page, Table, format_cell, printable
+from fedspan.report.blocks import Hidden, Page, Table, format_cell, printable
 from fedspan.report.export.contents import Item
 
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 1_048_000, 16_384
@@ -61,6 +61,8 @@ def _grid(table: Table) -> list[list[float | str | None]]:
 
 
 def _value(cell: Any) -> float | str | None:
+    if isinstance(cell, Hidden):
+        return str(cell)
     if cell is None or cell != cell:
         return None
     if isinstance(cell, bool) or not isinstance(cell, Real) or math.isinf(cell):

@@ -1,0 +1,163 @@
+"""Sets of people, in one form whether a row filter or a table's cell describes them.
+
+A set is a `Box`: for some columns, the values that its people may have. So "women" is the same
+set as the filter `sex == 'F'` of one analysis and as a group of another's table.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+import numpy as np
+
+from fedspan.core.types import Array
+from fedspan.data import cells, dates
+from fedspan.data.expressions import COMPARE, Expression, evaluate, leaves
+from fedspan.data.where import columns_of
+
+#: Stands for the site where a column is expected. No column's name has such a character.
+SITE = "\0site"
+
+
+class Cell(Enum):
+    """What is said of a column, beside a label."""
+
+    MISSING = "missing"
+    KNOWN = "known"
+
+
+@dataclass(frozen=True)
+class Other:
+    """Any value but these labels."""
+
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Meets:
+    """A filter's condition on one column is true, false, or (None) left open by a missing value."""
+
+    condition: Expression
+    truth: bool | None = True
+
+
+Values = str | Cell | Other | Meets
+#: Each column with its values. A column may come twice, and then both hold.
+People = tuple[tuple[str, Values], ...]
+#: Each column with a mask of bits, one for each value in its `Domains`.
+Box = frozenset[tuple[str, int]]
+#: The first two values of every column: none, and any that the plan does not name.
+MISSING_BIT, _UNNAMED = 1, "\0unnamed"
+_ANSWERS = {"no": "0", "false": "0", "yes": "1", "true": "1"}
+
+
+def described(people: Mapping[str, Values]) -> People:
+    return tuple((cells.fold(column), values) for column, values in people.items())
+
+
+def filtered(condition: Expression, truth: bool | None = True) -> People:
+    """The people for whom a filter's condition has this truth."""
+    tests = [leaf for leaf in leaves(condition) if leaf[0] == "test"]
+    columns = set(map(cells.fold, columns_of(condition)))
+    if len(columns) == 1 and all(test[3].kind != "column" for test in tests):
+        return ((columns.pop(), Meets(condition, truth)),)
+    if condition[0] == "!":
+        return filtered(condition[1], None if truth is None else not truth)
+    # A condition on several columns counts as a column of its own.
+    return ((f"\0{condition!r}", Cell.MISSING if truth is None else str(truth)),)
+
+
+class Domains:
+    """For each column, values enough to tell apart all the sets that a plan describes.
+
+    Args:
+        labels: By column, the label that a codebook gives each code.
+    """
+
+    def __init__(self, sets: Iterable[People], labels: Mapping[str, Mapping[str, str]]) -> None:
+        self._labels = labels
+        self._bits: dict[str, dict[str | None, int]] = {}
+        pairs = list(dict.fromkeys(pair for people in sets for pair in people))
+        for column, values in pairs:
+            bits = self._bits.setdefault(column, {None: MISSING_BIT, _UNNAMED: 2})
+            for label in self._named(column, values):
+                bits.setdefault(_canonical(label), 1 << len(bits))
+        self._masks = {pair: self._mask(*pair) for pair in pairs}
+
+    def everyone(self, column: str) -> int:
+        return (1 << len(self._bits[column])) - 1
+
+    def box(self, people: People) -> Box:
+        masks: dict[str, int] = {}
+        for column, values in people:
+            masks[column] = masks.get(column, -1) & self._masks[column, values]
+        return frozenset(pair for pair in masks.items() if pair[1] != self.everyone(pair[0]))
+
+    def _named(self, column: str, values: Values) -> list[str]:
+        if not isinstance(values, Meets):
+            return [values] if isinstance(values, str) else list(getattr(values, "labels", ()))
+        named = []
+        for leaf in leaves(values.condition):
+            if leaf[0] == "test" and leaf[2] == "==":
+                named.append(self._label(column, leaf[3].value))
+            elif leaf[0] == "test":
+                cut = _number(leaf[3].value)
+                near = math.nextafter(cut, -math.inf), cut, math.nextafter(cut, math.inf)
+                named += map(repr, near)
+        return named
+
+    def _mask(self, column: str, values: Values) -> int:
+        bits, known = self._bits[column], self.everyone(column) - MISSING_BIT
+        if isinstance(values, str):
+            return bits[_canonical(values)]
+        if isinstance(values, Cell):
+            return known if values is Cell.KNOWN else MISSING_BIT
+        if isinstance(values, Other):
+            return known - sum({bits[_canonical(label)] for label in values.labels})
+        truths = evaluate(values.condition, partial(self._test, column))
+        met = np.isnan(truths) if values.truth is None else truths == values.truth
+        return sum(bit for bit, meets in zip(bits.values(), met, strict=True) if meets)
+
+    def _test(self, column: str, test: Expression) -> Array:
+        """A filter's test, on each of the column's values."""
+        _, *values = map(str, self._bits[column])
+        if test[0] == "missing":
+            return np.array([1.0] + [0.0] * len(values))
+        relation, operand = test[2], test[3].value
+        codes = {label: code for code, label in self._labels.get(column, {}).items()}
+        numbers = np.array([_number(codes.get(value, value)) for value in values])
+        met = COMPARE[relation](numbers, _number(operand)) == 1
+        if relation == "==":
+            wanted = cells.fold(_canonical(self._label(column, operand)))
+            met |= np.array([cells.fold(value) == wanted for value in values])
+        return np.append(np.nan, met)
+
+    def _label(self, column: str, operand: str) -> str:
+        return self._labels.get(column, {}).get(cells.label(operand), cells.label(operand))
+
+
+def is_within(inner: Box, outer: Box) -> bool:
+    masks = dict(inner)
+    return all(not masks.get(column, -1) & ~mask for column, mask in outer)
+
+
+def are_apart(first: Box, second: Box) -> bool:
+    masks = dict(first)
+    return any(not masks.get(column, -1) & mask for column, mask in second)
+
+
+def is_impossible(box: Box) -> bool:
+    return any(not mask for _, mask in box)
+
+
+def _canonical(label: str) -> str:
+    """One analysis may read a column as yes and no, and another as 1 and 0."""
+    return _ANSWERS.get(label.casefold(), label)
+
+
+def _number(text: str) -> float:
+    if cells.is_number(text):
+        return float(text)
+    return math.nan if (day := dates.parse(text)) is None else day
