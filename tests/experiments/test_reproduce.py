@@ -55,9 +55,9 @@ def test_fedreps_lead_over_gradient_steps_grows_with_the_sites(quick):
     assert 1 < lead[5, 5] < lead[5, 50] and 1 < lead[10, 5] < lead[10, 50]
 
 
-def test_a_new_site_is_accurate_from_one_row_more_than_the_rank(quick):
+def test_a_new_site_is_accurate_from_as_many_rows_as_the_rank(quick):
     errors = quick("fedrep-new-site").groupby(["method", "new_rows"])["mse"].mean()
-    assert errors["FedRep", 3] < 0.1 * min(errors["FedRep", 2], errors["Local only", 3])
+    assert errors["FedRep", 2] < 0.1 * min(errors["FedRep", 1], errors["Local only", 2])
 
 
 @pytest.mark.parametrize("name", ["fedrep-epochs", "fedrep-epochs-small"])

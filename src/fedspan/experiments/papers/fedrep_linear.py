@@ -1,5 +1,6 @@
 """The linear experiments of Collins et al. 2021, "Exploiting Shared Representations"."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -10,22 +11,30 @@ import pandas as pd
 
 from fedspan.algorithms.personal import GDGD, FedAvg, FedRep, Local, principal_angle_distance
 from fedspan.core import seeding
+from fedspan.core.errors import NonFiniteError
 from fedspan.core.loop import Algorithm, run
 from fedspan.core.sitedata import SiteData
-from fedspan.core.types import Array, Arrays
+from fedspan.core.types import Array, Arrays, Json
 from fedspan.engines import connect
 from fedspan.experiments.reproduction import Reproduction, Setup
 
 RANK = 2
-#: The paper's text does not preserve its step size or noise; these are our choices.
-STEP = 0.1
-NOISE_VARIANCE = 1e-3
+#: The noise's standard deviation in the authors' code.
+NOISE = 1e-3
 PARTICIPATION = 0.1
+#: The step where only the end of a long run matters.
+STEP = 0.1
+#: Where speed matters, each method has a step of its own, as in the authors' code. Theirs are for
+#: another scaling of the problem, so ours are searched.
+STEPS = (0.05, 0.1, 0.2, 0.4, 0.8)
+#: Stable up to a curvature of 2 / 0.3, which even five standard rows very seldom reach.
+HEAD_STEP = 0.3
 
-_ALTERNATING = {
-    "GD-GD": GDGD(RANK, STEP, head_step=STEP),
-    "10GD-GD": GDGD(RANK, STEP, head_step=STEP, head_steps=10),
-    "FedRep": FedRep(RANK, STEP, start_from="projected"),
+Stepping = Callable[[float], Algorithm]
+_ALTERNATING: dict[str, Stepping] = {
+    "GD-GD": lambda step: GDGD(RANK, step, head_step=HEAD_STEP),
+    "10GD-GD": lambda step: GDGD(RANK, step, head_step=HEAD_STEP, head_steps=10),
+    "FedRep": lambda step: FedRep(RANK, step, start_from="projected"),
 }
 
 
@@ -48,7 +57,7 @@ class Truth:
         models = np.sqrt(RANK) * heads / np.linalg.norm(heads, axis=1)[:, None] @ self.basis.T
         codes = np.repeat(np.arange(count), rows)
         X = generator.normal(size=(len(codes), self.features))
-        y = (X * models[codes]).sum(axis=1) + generator.normal(0, NOISE_VARIANCE**0.5, len(X))
+        y = (X * models[codes]).sum(axis=1) + generator.normal(0, NOISE, len(X))
         return SiteData.group({"X": X, "y": y}, codes, [f"{i:05}" for i in range(count)]), models
 
 
@@ -93,7 +102,7 @@ def _shared_parts(setup: Setup, data: SiteData, truth: Truth) -> tuple[Array, Ar
     with connect(data, seed=truth.seed) as federation:
         train = partial(run, federation=federation, participation=PARTICIPATION)
         rounds = setup.size(1000, 60)
-        basis = train(_ALTERNATING["FedRep"], rounds=rounds).state["basis"]
+        basis = train(_ALTERNATING["FedRep"](STEP), rounds=rounds).state["basis"]
         return basis, train(FedAvg(STEP), rounds=rounds).state["model"]
 
 
@@ -122,33 +131,45 @@ def _table(setup: Setup, column: str, sizes: list[int], trial: Any) -> pd.DataFr
 def _curves(
     setup: Setup,
     grid: list[tuple[int, int]],
-    methods: dict[str, Any],
+    methods: dict[str, Stepping],
     participation: float,
     measure: str,
 ) -> pd.DataFrame:
     """The measure by round: its median over seeds, and its quartiles."""
 
-    def curve(algorithm: Algorithm, truth: Truth, sites: int, rows: int) -> list[float]:
+    def curve(algorithm: Algorithm, truth: Truth, sites: int, rows: int, rounds: int) -> Array:
         def distance(_: object, state: Arrays) -> dict[str, float]:
             return {"distance": principal_angle_distance(truth.basis, state["basis"])}
 
         with connect(truth.sites(sites, rows)[0], seed=truth.seed) as federation:
-            rounds = setup.size(200, 20)
             result = run(
                 algorithm, federation, rounds=rounds, participation=participation, monitor=distance
             )
-        return [line[measure] for line in result.history]
+        return np.array([line[measure] for line in result.history])
 
-    def curves(algorithm: Algorithm, sites: int, rows: int) -> list[list[float]]:
-        return [curve(algorithm, truth, sites, rows) for truth in _truths(setup, features=10)]
+    def slowness(algorithm: Algorithm, sites: int, rows: int) -> float:
+        """The measure's mean logarithm over short runs, on problems other than those shown."""
+        truths = _truths(setup, features=10)
+        others = [Truth(10, truths[-1].seed + n) for n in range(1, setup.size(4, 2))]
+        try:
+            runs = [curve(algorithm, truth, sites, rows, setup.size(40, 10)) for truth in others]
+        except NonFiniteError:
+            return np.inf
+        return float(np.log(runs).mean())
+
+    def curves(method: Stepping, sites: int, rows: int) -> Json:
+        step = min(STEPS, key=lambda step: slowness(method(step), sites, rows))
+        truths, rounds = _truths(setup, features=10), setup.size(200, 20)
+        return step, [curve(method(step), truth, sites, rows, rounds) for truth in truths]
 
     tables = []
-    for (sites, rows), (method, algorithm) in product(grid, methods.items()):
+    for (sites, rows), (method, stepping) in product(grid, methods.items()):
         name = f"{sites} sites of {rows} rows: {method}, {setup.seeds or 'default'} seeds"
-        values = setup.trial(name, partial(curves, algorithm, sites, rows))
+        step, values = setup.trial(f"{name}, best step", partial(curves, stepping, sites, rows))
         low, middle, high = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
         labels = {"sites": sites, "rows": rows, "method": method, "round": 1 + np.arange(len(low))}
-        tables.append(pd.DataFrame(labels | {measure: middle, "low": low, "high": high}))
+        figures = {measure: middle, "low": low, "high": high, "step": step}
+        tables.append(pd.DataFrame(labels | figures))
     return pd.concat(tables)
 
 
