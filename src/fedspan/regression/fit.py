@@ -21,6 +21,8 @@ from fedspan.regression.knots import knot_sentences
 from fedspan.regression.layout import Layout
 from fedspan.regression.model import Predictor
 from fedspan.regression.weighting import report as weights
+from fedspan.regression.withholding import withheld_sentence, without_hidden_coefficients
+from fedspan.report.readers.gate import Gate
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,11 @@ class Fit(Validated):
     #: For t and F tests: the degrees of freedom by coefficient, and by term.
     freedom: Array | None = None
     term_freedom: dict[str, float] = field(default_factory=dict)
+
+    #: In a study: by cell of the terms' `Crossing` and kind of outcome, its rows.
+    cell_counts: Array | None = None
+    #: In a copy for readers: the coefficients that are NaN, since they rest on a hidden count.
+    withheld: list[str] = field(default_factory=list)
 
     n_obs: int
     df_resid: int
@@ -153,6 +160,9 @@ class Fit(Validated):
             self.layout.uncentred(self.coefficients, -self.encoder.centers)
         )
 
+    def published(self, gate: Gate) -> Self:
+        return without_hidden_coefficients(super().published(gate), gate)
+
     def table(self, level: float = 0.95) -> pd.DataFrame:
         index = pd.Index(self.layout.names, name="term")
         estimates = np.where(self.estimated, self.coefficients, np.nan)
@@ -170,7 +180,7 @@ class Fit(Validated):
             known = ~np.isnan(self._standard_errors)
             covariance = np.where(np.outer(known, known), self.covariance, 0)
             for term, places in self.layout.terms.items():
-                if len(places) > 1:
+                if len(places) > 1 and not np.isnan(self.coefficients[places]).any():
                     freedom = self.term_freedom.get(term)
                     test = pooled.joint_test if (pooled := self.pooled(freedom)) else None
                     own = estimates, covariance, {term: places}, freedom, test
@@ -187,6 +197,8 @@ class Fit(Validated):
 
     def likelihood(self) -> Likelihood:
         """What a likelihood-ratio test compares. It raises if no such test holds."""
+        if self.withheld:
+            raise SettingError("the likelihood is withheld")
         if self.imputations or self.clusters is not None or self.log_likelihood is None:
             obstacle = "an exact fit" if self.clusters is None else "robust or clustered errors"
             obstacle = "imputations" if self.imputations else obstacle
@@ -239,6 +251,7 @@ class Fit(Validated):
         """The sentences under the coefficient table."""
         levels = ", ".join(f"{name}={level}" for name, level in self.encoder.references.items())
         sentences = [
+            withheld_sentence(self.withheld),
             self.wording.get("remark", ""),
             f"Reference levels: {levels}." if levels else "",
             *knot_sentences(self.encoder),

@@ -29,6 +29,7 @@ def summary(fit: Fit) -> dict[str, Any]:
         "cov_type": fit.cov_type,
         "event": fit.event,
         "collinear": fit.collinear,
+        **({"withheld": fit.withheld} if fit.withheld else {}),
         "warnings": fit.cautions(),
         "coefficients": records(fit.table()),
         "joint_tests": records(fit.joint_tests()),

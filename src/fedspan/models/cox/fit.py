@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,12 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array, Arrays
 from fedspan.models.cox.curves.tables import INTERVALS, STEPS, life_table, read_curve, unstacked
 from fedspan.models.cox.periods import period_names
+from fedspan.models.cox.publishing import without_small_counts
 from fedspan.models.cox.risks import HAZARDS, risks
 from fedspan.models.cox.statistics import ALL_TERMS
 from fedspan.regression.fit import Fit, Likelihood, mean_of
 from fedspan.regression.tables import coefficient_table, joint_tests, number, p_value
+from fedspan.report.readers.gate import Gate
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +42,8 @@ class CoxFit(Fit):
     #: The fewest events in an interval of a grid.
     curve_floor: int = 1
     robust_curves: bool = False
+    #: In a copy for readers, whether it lacks the curves that the run has.
+    curves_withheld: bool = False
     #: The statuses that compete with the event, or None if they cannot be told from censorings.
     competing: list[str] | None = field(default_factory=list)
     #: What fedspan 0.1 stored in place of curves: counts by group, kind and time.
@@ -70,6 +74,9 @@ class CoxFit(Fit):
     @property
     def trend(self) -> str:
         return "time" if self.time_transform == "identity" else "the logarithm of time"
+
+    def published(self, gate: Gate) -> Self:
+        return cast(Self, without_small_counts(super().published(gate), gate))
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """A change after the first period has a ratio too: that of two hazard ratios."""
@@ -263,6 +270,8 @@ class CoxFit(Fit):
                 f"look for a stray value in {listed(suspects)} too: one that is millions of times "
                 "the others' spread has the same effect"
             )
+        if self.curves_withheld:
+            found.append("the curves are withheld, since their steps are single people's times")
         if self.competing is None:
             found.append(
                 f"there is no cumulative incidence, since no level of {self.target.name!r} says "

@@ -58,10 +58,11 @@ def published(study: StudyRecord) -> StudyRecord:
 
 
 def floor_of(study: StudyRecord) -> int:
-    """The highest of the sites' floors and the tables' own, or 1 for a run that is no study's."""
+    """The highest of the sites' floors, or any higher that a table sets. Other runs have 1."""
     runs = [run for run in study.runs.values() if not study.single or _is_of_a_study(run)]
     floors = [run.training.get("floor", Floors.level_count) for run in runs]
-    floors += [run.settings.get("min_level_count", 1) for run in runs]
+    asked = {run.settings.get("min_level_count", 1) for run in runs}
+    floors += [floor for floor in asked if floor > Floors.level_count]
     return int(max(floors, default=1 if study.runs else Floors.level_count))
 
 
