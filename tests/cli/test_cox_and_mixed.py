@@ -73,7 +73,7 @@ def test_mixed_reports_and_predicts(cli, rows, tmp_path):
         (["cox", "--formula", "Surv(time, status) ~ x", "--times", "soon"], "takes numbers"),
         (["mixed", "--features", "x"], "name the outcome"),
         (["mixed", "--formula", "y ~ x", "--features", "z"], "not both"),
-        (["mixed", "--formula", "y ~ x + (1 | g)"], "must be the sites"),
+        (["mixed", "--formula", "y ~ x + (1 + x | g)"], "is not the site"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(cli, rows, tmp_path, arguments, message):

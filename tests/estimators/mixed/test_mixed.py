@@ -174,7 +174,7 @@ def test_a_new_site_gets_the_fixed_effects(tmp_path):
         ("y ~ x", {"y": 2 * ROWS.x}, {}, "fit the outcome exactly"),
         ("y ~ x", {"y": 2 * ROWS.x + ROWS["size"]}, {}, "fit the outcome exactly"),
         ("y ~ x + (0 + x | site)", {}, {}, "always have a random intercept"),
-        ("y ~ x + (1 | g)", {}, {}, "must be the sites"),
+        ("y ~ x + (1 + x | g)", {}, {}, "is not the site"),
         ("y ~ x + (1 | site) + (1 | g)", {}, {}, "one random part"),
         ("y ~ x + (1 + x || site)", {}, {}, "one bar"),
         ("y ~ x", {}, {"family": "gamma"}, "family"),

@@ -34,7 +34,7 @@ class RightSide:
         #: Each factor's number, in the order in which they first appear.
         self.numbers: dict[Factor, int] = {}
         self.intercept, self.dotted = True, False
-        #: The columns in strata() and in cluster(), and under "|" the one after the bar.
+        #: The columns in strata() and in cluster(), and under "|" those after the bar.
         self.named: dict[str, list[str]] = {}
         #: The terms before the bar of `(1 + x | site)`.
         self.random: str | None = None
@@ -135,9 +135,12 @@ class RightSide:
         columns = node.parts
         if special == "|":
             if self.random is not None or len(columns) != 2:
-                raise invalid("can have one random part, with one bar, as in (1 + dose | site)")
+                raise invalid(
+                    "can have one random part, with one bar, as in (1 + dose | site) or "
+                    "(1 | site/patient)"
+                )
             self.random = " ".join(token.text for token in self._side.tokens_of(columns[0]))
-            columns = columns[1:]
+            columns = columns[1].parts if columns[1].kind == "/" else columns[1:]
         if not columns or any(column.kind != "name" for column in columns):
             raise invalid(f"has {self._side.label(node)!r} where a column's name belongs")
         self.named.setdefault(special, []).extend(column.text for column in columns)

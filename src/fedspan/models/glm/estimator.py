@@ -23,19 +23,23 @@ from fedspan.estimators import inputs
 from fedspan.models.glm import prediction, solving
 from fedspan.models.glm.families import OTHER_FAMILIES, is_users_own, model_for
 from fedspan.models.glm.fit import GLMFit
+from fedspan.models.glm.gee import GEE, GEENewton
 from fedspan.models.glm.model import GLM
 from fedspan.models.glm.settings import GLMSettings
 from fedspan.models.glm.solving import Solver
 from fedspan.regression.agreeing import Coding
+from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
 from fedspan.regression.model import Model
 from fedspan.regression.newton import Newton, Solution
 from fedspan.regression.outcomes import Classes
+from fedspan.regression.patients import Patients
 from fedspan.regression.prediction import NewRows, by_row
 from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem, begin
 
 _WITH_CLASSES = ("binomial", *OTHER_FAMILIES)
+_NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha")
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +50,7 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         intercept_, coef_, coef_names_, covariance_: The coefficients, in the columns' own units. A
             multinomial model has a row of them for each class but the first.
         thresholds_: An ordinal model's, in place of an intercept.
+        correlation_: A GEE's working correlation.
         n_obs_, df_resid_, deviance_, dispersion_, log_likelihood_, aic_: The facts of the fit.
 
     Examples:
@@ -158,7 +163,12 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
                 f"this model's family is your own code: give it, as in fedspan.load(run, "
                 f"family={self.family.rpartition(':')[2]}), or with --family {self.family}"
             )
-        return model_for(self.family, self.link, self.site_effects)
+        model = model_for(self.family, self.link, self.site_effects)
+        if self.correlation != "exchangeable":
+            return model
+        if not isinstance(model, GLM) or model.family == "negbin":
+            raise SettingError("a GEE takes the families gaussian, binomial, poisson and gamma")
+        return GEE(model.family, model.link)
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -169,17 +179,36 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
             raise SettingError(f"levels must list the classes, not be {self.levels!r}")
         if model.own_baseline and not (self.site_effects or self.fit_intercept):
             raise SettingError("this model has thresholds, and no intercept to leave out")
+        unusable = [name for name in _NOT_WITH_GEE if vars(self)[name]]
+        unusable += ["the solver fedsplit"] if self.solver == "fedsplit" else []
+        if isinstance(model, GEE) and unusable:
+            raise SettingError(f"correlation cannot be combined with {unusable[0]}")
         self._solver.check()
+
+    def _check_columns(self, X: Any, declared: Declared) -> None:
+        if isinstance(self._model(), GEE) and "cluster" not in declared.roles:
+            raise SettingError(
+                "correlation is between the rows of one patient: name their column with "
+                "cluster() in the formula, or with --cluster"
+            )
 
     @property
     def _solver(self) -> Solver:
-        return Solver(self, self._model())
+        model = self._model()
+        return Solver(replace(self, solver="newton") if isinstance(model, GEE) else self, model)
 
     def _coding(self) -> Coding:
         return replace(super()._coding(), intercept=bool(self.fit_intercept), levels=self.levels)
 
     def _parts(self) -> Parts:
-        return {**super()._parts(), **self._solver.parts()}
+        own: Parts = {Patients: {}} if isinstance(self._model(), GEE) else {}
+        return {**super()._parts(), **self._solver.parts(), **own}
+
+    def _agree(self, federation: Federation) -> RowReader:
+        reader = super()._agree(federation)
+        if not isinstance(reader.model, GEE):
+            return reader
+        return replace(reader, model=replace(reader.model, patients=Patients.agree(federation)))
 
     def _most_exchanges(self) -> int:
         may_be_wide = self._solver.may_split and not self.max_rounds
@@ -189,7 +218,9 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         return self._solver.begin(federation, reader, self._errors)
 
     def _newton(self, problem: Problem) -> Newton:
-        return self._solver.newton(super()._newton(problem))
+        usual = super()._newton(problem)
+        is_gee = isinstance(problem.model, GEE)
+        return GEENewton(**vars(usual)) if is_gee else self._solver.newton(usual)
 
     def _solve(self, problem: Problem) -> Solution:
         return self._solver.solve(self._newton(problem))
@@ -205,7 +236,9 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         family, target = self._settings()["family"], solution.problem.reader.encoder.target
         ordered = bool(self._declared.classes or (target and target.ordered))
         own = {"family": family, "site_effects": self.site_effects, "ordered_classes": ordered}
-        return self._solver.conclude(solution) | own
+        no_likelihood = {"log_likelihood": None, "aic": None}
+        is_gee = isinstance(solution.problem.model, GEE)
+        return self._solver.conclude(solution) | own | (no_likelihood if is_gee else {})
 
     def _settings(self) -> dict[str, Json]:
         settings = super()._settings()
@@ -233,7 +266,7 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
             b.start for p, b in zip(layout.predictors, layout.blocks, strict=True) if p.threshold
         ]:
             self.thresholds_ = fit.coefficients[thresholds]
-        self.solver_ = fit.solver
+        self.solver_, self.correlation_ = fit.solver, fit.correlation or 0.0
         self.deviance_, self.dispersion_ = np.array([fit.deviance, fit.dispersion], float).tolist()
         if fit.negbin_alpha is not None:
             self.theta_ = 1 / fit.negbin_alpha if fit.negbin_alpha else np.inf

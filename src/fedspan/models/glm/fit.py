@@ -16,6 +16,7 @@ from fedspan.models.glm.model import GLM, GLM_FAMILIES
 from fedspan.models.glm.statistics import SEPARATION_SIGN
 from fedspan.regression.fit import Fit, Likelihood, mean_of
 from fedspan.regression.model import Model
+from fedspan.regression.patients import joined_sentence
 from fedspan.regression.tables import coefficient_table, number
 from fedspan.report.blocks import counted
 
@@ -45,6 +46,11 @@ class GLMFit(Fit):
     #: A negative binomial's 1/θ, and its standard error.
     negbin_alpha: float | None = None
     negbin_alpha_error: float | None = None
+
+    #: A GEE's working correlation, and its `Patients`.
+    correlation: float | None = None
+    n_patients: int = 0
+    sizes_joined: bool = False
 
     site_effects: bool = False
     #: What was taken from the outcome before the sites solved for their effects.
@@ -101,6 +107,8 @@ class GLMFit(Fit):
 
     def extras(self) -> list[str]:
         extras = super().extras() + (["site effects"] if self.site_effects else [])
+        if self.correlation is not None:
+            extras.append("by GEE with an exchangeable correlation")
         if self.penalty:
             kind = {0.0: "ridge", 1.0: "lasso"}.get(self.l1_ratio, "elastic net")
             share = f", l1_ratio {self.l1_ratio:g}" if kind == "elastic net" else ""
@@ -108,7 +116,11 @@ class GLMFit(Fit):
         return extras
 
     def findings(self, record: RunRecord) -> list[str]:
-        return [self._figures(), self._errors_sentence(), self._solver_sentence(record)]
+        figures = self._figures()
+        if self.correlation is not None:
+            figures = f"Working correlation of a patient's rows {self.correlation:.3f}. "
+            figures = (figures + joined_sentence(self.sizes_joined)).strip()
+        return [figures, self._errors_sentence(), self._solver_sentence(record)]
 
     def cautions(self) -> list[str]:
         found = super().cautions()

@@ -7,6 +7,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.models.glm.fit import GLMFit
 from fedspan.regression import report
 from fedspan.regression.blocks import forest, records, text_table
+from fedspan.regression.patients import joined_sentence
 from fedspan.regression.tables import printable_table
 from fedspan.report.blocks import Page, Section, counted
 from fedspan.report.methods import joined
@@ -23,6 +24,8 @@ def summary(record: RunRecord) -> dict[str, Any]:
     }
     if fit.negbin_alpha is not None:
         result["theta"] = 1 / fit.negbin_alpha if fit.negbin_alpha else None
+    if fit.correlation is not None:
+        result["correlation"] = fit.correlation
     if fit.site_effects:
         result["site_effects"] = records(fit.site_table(record.private))
     return result
@@ -60,6 +63,12 @@ def _methods(fit: GLMFit) -> list[str]:
     text = [f"{name} modelled {outcome} on {covariates or 'an intercept'}{beside}."]
     if fit.negbin_alpha is not None:
         text.append("θ was estimated by maximum likelihood, and held fixed for standard errors.")
+    if fit.correlation is not None:
+        text.append(
+            "It was fitted by generalised estimating equations, with an exchangeable working "
+            "correlation."
+        )
+        text.append(joined_sentence(fit.sizes_joined))
     if fit.cov_type:
         text.append(
             f"Standard errors are {fit.errors}, and tests and intervals are Wald's, by "

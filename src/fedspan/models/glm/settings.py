@@ -24,6 +24,11 @@ class GLMSettings(RegressionSettings):
     )
     fit_intercept: bool = setting(True, "Fit an intercept.", flag="--intercept")
     site_effects: bool = setting(False, "Give each site an intercept of its own.")
+    correlation: str = setting(
+        "independence",
+        "exchangeable fits a GEE, in which the rows of a cluster are alike.",
+        one_of("independence", "exchangeable"),
+    )
     alpha: float = setting(0.0, "The strength of a penalty on the coefficients.", number(minimum=0))
     l1_ratio: float = setting(
         0.0,

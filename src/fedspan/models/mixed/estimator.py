@@ -1,7 +1,7 @@
 """`FederatedMixed`."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -23,15 +23,19 @@ from fedspan.estimators import inputs
 from fedspan.models.mixed import solving
 from fedspan.models.mixed.fit import MixedFit
 from fedspan.models.mixed.generalized import GeneralizedMixed
+from fedspan.models.mixed.groups import grouped
 from fedspan.models.mixed.linear import LinearMixed
 from fedspan.models.mixed.method import STUDY_TOLERANCE, TOLERANCE, MixedMethod
 from fedspan.models.mixed.model import Mixed
+from fedspan.models.mixed.nested import Nested, NestedGeneralized, NestedLinear
+from fedspan.models.mixed.patients import GeneralizedByPatient, LinearByPatient
 from fedspan.models.mixed.settings import MixedSettings
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
 from fedspan.regression.formulas import measured
 from fedspan.regression.heterogeneity import find_coefficients
 from fedspan.regression.newton import Solution
+from fedspan.regression.patients import Patients
 from fedspan.regression.prediction import NewRows
 from fedspan.regression.reader import RowReader
 from fedspan.regression.settings import name_list
@@ -45,10 +49,10 @@ _OWN_ERRORS = "a mixed model's errors follow from its random effects, so it take
 
 @dataclass(eq=False, repr=False)
 class FederatedMixed(MixedSettings, Regression[MixedFit]):
-    """A mixed model with the site as the group, fitted from the sites' sums.
+    """A mixed model with random effects for the site or the patient, from the sites' sums.
 
     It is lme4's `lmer` or `glmer` on the pooled rows, with `(1 + random | site)`. The formula may
-    end in such a part.
+    end in such a part, or in `(1 | patient)` or `(1 | site/patient)`.
 
     Attributes:
         intercept_, coef_, coef_names_, covariance_: The fixed effects.
@@ -123,27 +127,41 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
                 "a random part cannot hold '.' or an offset: name its terms, as in (1 + x | site)"
             )
 
-    def _check_roles(self, roles: Sequence[str]) -> None:
-        if "cluster" in roles:
-            raise SettingError(_OWN_ERRORS.format("cluster"))
-        super()._check_roles(roles)
-
     def _rows(
         self, X: Any, y: Any, sites: Any, given: Mapping[str, Any]
     ) -> tuple[Source, Declared]:
-        self._check_settings()
-        inputs.check_not_column_name(sites, X)
-        for group in self._formula.named("|"):
-            X, sites = _grouped(X, sites, group)
-        return super()._rows(X, y, sites, given)
+        formula = self._formula
+        if formula.named("cluster") or (isinstance(X, Sites) and "cluster" in X.roles):
+            raise SettingError(_OWN_ERRORS.format("cluster: write (1 | patient) in the formula"))
+        has_slopes = bool(self.random or Formula(formula.random or "1").terms)
+        X, sites, patient = grouped(X, sites, formula.named("|"), has_slopes)
+        if patient is None:
+            return super()._rows(X, y, sites, given)
+        if unusable := [name for name in ("impute", "by_site") if vars(self)[name]]:
+            raise SettingError(f"{unusable[0]} cannot be combined with a patient's random effect")
+        if isinstance(X, Sites):
+            return super()._rows(replace(X, roles={**X.roles, "cluster": patient}), y, sites, given)
+        column = X[find_column(X.columns, patient, "X")]
+        return super()._rows(X, y, sites, {**given, "cluster": column})
+
+    @property
+    def _method(self) -> tuple[type[MixedMethod], dict[str, Any]]:
+        """The solver for the rows that were last read, and its fields that the plan fixes."""
+        levels = len(self._formula.named("|")) if "cluster" in self._declared.roles else 0
+        if self.family == "gaussian":
+            return (LinearMixed, LinearByPatient, NestedLinear)[levels], {"reml": self.reml}
+        kind = (GeneralizedMixed, GeneralizedByPatient, NestedGeneralized)[levels]
+        return kind, {"family": self.family, "laplace": self.laplace}
+
+    @property
+    def _has_site_effects(self) -> bool:
+        return self._method[0] not in (LinearByPatient, GeneralizedByPatient)
 
     def _parts(self) -> Parts:
-        if self.family == "gaussian":
-            return {LinearMixed: {"reml": self.reml}}
-        return {GeneralizedMixed: {"family": self.family, "laplace": self.laplace}}
+        return dict([self._method]) | ({Patients: {}} if "cluster" in self._declared.roles else {})
 
     def _agree(self, federation: Federation) -> RowReader:
-        if federation.size < 2:
+        if federation.size < 2 and self._has_site_effects:
             raise SettingError(
                 "a mixed model needs at least two sites: name their column with --site (sites= in "
                 "Python), or give one file for each"
@@ -152,6 +170,8 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         if self.by_site and not reader.encoder.intercept:
             raise SettingError("by_site compares slopes, in a model with an intercept")
         model = Mixed(self.family, slopes=self._slopes(reader), outcome=reader.model.outcome)
+        if "cluster" in self._declared.roles:
+            model = replace(model, patients=Patients.agree(federation))
         return replace(reader, model=model, encoder=measured(federation, reader.encoder))
 
     def _slopes(self, reader: RowReader) -> tuple[int, ...]:
@@ -181,24 +201,24 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         return Problem(federation, reader, reader.model, "classical", first={})
 
     def _solve(self, problem: Problem) -> Solution:
-        size = len(_slopes_of(problem)) + 1
-        method: MixedMethod = LinearMixed(size, self.reml)
-        if self.family != "gaussian":
-            method = GeneralizedMixed(
-                size, self.family, problem.model.outcome.average, self.laplace
-            )
+        (kind, own), model = self._method, problem.model
+        assert isinstance(model, Mixed)
+        if issubclass(kind, GeneralizedMixed):
+            own["average"] = model.outcome.average
+        elif kind is NestedLinear:
+            own["patients"] = model.patients
+        method = kind(2 if issubclass(kind, Nested) else len(model.slopes) + 1, **own)
         rounds = self.max_rounds or self._usual_rounds
         usual = STUDY_TOLERANCE if problem.federation.costly_exchanges else TOLERANCE
         return solving.solve(problem, method, self.tol or usual, rounds)
 
     def _refit(self, solution: Solution, federation: Federation) -> Array:
-        if federation.size < 2:
+        if federation.size < 2 and self._has_site_effects:
             raise SettingError("leave-site-out needs at least three sites for a mixed model")
         return self._solve(replace(solution.problem, federation=federation)).theta
 
     def _conclude(self, solution: Solution) -> dict[str, Any]:
-        slopes = _slopes_of(solution.problem)
-        return solving.conclude(solution, slopes, self.reml, self.laplace) | {"family": self.family}
+        return solving.conclude(solution, self.reml, self.laplace) | {"family": self.family}
 
     def _expose(self, record: RunRecord) -> None:
         super()._expose(record)
@@ -221,7 +241,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         predictors, X = rows.predictors(fit, offsets)
         if sites is None and (sites := _site_column(rows.frame, fit)) is None:
             sites = self._record.default_site()
-        if sites is not None:
+        if sites is not None and fit.effect_names:
             effects, slopes = self._effects_by_row(sites, len(X)), fit.slopes
             columns = X[:, slopes] * fit.encoder.scales[slopes] + fit.encoder.centers[slopes]
             predictors[:, 0] += effects[:, 0] + np.vecdot(effects[:, 1:], columns)
@@ -238,33 +258,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         return np.asarray(np.vstack([modes, np.zeros(modes.shape[1])])[[*places, -1]][codes])
 
 
-def _slopes_of(problem: Problem) -> tuple[int, ...]:
-    assert isinstance(problem.model, Mixed)
-    return problem.model.slopes
-
-
 def _site_column(frame: pd.DataFrame, fit: MixedFit) -> pd.Series | None:
     """The column after the formula's bar, if the frame has it."""
-    found = (match_column(frame.columns, group) for group in fit.encoder.formula.named("|"))
+    found = (match_column(frame.columns, group) for group in fit.encoder.formula.named("|")[:1])
     return next((frame[column] for column in found if column is not None), None)
-
-
-def _grouped(X: Any, sites: Any, group: str) -> tuple[Any, Any]:
-    """Make the column after the formula's bar the site. The word "site" always means the site."""
-    problem = f"the formula's groups, {group!r}, must be the sites: a mixed model has no others"
-    if isinstance(X, Sites):
-        if X.site is None and (group != "site" or (len(X.files) == 1 and X.names is None)):
-            return replace(X, site=group), sites
-        if group != "site" and not match_column([X.site or ""], group):
-            raise SettingError(problem)
-        return X, sites
-    frame = inputs.as_frame(X)
-    if sites is None:
-        return frame, frame[find_column(frame.columns, group, "X")]
-    if group != "site":
-        own = site_codes(frame[find_column(frame.columns, group, "X")], len(frame))[0]
-        if not np.array_equal(
-            pd.factorize(own)[0], pd.factorize(site_codes(sites, len(frame))[0])[0]
-        ):
-            raise SettingError(problem)
-    return frame, sites

@@ -74,7 +74,7 @@ class GeneralizedMixed(MixedMethod):
         moving[: len(state["kept"])] = state["kept"]
         total["gradient"] = total["gradient"][:, moving]
         total["hessian"] = total["hessian"][:, moving][:, :, moving]
-        return [point | {name: total[name][n] for name in _SUMS} for n, point in enumerate(points)]
+        return [point | {name: total[name][n] for name in total} for n, point in enumerate(points)]
 
     @site_step(
         "GeneralizedMixed.survey",

@@ -65,20 +65,14 @@ class LinearMixed(MixedMethod):
             FINE_SPREADS if federation.costly_exchanges else FIRST_SPREADS, np.ones(size)
         )
         total = ask_all(federation, self.survey, spread=spreads).total
-        if total["rows"] == 0:
-            raise DataError("every weight is zero, so there is nothing to fit")
-        if total["weight"] < 1e-120 * total["rows"]:
-            raise DataError("the weights are too small to compute with: multiply them all alike")
-        gram, rows = total["products"][0][:-1, :-1], float(total["rows"])
-        kept = independent(gram, float(total["weight"]))
+        state = first_state(total)
+        rows, kept = float(state["rows"]), state["kept"]
         if rows <= max(federation.size * size, kept.sum()):
             raise DataError(
                 f"{rows:,.0f} rows are too few to tell {size} effect(s) at each of "
                 f"{federation.size:,} sites, and {kept.sum()} coefficient(s), from the residual"
             )
         check_identified(total["fisher"][0])
-        state = {name: total[name] for name in ("rows", "weight", "log_weight")}
-        state |= {"kept": kept, "gram": gram}
         points = [{"basis": np.eye(size), "spread": spread} for spread in spreads]
         best = min(self._expanded(points, total, state), key=lambda p: float(p["objective"]))
         return state | with_residual(best)
@@ -91,9 +85,7 @@ class LinearMixed(MixedMethod):
     def survey(self, cohort: Cohort, spread: Array) -> Reply:
         """The rows and weights, and the columns' products under a few covariances."""
         bases = np.array([np.eye(spread.shape[1])] * len(spread))
-        weight = cohort.rows["weight"][cohort.rows["weight"] > 0]
-        counts = {"rows": len(weight), "weight": weight.sum(), "log_weight": np.log(weight).sum()}
-        return Reply(send=self._sums(cohort, bases, spread) | counts)
+        return Reply(send=self._sums(cohort, bases, spread) | weight_sums(cohort))
 
     @site_step("LinearMixed.differentiate", sends=summed(*_SUMS), secure_caution=SOLVABLE)
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
@@ -139,18 +131,8 @@ class LinearMixed(MixedMethod):
 
     def _profile(self, sums: Arrays, spread: Array, state: Arrays) -> Arrays:
         """The objective and its derivatives, at the x and σ² that are best for this covariance."""
-        C, kept = sums["products"], np.append(state["kept"], False)
-        P, block = np.zeros_like(C), np.ix_(kept, kept)
-        if kept.any():
-            P[block] = solve_definite(C[block], np.eye(kept.sum()))
-        r = np.append(-(P @ C[-1])[:-1], 1)
-        freedom, rss = state["rows"] - self.reml * kept.sum(), r @ C @ r
-        if rss <= 1e-13 * C[-1, -1]:
-            raise DataError("the terms fit the outcome exactly, so there is no variance to divide")
-        objective = (
-            sums["log_det"] - state["log_weight"] + self.reml * np.linalg.slogdet(C[block])[1]
-        )
-        objective += freedom * (1 + np.log(2 * np.pi * rss / freedom))
+        best = profiled(sums["products"], sums["log_det"], state, self.reml)
+        P, r, rss, freedom, _ = best
 
         # To first order, 2f moves with C by tr(pull · dC).
         pull = self.reml * P + freedom / rss * np.outer(r, r)
@@ -164,9 +146,7 @@ class LinearMixed(MixedMethod):
         relative = dr @ r / rss
         second -= freedom * (dr @ P @ dr.T / rss + np.outer(relative, relative) / 2)
         gradient, hessian = in_triangle(spread, slope, second)
-        return {
-            "x": -r[:-1],
-            "objective": objective / 2,
+        return best.fields() | {
             "gradient": gradient,
             "hessian": hessian,
             "slope": slope,
@@ -174,13 +154,57 @@ class LinearMixed(MixedMethod):
             "fisher": sums["fisher"],
             # How x, and its covariance, move with each entry of T.
             "x_slopes": (dr @ P)[:, :-1],
-            "variance": np.asarray(rss / freedom),
-            "freedom": np.asarray(freedom),
-            "covariance": rss / freedom * P[:-1, :-1],
             "covariance_slopes": (
                 ((dr @ r)[:, None, None] * P - rss * (PdC @ P))[:, :-1, :-1] / freedom
             ),
         }
+
+
+def weight_sums(cohort: Cohort) -> Arrays:
+    weight = cohort.rows["weight"][cohort.rows["weight"] > 0]
+    sums = {"rows": len(weight), "weight": weight.sum(), "log_weight": np.log(weight).sum()}
+    return {name: np.asarray(value) for name, value in sums.items()}
+
+
+def first_state(total: Arrays) -> Arrays:
+    """What stays the same in all rounds. The first of the "products" are without any effects."""
+    if total["rows"] == 0:
+        raise DataError("every weight is zero, so there is nothing to fit")
+    if total["weight"] < 1e-120 * total["rows"]:
+        raise DataError("the weights are too small to compute with: multiply them all alike")
+    gram = total["products"][0][:-1, :-1]
+    state = {name: total[name] for name in ("rows", "weight", "log_weight")}
+    return state | {"kept": independent(gram, float(total["weight"])), "gram": gram}
+
+
+class Profile(NamedTuple):
+    """The best x and σ² for one covariance: P = Cₓₓ⁻¹ and r = (−x, 1), with rss, ν and f."""
+
+    P: Array
+    r: Array
+    rss: Array
+    freedom: Array
+    objective: Array
+
+    def fields(self) -> Arrays:
+        """Its part of an expanded point."""
+        variance = np.asarray(self.rss / self.freedom)
+        own = {"x": -self.r[:-1], "objective": self.objective, "freedom": np.asarray(self.freedom)}
+        return own | {"variance": variance, "covariance": variance * self.P[:-1, :-1]}
+
+
+def profiled(C: Array, log_det: Array, state: Arrays, reml: bool) -> Profile:
+    kept = np.append(state["kept"], False)
+    P, block = np.zeros_like(C), np.ix_(kept, kept)
+    if kept.any():
+        P[block] = solve_definite(C[block], np.eye(kept.sum()))
+    r = np.append(-(P @ C[-1])[:-1], 1)
+    freedom, rss = state["rows"] - reml * kept.sum(), r @ C @ r
+    if rss <= 1e-13 * C[-1, -1]:
+        raise DataError("the terms fit the outcome exactly, so there is no variance to divide")
+    objective = log_det - state["log_weight"] + reml * np.linalg.slogdet(C[block])[1]
+    objective += freedom * (1 + np.log(2 * np.pi * rss / freedom))
+    return Profile(P, r, rss, freedom, objective / 2)
 
 
 def satterthwaite(state: Arrays, contrasts: Array) -> Array:

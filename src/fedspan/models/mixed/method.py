@@ -62,8 +62,17 @@ class MixedMethod(Workload, ABC):
     def expand(self, federation: Federation, points: list[Arrays], state: Arrays) -> list[Arrays]:
         """One exchange: each point, expanded. The sites keep their effects at the first."""
 
+    def candidates(self, state: Arrays) -> list[Arrays]:
+        """The points to try in the next round, with Newton's step first."""
+        return _candidates(state, self.step_multiples)
+
+    def spread_curvatures(self, state: Arrays) -> Array:
+        """The Hessian's diagonal in each entry of the spread."""
+        rows, columns = np.tril_indices(len(state["spread"]))
+        return np.asarray(state["hessian"].diagonal()[-len(rows) :][rows == columns])
+
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        expanded = self.expand(federation, candidates(state, self.step_multiples), state)
+        expanded = self.expand(federation, self.candidates(state), state)
         best = min(expanded, key=lambda point: float(point["objective"]))
         rounding = OBJECTIVE_ROUNDING * abs(state["objective"])
         if best["objective"] <= state["objective"] + rounding:
@@ -75,10 +84,9 @@ class MixedMethod(Workload, ABC):
 
     def finish(self, federation: Federation, state: Arrays) -> Arrays:
         """One more exchange, after Newton's last step, at which the sites keep their effects."""
-        point = candidates(state)[0] if state["residual"] <= TOLERANCE else state
+        point = self.candidates(state)[0] if state["residual"] <= TOLERANCE else state
         # A deviation within a thousandth of a standard error of 0 is 0.
-        rows, columns = np.tril_indices(len(state["spread"]))
-        curvature = state["hessian"].diagonal()[-len(rows) :][rows == columns]
+        curvature = self.spread_curvatures(state)
         spread = np.where(point["spread"] ** 2 * np.abs(curvature) < 1e-6, 0, point["spread"])
         point = {"x": point["x"], "basis": point["basis"], "spread": spread}
         return state | self.expand(federation, [point], state)[0]
@@ -133,8 +141,7 @@ def newton_step(point: Arrays, radius: float = np.inf) -> tuple[Array, bool]:
     return -vectors @ along.clip(-radius, radius) / lengths, bool(values[0] > -1e-6)
 
 
-def candidates(state: Arrays, step_multiples: Sequence[float] = (1,)) -> list[Arrays]:
-    """The points to try in the next round, with Newton's step first."""
+def _candidates(state: Arrays, step_multiples: Sequence[float]) -> list[Arrays]:
     spread, reach = state["spread"], float(state["reach"])
     entries, step = triangle(len(spread)), newton_step(state)[0]
     moving = len(step) - len(entries)

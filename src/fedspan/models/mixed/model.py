@@ -8,6 +8,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.rows import Design, Prepared
 from fedspan.core.types import Array
 from fedspan.regression.generalized import GeneralizedLinear
+from fedspan.regression.patients import Patients
 from fedspan.regression.rows import Rows
 
 
@@ -20,8 +21,10 @@ class Mixed(GeneralizedLinear):
     """
 
     slopes: tuple[int, ...] = ()
+    #: If the patients have a random intercept too, or in the place of the sites.
+    patients: Patients | None = None
 
-    agreed = ("outcome", "slopes")
+    agreed = ("outcome", "slopes", "patients")
     specials = ("|", "cluster")
 
     @property
@@ -29,6 +32,9 @@ class Mixed(GeneralizedLinear):
         return self.slopes
 
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
+        if self.patients and self.quadratic:
+            # Only a linear model's sums can be solved for those of the patients of each size.
+            prepared = self.patients.prepare(cohort, prepared)
         design = prepared["X"]
         assert isinstance(design, Design)
         Z = np.column_stack([np.ones(cohort.n_rows), design.values[:, list(self.slopes)]])

@@ -10,6 +10,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.models.mixed.fit import METHODS, MixedFit
 from fedspan.regression import report
 from fedspan.regression.blocks import MAX_FOREST_ROWS, forest, records, text_table
+from fedspan.regression.patients import joined_sentence
 from fedspan.regression.tables import number, printable_table
 from fedspan.report.blocks import Block, Page, Plot, Section, plot_label
 from fedspan.report.methods import joined
@@ -36,6 +37,8 @@ def page(record: RunRecord) -> Page:
 
 def _methods(fit: MixedFit) -> list[str]:
     effects = "a random intercept for the site"
+    if fit.patient_variance is not None:
+        effects = f"a random intercept by {fit.groups}"
     if slopes := fit.effect_names[1:]:
         effects += f" and correlated random slopes for {joined(slopes)}"
     tests = "Intervals and tests are Wald's, from the Hessian in all parameters."
@@ -46,14 +49,15 @@ def _methods(fit: MixedFit) -> list[str]:
         f"The outcome {fit.outcome} was analysed by a {model} with {effects}, fitted by "
         f"{METHODS[fit.method]}.",
         *report.terms_sentences(fit),
-        *(f"The {role} was {name}." for role, name in fit.roles.items()),
+        *(f"The {role} was {name}." for role, name in fit.other_roles.items()),
+        joined_sentence(fit.sizes_joined),
         tests,
     ]
 
 
 def _site_sections(record: RunRecord, fit: MixedFit) -> list[Section]:
     table = fit.site_table(record.private)
-    if table.empty:
+    if table.empty and fit.effect_names:
         return [Section("Site effects", ["Each site's effects are in its own copy of this run."])]
     sections = []
     for name in fit.effect_names if fit.effect_rank else []:

@@ -11,6 +11,7 @@ from fedspan.models.mixed.fit import to_own_units
 from fedspan.models.mixed.generalized import covariance_root
 from fedspan.models.mixed.linear import joint_freedom, satterthwaite
 from fedspan.models.mixed.method import TOLERANCE, MixedMethod, covariance_of, newton_step
+from fedspan.models.mixed.model import Mixed
 from fedspan.regression.collinear import partners
 from fedspan.regression.inference import changed_covariance, estimates
 from fedspan.regression.newton import Solution
@@ -29,10 +30,10 @@ def solve(problem: Problem, method: MixedMethod, tolerance: float, rounds: int) 
     return Solution(replace(problem, first=state, collinear=collinear), state["x"], state, result)
 
 
-def conclude(
-    solution: Solution, slopes: tuple[int, ...], reml: bool, laplace: bool
-) -> dict[str, Any]:
+def conclude(solution: Solution, reml: bool, laplace: bool) -> dict[str, Any]:
     problem, state = solution.problem, solution.sums
+    assert isinstance(problem.model, Mixed)
+    slopes, patients = problem.model.slopes, problem.model.patients
     fields, encoder = estimates(problem, solution.theta), problem.reader.encoder
     change = problem.reader.in_own_units(np.eye(len(solution.theta)))
     is_linear, size = problem.model.quadratic, len(slopes) + 1
@@ -41,8 +42,14 @@ def conclude(
         if is_linear
         else _generalized(problem, state, change, laplace)
     )
-    parameters = int(state["kept"].sum()) + size * (size + 1) // 2 + is_linear
     effects, likelihood = to_own_units(encoder, slopes), own["log_likelihood"]
+    covariance = state.get("variance", 1) * covariance_of(state)
+    if patients:
+        # Their variance is the last, and the only one unless they are nested in the sites.
+        own |= patients.facts() | {"patient_variance": float(covariance[-1, -1])}
+        size = len(covariance) - 1
+    parameters = int(state["kept"].sum()) + size * (size + 1) // 2 + is_linear + bool(patients)
+    effects = effects[:size, :size]
     return {
         **fields,
         **own,
@@ -51,8 +58,8 @@ def conclude(
         "aic": None if likelihood is None else 2 * (parameters - likelihood),
         "n_sites": problem.federation.size,
         "slopes": list(slopes),
-        "effect_covariance": state.get("variance", 1) * effects @ covariance_of(state) @ effects.T,
-        "effect_rank": int(np.count_nonzero(state["spread"])),
+        "effect_covariance": effects @ covariance[:size, :size] @ effects.T,
+        "effect_rank": int(np.count_nonzero(state["spread"][:size])),
     }
 
 

@@ -1,0 +1,89 @@
+"""Competing risks, periods, absolute risks and repeated measures in a study with floors."""
+
+import numpy as np
+import pytest
+
+import fedspan
+from fedspan import Sites, Study
+from tests.fixtures import r_repeated, r_survival
+from tests.support.agreement import assert_same_estimates
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")]
+
+_GEE = {"correlation": "exchangeable"}
+#: By name: the estimator, the formula, the settings, and the most exchanges.
+SURVIVAL = {
+    "fine-gray": ("FederatedCox", "Surv(time, cause) ~ x + h", {"positive": 1, "competing": 2}, 8),
+    "periods": ("FederatedCox", "Surv(time, status) ~ x * h", {"periods": 8, "varying": "x"}, 8),
+    "risks": ("FederatedCox", "Surv(time, status) ~ x + h", {"horizon": [5, 20]}, 8),
+}
+REPEATED = {
+    "linear": ("FederatedMixed", "y ~ x + arm + (1 | id)", {}, 8),
+    "nested": ("FederatedMixed", "y ~ x + arm + (1 | site/id)", {}, 9),
+    "logistic": ("FederatedMixed", "sick ~ x + (1 | id)", {"family": "binomial"}, 10),
+    "both": ("FederatedMixed", "sick ~ x + (1 | site/id)", {"family": "binomial"}, 10),
+    "gee": ("FederatedGLM", "y ~ x + arm + cluster(id)", _GEE, 8),
+    "binary-gee": ("FederatedGLM", "sick ~ x + cluster(id)", _GEE | {"family": "binomial"}, 10),
+}
+
+
+def run(rows, models, folder, **plan):
+    """The study's results, and the direct fits."""
+    files = []
+    for site, own in rows.groupby("site"):
+        files.append(folder / f"{site}.csv")
+        own.drop(columns="site").to_csv(files[-1], index=False)
+    entries = [
+        {"name": name, "model": kind, "settings": {"formula": formula} | settings}
+        for name, (kind, formula, settings, _) in models.items()
+    ]
+    results = Study({"sites": [file.stem for file in files], "analysis": entries} | plan).run(files)
+    direct = {
+        entry["name"]: getattr(fedspan, entry["model"])(**entry["settings"]).fit(Sites(files))
+        for entry in entries
+    }
+    return results, direct
+
+
+def survival_rows():
+    return r_survival.table().query("site > 's08'")
+
+
+@pytest.mark.parametrize(
+    ("rows", "models"), [(survival_rows, SURVIVAL), (r_repeated.table, REPEATED)]
+)
+def test_a_secure_study_gives_the_direct_fits(rows, models, tmp_path):
+    results, direct = run(rows(), models, tmp_path)
+    assert results.failures == {}
+    for name, (*_, exchanges) in models.items():
+        assert_same_estimates(results[name].coef_table(), direct[name].coef_table())
+        assert results[name].n_exchanges_ <= exchanges
+        assert "neighbouring number" not in results[name].summary()
+    if "risks" in models:
+        # In a rehearsal, each site's own baseline is at hand.
+        found, exact = results["risks"].baseline_table(), direct["risks"].baseline_table()
+        np.testing.assert_allclose(found.dropna(), exact[found["risk"].notna()], 1e-4)
+        early = rows().query("time <= 5").groupby("site")["status"].sum()
+        assert list(found["risk"].xs(5, level="time").isna()) == list(early < 5)
+
+
+def test_a_period_with_too_few_events_is_refused(tmp_path):
+    rows = survival_rows()
+    cut = float(np.sort(rows.query("status == 1")["exact"])[-3])
+    late = ("FederatedCox", "Surv(exact, status) ~ x", {"periods": cut}, 8)
+    assert "period of the event" in run(rows, {"late": late}, tmp_path)[0].failures["late"]
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_a_patient_with_a_rare_number_of_rows_is_weighed_as_the_others(secure, tmp_path):
+    rows = r_repeated.table().copy()
+    rows.loc[(rows["site"] == "s5") & (rows["id"] < 3), "id"] = 0
+    models = {name: REPEATED[name] for name in ("linear", "nested", "gee")}
+    results, direct = run(rows, models, tmp_path, secure=secure)
+    for name in models:
+        found, exact = results[name].coef_table(), direct[name].coef_table()
+        assert "neighbouring number" in results[name].summary()
+        assert results[name].n_obs_ == len(rows)
+        apart = ((found["coef"] - exact["coef"]) / exact["std_err"]).abs().max()
+        assert 1e-4 < apart < 0.15
+        np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.03)
