@@ -102,11 +102,8 @@ def test_no_secure_total_rests_on_the_few_values_of_a_group(files, monkeypatch):
     plan = {"model": "FederatedSummary", "data": {"target": "arm", "features": ["age"]}}
     monkeypatch.setattr(Federation, "ask", listening)
     (model,) = Study(plan | {"secure": True}).run(files).values()
-    (_, values, *sums), histograms = totals[-1]["moments"][0], totals[-1]["histograms"][0]
-    assert values[2] == 1
-    assert not np.any(sums, axis=0)[2] and not histograms[2].any()
-    assert histograms[-1].sum() == 1 + values[:2].min()
-    assert model.table_["missing"].tolist() == [29, 0, 0, 29]
+    assert totals[-1]["moments"][0][1, 2] == 0
+    assert model.dropped_rows_ == {"being singled out by the plan": 1}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

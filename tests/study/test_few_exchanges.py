@@ -1,4 +1,4 @@
-"""A secure study agrees on its columns in two exchanges, and its small sites add none."""
+"""A study screens its plan and agrees on its columns in one exchange, or two with small sites."""
 
 from dataclasses import dataclass, replace
 
@@ -15,6 +15,7 @@ from fedspan.data.agreement import agree_schema
 from fedspan.data.survey import CellSurvey
 from fedspan.engines.local import LocalEngine
 from fedspan.estimators.base import Trained
+from fedspan.protocol.secure.guess import GUESS, read_guesses
 from fedspan.protocol.site import Outgoing
 from tests.support.overhearing import overhearing
 
@@ -80,7 +81,7 @@ def run(table, folder, where=None, per_site=(), **settings):
         results = fedspan.Study(plan | {"secure": True, "per_site": per_site}).run(
             folder / "rows.csv"
         )
-    return results["main"], [h.step for h in heard if h.site == "small"]
+    return results["main"], [h.step for h in heard if h.site == "small" and h.step != "screening"]
 
 
 def assert_moments_are_those_of(table, model, rtol):
@@ -92,23 +93,42 @@ def assert_moments_are_those_of(table, model, rtol):
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*falls under a floor")]
 
 
-def test_the_census_carries_counts_and_no_sums(table, tmp_path, monkeypatch):
+def test_no_sum_leaves_a_small_site_before_the_counts_are_pooled(table, tmp_path, monkeypatch):
     lines, line = [], Outgoing.line
     monkeypatch.setattr(Outgoing, "line", lambda self: lines.append(line(self)) or lines[-1])
     model, steps = run(table, tmp_path)
-    assert steps == ["census", "SpreadSurvey.measure_spread", "Indicators.add"]
+    assert steps == ["census", "census", "Indicators.add"]
     assert model.result_["rows"] == (table["stage"] == 3).sum()
     assert_moments_are_those_of(table, model, 1e-9)
-    census = lines[0]
-    assert census["step"] == "census" and not census["arrays"]
-    age = census["masked"]["tally"]["cells"]["columns"]["age"]
-    assert age.keys() == {"rows", "position", "numbers"}
+    censuses = [line for line in lines if line["step"] == "census"]
+    waiting = [line for line in censuses if line["masked"].get("asks for the pooled counts")]
+    assert waiting and not any(line["arrays"] or "tally" in line["masked"] for line in waiting)
+
+
+def test_sites_that_pass_the_floors_alone_agree_in_one_exchange(table, tmp_path):
+    table["site"] = np.repeat(list(SIZES), 32)
+    model, steps = run(table, tmp_path)
+    assert steps == ["census", "Indicators.add"]
+    assert_moments_are_those_of(table, model, 1e-9)
+
+
+def test_sites_that_expect_different_requests_are_asked(table, tmp_path):
+    table["site"] = np.repeat(list(SIZES), 32)
+    files = [tmp_path / f"{site}.csv" for site in SIZES]
+    for file, (site, own) in zip(files, table.groupby("site", sort=False), strict=True):
+        columns = ["year", "age"] if site == "small" else ["age", "year"]
+        own[[*columns, "stage", "died"]].to_csv(file, index=False)
+    with overhearing() as heard:
+        model = fedspan.Study({"model": Agreement, "data": {"target": "died"}}).run(files)["main"]
+    assert "SpreadSurvey.measure_spread" in {h.step for h in heard}
+    assert read_guesses([h.reply.arrays[GUESS] for h in heard if h.step == "census"]) == {}
+    assert_moments_are_those_of(table, model, 1e-9)
 
 
 def test_a_huge_offset_is_measured_again_about_its_mean(table, tmp_path):
     table["year"] += 10**12
     model, steps = run(table, tmp_path)
-    assert steps.count("SpreadSurvey.measure_spread") == 2
+    assert steps.count("SpreadSurvey.measure_spread") == 1  # after the one with the census
     assert_moments_are_those_of(table, model, 1e-9)
 
 
@@ -166,8 +186,8 @@ def test_a_level_is_pooled_over_the_sites_where_its_column_looks_like_numbers(tm
     (field,) = describe().codebook_["fields"]
     assert len(field["categories"]) == 4
     stages["a"]["4a"] = 3
-    with pytest.raises(fedspan.FedspanError, match="a level of column 'stage' has fewer"):
-        describe()
+    with pytest.warns(fedspan.FedspanWarning, match="rare levels of 'stage' are counted together"):
+        assert "4a" not in str(describe()._record.facts)
 
 
 def test_a_filter_may_name_a_word_that_only_some_sites_hold(table, tmp_path):

@@ -87,7 +87,7 @@ def test_a_review_says_what_secure_sums_do_not_hide_of_a_mixed_model(tables, tmp
 
 
 def test_floors_apply_to_pooled_counts(tables, files):
-    paths = with_column(tables, files, [3], s0=[1], s1=[1, 1], s2=[1, 1])
+    paths = with_column(tables, files, [3], s0=[1, 1], s1=[1, 1, 1], s2=[1, 1, 1])
     with pytest.raises(SiteError, match="refuses"):
         Study(LINEAR | {"secure": False}).run(paths)
     (model,) = Study(LINEAR).run(paths).values()
@@ -106,10 +106,11 @@ def test_floors_apply_to_pooled_counts(tables, files):
             {},
             "'z' has one value in all but fewer than 5 rows at all",
         ),
+        ([], {"s0": [1] * 3, "s1": [1] * 3}, {}, "all but fewer than 5 rows outside one site"),
         ([2], {"s0": [7, 7]}, {}, "'z' has a value that fewer than 5 rows at all sites"),
         ([], {"s0": [1] * 9, "s1": [2, 2]}, {"categorical": ["z"]}, "a level of column 'z'"),
     ],
-    ids=["rows", "value", "a small site's constant", "code"],
+    ids=["rows", "value", "the rest of the sites", "a small site's constant", "code"],
 )
 def test_what_is_rare_at_all_sites_together_is_refused(
     sizes, values, settings, message, tables, files
@@ -121,7 +122,7 @@ def test_what_is_rare_at_all_sites_together_is_refused(
     assert not any("error" in h.reply.details for h in heard)
     assert len({tuple(h.reply.details) for h in heard[-3:]}) == 1
     assert not re.search(r"\bs[012]\b", str(refused.value))
-    assert "GLMSteps.inform" not in {h.step for h in heard}
+    assert {h.step for h in heard} == {"screening", "census"}
 
 
 def test_a_small_site_takes_part_where_a_column_is_constant_everywhere(tables, files):
@@ -189,9 +190,9 @@ def test_the_log_holds_a_masked_refusal_and_not_the_sums_that_it_replaced(tables
     rare["s0"].iloc[0, -1] = 1
     study = FolderStudy(cli, tmp_path, rare, **LINEAR)
     assert "a site refuses" in study.finish()["coordinator"].err
-    census, *refused, _ = study.sent("s0")
-    assert census["masked"]["asks for the pooled counts"] and census["masked"]["tally"]
+    census, *refused = (line for line in study.sent("s0") if line["step"] == "census")
+    assert census["masked"]["asks for the pooled counts"]
     assert refused and all("column 'z'" in line["masked"]["refusal"] for line in refused)
-    assert not any(line["arrays"] or "tally" in line["masked"] for line in refused)
+    assert not any(line["arrays"] or "tally" in line["masked"] for line in (census, *refused))
     assert not any("refusal" in line.get("masked", ()) for line in study.sent("s1"))
     assert "refusal" in cli("deploy", "log", "s0", "--folder", study.home("s0")).out

@@ -10,6 +10,7 @@ from fedspan.core.errors import Refusal
 from fedspan.core.messages import Request
 from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.rows import Design, Grouping, Levels, Prepared, Training, Variable, Weight
+from fedspan.disclosure.floors import sizes_in
 from fedspan.disclosure.gate import Gate, Policy
 
 ROWS = 60
@@ -85,7 +86,7 @@ def test_rows_without_weight_hide_no_other():
 def test_columns_of_one_name_in_two_designs_are_pooled_apart():
     passed = ask({"X": design(x=FIRST), "W": design(x=1.0 * (np.arange(ROWS) < 4))}, secure=True)
     assert passed.waiting
-    assert {1, 4} <= set(passed.counts.values())
+    assert {1, 4} <= set(sizes_in(passed.counts))
 
 
 def test_a_holdout_is_repaired_under_any_key():

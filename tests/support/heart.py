@@ -43,7 +43,7 @@ def every_model():
         "NeuralClassifier": (scaled | {"target": "disease"}, network(2)),
         "NeuralRegressor": (scaled | {"target": "oldpeak"}, network(1)),
         "MatrixCompletion": (
-            {"features": ["age", "cp"], "target": "thalach"},
+            {"features": ["patient", "cp"], "target": "thalach"},
             {"rank": 1, "max_rounds": 4},
         ),
     }
@@ -55,6 +55,7 @@ def every_model():
 def hospitals(shared_data):
     table = pd.read_csv(shared_data / "tables" / "heart_disease.csv", na_values="?")
     table["disease"] = (table.pop("num") > 0).astype(int)
+    table["patient"] = table.index
     return {site: rows.drop(columns="site") for site, rows in table.groupby("site")}
 
 

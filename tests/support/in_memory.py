@@ -14,7 +14,7 @@ from fedspan.protocol.envelope import unwrap, wrap
 from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.secure.coordinator import SecureCoordinator
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.site import Approved, Site, SiteSettings
+from fedspan.protocol.site import Approved, Approver, Site, SiteSettings
 from fedspan.protocol.transport import Message, Transport
 
 
@@ -57,7 +57,7 @@ class RehearsalInMemory(Rehearsal):
         return nullcontext(Shuffled(builders, **self._network))
 
 
-class AnyStep:
+class AnyStep(Approver):
     """Approves every step on the rows that a function loads."""
 
     def __init__(self, load, policy):

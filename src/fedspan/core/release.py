@@ -141,5 +141,7 @@ class Floors:
 
 
 NO_FLOORS = Floors(1, 1)
+#: The one name of all the levels of a column that are too rare for their own names to be shown.
+OTHER_LEVELS = "(rare levels)"
 #: What `--strict` raises both floors to. ACRO and the ONS have the same.
 STRICT_FLOOR = 10

@@ -1,10 +1,13 @@
 """What a site checks before anything leaves it.
 
-A floor is the fewest rows that a sum may rest on. Start with `gate.py`, which decides whether an
-answer leaves. It draws on the other files:
+A floor is the fewest people that a sum may rest on. There are two checks. `screening.py` tests the
+whole plan on the file's own columns before any sum leaves, and `gate.py` then tests each answer.
+They draw on the other files:
 
-- `floors.py` counts the rows behind each column and level, and words the refusals.
-- `prepared.py` finds those counts for the arrays that a model makes of the rows.
+- `footprints.py` lists the sets of people that the plan's totals, and their differences, sum over.
+- `cells.py` splits such a set by a model's terms, and counts the people in each cell.
+- `floors.py` says when other sites' people make up for a small cell, and words the refusals.
+- `prepared.py` finds the cells of the arrays that a model makes of the rows.
 - `singling.py` searches a matrix for a few rows that its columns together would single out.
-- `repairs.py` makes the harmless changes that save an analysis from being refused.
+- `repairs.py` makes the harmless changes to those arrays that save an analysis from being refused.
 """

@@ -1,141 +1,140 @@
-"""The counts of rows that a site's sums would rest on, each of which is held to a floor."""
+"""Counts of the people that a sum would rest on, and when other sites' people make up for a few.
+
+Under secure sums a site with too few people in some cell may still answer, if the cell has enough
+people outside any one site, since each site can subtract its own term from a total. To find that
+out, the sites add up a table of how many of them have which count. A count that reaches its floor
+is blurred there, so that the table says little more than that.
+"""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fedspan.core.errors import Refusal
-from fedspan.core.release import Floors
-from fedspan.core.types import Array, Json
-from fedspan.disclosure.singling import MANY, odd_cells, odd_design_cells
+from fedspan.core.types import Array
 
 #: A row with less than this share of the largest weight adds nothing that hides another.
 NEGLIGIBLE_WEIGHT = 1e-6
-#: Marks the census's count of a level. Pooled, it leaves out the sites where that column looks
-#: like numbers, so it can be lower than the count that a step's tally of levels gives.
-AT_CENSUS = "census"
+#: An entry of the table has a count's key in its upper bits, and the blurred count in these.
+_SIZE_BITS = 16
 #: By kind of count: what is wrong, and the remedy.
 _SHORTFALLS = {
-    "rows": "with fewer than {floor:,} usable {rows}",
-    "weighted": "with fewer than {floor:,} {rows} of non-zero weight: add rows, or drop the "
+    "rows": "there are fewer than {floor:,} usable {people}",
+    "weighted": "there are fewer than {floor:,} {people} of non-zero weight: add rows, or drop the "
     "weights",
-    "filled": "because column {column!r} is filled in fewer than {floor:,} {rows}: leave the "
-    "column out, or empty those cells",
-    "level": "because a level of column {column!r} has fewer than {floor:,} {rows}: group rare "
-    "levels or leave the column out",
-    "odd": "because column {column!r} has one value in all but fewer than {floor:,} {rows}: leave "
-    "out the column, or those rows",
-    "value": "because column {column!r} has a value that fewer than {floor:,} {rows} share, and is "
+    "coefficients": "the model needs {floor:,} {people}, three for each coefficient, or its sums "
+    "would give each row away: use fewer terms",
+    "people": "its sums would rest on fewer than {floor:,} {people}",
+    "filled": "column {column!r} is filled in fewer than {floor:,} {people}: leave the column out, "
+    "or empty those cells",
+    "level": "a level of column {column!r} has fewer than {floor:,} {people}: group rare levels or "
+    "leave the column out",
+    "label": "a level of column {column!r} has fewer than {floor:,} {people}, and its name might "
+    "point to them: declare the level in a codebook",
+    "odd": "column {column!r} has one value in all but fewer than {floor:,} {people}: leave out "
+    "the column, or those rows",
+    "value": "column {column!r} has a value that fewer than {floor:,} {people} share, and is "
     "otherwise constant: leave the column out",
-    "identifier": "because column {column!r} has a different value in nearly every row, like an id "
-    "or a name: leave the column out",
+    "interaction": "a cell of {column!r} has fewer than {floor:,} {people}: leave out the "
+    "interaction, or group rare levels",
+    "pair": "{column} agree in all but fewer than {floor:,} {people}: use only one of them",
+    "combination": "{column} together single out fewer than {floor:,} {people}: leave out one of "
+    "these columns, or those rows",
 }
-
-
-@dataclass(frozen=True)
-class RawColumn:
-    """A column of a site's file: numbers, or codes into `levels`, with NaN where it is missing."""
-
-    name: str
-    values: Array
-    levels: Sequence[str] | None = None
+#: The kinds for which the count of all sites together is enough, whoever holds the people.
+_IN_ALL = ("rows", "weighted", "coefficients", "label")
 
 
 @dataclass(frozen=True)
 class Count:
-    """The number of a site's rows that some sum would rest on. A count of zero reveals no one."""
+    """The number of a site's people that some sum would rest on. A count of zero reveals no one."""
 
-    #: What is counted: all "rows", those that are "weighted", those in which a column is "filled",
-    #: has one "level" or one "value", or is "odd" in that it lacks its commonest value. The kind
-    #: "identifier" marks a column of ids, which counts as one row.
+    #: What is counted; see `_SHORTFALLS`.
     kind: str
-    rows: int
+    people: int
+    floor: int
+    #: With the kind, this says which count it is, in words that are the same at every site.
+    name: tuple[str, ...] = ()
+    #: For messages: the columns, the level, and "rows" if the plan does not name people.
     column: str = ""
     level: str = ""
-    #: Tells apart counts of the same column that are taken among other rows, or in another array.
-    among: str = ""
-    #: For a column with no odd row: the value that it has throughout.
-    constant: float | None = None
-    #: Whether it follows from the counts of one of the file's own columns.
-    as_read: bool = False
+    unit: str = "rows"
+
+    @cached_property
+    def key(self) -> int:
+        """A number under which the sites pool this count without naming it."""
+        text = json.dumps(["level" if self.kind == "value" else self.kind, *self.name])
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
 
     @property
-    def key(self) -> int:
-        """A number for this count that all sites share, so they can pool it without naming it."""
-        text = json.dumps([self.kind, self.among, self.column.casefold(), self.level.casefold()])
-        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+    def is_small(self) -> bool:
+        return 0 < self.people < self.floor
 
-    def floor(self, floors: Floors) -> int:
-        return floors.rows if self.kind in ("rows", "weighted") else floors.level_count
+    @property
+    def blurred(self) -> int:
+        """The count if it is under the floor, and else one, two or four times the floor."""
+        steps = [times * self.floor for times in (1, 2, 4) if times * self.floor <= self.people]
+        return min(max(steps, default=self.people), (1 << _SIZE_BITS) - 1)
 
-    def is_under(self, floors: Floors) -> bool:
-        if self.kind == "weighted":  # a site whose rows all lack weight cannot take part
-            return self.rows < self.floor(floors)
-        return 0 < self.rows < self.floor(floors)
+    def shortfall(self, pooled: "Pooled | None" = None) -> str:
+        """What is wrong and its remedy, here or in the `pooled` counts. It names no level."""
+        people = self.unit
+        if pooled is not None:
+            is_enough = pooled.total(self) >= self.floor
+            people += " outside one site" if is_enough else " at all sites together"
+        return _SHORTFALLS[self.kind].format(floor=self.floor, column=self.column, people=people)
 
-    def refusal(self, floors: Floors, pooled: bool = False) -> Refusal:
+    def refusal(self, pooled: "Pooled | None" = None) -> Refusal:
         """The refusal for this count. If the `pooled` count is at fault, it names no site."""
-        who, rows = ("a site", "rows at all sites together") if pooled else ("it", "rows")
-        why = _SHORTFALLS[self.kind].format(floor=self.floor(floors), column=self.column, rows=rows)
-        detail = f"{self.level!r} has {self.rows:,}" if self.level else f"it has {self.rows:,}"
-        if self.kind == "identifier":
-            detail = ""
-        return Refusal(f"{who} refuses to answer {why}", detail)
+        detail = f"{self.level!r} has {self.people:,}" if self.level else f"it has {self.people:,}"
+        who = "it" if pooled is None else "a site"
+        return Refusal(f"{who} refuses to answer because {self.shortfall(pooled)}", detail)
+
+
+def table_of(counts: Iterable[Count]) -> dict[int, int]:
+    """A site's term of the table of pooled counts."""
+    return Counter({(count.key << _SIZE_BITS) | count.blurred for count in counts})
+
+
+def sizes_in(table: Mapping[int, int]) -> list[int]:
+    """The blurred counts of a site's table, for its log."""
+    return sorted(entry % (1 << _SIZE_BITS) for entry in table)
+
+
+class Pooled:
+    """The sum of all sites' tables: for each count, how many sites have which blurred number."""
+
+    def __init__(self, table: Mapping[int, int]) -> None:
+        self._sizes: dict[int, Counter[int]] = defaultdict(Counter)
+        for entry, sites in table.items():
+            key, size = divmod(entry, 1 << _SIZE_BITS)
+            self._sizes[key][size] = sites
+
+    def __bool__(self) -> bool:
+        return bool(self._sizes)
+
+    def sizes(self, count: Count) -> Counter[int]:
+        return self._sizes.get(count.key, Counter())
+
+    def total(self, count: Count) -> int:
+        """All sites together have at least this many people."""
+        return sum(size * sites for size, sites in self.sizes(count).items())
+
+    def hides(self, count: Count) -> bool:
+        """Whether the floor is reached even without the site that has the most."""
+        largest = 0 if count.kind in _IN_ALL else max(self.sizes(count), default=0)
+        return self.total(count) - largest >= count.floor
+
+    def large_sites(self, count: Count) -> int:
+        """How many sites reach the floor alone."""
+        return sum(sites for size, sites in self.sizes(count).items() if size >= count.floor)
 
 
 def weighted_rows(weights: Array) -> Array:
     """Which rows have more than a negligible weight."""
     return np.asarray(weights > NEGLIGIBLE_WEIGHT * np.nanmax(weights, initial=0))
-
-
-def raw_counts(columns: Sequence[RawColumn], weighted: Array) -> Iterator[Count]:
-    """Count the rows behind each of a file's columns, among all rows and those with weight."""
-    if not len(weighted):
-        return
-    yield Count("rows", len(weighted))
-    yield Count("weighted", int(weighted.sum()))
-    parts = {"": np.ones_like(weighted)}
-    if weighted.any() and not weighted.all():
-        parts["weighted"] = weighted
-    for among, rows in parts.items():
-        for column in columns:
-            yield from _column_counts(column, column.values[rows], among)
-
-
-def design_counts(design: Array, names: Sequence[str], among: str) -> Iterator[Count]:
-    """For each column, count the rows that lack its commonest value."""
-    odd = odd_design_cells(design).sum(axis=0).tolist()
-    for position, name in enumerate(names):
-        yield _odd(name, odd[position], design[0, position], among)
-
-
-def level_counts(tally: Mapping[str, Json]) -> Iterator[Count]:
-    """The counts in a tally `{column: {level: rows}}`, where a column may be "number:name"."""
-    for key, levels in tally.items():
-        number, colon, name = key.partition(":")
-        for level, rows in levels.items():
-            yield Count("level", rows, name if colon and number.isdigit() else key, level)
-
-
-def _column_counts(column: RawColumn, values: Array, among: str) -> Iterator[Count]:
-    filled = values[~np.isnan(values)]
-    if column.levels is None:
-        yield Count("filled", len(filled), column.name, among=among)
-        if len(filled):
-            odd = int(odd_cells(filled[:, None]).sum())
-            yield _odd(column.name, odd, filled[0], among)
-        return
-    sizes = np.bincount(filled.astype(np.intp), minlength=len(column.levels))
-    # Nearly every row has a level of its own, as in a column of ids or names.
-    if len(filled) >= 20 and np.count_nonzero(sizes) > 0.9 * len(filled):
-        yield Count("identifier", 1, column.name)
-        return
-    for level, rows in zip(column.levels, sizes.tolist(), strict=True):
-        yield Count("level", rows, column.name, level, among or AT_CENSUS)
-
-
-def _odd(column: str, rows: int, first: float, among: str) -> Count:
-    return Count("odd", min(rows, MANY), column, among=among, constant=None if rows else first)

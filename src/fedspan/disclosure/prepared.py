@@ -22,7 +22,7 @@ from fedspan.core.rows import (
 )
 from fedspan.core.types import Array
 from fedspan.disclosure import singling
-from fedspan.disclosure.floors import Count, design_counts
+from fedspan.disclosure.cells import Cell, Cells
 
 
 def is_classified(array: Prepared) -> bool:
@@ -53,23 +53,33 @@ def summed_columns(rows: PreparedRows) -> dict[str, Design]:
     return found
 
 
-def prepared_counts(rows: PreparedRows, weighted: Array, among: str) -> Iterator[Count]:
-    """Count the rows behind each column and class, among the rows with weight.
+def prepared_cells(
+    rows: PreparedRows, used: Array, cells: Cells, as_read_too: bool
+) -> Iterator[Cell]:
+    """Count the people behind each column and class, among the rows that are `used`.
 
     A formula can compute a rare column, outcome or offset from columns that are not rare.
     """
     for key, design in summed_columns(rows).items():
-        array, within = rows[key], f"{among}/{key}"
+        array, own = rows[key], cells.within(key)
         if isinstance(array, Levels):
-            classes, sizes = np.unique(array.values[weighted], return_counts=True)
-            for number, size in zip(classes.tolist(), sizes.tolist(), strict=True):
-                yield Count(
-                    "level", size, array.name, f"class {number}", within, as_read=array.as_read
-                )
-        else:
-            counts = design_counts(_joined([design], weighted), design.names, within)
-            as_read = set(design.as_read)
-            yield from (replace(count, as_read=j in as_read) for j, count in enumerate(counts))
+            classes = array.values[used]
+            for number in np.unique(classes).tolist() if as_read_too or not array.as_read else ():
+                yield own.cell("level", used[classes == number], array.name, f"class {number:g}")
+            continue
+        matrix, skipped = _joined([design], used), () if as_read_too else set(design.as_read)
+        is_odd = singling.odd_design_cells(matrix)
+        for j, name in enumerate(design.names):
+            if j not in skipped:
+                yield from own.within(str(j)).of_numbers(matrix[:, j], used, name, is_odd[:, j])
+
+
+def saturation(rows: PreparedRows, used: Array, cells: Cells) -> Cell:
+    """The people beside those that a model of an outcome needs for its coefficients."""
+    width = sum(len(array.names) for array in rows.values() if isinstance(array, Design))
+    has_outcome = any(isinstance(array, Variable | Levels) for array in rows.values())
+    needed = singling.ROWS_A_COLUMN * width if has_outcome else 0
+    return replace(cells, floor=needed).cell("coefficients", used)
 
 
 def combination_refusal(rows: PreparedRows, weighted: Array, floor: int) -> Refusal | None:

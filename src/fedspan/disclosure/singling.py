@@ -13,7 +13,7 @@ from fedspan.core.types import Array
 #: Counts stop here, far above any floor in use, so that a long column need not be sorted.
 MANY = 1_000
 #: The search for combinations needs this many rows for each column. With fewer, nearly any row can
-#: be singled out, and the gate cautions about the whole model instead.
+#: be singled out, and the gate refuses the whole model instead.
 ROWS_A_COLUMN = 3
 #: The most multiplications, rows × columns², that the search may take.
 MAX_SEARCH = 2e10
@@ -64,6 +64,30 @@ def singled_out(design: Array, floor: int) -> Array | None:
         values, vectors = np.linalg.eigh(basis[nearest] @ basis[nearest].T)
         if values[-1] > 1 - _ROUNDING:
             return np.asarray(np.sort(nearest[np.abs(vectors[:, -1]) > 1e-4]))
+    return None
+
+
+def hides_every_row(design: Array, floor: int) -> bool:
+    """Whether every combination of the columns, but the constant, varies in `floor` rows."""
+    # What holds for some of the rows holds for all, and costs less to find out.
+    head = design[: max(2 * MANY, 20 * design.shape[1])]
+    return any(
+        _basis(rows).shape[1] > design.shape[1] and singled_out(rows, floor) is None
+        for rows in ([head, design] if len(head) < len(design) else [design])
+        if len(rows) >= 2 * floor
+    )
+
+
+def singled_out_besides(design: Array, known: Array, floor: int) -> tuple[Array, Array] | None:
+    """As `singled_out`, but not only rows of the mask `known`; and the columns that do it."""
+    kept = np.flatnonzero(odd_design_cells(design).sum(axis=0) >= floor)
+    while (rows := singled_out(design[:, kept], floor)) is not None:
+        involved = kept[combination(design[:, kept], rows) > 0]
+        if not known[rows].all():
+            return rows, involved
+        if not len(involved):
+            break
+        kept = kept[kept != involved[-1]]
     return None
 
 

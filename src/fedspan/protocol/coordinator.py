@@ -57,6 +57,8 @@ class Channel:
     #: Counts the times that the run was taken up again after a failure.
     attempt: int = 0
     before_checkpoint: Callable[[], None] = lambda: None
+    #: Returns once the screening of the whole plan has had this many exchanges, or has ended.
+    await_screening: Callable[[int], None] = lambda exchanges: None
 
 
 class Coordinator(Engine):
@@ -186,20 +188,9 @@ class Coordinator(Engine):
         return [site for site in sites if site not in away | self._excused] or sites
 
     def _ask(self, requests: BySite, when: str, tolerant: bool = False) -> BySite:
-        """The replies in the order of the requests, whatever the order in which they arrived."""
         arrived = self.channel.ask(requests)
-        replies = {site: arrived[site] for site in requests if site in arrived}
-        self._absent -= replies.keys()
-        if failed := [(site, r.details) for site, r in replies.items() if "error" in r.details]:
-            kind = _KINDS.get(str(failed[0][1].get("kind")), SiteError)
-            raise kind(_failures({site: str(details["error"]) for site, details in failed}))
-        silent = [site for site in requests if site not in replies]
-        if silent and not (tolerant and replies):
-            raise Silence(
-                f"{named_sites(silent)} did not answer within {self.channel.timeout:g} s {when}: "
-                "resume the run when every site is back"
-            )
-        return replies
+        self._absent -= arrived.keys()
+        return checked_replies(requests, arrived, self.channel.timeout, when, tolerant)
 
     def _note_silence(self, silent: Sequence[str], when: str) -> None:
         if new := [site for site in silent if site not in self._absent]:
@@ -207,6 +198,27 @@ class Coordinator(Engine):
             warnings.warn(f"{message} {'them' if new[1:] else 'it'}", FedspanWarning, stacklevel=2)
         self._absent.update(silent)
         self._excused.update(silent)
+
+
+def checked_replies(
+    requests: BySite,
+    arrived: BySite,
+    timeout: float,
+    when: str = "at the start",
+    tolerant: bool = False,
+) -> BySite:
+    """The replies in the order of the requests. It raises for a site that failed or was silent."""
+    replies = {site: arrived[site] for site in requests if site in arrived}
+    if failed := [(site, r.details) for site, r in replies.items() if "error" in r.details]:
+        kind = _KINDS.get(str(failed[0][1].get("kind")), SiteError)
+        raise kind(_failures({site: str(details["error"]) for site, details in failed}))
+    silent = [site for site in requests if site not in replies]
+    if silent and not (tolerant and replies):
+        raise Silence(
+            f"{named_sites(silent)} did not answer within {timeout:g} s {when}: resume the run "
+            "when every site is back"
+        )
+    return replies
 
 
 def named_sites(sites: Sequence[str]) -> str:

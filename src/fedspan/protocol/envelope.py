@@ -9,7 +9,7 @@ from fedspan.core.types import Json
 from fedspan.protocol.transport import Message
 
 #: Raised whenever a message's fields change, so that mismatched releases refuse each other.
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 def wrap(parts: Mapping[str, Message], **details: Json) -> Message:

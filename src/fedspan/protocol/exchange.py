@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedspan.core.types import Json
 from fedspan.protocol.envelope import unwrap, wrap
@@ -14,6 +14,8 @@ BySite = dict[str, Message]
 #: error, others may be missing.
 Ask = Callable[[BySite], BySite]
 
+#: Names the part of a message that is about the whole plan. No analysis can have this name.
+SCREENING = "/screening"
 _UNREADABLE = Message({"error": "it sent a reply that cannot be read"})
 
 
@@ -27,6 +29,7 @@ class Exchanger:
         notify: Is told at once of an error that does not end the wait.
         count: The exchanges so far.
         after: Is called after each exchange.
+        pooled: The screening's tables so far. Each message holds them, so a site need keep none.
     """
 
     transport: Transport
@@ -36,25 +39,26 @@ class Exchanger:
     notify: Notify = lambda text: None
     count: int = 0
     after: Callable[[], None] = lambda: None
+    pooled: list[Json] = field(default_factory=list)
 
     def __call__(self, asked: Mapping[str, BySite]) -> dict[str, BySite]:
         """Make one exchange. Both the requests and the replies are by analysis, then by site."""
         replies: dict[str, BySite] = {name: {} for name in asked}
-        failed: set[str] = set()
+        failed, analyses = set(), asked.keys() - {SCREENING}
         by_site = {
             site: own for site in self.transport.sites if (own := _requests_for(asked, site))
         }
-        requests = {site: wrap(own, run=self.run, site=site) for site, own in by_site.items()}
+        requests = {site: self._message(site, own) for site, own in by_site.items()}
         with closing(self.transport.ask(requests, self.timeout)) as arriving:
             for site, message in arriving:
                 parts = _parts(message)
                 for name in (name for name in asked if site in asked[name]):
                     reply = replies[name][site] = parts.get(name) or parts.get("", _UNREADABLE)
-                    if "error" in reply.details:
+                    if "error" in reply.details and name in analyses:
                         failed.add(name)
-                        if len(asked) > 1:
+                        if len(analyses) > 1:
                             self.notify(f"{name}: site {site!r}: {reply.details['error']:.500}")
-                if self.hurry and failed == asked.keys():
+                if self.hurry and failed == analyses:
                     break
         self.count += 1
         self.after()
@@ -65,11 +69,14 @@ class Exchanger:
         # If there is no result, it does not wait for sites that have not connected.
         sites = self.transport.sites if asked else self.transport.online()
         requests = {
-            site: wrap(_requests_for(asked, site), run=self.run, site=site, last=True, study=study)
+            site: self._message(site, _requests_for(asked, site), last=True, study=study)
             for site in sites
         }
         with closing(self.transport.ask(requests, timeout)) as arriving:
             return {site: _parts(reply).get("", _UNREADABLE) for site, reply in arriving}
+
+    def _message(self, site: str, parts: Mapping[str, Message], **details: Json) -> Message:
+        return wrap(parts, run=self.run, site=site, pooled=self.pooled, **details)
 
 
 def _requests_for(asked: Mapping[str, BySite], site: str) -> dict[str, Message]:

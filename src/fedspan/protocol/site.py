@@ -6,13 +6,13 @@ the answer through its gate, masks it in a secure study, logs it, and only then 
 
 import json
 import logging
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
 from fedspan.core.errors import FedspanError, Refusal, SiteError
 from fedspan.core.messages import Request, steps_of
@@ -23,11 +23,14 @@ from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import note_findings
-from fedspan.data.raw import raw_columns
 from fedspan.data.survey import CellSurvey
+from fedspan.disclosure.floors import sizes_in
 from fedspan.disclosure.gate import Gate, Passed, Policy
+from fedspan.disclosure.screening import SCREENING_ABOUT, Screened
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
+from fedspan.protocol.exchange import SCREENING
 from fedspan.protocol.log import Outgoing, log_sent
+from fedspan.protocol.secure.guess import GUESS, conceal_guess
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import layout_of
@@ -50,6 +53,9 @@ class Approved:
     seed: int | None = None
     #: What its review found that the site's own report should hold.
     notes: Sequence[str] = ()
+    screened: Screened | None = None
+    #: The request that would follow the census, if all sites' files are written like its own.
+    expected: Request | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,13 @@ class OwnResult:
 
 class Approver(Protocol):
     """Decides which analyses the site takes part in, and keeps their results."""
+
+    def screen(self, pooled: Sequence[Json], begins: bool) -> Passed:
+        """Test the whole plan, given the tables of pooled counts so far, and return its own counts.
+
+        `begins` says that an analysis begins, for which a file that has changed is read again.
+        """
+        return Passed(Answer())  # Without a plan there is nothing to test.
 
     def approve(self, name: str, analysis: Json) -> Approved:
         """Raises `Refusal` if this is not an analysis that the site takes part in."""
@@ -108,6 +121,8 @@ class Site:
         self._durable = not settings.rehearsal
         self._answered = Answered(settings.folder, self._durable)
         self._opened: dict[str, _Opened] = {}
+        #: The site's part of the screening, and how many tables of pooled counts went into it.
+        self._screening, self._tables = Passed(Answer()), 0
         #: By analysis, the last error that it answered with, in full.
         self.errors: dict[str, str] = {}
 
@@ -116,11 +131,12 @@ class Site:
         with only_from(self._settings.allow):
             replies = self._replies(request)
         self._settings.confirm(list(replies.values()))
+        analyses = replies.keys() - {SCREENING}
         for name, outgoing in replies.items():
             log_sent(self._settings.folder, outgoing, self._durable)
             when = f" in round {round}" if (round := outgoing.heading.get("round")) else ""
             said = "Refused" if outgoing.refuses else "Answered"
-            whose = f" for {name}" if len(replies) > 1 else ""
+            whose = f" for {name}" if name in analyses and len(analyses) > 1 else ""
             log.info("%s %s%s%s.", said, outgoing.heading["step"], whose, when)
         return wrap({name: outgoing.message for name, outgoing in replies.items()})
 
@@ -136,9 +152,12 @@ class Site:
             return {"": whole}
         replies = {}
         for name, part in parts.items():
-            heading = whole.heading | {"analysis": name, "step": _step_name(part)}
-            replies[name] = outgoing = Outgoing(heading)
-            self._guarded(name, outgoing, self._answer, name, part, outgoing)
+            replies[name] = outgoing = Outgoing(whole.heading | {"step": _step_name(part)})
+            if name == SCREENING:
+                self._guarded(name, outgoing, self._answer_screening, part, outgoing)
+            else:
+                outgoing.heading["analysis"] = name
+                self._guarded(name, outgoing, self._answer, name, part, outgoing)
         return replies
 
     def _guarded(self, name: str, reply: Outgoing, work: Callable[..., Any], *given: Any) -> Any:
@@ -166,7 +185,17 @@ class Site:
             raise SiteError("its fedspan and the coordinator's differ: install the same release")
         if request.details["site"] != self._settings.name:
             raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
-        return unwrap(request)
+        parts, pooled = unwrap(request), request.details.get("pooled", [])
+        begins = any(part.details.get("kind") == "census" for part in parts.values())
+        self._screening, self._tables = self._approver.screen(pooled, begins), len(pooled)
+        return parts
+
+    def _answer_screening(self, part: Message, reply: Outgoing) -> None:
+        if (masks := self._settings.masks) is None:
+            raise Refusal("it refuses secure sums, which are not those of the approved plan")
+        reply.heading["about"] = SCREENING_ABOUT
+        state = self._state(part.details)
+        reply.message = self._outgoing_message(self._screening, {}, part, state, reply, masks)
 
     def _answer(self, name: str, part: Message, reply: Outgoing) -> None:
         """Fill in `reply` with one analysis's census or step."""
@@ -178,10 +207,14 @@ class Site:
             raise Refusal(f"it refuses {kind} sums, which are not those of the approved plan")
         if masks is not None and details["sites"].keys() != masks.sites:
             raise Refusal("it refuses a sum over other sites than those of the approved plan")
-        opened, state = self._open(name, approved, details), self._state(details)
+        opened, state, guess = self._open(name, approved, details), self._state(details), None
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, floors = self._census(opened), approved.policy.floors
+            passed, floors = (
+                census(opened.gate, self._settings.name, approved.scope),
+                approved.policy.floors,
+            )
+            guess = None if passed.waiting else _answer_ahead(opened, passed)
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
@@ -190,7 +223,7 @@ class Site:
             passed, sent = self._step(opened, request, details, state)
         for note in state.add_own(passed.withheld, opened.gate.host.notes):
             log.warning("note: %s: %s", name, note)
-        reply.message = self._outgoing_message(passed, sent, part, state, reply, masks)
+        reply.message = self._outgoing_message(passed, sent, part, state, reply, masks, guess)
 
     def _masks(self, policy: Policy) -> Masks | None:
         """The site's masks, for an analysis whose sums are secure."""
@@ -202,12 +235,10 @@ class Site:
         """Load the analysis's rows if need be, and check that they have not changed."""
         opened = self._opened.pop(name, None)
         if opened is None or opened.approved is not approved or details["kind"] == "census":
-            with warnings.catch_warnings(action="ignore"):  # the review has noted them
-                data, scope = approved.load(), approved.scope
-            raw = () if scope is None else raw_columns(data, scope)
+            data, scope = approved.load(), approved.scope
             rebuild = from_json if scope is None else scope.build
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
-            gate = Gate(data, approved.policy, *raw)
+            gate = Gate(data, approved.policy, approved.screened)
             gate.host.notes |= dict.fromkeys(approved.notes)
             opened = _Opened(approved, gate, f"{data.fingerprint():x}", build)
         expected = details["sites"][self._settings.name]["fingerprint"]
@@ -216,23 +247,12 @@ class Site:
         self._opened[name] = opened
         return opened
 
-    def _census(self, opened: _Opened) -> Passed:
-        """Count the rows and, where that saves an exchange, each column's kinds of cells.
-
-        It saves none if sites are compared by name, which takes the pooled moments beforehand.
-        """
-        gate, scope, policy = opened.gate, opened.approved.scope, opened.approved.policy
-        passed = gate.census(self._settings.name)
-        agrees_on_columns = scope is not None and CellSurvey in scope.parts
-        if agrees_on_columns and policy.secure and "checks" not in policy.per_site:
-            request = Request(CellSurvey(), "count_kinds", {}, None, None, 0, 0, 0, 0, 0)
-            passed.answer.tally["cells"] = gate.answer(request, {}).answer.tally
-        return passed
-
     def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
         """A digest of the rows. In a secure study it is keyed, so that no guess can be tested."""
-        masks = self._settings.masks
-        return masks.tag(f"{details['run']}/{opened.fingerprint}") if masks else opened.fingerprint
+        if (masks := self._settings.masks) is None:
+            return opened.fingerprint
+        # It changes with each table, or a change would show which site has left people out.
+        return masks.tag(f"{details['run']}/{self._tables}/{opened.fingerprint}")
 
     def _request(self, opened: _Opened, part: Message) -> Request:
         """Rebuild the request, and refuse it if it lies outside the approved scope."""
@@ -274,6 +294,7 @@ class Site:
         state: RunState,
         reply: Outgoing,
         masks: Masks | None,
+        guess: tuple[Request, Answer] | None = None,
     ) -> Message:
         """Turn what the gate has passed into a message, under the `masks` if there are any."""
         answer = passed.answer
@@ -282,9 +303,11 @@ class Site:
             self._answered.add(*_identify(part))
             return Message(sent | {"tally": answer.tally}, answer.pack()[1])
         request, wanted = digest(part), TermRequest.from_json(part.details["wanted"])
-        reply.masked = _under_masks(passed, wanted)
+        reply.masked = _under_masks(passed, wanted, guess and guess[1])
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
+            if part.details["kind"] == "census":
+                hidden[GUESS] = conceal_guess(guess, masks, request)
             message = Message(sent | {"layout": layout_of(answer)}, hidden)
             self._answered.add(*_identify(part), request, digest(message))
             state.store_reply(request, message)
@@ -322,16 +345,45 @@ class Site:
         return RunState(self._settings.folder, details["run"], self._durable)
 
 
-def _under_masks(passed: Passed, wanted: TermRequest) -> tuple[Arrays, dict[str, Json]]:
+def census(gate: Gate, site: str, scope: Scope | None) -> Passed:
+    """Count the rows and, where that saves an exchange, each column's kinds of cells.
+
+    It saves none if sites are compared by name, which takes the pooled moments beforehand.
+    """
+    passed, policy = gate.census(site), gate.policy
+    agrees_on_columns = scope is not None and CellSurvey in scope.parts
+    if agrees_on_columns and policy.secure and "checks" not in policy.per_site:
+        request = Request(CellSurvey(), "count_kinds", {}, None, None, 0, 0, 0, 0, 0)
+        passed.answer.tally["cells"] = gate.answer(request, {}).answer.tally
+    return passed
+
+
+def _answer_ahead(opened: _Opened, census: Passed) -> tuple[Request, Answer] | None:
+    """The request that the site expects after its census, and the answer, if that may leave."""
+    if (request := opened.approved.expected) is None or not opened.gate.rows:
+        return None
+    try:
+        passed = opened.gate.answer(request, {})
+    except FedspanError:  # It is raised again if the request does come.
+        return None
+    census.withheld |= passed.withheld
+    return None if passed.waiting else (request, passed.answer)
+
+
+def _under_masks(
+    passed: Passed, wanted: TermRequest, ahead: Answer | None
+) -> tuple[Arrays, dict[str, Json]]:
     """What the log shows of a masked reply. A site that waits or refuses sends only noise."""
     details: dict[str, Json] = {
-        "counts for the floors": sorted(passed.counts.values()) if wanted.counts else [],
+        "counts for the floors": sizes_in(passed.counts) if wanted.counts else [],
         "asks for the pooled counts": passed.waiting and not passed.refusal,
         "refusal": passed.refusal,
     }
-    if wanted.refusals or (passed.waiting and not passed.is_census):
+    if wanted.refusals or passed.waiting:
         return {}, details
-    return passed.answer.pack()[1], {"tally": passed.answer.tally} | details
+    ahead = ahead or Answer()
+    arrays, tally = passed.answer.pack()[1] | ahead.pack()[1], passed.answer.tally | ahead.tally
+    return arrays, {"tally": tally} | details
 
 
 def _step_name(part: Message) -> str:

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from fedspan.core.errors import FedspanError, FedspanWarning
 from fedspan.core.lockstep import in_lockstep
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
+from fedspan.data.accounting import SINGLED_OUT
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.exchange import Ask, BySite, Exchanger
 from fedspan.protocol.journal import ReplyJournal
 from fedspan.protocol.secure.coordinator import SecureCoordinator
+from fedspan.protocol.secure.screening import PlanScreening
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
 
@@ -43,9 +45,13 @@ class Fitting:
     errors: dict[str, Exception] = field(default_factory=dict)
     _warned: dict[str, list[warnings.WarningMessage]] = field(default_factory=dict)
     _results: dict[str, BySite] = field(default_factory=dict)
+    _screening: PlanScreening | None = None
 
     def run(self) -> None:
         """Fit every analysis, in shared exchanges. One that fails does not stop the others."""
+        if any(map(self.plan.is_secure, self.plan.analyses)):
+            file = self.saved and self.saved / "screening.json"
+            self._screening = PlanScreening(self.exchanger, sum(self.attempts.values()), file)
         programs = {each.name: partial(self._fit_or_fail, each) for each in self.plan.analyses}
 
         def note(*details: Any) -> None:
@@ -54,7 +60,7 @@ class Fitting:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
             warnings.showwarning = note  # type: ignore[assignment]
-            outcomes = in_lockstep(programs, self.exchanger)
+            outcomes = in_lockstep(programs, self._screening or self.exchanger)
         for name, outcome in outcomes.items():
             if isinstance(outcome, Exception):
                 self.errors[name] = outcome
@@ -117,6 +123,10 @@ class Fitting:
             self.attempts.get(analysis.name, 0),
             journal.prune if journal else lambda: None,
         )
+        if self._screening is not None:
+            channel = replace(channel, await_screening=partial(self._screening.wait, ask))
+            if not self.plan.is_secure(analysis):
+                self._screening.wait(ask)  # a plain answer cannot be taken back
         engine = (SecureCoordinator if self.plan.is_secure(analysis) else Coordinator)(channel)
         engine.costly_exchanges = True
         estimator = analysis.estimator(
@@ -126,6 +136,9 @@ class Fitting:
         )
         estimator.fit(analysis.source())
         self._results[analysis.name] = engine.results
+        if count := estimator.dropped_rows_.get(SINGLED_OUT):
+            rows = f"{count:,} rows" if count >= engine.floors.level_count else "a few rows"
+            warn(f"{rows} are left out, since the plan's totals would single out their people")
         return estimator
 
     def _warnings_of(self, name: str) -> Mapping[str, type[Warning]]:

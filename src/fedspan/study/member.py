@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fedspan.core.errors import FedspanError, Refusal, SettingError, listed
+from fedspan.core.aggregate import Answer
+from fedspan.core.errors import Refusal, SettingError, listed
 from fedspan.core.release import Floors
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
-from fedspan.disclosure.gate import Policy
-from fedspan.protocol.site import Approved, OwnResult
+from fedspan.disclosure.gate import Passed, Policy
+from fedspan.protocol.site import Approved, Approver, OwnResult
 from fedspan.study.analysis import Analysis, differences
+from fedspan.study.own_rows import OwnRows
 from fedspan.study.plan import Plan
 from fedspan.study.review import Review, review
 
@@ -24,7 +24,17 @@ _OUTDATED = ": if the plan has changed, it needs the new invitation"
 
 
 @dataclass
-class Member:
+class _Reading:
+    """What a site has made of its files as they were at one time."""
+
+    stamps: list[tuple[int, int]]
+    rows: OwnRows
+    reviews: dict[str, Review]
+    approved: dict[str, Approved] = field(default_factory=dict)
+
+
+@dataclass
+class Member(Approver):
     """Approves the analyses of its plan that its file passes, and nothing else.
 
     Args:
@@ -42,7 +52,7 @@ class Member:
     reading: Mapping[str, Any] = field(default_factory=dict)
     keep: Callable[[StudyRecord], None] = lambda study: None
     read: Callable[[Any], SiteData] = lambda source: source.load()
-    _approved: dict[str, Approved] = field(default_factory=dict)
+    _last: _Reading | None = None
 
     def __post_init__(self) -> None:
         self.plan = self.plan.for_sites(self.sites)
@@ -53,9 +63,20 @@ class Member:
     def policy(self, analysis: Analysis) -> Policy:
         return Policy(self.floors, self.plan.is_secure(analysis), self.plan.per_site)
 
-    @cached_property
+    @property
     def reviews(self) -> dict[str, Review]:
-        return review(self.plan.analyses, self._load, self.policy, self.sites)
+        """What each analysis would do with the file, before any other site's counts are known."""
+        return self._reading().reviews
+
+    def screen(self, pooled: Sequence[Json], begins: bool) -> Passed:
+        """Go on with the test of the whole plan, and return the site's counts for it."""
+        if begins and self._last and self._last.stamps != self._stamps():
+            self._last = None
+        rows = self._reading().rows
+        if rows.screen(pooled):
+            self._reading().approved.clear()
+        screening = rows.screening
+        return Passed(Answer(), counts=screening.table, waiting=not screening.is_settled)
 
     def approve(self, name: str, analysis: Json) -> Approved:
         """Check a request's entry against the site's own plan and its review, or raise."""
@@ -69,12 +90,25 @@ class Member:
             raise Refusal(f"it refuses another {listed(other)} than the approved plan's{_OUTDATED}")
         if found.refusals:
             raise found.refusals[0]
-        if name not in self._approved:
-            load, seed = partial(self._load, found.analysis), found.analysis.estimator()._seed()
-            notes = [*found.reading, *found.cautions]
-            policy = self.policy(found.analysis)
-            self._approved[name] = Approved(load, policy, found.scope, seed, notes)
-        return self._approved[name]
+        reading, policy = self._reading(), self.policy(found.analysis)
+        if name not in reading.approved:
+            rows, screened = reading.rows, reading.rows.screening.screened(name)
+            if screened.refusal and not policy.secure:
+                raise screened.refusal
+            reading.approved[name] = Approved(
+                partial(rows.data, name),
+                policy,
+                found.scope,
+                found.analysis.estimator()._seed(),
+                [
+                    *found.reading,
+                    *found.cautions,
+                    *([] if screened.waiting else rows.repairs(name)),
+                ],
+                screened,
+                found.expected,
+            )
+        return reading.approved[name]
 
     def finish(self, results: Mapping[str, OwnResult], study: Json) -> None:
         """Put together the site's own record of the study, and pass it to `keep`."""
@@ -87,27 +121,24 @@ class Member:
         details |= {"exchanges": int(study["exchanges"])}
         self.keep(StudyRecord(models, runs, failures, {}, details, plan.single))
 
-    def _load(self, analysis: Analysis) -> SiteData:
-        """This site's rows for the analysis. Where a column names the sites, only its own."""
+    def _reading(self) -> _Reading:
+        if self._last is None:
+            stamps, rows = (
+                self._stamps(),
+                OwnRows(self.name, self.plan, self.floors, self._source, self.read),
+            )
+            self._last = _Reading(
+                stamps, rows, review(self.plan.analyses, rows, self.policy, self.sites)
+            )
+        return self._last
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        found = (file.stat() for file in self.files if file.exists())
+        return [(stat.st_mtime_ns, stat.st_size) for stat in found]
+
+    def _source(self, analysis: Analysis) -> Any:
         names = [self.name, *map(str, range(1, len(self.files)))]
-        source = analysis.rows(dict(zip(names, self.files, strict=True)), **self.reading)
-        try:
-            data = self.read(source)
-        except (FedspanError, OSError) as error:
-            # A parser's complaint, or a file's first line taken for names, could quote cells.
-            raise Refusal("it cannot use its file", str(error)) from None
-        if set(data.all_names) <= {self.name}:
-            return data
-        if self.name not in data.all_names:
-            others = f"its rows are those of {listed(data.all_names)}"
-            raise Refusal("its file has no row with this site's name", others)
-        reasons = dict(data.dropped_by_site.get(self.name, {}))
-        return replace(
-            data.select(np.flatnonzero([name == self.name for name in data.names])),
-            dropped=reasons,
-            dropped_by_site={self.name: reasons},
-            empty=tuple(name for name in data.empty if name == self.name),
-        )
+        return analysis.rows(dict(zip(names, self.files, strict=True)), **self.reading)
 
     def _own_record(self, analysis: Analysis, own: OwnResult) -> RunRecord:
         """The analysis's record, with the values that this site withheld put back in."""

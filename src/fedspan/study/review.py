@@ -6,8 +6,8 @@ bad cells that the real run would meet.
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -15,18 +15,22 @@ import pandas as pd
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
-from fedspan.core.errors import DataError, FedspanError, FedspanWarning
+from fedspan.core.errors import DataError, FedspanError
 from fedspan.core.messages import Request
 from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData, Source, take
+from fedspan.core.storage import plain_json
 from fedspan.data import cells
 from fedspan.data.agreement import MAX_NUMBERS_AMONG_WORDS
 from fedspan.data.checks.reporting import note_findings
 from fedspan.data.formula import FormulaEncoder
-from fedspan.data.raw import raw_columns
+from fedspan.data.survey import SpreadSurvey
+from fedspan.disclosure.footprints import in_words
 from fedspan.disclosure.gate import Gate, Policy
 from fedspan.engines.local import LocalEngine
+from fedspan.protocol.site import census
 from fedspan.study.analysis import Analysis
+from fedspan.study.own_rows import OwnRows
 
 #: A trial ends at its first round, or after this many single exchanges.
 MAX_TRIAL_EXCHANGES = 12
@@ -42,57 +46,56 @@ class Review:
     data: SiteData | None = None
     #: Why the site would not answer.
     refusals: list[FedspanError] = field(default_factory=list)
-    #: What a steward should judge, and what the site would do or has noticed.
+    #: What the site has changed so that it may answer, and what it can settle only on the counts
+    #: of all sites: there it may yet leave a few people out, or refuse.
+    repairs: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    #: The risks that another package's steps declare, and what the site has noticed.
     cautions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: Those of the notes that came from reading the file.
     reading: list[str] = field(default_factory=list)
+    #: The request that followed the census, if that only measures the columns.
+    expected: Request | None = None
 
 
 def review(
     analyses: Sequence[Analysis],
-    load: Callable[[Analysis], SiteData],
+    rows: OwnRows,
     policy_of: Callable[[Analysis], Policy],
     sites: Sequence[str],
 ) -> dict[str, Review]:
-    """Review each analysis, and then each pair for rows that their difference would single out."""
-    reviews = {each.name: _review(each, load, policy_of(each), sites) for each in analyses}
-    for first, second in combinations(reviews.values(), 2):
-        policy = policy_of(second.analysis)
-        if 0 < (rows := _rows_apart(first.data, second.data)) < policy.floors.level_count:
-            text = (
-                f"its rows differ from those of {first.analysis.name!r} in fewer than "
-                f"{policy.floors.level_count} rows, which the difference of their sums singles out"
-            )
-            second.cautions.append(f"{text} (they differ in {rows})")
-    return reviews
+    with warnings.catch_warnings(action="ignore"):  # a trial's would be about this site alone
+        return {each.name: _review(each, rows, policy_of(each), sites) for each in analyses}
 
 
-def _review(
-    analysis: Analysis, load: Callable[[Analysis], SiteData], policy: Policy, sites: Sequence[str]
-) -> Review:
-    found = Review(analysis)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FedspanWarning)
-        try:
-            analysis.check(policy.secure)
-            found.scope = analysis.scope
-            found.data = load(analysis)
-        except FedspanError as error:
-            found.refusals.append(error)
-            return found
-        found.reading = list(dict.fromkeys(str(w.message) for w in caught if _is_ours(w)))
-        if not found.data.names:
-            found.notes = [*found.reading, "this site has no row for it, and adds nothing"]
-            return found
-        raw = raw_columns(found.data, found.scope)
-        data, doubts = _with_codes_as_categories(found.data)
-        gate = Gate(data, policy, *raw, refuse=found.refusals.append)
-        for caution in found.scope.cautions(policy.secure):
-            gate.caution(caution)
-        stopped = _try(analysis, gate, sites, found)
+def _review(analysis: Analysis, rows: OwnRows, policy: Policy, sites: Sequence[str]) -> Review:
+    name, screening = analysis.name, rows.screening
+    found = Review(analysis, reading=rows.warnings[name], notes=list(rows.warnings[name]))
+    with suppress(FedspanError):
+        found.scope = analysis.scope
+    if name in rows.errors or found.scope is None:
+        return replace(found, refusals=[rows.errors[name]])
+    found.data, found.repairs = rows.data(name), rows.repairs(name)
+    found.cautions = found.scope.cautions(policy.secure)
+    found.doubts = [
+        f"{in_words(part)}, {cell.at_fault.shortfall()}"
+        for part, cell in screening.doubts
+        if any(each.analysis == name for each in part.footprints)
+    ]
+    if not policy.secure and name in screening.refusals:
+        return replace(found, refusals=_distinct(screening.refusals[name]))
+    if not found.data.names:
+        found.notes.append("this site has no row for it, and adds nothing")
+        return found
+    data, slips = _with_codes_as_categories(found.data)
+    screened = replace(screening.screened(name), waiting=False)
+    gate = Gate(data, policy, screened, refuse=found.refusals.append)
+    stopped = _try(analysis, gate, sites, found)
     found.refusals = _distinct(found.refusals)
-    found.cautions, found.notes = list(gate.cautions), [*found.reading, *doubts, *gate.host.notes]
+    found.doubts += [f"in {name!r}, {count.shortfall()}" for count in gate.doubts]
+    found.doubts = list(dict.fromkeys(found.doubts))
+    found.notes += [*slips, *gate.host.notes]
     if {FormulaEncoder, Quantiles} <= found.scope.parts.keys():
         found.notes.append(
             "knots that the formula does not give are placed from the rows of all sites, so a "
@@ -161,22 +164,11 @@ def _try(analysis: Analysis, gate: Gate, sites: Sequence[str], found: Review) ->
     return None
 
 
-def _distinct(refusals: list[FedspanError]) -> list[FedspanError]:
+def _distinct(refusals: Sequence[FedspanError]) -> list[FedspanError]:
     first: dict[str, FedspanError] = {}
     for refusal in refusals:
         first.setdefault(refusal.public, refusal)
     return list(first.values())
-
-
-def _is_ours(warning: warnings.WarningMessage) -> bool:
-    return issubclass(warning.category, FedspanWarning)
-
-
-def _rows_apart(first: SiteData | None, second: SiteData | None) -> int:
-    """How many rows of the file only one of two analyses uses."""
-    if first is None or second is None or first.lines is None or second.lines is None:
-        return 0
-    return len(np.setxor1d(first.lines[first.order], second.lines[second.order]))
 
 
 class _Done(BaseException):
@@ -196,14 +188,16 @@ class _Trial(LocalEngine):
         self.own_error: Exception | None = None
 
     def open(self, source: Source) -> Census:
-        self._gate.census(self._host.data.names[0])
-        self._stop_if_refused()
+        tally = census(self._gate, self._host.data.names[0], self._found.scope).answer.tally
         own = Census.of(self._host.data)
-        return replace(own, rows=dict.fromkeys(self._sites) | dict(own.rows))
+        rows = dict.fromkeys(self._sites) | dict(own.rows)
+        return replace(own, rows=rows, cells=plain_json(tally.get("cells", {})))
 
     def exchange(self, request: Request) -> Answer:
+        if type(request.algorithm) is SpreadSurvey and not request.algorithm.has_moments:
+            self._found.expected = request
         try:
-            self._gate.prepare(request, {})
+            self._gate.prepare(request)
             self._compared = self._compared or note_findings(self._host, request.preparer)
             if request.round or request.exchange > MAX_TRIAL_EXCHANGES:
                 raise _Done

@@ -66,14 +66,19 @@ def _costly_gaps(factors: Sequence[Factor], frame: pd.DataFrame) -> dict[str, Ar
 
 
 def _read(frame: pd.DataFrame, factor: Factor, leaf: Expression) -> Array:
-    column = frame[find_column(frame.columns, leaf[1], "the data")]
     if leaf[0] == "scale":
         # The mean is of the rows that are used, and which those are would depend on the mean.
         raise DataError(
             f"{factor.label} has scale() in a condition on columns with gaps: compare "
             f"{leaf[1]!r} itself with a number"
         )
-    if leaf[0] == "column":
+    return own_values(frame, leaf)
+
+
+def own_values(frame: pd.DataFrame, leaf: Expression) -> Array:
+    """A leaf of an expression as one site can read it alone, so without any scaling."""
+    column = frame[find_column(frame.columns, leaf[1], "the data")]
+    if leaf[0] != "is":
         return cells.read(as_typed(column), answers=is_fully_labelled(column))[0]
     # The spellings of a level are joined as they will be among all the sites.
     codes, labels = cells.labels(column)

@@ -18,7 +18,7 @@ from fedspan.engines.flower.saved_rows import SavedRows, save_rows
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.keys import SITE_KEY, as_pem, identity_key
-from fedspan.protocol.site import Approved, OwnResult, Site, SiteSettings
+from fedspan.protocol.site import Approved, Approver, OwnResult, Site, SiteSettings
 from fedspan.protocol.site_state import RunState
 from fedspan.protocol.transport import Transport
 
@@ -106,7 +106,7 @@ def on_loopback(sites: Mapping[str, Factory], scratch: Path) -> AbstractContextM
     return loopback(started, scratch)
 
 
-class _Anything:
+class _Anything(Approver):
     """Approves whatever is asked about one source."""
 
     def __init__(self, source: Source) -> None:

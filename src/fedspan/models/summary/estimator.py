@@ -74,7 +74,7 @@ class FederatedSummary(SummarySettings, FederatedEstimator):
             Column,
             Tabulation,
         )
-        free = {part: dict[str, Any]() for part in parts}
+        free: dict[type, Any] = {part: {} for part in parts}
         return Scope(free, 6 + EXTRA_EXCHANGES, target_kind="category", one_by_one=True)
 
     def _train(self, federation: Federation) -> Trained:

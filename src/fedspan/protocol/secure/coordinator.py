@@ -2,9 +2,11 @@
 
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from fedspan.core.aggregate import Answer
 from fedspan.core.engine import Census
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, SiteError
 from fedspan.core.messages import Request
 from fedspan.core.release import Counts
 from fedspan.core.storage import ArrayStore
@@ -13,8 +15,10 @@ from fedspan.protocol.coordinator import Coordinator
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.exchange import BySite
 from fedspan.protocol.reply_checks import read_census, read_facts
+from fedspan.protocol.secure.guess import GUESS, identify, read_guesses
 from fedspan.protocol.secure.terms import TermRequest
-from fedspan.protocol.secure.totals import COUNT_CELLS, TALLY_CELLS, Totals
+from fedspan.protocol.secure.totals import COUNT_CELLS, MAX_TRIES, TALLY_CELLS, Totals
+from fedspan.protocol.transport import Message
 
 
 class SecureCoordinator(Coordinator):
@@ -29,6 +33,8 @@ class SecureCoordinator(Coordinator):
     _served: dict[str, Json]
     #: How many sites have rows. The others send zeros, and nobody learns which they are.
     _size: int
+    #: The answer that came with the census, by the request that all sites expected.
+    _guessed: dict[str, Answer]
 
     def save(self, store: ArrayStore) -> Json:
         known = {"pooled": sorted(self._pooled.items()), "counted": self._counted}
@@ -41,8 +47,18 @@ class SecureCoordinator(Coordinator):
 
     def _census(self, sites: list[str]) -> tuple[Census, BySite]:
         self._pooled, self._counted, self._served = {}, [digest(None)], {}
-        totals = Totals(TermRequest(tally=TALLY_CELLS, counts=COUNT_CELLS), is_census=True)
-        replies = self._gather(sites, totals, "census", {}, {}, "at the start")
+        # The sites' rows are final only once the whole plan is screened.
+        for tries in range(MAX_TRIES):
+            self.channel.await_screening(tries)
+            totals = Totals(TermRequest(tally=TALLY_CELLS))
+            replies = self._gather(sites, totals, "census", {"tries": tries}, {}, "at the start")
+            if not totals.waiting:
+                break
+        else:
+            raise SiteError(
+                "a site still waits for pooled counts, although the screening has ended"
+            )
+        self._guessed = read_guesses([r.arrays.get(GUESS, np.empty(0)) for r in replies.values()])
         named = Census.join(read_census(s, r) for s, r in replies.items() if r.details["facts"])
         rows, pooled = dict.fromkeys(sites) | dict(named.rows), totals.answer.tally
         census = Census(
@@ -64,6 +80,8 @@ class SecureCoordinator(Coordinator):
     ) -> tuple[Answer, BySite]:
         if request.sample is not None or request.tolerant:
             raise SettingError("a secure sum needs every site in every round")
+        if self._guessed and (answer := self._guessed.pop(identify(request), None)):
+            return replace(answer, sites=self._size), dict.fromkeys(sites, Message({}))
         counts = [r for r in (request.info.sends or {}).values() if isinstance(r, Counts)]
         preparer = digest(details["request"]["preparer"])
         is_new = preparer not in self._counted
@@ -99,5 +117,5 @@ class SecureCoordinator(Coordinator):
             layout = self._checker.layout(replies, when)
             totals.add([reply.arrays for reply in replies.values()], layout, when)
             self._pooled |= totals.pooled
-            if totals.wanted is None:
+            if totals.wanted is None or (totals.waiting and kind == "census"):
                 return replies

@@ -101,7 +101,7 @@ def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> 
         refusals = {passed.refusal: 1} if passed.refusal else {}
         hide("tally", wanted.tally_table.encode(tally_entries(refusals)))
     elif wanted.tally:
-        hide("tally", wanted.tally_table.encode(entries), passed.waiting and not passed.is_census)
+        hide("tally", wanted.tally_table.encode(entries), passed.waiting)
     if wanted.counts:
         hide("counts", wanted.counts_table.encode(passed.counts))
     values = np.r_[-flatten(answer.low), flatten(answer.high)]

@@ -24,7 +24,7 @@ from fedspan.protocol.secure.terms import (
 #: The cells with which a table starts.
 TALLY_CELLS, COUNT_CELLS = 512, 1_024
 #: Sites that keep to the protocol need far fewer exchanges for one answer.
-_MAX_TRIES = 100
+MAX_TRIES = 100
 
 #: By "total/NAME", "low/NAME" or "high/NAME": an array's type and shape.
 Layout = Mapping[str, tuple[np.dtype[Any], Sequence[int]]]
@@ -37,7 +37,7 @@ class Totals:
     site must first learn that the counts of all sites pass its floors.
     """
 
-    def __init__(self, wanted: TermRequest, is_census: bool = False) -> None:
+    def __init__(self, wanted: TermRequest) -> None:
         #: What to ask for next, or None once the answer is whole.
         self.wanted: TermRequest | None = wanted
         self.answer = Answer()
@@ -45,14 +45,15 @@ class Totals:
         self.pooled: dict[int, int] = {}
         #: The window and the tally's cells that served, for the next time.
         self.served = wanted
-        self._is_census, self._tries = is_census, 0
-        self._has_tally = False
+        #: Whether a site sent noise in place of its last answer, as it waits for pooled counts.
+        self.waiting = False
+        self._tries, self._has_tally = 0, False
 
     def add(self, terms: Sequence[Arrays], layout: Layout, when: str) -> None:
         """Add every site's reply to `wanted`, and set `wanted` to what is still missing."""
         wanted, self._tries = self.wanted, self._tries + 1
         assert wanted is not None
-        if self._tries > _MAX_TRIES:
+        if self._tries > MAX_TRIES:
             raise SiteError(f"the sites' masks do not cancel {when}: compare their fingerprints")
         total = {name: ring.add([term[name] for term in terms]) for name in terms[0]}
         flags, sizes = _are_set(total["header"]), total["header"][0].tolist()
@@ -61,21 +62,21 @@ class Totals:
         if wanted.refusals:
             reasons = tally_from(wanted.tally_table.decode(total["tally"]) or {})
             raise Refusal("; ".join(list(reasons)[:5])[:2_000] or "a site refuses to answer")
+        self.waiting = bool(flags[WAITING] and not flags[REFUSING])
         if flags[REFUSING]:
             self.wanted = TermRequest(None, TALLY_CELLS, known=extremes.KEY_BITS, refusals=True)
             return
-        waiting = bool(flags[WAITING])
-        counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms)) if waiting else 0
-        if waiting and not self._is_census:
-            self.wanted = replace(wanted, counts=counts or wanted.counts or COUNT_CELLS)
+        if self.waiting:
+            counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms))
+            self.wanted = replace(wanted, counts=counts or wanted.counts)
             return
         left = replace(
             self._extremes(wanted, total, layout),
             window=self._sums(wanted, total, flags, layout, when),
             tally=self._tally(wanted, total, sizes[TALLY_SIZE], len(terms)),
-            counts=counts,
+            counts=0,
         )
-        is_whole = left.known == extremes.KEY_BITS and not (left.window or left.tally or counts)
+        is_whole = left.known == extremes.KEY_BITS and not (left.window or left.tally)
         self.wanted = None if is_whole else left
 
     def _counts(self, wanted: TermRequest, total: Arrays, mean_size: int) -> int:

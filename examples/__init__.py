@@ -1,0 +1,1 @@
+"""Examples. As a package, it is found before any other package called `examples`."""

@@ -1,0 +1,171 @@
+"""What an analysis would sum of a site's table, in the form in which the whole plan is screened.
+
+A site works this out from its own cells, before the sites have agreed on their columns.
+"""
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core.errors import Refusal
+from fedspan.core.scope import Scope
+from fedspan.core.sitedata import SiteData, Source, take
+from fedspan.core.types import Array
+from fedspan.data import cells, coded
+from fedspan.data.cells import Cell
+from fedspan.data.expressions import evaluate
+from fedspan.data.formula.gaps import own_values
+from fedspan.data.formula.grammar import Factor
+from fedspan.data.levels import find_levels, is_yes_no, merge_levels
+from fedspan.data.sites import Sites, codebook_of
+from fedspan.data.where import columns_of, parse_where
+from fedspan.disclosure.cells import Term, Variable
+from fedspan.disclosure.floors import weighted_rows
+from fedspan.disclosure.footprints import Footprint
+
+#: The role of the column that names each row's person. Its values never enter a sum.
+_PERSON = "cluster"
+
+
+def footprints(
+    name: str, data: SiteData, source: Source, scope: Scope, secure: bool, rows: Array
+) -> list[Footprint]:
+    """The analysis's footprint on these `rows` of its columns, and a second if it has weights."""
+    used, roles = np.isin(rows, data.order), _columns_by_role(data, scope, rows)
+    named = set(map(cells.fold, scope.categorical))
+    grouping = ("group", "y") if scope.target_kind == "category" else ("group",)
+    variables = {
+        role: [_variable(c, used, role in grouping or cells.fold(c.name) in named) for c in own]
+        for role, own in roles.items()
+    }
+    features = variables.get("X", [])
+    read = {variable.key: variable for own in variables.values() for variable in own}
+    frame = pd.DataFrame({c.name: c.array for own in roles.values() for c in own})
+    splitting = [v for role, own in variables.items() for v in own if role != "X"]
+    terms: list[Term] = [(v,) for v in (*splitting, *(() if scope.one_by_one else features))]
+    coefficients = len(features)
+    for number, formula in enumerate(scope.formulas):
+        formula = formula.over([variable.name for variable in features])
+        products = [*formula.terms, *([own] for own in (*formula.outcome, *formula.offsets))]
+        terms += [_term(factors, frame, read) for factors in products]
+        coefficients = coefficients if number else len(formula.terms)
+    is_complete = isinstance(source, Sites) and source.complete
+    where = (source.where or "") if isinstance(source, Sites) else ""
+    clauses = parse_where(where).values() if where else ()
+    footprint = Footprint(
+        name,
+        secure,
+        used,
+        filled={key: ~np.isnan(variable.values) for key, variable in read.items()},
+        optional=[] if is_complete else [variable.key for variable in features],
+        terms={":".join(variable.key for variable in term): term for term in terms},
+        counted=_counted(roles.get("X", []), features, source) if scope.one_by_one else {},
+        coefficients=coefficients if "y" in roles and not scope.one_by_one else 0,
+        is_table=scope.one_by_one,
+        by_site=scope.by_site,
+        where=where,
+        tested=frozenset(cells.fold(column) for own in clauses for column in columns_of(own)),
+        selected=_selected(data, rows) if where else None,
+    )
+    if "weight" not in variables:
+        return [footprint]
+    has_weight = weighted_rows(np.where(used, cells.numbers(roles["weight"][0])[0], 0))
+    return [footprint, replace(footprint, used=has_weight, weighted=True)]
+
+
+def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
+    """A number for the person of each of these rows, if the analysis names people."""
+    if _PERSON in data.columns:
+        ids = take(data.columns[_PERSON], rows)
+    elif scope.identifiers:
+        ids = take(data.columns["X"], rows).iloc[:, 0]
+    else:
+        return None
+    codes, names = cells.site_labels(ids)
+    if names == list(data.names):  # errors that are clustered by site
+        return None
+    return np.where(codes < 0, len(names) + np.arange(len(rows)), codes)
+
+
+def _columns_by_role(data: SiteData, scope: Scope, rows: Array) -> dict[str, list[pd.Series]]:
+    """Every column that enters sums."""
+    return {
+        role: [c.rename(str(n)) for n, c in pd.DataFrame(take(held, rows)).items()]
+        for role, held in data.columns.items()
+        if isinstance(held, pd.DataFrame | pd.Series)
+        if role != _PERSON and not (role == "X" and scope.identifiers)
+    }
+
+
+def _selected(data: SiteData, rows: Array) -> Array:
+    return np.ones(len(rows), bool) if data.unselected is None else ~data.unselected[rows]
+
+
+def _variable(column: pd.Series, used: Array, is_named: bool) -> Variable:
+    values, kinds = cells.read(column)
+    if (kinds[used] == Cell.MISSING).all():
+        used = np.ones_like(used)  # so that it has the kind that other analyses give it
+    words, present = (np.count_nonzero(kinds[used] >= kind) for kind in (Cell.YES_NO, Cell.NUMBER))
+    is_category = is_named or cells.is_declared(column) or coded.is_fully_labelled(column)
+    # A stray word among numbers is an error, which the agreement on columns reports by its row.
+    if not is_category and 2 * words <= present:
+        is_text = np.isnan(values) & (kinds != Cell.MISSING)
+        return Variable(column.name, np.where(is_text, 0, values) if is_text.any() else values)
+    codes, labels = cells.labels(column)
+    sizes = np.bincount(codes[used & (codes >= 0)], minlength=len(labels))
+    if present >= 20 and np.count_nonzero(sizes) > 0.9 * present:
+        raise Refusal(
+            f"it refuses to answer because column {column.name!r} has a different value in nearly "
+            "every row, like an id or a name: leave the column out"
+        )
+    # The spellings of a level are joined as they will be among all the sites.
+    with warnings.catch_warnings(action="ignore"):
+        tally = dict(zip(labels, sizes.tolist(), strict=True))
+        levels = list(merge_levels(column.name, tally, as_written=is_category))
+    places = np.array([*find_levels(levels, labels), -1])[codes]
+    return Variable(column.name, np.where(places < 0, np.nan, places), _spelled(levels))
+
+
+def _spelled(levels: Sequence[str]) -> list[str]:
+    """The levels as other sites would name them too, whatever their case or their words for yes."""
+    # F alone may be female.
+    if is_yes_no(levels) and list(map(cells.fold, levels)) != ["f"]:
+        return [str(int(bool(cells.truth(level)))) for level in levels]
+    folded = list(map(cells.fold, levels))
+    return [
+        own if folded.count(own) == 1 else level for own, level in zip(folded, levels, strict=True)
+    ]
+
+
+def _term(factors: Collection[Factor], frame: pd.DataFrame, read: dict[str, Variable]) -> Term:
+    """The variables of a formula's term. A spline or a polynomial stands as its argument."""
+
+    def variables() -> Iterator[Variable]:
+        for factor in factors:
+            if factor.column is not None and factor.column.casefold() in read:
+                yield read[factor.column.casefold()]
+                continue
+            values = evaluate(factor.expression, partial(own_values, frame))
+            levels = ("0", "1") if factor.is_condition else None
+            yield Variable(factor.label, np.broadcast_to(values, len(frame)), levels)
+
+    return tuple(sorted(variables(), key=lambda each: (each.levels is None, each.key)))
+
+
+def _counted(
+    columns: Sequence[pd.Series], variables: Sequence[Variable], source: Source
+) -> dict[Variable, list[str]]:
+    """A table's categories, each with the levels that someone may have typed for one person."""
+    codebook, counted = codebook_of(source), {}
+    for column, variable in zip(columns, variables, strict=True):
+        if variable.levels is not None:
+            field = codebook.field_of(column.name) if codebook else None
+            declared = set(map(cells.fold, field.codes if field else ()))
+            words = [level for level in variable.levels if cells.meaning(level)[1] != Cell.NUMBER]
+            is_listed = cells.is_coded(column)
+            counted[variable] = [] if is_listed else [w for w in words if w not in declared]
+    return counted

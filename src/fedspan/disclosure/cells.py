@@ -1,0 +1,220 @@
+"""The cells into which a model's terms split some people.
+
+A regression's sums can be taken apart into sums over each level of a category, each cell of an
+interaction, the people who lack a number's commonest value, and those in whom two columns differ.
+Each of these cells must be empty, or hold a floor's worth of people.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from fedspan.core.errors import listed
+from fedspan.core.types import Array
+from fedspan.disclosure import singling
+from fedspan.disclosure.floors import Count, Pooled
+
+#: The numbers in which a yes or no is usually coded. A site cannot tell from its own rows whether
+#: a column has other values elsewhere, so it counts these in every column of numbers.
+CODES = (0, 1, 2)
+#: Pairs of columns are compared up to this many levels in all.
+MAX_PAIRED_LEVELS = 64
+#: With fewer rows a column than this, some combination singles out a few of them by chance. That
+#: says little about the rows of all sites together.
+ROWS_FOR_A_FINDING = 10
+_NOBODY = np.empty(0, np.intp)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """One value for each of a site's rows: a number, or a code into `levels`. NaN is missing."""
+
+    name: str
+    values: Array
+    #: Spelled as every site would spell them.
+    levels: Sequence[str] | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.casefold()
+
+    def split(self, rows: Array) -> Iterator[tuple[str, Array]]:
+        """These rows by level or, for a number, those that hold each of the `CODES`."""
+        values, labels = self.values[rows], self.levels or list(map(str, CODES))
+        for code, label in enumerate(labels):
+            if len(own := rows[values == code]):
+                yield label, own
+
+    def is_discrete(self, rows: Array) -> bool:
+        """Whether it is a category or, for all that these rows show, a coded yes or no."""
+        values = self.values[rows]
+        values = values[~np.isnan(values)]
+        return self.levels is not None or any(np.isin(values, c).all() for c in ((0, 1), (1, 2)))
+
+
+#: The variables whose product is a term of a model, with the categories first.
+Term = tuple[Variable, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """A count, and the rows that it leaves exposed unless other sites make up for it.
+
+    A cell with no such row is counted only for the sake of other sites.
+    """
+
+    count: Count
+    exposed: Array
+    #: A count that would hide those rows just as well.
+    otherwise: Count | None = None
+
+    @property
+    def counts(self) -> list[Count]:
+        return [self.count] if self.otherwise is None else [self.count, self.otherwise]
+
+    @property
+    def at_fault(self) -> Count:
+        """The count to name in a message."""
+        return self.otherwise if self.otherwise and not self.count.people else self.count
+
+    def is_hidden(self, pooled: Pooled) -> bool:
+        return not len(self.exposed) or any(map(pooled.hides, self.counts))
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Counts the cells among some rows, which are given by their positions.
+
+    Args:
+        name: Says which rows they are, in words that are the same at every site.
+        people: A number for each row's person. Without it, each row is a person.
+    """
+
+    name: tuple[str, ...]
+    floor: int
+    people: Array | None = None
+
+    def within(self, *name: str) -> "Cells":
+        return replace(self, name=(*self.name, *name))
+
+    def cell(self, kind: str, rows: Array, column: str = "", level: str = "") -> Cell:
+        people, unit = len(rows), "rows"
+        if self.people is not None:
+            people, unit = int(np.count_nonzero(np.bincount(self.people[rows]))), "people"
+        count = Count(kind, people, self.floor, (*self.name, level), column, level, unit)
+        return Cell(count, rows if count.is_small else _NOBODY)
+
+    def of_term(self, term: Term, rows: Array) -> Iterator[Cell]:
+        name = ":".join(variable.name for variable in term)
+        for cell in self.within(name.casefold())._split(term, rows):
+            count = replace(cell.count, column=name)
+            if len(term) > 1:
+                count = replace(count, kind="interaction", name=(*count.name, count.kind))
+            otherwise = cell.otherwise and replace(cell.otherwise, column=name)
+            if otherwise and len(term) > 1:
+                otherwise = replace(otherwise, kind="interaction", name=(*otherwise.name, "value"))
+            yield Cell(count, cell.exposed, otherwise)
+
+    def _split(self, term: Term, rows: Array) -> Iterator[Cell]:
+        first, rest = term[0], term[1:]
+        rows = rows[~np.isnan(first.values[rows])]
+        if first.levels is not None:
+            for level, own in first.split(rows):
+                if rest:
+                    yield from self.within(level)._split(rest, own)
+                else:
+                    yield self.cell("level", own, level=level)
+        elif not rest:
+            yield from self.of_numbers(first.values[rows], rows)
+        else:
+            is_discrete = first.is_discrete(rows)
+            for code, own in first.split(rows):
+                cells = self.within(code)._split(rest, own)
+                yield from cells if is_discrete else (Cell(c.count, _NOBODY) for c in cells)
+            product = Variable("", first.values * rest[0].values)
+            yield from self.within("product")._split((product, *rest[1:]), rows)
+
+    def of_numbers(
+        self, values: Array, rows: Array, column: str = "", is_odd: Array | None = None
+    ) -> Iterator[Cell]:
+        """The sums over a number, less any constant, leave out the rows that hold that constant.
+
+        So a row is hidden if enough people lack the commonest value, or share the row's own.
+        """
+        if not len(rows):
+            return
+        if is_odd is None:
+            is_odd = singling.odd_cells(values[:, None])[:, 0]
+        odd, usual = self.cell("odd", rows[is_odd], column), values[is_odd.argmin()]
+        yield Cell(odd.count, _NOBODY)
+        values = np.where(is_odd, values, usual)
+        varies = odd.count.people >= self.floor
+        for value in np.unique([usual, *CODES, *(() if varies else values[is_odd])]).tolist():
+            alike = self.cell("value", rows[values == value], column, f"{value + 0.0:.9g}")
+            # Any other count under a value's name could be matched against guesses of that value.
+            if alike.count.people >= (1 if value in CODES else self.floor):
+                yield Cell(alike.count, _NOBODY)
+            if not varies and len(alike.exposed):
+                yield Cell(odd.count, alike.exposed, alike.count)
+
+    def of_pairs(self, terms: Sequence[Term], rows: Array) -> Iterator[Cell]:
+        """For each two levels of different columns, the rows that have one but not the other."""
+        variables = sorted((term[0] for term in terms if len(term) == 1), key=lambda v: v.key)
+        levels = [(v, level, own) for v in variables for level, own in v.split(rows)]
+        if len(levels) > MAX_PAIRED_LEVELS:
+            return
+        marks = np.zeros((len(levels), len(rows)), bool)
+        for mark, (_, _, own) in zip(marks, levels, strict=True):
+            mark[np.searchsorted(rows, own)] = True
+        is_discrete = {variable: variable.is_discrete(rows) for variable in variables}
+        for i, j in combinations(range(len(levels)), 2):
+            (first, one, _), (second, other, _) = levels[i], levels[j]
+            if first is not second:
+                named = self.within(first.key, one, second.key, other)
+                names = f"columns {first.name!r} and {second.name!r}"
+                cell = named.cell("pair", rows[marks[i] != marks[j]], names)
+                # Two rare levels differ in few rows here, but that is for their own cells to say.
+                are_alike = (
+                    is_discrete[first] and is_discrete[second] and (marks[i] & marks[j]).any()
+                )
+                yield cell if are_alike else Cell(cell.count, _NOBODY)
+
+    def of_combinations(self, terms: Sequence[Term], rows: Array, known: Array) -> Iterator[Cell]:
+        """The few rows, other than those `known`, that any combination of the terms singles out.
+
+        A site in which all the columns vary freely, and single out no row, hides any other site's.
+        """
+        if self.people is not None:
+            rows = rows[np.sort(np.unique(self.people[rows], return_index=True)[1])]
+        columns = {name: x for term in terms for name, x in _columns(term, rows)}
+        columns = {name: x for name, x in sorted(columns.items()) if np.isfinite(x).all()}
+        if len(columns) < 2 or not singling.is_searchable(len(rows), len(columns)):
+            return
+        design, names = np.column_stack(list(columns.values())), list(columns)
+        named = self.within(*(" ".join(name).casefold() for name in names))
+        if singling.hides_every_row(design, self.floor):
+            yield Cell(named.cell("combination", rows).count, _NOBODY)
+        elif len(rows) >= ROWS_FOR_A_FINDING * len(names) and (
+            found := singling.singled_out_besides(design, np.isin(rows, known), self.floor)
+        ):
+            few, involved = found
+            involved_terms = listed(list(dict.fromkeys(names[j][0] for j in involved)))
+            cell = named.cell("combination", rows[few], involved_terms)
+            # Its own rows are no evidence that the combination has enough people.
+            yield Cell(replace(cell.count, people=0), cell.exposed)
+
+
+def _columns(term: Term, rows: Array) -> list[tuple[tuple[str, ...], Array]]:
+    """The term's columns in a design, each named by the term and its levels but the first."""
+    name = ":".join(variable.name for variable in term)
+    columns: list[tuple[tuple[str, ...], Array]] = [((name,), np.ones(len(rows)))]
+    for variable in term:
+        values = variable.values[rows]
+        parts = [("", values)]
+        if variable.levels is not None:
+            held = np.unique(values[~np.isnan(values)]).astype(int)[1:]
+            parts = [(variable.levels[code], 1.0 * (values == code)) for code in held]
+        columns = [((*own, level), x * part) for own, x in columns for level, part in parts]
+    return columns

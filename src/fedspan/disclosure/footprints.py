@@ -1,0 +1,165 @@
+"""The sets of people over which a plan's totals, or the differences between them, are sums."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from fedspan.core.errors import listed
+from fedspan.core.types import Array
+from fedspan.disclosure.cells import Term, Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """What one analysis sums at a site. Each mask is over the rows that any analysis uses."""
+
+    analysis: str
+    secure: bool
+    used: Array
+    #: By each column that it reads, the rows that have a value.
+    filled: Mapping[str, Array]
+    #: The columns in which a missing value does not cost the row.
+    optional: Sequence[str]
+    #: What splits its sums, by a name that is the same at every site.
+    terms: Mapping[str, Term]
+    #: The categories whose levels it only counts, and those of their names that are private.
+    counted: Mapping[Variable, Sequence[str]] = field(default_factory=dict)
+    #: It has at least this many, if it models an outcome.
+    coefficients: int = 0
+    is_table: bool = False
+    by_site: bool = False
+    #: Whether `used` is narrowed to the rows with weight, in a second footprint of the analysis.
+    weighted: bool = False
+    #: Its row filter, the columns that it tests, and the rows that meet it.
+    where: str = ""
+    tested: frozenset[str] = frozenset()
+    selected: Array | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.analysis}/weighted" if self.weighted else self.analysis
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows whose sums a party can get on their own, split by these terms."""
+
+    name: tuple[str, ...]
+    #: "analysis", the rows of one that have a column "filled", a "difference", or the "plan".
+    kind: str
+    footprints: Sequence[Footprint]
+    rows: Array
+    terms: Sequence[Term]
+    #: Whether only the sums of all sites together are seen, so that other sites' people count.
+    pooled: bool
+    #: The columns that are missing or filtered, which make it a part of its own.
+    causes: Sequence[str] = ()
+
+
+def parts_of(footprints: Sequence[Footprint]) -> Iterator[Part]:
+    for each in footprints:
+        yield from _own_parts(each)
+    # The filters that test the same columns, such as those for women and for men, are a family.
+    families: dict[frozenset[str], dict[str, Array]] = defaultdict(dict)
+    for each in footprints:
+        if each.selected is not None:
+            families[each.tested][each.where] = each.selected
+    for first, second in combinations(footprints, 2):
+        narrower, wider = sorted((first.tested, second.tested), key=len)
+        family = families.get(wider, {}) if narrower <= wider else {}
+        yield from _differences(first, second, family)
+    yield from _whole(footprints, pooled=True)
+    yield from _whole([each for each in footprints if not each.secure], pooled=False)
+
+
+def _own_parts(own: Footprint) -> Iterator[Part]:
+    terms = list(own.terms.values())
+    yield Part((own.name,), "analysis", [own], np.flatnonzero(own.used), terms, own.secure)
+    counted = {variable.key for variable in own.counted}
+    for column in (column for column in own.optional if column not in counted):
+        groups = [term for term in terms if all(each.levels is not None for each in term)]
+        rows = np.flatnonzero(own.used & own.filled[column])
+        yield Part((own.name, column), "filled", [own], rows, groups, own.secure, [column])
+
+
+def _differences(
+    first: Footprint, second: Footprint, family: Mapping[str, Array]
+) -> Iterator[Part]:
+    """The rows in which only one of two analyses sums a column that they share.
+
+    The totals for a family of filters can be subtracted in turn, as those of women and of men from
+    those of all. So these rows are taken apart by which of the family's filters they meet.
+    """
+    shared = first.filled.keys() & second.filled.keys()
+    optional = sorted(shared & {*first.optional, *second.optional})
+    masks = {"": first.used != second.used} if shared.difference(optional) else {}
+    for column in optional:
+        masks[column] = (first.used & first.filled[column]) != (second.used & second.filled[column])
+    # Where one takes a column as numbers and the other by level, only the numbers' sums subtract.
+    terms = [
+        min(term, second.terms[name], key=lambda t: sum(each.levels is not None for each in t))
+        for name, term in first.terms.items()
+        if name in second.terms
+    ]
+    pooled = any(each.secure and not each.by_site for each in (first, second))
+    for column, mask in masks.items():
+        for filters, rows in _by_filters(np.flatnonzero(mask), family):
+            name = (first.name, second.name, column, filters)
+            causes = _causes(first, second, column, rows)
+            yield Part(name, "difference", [first, second], rows, terms, pooled, causes)
+
+
+def _by_filters(rows: Array, family: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+    """These rows by which filters they meet, such as "01" for only the second."""
+    if len(rows):
+        met = np.array([np.zeros(len(rows), bool), *(own[rows] for own in family.values())])
+        patterns, which = np.unique(met, axis=1, return_inverse=True)
+        for number, pattern in enumerate(patterns.T.astype(int).tolist()):
+            yield "".join(map(str, pattern[1:])), rows[which == number]
+
+
+def _causes(first: Footprint, second: Footprint, column: str, rows: Array) -> list[str]:
+    pair = (first, second)
+    if any(each.selected is not None and not each.selected[rows].all() for each in pair):
+        return sorted(first.tested | second.tested)
+    needed = {
+        n: own for f in pair for n, own in f.filled.items() if n == column or n not in f.optional
+    }
+    return [name for name, filled in needed.items() if not filled[rows].all()]
+
+
+def _whole(footprints: Sequence[Footprint], pooled: bool) -> Iterator[Part]:
+    """Every analysis's columns side by side, since one's may be nearly the same as another's."""
+    if len({each.analysis for each in footprints}) < 2:
+        return
+    if pooled and not any(each.secure for each in footprints):
+        return
+    variables: dict[str, Variable] = {}
+    for each in footprints:
+        for name, (variable, *others) in each.terms.items():
+            if not others and name not in variables:
+                variables[name] = replace(
+                    variable, values=np.where(each.used, variable.values, np.nan)
+                )
+    rows = np.flatnonzero(np.any([each.used for each in footprints], axis=0))
+    yield Part(
+        ("", str(pooled)), "plan", footprints, rows, [(v,) for v in variables.values()], pooled
+    )
+
+
+def in_words(part: Part) -> str:
+    """Where a shortfall lies, to go before it in a sentence."""
+    names = [each.analysis for each in part.footprints]
+    if part.kind == "plan":
+        return "between its analyses"
+    if part.kind == "difference":
+        causes = f" (see {listed(part.causes)})" if part.causes else ""
+        if names[0] == names[1]:
+            return f"among the rows of {names[0]!r} that have no weight"
+        return f"among the rows in which {names[0]!r} and {names[1]!r} differ{causes}"
+    if part.kind == "filled":
+        return f"among the rows of {names[0]!r} that have a value of {part.causes[0]!r}"
+    return f"in {names[0]!r}"
