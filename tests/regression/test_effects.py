@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 import fedspan
 from fedspan import FederatedCox, FederatedGLM, FederatedMixed, report
 from fedspan.core.errors import SettingError
+from fedspan.report.blocks import Table
+from fedspan.study import report as study_report
 from tests.fixtures.r_effects import expected, table
 from tests.fixtures.r_families import GRADES
 
@@ -134,6 +136,19 @@ def test_a_subgroup_with_an_empty_cell_has_no_estimates():
     assert model.subgroup_table()["estimate"].isna().tolist() == [True] * 3 + [False] * 2
 
 
+@pytest.mark.slow
+def test_the_sites_random_effects_summary_equals_metafors(tmp_path):
+    rows, settings = ROWS.query("site >= 's06'"), {"formula": "y ~ x + z", "by_site": "x"}
+    direct = fit(FederatedGLM(**settings), rows).heterogeneity()
+    assert_allclose(direct.loc["x", "tau_squared":], R["sites"], 1e-7)
+    assert direct.loc["x", "tau_squared"] > 0
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": settings}
+    (secure,) = fedspan.Study(plan).run(path).values()
+    assert_allclose(secure.heterogeneity(), direct, 1e-7)
+    assert secure.by_site_table().empty
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
@@ -153,3 +168,21 @@ def test_a_subgroup_with_an_empty_cell_has_no_estimates():
 def test_what_has_no_meaning_is_refused(settings, reason):
     with pytest.raises(SettingError, match=reason):
         fit(FederatedGLM(**{"formula": "y ~ t + x"} | settings))
+
+
+@pytest.mark.slow
+def test_readers_get_no_effect_that_rests_on_a_small_count(tmp_path):
+    rows = ROWS.query("site >= 's08'")
+    few = rows.query("g == 'c' and t == 1 and sick == 1").index[3:]
+    rows.assign(sick=rows["sick"].mask(rows.index.isin(few), 0)).to_csv(path := tmp_path / "d.csv")
+    settings = {"family": "binomial", "formula": "sick ~ t", "effect": "t", "subgroups": ["g", "h"]}
+    entries = [{"name": "trial", "model": "FederatedGLM", "settings": settings}]
+    results = fedspan.Study({"data": {"site": "site"}, "analysis": entries}).run(path)
+    page = study_report.page(results._record)
+    blocks = [*page.lead, *(block for section in page.sections for block in section.blocks)]
+    (table,) = (b for b in blocks if isinstance(b, Table) and b.columns[0] == "Subgroup")
+    shown = {row[0]: row[1:] for row in table.rows}
+    assert shown["g: c"][1].startswith("<5 / ") and shown["g: c"][2] == "–"
+    # The arm's own events would give that count back, if all the other levels were shown.
+    assert "*" in shown["g: a"][1] + shown["g: b"][1] and shown["g: a"][3] == "–"
+    assert "–" not in shown["h: F"] and "(" in shown["h: M"][2]

@@ -58,13 +58,17 @@ def by_site_sections(
     sections = []
     for name, spread in found.items():
         own = by_site_table(estimates, name, ratio=bool(ratio))
-        mean, error = np.array([[spread["mean"]], [spread["std_err"]]], float)
-        average = coefficient_table(pd.Index(["sites' mean"]), mean, error, ratio=bool(ratio))
+        means = {"sites' mean": [spread["mean"], spread["std_err"]]}
+        if "random_mean" in spread:
+            means["random-effects mean"] = [spread["random_mean"], spread["random_std_err"]]
+        mean, error = np.array(list(means.values()), float).T
+        average = coefficient_table(pd.Index(list(means)), mean, error, ratio=bool(ratio))
         totals = pd.concat([average, pooled.loc[[name]].iloc[-1:].set_axis(["pooled"])])
         table = pd.concat([own, totals]).rename_axis("site")
         about = (
             "Each site fits the whole model to its own rows. The sites' mean weighs them by "
-            "1/variance, and the pooled estimate is the one fit to all rows."
+            "1/variance, and the random-effects mean by 1/(variance + τ²), with DerSimonian and "
+            "Laird's τ². The pooled estimate is the one fit to all rows."
         )
         if len(own) < n_sites:
             about += " This study withholds the estimates of sites that are not shown."
@@ -107,8 +111,6 @@ def forest(
     estimates, lows, highs = np.exp(values) if ratio else values
 
     def draw(figure: Any) -> None:
-        from matplotlib import ticker
-
         axes, places = figure.subplots(), np.arange(len(shown))
         if label is None:
             axes.axvline(1 if ratio else 0, color=PALETTE[6], linewidth=0.8)
@@ -124,12 +126,19 @@ def forest(
         axes.set_ylim(len(shown) - 0.4, -0.6)
         if ratio:
             axes.set_xscale("log")
-            decades = np.ptp(np.log10(axes.get_xlim()))
-            spaced = ticker.LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
-            # Its steps divide 1, so the line of no effect has a label.
-            even = ticker.MaxNLocator(9, steps=[1, 2, 2.5, 5, 10])
-            axes.xaxis.set_major_locator(spaced if decades > 1 else even)
-            axes.xaxis.set_major_formatter("{x:g}")
-            axes.xaxis.set_minor_locator(ticker.NullLocator())
+            label_ratios(axes.xaxis)
 
     return [Plot(caption, draw, (7.5, 0.9 + 0.24 * len(shown)))]
+
+
+def label_ratios(axis: Any) -> None:
+    """Put plain numbers on a logarithmic axis."""
+    from matplotlib import ticker
+
+    decades = np.ptp(np.log10(axis.get_view_interval()))
+    spaced = ticker.LogLocator(subs=(1, 2, 5) if decades < 3 else (1,))
+    # Its steps divide 1, so the line of no effect has a label.
+    even = ticker.MaxNLocator(9, steps=[1, 2, 2.5, 5, 10])
+    axis.set_major_locator(spaced if decades > 1 else even)
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(ticker.NullLocator())

@@ -3,10 +3,15 @@
 Each site fits the whole model alone. With its estimate bⱼ and weight wⱼ = 1/variance, over k sites:
 
     mean = Σwb / Σw,    Cochran's Q = Σw(b − mean)²,    I² = 1 − (k − 1)/Q
+
+The random-effects mean has the weights 1 / (variance + τ²), with DerSimonian and Laird's
+
+    τ² = (Q − k + 1) / (Σw − Σw² / Σw)
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +36,10 @@ MIN_FREEDOM = 10
 def compare_sites(
     solution: Solution, places: Sequence[int], fits: "type[SiteFits] | None" = None
 ) -> dict[str, Any]:
-    """One exchange: the fields of a `Fit` on each site's own estimates of these coefficients."""
+    """The fields of a `Fit` on each site's own estimates of these coefficients.
+
+    It takes one exchange, and another if they differ by more than chance but are not all known.
+    """
     problem, theta = solution.problem, solution.theta
     names = tuple(problem.reader.layout.names[place] for place in places)
     contrasts = problem.reader.in_own_units(np.eye(len(theta)))[list(places)]
@@ -40,8 +48,29 @@ def compare_sites(
         determined = directions.vectors[:, ~directions.flat]
         theta = determined @ directions.coordinates[~directions.flat] @ theta
     step = (fits or SiteFits)(problem.model, problem.errors, names).estimate
-    answer = ask_all(problem.federation, step, theta=theta, contrasts=contrasts)
-    found = _heterogeneity(answer.total, contrasts @ theta)
+    ask = partial(ask_all, problem.federation, step, theta=theta, contrasts=contrasts)
+    answer, pooled = ask(between=np.zeros(len(names))), contrasts @ theta
+    total, between = answer.total, _between_sites(answer.total)
+    known = [[own.get(name, [np.nan] * 2) for name in names] for own in answer.facts.values()]
+    estimates, errors = np.reshape(known, (-1, len(names), 2)).transpose(2, 0, 1)
+    random = _weighted_sums(estimates - pooled, errors**2 + between)
+    if (random["sites"] < total["sites"]).any():
+        random = ask(between=between).total if between.any() else total
+    means = zip(_means(total, pooled), _means(random, pooled), strict=True)
+    found = [
+        Heterogeneity(
+            sites=sites,
+            mean=fixed[0],
+            std_err=fixed[1],
+            q=q,
+            tau_squared=tau_squared,
+            random_mean=mixed[0],
+            random_std_err=mixed[1],
+        )
+        for (fixed, mixed), sites, q, tau_squared in zip(
+            means, total["sites"].tolist(), _cochran(total).tolist(), between.tolist(), strict=True
+        )
+    ]
     return {"by_site": answer.facts, "heterogeneity": dict(zip(names, found, strict=True))}
 
 
@@ -60,22 +89,16 @@ class SiteFits(Workload):
 
     @site_step(
         "regression.by_site",
-        sends=summed("sites", "weights", "deviations", "squares")
+        sends=summed("sites", "weights", "deviations", "squares", "squared weights")
         | {"by_site": PerSite("its own estimate and standard error", group="effects")},
     )
-    def estimate(self, cohort: Cohort, theta: Array, contrasts: Array) -> Reply:
+    def estimate(self, cohort: Cohort, theta: Array, contrasts: Array, between: Array) -> Reply:
         """The chosen coefficients, with their variances, from a fit to this site's rows alone."""
         estimates, variances = self.fit(cohort, theta, contrasts)
         usable = np.isfinite(estimates) & np.isfinite(variances) & (variances > 0)
-        weights = np.where(usable, 1 / variances, 0)
         # Deviations from the pooled estimate cost Q no digits.
-        deviations = np.where(usable, estimates - contrasts @ theta, 0)
-        sums = {
-            "sites": usable.sum(axis=0),
-            "weights": weights.sum(axis=0),
-            "deviations": (weights * deviations).sum(axis=0),
-            "squares": (weights * deviations**2).sum(axis=0),
-        }
+        deviations = np.where(usable, estimates - contrasts @ theta, np.nan)
+        sums = _weighted_sums(deviations, variances + between)
         pairs = np.stack([estimates, np.sqrt(variances)], axis=2).tolist()
         facts = {
             site: {self.names[k]: pairs[j][k] for k in np.flatnonzero(usable[j]).tolist()}
@@ -123,14 +146,37 @@ class SiteFits(Workload):
         return np.asarray(variances * np.where(exact, np.nan, factor)[:, None])
 
 
-def _heterogeneity(total: Arrays, pooled: Array) -> list[Heterogeneity]:
-    sums = (total[name].tolist() for name in ("sites", "weights", "deviations", "squares"))
+def _weighted_sums(deviations: Array, variances: Array) -> Arrays:
+    """Sums over the sites, along the first axis, whose deviation is not NaN."""
+    usable = ~np.isnan(deviations)
+    weights, deviations = np.where(usable, 1 / variances, 0), np.where(usable, deviations, 0)
+    return {
+        "sites": usable.sum(axis=0),
+        "weights": weights.sum(axis=0),
+        "deviations": (weights * deviations).sum(axis=0),
+        "squares": (weights * deviations**2).sum(axis=0),
+        "squared weights": (weights**2).sum(axis=0),
+    }
+
+
+def _cochran(total: Arrays) -> Array:
+    with np.errstate(all="ignore"):
+        q = total["squares"] - total["deviations"] ** 2 / total["weights"]
+    return np.where(total["sites"] > 1, q.clip(0), 0)
+
+
+def _between_sites(total: Arrays) -> Array:
+    """τ²."""
+    excess = _cochran(total) - (total["sites"] - 1)
+    with np.errstate(all="ignore"):
+        spread = excess / (total["weights"] - total["squared weights"] / total["weights"])
+    return np.where((total["sites"] > 1) & (spread > 0) & np.isfinite(spread), spread, 0)
+
+
+def _means(total: Arrays, pooled: Array) -> list[tuple[float | None, float | None]]:
+    """Each coefficient's weighted mean, and its standard error."""
+    sums = pooled.tolist(), total["deviations"].tolist(), total["weights"].tolist()
     return [
-        Heterogeneity(
-            sites=sites,
-            mean=centre + deviation / weight if sites else None,
-            std_err=weight**-0.5 if sites else None,
-            q=max(0.0, squares - deviation**2 / weight) if sites > 1 else 0.0,
-        )
-        for centre, sites, weight, deviation, squares in zip(pooled.tolist(), *sums, strict=True)
+        (centre + deviation / weight, weight**-0.5) if weight else (None, None)
+        for centre, deviation, weight in zip(*sums, strict=True)
     ]

@@ -141,7 +141,11 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         return heterogeneity.by_site_table(fit.by_site, name, level, bool(fit.ratio))
 
     def heterogeneity(self) -> pd.DataFrame:
-        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared."""
+        """For each coefficient of `by_site`: sites, mean, std_err, q, df, p_value, i_squared.
+
+        With random effects it goes on with tau_squared, random_mean, random_std_err, and
+        prediction_low and prediction_high, between which a new site's coefficient should lie.
+        """
         if not self._fitted.heterogeneity:
             raise SettingError("no site estimated a term alone: fit with by_site=TERM")
         return heterogeneity.heterogeneity_table(self._fitted.heterogeneity)
@@ -150,7 +154,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """The coefficient table as text, under the facts of the fit."""
         fit, record = self._fitted, self._record
         table = tables.printable_table(fit.table(level), fit.ratio, fit.statistic, level)
-        below = fit.remarks(record), effects.tables(fit, level)
+        below = effects.notes(fit) + fit.remarks(record), effects.tables(fit, level)
         return tables.summary_text(record, fit.description(), fit.n_obs, table, *below)
 
     def __sklearn_tags__(self) -> Any:
@@ -356,6 +360,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             categorical=self._coding().categories,
             target_kind=self._formula.target_kind(model.needs.kind),
             formulas=split,
+            by_site=bool(self.by_site),
         )
 
     def _most_exchanges(self) -> int:

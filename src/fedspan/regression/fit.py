@@ -1,7 +1,7 @@
 """What the run of a regression stores, and its tables and sentences."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,12 +15,14 @@ from fedspan.data.formula import FormulaEncoder
 from fedspan.data.schema import Column, Schema
 from fedspan.estimators.validation import Validated
 from fedspan.regression import cautions, tables
+from fedspan.regression.effects.publishing import without_hidden_effects
 from fedspan.regression.heterogeneity import Heterogeneity, heterogeneity_sentences
 from fedspan.regression.imputation.rubin import Pooled
 from fedspan.regression.knots import knot_sentences
 from fedspan.regression.layout import Layout
 from fedspan.regression.model import Predictor
 from fedspan.regression.weighting import report as weights
+from fedspan.regression.weighting.publishing import without_hidden_balance
 from fedspan.regression.withholding import withheld_sentence, without_hidden_coefficients
 from fedspan.report.readers.gate import Gate
 
@@ -161,7 +163,9 @@ class Fit(Validated):
         )
 
     def published(self, gate: Gate) -> Self:
-        return without_hidden_coefficients(super().published(gate), gate)
+        fit = without_hidden_coefficients(super().published(gate), gate)
+        fit = replace(fit, weighting=without_hidden_balance(fit.weighting, gate))
+        return without_hidden_effects(fit, gate)
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         index = pd.Index(self.layout.names, name="term")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,10 @@ class Heterogeneity(TypedDict):
     std_err: float | None
     #: Cochran's Q.
     q: float
+    #: The variance of the sites' true effects, and the random-effects mean. Older runs lack them.
+    tau_squared: NotRequired[float]
+    random_mean: NotRequired[float | None]
+    random_std_err: NotRequired[float | None]
 
 
 def find_coefficients(
@@ -59,16 +63,22 @@ def by_site_table(
 
 
 def heterogeneity_table(found: Mapping[str, Heterogeneity]) -> pd.DataFrame:
-    """One row a coefficient: sites, mean, std_err, q, df, p_value and i_squared."""
+    """One row a coefficient, as `Regression.heterogeneity` lists it."""
     from scipy import stats
 
     table = pd.DataFrame.from_dict(dict(found), orient="index").rename_axis("term")
-    table = table.astype({"mean": float, "std_err": float})
+    random = table.reindex(columns=["tau_squared", "random_mean", "random_std_err"]).astype(float)
+    table = table[["sites", "mean", "std_err", "q"]].astype({"mean": float, "std_err": float})
     table["q"] = table["q"].where(table["sites"] > 1)
     table["df"] = (table["sites"] - 1).clip(lower=0)
     table["p_value"] = stats.chi2.sf(table["q"], table["df"])
     table["i_squared"] = (1 - table["df"] / table["q"]).clip(lower=0)
-    return table
+    # Where a new site's effect should lie (Higgins, Thompson and Spiegelhalter 2009).
+    spread = np.sqrt(random["tau_squared"] + random["random_std_err"] ** 2)
+    reach = stats.t.isf(0.025, table["sites"] - 2) * spread
+    random["prediction_low"] = random["random_mean"] - reach
+    random["prediction_high"] = random["random_mean"] + reach
+    return table.join(random.where(table["sites"] > 1))
 
 
 def heterogeneity_sentences(found: Mapping[str, Heterogeneity], n_sites: int) -> list[str]:
@@ -85,4 +95,10 @@ def heterogeneity_sentences(found: Mapping[str, Heterogeneity], n_sites: int) ->
             f"{among if row.sites < n_sites else f'{n_sites:,} sites'}: Q {number(row.q)} on "
             f"{row.df:,} df, p {p_value(row.p_value)}, I² {row.i_squared:.0%}."
         )
+        if not np.isnan(row.prediction_low):
+            sentences[-1] += (
+                f" With random effects, τ² is {number(row.tau_squared, 3)}, and the 95% prediction "
+                f"interval for a new site's coefficient is {number(row.prediction_low, 3)} to "
+                f"{number(row.prediction_high, 3)}."
+            )
     return sentences

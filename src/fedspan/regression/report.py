@@ -56,7 +56,12 @@ def page(
     whole = fit.table()
     shown = np.ones(len(whole), bool) if hidden is None else ~hidden
     table = whole[shown]
-    lead: list[Block] = [*effects.tables(fit), *fit.remarks(record), *validation_lead(fit)]
+    lead: list[Block] = [
+        *effects.tables(fit),
+        *effects.notes(fit),
+        *fit.remarks(record),
+        *validation_lead(fit),
+    ]
     if len(table):
         lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
     found = [

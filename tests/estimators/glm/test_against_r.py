@@ -155,7 +155,7 @@ def test_heterogeneity_is_metafors(site_effects):
     table = model.heterogeneity()
     assert list(table.index) == ["arm=drug", "stage=II", "stage=III"]
     expected = [4, -0.3577468565, 0.06209596627, 19.94299906, 3, 0.0001744225301, 0.849571271]
-    np.testing.assert_allclose(table.iloc[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(table.iloc[0, :7], expected, rtol=1e-6)
 
 
 def test_a_site_that_cannot_estimate_a_term_alone_is_left_out():

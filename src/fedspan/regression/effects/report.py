@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.data.schema import Column
-from fedspan.regression.blocks import forest, records, text_table
+from fedspan.regression.blocks import forest, label_ratios, records, text_table
 from fedspan.regression.effects import contrasts
 from fedspan.regression.effects.standardised import (
     NUMBER_NEEDED,
@@ -41,6 +41,24 @@ def tables(fit: Fit, level: float = 0.95) -> list[Table]:
         exact = contrasts.contrast_table(fit, fit.contrasts, level)
         text = {"Contrast": fit.contrasts, **_estimates(as_reported(exact), fit.ratio, level)}
         found.append(replace(text_table(pd.DataFrame(text), exact), caption="Contrasts"))
+    return found
+
+
+def notes(fit: Fit) -> list[str]:
+    """Why the `tables` lack a figure."""
+    found = []
+    if fit.effect and fit.standardised is None and "time" not in fit.roles:
+        found.append(
+            "Nothing is standardised, since the sites have intercepts or slopes of their own. For "
+            "risks or means by arm, make the site a term."
+        )
+    estimates = [effect_table(fit)["ci_low"]] if fit.effect else []
+    estimates += [subgroup_table(fit)["ci_low"]] if fit.subgroups else []
+    if any(own.isna().any() for own in estimates):
+        found.append(
+            "An effect is left blank where it rests on too few people or events, or on a count "
+            "that is hidden to protect them."
+        )
     return found
 
 
@@ -78,7 +96,7 @@ def _estimates(table: pd.DataFrame, measure: str | None, level: float) -> dict[s
 
 def _effects(fit: Fit, level: float) -> Table:
     exact, effect = effect_table(fit, level), fit.effect
-    head = "Events / people" if "events" in effect else "People"
+    head = _counted(fit).capitalize()
     rows = [[head, arm, cell, ""] for arm, cell in zip(effect["arms"], _sizes(effect), strict=True)]
     for (measure, arm), *figures, p in exact.itertuples():
         cell = with_interval(figures, " ratio" in measure)
@@ -91,6 +109,12 @@ def _effects(fit: Fit, level: float) -> Table:
     heads = ["Measure", effect["treatment"], f"Estimate ({100 * level:g}% CI)", "p"]
     table = text_table(pd.DataFrame(rows, columns=heads), exact)
     return replace(table, right=heads[2:], caption=f"The effect of {effect['treatment']}")
+
+
+def _counted(fit: Fit) -> str:
+    """What `_sizes` counts. With clusters or late entry, a person may have several rows."""
+    units = "rows" if fit.roles.keys() & {"cluster", "start"} else "people"
+    return f"events / {units}" if "events" in fit.effect else units
 
 
 def _sizes(counts: Any) -> list[str]:
@@ -108,8 +132,7 @@ def _subgroups(fit: Fit, level: float) -> Table:
     }
     text = {"Subgroup": _subgroup_labels(exact.index)}
     for number, arm in enumerate(fit.effect["arms"]):
-        head = f"{arm}: {'events / ' * ('events' in fit.effect)}people"
-        text[head] = [sizes[key[:2]][number] for key in exact.index]
+        text[f"{arm}: {_counted(fit)}"] = [sizes[key[:2]][number] for key in exact.index]
     text |= _estimates(exact, fit.ratio, level)
     del text["p"]
     is_first = ~exact.index.get_level_values("subgroup").duplicated()
@@ -123,7 +146,12 @@ def _subgroups(fit: Fit, level: float) -> Table:
 
 def _subgroup_labels(index: pd.MultiIndex) -> list[str]:
     several = len(index.unique("arm")) > 1
-    return [f"{name}: {level}" + f", {arm}" * several for name, level, arm in index]
+    labels = []
+    for name, level, arm in index:
+        if name.startswith("I(") and level in ("FALSE", "TRUE"):
+            name, level = name[2:-1], "yes" if level == "TRUE" else "no"
+        labels.append(f"{name}: {level}" + f", {arm}" * several)
+    return labels
 
 
 def _subgroup_plot(fit: Fit) -> list[Block]:
@@ -151,9 +179,9 @@ def _curve(fit: Fit, column: Column) -> Plot:
             axes.fill_between(doses, own["ci_low"], own["ci_high"], alpha=0.2, linewidth=0)
         axes.axhline(1 if fit.ratio else 0, color=PALETTE[6], linewidth=0.8)
         axes.set(xlabel=plot_label(column.name, 60), ylabel=fit.ratio or "difference")
-        if fit.ratio and table["ci_high"].max() > 10 * table["ci_low"].min():
+        if fit.ratio and table["estimate"].notna().any():
             axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
+            label_ratios(axes.yaxis)
         if several:
             axes.legend()
 

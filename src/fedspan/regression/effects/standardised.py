@@ -37,8 +37,7 @@ def arm_sums(model: Model, rows: Rows, theta: Array, cells: Sequence[int]) -> Ar
         counted["events"] = counted["people"] & (rows.y > 0)
     for number, size in enumerate(cells):
         for name, chosen in counted.items():
-            pairs = np.unique((rows.cohort.people * size + rows[f"cells {number}"])[chosen])
-            sums[f"{name} {number}"] = np.bincount(pairs % size, minlength=size)
+            sums[f"{name} {number}"] = np.bincount(rows[f"cells {number}"][chosen], minlength=size)
     return sums | (_predicted(model, rows, theta) if "changes" in rows else {})
 
 
@@ -205,7 +204,7 @@ def _standardised_rows(fit: Fit, level: float) -> Iterator[tuple[tuple[str, str]
             label, pair = f"{arms[a]} vs {arms[0]}", covariance[np.ix_([a, 0], [a, 0])]
             difference = wald(means[a] - means[0], np.array([1, -1]), pair)
             yield (f"{measure} difference{of}", label), difference
-            if means[a] > 0 and means[0] > 0:
+            if not (means[[a, 0]] <= 0).any():
                 ratio = wald(np.log(means[a] / means[0]), [1, -1] / means[[a, 0]], pair)
                 yield (f"{measure} ratio{of}", label), np.append(np.exp(ratio[:3]), ratio[3])
             if measure == "risk" and outputs == 1:

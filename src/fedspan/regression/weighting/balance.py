@@ -62,10 +62,9 @@ class Balance(Workload):
 
         bins = (BINS * blurred(scipy.special.expit(log_odds))).astype(int).clip(max=BINS - 1)
         is_extreme = blurred(untrimmed) > limits[arm[rows]]
-        people = np.unique((2 * cohort.people + arm)[used]) % 2
         return Reply(
             send={
-                "people": np.bincount(people, minlength=2),
+                "people": np.bincount(arm[used], minlength=2),
                 "moments": np.array(moments),
                 "squares": arms @ weight**2,
                 "overlap": np.bincount(BINS * arm[rows] + bins, minlength=2 * BINS).reshape(2, -1),
