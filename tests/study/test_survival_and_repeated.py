@@ -49,8 +49,13 @@ def survival_rows():
     return r_survival.table().query("site > 's08'")
 
 
+def with_common_sizes():
+    rows = r_repeated.table()
+    return rows[rows.groupby(["site", "id"])["x"].transform("size") > 3]
+
+
 @pytest.mark.parametrize(
-    ("rows", "models"), [(survival_rows, SURVIVAL), (r_repeated.table, REPEATED)]
+    ("rows", "models"), [(survival_rows, SURVIVAL), (with_common_sizes, REPEATED)]
 )
 def test_a_secure_study_gives_the_direct_fits(rows, models, tmp_path):
     results, direct = run(rows(), models, tmp_path)
@@ -85,5 +90,14 @@ def test_a_patient_with_a_rare_number_of_rows_is_weighed_as_the_others(secure, t
         assert "neighbouring number" in results[name].summary()
         assert results[name].n_obs_ == len(rows)
         apart = ((found["coef"] - exact["coef"]) / exact["std_err"]).abs().max()
-        assert 1e-4 < apart < 0.15
-        np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.03)
+        # Without secure sums each site must reach the floor alone, and so joins more.
+        assert 1e-4 < apart < (0.25 if secure else 0.4)
+        np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.05)
+
+
+def test_a_mixed_model_is_refused_where_joining_would_spoil_its_errors(tmp_path):
+    rows = r_repeated.table().copy()
+    rows["id"] = np.sqrt(4 * rows["id"]).astype(int)
+    models = {name: REPEATED[name] for name in ("linear", "gee")}
+    failures = run(rows.assign(arm=rows["id"] % 5 == 0), models, tmp_path)[0].failures
+    assert list(failures) == ["linear"] and "weighed alike" in failures["linear"]

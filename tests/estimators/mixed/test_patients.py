@@ -99,9 +99,31 @@ def test_a_prediction_has_the_sites_effect_and_a_typical_patients():
     assert_allclose(nested.predict(new), fixed @ nested.coef_table()["coef"] + effects)
 
 
+def test_a_gee_gives_standardised_risks():
+    model = fit("binomial", effect="arm")
+    risks = [model.predict(ROWS.assign(arm=arm)).mean() for arm in "AB"]
+    assert_allclose(model.effect_table()["estimate"][:2], risks)
+
+
+def test_a_propensity_weighted_gee_is_the_gee_with_those_weights():
+    chance = FederatedGLM("binomial", formula="arm ~ weight").fit(ROWS).predict(ROWS)
+    weight = 1 / np.where(ROWS["arm"] == "B", chance, 1 - chance)
+    given = estimator("binomial").fit(ROWS, None, weight, sites=ROWS["site"]).coef_table()
+    found = fit("binomial", propensity="arm ~ weight").coef_table()
+    assert_allclose(found["coef"], given["coef"], 1e-5)
+    assert_allclose(found["std_err"], given["std_err"], 0.05)
+
+
 def test_rare_numbers_of_rows_join_their_neighbours():
-    assert _runs({1: 2, 2: 4, 4: 30, 5: 6, 9: 1}, 5) == {1: 2, 2: 2, 4: 4, 5: 5, 9: 5}
-    assert _runs({1: 1, 3: 2}, 5) == {1: 3, 3: 3}
+    def runs(*cells):
+        """Given the patients with 1, 2, 4, 5 and 9 rows in each cell."""
+        table = np.c_[np.sum(cells, axis=0), np.transpose(cells)]
+        return list(_runs(dict(zip([1, 2, 4, 5, 9], table, strict=True)), 5).values())
+
+    assert runs([2, 4, 30, 6, 1]) == [2, 2, 4, 5, 5]
+    assert runs([9, 9, 30, 9, 9], [0, 1, 6, 0, 0]) == [1, 4, 4, 5, 9]
+    assert runs([9, 9, 30, 9, 9], [0, 0, 3, 0, 0]) == [1, 2, 4, 5, 9]
+    assert runs([9, 9, 30, 9, 9], [6, 0, 0, 0, 1]) == [4] * 5
 
 
 _GEE = {"formula": "y ~ x + cluster(id)", "correlation": "exchangeable"}
@@ -116,6 +138,7 @@ _GEE = {"formula": "y ~ x + cluster(id)", "correlation": "exchangeable"}
         (FederatedMixed("y ~ x + (1 | site) + (1 | id)"), r"\(1 \| site/patient\)"),
         (FederatedMixed("y ~ x + (1 | site/arm/id)"), "where a column's name belongs"),
         (FederatedMixed("y ~ x + (1 | id)", impute=5), "impute cannot be combined"),
+        (FederatedMixed("sick ~ arm + (1 | id)", "binomial", effect="arm"), "averages over"),
         (FederatedMixed("y ~ arm + (1 | row)"), "no patient has more than one row"),
         (FederatedGLM(**_GEE | {"formula": "y ~ x"}), "name their column"),
         (FederatedGLM(**_GEE | {"formula": "flat ~ arm + cluster(id)"}), "too extreme"),

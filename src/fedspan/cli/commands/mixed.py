@@ -10,7 +10,7 @@ from fedspan.models.mixed.settings import MixedSettings
 def command(
     *, table: Table, target: Outcome = None, roles: Roles, settings: MixedSettings, job: Job
 ) -> None:
-    """Fit a mixed model with a random intercept, and slopes, for the site."""
+    """Fit a mixed model with random effects for the site, the patient or both."""
     settings.family = settings.family.lower()
     job.start("mixed", table=table.arguments(target, **vars(roles)), settings=vars(settings))
 

@@ -208,7 +208,8 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         reader = super()._agree(federation)
         if not isinstance(reader.model, GEE):
             return reader
-        return replace(reader, model=replace(reader.model, patients=Patients.agree(federation)))
+        patients = Patients(reader.encoder, reader.model.outcome).agreed(federation)
+        return replace(reader, model=replace(reader.model, patients=patients))
 
     def _most_exchanges(self) -> int:
         may_be_wide = self._solver.may_split and not self.max_rounds

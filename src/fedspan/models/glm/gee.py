@@ -8,7 +8,7 @@ to the score. The working correlation ρ is the mean of e e′ over the pairs of
 over the mean of e², as in geepack. β and ρ are solved for together.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +24,7 @@ from fedspan.regression.model import Terms
 from fedspan.regression.newton import HOPELESS, Newton, Solution, Step
 from fedspan.regression.patients import Patients
 from fedspan.regression.rows import Rows, cluster_totals
+from fedspan.regression.start import Problem
 
 #: At a correlation of 1, a patient's mean would count for nothing beside their differences.
 MAX_CORRELATION = 0.9999
@@ -36,12 +37,13 @@ class GEE(GLM):
     """Its rows also have a "cluster" and a "size"; see `Patients`."""
 
     correlation: float = 0.0
-    patients: Patients = field(default_factory=Patients)
+    patients: Patients | None = None
 
     agreed = (*GLM.agreed, "correlation", "patients")
     small_sample = False
 
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
+        assert self.patients
         return self.patients.prepare(cohort, prepared)
 
     def terms(self, rows: Rows, theta: Array) -> Any:
@@ -150,8 +152,7 @@ class GEENewton(Newton):
         return state | {"last": self.at(state["last"])["x"]}
 
     def evaluate(self, theta: Array, final: bool) -> Arrays:
-        problem = replace(self.problem, model=replace(self._model, correlation=float(theta[-1])))
-        return problem.sums.evaluate(problem.federation, theta[:-1], final)
+        return self._at(float(theta[-1])).sums.evaluate(self.problem.federation, theta[:-1], final)
 
     def objective(self, total: Arrays, theta: Array) -> Array:
         """There is nothing to climb, so only a step to impossible parameters is shortened."""
@@ -171,7 +172,7 @@ class GEENewton(Newton):
         foreseen = np.clip(slope @ own.change, -0.1, 0.1)
         change = (target - rho + foreseen) / np.clip(1 - slope @ drift, 0.3, 3)
         change = float(np.clip(change, -1 - rho, min(0.8 * (1 - rho), MAX_CORRELATION - rho)))
-        length = np.hypot(own.length, change * np.sqrt(self._model.patients.count) / (1 - rho))
+        length = np.hypot(own.length, change * np.sqrt(self._patients.count) / (1 - rho))
         return Step(np.append(own.change + drift * change, change), float(length), own.unsettled)
 
     def solution(self, state: Arrays, history: list[dict[str, float]]) -> Solution:
@@ -182,8 +183,16 @@ class GEENewton(Newton):
                 f"the patients' rows have the correlation {rho:.2g}, which is too extreme for a "
                 "GEE: leave out correlation, and the errors are still clustered by patient"
             )
-        facts = {"correlation": rho, **self._model.patients.facts()}
-        return replace(found, theta=found.theta[:-1], facts=facts)
+        facts = {"correlation": rho, **self._patients.facts()}
+        return replace(found, problem=self._at(rho), theta=found.theta[:-1], facts=facts)
+
+    def _at(self, rho: float) -> Problem:
+        return replace(self.problem, model=replace(self._model, correlation=rho))
+
+    @property
+    def _patients(self) -> Patients:
+        assert self._model.patients
+        return self._model.patients
 
     @property
     def _model(self) -> GEE:

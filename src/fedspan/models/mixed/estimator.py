@@ -44,6 +44,8 @@ from fedspan.regression.start import Problem
 MAX_EFFECTS = 6
 #: On the coefficients times the entries of the effects' covariance. A site sends its square.
 MAX_CURVATURE_WIDTH = 1_000
+#: Joining sizes can leave a variance too small by the factor 1 + this; see `Patients`.
+MAX_DISTORTION = 0.2
 _OWN_ERRORS = "a mixed model's errors follow from its random effects, so it takes no {}"
 
 
@@ -139,6 +141,11 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
             return super()._rows(X, y, sites, given)
         if unusable := [name for name in ("impute", "by_site") if vars(self)[name]]:
             raise SettingError(f"{unusable[0]} cannot be combined with a patient's random effect")
+        if self.effect is not None and self.family != "gaussian":
+            raise SettingError(
+                "effect averages over patients, and this model's ratios are for one patient: fit "
+                "a GLM with correlation='exchangeable' and cluster()"
+            )
         if isinstance(X, Sites):
             return super()._rows(replace(X, roles={**X.roles, "cluster": patient}), y, sites, given)
         column = X[find_column(X.columns, patient, "X")]
@@ -171,7 +178,14 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
             raise SettingError("by_site compares slopes, in a model with an intercept")
         model = Mixed(self.family, slopes=self._slopes(reader), outcome=reader.model.outcome)
         if "cluster" in self._declared.roles:
-            model = replace(model, patients=Patients.agree(federation))
+            patients = Patients(reader.encoder, model.outcome).agreed(federation)
+            model = replace(model, patients=patients)
+            if model.quadratic and patients.distortion > MAX_DISTORTION:
+                raise DataError(
+                    "the sites' floor needs patients with very different numbers of rows to be "
+                    "weighed alike, which would make a mixed model's errors too small: merge rare "
+                    "levels, or fit a GLM with correlation='exchangeable' and cluster()"
+                )
         return replace(reader, model=model, encoder=measured(federation, reader.encoder))
 
     def _slopes(self, reader: RowReader) -> tuple[int, ...]:
@@ -205,8 +219,8 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         assert isinstance(model, Mixed)
         if issubclass(kind, GeneralizedMixed):
             own["average"] = model.outcome.average
-        elif kind is NestedLinear:
-            own["patients"] = model.patients
+        elif kind is NestedLinear and (patients := model.patients):
+            own |= {"patients": patients.count, "rows": patients.rows, "weight": patients.weight}
         method = kind(2 if issubclass(kind, Nested) else len(model.slopes) + 1, **own)
         rounds = self.max_rounds or self._usual_rounds
         usual = STUDY_TOLERANCE if problem.federation.costly_exchanges else TOLERANCE

@@ -7,7 +7,7 @@ Wᵢ a patient's weight, Bᵢ = 1 + s₁²Wᵢ, and for a site Tⱼ = Σ Wᵢ/B�
 curvature H in the u has log |H| = Σ log Bᵢ + Σ log Sⱼ.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
@@ -24,7 +24,6 @@ from fedspan.models.mixed.linear import first_state, profiled, weight_sums
 from fedspan.models.mixed.method import NEAR, MixedMethod, newton_step, with_residual
 from fedspan.models.mixed.nested_integrals import NestedIntegral, Nesting
 from fedspan.models.mixed.patients import stretch
-from fedspan.regression.patients import Patients
 from fedspan.regression.rows import cluster_totals
 
 #: The first exchange of a linear model tries these deviations, as shares of the residual's.
@@ -73,7 +72,10 @@ class NestedLinear(Nested):
     """As `LinearMixed`, from log |V| and C = [X y]ᵀV⁻¹[X y]."""
 
     reml: bool = True
-    patients: Patients = field(default_factory=Patients)
+    #: The numbers of patients and of rows, and their weight, which give the deviations' scales.
+    patients: int = 1
+    rows: int = 1
+    weight: float = 1.0
 
     def start(self, federation: Federation) -> Arrays:
         from scipy.interpolate import RectBivariateSpline
@@ -152,12 +154,12 @@ class NestedLinear(Nested):
 
     def _unit(self) -> float:
         """The residual's deviation in a row of the mean weight."""
-        return float(np.sqrt(self.patients.rows / self.patients.weight))
+        return float(np.sqrt(self.rows / self.weight))
 
     def _differences(self, spread: Array, sites: int) -> Array:
         """Steps in proportion to the deviations of a site's mean, and of a patient's."""
-        of_patient = spread[1] ** 2 + self.patients.count / self.patients.weight
-        of_site = spread[0] ** 2 + of_patient * sites / self.patients.count
+        of_patient = spread[1] ** 2 + self.patients / self.weight
+        of_site = spread[0] ** 2 + of_patient * sites / self.patients
         return np.asarray(DIFFERENCE * np.sqrt([of_site, of_patient]))
 
 

@@ -47,6 +47,7 @@ def conclude(solution: Solution, reml: bool, laplace: bool) -> dict[str, Any]:
     if patients:
         # Their variance is the last, and the only one unless they are nested in the sites.
         own |= patients.facts() | {"patient_variance": float(covariance[-1, -1])}
+        own["sizes_joined"] &= is_linear
         size = len(covariance) - 1
     parameters = int(state["kept"].sum()) + size * (size + 1) // 2 + is_linear + bool(patients)
     effects = effects[:size, :size]
