@@ -2,15 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from scipy.special import expit, logit
+from scipy.special import logit
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score, root_mean_squared_error
 
 import fedspan
 from fedspan import FederatedGLM, PersonalizedClassifier, PersonalizedRegressor, report
-from fedspan.algorithms.validation import Predictions
 from fedspan.core.errors import SettingError
-from fedspan.core.ragged import Ragged
-from fedspan.core.release import Floors
 from fedspan.report.html import write_html
 from tests.support.personal_cases import low_rank_case
 
@@ -79,16 +76,6 @@ def test_sites_left_out_are_scored_by_refits_that_share_exchanges():
     assert model.leave_site_out_["folds"] == 10
     assert model.n_exchanges_ < 3 * plain.n_exchanges_
     assert model.site_coefficients().equals(plain.site_coefficients())
-
-
-def test_under_a_floor_no_bin_of_risks_holds_fewer_rows():
-    rng = np.random.default_rng(0)
-    risks, tested = expit(rng.normal(size=(70, 1))), np.arange(70) % 3 > 0
-    predictions = Predictions(Ragged(np.array([6, 64])), risks, risks.round(), 1.0 * tested, True)
-    sums, own = predictions.measure(Floors())
-    counts = sums["risks"][0]
-    assert counts[counts > 0].min() >= 5 and counts.sum() == own[1]["rows"] == 42
-    assert own[0] is None
 
 
 def test_a_secure_plan_cannot_leave_sites_out():

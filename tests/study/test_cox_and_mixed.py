@@ -36,9 +36,9 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert found.heterogeneity().values == pytest.approx(local.heterogeneity().values)
             assert len(found.by_site_table()) == (0 if secure else 3)
         if kind == "FederatedCox":
-            apart = (found.survival_table() - local.survival_table())["survival"].dropna()
-            assert len(apart) > 0
-            assert apart.abs().max() < 0.025
+            curves = found.survival_table()
+            apart = ((curves - local.survival_table())["survival"] / curves["std_err"]).dropna()
+            assert len(apart) > 20 and apart.abs().max() < 2
 
 
 @pytest.mark.slow
@@ -71,9 +71,3 @@ def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
         local = getattr(fedspan, kind)(formula, **chains).fit(Sites(files))
         assert results[kind].n_obs_ == 397
         assert results[kind].coef_table().values == pytest.approx(local.coef_table().values)
-
-
-def test_small_counts_by_time_are_noted(files):
-    study = Study({"sites": list(TABLES), "analysis": PLAN[:1]})
-    with pytest.warns(fedspan.FedspanWarning, match="curves may count a single row"):
-        assert not study.run(files).failures

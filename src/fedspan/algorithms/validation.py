@@ -5,13 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit, xlogy
 
+from fedspan.algorithms.summaries.blurring import DEVIATIONS, Blur, unblurred
 from fedspan.core.ragged import Ragged
-from fedspan.core.release import NO_FLOORS, Counts, Floors, Release, Sum
+from fedspan.core.release import Counts, Release, Sum
 from fedspan.core.types import Array, Arrays, Json
 
-SENDS: dict[str, Release] = {"errors": Sum(), "risks": Counts()}
+SENDS: dict[str, Release] = {
+    "errors": Sum(),
+    "risks": Counts("only without floors: the rows and events by predicted risk"),
+    "blurred_risks": Counts("the predicted risks of each outcome, in blurred histograms"),
+    "risk_moments": Sum("for each outcome, the sums of the predicted log-odds and their squares"),
+}
 #: The edges of the bins of predicted log-odds. None lies at 0.
 EDGES = np.arange(-1200.5, 1201) / 100
+#: Under floors the bins are wider, and a row counts as being at the middle of its bin.
+MIDDLES = np.arange(-480, 481) / 40
 CURVE_GROUPS = 10
 
 
@@ -26,30 +34,31 @@ class Predictions:
     weights: Array
     classes: bool
 
-    def measure(self, floors: Floors = NO_FLOORS) -> tuple[Arrays, list[Json]]:
+    def measure(self, blur: Blur | None = None) -> tuple[Arrays, list[Json]]:
         """The sums for `summarise`, and each site's own measures, or None if it has too few rows.
 
-        Under a floor, rows are binned in runs of that many, at the mean of their log-odds.
+        A site with floors, whose rows these are, gives its `blur`.
         """
-        sites, weights, floor = self.sites, self.weights, floors.level_count
+        sites, weights = self.sites, self.weights
         errors = sites.totals(weights[:, None] * self._row_errors())
-        errors[:, 0] = counts = sites.totals((weights > 0).astype(int))
-        errors[counts < floor] = 0
+        errors[:, 0] = sites.totals((weights > 0).astype(int))
         sums, own = {"errors": errors.sum(axis=0)}, _error_measures(errors, self.classes)
+        parts = [weights]
         if self.classes and self.expected.shape[1] == 1:
             scores = logit(np.clip(self.expected[:, 0], 1e-12, 1 - 1e-12))
-            owners = sites.site_numbers
-            order = np.lexsort((scores, weights == 0, owners))
-            weights = (weights * sites.spread(counts >= floor))[order]
-            scores, events = scores[order], weights * self.targets[order, 0]
-            own |= _risk_measures(sites, scores, weights, events)
-            place = sites.row_numbers // floor
-            last = sites.spread(np.maximum(counts // floor, 1) - 1)
-            runs = sites.spread(sites.offsets[:-1]) + np.minimum(place, last)
-            means = np.bincount(runs, weights * scores) / (np.bincount(runs, weights) + 1e-300)
-            bins = np.searchsorted(EDGES, means[runs])
-            parts = weights, events, weights * scores
-            sums["risks"] = np.array([np.bincount(bins, each, len(EDGES) + 1) for each in parts])
+            events = weights * self.targets[:, 0]
+            order = np.lexsort((scores, weights == 0, sites.site_numbers))
+            own |= _risk_measures(sites, scores[order], weights[order], events[order])
+            parts = [weights - events, events]
+            if blur is None:
+                bins, terms = np.searchsorted(EDGES, scores), (weights, events, weights * scores)
+                sums["risks"] = np.array([np.bincount(bins, t, len(EDGES) + 1) for t in terms])
+            else:
+                sums |= _blurred_risks(blur, scores, parts)
+        if blur and any(0 < len(set(blur.cohort.people[part > 0])) < blur.floor for part in parts):
+            own["rows"][:] = 0
+            if not blur.cohort.secure:
+                sums = {name: np.zeros_like(array) for name, array in sums.items()}
         return sums, _by_site(own)
 
     def _row_errors(self) -> Array:
@@ -71,12 +80,14 @@ def summarise(sums: Arrays) -> Json:
     if "errors" not in sums or not sums["errors"][0]:
         return None
     measures = _error_measures(sums["errors"][None], classes=len(sums["errors"]) > 3)
-    if "risks" not in sums:
+    if not sums.keys() & {"risks", "blurred_risks"}:
         return _by_site(measures)[0]
-    weights, events, totals = sums["risks"][:, sums["risks"][0] > 0]
-    scores = totals / weights
+    scores, weights, events = risk_bins(sums)
     measures |= _risk_measures(Ragged(np.array([len(scores)])), scores, weights, events)
     groups = (CURVE_GROUPS * (np.cumsum(weights) - weights / 2) / weights.sum() + 1e-9).astype(int)
+    if "blurred_risks" in sums:
+        least = DEVIATIONS * np.sqrt(sums["blurred_risks"][:, -1])
+        groups = _joined(groups, np.array([weights - events, events]), least)
     parts = weights, weights * expit(scores), events
     curve = [
         {"rows": rows, "predicted": predicted / rows, "observed": observed / rows}
@@ -86,6 +97,59 @@ def summarise(sums: Arrays) -> Json:
         if rows
     ]
     return _by_site(measures)[0] | {"curve": curve}
+
+
+def risk_bins(sums: Arrays) -> tuple[Array, Array, Array]:
+    """The bins of risk that hold rows, in ascending order: their log-odds, weights and events.
+
+    Blurred ones are estimates. Each outcome keeps its exact weight, mean and variance.
+    """
+    if "risks" in sums:
+        weights, events, totals = sums["risks"][:, sums["risks"][0] > 0]
+        return totals / weights, weights, events
+    others, events = map(_unblurred_risks, sums["blurred_risks"], sums["risk_moments"])
+    held = others + events > 1e-9 * (others + events).sum()
+    return MIDDLES[held], (others + events)[held], events[held]
+
+
+def _blurred_risks(blur: Blur, scores: Array, outcomes: list[Array]) -> Arrays:
+    """From each row's log-odds, and its weight as a row without the event and as one with it."""
+    edges = (MIDDLES[1:] + MIDDLES[:-1]) / 2
+    histograms = [
+        blur.histogram(f"risks {outcome} {scores.sum():.6g}", edges, scores, weights)
+        if weights.any()
+        else blur.histogram(f"risks {outcome}", edges, scores * np.nan, np.ones(len(scores)))
+        for outcome, weights in enumerate(outcomes)
+    ]
+    powers = MIDDLES[np.searchsorted(edges, scores, "right"), None] ** np.arange(3)
+    return {"blurred_risks": np.array(histograms), "risk_moments": np.array(outcomes) @ powers}
+
+
+def _unblurred_risks(total: Array, moments: Array) -> Array:
+    """One outcome's weight in each bin, from its blurred histogram and its exact moments."""
+    if not moments[0]:
+        return np.zeros(len(MIDDLES))
+    mean, square = moments[1:] / moments[0]
+    z = (MIDDLES - mean) / np.sqrt(max(square - mean**2, 1e-12))
+    guess = (1 + z**2 / 8) ** -6
+    shares = unblurred(total, guess) / moments[0] + 1e-3 * guess / guess.sum()
+    # Tilt the shares to have the moments, by Newton's method.
+    terms = np.column_stack([z**0, z, z**2 - 1]).clip(-100, 100)
+    for _ in range(50):
+        excess = shares @ terms - [1, 0, 0]
+        change = terms @ np.linalg.lstsq((terms.T * shares) @ terms, excess)[0]
+        shares = shares * np.exp(-change.clip(-1, None))
+    return np.asarray(moments[0] * shares / shares.sum())
+
+
+def _joined(groups: Array, outcomes: Array, least: Array) -> Array:
+    """The groups of bins, joined until each has the `least` weight of both outcomes."""
+    joined, start = np.zeros_like(groups), 0
+    for end in np.flatnonzero(np.diff(groups)) + 1:
+        if all((part.sum(axis=1) >= least).all() for part in np.hsplit(outcomes, [start, end])[1:]):
+            joined[end:] += 1
+            start = end
+    return joined
 
 
 def _error_measures(errors: Array, classes: bool) -> Arrays:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedspan.algorithms import validation
+from fedspan.algorithms.summaries.blurring import Blur, blur_request
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.folds import Groups, fold_of_rows, site_groups, without_each
@@ -23,13 +24,14 @@ def validate(
 ) -> dict[str, Json]:
     """The fields of `Validated`. `refit` gives the parameters for the sites that it is handed."""
     federation, scoring = solution.problem.federation, Scoring(solution.problem.model)
-    answer = federation.ask(scoring.apparent, theta=solution.theta)
+    blur = blur_request(federation)
+    answer = federation.ask(scoring.apparent, theta=solution.theta, **blur)
     overall = validation.summarise(answer.total) | {"rows_from": "training"}
     fields = {"validation": overall, "site_validation": answer.facts}
     if kind == LEAVE_SITE_OUT:
         groups = site_groups(federation)
         points = np.array(without_each(federation, groups, refit))
-        answer = federation.ask(replace(scoring, groups=groups).left_out, points=points)
+        answer = federation.ask(replace(scoring, groups=groups).left_out, points=points, **blur)
         overall = validation.summarise(answer.total) | {"folds": len(groups)}
         fields |= {"leave_site_out": overall, "site_leave_out": answer.facts}
     return fields
@@ -42,24 +44,24 @@ class Scoring:
     groups: Groups = ()
 
     @site_step("regression.apparent", sends=validation.SENDS | {"site_validation": PerSite()})
-    def apparent(self, cohort: Cohort, theta: Array) -> Reply:
-        """The model's summed errors on the rows of the fit, and binned risks."""
+    def apparent(self, cohort: Cohort, theta: Array, blur: Array | None = None) -> Reply:
+        """The model's summed errors on the rows of the fit, and blurred bins of risk."""
         rows = Rows(cohort)
         predictors = self.model.linear_predictors(rows, theta)
-        return self._measure(rows, self.model.at_own_sites(rows, predictors))
+        return self._measure(rows, self.model.at_own_sites(rows, predictors), blur)
 
     @site_step("regression.left_out", sends=validation.SENDS | {"site_leave_out": PerSite()})
-    def left_out(self, cohort: Cohort, points: Array) -> Reply:
-        """The summed errors, and binned risks, of a refit that has not seen this site."""
+    def left_out(self, cohort: Cohort, points: Array, blur: Array | None = None) -> Reply:
+        """The summed errors, and blurred bins of risk, of a refit that has not seen this site."""
         rows = Rows(cohort, by_site=True)
         own = points[fold_of_rows(cohort, self.groups)[cohort.offsets[:-1]]]
-        return self._measure(rows, self.model.linear_predictors(rows, own))
+        return self._measure(rows, self.model.linear_predictors(rows, own), blur)
 
-    def _measure(self, rows: Rows, predictors: Array) -> Reply:
+    def _measure(self, rows: Rows, predictors: Array, blur: Array | None) -> Reply:
         cohort, outcome = rows.cohort, self.model.outcome
         targets = outcome.targets(rows.y)
         expected = self.model.predict(predictors).reshape(targets.shape)
         classes = outcome.kind == "category"
         scored = validation.Predictions(cohort, expected, targets, rows.weight, classes)
-        sums, own = scored.measure(cohort.floors)
+        sums, own = scored.measure(Blur.of(cohort, blur))
         return Reply(send=sums, facts=dict(zip(cohort.names, own, strict=True)))

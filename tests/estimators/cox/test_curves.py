@@ -9,7 +9,7 @@ import pytest
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites, Study
 from fedspan.core.errors import SettingError
-from fedspan.models.cox.curves import estimation, grid
+from fedspan.models.cox.curves import estimation
 from fedspan.models.cox.curves.product_limit import ProductLimit
 from tests.fixtures import saved_runs
 from tests.fixtures.r_values import table
@@ -158,7 +158,10 @@ def test_under_floors_the_curves_are_close(kind, tmp_path):
     model = in_a_study(rows, tmp_path, *model_of(rows, times := telling_times(rows)))
     found, expected = model.survival_table().loc["all"].loc[times], by_definition(rows, times)
     for name in found.columns.intersection(["survival", "incidence"]):
-        assert (found[name] - expected[name]).abs().max() < 0.025
+        errors, prefix = found[name] - expected[name], name.replace("survival", "") and "incidence_"
+        # By age, the first events come when few are at risk, and move the whole curve.
+        assert (errors**2).mean() ** 0.5 < (0.04 if kind == "by age" else 0.015)
+        assert (errors.abs() / found[f"{prefix}std_err"]).median() < 1
         assert found[name][expected["rows"] >= 100].notna().all()
     intervals = model.survival_intervals()
     assert intervals["events"].min() >= 5
@@ -169,16 +172,15 @@ def test_under_floors_the_curves_are_close(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
-def test_neither_the_times_nor_the_masks_change_an_estimate(tmp_path):
+def test_the_times_change_no_estimate(tmp_path):
     rows, settings = (
         ROWS.query("site > 's06'"),
         {"formula": "Surv(exact, status) ~ h", "curves": "h"},
     )
     usual = in_a_study(rows, tmp_path, settings).survival_table()
-    for secure in (True, False):
-        few = in_a_study(rows, tmp_path, settings | {"times": [20, 33.3]}, secure=secure)
-        found, expected = (t.xs(20, level="time") for t in (few.survival_table(), usual))
-        assert found["survival"].tolist() == pytest.approx(expected["survival"].tolist(), abs=1e-6)
+    few = in_a_study(rows, tmp_path, settings | {"times": [20, 33.3]}).survival_table()
+    found, expected = (table.xs(20, level="time")["survival"] for table in (few, usual))
+    assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-6)
 
 
 @pytest.mark.slow
@@ -209,13 +211,9 @@ def test_a_small_group_has_a_curve_whose_errors_allow_for_the_floor(tmp_path):
     pooled = fit(rows=rows, **settings).survival_table().loc["all"].loc[times]
     expected = by_definition(rows, times)
     assert found["survival"][expected["rows"] >= 20].notna().mean() > 0.9
-    assert ((found["survival"] - expected["survival"]) ** 2).mean() ** 0.5 < 0.015
-    # The doubt is about 0.013 beside a sampling error of about 0.06.
-    assert 1.01 < (found["std_err"] / pooled["std_err"]).median() < 1.12
-
-
-def test_small_intervals_join_a_neighbour():
-    assert grid.join_small(np.array([2, 7, 5, 0, 4, 9, 3]), 5).tolist() == [0, 0, 1, 2, 2, 2, 2]
+    assert ((found["survival"] - expected["survival"]) ** 2).mean() ** 0.5 < 0.04
+    # The doubt is about 0.025 beside a sampling error of about 0.06.
+    assert 1.01 < (found["std_err"] / pooled["std_err"]).median() < 1.15
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ class CoxFit(Fit):
     #: The groups' curves and grids; see `curve_tables`.
     curve_steps: Array | None = None
     curve_intervals: Array | None = None
-    #: The fewest events in an interval of a grid.
+    #: The floor under which the curves' counts were blurred, or 1.
     curve_floor: int = 1
     robust_curves: bool = False
     #: In a copy for readers, whether it lacks the curves that the run has.
@@ -281,8 +281,7 @@ class CoxFit(Fit):
         if self.curve_floor > 1 and (gaps := self._withheld()):
             found.append(
                 f"the curves are not given for {'; '.join(gaps)}: too few have the event or are at "
-                f"risk there to know them from intervals of at least {self.curve_floor} events, "
-                "which is the sites' floor"
+                f"risk there to know them under the sites' floor of {self.curve_floor}"
             )
         if "weight" in self.roles and self.clusters is None:
             found.append(

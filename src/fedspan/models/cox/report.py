@@ -104,8 +104,8 @@ def _curve_methods(fit: CoxFit) -> list[str]:
         )
     if fit.curve_floor > 1:
         sentences.append(
-            f"The curves were approximated from sums over intervals of at least {fit.curve_floor} "
-            "events, and are not given where those left them in doubt."
+            "The curves were estimated from counts by time that the sites had blurred, so that no "
+            "person's time could be told, and are not given where those left them in doubt."
         )
     return sentences
 
@@ -153,8 +153,8 @@ def _curve_section(fit: CoxFit, estimate: str, name: str) -> Section:
     blocks.append(text_table(pd.DataFrame(text), table))
     if fit.curve_floor > 1:
         blocks.append(
-            f"The curves come from intervals of at least {fit.curve_floor} events, and the numbers "
-            "at risk are estimates. Where too few are at risk to know a curve, the table has a "
+            "The curves and the numbers at risk are estimates from blurred counts, and the "
+            "intervals allow for that. Where too few are at risk to know a curve, the table has a "
             "dash, and the figure a dotted line or none."
         )
     return Section(name.capitalize(), blocks)

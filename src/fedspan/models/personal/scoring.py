@@ -7,12 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from fedspan.algorithms import validation
+from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.core.cohort import Cohort
 from fedspan.core.folds import Groups, fold_of_rows
 from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.ragged import Ragged
-from fedspan.core.release import NO_FLOORS, Floors, PerSite, summed
+from fedspan.core.release import PerSite, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.models.personal.predictor import Predictor
 from fedspan.models.personal.shrunk.outcomes import Outcome
@@ -36,8 +37,8 @@ class Scoring(Workload):
         "Scoring.score",
         sends=summed("totals", "sites") | validation.SENDS | {"site_scores": PerSite()},
     )
-    def score(self, cohort: Cohort, **models: Array) -> Reply:
-        """The number of held-out rows, the models' summed errors on them, and binned risks."""
+    def score(self, cohort: Cohort, blur: Array | None = None, **models: Array) -> Reply:
+        """The number of held-out rows, the models' summed errors on them, and blurred risks."""
         X, scores = cohort.rows["X"], {}
         for model in MODELS:
             predictor = Predictor.from_arrays(models, f"{model}/")
@@ -46,7 +47,8 @@ class Scoring(Workload):
             scores[model] = shared + cohort.matmul(Z, heads.mT)
             scores.setdefault("population", shared)
         held_out = 1 - cohort.rows["training"]
-        return self.measure(cohort, cohort.names, scores, cohort.rows["y"], held_out, cohort.floors)
+        noise = Blur.of(cohort, blur)
+        return self.measure(cohort, cohort.names, scores, cohort.rows["y"], held_out, noise)
 
     def measure(
         self,
@@ -55,7 +57,7 @@ class Scoring(Workload):
         scores: Arrays,
         y: Array,
         tested: Array,
-        floors: Floors = NO_FLOORS,
+        blur: Blur | None = None,
     ) -> Reply:
         terms = np.stack([self._row_terms(scores, model, y) for model in GLOBAL_MODELS], axis=1)
         totals = sites.totals(tested[:, None, None] * terms)
@@ -64,7 +66,7 @@ class Scoring(Workload):
             expected, targets = self.outcome.expected(scores["personal"]), self.outcome.targets(y)
             risks, measures = validation.Predictions(
                 sites, expected, targets, tested, True
-            ).measure(floors)
+            ).measure(blur)
             sums |= risks
         own = zip(names, totals.tolist(), measures, strict=True)
         return Reply(send=sums, facts={n: {"totals": t, "validation": m} for n, t, m in own})
@@ -97,8 +99,10 @@ class LeftOutScoring(Workload):
     cohort_bytes: ClassVar[int] = 2 << 20
 
     @site_step("LeftOutScoring.score", sends=validation.SENDS | {"site_leave_out": PerSite()})
-    def score(self, cohort: Cohort, unit: Array, **models: Array) -> Reply:
-        """The summed errors, and binned risks, of a model that has not seen this site."""
+    def score(
+        self, cohort: Cohort, unit: Array, blur: Array | None = None, **models: Array
+    ) -> Reply:
+        """The summed errors, and blurred risks, of a model that has not seen this site."""
         X, targets = cohort.rows["X"], self.outcome.targets(cohort.rows["y"])
         folds, scores = fold_of_rows(cohort, self.groups), np.empty_like(targets)
         for fold in np.unique(folds):
@@ -108,5 +112,5 @@ class LeftOutScoring(Workload):
         predictions = validation.Predictions(
             cohort, *scaled, np.ones(len(X)), bool(self.outcome.classes)
         )
-        sums, measures = predictions.measure(cohort.floors)
+        sums, measures = predictions.measure(Blur.of(cohort, blur))
         return Reply(send=sums, facts=dict(zip(cohort.names, measures, strict=True)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedspan.algorithms import validation
+from fedspan.algorithms.summaries.blurring import blur_request
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
@@ -39,10 +40,9 @@ from fedspan.models.personal.shrunk.model import Shared
 from fedspan.models.personal.shrunk.outcomes import Outcome
 from fedspan.models.personal.shrunk.ranks import RankSelection
 from fedspan.models.personal.shrunk.steps import ShrunkSteps
-from fedspan.models.personal.uncertainty import Uncertainty, covered_range
+from fedspan.models.personal.uncertainty import Uncertainty, covered_range, error_counts
 
 AUTO_RANKS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16)
-_QUANTILES = Quantiles(always_blur=True)
 _LABELS = {"personal": "Personalised", "alone": "Each site alone", "pooled": "One global model"}
 
 
@@ -50,7 +50,7 @@ def scope(settings: PersonalSettings) -> Scope:
     """All that a fit with these settings may ask of a site."""
     parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}, Uncertainty: {}}
     if settings.nonlinear:
-        parts |= {**_QUANTILES.parts, NonlinearSteps: {}, ResidualSteps: {}}
+        parts |= {**Quantiles(always_blur=True).parts, NonlinearSteps: {}, ResidualSteps: {}}
     if settings.holdout is not None:
         parts |= {Holdout: {"share": settings.holdout}, Scoring: {}}
     if settings.validate is not None:
@@ -96,7 +96,8 @@ class Training:
         arrays: Any = {f"{model}_mean": each.coefficients for model, each in baselines.items()}
         arrays |= self._summarise(predictor) if fits.shared is None else fits.shared.to_arrays()
         measure = Uncertainty(None if target.levels else fits.noise**0.5).measure
-        sums = federation.sum(measure, columns=numeric_features(encoder), **predictor.to_arrays())
+        message = predictor.to_arrays() | blur_request(federation)
+        sums = federation.sum(measure, columns=numeric_features(encoder), **message)
         fitted = FittedPersonal(
             schema=self.schema,
             noise=fits.noise,
@@ -105,7 +106,7 @@ class Training:
             adapted={},
             per_site=["site_scores", "site_validation", "site_leave_out"],
             covered=covered_range(sums),
-            errors=sums.get("errors"),
+            errors=error_counts(sums),
             **arrays | scored,
         )
         return Trained(*fitted.stored(), fits.result)
@@ -124,7 +125,9 @@ class Training:
         wide = is_too_wide(len(self.schema.columns), len(encoder.features), self._outcome)
         if not self.settings.nonlinear or wide or len(encoder.features) == 1:
             return None
-        quantiles = _QUANTILES.find(self.federation, numeric, PROBABILITIES, means=0, scales=1)
+        quantiles = Quantiles(always_blur=True).find(
+            self.federation, numeric, PROBABILITIES, means=0, scales=1
+        )
         columns = column_labels(encoder)[1]
         ends = (np.array([[0], [1]]) - encoder.centers) / encoder.scales
         others = np.setdiff1d(np.flatnonzero(ends.prod(axis=0) < 0), numeric)
@@ -143,6 +146,7 @@ class Training:
             self.federation.sum(keep, **predictors["personal"].to_arrays())
         for model, predictor in predictors.items():
             models |= predictor.to_arrays(f"{model}/")
+        models |= blur_request(self.federation)
         answer = self.federation.ask(Scoring(self._outcome).score, **models)
         return scored_facts(answer.total, answer.facts, target, "holdout")
 
@@ -157,6 +161,7 @@ class Training:
         models: Arrays = {}
         for fold, predictor in enumerate(without_each(self.federation, groups, fit)):
             models |= predictor.to_arrays(f"{fold}/")
+        models |= blur_request(self.federation)
         step = LeftOutScoring(self._outcome, groups).score
         answer = self.federation.ask(step, unit=target.scale or 1.0, **models)
         overall = validation.summarise(answer.total) | {"folds": len(groups)}

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedspan.algorithms.summaries.quantiles import countable
+from fedspan.algorithms.summaries.blurring import Blur, unblurred
 from fedspan.core.cohort import Cohort
 from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
@@ -34,7 +34,9 @@ class Uncertainty(Workload):
     cohort_bytes: ClassVar[int] = 2 << 20
 
     @site_step("Uncertainty.measure", sends=dict.fromkeys(("below", "above", "errors"), Counts()))
-    def measure(self, cohort: Cohort, columns: Array, **model: Array) -> Reply:
+    def measure(
+        self, cohort: Cohort, columns: Array, blur: Array | None = None, **model: Array
+    ) -> Reply:
         """Coarse counts of how far each number reaches, and of the sizes of the model's errors.
 
         Under a floor, a column reaches only as far as that many rows do, and errors are blurred.
@@ -55,8 +57,10 @@ class Uncertainty(Workload):
         sizes = np.abs(errors) / (self.noise * np.sqrt(1 + cohort.spread(share) * prior))
         totals = cohort.totals(sizes)
         sizes /= _site_scale(cohort.spread(totals) - sizes, cohort.spread(cohort.sizes) - 1)
-        bins = np.searchsorted(ERRORS[:-1], countable(cohort, sizes, always=True))
-        send["errors"] = np.bincount(bins, minlength=len(ERRORS))
+        if noise := Blur.of(cohort, blur):
+            send["errors"] = noise.histogram("errors", ERRORS[:-1], sizes, np.ones(len(sizes)))
+        else:
+            send["errors"] = np.bincount(np.searchsorted(ERRORS[:-1], sizes), None, len(ERRORS))
         # A new row has the benefit of all the site's rows, and not of all but one.
         information = (1 / share - 1) * cohort.sizes / np.maximum(cohort.sizes - 1, 1)
         margins = np.column_stack([1 / (1 + information), _site_scale(totals, cohort.sizes)])
@@ -89,7 +93,15 @@ def covered_range(sums: Arrays) -> Array:
     return np.array([-bounds[(sums["below"] > 0).sum(1)], bounds[(sums["above"] > 0).sum(1)]])
 
 
+def error_counts(sums: Arrays) -> Array | None:
+    """The errors in each bin of `ERRORS`, or an estimate of that; None for classes."""
+    if "errors" not in sums or len(sums["errors"]) == len(ERRORS):
+        return sums.get("errors")
+    # Sizes are about those of a t distribution, in bins that widen in proportion.
+    return unblurred(sums["errors"], ERRORS * (1 + ERRORS**2 / 8) ** -4.5)
+
+
 def error_quantile(counts: Array, level: float) -> float:
-    """From the summed "errors": the size that a new error stays within with this probability."""
+    """From `error_counts`: the size that a new error stays within with this probability."""
     wanted = min(level * (counts.sum() + 1), counts.sum())
     return float(ERRORS[np.searchsorted(np.cumsum(counts), wanted)])

@@ -1,7 +1,6 @@
-"""The survival curves of a table: its groups, which statuses compete, and the sites' outlines."""
+"""The survival curves of a table: its groups, which statuses compete, and a first survey."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,8 +19,8 @@ from fedspan.core.types import Array, Json
 from fedspan.data import cells, label_agreement
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.schema import Column
-from fedspan.models.cox.curves.estimation import Outline, estimate_curves, least_tied
-from fedspan.models.cox.curves.follow_up import EVENTS, EXITS, FollowUp
+from fedspan.models.cox.curves.estimation import FIRST_INTERVALS, Estimation, least_tied
+from fedspan.models.cox.curves.follow_up import SERIES, FollowUp, series_sizes, tied_times
 from fedspan.models.cox.curves.group_curve import Curve
 from fedspan.models.cox.curves.timeline import Timeline
 from fedspan.models.cox.model import Status, read_times
@@ -73,7 +72,7 @@ class CurveDesign:
 
 @dataclass(frozen=True)
 class GroupSurvey:
-    """Finds the groups of the curves, which are the levels of any `column`, and outlines each."""
+    """Finds the groups of the curves, which are the levels of any `column`, and counts each."""
 
     column: str | None
     follow_up: FollowUp
@@ -85,33 +84,40 @@ class GroupSurvey:
         sends={
             "levels": Counts(floored=True),
             "order": Counts("the code of each such level in its file, and the level before it"),
-            "outlines": Counts(),
+            "sizes": Counts("each group's censorings, events, entries and person-time"),
+            "tied": Counts("the times that a floor's worth of people share, with rounded counts"),
             "moments": Sum("sums of the times and of their squares"),
             "times": Counts("whether times are whole numbers, halves, twelfths and so on"),
-            "weights": Counts("whether weights are whole numbers"),
+            "weights": Counts("whether weights are whole numbers, and whether they are 1"),
+            "early": Counts("whether any entry is before time 0"),
         },
     )
     def count_groups(self, cohort: Cohort, least: Array) -> Reply:
-        """Each curve's rows and events, sums of times, and the times that a floor's rows share."""
+        """Each curve's rows and events, sums of times, and the times that many people share."""
         rows = cohort.rows
         codes, labels = rows["group"], [ALL_ROWS]
         if self.column:
             codes, labels = cells.labels(rows["group"], self.levels)
         # Spellings of one level may yet be joined.
         self.check(len(labels) // 3)
-        outlines = self.follow_up.outline(cohort, codes, int(least))
+        sizes = series_sizes(cohort, codes)
         times = [rows[name] for name in ("time", "start") if name in rows]
         fractions: dict[str, ArrayLike] = {
             "times": [
                 _sites_with_fractions(cohort, [parts * t for t in times]) for parts in _PARTS
             ],
-            "weights": _sites_with_fractions(cohort, [rows["weight"]]),
+            "weights": [
+                _sites_with_fractions(cohort, [rows["weight"]]),
+                _sites_with(cohort, ~np.isin(rows["weight"], (0, 1))),
+            ],
+            "early": _sites_with(cohort, times[-1] < 0),
         }
         sums = {"moments": [[own.sum(), own @ own] for own in times]}
-        tally: Json = {"outlines": {labels[number]: own for number, own in outlines.items()}}
+        tally: Json = {"sizes": {labels[number]: own for number, own in sizes.items()}}
+        tally["tied"] = tied_times(cohort, int(least))
         if self.column:
-            sizes = np.bincount(codes).tolist()
-            tally["levels"] = {self.column: dict(zip(labels, sizes, strict=True))}
+            counts = np.bincount(codes).tolist()
+            tally["levels"] = {self.column: dict(zip(labels, counts, strict=True))}
             tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
         return Reply(send=fractions | sums, tally=tally)
 
@@ -169,20 +175,27 @@ def fit_curves(
         groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
         survey.check(len(groups.levels))
         federation.prepare(replace(design, groups=groups))
-    spellings: list[list[Json]] = [[] for _ in groups.levels]
-    for label, own in tally["outlines"].items():
-        spellings[groups.find([label])[0]].append(own)
-    outlines = list(map(_joined, spellings))
-    tied = np.array([time for own in outlines for series in own.values() for time in series.tied])
+    sizes = np.zeros((len(groups.levels), len(SERIES)), int)
+    person_time = np.zeros(len(sizes))
+    for label, own in tally["sizes"].items():
+        group = groups.find([label])[0]
+        sizes[group] += [round(own.get(str(series), 0)) for series in SERIES]
+        person_time[group] += own["person_time"]
+    counts = tally.get("tied", {})
+    tied = np.array(sorted(counts, key=lambda time: (-counts[time], time)), float)
     parts = next(
         (p for p, sites in zip(_PARTS, fractions["times"], strict=True) if not sites), None
     )
-    # Without floors the bins are counted and not smoothed, so many more cost little.
-    fineness = 1 if federation.floors.level_count > 1 else 10
+    # Without floors every bin is counted, so many more cost little.
+    tied, fineness = (
+        (tied[:FIRST_INTERVALS], 1) if federation.floors.level_count > 1 else (tied, 10)
+    )
     moments = [mean_and_deviation(sums, federation.n_rows) for sums in answer.total["moments"]]
     timeline = Timeline.around(moments, tied, parts, fineness)
-    robust = robust or bool(fractions["weights"])
-    curves = estimate_curves(federation, survey.follow_up, timeline, outlines, robust)
+    fractional, weighted = map(bool, fractions["weights"])
+    robust = robust or fractional
+    facts = sizes, weighted, bool(fractions["early"]), person_time
+    curves = Estimation(federation, survey.follow_up, timeline, *facts).curves(robust)
     return dict(zip(groups.levels, curves, strict=True)), robust
 
 
@@ -195,15 +208,8 @@ def mean_and_deviation(sums: Array, rows: int) -> tuple[float, float]:
 def _sites_with_fractions(cohort: Cohort, columns: list[Array]) -> int:
     values = np.column_stack(columns)
     is_fraction = (np.abs(values - values.round()) > TIED * np.abs(values)).any(axis=1)
-    return int(np.count_nonzero(np.bincount(cohort.site_numbers, is_fraction)))
+    return _sites_with(cohort, is_fraction)
 
 
-def _joined(tallies: list[Json]) -> dict[int, Outline]:
-    """One group's outlines by series, from the tallies of its spellings."""
-    rows: Counter[int] = Counter({EXITS: 0, EVENTS: 0})
-    tied: defaultdict[int, Counter[float]] = defaultdict(Counter)
-    for tally in tallies:
-        for series, own in tally.items():
-            rows[int(series)] += own.get("rows", 0)
-            tied[int(series)].update({float(time): n for time, n in own.get("tied", {}).items()})
-    return {series: Outline(rows[series], tied[series]) for series in rows}
+def _sites_with(cohort: Cohort, rows: Array) -> int:
+    return int(np.count_nonzero(np.bincount(cohort.site_numbers, rows)))

@@ -66,7 +66,7 @@ class CurveRequest:
         competing = competing_levels(encoder.target, status.event, censored)
         moments = mean_and_deviation(problem.first["follow_up"], federation.n_rows)
         design = CurveDesign(encoder, status, tuple(competing or ()))
-        survey = GroupSurvey(self._column, FollowUp(bool(competing), by_site=self.by_site))
+        survey = GroupSurvey(self._column, FollowUp(self.by_site))
         robust = problem.errors != "classical"
         curves, robust = fit_curves(federation, design, survey, robust)
         return {
