@@ -123,6 +123,21 @@ def test_a_cox_models_subgroups_equal_emmeans():
     assert_allclose(model.effect_table().iloc[0, :3], model.coef_table().iloc[0]["ratio":])
 
 
+def test_a_cox_models_risks_by_a_time_equal_rs():
+    settings = {"effect": "t", "horizon": [5, 20, 1000]}
+    model = fit(
+        FederatedCox("Surv(exact, status) ~ t + x", **settings), ROWS.query("site >= 's08'")
+    )
+    found, answer, known = model._fitted, R["cox_risks"], [0, 1, 3, 4]
+    assert_allclose(found.standardised.ravel()[known], answer["means"], 1e-7)
+    assert_allclose(found.standardised_covariance[known][:, known], answer["covariance"], 1e-4)
+    table = model.effect_table()["estimate"]
+    assert table["risk by 20", "1"] == pytest.approx(answer["survfit"])
+    # No site follows anyone for that long.
+    assert table["risk difference by 1000"].isna().all()
+    assert model.baseline_table()["risk"].notna().sum() == 8
+
+
 def test_a_mixed_model_keeps_its_own_sites_effects_beside_subgroups():
     model = fit(FederatedMixed("y ~ t + x", effect="t", subgroups="even"))
     assert_allclose(model.site_table(), fit(FederatedMixed("y ~ t + x")).site_table(), 1e-6)

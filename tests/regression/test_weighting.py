@@ -95,6 +95,16 @@ def test_people_who_can_only_be_in_one_arm_are_refused():
         fit(rows=ROWS.assign(t=ROWS["t"] * (ROWS["g"] != "c")), **LOGISTIC)
 
 
+def test_a_plan_cannot_set_capped_weights_beside_the_same_ones_uncapped():
+    settings = [LOGISTIC | {"propensity": PROPENSITY} | own for own in ({}, {"trim": 4})]
+    entries = [
+        {"name": n, "model": "FederatedGLM", "settings": s}
+        for n, s in zip("ab", settings, strict=True)
+    ]
+    with pytest.raises(SettingError, match="few people whose weights are capped"):
+        Study({"analysis": entries})
+
+
 @pytest.mark.slow
 def test_a_secure_study_gives_the_direct_results(tmp_path):
     rows = ROWS.query("site >= 's08'")

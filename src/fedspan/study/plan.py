@@ -8,7 +8,7 @@ from typing import Self
 
 from fedspan.core.branches import OPT_OUT
 from fedspan.core.checks import check_choice, check_keys
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, listed
 from fedspan.core.portable import NotAllowed, only_from
 from fedspan.core.release import GROUPS
 from fedspan.core.runfolder import REPORT, UNFINISHED
@@ -111,6 +111,7 @@ class Plan:
                         f"sites would show their difference. {OPT_OUT}"
                     )
                 analysis.check(secure)
+        _check_trimming(self.analyses)
 
     def check_sites(self, sites: Sequence[str]) -> None:
         if self.secure and len(sites) < MIN_SECURE_SITES:
@@ -129,6 +130,21 @@ class Plan:
             # Code from outside fedspan is checked later, by a party that has allowed it.
             self.check(ignoring=[NotAllowed])
         return self
+
+
+def _check_trimming(analyses: Sequence[Analysis]) -> None:
+    """Refuse weights that are capped in one analysis, and otherwise the same in another."""
+    weights = {
+        (own.settings.get("estimand", "ATE"), own.settings.get("trim")): own.name
+        for own in analyses
+        if own.settings.get("propensity") and own.settings.get("estimand") != "overlap"
+    }
+    if len(weights) > 1 and any(trim for _, trim in weights):
+        raise SettingError(
+            f"the analyses {listed(list(weights.values()))} differ in trim or estimand, so the "
+            "difference of their sums could rest on the few people whose weights are capped: give "
+            "them the same, or compare with the estimand overlap, which needs no trim"
+        )
 
 
 def check_name(name: object, owner: str) -> None:

@@ -8,10 +8,41 @@ from fedspan.models.cox.risk_sets import RiskSets
 
 def count_pairs(sets: RiskSets, predictor: Array, weight: Array) -> Array:
     """The concordant, discordant and tied pairs of an event and a row that outlasts it."""
-    first_slot = sets.strata.spread(sets.strata.offsets[:-1])
-    # A row outlasts the events up to its last slot, or up to the one before if it has the event.
+    return np.asarray(_by_event(sets, _ranks(predictor), weight) @ weight[sets.events])
+
+
+def pairs_by_row(sets: RiskSets, predictor: Array, weight: Array) -> Array:
+    """(rows, 2): the concordant pairs that a row is in, with a tie as half; and all of them."""
+    ranks, outlasted = _ranks(predictor), _outlasted(sets)
+    rows = np.flatnonzero(outlasted >= 0)
+    first = np.maximum(_first_slots(sets)[outlasted[rows]], sets.before[rows] + 1)
+    low, high = np.searchsorted(sets.slot, [first, outlasted[rows] + 1])
+    counts = np.zeros((3, len(weight)))
+    # An event that a row outlasts agrees with it if its own predictor is above.
+    counts[:, rows] = _compare(ranks[sets.events], weight[sets.events], low, high, ranks[rows])
+    counts = counts[[1, 0, 2]]
+    counts[:, sets.events] += _by_event(sets, ranks, weight)
+    return np.asarray(weight[:, None] * (counts.T @ [[1, 1], [0, 1], [0.5, 1]]))
+
+
+def _ranks(predictor: Array) -> Array:
+    return np.asarray(np.unique(predictor.round(11), return_inverse=True)[1])
+
+
+def _first_slots(sets: RiskSets) -> Array:
+    return sets.strata.spread(sets.strata.offsets[:-1])
+
+
+def _outlasted(sets: RiskSets) -> Array:
+    """A row outlasts the events up to its last slot, or the one before if it has the event."""
     outlasted = sets.last.copy()
-    outlasted[sets.events] = np.where(sets.slot > first_slot[sets.slot], sets.slot - 1, -1)
+    outlasted[sets.events] = np.where(sets.slot > _first_slots(sets)[sets.slot], sets.slot - 1, -1)
+    return outlasted
+
+
+def _by_event(sets: RiskSets, ranks: Array, weight: Array) -> Array:
+    """(3, events): the weight of the rows that outlast each, with a lower, higher or equal rank."""
+    outlasted = _outlasted(sets)
     entering, leaving = np.flatnonzero(outlasted >= 0), np.flatnonzero(sets.before >= 0)
     slots = np.concatenate([outlasted[entering], sets.before[leaving]])
     order = np.argsort(slots, kind="stable")
@@ -20,9 +51,7 @@ def count_pairs(sets: RiskSets, predictor: Array, weight: Array) -> Array:
 
     end_slot = sets.strata.spread(sets.strata.offsets[1:])
     low, high = np.searchsorted(slots, sets.slot), np.searchsorted(slots, end_slot[sets.slot])
-    ranks = np.unique(predictor.round(11), return_inverse=True)[1]
-    counts = _compare(ranks[rows], signed, low, high, ranks[sets.events])
-    return np.asarray(counts @ weight[sets.events])
+    return _compare(ranks[rows], signed, low, high, ranks[sets.events])
 
 
 def _compare(values: Array, weights: Array, low: Array, high: Array, bounds: Array) -> Array:

@@ -24,6 +24,7 @@ from fedspan.models.cox.model import Cox, Status
 from fedspan.models.cox.periods import CoxByPeriod, check_estimable
 from fedspan.models.cox.risks import HAZARDS, OwnBaselines
 from fedspan.models.cox.settings import CoxSettings, as_list, time_list
+from fedspan.models.cox.standardised import ArmRisks
 from fedspan.models.cox.statistics import cox_statistics
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
@@ -227,7 +228,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError(f"the time {time!r} cannot also be a term: it would predict itself")
 
     def _parts(self) -> Parts:
-        own = {OwnBaselines: {"times": self._horizon}} if self._horizon else {}
+        kind = OwnBaselines if self.effect is None else ArmRisks
+        own: Parts = {kind: {"times": self._horizon}} if self._horizon else {}
         return {**super()._parts(), **own, **self._curves.parts()}
 
     def _agree(self, federation: Federation) -> RowReader:
@@ -262,7 +264,9 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _finish(self, federation: Federation, solution: Solution, fit: CoxFit) -> CoxFit:
         model, curves = solution.problem.model, self._curves
         assert isinstance(model, Cox)
-        if self._horizon:
+        if self._horizon and fit.effect:
+            fit = ArmRisks(model, self._horizon, self._errors).with_risks(solution, fit)
+        elif self._horizon:
             OwnBaselines(model, self._horizon).ask(solution)
         if fit.subdistribution:
             events = fit.event, *fit.subdistribution

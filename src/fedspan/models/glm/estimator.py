@@ -39,7 +39,7 @@ from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem, begin
 
 _WITH_CLASSES = ("binomial", *OTHER_FAMILIES)
-_NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha")
+_NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha", "propensity")
 
 
 @dataclass(eq=False, repr=False)

@@ -49,8 +49,8 @@ def notes(fit: Fit) -> list[str]:
     found = []
     if fit.effect and fit.standardised is None and "time" not in fit.roles:
         found.append(
-            "Nothing is standardised, since the sites have intercepts or slopes of their own. For "
-            "risks or means by arm, make the site a term."
+            "No risks or means are standardised, since the sites or the patients have effects of "
+            "their own that the coefficients do not hold. A GLM with the site as a term gives them."
         )
     estimates = [effect_table(fit)["ci_low"]] if fit.effect else []
     estimates += [subgroup_table(fit)["ci_low"]] if fit.subgroups else []
@@ -102,9 +102,9 @@ def _effects(fit: Fit, level: float) -> Table:
         cell = with_interval(figures, " ratio" in measure)
         if measure.startswith("risk") and " ratio" not in measure and np.isfinite(figures).all():
             cell = "{:.1%} ({:.1%} to {:.1%})".format(*figures)
-        elif measure == NUMBER_NEEDED and not np.isnan(figures).any():
+        elif measure.startswith(NUMBER_NEEDED) and not np.isnan(figures).any():
             cell = "{:,.1f} ({:,.1f} to {:,.1f})".format(*figures).replace("inf", "∞")
-        is_test = " vs " in arm and measure != NUMBER_NEEDED
+        is_test = " vs " in arm and not measure.startswith(NUMBER_NEEDED)
         rows.append([measure[0].upper() + measure[1:], arm, cell, rounded_p(p) * is_test])
     heads = ["Measure", effect["treatment"], f"Estimate ({100 * level:g}% CI)", "p"]
     table = text_table(pd.DataFrame(rows, columns=heads), exact)

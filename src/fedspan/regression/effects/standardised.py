@@ -111,7 +111,7 @@ def with_effect(arms: Arms, solution: Solution, fit: Stored) -> Stored:
         effect=effect,
         subgroups=found,
         standardised=np.where(_is_determined(arms, fit), means, np.nan),
-        standardised_covariance=_covariance(fit, gradients, change),
+        standardised_covariance=delta_covariance(fit, gradients, change),
     )
 
 
@@ -127,7 +127,7 @@ def _is_determined(arms: Arms, fit: Fit) -> bool:
     return not any(name in term.split(":") for term in involved)
 
 
-def _covariance(fit: Fit, gradients: Array, change: Array) -> Array:
+def delta_covariance(fit: Fit, gradients: Array, change: Array) -> Array:
     """The delta method, given the derivatives in θ, where the coefficients are change @ θ."""
     if fit.covariance is None:
         return np.full((len(gradients),) * 2, np.nan)
@@ -184,7 +184,7 @@ def _standardised_rows(fit: Fit, level: float) -> Iterator[tuple[tuple[str, str]
     """A risk's interval is taken on the logit scale, and a rate's or a ratio's on the log scale."""
     assert fit.standardised is not None and fit.standardised_covariance is not None
     arms, measure = fit.effect["arms"], fit.effect["measure"]
-    outputs = fit.standardised.shape[1]
+    outputs, times = fit.standardised.shape[1], fit.effect.get("times")
     own = fit.layout.terms.get(fit.effect["treatment"], slice(None))
     freedom = None if fit.freedom is None else fit.freedom[own].min()
 
@@ -195,20 +195,21 @@ def _standardised_rows(fit: Fit, level: float) -> Iterator[tuple[tuple[str, str]
 
     for output, means in enumerate(fit.standardised.T):
         covariance = fit.standardised_covariance[output::outputs, output::outputs]
-        of = f" of {fit.classes[output]}" if outputs > 1 else ""
+        of = f" of {fit.classes[output]}" if outputs > 1 and not times else ""
+        by = f" by {times[output]:g}" if times else ""
         for a, mean in enumerate(means):
             scale, slope, back = _scale(measure, mean)
             bounds = back(wald(scale, np.array([slope]), covariance[np.ix_([a], [a])])[1:3])
-            yield (measure + of, arms[a]), np.array([mean, *bounds, np.nan])
+            yield (measure + of + by, arms[a]), np.array([mean, *bounds, np.nan])
         for a in range(1, len(arms)):
             label, pair = f"{arms[a]} vs {arms[0]}", covariance[np.ix_([a, 0], [a, 0])]
             difference = wald(means[a] - means[0], np.array([1, -1]), pair)
-            yield (f"{measure} difference{of}", label), difference
+            yield (f"{measure} difference{of}{by}", label), difference
             if not (means[[a, 0]] <= 0).any():
                 ratio = wald(np.log(means[a] / means[0]), [1, -1] / means[[a, 0]], pair)
-                yield (f"{measure} ratio{of}", label), np.append(np.exp(ratio[:3]), ratio[3])
-            if measure == "risk" and outputs == 1:
-                yield (NUMBER_NEEDED, label), _number_needed(difference)
+                yield (f"{measure} ratio{of}{by}", label), np.append(np.exp(ratio[:3]), ratio[3])
+            if measure == "risk" and not of:
+                yield (NUMBER_NEEDED + by, label), _number_needed(difference)
 
 
 def _scale(measure: str, mean: Array) -> tuple[float, float, Any]:
