@@ -45,7 +45,9 @@ def test_a_secure_study_gives_the_direct_fit(name, table):
     settings = {"family": family, "formula": f"{family} {TERMS}"} | settings
     data = {"site": "site", "where": "used == 1", "roles": roles}
     entry = {"name": name, "model": "FederatedGLM", "settings": settings, "data": data}
-    results = Study({"secure": True, "analysis": [entry]}).run(table)
+    # Under a floor, an imputation's draws are secret.
+    floor = 1 if "impute" in settings else 5
+    results = Study({"secure": True, "analysis": [entry]}).run(table, min_level_count=floor)
     assert results.failures == {}
     found, direct = results[name], FederatedGLM(**settings).fit(Sites(table, **data))
     assert_same_estimates(found.coef_table(), direct.coef_table())

@@ -66,7 +66,9 @@ def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
         {"name": kind, "model": kind, "settings": chains | {"formula": formula}}
         for kind, formula in formulas.items()
     ]
-    results = Study({"sites": list(TABLES), "analysis": entries, "secure": True}).run(files)
+    results = Study({"sites": list(TABLES), "analysis": entries, "secure": True}).run(
+        files, min_level_count=1
+    )
     for kind, formula in formulas.items():
         local = getattr(fedspan, kind)(formula, **chains).fit(Sites(files))
         assert results[kind].n_obs_ == 397

@@ -18,10 +18,11 @@ def table(sizes=(60, 60, 60)):
     return rows.assign(x=rows["x"].mask(rows.index % 4 == 0))
 
 
-def run(rows, path, settings=SETTINGS, secure=False):
+def run(rows, path, settings=SETTINGS, secure=False, **floors):
     rows.to_csv(path, index=False)
     entry = {"name": "fit", "model": "FederatedGLM", "settings": settings}
-    return Study({"data": {"site": "site"}, "analysis": [entry], "secure": secure}).run(path)
+    plan = {"data": {"site": "site"}, "analysis": [entry], "secure": secure}
+    return Study(plan).run(path, **floors)
 
 
 def test_a_site_with_few_complete_rows_sends_no_sums_over_them(tmp_path, monkeypatch):
@@ -39,23 +40,21 @@ def test_a_term_that_singles_out_a_row_is_refused(tmp_path):
     assert "x > 40" in run(rows, tmp_path / "rows.csv", settings).failures["fit"]
 
 
-def test_few_gaps_in_all_are_refused_under_secure_sums(tmp_path):
-    rows = table().fillna(0.5)
-    rows.loc[[1, 70], "x"] = np.nan
-    assert "x is missing" in run(rows, tmp_path / "rows.csv", secure=True).failures["fit"]
-
-
 def test_a_tiny_site_and_one_without_usable_rows_take_part_under_secure_sums(tmp_path):
     rows = table((80, 80, 3, 20))
     rows.loc[rows["site"] == "d", "y"] = np.nan
-    found = run(rows, path := tmp_path / "rows.csv", secure=True)["fit"]
+    path = tmp_path / "rows.csv"
+    assert run(rows, path, secure=True)["fit"].n_obs_ == 163
+    # Without a floor, the draws are not secret.
+    found = run(rows, path, secure=True, min_level_count=1)["fit"]
     direct = FederatedGLM(**SETTINGS).fit(Sites(path, site="site"))
     pd.testing.assert_frame_equal(found.coef_table(), direct.coef_table(), rtol=1e-6)
 
 
 def test_each_site_pools_its_own_fits(tmp_path):
     settings = SETTINGS | {"by_site": "x", "site_effects": True}
-    found = run(table(), path := tmp_path / "rows.csv", settings)["fit"].by_site_table()
+    found = run(table(), path := tmp_path / "rows.csv", settings, min_level_count=1)["fit"]
+    found = found.by_site_table()
     direct = FederatedGLM(**settings).fit(Sites(path, site="site")).by_site_table()
     assert found["coef"].notna().sum() == 3
     pd.testing.assert_frame_equal(found, direct, rtol=1e-6)

@@ -5,6 +5,8 @@ from typing import Protocol, Self
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.rows import Prepared
+from fedspan.data.formula import FormulaEncoder
+from fedspan.regression.effects.arms import Arms
 from fedspan.regression.reader import RowReader
 
 
@@ -23,6 +25,13 @@ class Augmented(RowReader):
     def of(cls, reader: RowReader, *additions: Addition) -> Self:
         own = {each.name: getattr(reader, each.name) for each in fields(RowReader)}
         return cls(**own, additions=additions)
+
+    @property
+    def marked(self) -> FormulaEncoder:
+        for arms in self.additions:
+            if isinstance(arms, Arms) and arms.subgroups:
+                return arms.encoder(self.encoder, arms.subgroups)
+        return self.encoder
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
         prepared = super().prepare(cohort)

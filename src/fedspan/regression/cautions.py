@@ -32,6 +32,11 @@ def of_any_regression(fit: "Fit") -> list[str]:
             f"standard errors clustered over only {fit.clusters} {units} are unreliable, and "
             f"usually too small: they need about {FEW_CLUSTERS} {units}"
         )
+    if fit.approximate_errors:
+        found.append(
+            "the standard errors are approximate, since exact ones would give away the outcomes of "
+            "a few people who alone share two levels: to get exact ones, merge rare levels"
+        )
     compared = max((effect["sites"] for effect in fit.heterogeneity.values()), default=0)
     from_residuals = fit.freedom is not None or fit.clusters is not None
     if from_residuals and compared > 1 and fit.n_obs < SMALL_SITE * compared:

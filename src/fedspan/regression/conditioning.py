@@ -12,6 +12,7 @@ import numpy as np
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.regression.collinear import independent, partners
+from fedspan.regression.leverage import in_new_columns
 from fedspan.regression.model import blocks
 from fedspan.regression.start import Problem, begin, in_new_basis
 
@@ -74,7 +75,10 @@ def _rebased(problem: Problem, change: Array, precise: bool = False) -> Problem:
 
     whole = block_diag(*(1.0 if each.constant else change for each in problem.model.predictors))
     reader = replace(problem.reader.rebased(change), precise=precise)
-    return replace(problem, reader=reader, first=in_new_basis(problem.first, whole))
+    first = in_new_basis(problem.first, whole)
+    if "products" in first:
+        first["products"] = in_new_columns(first["products"], change)
+    return replace(problem, reader=reader, first=first)
 
 
 def _rounding(problem: Problem) -> Array:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from fedspan.algorithms.convex.expansion import LinearExpansion
+from fedspan.core.cohort import Cohort
 from fedspan.core.errors import DataError
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.families import FAMILIES, Family
@@ -15,6 +16,7 @@ from fedspan.regression.model import Model, Predictor, Wording
 from fedspan.regression.outcomes import Outcome
 from fedspan.regression.rows import Rows
 from fedspan.regression.rowwise import RowTerms
+from fedspan.regression.small_cells import own_small_cells
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class GeneralizedLinear(Model):
         return self.loss.quadratic
 
     @property
+    def outcome_in_information(self) -> bool:
+        return type(self.loss).information is not Family.information
+
+    @property
     def may_diverge(self) -> bool:
         return not self.has_dispersion and self.link_name != "identity"
 
@@ -102,10 +108,9 @@ class GeneralizedLinear(Model):
     def first_terms(self, rows: Rows, theta: Array) -> tuple["FamilyTerms", Arrays]:
         """As R does, start from a guess at each row's mean, and regress the working outcome."""
         loss, y, used = self.loss, rows.y, rows.weight > 0
-        guess = loss.link(loss.first_guess(y, self.outcome.average))
-        losses, slope, curvature = loss.terms(guess, y)
-        curvature = loss.information(guess, curvature, np.ones(len(y)))
-        working = guess - slope / curvature - rows.offset
+        guess, losses, working, curvature = first_regression(
+            loss, rows.cohort, self.outcome.average
+        )
         residuals, weight = working - rows.X @ theta, loss.weights(rows.cohort) * curvature
         near = LinearExpansion(
             rows.cohort, guess, losses, -weight * residuals, weight, loss.profiled
@@ -124,6 +129,25 @@ class GeneralizedLinear(Model):
         if abs(first["sides"]) == first["rows"]:
             raise DataError(f"{self.outcome.name!r} has one outcome in all rows that carry weight")
         return self
+
+
+def first_regression(
+    loss: Family, cohort: Cohort, average: float
+) -> tuple[Array, Array, Array, Array]:
+    """For each row: a guess at its predictor, its loss there, its working outcome and weight."""
+    y = cohort.rows["y"]
+
+    def near(y: Array) -> tuple[Array, Array, Array, Array]:
+        guess = loss.link(loss.first_guess(y, average))
+        losses, slope, curvature = loss.terms(guess, y)
+        curvature = loss.information(guess, curvature, np.ones(len(y)))
+        return guess, losses, guess - slope / curvature - cohort.rows["offset"], curvature
+
+    guess, losses, working, weight = near(y)
+    if own_small_cells(cohort).any():
+        # A guess rests on the row's outcome, which the weight of a small cell would give away.
+        weight = near(np.full(len(y), average))[-1]
+    return guess, losses, working, weight
 
 
 @dataclass(frozen=True, eq=False)

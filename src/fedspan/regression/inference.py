@@ -126,6 +126,7 @@ def inference(solution: Solution, obstacle: str | None = None) -> dict[str, Any]
         covariance = Errors.of(solution, freedom).covariance(change)
         covariance[unknown] = covariance[:, unknown] = np.nan
         fields |= {"covariance": covariance, "cov_type": problem.errors}
+        fields["approximate_errors"] = bool(sums.get("approximate", False))
     by_t = freedom if model.has_dispersion else None
     if problem.errors == "cluster" and model.small_sample and clusters:
         by_t = clusters - 1

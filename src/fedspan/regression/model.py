@@ -98,6 +98,10 @@ class Terms(ABC):
         """The terms whose information gives the standard errors, if that is not the observed."""
         return self
 
+    def outcome_free(self) -> "Terms":
+        """The terms whose information does not depend on any row's outcome; see `small_cells`."""
+        return self.expected()
+
     def statistics(self) -> Arrays:
         """Further sums that describe the fit. A model with a dispersion gives "pearson"."""
         return {}
@@ -109,6 +113,14 @@ class Terms(ABC):
             "score": self.score(),
             "information": self.information(),
         }
+
+
+class Separable(Terms):
+    """Terms to which each row, or each cluster, adds by itself."""
+
+    @abstractmethod
+    def among(self, kept: Array) -> Terms:
+        """Terms whose information is that of the rows in this mask, which splits no cluster."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +176,11 @@ class Model(ABC):
     @property
     def quadratic(self) -> bool:
         """Whether the log-likelihood is quadratic, so that one step reaches its maximum."""
+        return False
+
+    @property
+    def outcome_in_information(self) -> bool:
+        """Whether the observed information differs from that of `Terms.outcome_free`."""
         return False
 
     @property

@@ -6,11 +6,13 @@
 A step that lowers the likelihood is shortened, which costs a round. The last round also gathers
 the sums for the errors, and its step is taken without another exchange. A round is known to be the
 last from how fast the steps shrink. Where exchanges are costly, every round gathers those sums.
+
+Where a cell is small, the sites blur the information less and less as the steps shrink.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +26,17 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.directions import Directions, has_faded
+from fedspan.regression.small_cells import LEAST_BLUR, MOST_BLUR
 from fedspan.regression.start import Problem
 from fedspan.regression.thresholds import gap_matrix, keep_in_order
 
 #: In a study, the longest last step in standard errors. The estimate is then nearer than its
 #: square, and the errors are right to about 1e-5. A sandwich changes faster than the information.
 STUDY_TOLERANCE, STUDY_SANDWICH_TOLERANCE = 2e-4, 3e-5
+#: With the expected information in place of the observed, a step leaves a share of the distance.
+SCORING_TOLERANCE = 5e-6
+#: The blur is this many times what the remaining steps should change a row's predictor by.
+BLUR_MARGIN = 5.0
 #: A log-likelihood below this comes from parameters that the model rules out.
 HOPELESS = -1e60
 #: After this many steps to such parameters, the maximum is taken to lie on their edge.
@@ -109,7 +116,7 @@ class Newton:
             step = self.problem.model.first_step(step, first)
         step = trusted + self._limited(step - trusted, theta + trusted)
         step = self._in_order(step, theta, first["information"])
-        state = self.at(theta + step) | {"last": theta}
+        state = self.at(theta + step) | {"last": theta, "blur": np.array([MOST_BLUR])}
         if "log_likelihood" in first:
             state |= {"objective": first["log_likelihood"], "rise": first["score"] @ step}
         return state | {"forecast": np.asarray(float(not self.problem.model.quadratic))}
@@ -120,14 +127,15 @@ class Newton:
         lowest = min(HOPELESS, -100 * float(self.problem.first.get("size", 0)))
         known = {"objective": lowest, "rise": 0.0, "residual": 0.0, "forecast": 1.0}
         state = {name: np.asarray(value) for name, value in known.items()}
-        return state | {"x": theta, "last": theta, "oversteps": np.asarray(0)}
+        return state | {"x": theta, "last": theta, "oversteps": np.asarray(0), "blur": np.zeros(1)}
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         final = federation.costly_exchanges or bool(state["forecast"] <= self.tolerance)
-        return self.advance(state, self.evaluate(state["x"], final), final)
+        blurring = replace(self, problem=replace(self.problem, blur=float(state["blur"][0])))
+        return self.advance(state, blurring.evaluate(state["x"], final), final)
 
     def evaluate(self, theta: Array, final: bool) -> Arrays:
-        return self.problem.sums.evaluate(self.problem.federation, theta, final)
+        return self.problem.evaluate(theta, final)
 
     def advance(self, state: Arrays, total: Arrays, final: bool) -> Arrays:
         """The next state, given the sums at state["x"]."""
@@ -140,8 +148,7 @@ class Newton:
         # The length of a step is at most about the square of the one before.
         shrinkage = step.length / max(step.length, float(state["residual"]), 1e-300)
         forecast = min(step.length**2, step.length * shrinkage**2) if step.length < 0.1 else 1.0
-        tolerance = self.tolerance * self._leeway(state, total)
-        is_done = final and step.length <= tolerance and not step.unsettled
+        is_done = final and step.length <= self._last_step(state, total) and not step.unsettled
         following = self.at(x + step.change) | {
             "last": x,
             "oversteps": state["oversteps"],
@@ -150,6 +157,7 @@ class Newton:
             "residual": np.asarray(step.length),
             "forecast": np.asarray(1.0 if step.unsettled else forecast),
             "unfinished": np.asarray(float(not is_done)),
+            "blur": self._next_blur(state["blur"], step.length * self.standard_error(total)),
         }
         # With a first axis, the sums stay out of the history.
         return following | {_SUM + name: total[name][None] for name in total if final}
@@ -214,6 +222,30 @@ class Newton:
         third = (here - before[0]) @ (2 * along * step - along**2 * previous)
         correction = -solve_definite(here, third) / 2
         return correction if correction @ here @ correction < 0.1 * step @ here @ step else 0.0
+
+    @property
+    def _is_scoring(self) -> bool:
+        """Whether the steps are Fisher's, since a small cell rules out the observed information."""
+        return self.problem.model.outcome_in_information and bool(self.problem.small_cells.any())
+
+    def _next_blur(self, blur: Array, length: float) -> Array:
+        """The blur after a step of this length in the norm of the information."""
+        first = self.problem.first
+        moved = length / math.sqrt(first["mass"])
+        # What is left is the step's own square, and what errors in the information have added.
+        error = (blur + self._is_scoring) * math.sqrt(len(first["score"]) / first["rows"]) / 2
+        return np.minimum(MOST_BLUR, BLUR_MARGIN * moved * (moved + error))
+
+    def _last_step(self, state: Arrays, total: Arrays) -> float:
+        """The longest step that ends the rounds, or −1 while the errors would be too blurred."""
+        least = self.problem.reader.least_blur
+        if self.problem.is_blurred and state["blur"][0] > least:
+            return -1.0
+        if self.problem.is_blurred and least > LEAST_BLUR:
+            return least / 10  # far less than imputations differ by
+        if self._is_scoring:
+            return min(self.tolerance, SCORING_TOLERANCE)
+        return self.tolerance * self._leeway(state, total)
 
     def _leeway(self, state: Arrays, total: Arrays) -> float:
         """How many times the tolerance a study's last step may be.

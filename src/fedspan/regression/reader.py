@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from fedspan.data.reading import RowNamer, number_column, refuse_rows, weights
 from fedspan.regression.accurate import centred_product
 from fedspan.regression.layout import Layout
 from fedspan.regression.model import Model, blocks
+from fedspan.regression.small_cells import LEAST_BLUR, marks
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,8 @@ class RowReader(Workload):
     precise: bool = False
 
     threaded = True
+    #: The blur of the information at the maximum, if a cell is small.
+    least_blur: ClassVar[float] = LEAST_BLUR
 
     @property
     def cohort_bytes(self) -> int:
@@ -99,7 +102,17 @@ class RowReader(Workload):
             "y": self.model.outcome.typed(y, as_read=not formula.computes_outcome),
             "offset": Variable(offset, "the offset", as_read=not has_offset),
         }
-        return self.model.prepare(cohort, prepared)
+        return self.model.prepare(cohort, prepared | self._marks(cohort))
+
+    @property
+    def marked(self) -> FormulaEncoder:
+        """The encoder of all the columns that are multiplied with each other in some fit."""
+        return self.encoder
+
+    def _marks(self, cohort: Cohort) -> dict[str, Prepared]:
+        if not (cohort.secure or cohort.floors.level_count > 1):
+            return {}
+        return {"marks": Grouping(marks(self.marked, cohort.rows["X"]))}
 
     def read_outcome(self, column: pd.Series, describe_row: RowNamer) -> Array:
         """The outcomes, from the target's column, which the formula may transform first."""

@@ -1,12 +1,17 @@
 """A cohort's prepared rows as a regression model sees them, and its sums over them."""
 
+from collections import ChainMap
+from copy import copy
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedspan.algorithms.convex.expansion import weighted_gram
 from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array
+
+AnyCohort = TypeVar("AnyCohort", bound=Cohort)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,13 @@ class Rows:
         is_first = np.zeros(len(self.weight), int)
         is_first[weighted[np.unique(self.groups("cluster")[weighted], return_index=True)[1]]] = 1
         return self.total(is_first)
+
+
+def with_rows(cohort: AnyCohort, **replaced: Any) -> AnyCohort:
+    """The same sites, with some of their arrays replaced."""
+    view = copy(cohort)
+    view.rows = ChainMap(replaced, cohort.rows)  # type: ignore[arg-type]
+    return view
 
 
 def cluster_totals(cluster: Array, per_row: Array) -> Array:

@@ -7,14 +7,14 @@ chain rule does the rest:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 
 import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.core.types import Array
-from fedspan.regression.model import IMPOSSIBLE, Model, Terms
+from fedspan.regression.model import IMPOSSIBLE, Model, Separable
 from fedspan.regression.rows import Rows
 
 
@@ -62,7 +62,7 @@ class RowModel(Model):
 
 
 @dataclass(frozen=True, eq=False)
-class RowTerms(Terms):
+class RowTerms(Separable):
     """The rows' weighted log-likelihoods, slopes and curvatures, and each predictor's design."""
 
     rows: Rows
@@ -92,6 +92,9 @@ class RowTerms(Terms):
     def scores(self) -> Array:
         pairs = zip(self.designs, self.slopes.T, strict=True)
         return np.hstack([design * slope[:, None] for design, slope in pairs])
+
+    def among(self, kept: Array) -> "RowTerms":
+        return replace(self, curvatures=self.curvatures * kept[:, None, None])
 
     def mass(self) -> Array:
         return self.rows.total(np.abs(self.curvatures[:, 0, 0]))

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,10 @@ from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula.survey import moments_from_sums
+from fedspan.regression import leverage
 from fedspan.regression.model import Model
 from fedspan.regression.reader import RowReader
+from fedspan.regression.small_cells import count_marks
 from fedspan.regression.sums import LikelihoodSums, unlabelled
 
 #: Sums about a point this many deviations from a column's mean keep about eight digits.
@@ -34,10 +38,40 @@ class Problem:
     collinear: Mapping[int, Sequence[int]] = field(default_factory=dict)
     #: Of the standardised columns that were kept, if it was measured.
     condition_number: float | None = None
+    #: How much the next information is blurred, if it is; see `small_cells`.
+    blur: float = 0.0
+
+    @cached_property
+    def small_cells(self) -> Array:
+        """For each two marks, whether the sums over the rows with both rest on too few people."""
+        size, people = count_marks(self.reader.marked), self.first.get("cells", np.zeros(0))
+        if not people.any():
+            return np.zeros((0, 0), bool)
+        # Without masks, the sites have counted only their own small cells.
+        floor = self.federation.floors.level_count if self.federation.secure else np.inf
+        small = np.zeros((size, size), bool)
+        small[np.triu_indices(size)] = (people > 0) & (people < floor)
+        return small
 
     @property
-    def sums(self) -> LikelihoodSums:
-        return LikelihoodSums(self.model, self.errors)
+    def is_blurred(self) -> bool:
+        """Whether the sites blur the information. Thresholds cut each column into cells too."""
+        by_class = "cells" in self.first and any(p.threshold for p in self.model.predictors)
+        return (by_class or bool(self.small_cells.any())) and not self.model.quadratic
+
+    def evaluate(self, theta: Array, final: bool) -> Arrays:
+        """One exchange: the pooled `LikelihoodSums.terms`."""
+        message: dict[str, Any] = {"theta": theta, "final": final}
+        if self.is_blurred:
+            message["blur"] = max(self.blur, self.reader.least_blur)
+        if self.small_cells.any():
+            message["cells"] = self.small_cells
+        if "products" in self.first:
+            message |= leverage.pooled_design(self.reader, self.first["products"])
+        step = LikelihoodSums(self.model, self.errors).terms
+        total = unlabelled(ask_all(self.federation, step, **message).total)
+        leverage.refuse_singling(self.reader, total.get("singling", np.zeros(0)))
+        return total
 
 
 def begin(federation: Federation, reader: RowReader, errors: str) -> Problem:
@@ -46,8 +80,11 @@ def begin(federation: Federation, reader: RowReader, errors: str) -> Problem:
     step = LikelihoodSums(reader.model, errors).start
     # Where an exchange costs more than computing, the sites' own fits save one or two.
     own_fit = federation.costly_exchanges and not reader.model.quadratic
-    moments = not reader.encoder.measured
-    total = ask_all(federation, step, theta=reader.start, own_fit=own_fit, moments=moments).total
+    # A linear model's information is the same at every point, and holds no outcome.
+    may_show = errors != "classical" or not reader.model.quadratic
+    marks = count_marks(reader.marked) * (may_show and federation.floors.level_count > 1)
+    wanted = {"own_fit": own_fit, "moments": not reader.encoder.measured, "marks": marks}
+    total = ask_all(federation, step, theta=reader.start, **wanted).total
     return from_first_sums(federation, reader, errors, total)
 
 
@@ -84,4 +121,11 @@ def _standardised(problem: Problem) -> Problem:
     federation.prepare(reader)
     centred = reader.centred(np.eye(len(first["score"])))
     change = reader.layout.uncentred(centred, encoder.centers - rough.encoder.centers)
-    return replace(problem, reader=reader, first=in_new_basis(first, change))
+    first, old = in_new_basis(first, change), rough.encoder
+    if "products" in first:
+        affine = (
+            np.diag(old.scales / encoder.scales),
+            (old.centers - encoder.centers) / encoder.scales,
+        )
+        first["products"] = leverage.in_new_columns(first["products"], *affine)
+    return replace(problem, reader=reader, first=first)

@@ -8,6 +8,7 @@ to the score. The working correlation ρ is the mean of e e′ over the pairs of
 over the mean of e², as in geepack. β and ρ are solved for together.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.rows import Prepared
 from fedspan.core.types import Array, Arrays
 from fedspan.models.glm.model import GLM
-from fedspan.regression.model import Terms
+from fedspan.regression.model import Separable
 from fedspan.regression.newton import HOPELESS, Newton, Solution, Step
 from fedspan.regression.patients import Patients
 from fedspan.regression.rows import Rows, cluster_totals
@@ -41,6 +42,7 @@ class GEE(GLM):
 
     agreed = (*GLM.agreed, "correlation", "patients")
     small_sample = False
+    outcome_in_information = False
 
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
         assert self.patients
@@ -62,7 +64,7 @@ class GEE(GLM):
         return replace(super().informed(first), correlation=float(np.clip(start, 0, 0.9)))
 
 
-class Equations(Terms):
+class Equations(Separable):
     """The estimating equations at β and the model's ρ. The information is the expected one."""
 
     def __init__(self, model: GEE, rows: Rows, theta: Array) -> None:
@@ -92,6 +94,11 @@ class Equations(Terms):
         totals = cluster_totals(self._patient, self._root[:, None] * rows.X)
         shared = rows.gram(totals, self._c)
         return np.asarray((rows.gram(rows.X, self._root**2) - shared) / (1 - self._rho))
+
+    def among(self, kept: Array) -> Self:
+        part = copy(self)
+        part._root = self._root * kept
+        return part
 
     def mass(self) -> Array:
         return np.asarray(self._root @ self._root)
@@ -152,7 +159,7 @@ class GEENewton(Newton):
         return state | {"last": self.at(state["last"])["x"]}
 
     def evaluate(self, theta: Array, final: bool) -> Arrays:
-        return self._at(float(theta[-1])).sums.evaluate(self.problem.federation, theta[:-1], final)
+        return self._at(float(theta[-1])).evaluate(theta[:-1], final)
 
     def objective(self, total: Arrays, theta: Array) -> Array:
         """There is nothing to climb, so only a step to impossible parameters is shortened."""

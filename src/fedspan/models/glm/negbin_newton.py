@@ -35,7 +35,7 @@ class NegativeBinomialNewton(Newton):
         return state | {"last": self.at(state["last"])["x"]}
 
     def evaluate(self, theta: Array, final: bool) -> Arrays:
-        return self._at_alpha(theta).sums.evaluate(self.problem.federation, theta[:-1], final)
+        return self._at_alpha(theta).evaluate(theta[:-1], final)
 
     def objective(self, total: Arrays, theta: Array) -> Array:
         return super().objective({"log_likelihood": total["likelihood"]}, theta[:-1])

@@ -9,7 +9,7 @@ lower = ζⱼ₋₁ − η. The lowest class has no lower bound, and the highest
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
@@ -23,6 +23,7 @@ from fedspan.regression.model import Predictor, Wording
 from fedspan.regression.outcomes import OrderedClasses
 from fedspan.regression.rows import Rows
 from fedspan.regression.rowwise import RowTerms
+from fedspan.regression.small_cells import own_small_cells
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Ordinal(ClassModel):
     link: str = "logit"
 
     needs = OrderedClasses
+    outcome_in_information = True
     links: ClassVar = {"logit": "odds ratio", "probit": None, "cloglog": None}
 
     @property
@@ -86,12 +88,25 @@ class Ordinal(ClassModel):
         curvatures += (fall * link.bend(lower))[:, None, None] * _outer(to_lower)
         return log_p, slopes, curvatures
 
+    def terms(self, rows: Rows, theta: Array) -> RowTerms:
+        return OrdinalTerms(**vars(super().terms(rows, theta)), model=self, theta=theta)
+
+    def expected_curvatures(self, predictors: Array) -> Array:
+        """Each row's curvatures, averaged over the classes by their probabilities."""
+        total = np.zeros((*predictors.shape, predictors.shape[1]))
+        for y in range(predictors.shape[1]):
+            log_p, slopes, _ = self.derivatives(predictors, np.full(len(predictors), y))
+            total += np.nan_to_num(np.exp(log_p)[:, None, None] * _outer(slopes), posinf=0)
+        return total
+
     def first_sums(self, rows: Rows, theta: Array) -> Arrays:
         """A large offset would start every row in a tail, where it has no information. So the
         first quadratic is taken without the offset, and then moved by it."""
         predictors, weight = self.linear_predictors(rows, theta), rows.weight[:, None]
         predictors[:, 0] -= rows.offset
         values, slopes, curvatures = self.derivatives(predictors, rows.y)
+        if own_small_cells(rows.cohort).any():
+            curvatures = self.expected_curvatures(predictors)
         slopes -= curvatures[:, 0] * rows.offset[:, None]
         weighted = weight * slopes, weight[:, None] * curvatures
         terms = RowTerms(rows, self.designs(rows), rows.weight * values, *weighted)
@@ -110,6 +125,20 @@ class Ordinal(ClassModel):
         present = rows.cohort.totals(self.outcome.targets(rows.y) * rows.weight[:, None]) > 0
         runs = np.count_nonzero(np.diff(present, prepend=False) & present, axis=1)
         return np.asarray(runs == 1)
+
+
+@dataclass(frozen=True, eq=False)
+class OrdinalTerms(RowTerms):
+    """As in R, errors use the observed information, unless it would give away an outcome."""
+
+    model: Ordinal
+    theta: Array
+
+    def outcome_free(self) -> RowTerms:
+        curvatures = self.model.expected_curvatures(
+            self.model.linear_predictors(self.rows, self.theta)
+        )
+        return replace(self, curvatures=self.rows.weight[:, None, None] * curvatures)
 
 
 def _outer(vectors: Array) -> Array:

@@ -17,9 +17,11 @@ from fedspan.core.types import Array, Arrays
 from fedspan.regression.alone import fit_alone
 from fedspan.regression.collinear import independent
 from fedspan.regression.generalized import GeneralizedLinear
-from fedspan.regression.imputation.table import Copies, with_rows
-from fedspan.regression.model import Model
-from fedspan.regression.rows import Rows
+from fedspan.regression.imputation.table import Copies
+from fedspan.regression.model import Model, Terms
+from fedspan.regression.rows import Rows, with_rows
+from fedspan.regression.rowwise import RowTerms
+from fedspan.regression.small_cells import IMPUTED_BLUR, blurred
 from fedspan.regression.sums import PRIOR_ROWS
 
 _SUMS = (
@@ -59,12 +61,16 @@ class Conditional:
         gain = -self._profiled(self.own("previous"))[0]
         objective, at_effects, effects, posterior = self._profiled(self.own("estimate"))
         terms = model.terms(at_effects, self.own("estimate"))
-        sums = {"score": terms.score(), "information": terms.information()}
+        shown = self._shown(terms, at_effects, self.own("estimate"))
+        sums = {"score": terms.score(), "information": shown.information()}
         if model.has_dispersion or isinstance(model, GeneralizedLinear):
             penalty = np.vecdot(self.own("precision"), effects**2)
             sums["pearson"] = terms.statistics()["pearson"] + penalty
         if "Z" in rows:
-            curvature = self._derivatives(at_effects, self.own("estimate"))[1]
+            assert isinstance(shown, RowTerms)
+            curvature = shown.curvatures[:, 0, 0]
+            if shown is not terms:
+                posterior = self._posterior(rows, curvature, self.own("precision"))
             overlap = rows.cross(rows.X, curvature[:, None] * rows["Z"])
             sums["information"] -= overlap @ posterior @ overlap.mT
             freedom = 1 - self.own("precision") * posterior.diagonal(axis1=1, axis2=2)
@@ -79,7 +85,9 @@ class Conditional:
             # With Iⱼ and Uⱼ at its own fit bⱼ, the step leads to (ΣIⱼ)⁻¹ Σ(Iⱼbⱼ + Uⱼ).
             start = self.parameters["estimate"][0]
             own = fit_alone(model, rows, start, PRIOR_ROWS, 1e-4)
-            sums["information"] = information = own.terms.information()
+            sums["information"] = information = self._shown(
+                own.terms, rows, own.theta
+            ).information()
             sums["score"] = own.terms.score() + np.vecdot(information, (own.theta - start)[:, None])
         chains = len(self.parameters["estimate"])
         return {name: v.reshape(-1, chains, *v.shape[1:]).sum(axis=0) for name, v in sums.items()}
@@ -90,6 +98,12 @@ class Conditional:
         noise = self.copies.normal(purpose, self.copies.offsets[:-1], effects.shape[1])
         root = np.linalg.cholesky(posterior) * np.sqrt(self.own("variance"))[:, None, None]
         return np.asarray(effects + np.vecdot(root, noise[:, None]))
+
+    def _shown(self, terms: Terms, rows: Rows, theta: Array) -> Terms:
+        """The terms whose information is sent. Many chains' would give away a small cell."""
+        if self.model.quadratic or self.copies.floors.level_count <= 1:
+            return terms
+        return blurred(self.model, terms.outcome_free(), rows, theta, IMPUTED_BLUR)
 
     def _profiled(self, theta: Array) -> tuple[Array, Rows, Array, Array]:
         """Each site's log-likelihood at its best effects, the rows there, and `_effects`."""
@@ -106,13 +120,16 @@ class Conditional:
         for _ in range(50):
             rows = self._at(effects)
             slope, curvature = self._derivatives(rows, theta)
-            information = rows.gram(Z, curvature) + precision[:, None] * np.eye(Z.shape[1])
-            posterior = np.linalg.inv(information)
+            posterior = self._posterior(rows, curvature, precision)
             step = np.vecdot(posterior, (rows.cross(Z, slope) - precision * effects)[:, None])
             if self.model.quadratic or not (np.abs(step) > 1e-10).any():
                 break
             effects += step / np.maximum(1, np.abs(step).max(axis=1, keepdims=True))
         return effects + step, posterior
+
+    def _posterior(self, rows: Rows, curvature: Array, precision: Array) -> Array:
+        Z = rows["Z"]
+        return np.linalg.inv(rows.gram(Z, curvature) + precision[:, None] * np.eye(Z.shape[1]))
 
     def _at(self, effects: Array) -> Rows:
         """The rows with these effects of their sites in the offset."""

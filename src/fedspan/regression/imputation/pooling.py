@@ -27,9 +27,11 @@ from fedspan.regression.imputation.conditional import SPARE_ROWS, Posterior, par
 from fedspan.regression.imputation.relations import Relations, find_relations
 from fedspan.regression.imputation.rubin import Pooled
 from fedspan.regression.imputation.sampler import Chains, Sampler
-from fedspan.regression.imputation.table import Table, with_rows
+from fedspan.regression.imputation.table import Table
 from fedspan.regression.newton import Solution
 from fedspan.regression.reader import RowReader
+from fedspan.regression.rows import with_rows
+from fedspan.regression.small_cells import IMPUTED_BLUR
 from fedspan.regression.start import Problem
 
 Stored = TypeVar("Stored", bound=Fit)
@@ -56,6 +58,7 @@ class Completed(RowReader):
     parameters: Arrays
 
     threaded = False
+    least_blur = IMPUTED_BLUR
 
     @property
     def cohort_bytes(self) -> int:
@@ -72,7 +75,7 @@ class Completed(RowReader):
             for name, array in rows.items()
             if number and name in ("X", "Z", "y", "offset")
         }
-        return each[0] | copies | {"gaps": self.table.flags(self.table.read(cohort)[1])}
+        return each[0] | copies
 
 
 @dataclass(frozen=True)

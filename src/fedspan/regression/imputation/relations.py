@@ -102,7 +102,7 @@ def find_relations(federation: Federation, table: Table, sums: Arrays) -> Relati
 def _complete_rows(cohort: Cohort, table: Table) -> tuple[Array, Array]:
     """Each site's number of complete rows, and those rows: as they are, and centred by site."""
     cells, gaps = table.read(cohort)
-    values, complete = table.standardised(cells), table.complete(cohort, gaps)[:, None]
-    counts = cohort.totals(complete)
-    means = cohort.totals(complete * values) / np.maximum(counts, 1)
-    return counts, complete * np.array([values, values - cohort.spread(means)])
+    values, factor = table.standardised(cells), table.complete(cohort, cells, gaps)[:, None]
+    means = cohort.totals(factor * values) / np.maximum(cohort.totals(factor), 1e-300)
+    rows = np.sqrt(factor) * np.array([values, values - cohort.spread(means)])
+    return cohort.totals(factor > 0), rows

@@ -32,6 +32,7 @@ from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.generalized import GeneralizedLinear
 from fedspan.regression.imputation.conditional import CONDITIONAL_SENDS, Conditional, part
+from fedspan.regression.imputation.decoys import cells_to_draw
 from fedspan.regression.imputation.relations import (
     COMPLETE_SENDS,
     TOLERANCE,
@@ -45,10 +46,9 @@ from fedspan.regression.imputation.table import (
     indicators,
     table_of,
     weights,
-    with_rows,
 )
 from fedspan.regression.model import IMPOSSIBLE, Model, blocks
-from fedspan.regression.rows import Rows
+from fedspan.regression.rows import Rows, with_rows
 
 #: The sweeps of the first cycle, which begins at the columns' means, and of each later one.
 FIRST_SWEEPS, SWEEPS = 10, 2
@@ -98,13 +98,15 @@ class Chains:
         self.copies = copies = Copies(cohort, sampler.chains, cycle)
         cells, gaps = table.read(cohort)
         filled = with_rows(cohort, X=table.frame(cells))
+        factor = np.ones(len(cells))
         if cycle == 0:
-            weight = pd.Series(weights(cohort) * table.complete(cohort, gaps))
-            filled = with_rows(filled, weight=weight)
+            factor = table.complete(cohort, cells, gaps)
+            filled = with_rows(filled, weight=pd.Series(weights(cohort) * factor))
         prepared = table.reader.prepare(filled)
         copies.rows = {name: array.values[copies.source] for name, array in prepared.items()}
         self.site = copies.site_numbers
-        self.cells, self.gaps = cells[copies.source], gaps[copies.source]
+        self.cells, self.factor = cells[copies.source], factor[copies.source]
+        self.gaps = cells_to_draw(table, cohort, gaps)[copies.source, copies.chain[self.site]]
         self.replicates = self.model.replicates(Rows(copies, by_site=True), sampler.errors)
         #: The offset, less any part that the formula computes from the columns.
         self.offset = copies.rows["offset"] - self._encoded(cells)[1][copies.source]
@@ -174,7 +176,7 @@ class Chains:
             start, model = variable.places.start, LOGISTIC if variable.shares else LINEAR
             for place in range(start, variable.places.stop):
                 rows = {"X": values[:, :start], "y": values[:, place], "Z": values[:, :1]}
-                rows["weight"] = 1.0 * counted * applies[:, place - self.first]
+                rows["weight"] = self.factor * counted * applies[:, place - self.first]
                 rows["offset"] = np.zeros(len(values))
                 yield self._regression(place - self.first + 1, model, rows)
 

@@ -1,12 +1,10 @@
 """A regression's columns as the imputation sees them, and a copy of each site for each chain."""
 
-from collections import ChainMap
 from collections.abc import Callable, Hashable
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,8 +19,7 @@ from fedspan.data.encoding import Encoder
 from fedspan.data.precision import with_typed_columns
 from fedspan.data.schema import Column, Schema
 from fedspan.regression.reader import RowReader, total_offset, weights_and_clusters
-
-AnyCohort = TypeVar("AnyCohort", bound=Cohort)
+from fedspan.regression.rows import with_rows
 
 #: The names of the first columns, which help to predict the others.
 LEADING = "intercept", "the offset", "the weight"
@@ -67,16 +64,11 @@ class Table(Workload):
         return [variable for variable in self.variables if _has_gaps(variable.column)]
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
-        """For the gate: the columns, their flags, and the analysis's rows with `read`'s cells."""
-        cells, gaps = self.read(cohort)
+        """For the gate: the columns, and the analysis's rows with `read`'s cells."""
+        cells = self.read(cohort)[0]
         names = [*LEADING, *self._encoder.feature_names][: cells.shape[1]]
-        own = {"table": Design(cells, names), "gaps": self.flags(gaps)}
+        own = {"table": Design(cells, names)}
         return self.reader.prepare(with_rows(cohort, X=self.frame(cells))) | own
-
-    def flags(self, gaps: Array) -> Design:
-        """Each column's gaps. The difference of two chains' sums is a sum over those rows."""
-        names = [f"{variable.column.name} is missing" for variable in self.incomplete]
-        return Design(1.0 * gaps[:, [variable.places.start for variable in self.incomplete]], names)
 
     def read(self, cohort: Cohort) -> tuple[Array, Array]:
         """The cells, with each gap at its column's mean or commonest level, and the gaps."""
@@ -96,15 +88,29 @@ class Table(Workload):
                 cells[flag, variable.places] = indicators(int(np.argmax(shares)), len(shares))
         return cells, gaps
 
-    def complete(self, cohort: Cohort, gaps: Array) -> Array:
-        """A mask of the rows that have weight and no gap, unless they are too few to be summed."""
-        complete = ~gaps.any(axis=1) & (weights(cohort) > 0)
-        counted = cohort.totals(complete)
-        if cohort.secure:
-            # Only the total is seen, and no more rows can have gaps than there are gaps.
-            least = self.schema.rows - sum(column.missing for column in self.schema.columns)
-            counted = np.maximum(counted, least)
-        return np.asarray(complete & cohort.spread(counted >= cohort.floors.level_count))
+    def complete(self, cohort: Cohort, cells: Array, gaps: Array) -> Array:
+        """Each row's factor in the first sums: 0 unless it has weight and no missing value.
+
+        Under a floor the others' factors are secret, or these sums, taken from those over all
+        rows, would leave the incomplete rows'. Too few complete rows, of any level, are left out.
+        """
+        complete, floor = ~gaps.any(axis=1) & (weights(cohort) > 0), cohort.floors.level_count
+        if floor <= 1:
+            return np.asarray(1.0 * complete)
+        rows, missing = self.schema.rows, sum(column.missing for column in self.schema.columns)
+        groups = [
+            (cells[:, places] @ np.arange(1, len(shares)) == level, share * (rows - column.missing))
+            for column, places, shares in self.variables
+            for level, share in enumerate(shares)
+        ]
+        for members, pooled in [*groups, (np.ones_like(complete), rows)]:
+            # Under masks only the total is seen, which lacks no more rows than there are gaps.
+            is_hidden = cohort.secure and pooled - missing >= floor
+            if not is_hidden and len(np.unique(cohort.people[complete & members])) < floor:
+                complete &= ~members
+        return np.asarray(
+            complete * seeding.generator(cohort.secret, "complete").uniform(0.1, 1.9, len(gaps))
+        )
 
     def standardised(self, cells: Array) -> Array:
         return np.asarray((cells - self.moments[0]) / self.moments[1])
@@ -150,6 +156,11 @@ class Copies(Cohort):
         self.chain = np.tile(np.arange(chains), len(cohort))
         self.source = self.spread(np.repeat(cohort.offsets[:-1], chains)) + self.row_numbers
         self._keys = self.spread(cohort._host.keys[self._sites])
+        if cohort.floors.level_count > 1:
+            # The coordinator knows the seed, and could solve known draws for their rows.
+            self._keys = self._keys ^ seeding.generator(cohort.secret, "draws").integers(
+                2**64, dtype="uint64"
+            )
         self._counters = self.row_numbers * chains + self.spread(self.chain)
         self._cache: dict[Hashable, Any] = {}
 
@@ -177,13 +188,6 @@ def table_of(cohort: Cohort) -> Table:
     """The table that the gate has checked. A step must sum no other."""
     assert isinstance(cohort.preparer, Table)
     return cohort.preparer
-
-
-def with_rows(cohort: AnyCohort, **replaced: Any) -> AnyCohort:
-    """The same sites, with some of their arrays replaced."""
-    view = copy(cohort)
-    view.rows = ChainMap(replaced, cohort.rows)  # type: ignore[arg-type]
-    return view
 
 
 def indicators(level: int, count: int) -> Array:

@@ -84,7 +84,8 @@ class TreatmentReader(RowReader):
     treatment: Treatment
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
-        return weights_and_clusters(cohort) | {
+        usual = weights_and_clusters(cohort) | self._marks(cohort)
+        return usual | {
             "X": self._design(cohort.rows["X"], cohort.describe_row, cohort.describe_site()),
             "y": self.treatment.read(self.encoder.schema, cohort),
             "offset": Variable(np.zeros(cohort.n_rows), "the offset", as_read=True),

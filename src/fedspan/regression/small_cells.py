@@ -1,0 +1,117 @@
+"""Keeping a person who is alone in a cell of two columns out of the second derivatives.
+
+If one woman smokes, the information's entry for female × smoker is her own curvature, which gives
+her linear predictor. At several points θ, that solves for her other columns. The entry also gives
+her outcome if the curvature depends on it, and so does that of a sandwich's meat.
+
+So the first exchange counts the people in each such cell, and where one is under the floor:
+
+    the information is the expected one, in which no outcome has a part
+    secret noise blurs each row's curvature, by more than the remaining steps will change it
+    in the meat, those people's squared scores give way to what the model expects of them
+
+The noise covers every row. If only those people's curvatures were changed, the score's change over
+a step, less what the information predicts of it, would be a multiple of their own columns.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from fedspan.core import seeding
+from fedspan.core.cohort import Cohort
+from fedspan.core.types import Array
+from fedspan.data.formula import FormulaEncoder
+from fedspan.regression.model import Model, Separable, Terms
+from fedspan.regression.rows import Rows, cluster_totals, with_rows
+from fedspan.regression.rowwise import RowTerms
+
+#: The most by which noise changes a curvature, as a share of it: far from the maximum, and at it.
+#: The latter moves an error that rests on five rows by about 4e-5.
+MOST_BLUR, LEAST_BLUR = 0.5, 3e-4
+#: Imputations' estimates stay apart, so their information is always blurred this much.
+IMPUTED_BLUR = 0.3
+
+
+def marks(encoder: FormulaEncoder, frame: pd.DataFrame) -> Array:
+    """(rows, marks): where each column is not 0, and where each term is at its reference."""
+    raw = replace(encoder, moments=()).transform(frame)
+    for place, name in enumerate(encoder.feature_names):
+        if (column := encoder.schema.by_name.get(name)) and column.two_codes:
+            raw[:, place] -= float(column.two_codes[0])
+    marked = raw != 0
+    # Only for indicators is the reference a combination of the columns and the constant.
+    is_indicator = (~marked | (raw == raw.max(axis=0, initial=0))).all(axis=0)
+    references = [
+        is_indicator[places].all() & ~marked[:, places].any(axis=1)
+        for places in encoder.terms.values()
+    ]
+    return np.column_stack([marked[:, int(encoder.intercept) :], *references])
+
+
+def count_marks(encoder: FormulaEncoder) -> int:
+    return len(encoder.features) - encoder.intercept + len(encoder.terms)
+
+
+def people_by_cell(cohort: Cohort) -> Array:
+    """For each two marks, the people with a weighted row that has both."""
+
+    def count() -> Array:
+        own = 1.0 * cohort.rows["marks"] * (cohort.rows["weight"] > 0)[:, None]
+        people = np.unique(cohort.people, return_inverse=True)[1]
+        if people.max(initial=-1) + 1 == len(people):
+            return np.asarray(own.T @ own, int)
+        in_cells = (cluster_totals(people, own * mark[:, None]) > 0 for mark in own.T)
+        return np.array([cells.sum(axis=0) for cells in in_cells]).reshape((own.shape[1],) * 2)
+
+    return cohort.cached("people by cell", count)
+
+
+def own_small_cells(cohort: Cohort) -> Array:
+    """A mask of the cells in which this site has some people, but fewer than its floor."""
+    if "marks" not in cohort.rows:
+        return np.zeros((0, 0), bool)
+    people = people_by_cell(cohort)
+    return np.asarray((people > 0) & (people < cohort.floors.level_count))
+
+
+def cell_counts(cohort: Cohort, size: int) -> Array:
+    """The upper triangle of `people_by_cell`. Without masks, only the small cells are counted."""
+    people = np.zeros((size, size), int)
+    if "marks" in cohort.rows:
+        people = people_by_cell(cohort) * (cohort.secure | own_small_cells(cohort))
+    return np.asarray(people[np.triu_indices(size)])
+
+
+def blurred(model: Model, terms: Terms, rows: Rows, theta: Array, blur: float = MOST_BLUR) -> Terms:
+    """Terms whose information is that of `terms`, with secret noise."""
+    # Fresh for each point, since the same noise at two points would cancel.
+    noise = seeding.generator(rows.cohort.secret, f"blur {blur!r} {theta.tobytes().hex()}")
+    if not isinstance(terms, RowTerms):
+        offset = rows.offset + noise.uniform(-blur, blur, len(rows.y))
+        return model.terms(replace(rows, cohort=with_rows(rows.cohort, offset=offset)), theta)
+    # With C a row's curvatures and S the noise, √C (I + S) √C has the rank and the mean of C.
+    values, axes = np.linalg.eigh(terms.curvatures)
+    root = (axes * np.sqrt(np.abs(values))[:, None]) @ axes.mT
+    shares = noise.uniform(-blur, blur, root.shape) / np.sqrt(root.shape[-1])
+    return replace(terms, curvatures=terms.curvatures + root @ (shares + shares.mT) / 2 @ root)
+
+
+def modelled_meat(
+    rows: Rows, terms: Separable, units: Array, cells: Array, dispersion: float
+) -> Array:
+    """The meat, in which a unit with a row in one of these cells has its information instead.
+
+    Args:
+        units: The number of each row's cluster, or of the row.
+        dispersion: Scales that information at a site of too few people to estimate its own.
+    """
+    cohort, own = rows.cohort, rows["marks"]
+    exposed = np.unique(units[((own @ (cells & own_small_cells(cohort))) & own).any(axis=1)])
+    scores = cluster_totals(units, terms.scores())
+    if len(np.unique(cohort.people[rows.weight > 0])) >= cohort.floors.level_count:
+        dispersion = (scores**2).sum() / max(np.trace(terms.information()), 1e-300)
+    theirs = terms.among(np.isin(units, exposed))
+    scores[exposed] = 0
+    return np.asarray(scores.T @ scores + dispersion * theirs.information())
