@@ -76,6 +76,11 @@ class Cohort(Ragged):
         rows = data.order[self._positions]
         return rows if data.people is None else data.people[rows]
 
+    @cached_property
+    def secret(self) -> int:
+        """A number that cannot be known without knowing all of a real site's rows, in order."""
+        return self._host.data.fingerprint(b"secret")
+
     def private(self, name: str, default: ArrayLike) -> Array:
         """A copy of what the sites last kept under this name, as (sites, *default.shape)."""
         return self._host.private.read(name, self._sites, np.asarray(default))

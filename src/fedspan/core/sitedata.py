@@ -152,11 +152,14 @@ class SiteData:
         line = row if self.lines is None else self.lines[row]
         return f"row {line}" if self.files is None else f"row {line} of {self.files[row]}"
 
-    def fingerprint(self) -> int:
-        """A digest of the rows. Those of shards add up, modulo `FINGERPRINT_MODULUS`."""
+    def fingerprint(self, purpose: bytes = b"") -> int:
+        """A digest of the rows. Those of shards add up, modulo `FINGERPRINT_MODULUS`.
+
+        The digest for one `purpose` says nothing of that for another.
+        """
         if not self.names:
             return 0
-        digests = [hashlib.blake2b(name.encode(), digest_size=16) for name in self.names]
+        digests = [hashlib.blake2b(n.encode(), digest_size=16, person=purpose) for n in self.names]
         for name, column in sorted(self.columns.items()):
             heading = repr((name, list(getattr(column, "columns", ())))).encode()
             values = _hashable_rows(column)
