@@ -32,7 +32,7 @@ def table(tmp_path, monkeypatch):
         ("mixed rows.csv --site site --target y --laplace", "laplace is for the families"),
         ("mixed rows.csv --site site --target y --cluster a", "so it takes no cluster"),
         ("mixed rows.csv --site site --target y --cov-type robust", "takes no other cov_type"),
-        ("cox rows.csv --time a --status y --validate apparent", "only relative hazards"),
+        ("cox rows.csv --time a --status y --validate apparent --horizon 1,2", "one horizon"),
         ("cox rows.csv --time a --status y --exposure b", "an exposure needs a log link"),
         ("glm rows.csv --target y --levels a,b", "levels is for the families"),
         ("glm rows.csv --target y --impute-cycles 3", "imputes nothing by itself"),

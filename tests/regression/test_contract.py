@@ -46,13 +46,14 @@ OPTIONS = {
     "compared": ("x + z", {"by_site": "x"}),
     "validated": ("x + z", {"validate": "apparent"}),
     "left out": ("x + z", {"validate": "leave-site-out"}),
+    "effect": ("h + x", {"effect": "h", "subgroups": "even"}),
+    "weighted": ("h", {"propensity": "h ~ x + z", "effect": "h"}),
     "imputed": ("x + gappy", {"impute": 3, "impute_cycles": 2}),
 }
 _MIXED, _ERRORS = ("linear mixed", "logistic mixed"), ("robust", "by site", "clusters")
 REFUSED = {
     **{(model, errors): "follow from its random effects" for model in _MIXED for errors in _ERRORS},
-    ("cox", "validated"): "predicts only relative hazards",
-    ("cox", "left out"): "predicts only relative hazards",
+    **{(model, "weighted"): "cannot allow for propensity weights" for model in _MIXED},
     ("multinomial", "offset"): "offset, which this model cannot use",
 }
 every_model = pytest.mark.parametrize("model", MODELS)

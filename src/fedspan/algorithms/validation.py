@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit, logit, xlogy
 
 from fedspan.algorithms.summaries.blurring import DEVIATIONS, Blur, unblurred
+from fedspan.algorithms.validation_errors import intervals
 from fedspan.core.ragged import Ragged
 from fedspan.core.release import Counts, Release, Sum
 from fedspan.core.types import Array, Arrays, Json
@@ -15,6 +16,7 @@ SENDS: dict[str, Release] = {
     "risks": Counts("only without floors: the rows and events by predicted risk"),
     "blurred_risks": Counts("the predicted risks of each outcome, in blurred histograms"),
     "risk_moments": Sum("for each outcome, the sums of the predicted log-odds and their squares"),
+    "squared_weights": Sum("for each outcome, the rows' weights times what one person weighs"),
 }
 #: The edges of the bins of predicted log-odds. None lies at 0.
 EDGES = np.arange(-1200.5, 1201) / 100
@@ -33,6 +35,8 @@ class Predictions:
     targets: Array
     weights: Array
     classes: bool
+    #: For intervals, which need independent rows: the weight of one person in each row.
+    units: Array | None = None
 
     def measure(self, blur: Blur | None = None) -> tuple[Arrays, list[Json]]:
         """The sums for `summarise`, and each site's own measures, or None if it has too few rows.
@@ -50,6 +54,8 @@ class Predictions:
             order = np.lexsort((scores, weights == 0, sites.site_numbers))
             own |= _risk_measures(sites, scores[order], weights[order], events[order])
             parts = [weights - events, events]
+            if self.units is not None:
+                sums["squared_weights"] = np.array(parts) @ self.units
             if blur is None:
                 bins, terms = np.searchsorted(EDGES, scores), (weights, events, weights * scores)
                 sums["risks"] = np.array([np.bincount(bins, t, len(EDGES) + 1) for t in terms])
@@ -96,7 +102,12 @@ def summarise(sums: Arrays) -> Json:
         )
         if rows
     ]
-    return _by_site(measures)[0] | {"curve": curve}
+    found = _by_site(measures)[0] | {"curve": curve}
+    if "squared_weights" not in sums or found["auc"] is None:
+        return found
+    outcomes, slope = np.array([weights - events, events]), measures["calibration_slope"][0]
+    units = sums["squared_weights"] / outcomes.sum(axis=1)
+    return found | intervals(scores, outcomes, units, found["auc"], slope)
 
 
 def risk_bins(sums: Arrays) -> tuple[Array, Array, Array]:

@@ -208,6 +208,9 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         penalty = newton.penalty or ElasticNet(l2=faint)
         return replace(newton, penalty=penalty).solve(solution.theta).theta
 
+    def _validate(self, solution: Solution, kind: str) -> dict[str, Any]:
+        return validate(solution, kind, partial(self._refit, solution))
+
     def _finish(self, federation: Federation, solution: Solution, fit: Stored) -> Stored:
         """Add what rests on the whole fit, or on none of it, such as survival curves."""
         return fit
@@ -378,7 +381,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         def conclude(solution: Solution, compared: Sequence[int] = ()) -> tuple[Solution, Stored]:
             fields = dict(known)
             if self.validate:
-                fields |= validate(solution, self.validate, partial(self._refit, solution))
+                fields |= self._validate(solution, self.validate)
             if compared:
                 fields |= compare_sites(solution, compared)
             fields |= self._conclude(solution)

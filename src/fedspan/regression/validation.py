@@ -23,7 +23,8 @@ def validate(
     solution: Solution, kind: str, refit: Callable[[Federation], Array]
 ) -> dict[str, Json]:
     """The fields of `Validated`. `refit` gives the parameters for the sites that it is handed."""
-    federation, scoring = solution.problem.federation, Scoring(solution.problem.model)
+    problem = solution.problem
+    federation, scoring = problem.federation, Scoring(problem.model, problem.errors)
     blur = blur_request(federation)
     answer = federation.ask(scoring.apparent, theta=solution.theta, **blur)
     overall = validation.summarise(answer.total) | {"rows_from": "training"}
@@ -37,9 +38,19 @@ def validate(
     return fields
 
 
+def one_persons_weight(model: Model, rows: Rows, errors: str) -> Array | None:
+    """Under classical errors a weight counts people. None if rows are not independent."""
+    if errors == "cluster" or "cluster" in rows:
+        return None
+    if errors == "classical":
+        return np.ones(len(rows.y))
+    return np.asarray(rows.weight / model.replicates(rows, errors).clip(1e-300))
+
+
 @dataclass(frozen=True)
 class Scoring:
     model: Model
+    errors: str
     #: The sites that each refit has left out.
     groups: Groups = ()
 
@@ -62,6 +73,7 @@ class Scoring:
         targets = outcome.targets(rows.y)
         expected = self.model.predict(predictors).reshape(targets.shape)
         classes = outcome.kind == "category"
-        scored = validation.Predictions(cohort, expected, targets, rows.weight, classes)
+        units = one_persons_weight(self.model, rows, self.errors)
+        scored = validation.Predictions(cohort, expected, targets, rows.weight, classes, units)
         sums, own = scored.measure(Blur.of(cohort, blur))
         return Reply(send=sums, facts=dict(zip(cohort.names, own, strict=True)))

@@ -6,15 +6,17 @@ import numpy as np
 
 from fedspan.core.types import Json
 from fedspan.estimators.validation import Validated
-from fedspan.report.blocks import Block, Plot, Section, Table, counted, natural_order
+from fedspan.report.blocks import Block, Plot, Section, Table, counted, format_cell, natural_order
 
 MEASURES = {
     "rows": "Rows",
     "rmse": "RMSE",
     "log_loss": "log-loss",
+    "concordance": "Concordance",
     "auc": "AUC",
     "brier": "Brier score",
     "calibration_slope": "Calibration slope",
+    "calibration_intercept": "Calibration intercept",
     "observed": "Observed rate",
     "predicted": "Predicted rate",
 }
@@ -25,7 +27,13 @@ _LEFT_OUT = "Sites left out"
 def validation_lead(fitted: Validated) -> list[Block]:
     if not (results := _results(fitted)):
         return []
-    blocks: list[Block] = [_table("Scored on", results)]
+    has_intervals = any("calibration_slope_low" in result for result in results.values())
+    blocks: list[Block] = [_by_measure(results) if has_intervals else _table("Scored on", results)]
+    if time := (fitted.validation or {}).get("horizon"):
+        blocks.append(
+            f"But for the concordance and the slope, the measures are of the risk by {time:g}. "
+            "Unless the baseline is common, a site that is left out is scored with its own."
+        )
     if fitted.validation and fitted.validation["rows_from"] == "training":
         blocks.append("The rows of the fit flatter a model: new rows will fare worse.")
     if fitted.leave_site_out:
@@ -77,8 +85,18 @@ def validation_methods(fitted: Validated) -> str:
     if fitted.validation and "auc" in fitted.validation:
         rows = _ROWS_FROM[fitted.validation["rows_from"]].lower()
         text.append(
-            f"The AUC, Brier score and calibration slope were measured on the {rows}, from "
+            f"The AUC, Brier score and calibration were measured on the {rows}, from "
             "summed counts in narrow bins of predicted risk."
+        )
+        if "auc_low" in fitted.validation:
+            text.append("The AUC's interval is DeLong's.")
+    if fitted.validation and "horizon" in fitted.validation:
+        text.append("Censoring was allowed for by inverse probability weights within each site.")
+    if fitted.validation and "concordance" in fitted.validation:
+        text.append(
+            "Harrell's concordance compared pairs within a site, with the infinitesimal "
+            "jackknife's interval, and the calibration slope was the linear predictor's "
+            "coefficient in a Cox model."
         )
     if fitted.leave_site_out:
         text.append(
@@ -93,6 +111,30 @@ def _results(fitted: Validated) -> dict[str, Json]:
     within, left_out = fitted.validation_summary().values()
     results = {_ROWS_FROM[within["rows_from"]]: within} if within else {}
     return results | ({_LEFT_OUT: left_out} if left_out else {})
+
+
+def _by_measure(results: dict[str, Json]) -> Table:
+    """A line for each measure, with its 95% interval if it has one."""
+
+    def cell(result: Json, key: str) -> str:
+        figures = [result.get(key + end) for end in ("", "_low", "_high")]
+        if key == "rows" or figures[0] is None:
+            return format_cell(figures[0])
+        text = [f"{round(x, 3) + 0:.3f}" for x in figures if x is not None]
+        return "{} ({} to {})".format(*text) if len(text) == 3 else text[0]
+
+    keys = [key for key in MEASURES if any(key in result for result in results.values())]
+    rows = [[MEASURES[key], *(cell(result, key) for result in results.values())] for key in keys]
+    exact = Table(
+        ["measure", "scored on", "estimate", "ci_low", "ci_high"],
+        [
+            [key, label, *(result.get(key + end) for end in ("", "_low", "_high"))]
+            for key in keys
+            for label, result in results.items()
+        ],
+    )
+    caption = "Discrimination and calibration, with 95% intervals"
+    return Table(["Measure", *results], rows, list(results), exact, caption)
 
 
 def _table(heading: str, results: dict[str, Json]) -> Table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from fedspan.models.cox.risks import HAZARDS, OwnBaselines
 from fedspan.models.cox.settings import CoxSettings, as_list, time_list
 from fedspan.models.cox.standardised import ArmRisks
 from fedspan.models.cox.statistics import cox_statistics
+from fedspan.models.cox.validation import MAX_ROUNDS, CoxScoring
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
 from fedspan.regression.heterogeneity import find_coefficients
@@ -190,11 +192,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
                 "competing needs the status as it is, as in Surv(time, status): choose the event "
                 "with --positive (positive= in Python)"
             )
-        if self.validate:
-            raise SettingError(
-                "validate compares predicted outcomes with observed ones, and a Cox model predicts "
-                "only relative hazards: its summary gives the concordance"
-            )
+        if self.validate and len(self._horizon) > 1:
+            raise SettingError("validate scores the risks by one time: give one horizon")
 
     def _named_roles(self, given: Sequence[str]) -> dict[str, str]:
         formula = self._formula
@@ -211,6 +210,11 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError(
                 "competing needs every row to be followed from time 0, and so takes no start: "
                 "without it, the hazard ratios are cause-specific, and allow for late entry"
+            )
+        if "start" in roles and self.validate and self._horizon:
+            raise SettingError(
+                "validate scores risks from time 0, which rows with a start have not run: without "
+                "horizon, it gives the concordance and the calibration slope"
             )
         if self._horizon and any(role.startswith("strata") for role in roles):
             raise SettingError("horizon keeps one baseline for each site: make the strata terms")
@@ -230,6 +234,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _parts(self) -> Parts:
         kind = OwnBaselines if self.effect is None else ArmRisks
         own: Parts = {kind: {"times": self._horizon}} if self._horizon else {}
+        if self.validate:
+            own = {**own, CoxScoring: {"times": self._horizon}}
         return {**super()._parts(), **own, **self._curves.parts()}
 
     def _agree(self, federation: Federation) -> RowReader:
@@ -250,6 +256,15 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         if isinstance(problem.model, CoxByPeriod):
             check_estimable(problem)
         return problem
+
+    def _validate(self, solution: Solution, kind: str) -> dict[str, Any]:
+        model = solution.problem.model
+        assert isinstance(model, Cox)
+        scoring = CoxScoring(model, self._horizon, self._errors)
+        return scoring.validate(solution, kind, partial(self._refit, solution))
+
+    def _most_exchanges(self) -> int:
+        return super()._most_exchanges() + 2 * MAX_ROUNDS * bool(self.validate)
 
     def _conclude(self, solution: Solution) -> dict[str, Any]:
         fields = super()._conclude(solution)
