@@ -142,8 +142,9 @@ def test_a_review_shows_the_plan_and_asks_nothing(tables, tmp_path, cli):
     assert set(tmp_path.rglob("*")) - before == {tmp_path / "review.html"}
     fingerprint = study.invited.out.rpartition("Fingerprint: ")[2].strip()
     for text in (outcome.out, (tmp_path / "review.html").read_text()):
-        for part in (fingerprint, "one regression for all", "29; 1 left out", "x0, x1", "meat"):
+        for part in (fingerprint, "one regression for all", "29 rows of x0, x1", "1 left out"):
             assert part in text
+    assert "meat" in text and "meat" not in outcome.out
     assert fingerprint in study.join("s0").out
     assert study.review("s0", "--min-rows", 30).code == 1
 

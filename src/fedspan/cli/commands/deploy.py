@@ -95,7 +95,7 @@ def review(
 ) -> None:
     """Site: see, offline, what the plan would take from its file. Exits 0 only if it would join."""
     from fedspan.report.export import write_page
-    from fedspan.study.pages import review_page, review_summary
+    from fedspan.study.review_page import review_page, review_summary
 
     site = member.invited(rules)
     reviews = site.review()
@@ -105,8 +105,13 @@ def review(
     if as_json:
         print_json(review_summary(site, reviews))
     else:
-        parts = [block for part in page.sections for block in ("", part.heading, *part.blocks)]
-        print_blocks(page.title, *page.lead, *parts, page.verdict)
+        print_blocks(
+            page.title, *(line for text in (page.verdict, *page.lead) for line in ("", text))
+        )
+        for section in page.sections[:-1]:
+            print_blocks("", section.heading, "-" * len(section.heading), *section.blocks)
+        where = f"in {out}" if out else "written with --out review.html"
+        print_blocks("", f"The appendix, which lists every step, is {where}.")
     if refused := [f"{n}: {found.refusals[0]}" for n, found in reviews.items() if found.refusals]:
         raise FedspanError("; ".join(refused))
 
