@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 
 import fedspan
 from fedspan.experiments.train import Experiment, run_trials
+from fedspan.models.neural import report_experiment
 from fedspan.neural.algorithm import Training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -57,6 +58,25 @@ def test_methods_are_compared_over_seeds_and_each_model_is_kept(cli, file, digit
     assert models[0].site_scores_["rows"].equals(models[1].site_scores_["rows"])
     assert models[0].predict(digits, models[0].sites_[0]).shape == (300,)
     assert "mean over sites" in cli("report", run / fedrep["runs"][0]).out
+
+
+@pytest.mark.parametrize(
+    ("seeds", "winner", "verdict"),
+    [
+        ([(0.9, 0.5)], None, "One seed cannot show"),
+        # t.test(c(.9, .7, .8), c(.6, .7, .75), paired = TRUE) gives p = 0.34
+        ([(0.9, 0.6), (0.7, 0.7), (0.8, 0.75)], None, "cannot tell A from B"),
+        # The intervals overlap, and the paired test gives p = 0.004.
+        ([(0.9, 0.85), (0.7, 0.64), (0.8, 0.75)], "A", "A had the best"),
+    ],
+)
+def test_a_winner_needs_a_paired_test(seeds, winner, verdict):
+    outcomes = {
+        name: {"score": np.mean(scores), "seeds": dict(enumerate(scores))}
+        for name, scores in zip("AB", zip(*seeds, strict=True), strict=True)
+    }
+    assert report_experiment._winner(outcomes, "accuracy") == winner
+    assert verdict in report_experiment._verdict(outcomes, "accuracy")
 
 
 def test_a_file_names_a_method_that_lies_beside_it_and_gets_the_history(cli, file, tmp_path):

@@ -91,7 +91,7 @@ class WithinScope(SoloEngine):
 def test_real_sites_within_their_scope_reach_the_same_models(name, tmp_path):
     module = Factory(f"tests.support.networks:{name}")
     settings = {"rounds": 4, "holdout": 0.2, "statistics": "private", "schedule": "linear"}
-    settings |= {"evaluate_every": 1}
+    settings |= {"evaluate_every": 1, "lr": 0.01}
     together = NeuralClassifier(module, Auto("head"), **settings).fit(X, Y, SITES)
     alone = NeuralClassifier(module, Auto("head"), engine=WithinScope(), **settings)
     alone.engine.scope = alone._scope()
@@ -107,6 +107,7 @@ def test_real_sites_within_their_scope_reach_the_same_models(name, tmp_path):
 def test_an_interrupted_fit_resumes_to_the_same_bits(exchange, tmp_path, monkeypatch):
     def fit(**settings):
         model = NeuralClassifier(built(normalised), Auto("head"), rounds=4, holdout=0.2, **settings)
+        model.set_params(lr=0.01)
         return model.fit(X, Y, SITES)
 
     monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")

@@ -31,7 +31,7 @@ def pretrained():
 @pytest.mark.parametrize("path", ["auto", "loop"])
 def test_a_frozen_body_in_evaluation_mode_trains_as_in_a_plain_loop(path):
     module = built(pretrained)
-    settings = {"rounds": 3, "batch_size": 30, "lr": 0.1, "path": path}
+    settings = {"method": FedAvg(), "rounds": 3, "batch_size": 30, "lr": 0.1, "path": path}
     model = NeuralClassifier(module, **settings).fit(X, Y, SITES)
     optimizer = torch.optim.SGD(module.head.parameters(), 0.1)
     for _ in range(3):
@@ -142,18 +142,17 @@ def test_a_loss_with_parameters_is_refused():
 
 def test_a_module_can_normalise_as_the_estimator_does():
     rows = (np.abs(X) * 50).astype(np.uint8)
-    model = NeuralClassifier(mlp(), rounds=1, normalize=([9, 20, 30, 40], 25)).fit(rows, Y, SITES)
-    found = model.module_for(normalize=True)(torch.tensor(rows)).softmax(dim=1)
+    model = NeuralClassifier(mlp(), rounds=1, normalize=([9, 20, 30, 40], 25)).fit(rows, Y)
+    found = model.module_for()(torch.tensor(rows)).softmax(dim=1)
     np.testing.assert_allclose(found.detach(), model.predict_proba(rows))
-    with pytest.warns(FedspanWarning, match="expects normalised inputs"):
-        assert type(model.module_for()) is type(mlp())
+    assert type(model.module_for(normalize=False)) is type(mlp())
 
 
 def test_tokens_from_a_table_stay_whole(tmp_path):
     module, tokens = built(with_head, nn.Embedding(5, 3), nn.Flatten()), np.stack([Y, 4 - Y], 1)
     table = pd.DataFrame(tokens, columns=["a", "b"])
     table.assign(y=Y, site=SITES).to_csv(tmp_path / "rows.csv", index=False)
-    model = NeuralClassifier(module, rounds=2)
+    model = NeuralClassifier(module, rounds=2, lr=0.01)
     expected = copy.deepcopy(model).fit(tokens, Y, SITES)
     model.fit(Sites(tmp_path / "rows.csv", site="site", target="y"))
     assert_same_models(model, expected, tolerance=0)

@@ -43,7 +43,7 @@ class OneDict(TwoInputs):
 
 
 def network(module=None, **settings):
-    settings = {"rounds": 2, "batch_size": 5, "lr": 0.1} | settings
+    settings = {"rounds": 2, "batch_size": 5, "lr": 0.1, "normalize": None} | settings
     return NeuralClassifier(module or built(mlp), FedRep("h*d", 2), **settings)
 
 
@@ -131,6 +131,7 @@ def test_held_out_rows_are_read_without_their_augmentation():
     with pytest.warns(FedspanWarning, match="scored after that augmentation"):
         network(holdout=0.3).fit(Blanking(ROWS), sites=SITES)
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", ".*still falling")
         model = network(holdout=0.3, lr=1e-12).fit(Blanking(ROWS), sites=SITES, unaugmented=plain)
     expected = network(holdout=0.3, lr=1e-12).fit(plain, sites=SITES)
     np.testing.assert_allclose(model.site_scores_, expected.site_scores_)

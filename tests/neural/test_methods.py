@@ -158,6 +158,7 @@ CASES = {
 
 
 def fit(method, module=START, **settings):
+    settings |= {"normalize": None}
     settings |= {"rounds": ROUNDS, "participation": 0.6, "batch_size": BATCH, **SETTINGS}
     return NeuralClassifier(module, method, **settings).fit(X, Y, SITES)
 
@@ -191,7 +192,7 @@ def test_scaffold_is_the_papers_option_two(path):
         x, c = x + 0.8 * sum(moves) / 3, c + sum(changes) / 5
     settings = {"rounds": ROUNDS, "participation": 0.6, "batch_size": BATCH, "shuffle": False}
     found = NeuralClassifier(START, neural.SCAFFOLD(2, 0.8), lr=LR, path=path, **settings)
-    found = found.fit(X, Y, SITES).module_for()
+    found = found.set_params(normalize=None).fit(X, Y, SITES).module_for()
     torch.testing.assert_close(as_vector(found.parameters()), x, rtol=0, atol=1e-12)
 
 
@@ -209,7 +210,7 @@ class HalfSteps(neural.Method):
 def test_a_users_method_is_named_and_a_run_folder_never_imports_it(tmp_path):
     name, settings = "tests.neural.test_methods:HalfSteps", {"rounds": 2, "batch_size": 30}
     model = NeuralClassifier(START, {"name": name, "share": 0.25}, lr=0.4, **settings)
-    expected = NeuralClassifier(START, lr=0.1, **settings).fit(X, Y, SITES)
+    expected = NeuralClassifier(START, neural.FedAvg(), lr=0.1, **settings).fit(X, Y, SITES)
     assert_same_models(model.fit(X, Y, SITES), expected)
     model.save(tmp_path)
     with pytest.raises(SettingError, match="trained by HalfSteps"):

@@ -37,7 +37,7 @@ class TotalsOnly(SoloEngine):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [FedRep("head", 2), Auto("head"), SCAFFOLD()], ids=repr)
 def test_the_score_and_the_page_need_only_totals(method):
-    settings = {"rounds": 5, "holdout": 0.3}
+    settings = {"rounds": 5, "lr": 0.01, "holdout": 0.3}
     module, rows = Factory("tests.support.networks:mlp"), site_rows()
     plain = NeuralClassifier(module, method, **settings).fit(*rows)
     secure = NeuralClassifier(module, method, engine=TotalsOnly(), **settings).fit(*rows)
@@ -58,6 +58,7 @@ def test_a_report_needs_no_torch(tmp_path):
 
 def plan(data, **settings):
     settings = {"module": "tests.support.networks:mlp", "rounds": 4, "holdout": 0.25} | settings
+    settings |= {"lr": 0.01}
     return {"name": "net", "model": "NeuralClassifier", "data": data, "settings": settings}
 
 

@@ -22,7 +22,7 @@ def test_the_optimiser_clipping_and_schedule_are_torchs(name, path):
     start, rates = built(mlp, 30), {"lr": 0.05, "weight_decay": 0.2}
     settings = {"optimizer": name.lower(), "clip_norm": 1.5, "schedule": "cosine", "path": path}
     model = NeuralClassifier(start, Local(), rounds=3, batch_size=5, shuffle=False, **rates)
-    model.set_params(**settings).fit(X, Y, SITES)
+    model.set_params(normalize=None, **settings).fit(X, Y, SITES)
     for factor in (1, 0.75, 0.25):
         optimizer = getattr(torch.optim, name)(start.parameters(), **rates | {"lr": 0.05 * factor})
         pairs = (torch.tensor(part[SITES == "s3"]).split(5) for part in (X, Y))
@@ -48,7 +48,7 @@ def recall(outputs, y):
 
 
 def test_a_metric_is_averaged_over_the_sites_where_it_is_defined(tmp_path):
-    model = NeuralClassifier(built(mlp, 30), rounds=4, lr=0.5, metrics={"recall": recall})
+    model = NeuralClassifier(built(mlp, 30), "FedAvg", rounds=4, lr=0.5, metrics={"recall": recall})
     model.fit(X, Y, SITES, test=(X, Y, SITES))
     expected = pd.Series(model.predict(X[Y == 1]) == 1).groupby(SITES[Y == 1]).mean()
     assert len(expected) < 5
@@ -61,7 +61,7 @@ def test_a_metric_is_averaged_over_the_sites_where_it_is_defined(tmp_path):
 
 
 def test_a_callback_sees_each_round_and_can_stop_the_fit():
-    seen, settings = [], {"holdout": 0.3, "last_rounds": 1}
+    seen, settings = [], {"method": "FedAvg", "lr": 0.01, "holdout": 0.3, "last_rounds": 1}
 
     def watch(line):
         seen.append(line["train_loss"])

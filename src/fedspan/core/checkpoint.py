@@ -147,6 +147,13 @@ class Checkpoint:
         return True
 
 
+def saved_settings(folder: Path) -> dict[str, Json] | None:
+    """The settings of the fit that began in this folder, if one did."""
+    index = folder / INDEX
+    with naming_damage(index):
+        return dict(read_checked(index, FORMAT_VERSION)["settings"]) if index.exists() else None
+
+
 def _interval(engine: Engine) -> float:
     text = os.environ.get("FEDSPAN_CHECKPOINT_SECONDS")
     try:

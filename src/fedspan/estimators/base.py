@@ -1,5 +1,6 @@
 """What every estimator shares: connecting, recording a fit, saving and loading."""
 
+import copy
 import inspect
 import secrets
 import warnings
@@ -15,6 +16,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from fedspan.core.checkpoint import saved_settings
 from fedspan.core.checks import check_integer
 from fedspan.core.engine import Engine
 from fedspan.core.errors import FedspanWarning, SettingError, listed
@@ -60,6 +62,8 @@ class FederatedEstimator(BaseEstimator):
     #: Whether an unfinished fit starts again under another release. That suits a fit of a few
     #: exchanges, whose steps are then free to change.
     _restarts_on_upgrade: ClassVar[bool] = False
+    #: Defaults that have changed. A fit that began under one of them resumes under it.
+    _former_defaults: ClassVar[Mapping[str, Json]] = {}
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, private parts included, as a run folder for `fedspan.load`."""
@@ -138,7 +142,8 @@ class FederatedEstimator(BaseEstimator):
     def _fit(self, source: Source, **facts: Json) -> Self:
         """Train on the source. `facts` are about the input, and are stored with the model's."""
         kind = name_of(type(self)) or register(type(self))
-        settings = plain_json(self._settings())
+        fitting = self._as_begun()
+        settings = plain_json(fitting._settings())
         self._check_booleans(settings)
         with connect(
             source,
@@ -146,11 +151,11 @@ class FederatedEstimator(BaseEstimator):
             seed=self._seed(),
             checkpoint=self.checkpoint,
             settings={"estimator": kind, **settings},
-            defaults=self._default_settings(),
+            defaults={**self._default_settings(), **self._former_defaults},
             same_release=self._restarts_on_upgrade,
             progress=self.progress,
         ) as federation:
-            trained = self._train(federation)
+            trained = fitting._train(federation)
             record = RunRecord(
                 kind=kind,
                 settings=settings,
@@ -170,6 +175,18 @@ class FederatedEstimator(BaseEstimator):
             message = f"{kind} did not converge: {trained.result.reason}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
+
+    def _as_begun(self) -> Self:
+        """The estimator, or a copy with the former defaults that its checkpoint was made under."""
+        if self.checkpoint is None or not self._former_defaults:
+            return self
+        if (saved := saved_settings(Path(self.checkpoint))) is None:
+            return self
+        now, defaults, begun = self._settings(), self._default_settings(), copy.copy(self)
+        for name, former in self._former_defaults.items():
+            if now[name] == defaults[name] and saved.get(name, former) == former:
+                setattr(begun, name, former)
+        return begun
 
     def _adopt(self, record: RunRecord) -> None:
         for stale in [name for name in vars(self) if name.endswith("_")]:

@@ -8,20 +8,25 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
+from fedspan.core.aggregate import Answer
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.holdout import hold_out
 from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.private import PrivateState
 from fedspan.core.release import PerSite, Sum, summed
+from fedspan.core.seeding import stream_key
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.datasets import reading_for
 from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
-from fedspan.neural.scores import as_score, site_scores
+from fedspan.neural.scores import as_score, site_scores, varying
+from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Rows, Trainer
+from fedspan.neural.tuning import Tuning
 from fedspan.neural.weights import Weights, dense, state_key, weighted_total
 
 Value = TypeVar("Value")
@@ -29,6 +34,12 @@ Value = TypeVar("Value")
 # These have a space, so that no weight can have the same name.
 ROWS, LOSS, LOSS_ROWS = "training rows", "loss sum", "rows in the loss"
 METRIC = "metric "
+VARYING_TARGETS, VARYING_PREDICTIONS = "sites whose targets vary", "sites whose predictions vary"
+CHECKED_SHARE = "share of sites checked"
+#: Constant predictions are looked for in about this many rows of this many sites.
+CHECKED_ROWS, CHECKED_SITES = 64, 10
+#: The epochs in which a site that was never sampled fits its private part.
+FIRST_EPOCHS = 10
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,14 @@ class Training(Workload):
     metric: str = "loss"
     #: Each round's factor on the learning rate; 1 if there are none.
     rates: Sequence[float] = ()
+    tuning: Tuning = Tuning()  # noqa: RUF009
 
     #: The trainer cuts a cohort further, into groups for the cores.
     cohort_bytes: ClassVar[int] = 256 << 20
+
+    @cached_property
+    def tuned(self) -> Trainer:
+        return self.trainer.tuned(self.tuning)
 
     @cached_property
     def shared(self) -> tuple[str, ...]:
@@ -65,8 +81,13 @@ class Training(Workload):
 
     @cached_property
     def sent(self) -> tuple[str, ...]:
-        """The shared weights, and the coordinator's part of the method's state."""
+        """The shared weights, and the part of the method's state that travels with them."""
         return (*self.shared, *self._state_keys(self.method.shared_state))
+
+    @cached_property
+    def held(self) -> tuple[str, ...]:
+        """All that the coordinator holds between rounds."""
+        return (*self.sent, *self._state_keys(self.method.coordinator_state))
 
     @cached_property
     def kept(self) -> tuple[str, ...]:
@@ -77,21 +98,34 @@ class Training(Workload):
         return 2 * self.trainer.network.bytes_of({*self.personal, *self.kept})
 
     def start(self, federation: Federation) -> Arrays:
-        return self.trainer.network.arrays(self.sent)
+        return self.trainer.network.arrays(self.held)
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
-        before = self.weights(state)
-        answer = federation.ask(self.train, **before, **self.method.draw(federation))
+        return self._aggregate(federation, state, self._ask(federation, state))
+
+    def _ask(self, federation: Federation, state: Arrays) -> Answer:
+        return federation.ask(self.train, **self.weights(state), **self.method.draw(federation))
+
+    def _aggregate(self, federation: Federation, state: Arrays, answer: Answer) -> Arrays:
         total = answer.total
         count = int(total[ROWS]) if self.method.by_rows else answer.sites
-        mean = Weights({name: torch.from_numpy(total[name] / count) for name in before})
-        old = Weights({name: torch.tensor(before[name]).to(mean[name]) for name in before})
-        stepped, after = self.method.aggregate(old, mean, answer.sites / federation.size), {}
-        for name, like in before.items():
-            new = stepped[name].numpy()
-            after[name] = (new if like.dtype.kind == "f" else np.rint(new)).astype(like.dtype)
+        mean = {name: total[name] / count for name in self.sent}
+        after = self._stepped(federation, state, mean, answer.sites / federation.size)
         if total[LOSS_ROWS]:
             after["train_loss"] = total[LOSS] / total[LOSS_ROWS]
+        return after
+
+    def _stepped(self, federation: Federation, state: Arrays, mean: Arrays, share: float) -> Arrays:
+        """The state after the method's step at the coordinator."""
+        means = Weights({name: torch.from_numpy(values) for name, values in mean.items()})
+        old = Weights({n: torch.tensor(state[n]) for n in self.held})
+        old |= {name: old[name].to(like) for name, like in means.items()}
+        with seeded(stream_key(federation.seed, "aggregate", federation.round)):
+            stepped, after = self.method.aggregate(old, means, share), {}
+        _check_complete(self.method, "aggregate does not return", stepped, self.held)
+        for name in self.held:
+            new, dtype = stepped[name].numpy(), state[name].dtype
+            after[name] = (new if dtype.kind == "f" else np.rint(new)).astype(dtype)
         return after
 
     def weights(self, state: Arrays) -> Arrays:
@@ -113,7 +147,8 @@ class Training(Workload):
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
             group.lr *= self.rates[cohort.round - 1] if self.rates else 1
             sent, kept = self.method.update(group, shared, own, **drawn)
-            _check_complete(self.method, [(sent, self.sent), (kept, self.kept)])
+            _check_complete(self.method, "update does not send", sent, self.sent)
+            _check_complete(self.method, "update does not keep", kept, self.kept)
             store(private, sites, kept)
             return self._sum(group, sent)
 
@@ -129,7 +164,8 @@ class Training(Workload):
     )
     def test(self, cohort: Cohort, **shared: Array) -> Reply:
         """The site's loss and score on its held-out rows, and whether it has any."""
-        rows, scores = self._scores(cohort, shared, self._personalized(cohort, shared))
+        personal = self._personalized(cohort, shared)
+        rows, scores = self._scores(cohort, shared, personal, cohort.rows["held_out"])
         sums = {name: values.sum() for name, values in scores.items()}
         for name in self.trainer.metrics:
             defined = scores[name][(rows > 0) & np.isfinite(scores[name])]
@@ -137,16 +173,33 @@ class Training(Workload):
             del sums[name]
         return Reply(send={"sites": np.count_nonzero(rows), **sums})
 
-    @site_step("Training.finish", sends={"scores": PerSite("its test rows, loss and score")})
+    @site_step(
+        "Training.finish",
+        sends=summed(VARYING_TARGETS, VARYING_PREDICTIONS)
+        | {"scores": PerSite("its test rows, loss and score")},
+    )
     def finish(self, cohort: Cohort, **shared: Array) -> Reply:
-        """Each site's final loss and score on its held-out rows, and their number."""
+        """Each site's final loss and score on its held-out rows, and whether predictions vary."""
         personal = self._personalized(cohort, shared)
-        rows, scores = self._scores(cohort, shared, personal)
+        rows, scores = self._scores(cohort, shared, personal, cohort.rows["held_out"])
         facts = {
             cohort.names[site]: {n: as_score(v[site]) for n, v in ({"rows": rows} | scores).items()}
             for site in np.flatnonzero(rows)
         }
-        return Reply(keep={} if self.method.personal == NOTHING else personal, facts=facts)
+        changed = self.method.personal != NOTHING or self._never_sampled(cohort).any()
+        counts = self._count_varying(cohort, shared, personal)
+        return Reply(send=counts, keep=personal if changed else {}, facts=facts)
+
+    def _count_varying(self, cohort: Cohort, shared: Arrays, personal: Arrays) -> Arrays:
+        def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Array:
+            return varying(group, group.outputs(shared | own), self.metric)
+
+        draw = cohort.rows["draw"]
+        used = cohort.spread(draw[cohort.offsets[:-1]] < shared[CHECKED_SHARE])
+        used &= cohort.uniform("check") * cohort.spread(cohort.sizes) < CHECKED_ROWS
+        parts = self._each(cohort, shared, personal, work, used, False)
+        counts = sum((part for _, part in parts), np.zeros(2, np.int64))
+        return {VARYING_TARGETS: counts[0], VARYING_PREDICTIONS: counts[1]}
 
     def _state_keys(self, states: Sequence[str]) -> list[str]:
         return [state_key(s, name) for s in states for name in self.trainer.network.parameters]
@@ -162,8 +215,24 @@ class Training(Workload):
         initial = self.trainer.network.arrays(self.kept)
         return {name: cohort.private(self._stored(name), v) for name, v in initial.items()}
 
+    def _never_sampled(self, cohort: Cohort) -> Array:
+        """Which sites have private parameters that they have never trained."""
+        network = self.trainer.network
+        for name, start in network.arrays(network.trained(self.method.private)[-1:]).items():
+            stored = cohort.private(self._stored(name), start * np.nan)
+            return np.asarray(np.isnan(stored).any(axis=tuple(range(1, stored.ndim))))
+        return np.zeros(len(cohort), bool)
+
     def _personalized(self, cohort: Cohort, shared: Arrays) -> Arrays:
         private = self._private(cohort)
+
+        def catch_up(group: Group, sites: Array, shared: Weights, own: Weights) -> None:
+            store(
+                private, sites, own | group.train(own | shared, FIRST_EPOCHS, self.method.private)
+            )
+
+        late = self._training_rows(cohort) & cohort.spread(self._never_sampled(cohort))
+        list(self._each(cohort, shared, private, catch_up, late))
         if self.method.personal == NOTHING:
             return private
         added = (name for name in self.personal if name not in private)
@@ -175,19 +244,19 @@ class Training(Workload):
         list(self._each(cohort, shared, private, work, self._training_rows(cohort)))
         return personal
 
-    def _scores(self, cohort: Cohort, shared: Arrays, personal: Arrays) -> tuple[Array, Arrays]:
+    def _scores(
+        self, cohort: Cohort, shared: Arrays, personal: Arrays, used: Array
+    ) -> tuple[Array, Arrays]:
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
             return site_scores(group, group.outputs(shared | own), self.metric)
 
         scores = {
             name: np.zeros(len(cohort)) for name in ("loss", self.metric, *self.trainer.metrics)
         }
-        for sites, part in self._each(
-            cohort, shared, personal, work, cohort.rows["held_out"], False
-        ):
+        for sites, part in self._each(cohort, shared, personal, work, used, False):
             for name, values in part.items():
                 scores[name][sites] = values
-        return cohort.totals(cohort.rows["held_out"].astype(np.int64)), scores
+        return cohort.totals(used.astype(np.int64)), scores
 
     def _each(
         self,
@@ -207,7 +276,7 @@ class Training(Workload):
                 return cohort.take("X", positions)
 
         rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys)
-        return with_weights(self.trainer, rows, self.weights(message), private, work)
+        return with_weights(self.tuned, rows, self.weights(message), private, work)
 
     def _sum(self, group: Group, sent: Weights) -> Arrays:
         network, loss = group.network, group.loss
@@ -239,6 +308,8 @@ class Restoration:
 
     training: Training
     private: PrivateState
+    #: The private arrays to put back that are no weights.
+    others: Sequence[str] = ()
 
     @site_step("Restoration.restore", sends={})
     def restore(self, cohort: Cohort) -> Reply:
@@ -246,13 +317,23 @@ class Restoration:
         own = PrivateState(cohort.names)
         own.update(self.private)
         initial = self.training.trainer.network.arrays(self.training.kept)
-        return Reply(keep={n: own.read(n, np.arange(len(cohort)), v) for n, v in initial.items()})
+        starts = {self.training._stored(name): values for name, values in initial.items()}
+        starts |= {name: np.zeros(self.private.values[name].shape[1:]) for name in self.others}
+        return Reply(keep={n: own.read(n, np.arange(len(cohort)), v) for n, v in starts.items()})
 
 
-def _check_complete(method: Method, parts: list[tuple[Weights, Sequence[str]]]) -> None:
-    for verb, (weights, names) in zip(("send", "keep"), parts, strict=True):
-        if missing := [name for name in names if name not in weights]:
-            raise SettingError(f"{type(method).__name__}.update does not {verb} {missing[0]!r}")
+def validation_rows(cohort: Cohort, share: float) -> Array:
+    """A mask of training rows to set aside. A site has none if a part would break its floor."""
+    held_out, floor = cohort.rows["held_out"], cohort.floors.level_count
+    rows = cohort.sizes - cohort.totals(held_out.astype(np.int64))
+    counts = np.maximum(np.rint(share * rows), floor)
+    order = np.lexsort((cohort.rows["draw"], held_out, cohort.site_numbers))
+    return hold_out(cohort, order, counts * (rows - counts >= floor))
+
+
+def _check_complete(method: Method, fault: str, weights: Weights, names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in weights]:
+        raise SettingError(f"{type(method).__name__}.{fault} {missing[0]!r}")
 
 
 def with_weights(

@@ -13,11 +13,10 @@ from fedspan.core.checks import check_number
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
-from fedspan.core.holdout import hold_out
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Sum, summed
 from fedspan.core.types import Array, Arrays
-from fedspan.neural.algorithm import Training
+from fedspan.neural.algorithm import Training, validation_rows
 from fedspan.neural.group import Group
 from fedspan.neural.heads import PRIORS, Head, shrunk_heads
 from fedspan.neural.methods.base import Method, Names, check_fields
@@ -57,11 +56,17 @@ class Auto:
         check_fields(self)
         check_number("validation", self.validation, above=0, maximum=0.5)
 
+    @property
+    def fedavg(self) -> Method:
+        return FedAvg(self.epochs, self.head)
+
+    @property
+    def fedrep(self) -> Method:
+        return FedRep(self.head, self.head_epochs, self.epochs)
+
     def candidates(self, network: Network) -> list[Method]:
         """FedRep is no candidate if the body is frozen, since it would share nothing."""
-        fedrep = FedRep(self.head, self.head_epochs, self.epochs)
-        both = [FedAvg(self.epochs, self.head), fedrep]
-        return both if network.trained(fedrep.shared) else both[:1]
+        return [self.fedavg, self.fedrep] if network.trained(self.fedrep.shared) else [self.fedavg]
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,11 @@ class Candidate(Training):
     @property
     def name(self) -> str:
         return type(self.method).__name__
+
+    @property
+    def losses_name(self) -> str:
+        """The name under which a site keeps its validation losses."""
+        return self._stored("losses")
 
     @cached_property
     def last(self) -> LastLayer:
@@ -144,7 +154,7 @@ class Candidate(Training):
             losses[site] = self._loss.of_rows(outputs, targets).sum(dim=1).cpu().numpy()
 
         self._each_site(cohort, shared, score)
-        return Reply(send={"losses": losses.sum(axis=0)}, keep={self._stored("losses"): losses})
+        return Reply(send={"losses": losses.sum(axis=0)}, keep={self.losses_name: losses})
 
     @site_step("Candidate.shrink", sends={})
     def shrink(self, cohort: Cohort, mixture: Array, noise: Array, **shared: Array) -> Reply:
@@ -166,8 +176,8 @@ class Candidate(Training):
 
     @property
     def _loss(self) -> RowLoss:
-        assert isinstance(self.trainer.objective, RowLoss)
-        return self.trainer.objective
+        assert isinstance(self.tuned.objective, RowLoss)
+        return self.tuned.objective
 
     def _stored(self, name: str) -> str:
         return _under(self.name, name)
@@ -177,12 +187,7 @@ class Candidate(Training):
         return rows & ~self._validation_rows(cohort) if self.on_trial else rows
 
     def _validation_rows(self, cohort: Cohort) -> Array:
-        """A mask of the validation rows. A site has none if either part would break its floor."""
-        held_out, floor = cohort.rows["held_out"], cohort.floors.level_count
-        rows = cohort.sizes - cohort.totals(held_out.astype(np.int64))
-        counts = np.maximum(np.rint(self.auto.validation * rows), floor)
-        order = np.lexsort((cohort.rows["draw"], held_out, cohort.site_numbers))
-        return hold_out(cohort, order, counts * (rows - counts >= floor))
+        return validation_rows(cohort, self.auto.validation)
 
     def _each_site(self, cohort: Cohort, shared: Arrays, work: Callable[..., None]) -> None:
         """Run `work(site, features, y, trained head)` on each site's training rows."""

@@ -1,6 +1,5 @@
 """A trained network: every site's model, for predicting and for adapting to new sites."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,9 +18,9 @@ from fedspan.neural.algorithm import store, with_weights
 from fedspan.neural.group import Group
 from fedspan.neural.network import Part
 from fedspan.neural.saving import loaded
+from fedspan.neural.scaling import InUnits
 from fedspan.neural.scores import site_scores
 from fedspan.neural.trainer import Rows, Trainer
-from fedspan.neural.transforms import Normalize
 from fedspan.neural.weights import Weights
 
 Value = TypeVar("Value")
@@ -45,7 +44,8 @@ class SiteModels:
         """The module's output for each row, in the order of the data's columns."""
 
         def work(group: Group, sites: Array, _: Weights, own: Weights) -> Array:
-            return group.outputs(own).cpu().numpy()
+            outputs, scale = group.outputs(own).cpu(), self.trainer.target_scale
+            return np.asarray(outputs if scale is None else InUnits(*scale)(outputs))
 
         parts = list(self._each(data, self._weights(data.names), work))
         rows = np.concatenate([data.order[data.positions(sites)] for sites, _ in parts])
@@ -85,14 +85,9 @@ class SiteModels:
         return PrivateState.join([self.private, changed])
 
     @torch.inference_mode(False)
-    def module_for(self, site: str, normalize: bool) -> nn.Module:
+    def module_for(self, site: str) -> nn.Module:
         own = {name: values[0] for name, values in self._weights([site]).items()}
-        module = loaded(self.trainer.module, own, partly=True)
-        if normalize and self.trainer.normalize is not None:
-            like = next(value for value in module.parameters() if value.is_floating_point())
-            first = Normalize(*self.trainer.normalize).to(like)
-            module = nn.Sequential(OrderedDict(normalize=first, module=module))
-        return module.eval()
+        return loaded(self.trainer.module, own, partly=True).eval()
 
     def has_private(self, site: str) -> bool:
         place = self.private.index.get(site)
@@ -130,7 +125,9 @@ class SiteModels:
         own: Arrays,
         work: Callable[[Group, Array, Weights, Weights], Value],
     ) -> Iterator[tuple[Array, Value]]:
-        x, y = data.columns["X"], data.columns.get("y", np.zeros(len(data.order)))
+        x, y = data.columns["X"], data.columns.get("y")
+        if y is None:
+            y = np.zeros((len(data.order), *np.shape(self.trainer.target_scale)[1:]))
         keys = seeding.site_keys(data.names) ^ np.uint64(seeding.stream_key(self.trainer.seed))
         rows = Rows(x.__getitem__, y, data.order, data.sizes, keys)
         trainer = self.trainer

@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from fedspan.core.release import Counts, summed
 from fedspan.core.rows import Design, Grouping, HeldOut, Levels, Prepared, PreparedRows, Variable
 from fedspan.core.types import Array, Json
 from fedspan.neural.devices import check_present
+from fedspan.neural.ends import find_ends
 from fedspan.neural.items import Items
 from fedspan.neural.network import NOTHING, first_line
 from fedspan.neural.threads import seeded
@@ -36,6 +37,9 @@ class Form:
     columns: Sequence[str] | None
     classes: Sequence[Any] | None
     metric: str
+    #: The fields of `Ends`.
+    ends: Mapping[str, Any]
+    target_shape: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,14 @@ class Survey(Workload):
             )
         else:
             metric = "loss"
-        return Form(form["row_shape"], form["columns"], classes, metric)
+        return Form(
+            form["row_shape"],
+            form["columns"],
+            classes,
+            metric,
+            form.get("ends", {}),
+            form.get("target_shape", ()),
+        )
 
     @site_step(
         "Survey.describe",
@@ -91,6 +102,8 @@ class Survey(Workload):
             "columns": columns,
             "outputs": self._count_outputs(x),
             "targets": y[:1].size,
+            "target_shape": y.shape[1:],
+            "ends": asdict(find_ends(self.trainer.network, self.trainer.inputs(x))),
         }
         tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
         if self.classify:

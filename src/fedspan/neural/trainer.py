@@ -1,7 +1,7 @@
 """The settings of local training, and the division of a cohort's sites among the cores."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.plan import PROBE_ROWS, Plan, make_plan
 from fedspan.neural.threads import in_parallel, one_at_a_time, seeded
 from fedspan.neural.transforms import Normalize
+from fedspan.neural.tuning import Scale, Tuning
 
 Value = TypeVar("Value")
 
@@ -71,6 +72,8 @@ class Trainer:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     #: Whether a frozen body's features are kept from round to round.
     keeps_features: bool = True
+    #: What a regression's target is standardised by.
+    target_scale: Scale | None = None
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
@@ -88,6 +91,14 @@ class Trainer:
     def __getstate__(self) -> dict[str, Any]:
         """A worker in another process builds its own network."""
         return {own.name: getattr(self, own.name) for own in fields(self)}
+
+    def tuned(self, tuning: Tuning) -> "Trainer":
+        """The trainer with what a fit chose. It shares the network, and all that is known of it."""
+        if not tuning.chosen:
+            return self
+        tuned = replace(self, **tuning.chosen)
+        vars(tuned).update(network=self.network, features=self.features, _plans=self._plans)
+        return tuned
 
     @cached_property
     def network(self) -> Network:
@@ -154,6 +165,9 @@ class Trainer:
         return self._floats(given.to(network.device))
 
     def targets(self, y: Array) -> Tensor:
+        if self.target_scale is not None:
+            mean, spread = self.target_scale
+            y = ((y.reshape(-1, len(mean)) - mean) / spread).reshape(y.shape)
         dtype = self.network.dtype if y.dtype.kind == "f" else torch.int64
         return torch.from_numpy(np.array(y)).to(self.network.device, dtype)
 
@@ -220,7 +234,9 @@ class Trainer:
     def _floats(self, x: Tensor) -> Tensor:
         if self.normalize is None:
             return x.to(self.network.dtype)
-        return Normalize(*self.normalize).to(x.device, self.network.dtype).forward(x)
+        # Single precision would lose the digits of a column such as a timestamp.
+        exact = torch.float64 if x.dtype in (torch.float64, torch.int64) else self.network.dtype
+        return Normalize(*self.normalize).to(x.device, exact).forward(x).to(self.network.dtype)
 
     def _divide(self, rows: Rows, threads: int) -> list[Array]:
         """Groups of similar sites with about equal work, a whole number of them a thread."""

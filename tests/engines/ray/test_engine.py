@@ -99,7 +99,7 @@ def test_a_checkpoint_taken_up_by_other_workers_holds_no_stale_entry(tmp_path, m
 
 def test_a_dataset_s_random_transform_is_drawn_as_it_is_locally():
     X, y, sites = site_rows()
-    model = NeuralClassifier(built(mlp), rounds=3)
+    model = NeuralClassifier(built(mlp), rounds=3, lr=0.01)
     local = clone(model).fit(Jittered(X, y), sites=sites)
     assert_same_models(model.set_params(engine="ray").fit(Jittered(X, y), sites=sites), local)
     with pytest.raises(SettingError, match="X is made on demand"):

@@ -44,7 +44,11 @@ def run_trials(
     train, test = split.dataset.train, split.dataset.test
     assert test is not None
     kind = NeuralClassifier if split.dataset.classes else NeuralRegressor
-    common = {"normalize": split.normalization, "engine": engine, "progress": bool(notify)}
+    common = {
+        "normalize": split.normalization or "auto",
+        "engine": engine,
+        "progress": bool(notify),
+    }
 
     def estimator(contender: Contender, seed: int) -> Any:
         settings: dict[str, Any] = common | dict(contender.training) | {"random_state": seed}
@@ -83,9 +87,12 @@ def as_record(trials: Iterable[Trial]) -> RunRecord:
                 "label": trial.label,
                 "seed": trial.seed,
                 "name": trial.name,
-                "settings": record.settings,
+                "settings": {name: fitted.setting(record, name) for name in record.settings},
                 "history": record.training["history"],
-                **{name: getattr(fitted, name) for name in ("score", "last_rounds", "scores")},
+                **{
+                    name: getattr(fitted, name)
+                    for name in ("score", "last_rounds", "scores", "cautions")
+                },
             }
         )
     if len(results) == 1:

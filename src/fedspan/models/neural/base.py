@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
+from sklearn.utils.validation import check_is_fitted
 from torch.utils.data import Dataset
 
 from fedspan.core.checks import check_integer, check_number
@@ -18,7 +19,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.portable import to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Parts, Scope
+from fedspan.core.scope import Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
 from fedspan.data.sites import Sites
@@ -33,24 +34,26 @@ from fedspan.models.neural.rows import (
     training_rows,
     warn_if_augmented,
 )
+from fedspan.models.neural.scope import scope
 from fedspan.models.neural.serving import NeuralModel
 from fedspan.models.neural.settings import (
     CODE,
+    FORMER_DEFAULTS,
     as_code,
     as_method,
     as_metrics,
     as_normalization,
     changed,
     from_settings,
+    is_auto,
     to_settings,
 )
 from fedspan.models.neural.training import train
-from fedspan.neural.algorithm import Training
-from fedspan.neural.auto import EM_STEPS, Auto, Candidate, LastLayer, PriorMixture, ShrunkModels
+from fedspan.neural.auto import Auto, LastLayer
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING, Part
 from fedspan.neural.schedules import rate_factors
-from fedspan.neural.survey import Preparation, Survey
+from fedspan.neural.search import USUAL, Search
 from fedspan.neural.trainer import Trainer, as_function
 
 
@@ -64,12 +67,12 @@ class NeuralSettings:
     rounds: int = 100
     participation: float = 1.0
     batch_size: int = 32
-    optimizer: str = "sgd"
-    lr: float = 0.01
+    optimizer: str | None = None
+    lr: float | None = None
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip_norm: float | None = None
-    schedule: Any = "constant"
+    schedule: Any = None
     warmup: int = 0
     loss: Any = None
     metrics: Mapping[str, Any] | None = None
@@ -81,7 +84,7 @@ class NeuralSettings:
     output_key: int | str | None = None
     shuffle: bool = True
     augment: Any = None
-    normalize: Any = None
+    normalize: Any = "auto"
     statistics: str = "average"
     holdout: float = 0.0
     evaluate_every: int | None = 10
@@ -98,6 +101,7 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
     """The half of a neural estimator that fits."""
 
     _default_loss: ClassVar[str]
+    _former_defaults = FORMER_DEFAULTS
     #: The fit that the one under way goes on from.
     _earlier: RunRecord | None = None
 
@@ -138,16 +142,11 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         """
         check_integer("rounds", rounds)
         self._require(*CODE)
-        models, record, method = self._models, self._record, as_method(self.method)
-        if isinstance(method, Auto):
-            raise SettingError("Auto's choices hold for its number of rounds: fit again with more")
-        if type(method).__name__ != self._result.method:
-            raise SettingError(f"it was trained by {self._result.method}: give that as method=")
-        training = Training(method, models.trainer)
-        if list(training.shared) != list(self._result.shared):
-            raise SettingError("other weights are shared than in the fit: restore head, and freeze")
-        if training.kept and is_portable_only(self.engine):
-            raise SettingError("real sites cannot be given back the private weights of a past run")
+        check_is_fitted(self)
+        record, before = self._record, self._result.method
+        allowed = ["Auto", "FedAvg"] if self.method is None else [type(self._method()).__name__]
+        if before not in allowed:
+            raise SettingError(f"it was trained by {before}: give that as method=")
         more = copy.copy(self).set_params(
             rounds=self.n_rounds_ + rounds, random_state=record.training["seed"]
         )
@@ -172,6 +171,15 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         if changes:
             self.method = changed(as_method(self.method), changes)
         return self
+
+    def _fit(self, source: Source, **facts: Json) -> Self:
+        super()._fit(source, **facts)
+        for caution in self._result.cautions:
+            warnings.warn(caution, FedspanWarning, stacklevel=3)
+        return self
+
+    def _method(self) -> Method | Auto | None:
+        return None if self.method is None else as_method(self.method)
 
     def _settings(self) -> dict[str, Json]:
         return to_settings(super()._settings())
@@ -199,8 +207,8 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         return Trainer(
             module=as_code(self.module),
             loss=self._default_loss if self.loss is None else as_code(self.loss),
-            optimizer=self.optimizer,
-            lr=self.lr,
+            optimizer="sgd" if self.optimizer is None else self.optimizer,
+            lr=Trainer.lr if self.lr is None else self.lr,
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             batch_size=self.batch_size,
@@ -228,7 +236,12 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
         last = self.last_rounds or min(10, -(-self.rounds // 10))
-        rates = rate_factors(self.schedule, self.warmup, self.rounds)
+        usual = "cosine" if self.lr is None else "constant"
+        schedule = usual if self.schedule is None else self.schedule
+        rates = rate_factors(schedule, self.warmup, self.rounds)
+        is_free = self.optimizer is None and not self.momentum
+        optimizers = USUAL if is_free else [(self.optimizer or "sgd", self.momentum)]
+        search = Search(optimizers, self.rounds, sum(rates), self.participation)
         return Rounds(
             rounds=self.rounds,
             participation=self.participation,
@@ -237,6 +250,8 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
             last_rounds=last,
             rates=tuple(rates) if set(rates) != {1} else (),
             callback=self.callback and as_function("callback", as_code(self.callback)),
+            search=search if self.lr is None else None,
+            standardizes=is_auto(self.normalize),
         )
 
     def _source(self, sites: Any) -> Source:
@@ -256,24 +271,11 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
 
     def _scope(self) -> Scope:
         self._check_settings()
-        method, trainer = as_method(self.method), self._trainer(self._seed())
-        fixed = {"trainer": trainer, "rates": self._rounds().rates}
-        parts: Parts = {
-            Survey: {"trainer": trainer, "classify": self._classifies},
-            Preparation: {"holdout": self.holdout},
-        }
-        if not isinstance(method, Auto):
-            return Scope({**parts, Training: fixed | {"method": method}}, 2 * self.rounds + 10)
-        parts = {
-            **parts,
-            **{type(own): vars(own) for own in method.candidates(trainer.network)},
-            **dict.fromkeys((Candidate, ShrunkModels), fixed | {"auto": method}),
-            PriorMixture: {},
-        }
-        return Scope(parts, 4 * self.rounds + EM_STEPS + 10)
+        trainer = self._trainer(self._seed())
+        return scope(self._method(), trainer, self._rounds(), self._classifies)
 
     def _train(self, federation: Federation) -> Trained:
-        method, trainer = as_method(self.method), self._trainer(federation.seed)
+        method, trainer = self._method(), self._trainer(federation.seed)
         if self._earlier is not None and isinstance(trainer.module, torch.nn.Module):
             trainer = replace(trainer, module=self._models.trainer.module)
         return train(federation, method, trainer, self._rounds(), self._classifies, self._earlier)

@@ -22,6 +22,7 @@ _OPTIONS = {
     "schedule": "rate schedule",
     "warmup": "warm-up rounds",
 }
+_SCALED = {"normalize": "inputs", "target_scale": "targets"}
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
@@ -29,7 +30,8 @@ def summary(record: RunRecord) -> dict[str, Any]:
     names = ("method", "metric", "score", "last_rounds", "held_out_rows")
     return (
         {name: getattr(fitted, name) for name in names}
-        | {"site_scores": fitted.scores}
+        | {name: fitted.setting(record, name) for name in ("optimizer", "lr")}
+        | {"site_scores": fitted.scores, "warnings": fitted.cautions}
         | ({"choice": fitted.choice} if fitted.choice else {})
     )
 
@@ -54,6 +56,7 @@ def page(record: RunRecord) -> Page:
     if fitted.partition is not None:
         sections.append(parts.partition_section(fitted.partition))
     lead = [parts.rows_sentence(record, fitted.held_out_rows)]
+    lead += [f"Caution: {caution}." for caution in fitted.cautions]
     lead += [_chosen(fitted.choice)] if fitted.choice is not None else []
     return Page(
         f"Neural network by {method}",
@@ -65,7 +68,7 @@ def page(record: RunRecord) -> Page:
 
 
 def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
-    own = record.settings
+    own = _in_effect(record)
     given = (f"{n}={v!r}" for n, v in own["method"].items() if n not in ("name", "own") and v)
     optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[own["optimizer"]]
     others = "".join(f", {words} {own[n]}" for n, words in _OPTIONS.items() if _is_set(own, n))
@@ -75,6 +78,10 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
         f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
         f"{own['batch_size']}, with learning rate {own['lr']}{others}."
     ).replace(" ()", "")
+    if "lr" in fitted.tuning:
+        text += " The rate was chosen in short runs, on a fifth of the training rows."
+    if scaled := [words for name, words in _SCALED.items() if name in fitted.tuning]:
+        text += f" The {' and the '.join(scaled)} were standardised from pooled sums."
     if fitted.choice is not None:
         text += (
             f" Validation on {fitted.choice['validation_rows']:,} training rows chose "
@@ -111,13 +118,19 @@ def _choice(choice: Json) -> Section:
     return Section("What Auto chose", [text, Table(columns, rows, right=columns)])
 
 
+def _in_effect(record: RunRecord) -> dict[str, Any]:
+    fitted = FittedNetwork.of(record)
+    return {name: fitted.setting(record, name) for name in record.settings}
+
+
 def _is_set(settings: dict[str, Any], name: str) -> bool:
     return settings.get(name) not in (None, 0, "constant")
 
 
 def _settings(record: RunRecord) -> Table:
-    settings = record.settings["method"] | {name: record.settings[name] for name in _SETTINGS}
-    settings |= {name: record.settings[name] for name in _OPTIONS if _is_set(record.settings, name)}
+    own = _in_effect(record)
+    settings = own["method"] | {name: own[name] for name in _SETTINGS}
+    settings |= {name: own[name] for name in _OPTIONS if _is_set(own, name)}
     rows = [(name, str(value)) for name, value in settings.items() if name != "name"]
     return Table(("Setting", "Value"), rows)
 

@@ -16,7 +16,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
     compared = Comparison.of(record)
     metric = compared.metric
     methods = {label: _outcome(trials, metric) for label, trials in _by_method(compared).items()}
-    return {"metric": metric, "methods": methods}
+    return {"metric": metric, "winner": _winner(methods, metric), "methods": methods}
 
 
 def page(record: RunRecord) -> Page:
@@ -35,6 +35,7 @@ def page(record: RunRecord) -> Page:
         "interval is Student's over the seeds, on this one split. A tenth of the sites score "
         "worse than the figure under “Worst tenth”.",
         parts.rows_sentence(record, compared.held_out_rows),
+        *(f"Caution for {n}: {text}." for n, own in outcomes.items() for text in own["warnings"]),
     ]
     seeds = counted(len(next(iter(by_method.values()))), "seed")
     methods = (
@@ -65,27 +66,62 @@ def _outcome(trials: list[Json], metric: str) -> dict[str, Any]:
         score = float(np.mean(scores))
         worst = np.percentile(_site_scores(trials, metric), 10 if metric == "accuracy" else 90)
     if score is not None and len(scores) > 1:
-        error = np.std(scores, ddof=1) / np.sqrt(len(scores))
-        interval = float(stdtrit(len(scores) - 1, 0.975) * error)
+        interval = _half_interval(scores)
     return {
         "score": score,
         "interval": interval,
         "worst_tenth": worst,
         "seeds": {trial["seed"]: trial["score"] for trial in trials},
         "bytes_up": float(np.mean([trial["history"][-1]["bytes_up"] for trial in trials])),
+        "lr": [trial["settings"]["lr"] for trial in trials],
+        "warnings": sorted({text for trial in trials for text in trial.get("cautions", ())}),
         "runs": [f"models/{trial['name']}" for trial in trials],
     }
 
 
-def _verdict(outcomes: dict[str, Json], metric: str) -> str:
+def _ranked(outcomes: dict[str, Json], metric: str) -> list[str]:
+    """The methods that have a score, best first."""
     scored = [label for label, outcome in outcomes.items() if outcome["score"] is not None]
-    if not scored:
+    return sorted(scored, key=lambda n: outcomes[n]["score"], reverse=metric == "accuracy")
+
+
+def _unbeaten(outcomes: dict[str, Json], metric: str) -> list[str]:
+    """The best method, and those that a paired t-test over the seeds cannot tell from it."""
+    ranked = _ranked(outcomes, metric)
+
+    def is_beaten(label: str) -> bool:
+        best, own = outcomes[ranked[0]]["seeds"], outcomes[label]["seeds"]
+        gains = [best[seed] - own[seed] for seed in best]
+        return len(gains) > 1 and abs(np.mean(gains)) > _half_interval(gains)
+
+    return [label for label in ranked if not is_beaten(label)]
+
+
+def _winner(outcomes: dict[str, Json], metric: str) -> str | None:
+    unbeaten = _unbeaten(outcomes, metric)
+    return unbeaten[0] if len(unbeaten) == 1 < len(outcomes) else None
+
+
+def _half_interval(values: list[float]) -> float:
+    """Of Student's 95% interval for their mean."""
+    error = np.std(values, ddof=1) / np.sqrt(len(values))
+    return float(stdtrit(len(values) - 1, 0.975) * error)
+
+
+def _verdict(outcomes: dict[str, Json], metric: str) -> str:
+    if not (unbeaten := _unbeaten(outcomes, metric)):
         return f"Trained {counted(len(outcomes), 'method')}. There were no test rows to score."
-    best = (max if metric == "accuracy" else min)(scored, key=lambda name: outcomes[name]["score"])
+    best, name = unbeaten[0], parts.METRICS[metric]
     score = parts.format_score(outcomes[best]["score"], metric)
+    seeds = len(outcomes[best]["seeds"])
     if len(outcomes) == 1:
-        return f"{best} reached a mean test {parts.METRICS[metric]} of {score}."
-    return f"{best} had the best mean test {parts.METRICS[metric]}, {score}."
+        return f"{best} reached a mean test {name} of {score}."
+    if seeds == 1:
+        return "One seed cannot show which method is best: list three or more as seeds."
+    test = f"a paired t-test over {seeds} seeds, at the 5% level"
+    if len(unbeaten) > 1:
+        return f"No method won: {test}, cannot tell {best} from {' or '.join(unbeaten[1:])}."
+    return f"{best} had the best mean test {name}, {score}, and beat every other in {test}."
 
 
 def _table(outcomes: dict[str, Json], metric: str) -> Table:
@@ -104,7 +140,7 @@ def _table(outcomes: dict[str, Json], metric: str) -> Table:
 
 def _models(compared: Comparison) -> Section:
     def settings(trial: Json) -> str:
-        common = {name: trial["settings"][name] for name in ("rounds", "lr")}
+        common = {name: trial["settings"][name] for name in ("rounds", "optimizer", "lr")}
         given = trial["settings"]["method"] | common
         return ", ".join(f"{n} {v}" for n, v in given.items() if n != "name" and v is not None)
 

@@ -1,9 +1,10 @@
 """What a neural run stores beside its weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.estimators.results import Fitted
 
@@ -36,8 +37,20 @@ class FittedNetwork(Fitted):
     rebuilt: str | None = None
     #: What `Auto` chose: see `NeuralClassifier.choice_`.
     choice: Json = None
+    #: The settings that the fit chose for itself: the fields of a `Tuning`.
+    tuning: Mapping[str, Any] = field(default_factory=dict)
+    #: What lies at the module's ends: the fields of `Ends`.
+    ends: Mapping[str, Any] = field(default_factory=dict)
+    cautions: Sequence[str] = field(default_factory=list)
     #: How `fedspan train` split the rows over the sites.
     partition: Json = None
+
+    def setting(self, record: RunRecord, name: str) -> Json:
+        """A setting as it took effect, whether the fit chose it or the user did."""
+        value = self.tuning.get(name, record.settings.get(name))
+        if value is None and name == "schedule":
+            return "cosine" if record.settings["lr"] is None else "constant"
+        return {"optimizer": "sgd", "method": {}}.get(name) if value is None else value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,5 +60,5 @@ class Comparison(Fitted):
     metric: str
     held_out_rows: int
     partition: Json
-    #: For each: its label, seed, name, settings, history, score, last_rounds and scores.
+    #: For each: its label, seed, name, settings, history, score, last_rounds, scores and cautions.
     trials: Sequence[Json]

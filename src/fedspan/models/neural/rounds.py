@@ -8,6 +8,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.types import Arrays
 from fedspan.neural.algorithm import Training
+from fedspan.neural.search import Search
 
 #: The loop's criterion, which is set to 0 when the callback asks to stop.
 _GOES_ON = "goes on"
@@ -24,6 +25,10 @@ class Rounds:
     last_rounds: int
     rates: Sequence[float]
     callback: Callable[[dict[str, float]], Any] | None
+    #: None if the rate is given.
+    search: Search | None
+    #: Whether inputs and target are standardised where the module allows it.
+    standardizes: bool
 
     def is_tested(self, round: int) -> bool:
         due = self.evaluate_every is not None and round % self.evaluate_every == 0

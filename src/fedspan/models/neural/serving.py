@@ -32,13 +32,19 @@ from fedspan.models.neural.settings import (
     as_code,
 )
 from fedspan.neural.devices import is_present
+from fedspan.neural.ends import Ends
 from fedspan.neural.items import Layout
 from fedspan.neural.methods.base import Names
 from fedspan.neural.network import Part
 from fedspan.neural.saving import with_state
+from fedspan.neural.scaling import folded, for_raw_rows
 from fedspan.neural.site_models import SiteModels
 from fedspan.neural.trainer import Trainer, as_function
+from fedspan.neural.tuning import Tuning
 from fedspan.neural.weights import weight_of
+
+#: The unknown site that rows belong to if none is given.
+_POPULATION = "(no sites= given)"
 
 
 class NeuralModel(FederatedEstimator):
@@ -55,21 +61,24 @@ class NeuralModel(FederatedEstimator):
         self._adapt(self._rows(X, y, sites, labelled=True, adapting=True), epochs, head)
         return self
 
-    def module_for(self, site: Any = None, normalize: bool | None = None) -> nn.Module:
-        """A site's model as a new module in evaluation mode.
+    def module_for(self, site: Any = None, normalize: bool = True) -> nn.Module:
+        """A site's model as a new module in evaluation mode, for raw rows as `predict` takes.
 
-        If the estimator normalises its inputs, `normalize=True` gives a module that does so too,
-        and `False` the plain one. The default is the plain one, with a warning.
+        With `normalize=False` it is the module as it was trained, on standardised rows.
         """
         (name,) = cells.identifiers([self._sites_or_default(site)], self._record.private.index)
         self._warn_of_missing([name])
-        if normalize is None and self.normalize is not None:
-            message = (
-                "this module expects normalised inputs: module_for(site, normalize=True) predicts "
-                "as the estimator does, and normalize=False turns this warning off"
-            )
-            warnings.warn(message, FedspanWarning, stacklevel=2)
-        return self._models.module_for(name, bool(normalize))
+        module, trainer, result = self._models.module_for(name), self._models.trainer, self._result
+        if not normalize or (trainer.normalize is None and trainer.target_scale is None):
+            return module
+        tuning, plain = Tuning(**result.tuning), None
+        if len(result.row_shape) == 1 and trainer.normalize == tuning.normalize:
+            plain = folded(module, tuning, Ends(**result.ends), *result.row_shape)
+        return (
+            for_raw_rows(module, trainer.normalize, trainer.target_scale)
+            if plain is None
+            else plain
+        )
 
     def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
         """Each site's rows, loss, and accuracy or RMSE, on these rows."""
@@ -99,6 +108,7 @@ class NeuralModel(FederatedEstimator):
     def _expose(self, record: RunRecord) -> None:
         self._result = result = FittedNetwork.of(record)
         self.metric_, self.score_ = result.metric, result.score
+        self.optimizer_, self.lr_ = (result.setting(record, n) for n in ("optimizer", "lr"))
         if result.choice is not None:
             self.choice_ = result.choice
         self.site_scores_ = _score_table(result.scores)
@@ -111,7 +121,8 @@ class NeuralModel(FederatedEstimator):
             self.classes_ = np.array(result.classes)
         self._model = None
         if not isinstance(self.module, NotSupplied):
-            trainer = replace(self._trainer(record.training["seed"]), keeps_features=False)
+            trainer = self._trainer(record.training["seed"])
+            trainer = replace(trainer, keeps_features=False, **result.tuning)
             weights = {name: v for name, v in record.shared.items() if weight_of(name) == name}
             trainer = with_state(trainer, weights, result.rebuilt)
             if self.engine != "local" and not is_present(trainer.device):
@@ -158,6 +169,8 @@ class NeuralModel(FederatedEstimator):
         check_is_fitted(self)
         if sites is not None or (sites := self._record.default_site()) is not None:
             return sites
+        if self._result.personal and self.method is None and not required:
+            return _POPULATION  # the user asked for no personal models, so this is no error
         if required or self._result.personal:
             raise DataError(
                 "each site has its own model: say which site the rows are from (sites=)"

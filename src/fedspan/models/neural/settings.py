@@ -18,6 +18,16 @@ from fedspan.neural.objectives import LOSSES
 CODE = ("module", "loss", "augment", "collate", "dataset")
 
 
+#: The defaults of release 0.2, under which its checkpoints go on.
+FORMER_DEFAULTS = {
+    "method": {"name": "FedAvg", "epochs": 1, "head": None, "finetune_epochs": 0},
+    "optimizer": "sgd",
+    "lr": 0.01,
+    "schedule": "constant",
+    "normalize": None,
+}
+
+
 class NotSupplied:
     """Stands for code that a saved model was trained with and was not given on loading."""
 
@@ -76,8 +86,12 @@ def changed(method: Method | Auto, settings: Mapping[str, Any]) -> Method | Auto
     return replace(method, **settings)
 
 
+def is_auto(normalize: Any) -> bool:
+    return isinstance(normalize, str) and normalize == "auto"
+
+
 def as_normalization(value: Any) -> list[list[float]] | None:
-    if value is None:
+    if value is None or is_auto(value):
         return None
     try:
         mean, spread = (np.asarray(part, float).ravel() for part in value)
@@ -85,19 +99,21 @@ def as_normalization(value: Any) -> list[list[float]] | None:
     except (TypeError, ValueError):
         valid = False
     if not valid:
-        raise SettingError(f"normalize must be (mean, std), with std above 0, not {value!r}")
+        raise SettingError(
+            f'normalize must be "auto", None or (mean, std), with std above 0, not {value!r}'
+        )
     return [mean.tolist(), spread.tolist()]
 
 
 def to_settings(parameters: dict[str, Any]) -> dict[str, Json]:
     method = as_method(parameters["method"])
-    name = type(method).__name__
+    name, scale = type(method).__name__, parameters["normalize"]
     own = {} if METHODS.get(name) is type(method) else {"own": True}
     metrics = {name: _described(f) for name, f in as_metrics(parameters["metrics"]).items()}
     return {name: value for name, value in parameters.items() if name != "callback"} | {
         "metrics": metrics or None,
-        "method": {"name": name, **asdict(method), **own},
-        "normalize": as_normalization(parameters["normalize"]),
+        "method": parameters["method"] and {"name": name, **asdict(method), **own},
+        "normalize": "auto" if is_auto(scale) else as_normalization(scale),
         "device": str(parameters["device"]),
         **{role: _described(as_code(parameters[role])) for role in CODE},
     }
@@ -118,10 +134,10 @@ def from_settings(settings: dict[str, Json], supplied: dict[str, Any]) -> dict[s
             parameters[name] = NotSupplied(stored)
     method = parameters.get("method")
     if "method" not in supplied and isinstance(method, dict) and method.get("own"):
-        method = None  # the user's own class; a fitted model does not need it
+        method = FedAvg()  # the user's own class; a fitted model does not need it
     elif "method" not in supplied and method is not None:
         check_choice("method", method["name"] if isinstance(method, dict) else method, METHODS)
-    return {"module": NotSupplied(None)} | parameters | {"method": as_method(method)}
+    return {"module": NotSupplied(None)} | parameters | {"method": method and as_method(method)}
 
 
 def _check_settings(kind: type[Method | Auto], settings: Mapping[str, Any]) -> None:

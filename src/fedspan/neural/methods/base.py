@@ -22,9 +22,11 @@ class Method(ABC):
     """A federated method for networks. A subclass is a frozen dataclass that writes `update`.
 
     Attributes:
-        shared_state: Names of further tensors that the coordinator holds, each shaped like the
+        shared_state: Names of further tensors that go to the sites and back, each shaped like the
             parameters and zero at first. Sites read them with `shared.state(name)`, and send
             their terms with `weights.as_state(name)`.
+        coordinator_state: The same, for tensors that never travel. `aggregate` finds them in
+            `before`, and returns their new values.
         private_state: The same, for tensors that each site keeps between its rounds.
         by_rows: Whether the mean of what sites send is weighted by their rows, or plain.
 
@@ -39,8 +41,15 @@ class Method(ABC):
     """
 
     shared_state: ClassVar[tuple[str, ...]] = ()
+    coordinator_state: ClassVar[tuple[str, ...]] = ()
     private_state: ClassVar[tuple[str, ...]] = ()
     by_rows: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        """A class that writes `personalize` may change anything, unless it says what."""
+        latest = next(c for c in cls.__mro__ if {"personal", "personalize"} & vars(c).keys())
+        if "personal" not in vars(latest):
+            cls.personal = property(lambda self: EVERYTHING)  # type: ignore[assignment,method-assign]
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -77,7 +86,10 @@ class Method(ABC):
         """
 
     def aggregate(self, before: Weights, mean: Weights, sampled: float) -> Weights:
-        """The coordinator's step, from the mean of what a `sampled` share of the sites sent."""
+        """The coordinator's step, from the mean of what a `sampled` share of the sites sent.
+
+        torch's random stream is seeded by the run and the round.
+        """
         return mean
 
     def personalize(self, sites: Group, shared: Weights, private: Weights) -> Weights:
