@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.fixtures import r_repeated, r_survival
 from tests.fixtures.r_values import from_r, table
 
 
@@ -81,3 +82,34 @@ def test_mistakes_are_named_and_leave_nothing(cli, rows, tmp_path, arguments, me
     assert outcome.code == 1
     assert message in " ".join(outcome.err.split())
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_competing_risks_periods_and_absolute_risks(cli, tmp_path):
+    r_survival.table().to_csv(rows := tmp_path / "rows.csv", index=False)
+    common = "cox", rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"
+    for name, status, options in [
+        ("periods", "status", "--periods 5,20 --varying h"),
+        ("Fine-Gray", "cause", "--positive 1 --competing 2,3 --horizon 20"),
+    ]:
+        outcome = cli(*common, "--formula", f"Surv(time, {status}) ~ x + h", *options.split())
+        assert coefficients(outcome)["coef"].tolist() == pytest.approx(
+            r_survival.expected(name)["coef"]
+        )
+    out = tmp_path / "risks.csv"
+    assert cli("predict", tmp_path / "run", rows, "--site", "site", "--out", out).code == 0
+    risks = pd.read_csv(out)["risk by 20"][r_survival.PREDICTED].tolist()
+    assert risks == pytest.approx(r_survival.expected("Fine-Gray")["risk"][1::2])
+
+
+@pytest.mark.slow
+def test_repeated_measures(cli, tmp_path):
+    r_repeated.table().to_csv(rows := tmp_path / "rows.csv", index=False)
+    common = rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"
+    gee = "--correlation", "exchangeable", "--cluster", "id"
+    for name, command, formula, options in [
+        ("linear, nested", "mixed", "y ~ x + arm + (1 | site/id)", ()),
+        ("gaussian", "glm", "y ~ x + arm", gee),
+    ]:
+        found = coefficients(cli(command, *common, "--formula", formula, *options))["std_err"]
+        assert found.tolist() == pytest.approx(r_repeated.expected(name)["std_err"], 1e-4)

@@ -5,6 +5,7 @@ import pytest
 
 import fedspan
 from fedspan import Sites, Study
+from fedspan.study.report import summary
 from tests.fixtures import r_repeated, r_survival
 from tests.support.agreement import assert_same_estimates
 
@@ -70,6 +71,38 @@ def test_a_secure_study_gives_the_direct_fits(rows, models, tmp_path):
         np.testing.assert_allclose(found.dropna(), exact[found["risk"].notna()], 1e-4)
         early = rows().query("time <= 5").groupby("site")["status"].sum()
         assert list(found["risk"].xs(5, level="time").isna()) == list(early < 5)
+
+
+def test_a_study_reads_its_summaries_and_a_common_baseline_from_blurred_curves(tmp_path):
+    common = {"baseline": "common", "horizon": 20}
+    models = {
+        "curves": ("FederatedCox", "Surv(exact, status) ~ 1", {"curves": "h", "times": [30]}, 9),
+        "common": ("FederatedCox", "Surv(exact, status) ~ x + log(z) + h", common, 12),
+    }
+    results, direct = run(survival_rows(), models, tmp_path)
+    assert results.failures == {}
+    for name, (*_, most) in models.items():
+        assert results[name].n_exchanges_ <= most, name
+    assert results["curves"].log_rank_test() == pytest.approx(direct["curves"].log_rank_test())
+    for name, table, estimate in [
+        ("curves", "restricted_means", "mean"),
+        ("common", "coef_table", "coef"),
+        ("common", "baseline_table", "risk"),
+    ]:
+        found, exact = (getattr(each[name], table)() for each in (results, direct))
+        assert ((found[estimate] - exact[estimate]).abs() < 0.7 * exact["std_err"]).all()
+        np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.2)
+
+
+def test_readers_get_no_hazard_ratio_that_rests_on_a_periods_few_events(tmp_path):
+    rows = survival_rows().copy()
+    late = rows.query("h == 'M' and status == 1 and time > 20").index
+    rows.loc[late[2:], "status"] = 0
+    models = {"thin": ("FederatedCox", "Surv(time, status) ~ x + h", {"periods": 20}, 8)}
+    results = run(rows, models, tmp_path)[0]
+    assert results["thin"].period_table()["coef"].notna().all()
+    shown = summary(results._record, tmp_path)["analyses"]["thin"]["periods"]
+    assert {row["term"] for row in shown if np.isfinite(row["coef"] or np.nan)} == {"x"}
 
 
 def test_a_period_with_too_few_events_is_refused(tmp_path):

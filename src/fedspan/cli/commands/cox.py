@@ -26,7 +26,7 @@ class Survival:
 
 @grouped()
 def command(table: Table, own: Survival, roles: Roles, settings: CoxSettings, job: Job) -> None:
-    """Fit a Cox model with a baseline hazard for each site, and survival curves."""
+    """Fit a Cox or Fine–Gray model with a baseline hazard for each site, and survival curves."""
     columns = {"time": own.time, "start": own.start, **vars(roles)}
     for number, name in enumerate(own.strata, 1):
         columns["strata" if number == 1 else f"strata {number}"] = name

@@ -19,6 +19,7 @@ from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
+from fedspan.models.cox.common import CommonBaseline, apart_from_baseline
 from fedspan.models.cox.curves.request import CurveRequest
 from fedspan.models.cox.fit import CoxFit
 from fedspan.models.cox.model import Cox, Status
@@ -30,6 +31,7 @@ from fedspan.models.cox.statistics import cox_statistics
 from fedspan.models.cox.validation import MAX_ROUNDS, CoxScoring
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
+from fedspan.regression.formulas import measured
 from fedspan.regression.heterogeneity import find_coefficients
 from fedspan.regression.model import Model
 from fedspan.regression.newton import Solution
@@ -48,6 +50,8 @@ _APART = [
     ("periods", "effect"),
     ("propensity", "horizon"),
     ("censored", "competing"),
+    *(("baseline", other) for other in ("impute", "competing", "periods", "validate")),
+    ("baseline", "propensity"),
 ]
 
 
@@ -149,6 +153,22 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError("this model has no survival curves: fit it with curves=True")
         return self._fitted.survival(level)
 
+    def median_table(self, level: float = 0.95) -> pd.DataFrame:
+        """By group of the curves: median, ci_low and ci_high. NaN is not reached, or not known."""
+        return self._fitted.medians(level)
+
+    def restricted_means(self, time: float | None = None, level: float = 0.95) -> pd.DataFrame:
+        """By group, the mean survival up to `time`: mean, std_err, ci_low and ci_high.
+
+        It goes on with the difference from the first group, difference_low, difference_high and
+        p_value. By default the time is the last in `survival_table` at which all have a curve.
+        """
+        return self._fitted.restricted_means(time, level)
+
+    def log_rank_test(self) -> dict[str, float]:
+        """The test of the curves' groups, within sites and strata: statistic, df and p_value."""
+        return self._fitted.log_rank_test()
+
     def survival_intervals(self) -> pd.DataFrame:
         """The curves' grid, by group and each interval's end: events, person_time and survival.
 
@@ -160,7 +180,11 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         own = self.time_transform, tuple(map(cells.label, as_list(self.competing)))
         if cuts := time_list("periods", self.periods):
             return CoxByPeriod(*own, cuts=cuts)
-        return Cox(*own)
+        return CommonBaseline(*own) if self._is_common else Cox(*own)
+
+    @property
+    def _is_common(self) -> bool:
+        return self.baseline == "common"
 
     @property
     def _errors(self) -> str:
@@ -179,12 +203,21 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _check_settings(self) -> None:
         super()._check_settings()
         self._curves.check()
-        values = vars(self) | {"impute": self.impute or None}
+        values = vars(self) | {"impute": self.impute or None, "baseline": self._is_common or None}
         given = {name for pair in _APART for name in pair if as_list(values[name])}
         if both := next((pair for pair in _APART if given.issuperset(pair)), None):
             raise SettingError("{} cannot be combined with {}".format(*both))
         if self.curves and self.propensity is not None:
             raise SettingError("curves cannot be combined with propensity")
+        if self._is_common and self.curves:
+            raise SettingError(
+                "curves do not depend on the model: beside the baseline common, give them an "
+                "analysis of their own"
+            )
+        if self._is_common and self._horizon and self.effect is not None:
+            raise SettingError(
+                "effect standardises risks over the sites' own baselines, not a common one"
+            )
         if self.varying is not None and "periods" not in given:
             raise SettingError("varying needs periods: give the times at which effects may change")
         if "competing" in given and self._formula.computes_outcome:
@@ -216,8 +249,9 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
                 "validate scores risks from time 0, which rows with a start have not run: without "
                 "horizon, it gives the concordance and the calibration slope"
             )
-        if self._horizon and any(role.startswith("strata") for role in roles):
-            raise SettingError("horizon keeps one baseline for each site: make the strata terms")
+        if (self._horizon or self._is_common) and any(role.startswith("strata") for role in roles):
+            setting = "the baseline common" if self._is_common else "horizon"
+            raise SettingError(f"{setting} allows one baseline at a site: make the strata terms")
         own = [role for role in roles if role != "group" or not isinstance(self.curves, str)]
         super()._check_roles([role for role in own if role.rstrip(" 0123456789") != "strata"])
 
@@ -232,6 +266,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError(f"the time {time!r} cannot also be a term: it would predict itself")
 
     def _parts(self) -> Parts:
+        if self._is_common:
+            return {**super()._parts(), **replace(self._curves, curves=True).parts()}
         kind = OwnBaselines if self.effect is None else ArmRisks
         own: Parts = {kind: {"times": self._horizon}} if self._horizon else {}
         if self.validate:
@@ -241,7 +277,13 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _agree(self, federation: Federation) -> RowReader:
         reader = super()._agree(federation)
         _competing(reader.model)
-        if not isinstance(model := reader.model, CoxByPeriod):
+        if isinstance(model := reader.model, CommonBaseline):
+            # The baseline is that of the columns' centres, which must not move afterwards.
+            reader = replace(reader, encoder=measured(federation, reader.encoder))
+            return replace(
+                reader, model=model.on_grid(self._curves.of_all_rows(federation, reader))
+            )
+        if not isinstance(model, CoxByPeriod):
             return reader
         layout = reader.layout
         asked = name_list("varying", self.varying) or layout.names
@@ -271,6 +313,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         fields |= cox_statistics(solution, fields) | {"time_transform": self.time_transform}
         if isinstance(model := solution.problem.model, CoxByPeriod):
             fields |= {"periods": list(model.cuts), "varying": list(model.columns)}
+        if isinstance(model, CommonBaseline):
+            fields = apart_from_baseline(solution, fields, np.array(self._horizon))
         if competing := _competing(model):
             # The pairs are counted as if those with a competing event had left.
             fields |= {"subdistribution": competing, "concordance": None}
@@ -279,6 +323,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _finish(self, federation: Federation, solution: Solution, fit: CoxFit) -> CoxFit:
         model, curves = solution.problem.model, self._curves
         assert isinstance(model, Cox)
+        if self._is_common:
+            return fit
         if self._horizon and fit.effect:
             fit = ArmRisks(model, self._horizon, self._errors).with_risks(solution, fit)
         elif self._horizon:

@@ -12,6 +12,7 @@ from fedspan.core.errors import SettingError, listed
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array, Arrays
+from fedspan.models.cox.curves import summaries
 from fedspan.models.cox.curves.tables import INTERVALS, STEPS, life_table, read_curve, unstacked
 from fedspan.models.cox.periods import period_names
 from fedspan.models.cox.publishing import without_small_counts
@@ -53,12 +54,18 @@ class CoxFit(Fit):
     #: The times at which hazard ratios change, and the positions of the columns whose ratios do.
     periods: list[float] = field(default_factory=list)
     varying: list[int] = field(default_factory=list)
+    #: For curves by group: χ² and its degrees of freedom, if any groups meet within a stratum.
+    log_rank: tuple[float, int] | None = None
+    #: The intervals of a baseline that all sites share, or 0 if each has its own.
+    common_intervals: int = 0
     #: The times of the absolute risks, and at those times any common baseline; see `risks`.
     horizon: list[float] = field(default_factory=list)
     common_hazards: Array | None = None
 
     @property
     def title(self) -> str:
+        if self.common_intervals:
+            return "Piecewise exponential regression"
         return "Fine–Gray regression" if self.subdistribution else "Cox regression"
 
     @property
@@ -181,6 +188,41 @@ class CoxFit(Fit):
         table = pd.concat(tables, names=["group"])
         return table if self.competing else table.drop(columns=table.filter(like="incidence"))
 
+    @property
+    def has_survival(self) -> bool:
+        """Whether it has curves that are chances of surviving, and not cause-specific."""
+        return self.grid is not None and self.curve_steps is not None and self.competing == []
+
+    def medians(self, level: float = 0.95) -> pd.DataFrame:
+        return summaries.medians(self._survival_steps(), level)
+
+    def restricted_means(self, time: float | None = None, level: float = 0.95) -> pd.DataFrame:
+        curves = self._survival_steps()
+        assert self.grid is not None
+        end = summaries.last_known(curves, self.grid) if time is None else time
+        return summaries.restricted_means(curves, end, level)
+
+    def log_rank_test(self) -> dict[str, float]:
+        from scipy import stats
+
+        if self.log_rank is None:
+            raise SettingError(
+                "this model has no log-rank test, which needs curves=COLUMN with groups that meet "
+                "within a site"
+            )
+        statistic, df = self.log_rank
+        return {"statistic": statistic, "df": df, "p_value": float(stats.chi2.sf(statistic, df))}
+
+    def _survival_steps(self) -> dict[str, pd.DataFrame]:
+        if self.grid is None or self.curve_steps is None:
+            raise SettingError("this model has no survival curves: fit it with curves=True")
+        if not self.has_survival:
+            raise SettingError(
+                "with competing events, a cause-specific curve has no median or mean survival: "
+                "list all other statuses in censored, or take any event, as in Surv(t, status > 0)"
+            )
+        return self.steps()
+
     def survival_intervals(self) -> pd.DataFrame:
         """Each group's grid: each interval's events and person-time, and the curves at its end."""
         if self.curve_intervals is None:
@@ -197,7 +239,8 @@ class CoxFit(Fit):
         # with what weight. So they show another division into sites, whatever the sites' names.
         checks = {ALL_TERMS: self.null_log_likelihood, **self.null_scores}
         found, changes = super().likelihood(), self.layout.names[len(self.encoder.features) :]
-        return replace(found, risk_set_checks=checks, terms=(*found.terms, *changes))
+        setup = {**found.setup, "baseline": self.common_intervals}
+        return replace(found, setup=setup, risk_set_checks=checks, terms=(*found.terms, *changes))
 
     @property
     def _coding(self) -> object:
@@ -216,10 +259,11 @@ class CoxFit(Fit):
         span = f"from {roles['start']!r} to" if "start" in roles else "on"
         strata = "site" + "".join(f" and {name!r}" for name in self.strata)
         weight = f", weighted by {roles['weight']!r}" if "weight" in roles else ""
+        baseline = "with a common baseline" if self.common_intervals else f"stratified by {strata}"
         others = f" and {listed(self.subdistribution)} competing" if self.subdistribution else ""
         return (
             f"{self.title} {span} {roles['time']!r} with the event {self.outcome}{others}, "
-            f"stratified by {strata}{weight}."
+            f"{baseline}{weight}."
         )
 
     def findings(self, record: RunRecord) -> list[str]:
@@ -227,21 +271,25 @@ class CoxFit(Fit):
 
         figures, df = [f"{self.n_events:,} events"], int(self.estimated.sum())
         if self.log_likelihood is not None:
-            figures.append(f"log partial likelihood {number(self.log_likelihood, 7)}")
+            name = "log-likelihood" if self.common_intervals else "log partial likelihood"
+            figures.append(f"{name} {number(self.log_likelihood, 7)}")
         events = self.event, *self.subdistribution
         if len(others := [level for level in self.target.levels if level not in events]) > 1:
             figures[0] += f", with {listed(others)} taken as censored"
         if self.competing and not self.subdistribution:
             figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
         if not df:
-            return ["; ".join(figures) + "."]
+            return ["; ".join(figures) + ".", self._log_rank_sentence()]
         if self.concordance is not None:
             figures.append(f"concordance within strata {self.concordance:.3f}")
         errors = f"No standard errors: {self.no_standard_errors}."
         found = [
             "; ".join(figures) + ".",
             f"Standard errors are {self.errors}." if self.cov_type else errors,
+            self._log_rank_sentence(),
         ]
+        if self.common_intervals:
+            return found
         if self.clusters is None and self.log_likelihood is not None:
             ratio = 2 * (self.log_likelihood - self.null_log_likelihood)
             test = f"χ²({df}) {number(ratio)}, p {p_value(stats.chi2.sf(ratio, df))}"
@@ -261,6 +309,17 @@ class CoxFit(Fit):
                 + (f" The effect of {listed(doubted)} may change with time." if doubted else "")
             )
         return found
+
+    def _log_rank_sentence(self) -> str:
+        if self.log_rank is None:
+            return ""
+        statistic, df, p = self.log_rank_test().values()
+        kind = "Robust log-rank" if self.robust_curves else "Log-rank"
+        hazards = "" if self.competing == [] else "the cause-specific hazards by "
+        return (
+            f"{kind} test of {hazards}{self.roles['group']!r}, within strata: χ²({df}) "
+            f"{number(statistic)}, p {p_value(p)}."
+        )
 
     def cautions(self) -> list[str]:
         found = super().cautions()
@@ -301,4 +360,6 @@ class CoxFit(Fit):
         return gaps
 
     def why_constant(self) -> str:
+        if self.common_intervals:
+            return super().why_constant()
         return f"does not vary within any {'stratum' if self.strata else 'site'} that has events"

@@ -10,7 +10,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.models.cox.curves.tables import read_curve
 from fedspan.models.cox.fit import CoxFit
-from fedspan.models.cox.sections import model_sentences, period_blocks, risk_blocks
+from fedspan.models.cox.sections import model_sentences, period_blocks, risk_blocks, summary_blocks
 from fedspan.regression import report
 from fedspan.regression.blocks import records, text_table
 from fedspan.regression.tables import number, p_value
@@ -37,6 +37,11 @@ def summary(record: RunRecord) -> dict[str, Any]:
     if fit.grid is not None:
         result["survival"] = records(fit.survival())
         result["competing_events"] = fit.competing
+    if fit.has_survival:
+        result["medians"] = records(fit.medians())
+        result["restricted_means"] = records(fit.restricted_means())
+    if fit.log_rank:
+        result["log_rank"] = fit.log_rank_test()
     return result
 
 
@@ -46,6 +51,7 @@ def page(record: RunRecord) -> Page:
         Section("Hazard ratios by period", period_blocks(fit)),
         Section("Absolute risks", risk_blocks(fit, record.private)),
         *_curve_sections(fit),
+        Section("Median and restricted mean survival", summary_blocks(fit)),
         Section("Proportional hazards", _trends(fit)),
     ]
     return report.page(record, fit, own, _methods(fit))
@@ -65,6 +71,9 @@ def _methods(fit: CoxFit) -> list[str]:
         )
     if fit.grid is not None:
         sentences += _curve_methods(fit)
+    if fit.log_rank:
+        robust = ", with a robust variance" if fit.robust_curves else ""
+        sentences.append(f"Groups were compared by the log-rank test within strata{robust}.")
     return sentences
 
 

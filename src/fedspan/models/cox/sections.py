@@ -7,13 +7,20 @@ import pandas as pd
 from fedspan.core.private import PrivateState
 from fedspan.models.cox.fit import CoxFit
 from fedspan.regression.blocks import forest, text_table
-from fedspan.regression.tables import joint_sentences, number, printable_table
+from fedspan.regression.tables import joint_sentences, number, p_value, printable_table
 from fedspan.report.blocks import Block
 from fedspan.report.methods import joined
 
 
 def model_sentences(fit: CoxFit) -> list[str]:
     """The sentences of the methods that say which model it is."""
+    if fit.common_intervals:
+        return [
+            f"Time to the event {fit.outcome} was analysed by a proportional hazards model with "
+            f"one piecewise exponential baseline for all sites. In each of {fit.common_intervals} "
+            "intervals, that was the crude rate times a fitted, smooth function of time.",
+            f"Intervals and tests are Wald's, and standard errors are {fit.errors}.",
+        ]
     sentences = [
         f"Time to the event {fit.outcome} was analysed by {fit.title} stratified by "
         f"{joined(['site', *fit.strata])}, with Efron's method for ties."
@@ -60,6 +67,34 @@ def risk_blocks(fit: CoxFit, private: PrivateState) -> list[Block]:
         "dash means that too few had the event before that time, or were followed up to it."
     )
     return [about, text_table(pd.DataFrame(text), table)]
+
+
+def summary_blocks(fit: CoxFit) -> list[Block]:
+    if not fit.has_survival:
+        return []
+    medians, means = fit.medians(), fit.restricted_means()
+    end = means.index.get_level_values("time")[0]
+    text = {
+        "group": medians.index,
+        "median": medians["median"].map(number).to_numpy(),
+        "95% interval": intervals(medians, "ci_low", "ci_high", 4),
+    }
+    blocks: list[Block] = [
+        text_table(pd.DataFrame(text), medians),
+        "A dash means that the curve, or that edge of its band, is not known to fall to a half.",
+    ]
+    text = {
+        "group": medians.index,
+        f"mean up to {end:g}": means["mean"].map(number).to_numpy(),
+        "95% interval": intervals(means, "ci_low", "ci_high", 4),
+    }
+    if len(means) > 1:
+        text |= {
+            "difference": means["difference"].map(number).to_numpy(),
+            "its 95% interval": intervals(means, "difference_low", "difference_high", 4),
+            "p": means["p_value"].map(p_value).to_numpy(),
+        }
+    return [*blocks, text_table(pd.DataFrame(text), means)]
 
 
 def intervals(table: pd.DataFrame, low: str, high: str, digits: int = 3) -> list[str]:

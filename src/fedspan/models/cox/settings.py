@@ -40,6 +40,11 @@ class CoxSettings(RegressionSettings):
     varying: str | Sequence[str] | None = setting(
         None, "The terms whose hazard ratio changes by period; by default all.", name_list
     )
+    baseline: str = setting(
+        "site",
+        "site: each has its own baseline hazard. common: one piecewise exponential for all.",
+        one_of("site", "common"),
+    )
     horizon: Sequence[float] | float | None = setting(
         None, "The times by which to predict absolute risks.", time_list
     )

@@ -23,7 +23,7 @@ def cox_statistics(solution: Solution, fields: dict[str, Any]) -> dict[str, Any]
     names, root = np.array(layout.names, object)[kept], inverse_root(solution)
     trends = []
     for term, places in [*layout.terms.items(), (ALL_TERMS, kept.tolist())]:
-        if len(columns := np.flatnonzero(np.isin(kept, places))):
+        if "trend_score" in sums and len(columns := np.flatnonzero(np.isin(kept, places))):
             is_finite = not np.isin(names[columns], fields.get("unbounded", [])).any()
             statistic = _trend_statistic(sums, root @ root.T, columns) if is_finite else None
             trends.append((term, statistic, len(columns)))

@@ -8,9 +8,11 @@ import numpy as np
 from pandas.api.types import is_list_like
 
 from fedspan.core.errors import SettingError
+from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
 from fedspan.models.cox.curves.follow_up import FollowUp
+from fedspan.models.cox.curves.group_curve import Curve
 from fedspan.models.cox.curves.groups import (
     CurveDesign,
     GroupSurvey,
@@ -18,8 +20,10 @@ from fedspan.models.cox.curves.groups import (
     fit_curves,
     mean_and_deviation,
 )
+from fedspan.models.cox.curves.log_rank import LogRank
 from fedspan.models.cox.curves.tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
 from fedspan.models.cox.model import Status
+from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem
 
 
@@ -46,7 +50,9 @@ class CurveRequest:
         """What its requests may hold; see `Scope`."""
         if not self.curves:
             return {}
+        tests: Parts = {LogRank: {"by_site": self.by_site}} if self._column else {}
         return {
+            **tests,
             CurveDesign: {},
             GroupSurvey: {"column": self._column},
             FollowUp: {"by_site": self.by_site},
@@ -69,7 +75,11 @@ class CurveRequest:
         survey = GroupSurvey(self._column, FollowUp(self.by_site))
         robust = problem.errors != "classical"
         curves, robust = fit_curves(federation, design, survey, robust)
+        test = (
+            LogRank(self.by_site).test(federation, len(curves), robust) if len(curves) > 1 else None
+        )
         return {
+            "log_rank": test,
             "competing": competing,
             "groups": list(curves),
             "grid": usual_times(*moments) if self._times is None else self._times,
@@ -79,6 +89,17 @@ class CurveRequest:
             "curve_floor": federation.floors.level_count,
             "robust_curves": robust,
         }
+
+    def of_all_rows(self, federation: Federation, reader: RowReader) -> Curve:
+        """The one curve of rows that have no groups, with every other status as a censoring."""
+        status = reader.model.outcome
+        assert isinstance(status, Status)
+        design, survey = (
+            CurveDesign(reader.encoder, status, ()),
+            GroupSurvey(None, FollowUp(self.by_site)),
+        )
+        (curve,) = fit_curves(federation, design, survey, robust=False)[0].values()
+        return curve
 
     @property
     def _column(self) -> str | None:
