@@ -46,7 +46,7 @@ def mixed(family, rows):
 def personal(kind, rows, width, sites):
     X, y, site = table(rows, width, sites)
     y = y > 0 if kind == "PersonalizedClassifier" else y
-    return lambda: getattr(fedspan, kind)(rank=2).fit(X, y, sites=site)
+    return lambda: getattr(fedspan, kind)(rank=2, nonlinear=False).fit(X, y, sites=site)
 
 
 def pca():
@@ -66,6 +66,7 @@ def network():
     module = fedspan.Factory("fedspan.neural:MLP", {"classes": 2, "inputs": 784, "hidden": [64]})
     method = {"name": "FedRep", "head": "head"}
     model = fedspan.NeuralClassifier(module, method, rounds=10, participation=0.1, batch_size=10)
+    model.set_params(lr=0.01, normalize=None)
     return lambda: model.fit(X.astype(np.float32), y > 0, sites=site)
 
 

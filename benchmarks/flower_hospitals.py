@@ -23,7 +23,10 @@ NETWORK = {
 }
 STUDIES = {
     "glm": GLM,
-    "personalised": {"model": "PersonalizedClassifier", "settings": {"holdout": 0.25}},
+    "personalised": {
+        "model": "PersonalizedClassifier",
+        "settings": {"nonlinear": False, "holdout": 0.25},
+    },
     "neural": {
         "model": "NeuralClassifier",
         "settings": {

@@ -52,6 +52,7 @@ def time_fedspan(workload):
         batch_size=setting.BATCH_SIZE[workload.name],
         lr=setting.LR,
         momentum=setting.MOMENTUM,
+        normalize=None,
     )
     rows = x.reshape(-1, *x.shape[2:])
     return seconds(lambda: model.fit(rows, y.ravel(), sites), repeats=1) / model.rounds

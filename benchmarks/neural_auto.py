@@ -20,6 +20,7 @@ from fedspan.neural import Auto, FedAvg, FedRep, Local
 
 SITES, TRAINING_ROWS, TEST_ROWS = 40, 60, 100
 SETTINGS = {"rounds": 50, "batch_size": 10, "lr": 0.03, "momentum": 0.5, "last_rounds": 1}
+SETTINGS |= {"normalize": None}
 METHODS = {
     "Local": Local(),
     "FedRep": FedRep("head"),

@@ -25,6 +25,7 @@ def main():
         rounds=ROUNDS,
         participation=PARTICIPATION,
         batch_size=10,
+        lr=0.01,
         momentum=0.5,
         normalize=(127.5, 74),
     )

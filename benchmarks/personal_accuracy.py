@@ -46,7 +46,11 @@ def measure(folder, name, split):
     position = np.arange(len(X)) % 4
     train = position != 3 if split == "ample" else position == 0
     regression = name in REGRESSIONS
-    model = fedspan.PersonalizedRegressor() if regression else fedspan.PersonalizedClassifier()
+    model = (
+        fedspan.PersonalizedRegressor(nonlinear=False)
+        if regression
+        else fedspan.PersonalizedClassifier(nonlinear=False)
+    )
     model.fit(X[train], y[train], sites=sites[train])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* sites with no head")

@@ -29,13 +29,17 @@ def generate(sizes, features):
 
 def fit_seconds(sizes, features, repeats):
     X, y, sites = generate(sizes, features)
-    return seconds(lambda: fedspan.PersonalizedRegressor().fit(X, y, sites=sites), repeats)
+    return seconds(
+        lambda: fedspan.PersonalizedRegressor(nonlinear=False).fit(X, y, sites=sites), repeats
+    )
 
 
 def against_mixed_model(folder):
     X, y, sites = load(folder, "chem97")
     design = sm.add_constant(pd.get_dummies(X, drop_first=True).to_numpy(float))
-    ours = seconds(lambda: fedspan.PersonalizedRegressor(rank=2).fit(X, y, sites=sites), 5)
+    ours = seconds(
+        lambda: fedspan.PersonalizedRegressor(rank=2, nonlinear=False).fit(X, y, sites=sites), 5
+    )
     with warnings.catch_warnings(action="ignore"):
         theirs = seconds(lambda: sm.MixedLM(y.to_numpy(), design, sites.to_numpy()).fit(), 2)
     detail = f"{theirs:.2f} s against {ours:.2f} s"
@@ -44,7 +48,9 @@ def against_mixed_model(folder):
 
 def memory(_):
     X, y, sites = generate([100] * 10_000, 50)
-    added = added_memory(lambda: fedspan.PersonalizedRegressor().fit(X, y, sites=sites))
+    added = added_memory(
+        lambda: fedspan.PersonalizedRegressor(nonlinear=False).fit(X, y, sites=sites)
+    )
     ratio = f"{(X.nbytes + added) / X.nbytes:.2f}×"
     detail = f"{X.nbytes / 1e6:.0f} MB of data, {added / 1e6:.0f} MB more to fit"
     return "10,000 sites × 100 rows × 50 features: memory over the data's", ratio, detail

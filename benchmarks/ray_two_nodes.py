@@ -24,7 +24,7 @@ LOST_AT_EXCHANGE = 12
 
 def fit(sites, engine):
     started = time.perf_counter()
-    model = PersonalizedClassifier(engine=engine).fit(sites)
+    model = PersonalizedClassifier(engine=engine, nonlinear=False).fit(sites)
     return model, time.perf_counter() - started
 
 

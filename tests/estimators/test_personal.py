@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 
 def fit(case, **settings):
     kind = PersonalizedRegressor if case.y.dtype.kind == "f" else PersonalizedClassifier
-    return kind(**settings).fit(case.X, case.y, sites=case.sites)
+    return kind(nonlinear=False, **settings).fit(case.X, case.y, sites=case.sites)
 
 
 def outputs(model, case):
@@ -73,7 +73,7 @@ def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, corr
         X[:, j] = correlation * X[:, j - 1] + np.sqrt(1 - correlation**2) * X[:, j]
     signal = X @ rng.normal(size=features)
     y = 4 * signal / signal.std() + rng.normal(size=6)[sites] + rng.normal(size=len(X))
-    model = PersonalizedRegressor().fit(X[:rows], y[:rows], sites[:rows])
+    model = PersonalizedRegressor(nonlinear=False).fit(X[:rows], y[:rows], sites[:rows])
     pooled = np.hstack([X, 5 * np.eye(6)[sites]])
     ridge = RidgeCV(np.geomspace(0.01, 1e5, 30)).fit(pooled[:rows], y[:rows])
     lower, upper = model.predict_interval(X[rows:], sites[rows:]).T
@@ -137,7 +137,9 @@ def test_messages_hold_only_the_declared_names_and_shapes():
 def test_the_order_in_which_sites_interleave_changes_no_bit():
     case = low_rank_case()
     mixed = np.arange(600).reshape(30, 20)[::-1].T.ravel()
-    other = PersonalizedRegressor().fit(case.X[mixed], case.y[mixed], sites=case.sites[mixed])
+    other = PersonalizedRegressor(nonlinear=False).fit(
+        case.X[mixed], case.y[mixed], sites=case.sites[mixed]
+    )
     np.testing.assert_array_equal(outputs(other, case), outputs(fit(case), case))
 
 
@@ -200,7 +202,7 @@ def test_a_new_process_loads_identical_predictions(tmp_path):
 def test_classes_keep_their_type_and_meaning(labels):
     case = low_rank_case(classes=2, noise=0.05)
     y = np.array(labels)[case.y]
-    model = PersonalizedClassifier().fit(case.X, y, sites=case.sites)
+    model = PersonalizedClassifier(nonlinear=False).fit(case.X, y, sites=case.sites)
     np.testing.assert_array_equal(model.classes_, np.unique(y), strict=True)
     assert model.score(case.X, y, sites=case.sites) > 0.9
     second = model.decision_function(case.X, sites=case.sites) > 0
@@ -218,7 +220,7 @@ def mixed_table():
 
 def test_levels_keep_their_meaning_and_site_level_columns_are_used():
     X, y, site = mixed_table()
-    model = PersonalizedRegressor().fit(X, y, sites=site)
+    model = PersonalizedRegressor(nonlinear=False).fit(X, y, sites=site)
     row = pd.DataFrame({"dose": [0.0], "level": ["c"], "height": [2500.0], "note": ["x"]})
     with pytest.warns(FedspanWarning, match="no head"):
         assert model.predict(row, sites=25) == pytest.approx(3 + 12.5, abs=0.1)
@@ -230,10 +232,12 @@ def test_gaps_are_imputed_or_dropped_and_polars_gives_the_same():
     X, y, site = mixed_table()
     X.loc[:9, "dose"], y[20:23] = np.nan, np.nan
     sites = [None, None, *site[2:]]
-    model = PersonalizedRegressor().fit(X, y, sites=sites)
+    model = PersonalizedRegressor(nonlinear=False).fit(X, y, sites=sites)
     assert model.dropped_rows_ == {"missing site": 2, "missing target": 3}
     assert model.terms_[-1] == "dose is missing"
-    other = PersonalizedRegressor().fit(pl.from_pandas(X), pl.Series(y), sites=pl.Series(sites))
+    other = PersonalizedRegressor(nonlinear=False).fit(
+        pl.from_pandas(X), pl.Series(y), sites=pl.Series(sites)
+    )
     np.testing.assert_array_equal(other.predict(X, sites=site), model.predict(X, sites=site))
 
 
@@ -241,7 +245,7 @@ def test_gaps_are_imputed_or_dropped_and_polars_gives_the_same():
 def test_a_flat_target_is_predicted(y):
     case = low_rank_case()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model = PersonalizedRegressor().fit(case.X, y, sites=case.sites)
+        model = PersonalizedRegressor(nonlinear=False).fit(case.X, y, sites=case.sites)
     np.testing.assert_allclose(outputs(model, case), y, atol=1e-7, rtol=0)
 
 
@@ -264,7 +268,9 @@ def test_fit_takes_files(tmp_path):
     table = case.table()
     for name, rows in table.groupby("site"):
         rows.drop(columns="site").to_parquet(tmp_path / f"{name}.parquet")
-    model = PersonalizedRegressor().fit(fedspan.Sites(sorted(tmp_path.iterdir()), target="y"))
+    model = PersonalizedRegressor(nonlinear=False).fit(
+        fedspan.Sites(sorted(tmp_path.iterdir()), target="y")
+    )
     np.testing.assert_allclose(model.predict(table, table["site"]), outputs(fit(case), case))
 
 
@@ -281,7 +287,7 @@ def test_site_coefficients_give_the_decision_function(labels):
 def test_a_column_s_name_is_not_taken_for_its_values():
     table = low_rank_case(sites=3, rows=8, features=2).table()
     X, y = table.drop(columns="y"), table["y"]
-    model = PersonalizedRegressor().fit(X, y, sites=X["site"])
+    model = PersonalizedRegressor(nonlinear=False).fit(X, y, sites=X["site"])
     for call in (model.fit, model.adapt):
         with pytest.raises(SettingError, match=r"sites=table\['site'\]"):
             call(X, y, sites="site")
@@ -290,7 +296,7 @@ def test_a_column_s_name_is_not_taken_for_its_values():
     with pytest.raises(SettingError, match="only fit takes a Sites"):
         model.predict(fedspan.Sites("data.csv"))
     with pytest.raises(SettingError, match="takes column names"):
-        PersonalizedRegressor(categorical=[0]).fit(X, y)
+        PersonalizedRegressor(categorical=[0], nonlinear=False).fit(X, y)
 
 
 @pytest.mark.parametrize(
@@ -299,7 +305,9 @@ def test_a_column_s_name_is_not_taken_for_its_values():
 def test_settings_may_be_any_collection(rank, categorical):
     case = low_rank_case(sites=3, rows=8, features=1, rank=1)
     X = pd.DataFrame({"x": case.X[:, 0], "g": np.arange(24) % 2 + 5})
-    model = PersonalizedRegressor(rank, categorical=categorical).fit(X, case.y, case.sites)
+    model = PersonalizedRegressor(rank, categorical=categorical, nonlinear=False).fit(
+        X, case.y, case.sites
+    )
     assert model.terms_ == ["x", "g=6"]
 
 
@@ -309,3 +317,14 @@ def test_a_site_with_no_target_at_all_is_named():
     case.y[case.sites == 4] = np.nan
     with pytest.warns(FedspanWarning, match="take no part in the fit: '4'"):
         assert "4" not in fit(case).sites_
+
+
+def test_a_target_of_codes_is_not_silently_regressed(cli, tmp_path):
+    rows = pd.DataFrame(
+        {"x": np.sin(np.arange(60)), "y": np.arange(60) % 3, "site": ["a", "b"] * 30}
+    )
+    with pytest.warns(FedspanWarning, match="0 to 2.*use PersonalizedClassifier"):
+        PersonalizedRegressor(0, nonlinear=False).fit(rows[["x"]], rows["y"], rows["site"])
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    command = ["fit", tmp_path / "rows.csv", "--site", "site", "--target", "y", "--linear"]
+    assert "--task classification" in cli(*command, "--out", tmp_path / "run").err

@@ -32,7 +32,9 @@ def held_out_rows(case):
 
 def test_the_baselines_are_as_good_as_well_tuned_ridge():
     train, test = low_rank_case(rows=30, features=8, noise=1).halves()
-    model = PersonalizedRegressor(baselines=True).fit(train.X, train.y, sites=train.sites)
+    model = PersonalizedRegressor(baselines=True, nonlinear=False).fit(
+        train.X, train.y, sites=train.sites
+    )
     errors = model.compare(test.X, test.y, sites=test.sites)["error"]
 
     def alone(penalty):
@@ -52,7 +54,9 @@ def test_the_baselines_are_as_good_as_well_tuned_ridge():
 
 def test_a_classifier_is_scored_by_log_loss_and_accuracy():
     train, test = low_rank_case(rows=40, classes=3).halves()
-    model = PersonalizedClassifier(baselines=True).fit(train.X, train.y, sites=train.sites)
+    model = PersonalizedClassifier(baselines=True, nonlinear=False).fit(
+        train.X, train.y, sites=train.sites
+    )
     comparison = model.compare(test.X, test.y, sites=test.sites)
     expected = log_loss(test.y, model.predict_proba(test.X, sites=test.sites))
     assert comparison["error"]["personalized"] == pytest.approx(expected)
@@ -76,10 +80,14 @@ def test_held_out_rows_are_scored_by_a_model_that_never_saw_them():
     scrambled = case.y.copy()
     scrambled[test] = np.random.default_rng(0).permutation(case.y[test])
     train = np.setdiff1d(np.arange(len(case.y)), test)
-    blind = PersonalizedRegressor().fit(case.X[train], case.y[train], sites=case.sites[train])
+    blind = PersonalizedRegressor(nonlinear=False).fit(
+        case.X[train], case.y[train], sites=case.sites[train]
+    )
     predicted = blind.predict(case.X[test], sites=case.sites[test])
     for y in (case.y, scrambled):
-        model = PersonalizedRegressor(holdout=0.25).fit(case.X, y, sites=case.sites)
+        model = PersonalizedRegressor(holdout=0.25, nonlinear=False).fit(
+            case.X, y, sites=case.sites
+        )
         expected = root_mean_squared_error(y[test], predicted)
         assert model.comparison_["error"]["personalized"] == pytest.approx(expected, rel=1e-3)
 
@@ -87,7 +95,7 @@ def test_held_out_rows_are_scored_by_a_model_that_never_saw_them():
 def test_the_refit_is_the_plain_fit():
     case = low_rank_case()
     plain, scored = (
-        PersonalizedRegressor(holdout=share).fit(case.X, case.y, sites=case.sites)
+        PersonalizedRegressor(holdout=share, nonlinear=False).fit(case.X, case.y, sites=case.sites)
         for share in (None, 0.25)
     )
     assert plain.site_coefficients().equals(scored.site_coefficients())
@@ -96,7 +104,9 @@ def test_the_refit_is_the_plain_fit():
 @pytest.mark.parametrize("seed", range(3))
 def test_it_says_when_personalising_does_not_help(seed):
     case = low_rank_case(rank=0, noise=1, seed=seed)
-    model = PersonalizedRegressor(holdout=0.25).fit(case.X, case.y, sites=case.sites)
+    model = PersonalizedRegressor(holdout=0.25, nonlinear=False).fit(
+        case.X, case.y, sites=case.sites
+    )
     assert verdict(model.comparison_).startswith("Personalising does not help")
 
 
@@ -118,7 +128,9 @@ class Withholding(LocalEngine):
 def test_the_comparison_needs_nothing_by_site():
     case, engine = low_rank_case(sites=5, classes=2), Withholding()
     whole, part = (
-        PersonalizedClassifier(holdout=0.25, engine=each).fit(case.X, case.y, sites=case.sites)
+        PersonalizedClassifier(holdout=0.25, engine=each, nonlinear=False).fit(
+            case.X, case.y, sites=case.sites
+        )
         for each in ("local", engine)
     )
     assert part.comparison_ == whole.comparison_

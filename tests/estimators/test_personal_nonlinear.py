@@ -36,12 +36,12 @@ def bent_case(rows=900, sites=15, seed=0):
 @pytest.fixture(scope="module")
 def fitted():
     train, test = bent_case()
-    return PersonalizedRegressor(nonlinear=True, baselines=True).fit(*train), train, test
+    return PersonalizedRegressor(baselines=True).fit(*train), train, test
 
 
 def test_it_learns_curves_and_interactions(fitted):
     model, train, (X, y, sites) = fitted
-    linear = PersonalizedRegressor().fit(*train)
+    linear = PersonalizedRegressor(nonlinear=False).fit(*train)
     error = root_mean_squared_error(y, model.predict(X, sites))
     assert error < 1.2 * NOISE < 0.7 * root_mean_squared_error(y, linear.predict(X, sites))
     assert model.site_coefficients().shape == linear.site_coefficients().shape
@@ -230,7 +230,7 @@ def test_the_report_gives_a_yes_no_column_s_whole_effect():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"smoker": rng.choice(["yes", "no"], 400, p=[0.2, 0.8])})
     y = 3 * (X.smoker == "yes") + 0.1 * rng.normal(size=400)
-    page = report.page(PersonalizedRegressor().fit(X, y, np.arange(400) % 4)._record)
+    page = report.page(PersonalizedRegressor(nonlinear=False).fit(X, y, np.arange(400) % 4)._record)
     (section,) = [section for section in page.sections if section.heading == "Shared directions"]
     assert section.blocks[-1].rows[1][:2] == ("smoker=yes", pytest.approx(3, abs=0.05))
 

@@ -57,7 +57,9 @@ def test_a_level_of_one_site_alone_does_not_spoil_its_refit(family):
 
 def test_a_classifier_is_validated_on_its_test_rows():
     train, test = low_rank_case(sites=4, rows=200, noise=1, classes=2).halves()
-    model = PersonalizedClassifier(baselines=True).fit(train.X, train.y, train.sites)
+    model = PersonalizedClassifier(baselines=True, nonlinear=False).fit(
+        train.X, train.y, train.sites
+    )
     model.compare(test.X, test.y, test.sites)
     risks = model.predict_proba(test.X, test.sites)[:, 1]
     assert_measures(model.validation_, test.y, risks, test.sites)
@@ -67,10 +69,12 @@ def test_a_classifier_is_validated_on_its_test_rows():
 @pytest.mark.filterwarnings("ignore:rows from sites with no head")
 def test_sites_left_out_are_scored_by_refits_that_share_exchanges():
     case = low_rank_case(sites=12, rows=np.arange(20, 32), features=3)
-    plain = PersonalizedRegressor().fit(case.X, case.y, case.sites)
-    model = PersonalizedRegressor(validate="leave-site-out").fit(case.X, case.y, case.sites)
+    plain = PersonalizedRegressor(nonlinear=False).fit(case.X, case.y, case.sites)
+    model = PersonalizedRegressor(validate="leave-site-out", nonlinear=False).fit(
+        case.X, case.y, case.sites
+    )
     out, own = np.isin(case.sites, [0, 10]), case.sites == 10
-    refit = PersonalizedRegressor().fit(case.X[~out], case.y[~out], case.sites[~out])
+    refit = PersonalizedRegressor(nonlinear=False).fit(case.X[~out], case.y[~out], case.sites[~out])
     error = root_mean_squared_error(case.y[own], refit.predict(case.X[own], "new"))
     assert model.leave_site_out_["sites"]["10"]["rmse"] == pytest.approx(error, rel=0.005)
     assert model.leave_site_out_["folds"] == 10

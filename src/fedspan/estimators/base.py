@@ -186,6 +186,8 @@ class FederatedEstimator(BaseEstimator):
         for name, former in self._former_defaults.items():
             if now[name] == defaults[name] and saved.get(name, former) == former:
                 setattr(begun, name, former)
+                message = f"the fit goes on with {name}={former!r}, as its checkpoint began"
+                warnings.warn(message, FedspanWarning, stacklevel=4)
         return begun
 
     def _adopt(self, record: RunRecord) -> None:

@@ -52,6 +52,7 @@ class PersonalizedModel(PersonalSettings, FederatedEstimator):
 
     _fit_type = FittedPersonal
     _private_names = ("personal", "alone", "margins")
+    _former_defaults: ClassVar = {"nonlinear": False}
     _target_kind: ClassVar[Kind]
 
     __metadata_request__fit: ClassVar = {"sites": True}

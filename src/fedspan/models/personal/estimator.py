@@ -18,6 +18,7 @@ from fedspan.data.reading import RowNamer, row_number
 from fedspan.estimators.inputs import check_order
 from fedspan.models.personal.base import PersonalizedModel
 from fedspan.models.personal.prediction import Heads, interval_margins
+from fedspan.models.personal.task import warn_if_codes
 
 
 class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
@@ -50,6 +51,11 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
         """R² over all rows."""
         check_order(X, y=y, sample_weight=sample_weight)
         return float(r2_score(y, self.predict(X, sites), sample_weight=sample_weight))
+
+    def _target_facts(self, y: pd.Series | None) -> dict[str, Json]:
+        if y is not None:
+            warn_if_codes(cells.read(y)[0], "use PersonalizedClassifier")
+        return {}
 
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str

@@ -27,7 +27,7 @@ class PersonalSettings(Settings):
         positional=True,
     )
     nonlinear: bool = setting(
-        False, "Also learn curves and interactions. Coefficients are then a linear summary."
+        True, "Learn curves and interactions. Coefficients are then a linear summary."
     )
     site_column: str | None = setting(
         None,
