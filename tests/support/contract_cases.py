@@ -88,8 +88,12 @@ _glm = partial(estimator, "FederatedGLM", TABLE.fillna(0))
 _pca = partial(estimator, "FederatedPCA", X, None, n_components=2)
 _completion = partial(estimator, "MatrixCompletion", PAIRS, Y, rank=2, max_rounds=4)
 CASES |= {
-    "regressor": partial(estimator, "PersonalizedRegressor", TABLE, Y, max_rounds=5, holdout=0.25),
-    "classifier": partial(estimator, "PersonalizedClassifier", TABLE, CLASSES, max_rounds=6),
+    "regressor": partial(
+        estimator, "PersonalizedRegressor", TABLE, Y, nonlinear=False, max_rounds=5, holdout=0.25
+    ),
+    "classifier": partial(
+        estimator, "PersonalizedClassifier", TABLE, CLASSES, nonlinear=False, max_rounds=6
+    ),
     "nonlinear": partial(
         estimator,
         "PersonalizedClassifier",
@@ -131,7 +135,7 @@ _network = partial(estimator, rounds=3, batch_size=8, lr=0.05, momentum=0.5, hol
 _classifier = partial(_network, "NeuralClassifier", X, CLASSES, participation=0.75)
 _mlp = Factory("tests.support.networks:mlp")
 for _name in neural.METHODS:
-    _head = {"head": "head"} if _name in ("FedRep", "FedPer", "LGFedAvg", "Auto") else {}
+    _head = {"head": "head"} if _name in ("FedRep", "FedPer", "LGFedAvg", "FedBABU", "Auto") else {}
     CASES[f"neural {_name}"] = partial(_classifier, module=_mlp, method={"name": _name, **_head})
 _fedrep = neural.FedRep("head", head_epochs=2)
 CASES["neural regressor"] = partial(

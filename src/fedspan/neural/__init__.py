@@ -12,7 +12,9 @@ from fedspan.neural.auto import Auto
 from fedspan.neural.methods.apfl import APFL
 from fedspan.neural.methods.base import Method
 from fedspan.neural.methods.ditto import Ditto
+from fedspan.neural.methods.fedadam import FedAdam
 from fedspan.neural.methods.fedavg import FedAvg
+from fedspan.neural.methods.fedbabu import FedBABU
 from fedspan.neural.methods.fedmtl import FedMTL
 from fedspan.neural.methods.fedper import FedPer
 from fedspan.neural.methods.fedprox import FedProx
@@ -31,7 +33,7 @@ METHODS: dict[str, Any] = {
     method.__name__: method
     for method in (
         *(FedRep, FedPer, FedAvg, FedProx, LGFedAvg, FedMTL, PerFedAvg, L2GD, APFL),
-        *(Local, Ditto, SCAFFOLD, Auto),
+        *(Local, Ditto, SCAFFOLD, FedAdam, FedBABU, Auto),
     )
 }
 
@@ -46,7 +48,9 @@ __all__ = [
     "Auto",
     "CropAndFlip",
     "Ditto",
+    "FedAdam",
     "FedAvg",
+    "FedBABU",
     "FedMTL",
     "FedPer",
     "FedProx",

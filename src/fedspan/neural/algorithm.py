@@ -23,6 +23,7 @@ from fedspan.neural.datasets import reading_for
 from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
+from fedspan.neural.paths.own_loss import MethodLoss
 from fedspan.neural.scores import as_score, site_scores, varying
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Rows, Trainer
@@ -146,9 +147,7 @@ class Training(Workload):
 
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
             group.lr *= self.rates[cohort.round - 1] if self.rates else 1
-            sent, kept = self.method.update(group, shared, own, **drawn)
-            _check_complete(self.method, "update does not send", sent, self.sent)
-            _check_complete(self.method, "update does not keep", kept, self.kept)
+            sent, kept = self._update(group, shared, own, drawn)
             store(private, sites, kept)
             return self._sum(group, sent)
 
@@ -200,6 +199,16 @@ class Training(Workload):
         parts = self._each(cohort, shared, personal, work, used, False)
         counts = sum((part for _, part in parts), np.zeros(2, np.int64))
         return {VARYING_TARGETS: counts[0], VARYING_PREDICTIONS: counts[1]}
+
+    def _update(
+        self, group: Group, shared: Weights, own: Weights, drawn: Arrays
+    ) -> tuple[Weights, Weights]:
+        if type(self.method).loss is not Method.loss:
+            group.method_loss = MethodLoss(self.method.loss, shared, own)
+        sent, kept = self.method.update(group, shared, own, **drawn)
+        _check_complete(self.method, "update does not send", sent, self.sent)
+        _check_complete(self.method, "update does not keep", kept, self.kept)
+        return sent, kept
 
     def _state_keys(self, states: Sequence[str]) -> list[str]:
         return [state_key(s, name) for s in states for name in self.trainer.network.parameters]

@@ -19,6 +19,7 @@ from fedspan.neural.optimizers import OPTIMIZERS, Optimizer
 from fedspan.neural.paths.base import Path
 from fedspan.neural.paths.dense import Dense, Linear
 from fedspan.neural.paths.loop import Loop
+from fedspan.neural.paths.own_loss import MethodLoss, OwnLoss
 from fedspan.neural.paths.plan import Plan
 from fedspan.neural.paths.span import Span, span_pays
 from fedspan.neural.paths.vmapped import Vmapped
@@ -45,6 +46,8 @@ class Group:
         self._losses: list[Tensor] = []
         #: The learning rate of this round.
         self.lr = trainer.lr
+        #: What training minimises, if the method has a loss of its own.
+        self.method_loss: MethodLoss | None = None
 
     def __len__(self) -> int:
         return len(self.sites)
@@ -53,6 +56,12 @@ class Group:
     def loss(self) -> Tensor | None:
         """The loss summed over the rows in the last epoch of training, if there was any."""
         return torch.stack(self._losses).sum() if self._losses else None
+
+    @cached_property
+    def generators(self) -> list[torch.Generator]:
+        """One for each site, seeded by the run, the round and the site's name."""
+        keys = self._schedule.keys.tolist()
+        return [torch.Generator(self.network.device).manual_seed(key) for key in keys]
 
     def model(self, weights: Weights) -> Weights:
         """These weights, and the module's initial ones for any that they lack, with no state."""
@@ -154,12 +163,18 @@ class Group:
     ) -> tuple[Path, Tensor | None]:
         """The fastest path for these weights, and its inputs if they are computed only once."""
         plan = self._plan(training, tuple(varying))
+        own_loss = None if training == NOTHING else self.method_loss
+        if own_loss is not None:
+            plan = Plan(replace(plan.runner, images=None))  # it may run the whole module again
         features = None
         inputs: Callable[[Batch], Tensor] = partial(self._augmented, plan, weights)
         if training == NOTHING or not augment or self.trainer.augmentation is None:
             features = self._features(plan, weights, self.x, self.sites) if plan.entry else None
             inputs = partial(Batch.take, per_row=self.x if features is None else features)
         objective, width = self.trainer.objective, self._width(self.network.bytes_of(varying))
+        if own_loss is not None:
+            targets = torch.split(self.y, self.sites.sizes.tolist())
+            return OwnLoss(inputs, objective, 1, plan.runner, "", own_loss, targets), None
         if plan.layers:
             path = Dense(inputs, objective, width, plan.layers, plan.row_shape, plan.frozen)
             return path, features

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from fedspan.core.checks import check_integer
 from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.types import Arrays
 from fedspan.neural.group import Group
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
+from fedspan.neural.paths.own_loss import Minibatch
 from fedspan.neural.weights import Weights
 
 #: One submodule's name or pattern, or several.
@@ -84,6 +87,10 @@ class Method(ABC):
 
         Only the shared part of the first is sent, and only the private part of the second kept.
         """
+
+    def loss(self, batch: Minibatch) -> Tensor:
+        """What the steps in `update` minimise, on one site's minibatch."""
+        return batch.loss
 
     def aggregate(self, before: Weights, mean: Weights, sampled: float) -> Weights:
         """The coordinator's step, from the mean of what a `sampled` share of the sites sent.

@@ -71,13 +71,17 @@ class Loop(Path):
         with self.runner.drawing(int(batch.keys[0]), x.device):
             return self._forward(weights, x)
 
+    def loss(self, weights: Weights, batch: Batch, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the sites' mean losses, and the outputs."""
+        outputs = self.outputs(weights, batch)
+        return self.objective.means(outputs, y).sum(), outputs
+
     def gradient(
         self, weights: Weights, batch: Batch, y: Tensor, names: Sequence[str]
     ) -> tuple[Weights, Tensor]:
         leaves = {name: weights[name].detach().requires_grad_() for name in names}
         with torch.enable_grad():
-            outputs = self.outputs(weights | leaves, batch)
-            loss = self.objective.means(outputs, y).sum()
+            loss, outputs = self.loss(weights | leaves, batch, y)
         if not loss.requires_grad:
             return Weights(), outputs
         with one_at_a_time() if self.runner.recomputes else nullcontext():
