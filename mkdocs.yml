@@ -53,7 +53,7 @@ nav:
   - A study: [studies.md, deployment.md, publishing.md]
   - For a data steward: [steward.md, privacy.md, blurring.md]
   - Data: [files.md, codebook.md, describe.md]
-  - Inference: [glm.md, cox.md, mixed.md, regression.md, imputation.md, formulas.md]
+  - Inference: [glm.md, cox.md, mixed.md, regression.md, effects.md, imputation.md, formulas.md]
   - Prediction and structure: [personalized.md, pca.md, completion.md]
   - Networks: [neural.md, pretrained.md, train.md, datasets.md]
   - Extending it: [own-analysis.md, own-algorithm.md, own-method.md, convex.md, manifolds.md]

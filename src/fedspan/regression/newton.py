@@ -56,6 +56,8 @@ class Step(NamedTuple):
     length: float
     #: Whether even a short step would not show that the maximum is near; see `Directions`.
     unsettled: bool = False
+    #: Whether it is Newton's own step: no direction has lost its information.
+    plain: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +146,8 @@ class Newton:
         if objective < before - OBJECTIVE_ROUNDING * abs(before):
             return _shortened(state, objective)
         step = self.step(total, x, previous=x - state["last"])
-        step = step._replace(change=step.change + self._correction(step.change, state, total))
+        if step.plain and not self.penalty:
+            step = step._replace(change=step.change + self._correction(step.change, state, total))
         # The length of a step is at most about the square of the one before.
         shrinkage = step.length / max(step.length, float(state["residual"]), 1e-300)
         forecast = min(step.length**2, step.length * shrinkage**2) if step.length < 0.1 else 1.0
@@ -175,7 +178,7 @@ class Newton:
         if (ordered := self._in_order(change, theta, information)) is not change:
             length = math.sqrt(abs(ordered @ information @ ordered)) / unit
         unsettled = bool(directions and directions.unsettled(previous))
-        return Step(self._limited(ordered, theta), length, unsettled)
+        return Step(self._limited(ordered, theta), length, unsettled, directions is None)
 
     def standard_error(self, total: Arrays) -> float:
         """The length of one standard error, in the norm of the information."""
@@ -214,9 +217,7 @@ class Newton:
         """
         here, before = total["information"], state.get(_SUM + "information")
         previous = state["x"] - state["last"]
-        if before is None or len(step) > len(here) or not previous.any():
-            return 0.0
-        if self.penalty or self._directions(total):
+        if before is None or not previous.any():
             return 0.0
         along = step @ here @ previous / (previous @ here @ previous)
         third = (here - before[0]) @ (2 * along * step - along**2 * previous)

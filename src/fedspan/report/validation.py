@@ -32,7 +32,8 @@ def validation_lead(fitted: Validated) -> list[Block]:
     if time := (fitted.validation or {}).get("horizon"):
         blocks.append(
             f"But for the concordance and the slope, the measures are of the risk by {time:g}. "
-            "Unless the baseline is common, a site that is left out is scored with its own."
+            "Unless the baseline is common, a site that is left out is scored with its own, which "
+            "flatters those measures."
         )
     if fitted.validation and fitted.validation["rows_from"] == "training":
         blocks.append("The rows of the fit flatter a model: new rows will fare worse.")

@@ -26,9 +26,8 @@ from fedspan.estimators.validation import LEAVE_SITE_OUT
 from fedspan.models.cox.concordance import pairs_by_row
 from fedspan.models.cox.model import Cox, is_by
 from fedspan.regression.alone import fit_alone
-from fedspan.regression.imputation.table import with_rows
 from fedspan.regression.newton import Solution
-from fedspan.regression.rows import Rows, cluster_totals
+from fedspan.regression.rows import Rows, cluster_totals, with_rows
 from fedspan.regression.validation import one_persons_weight
 
 #: The slope's rounds end with a step under this many standard errors, or after this many.

@@ -23,10 +23,10 @@ from fedspan.core.federation import Federation
 from fedspan.core.rows import Design, Imputed, Prepared, Variable, Weight
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
-from fedspan.data.columns import find_column, match_column
+from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.levels import is_yes_no
-from fedspan.data.reading import named_columns, number_column
+from fedspan.data.reading import number_column
 from fedspan.data.schema import Column, Schema
 from fedspan.regression.conditioning import conditioned
 from fedspan.regression.formulas import FORMULA_EXCHANGES, agree_formula, formula_parts
@@ -51,7 +51,7 @@ class PropensityEncoder(FormulaEncoder):
 
 @dataclass(frozen=True)
 class Treatment:
-    """A column of two arms, with the treated last. It may be the target of a descriptive table."""
+    """A column of two arms, with the treated last. It is the target of its model's schema."""
 
     name: str
     arms: tuple[str, ...]
@@ -64,12 +64,10 @@ class Treatment:
         return column.counts[column.levels.index(self.arms[1])] / sum(column.counts)
 
     def read(self, schema: Schema, cohort: Cohort) -> Variable:
-        column = _column(schema, self.name)
-        if column is schema.target:
-            values = cohort.rows["y"]
-        else:
-            values = named_columns(cohort.rows["X"], [column.name], cohort.describe_site())
-            values = values[column.name]
+        column, frame = _column(schema, self.name), cohort.rows["X"]
+        # The groups of a descriptive table are not among its columns.
+        own = match_column(frame.columns, column.name)
+        values = cohort.rows["y"] if own is None else frame[own]
         if column.kind == "category":
             treated = column.indices(values) == column.levels.index(self.arms[1])
         else:
@@ -193,6 +191,10 @@ class Propensity:
     ) -> Weights:
         """Fit the treatment's model. `reference` has the levels that are not the treated one."""
         treatment = self._treatment(schema, reference)
+        names = find_columns(schema.names, self.formula.columns, "the data")
+        columns = tuple(column for column in schema.columns if column.name in names)
+        schema = Schema(schema.rows, columns, _column(schema, treatment.name))
+        reference = {name: level for name, level in reference.items() if name in names}
         encoder = agree_formula(
             federation,
             self.formula,
