@@ -40,6 +40,12 @@ def test_subgroups_are_weighted_too():
     assert_allclose(np.log(first[["estimate", "ci_high"]]), [coef, coef + 1.959964 * error], 1e-5)
 
 
+def test_survival_curves_are_weighted_too():
+    model = fit(FederatedCox, formula="Surv(exact, status) ~ t", curves="t", times=[5, 20])
+    found = model.survival_table().query("time > 0")["survival"]
+    assert_allclose(found, R["curves"], 1e-6)
+
+
 def test_balance_and_the_effective_size_equal_rs():
     model = fit(**LOGISTIC)
     found = model.balance_table().loc[["x", "z"]]

@@ -207,8 +207,6 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         given = {name for pair in _APART for name in pair if as_list(values[name])}
         if both := next((pair for pair in _APART if given.issuperset(pair)), None):
             raise SettingError("{} cannot be combined with {}".format(*both))
-        if self.curves and self.propensity is not None:
-            raise SettingError("curves cannot be combined with propensity")
         if self._is_common and self.curves:
             raise SettingError(
                 "curves do not depend on the model: beside the baseline common, give them an "

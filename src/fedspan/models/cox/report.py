@@ -120,7 +120,8 @@ def _curve_methods(fit: CoxFit) -> list[str]:
 
 
 def _adjustment(fit: CoxFit) -> str:
-    return "weighted" if "weight" in fit.roles and fit.curve_steps is not None else "unadjusted"
+    is_weighted = "weight" in fit.roles or fit.weighting
+    return "weighted" if is_weighted and fit.curve_steps is not None else "unadjusted"
 
 
 def _curve_sections(fit: CoxFit) -> list[Section]:

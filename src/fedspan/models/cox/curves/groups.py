@@ -26,6 +26,7 @@ from fedspan.models.cox.curves.timeline import Timeline
 from fedspan.models.cox.model import Status, read_times
 from fedspan.models.cox.risk_sets import TIED
 from fedspan.regression.reader import weights_and_clusters
+from fedspan.regression.weighting.propensity import Weights
 
 MAX_CURVES = 12
 #: The name of the one group that all rows make.
@@ -52,9 +53,12 @@ class CurveDesign:
     status: Status
     competing: tuple[str, ...]
     groups: Column | None = None
+    propensity: Weights | None = None
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
         prepared = read_times(cohort) | weights_and_clusters(cohort)
+        if self.propensity:
+            prepared = self.propensity.add(self, cohort, prepared)
         outcome = self.encoder.outcome(cohort.rows["y"], cohort.describe_row)
         events = self.status.read(outcome, cohort.describe_row)
         prepared["status"] = Grouping(events + 2 * self.status.is_among(outcome, self.competing))

@@ -23,8 +23,10 @@ from fedspan.models.cox.curves.groups import (
 from fedspan.models.cox.curves.log_rank import LogRank
 from fedspan.models.cox.curves.tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
 from fedspan.models.cox.model import Status
+from fedspan.regression.augmented import Augmented
 from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem
+from fedspan.regression.weighting.propensity import Weights
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class CurveRequest:
             censored = list(censored) if is_list_like(censored) else [censored]
         competing = competing_levels(encoder.target, status.event, censored)
         moments = mean_and_deviation(problem.first["follow_up"], federation.n_rows)
-        design = CurveDesign(encoder, status, tuple(competing or ()))
+        additions = problem.reader.additions if isinstance(problem.reader, Augmented) else ()
+        weights = next((each for each in additions if isinstance(each, Weights)), None)
+        design = CurveDesign(encoder, status, tuple(competing or ()), propensity=weights)
         survey = GroupSurvey(self._column, FollowUp(self.by_site))
         robust = problem.errors != "classical"
         curves, robust = fit_curves(federation, design, survey, robust)
