@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import fedspan
 from fedspan.core.federation import Federation
+from fedspan.protocol.coordinator import Coordinator
 
 
 @dataclass
@@ -24,7 +25,9 @@ def rehearsed(table, folder, model="FederatedGLM", floor=5, data=(), plan=(), **
 
     def recording(federation, step, message):
         answer = exchange(federation, step, message)
-        totals.append(Total(step.step_info.id, federation._preparer, message, dict(answer.total)))
+        if isinstance(federation.engine, Coordinator):  # and not a site's trial of the plan
+            total = Total(step.step_info.id, federation._preparer, message, dict(answer.total))
+            totals.append(total)
         return answer
 
     table.to_csv(folder / "rows.csv", index=False)

@@ -174,13 +174,28 @@ def agree_schema(
     if (codebook := codebook_of(federation.source)) is not None:
         warn_of_unknown_sites(codebook, [*federation.names, *federation.dropped_by_site])
         columns = [_in_declared_order(column, codebook) for column in columns]
-    features = tuple(columns[: len(merged)])
-    _check_indicators(features)
     by_kind = {"number": iter(survey.number_keys), "category": iter(survey.level_keys)}
     keyed = {next(by_kind[column.kind]): column for column in columns}
+    if federation.engine.withholds_effects and federation.size > 1:
+        holders = answer.tally.get("holders", {})
+        columns = [_by_sites(c, holders.get(key, {}), federation.size) for key, c in keyed.items()]
+    features = tuple(columns[: len(merged)])
+    _check_indicators(features)
     gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
     warn_of_findings(federation, keyed, answer.facts, gap_codes, codings)
     return Schema(federation.n_rows, features, columns[-1] if target else None)
+
+
+def _by_sites(column: Column, holders: Mapping[str, int], sites: int) -> Column:
+    """The column with its `sites`, given the number of sites that hold each of its labels."""
+    by_level = Counter(holders if column.two_codes else ())
+    for level, count in zip(column.find(list(holders)), holders.values(), strict=True):
+        by_level.update({str(level): count} if column.levels else {})
+    if len(by_level) < 2 or min(by_level.values()) > 1:
+        return column
+    if by_level.total() <= sites:
+        return replace(column, sites="constant")
+    return replace(column, sites="nested") if max(by_level.values()) == 1 else column
 
 
 def _census_suffices(federation: Federation) -> bool:

@@ -36,6 +36,9 @@ class Column:
     ordered: bool = False
     #: The number that stands for each level in files with value labels, if they all agree on it.
     codes: tuple[str, ...] = ()
+    #: Where sites' own estimates are withheld, how its values name sites: it is "constant" within
+    #: each and some site has a value to itself, or it is "nested", with each level at one site.
+    sites: str = ""
 
     def find(self, labels: Sequence[str]) -> list[int]:
         """Each label's index among the levels, or -1. A level's code also stands for it."""

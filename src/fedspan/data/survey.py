@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import ClassVar
 
 import numpy as np
@@ -30,6 +31,7 @@ SPREAD_SENDS = summed("deviations", "squares") | {
     "levels": Counts(floored=True),
     "order": Counts("the code of each such level in its file, and which level comes before it"),
     "crowded": Counts(),
+    "holders": Counts("with secure sums, the sites that hold each level, or each of two codes"),
     "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
     "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
@@ -150,6 +152,9 @@ class SpreadSurvey(Workload):
             block = reading.unchecked_block(part, cohort.describe_row, forms)
             moments = SiteMoments.of(cohort, block, means[places])
             sums.append(_pooled(moments, block, part.columns, cohort.describe_row))
+            for key, values in zip(keys[places], block.T, strict=True) if cohort.secure else ():
+                if (held := set(np.unique(values[~np.isnan(values)]).tolist())) <= {0, 1, 2}:
+                    tally.setdefault("holders", {})[key] = {f"{code:.0f}": 1 for code in held}
             if scales is None:
                 continue
             spreads = scales[places]
@@ -172,6 +177,8 @@ class SpreadSurvey(Workload):
                 continue
             counts = np.bincount(codes[codes >= 0]).tolist()
             tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
+            if cohort.secure:
+                tally.setdefault("holders", {})[key] = dict.fromkeys(compress(names, counts), 1)
             if cells.is_coded(column):
                 tally.setdefault("order", {})[key] = label_agreement.tally_order(cohort, column)
             if self.target_kind == "category" and key == self.level_keys[-1]:

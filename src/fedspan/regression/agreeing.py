@@ -55,6 +55,8 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
         name: level if isinstance(level, str) else cells.label(level)
         for name, level in coding.reference.items()
     }
+    by_site = model.with_site_baselines() if any(c.sites for c in schema.columns) else None
+    model = by_site or model
     centred = model.own_baseline or (coding.intercept and coding.formula.intercept)
     encoder = agree_formula(
         federation,
@@ -63,6 +65,7 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
         intercept=centred and not model.own_baseline,
         center=centred,
         reference=declared.first_levels(schema) | named,
+        by_site=by_site is not None,
     )
     if coding.formula.computes_outcome or not federation.costly_exchanges:
         encoder = measured(federation, encoder)

@@ -22,12 +22,15 @@ from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import PerSite, summed
 from fedspan.core.types import Array, Arrays
+from fedspan.disclosure.singling import ROWS_A_COLUMN
 from fedspan.regression.alone import fit_alone, invert
 from fedspan.regression.heterogeneity import Heterogeneity
 from fedspan.regression.inference import cluster_factor
 from fedspan.regression.model import Model, Terms
 from fedspan.regression.newton import Solution
+from fedspan.regression.reader import RowReader
 from fedspan.regression.rows import Rows, cluster_totals
+from fedspan.regression.small_cells import marks_of, own_small_cells
 
 #: A variance from fewer degrees of freedom is often so small that its site would outweigh all.
 MIN_FREEDOM = 10
@@ -48,7 +51,7 @@ def compare_sites(
         determined = directions.vectors[:, ~directions.flat]
         theta = determined @ directions.coordinates[~directions.flat] @ theta
     step = (fits or SiteFits)(problem.model, problem.errors, names).estimate
-    ask = partial(ask_all, problem.federation, step, theta=theta, contrasts=contrasts)
+    ask = partial(ask_all, problem.federation, step, theta=theta)
     answer, pooled = ask(between=np.zeros(len(names))), contrasts @ theta
     total, between = answer.total, _between_sites(answer.total)
     known = [[own.get(name, [np.nan] * 2) for name in names] for own in answer.facts.values()]
@@ -92,16 +95,24 @@ class SiteFits(Workload):
         sends=summed("sites", "weights", "deviations", "squares", "squared weights")
         | {"by_site": PerSite("its own estimate and standard error", group="effects")},
     )
-    def estimate(self, cohort: Cohort, theta: Array, contrasts: Array, between: Array) -> Reply:
+    def estimate(self, cohort: Cohort, theta: Array, between: Array) -> Reply:
         """The chosen coefficients, with their variances, from a fit to this site's rows alone."""
+        reader = cohort.preparer
+        assert isinstance(reader, RowReader)
+        places = [reader.layout.names.index(name) for name in self.names]
+        contrasts = reader.in_own_units(np.eye(len(theta)))[places]
         estimates, variances = self.fit(cohort, theta, contrasts)
         usable = np.isfinite(estimates) & np.isfinite(variances) & (variances > 0)
+        named = usable
+        if cohort.floors.level_count > 1 and len(cohort):
+            by_columns, by_outcome = np.transpose([_is_thin(cohort, reader, p) for p in places])
+            usable, named = usable & ~by_columns, usable & ~by_columns & ~by_outcome
         # Deviations from the pooled estimate cost Q no digits.
         deviations = np.where(usable, estimates - contrasts @ theta, np.nan)
         sums = _weighted_sums(deviations, variances + between)
         pairs = np.stack([estimates, np.sqrt(variances)], axis=2).tolist()
         facts = {
-            site: {self.names[k]: pairs[j][k] for k in np.flatnonzero(usable[j]).tolist()}
+            site: {self.names[k]: pairs[j][k] for k in np.flatnonzero(named[j]).tolist()}
             for j, site in enumerate(cohort.names)
         }
         return Reply(send=sums, facts=facts)
@@ -144,6 +155,29 @@ class SiteFits(Workload):
         # A site that is fitted exactly has only rounding for residuals.
         exact = np.abs(terms.log_likelihood()) <= 1e-20 * rows.total(rows.weight * rows.y**2)
         return np.asarray(variances * np.where(exact, np.nan, factor)[:, None])
+
+
+def _is_thin(cohort: Cohort, reader: RowReader, place: int) -> tuple[bool, bool]:
+    """Whether a real site's own coefficient rests on too few people: in a cell of its term's
+    columns or for the size of the model, and among those with one class of the outcome."""
+    term = next(term for term, places in reader.layout.terms.items() if place in places)
+    crossed = [set(own.split(":")) for own in reader.encoder.terms]
+    factors = set().union(*(own for own in crossed if own >= set(term.split(":"))))
+    marks = marks_of(
+        reader.marked, [t for t in reader.encoder.terms if set(t.split(":")) <= factors]
+    )
+    rows = Rows(cohort)
+    counted = rows.weight > 0
+
+    def is_few(members: Array) -> bool:
+        return 0 < len(np.unique(cohort.people[members & counted])) < cohort.floors.level_count
+
+    is_saturated = len(np.unique(cohort.people[counted])) < ROWS_A_COLUMN * len(reader.start)
+    classes = np.unique(rows.y) if reader.model.outcome.classes else ()
+    return (
+        is_saturated or bool(own_small_cells(cohort)[np.ix_(marks, marks)].any()),
+        any(is_few(mark & (rows.y == y)) for mark in rows["marks"].T[marks] for y in classes),
+    )
 
 
 def _weighted_sums(deviations: Array, variances: Array) -> Arrays:

@@ -22,6 +22,11 @@ def of_any_regression(fit: "Fit") -> list[str]:
     found = [empty_sites_warning(fit.empty_sites)] if fit.empty_sites else []
     if fit.event_guessed:
         found.append(fit.guessed_event_warning())
+    if terms := fit.encoder.site_terms:
+        found.append(
+            f"each site has a baseline of its own in place of {listed(terms)}, whose coefficients "
+            'would be values by site: to get those, let the plan say per_site = ["effects"]'
+        )
     if fit.collinear:
         found.append(_collinear(fit))
     if fit.unbounded or fit.completely_separated:

@@ -20,6 +20,7 @@ from fedspan.data import cells
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.expressions import leaves
 from fedspan.data.formula import Formula, FormulaEncoder
+from fedspan.data.formula.encoding import names_sites
 from fedspan.data.formula.survey import FormulaSurvey
 from fedspan.data.levels import find_levels
 from fedspan.data.precision import with_typed_columns
@@ -112,16 +113,21 @@ def agree_formula(
     center: bool,
     reference: Mapping[str, str],
     kind: type[FormulaEncoder] = FormulaEncoder,
+    by_site: bool = False,
 ) -> FormulaEncoder:
     """The formula's encoder, with its splines' knots placed.
 
     The schema has the moments of plain columns. With any other, the encoder is not `measured` yet,
-    and centres its columns at a typical row.
+    and centres its columns at a typical row. `by_site` says that each site has its own baseline.
     """
     _check_columns_vary(formula, schema)
     _check_texts(formula, schema)
     named = {find_column(schema.names, name, "the data"): v for name, v in reference.items()}
     encoder = kind(formula, schema, False, True, reference=named)
+    if (terms := encoder.site_terms) and not by_site:
+        raise names_sites(terms[0], "this model cannot give each an intercept of its own instead")
+    if terms and not encoder.terms:
+        raise names_sites(terms[0], "the model has nothing but their own means")
     encoder = replace(encoder, knots=place_knots(federation, encoder))
     encoder = replace(encoder, intercept=intercept, center=center)
     moments = encoder.schema_moments()

@@ -209,6 +209,10 @@ class Model(ABC):
     def predict(self, predictors: Array) -> Array:
         """From (rows, predictors): each row's expected outcome, or its classes' probabilities."""
 
+    def with_site_baselines(self) -> Self | None:
+        """The model in which each site has a baseline of its own, if there is one."""
+        return None
+
     def for_outcome(self, outcome: Outcome, target: Column) -> Self:
         """The model once the sites have agreed on its outcome, which `target` describes."""
         return replace(self, outcome=outcome)

@@ -50,6 +50,13 @@ def marks(encoder: FormulaEncoder, frame: pd.DataFrame) -> Array:
     return np.column_stack([marked[:, int(encoder.intercept) :], *references])
 
 
+def marks_of(encoder: FormulaEncoder, terms: list[str]) -> list[int]:
+    """The positions of these terms' marks."""
+    columns = [place - encoder.intercept for term in terms for place in encoder.terms[term]]
+    first = len(encoder.features) - encoder.intercept
+    return columns + [first + list(encoder.terms).index(term) for term in terms]
+
+
 def count_marks(encoder: FormulaEncoder) -> int:
     return len(encoder.features) - encoder.intercept + len(encoder.terms)
 

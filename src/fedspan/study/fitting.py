@@ -129,6 +129,7 @@ class Fitting:
                 self._screening.wait(ask)  # a plain answer cannot be taken back
         engine = (SecureCoordinator if self.plan.is_secure(analysis) else Coordinator)(channel)
         engine.costly_exchanges = True
+        engine.withholds_effects = engine.secure and "effects" not in self.plan.per_site
         estimator = analysis.estimator(
             engine=engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),

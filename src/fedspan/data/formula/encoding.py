@@ -41,6 +41,13 @@ MAX_WIDTH = 10_000
 EVERY_COLUMN = "~ ."
 
 
+def names_sites(column: str, why: str) -> DataError:
+    return DataError(
+        f"column {column!r} names the sites, and {why}, which a secure study keeps at the sites: "
+        'leave it out, or let the plan say per_site = ["effects"]'
+    )
+
+
 @dataclass(frozen=True)
 class FormulaEncoder(FeatureMatrix):
     """Turns a table into the matrix of a formula's terms. A feature's `column` is its term.
@@ -91,6 +98,12 @@ class FormulaEncoder(FeatureMatrix):
                 named, self.moments or [(0.0, 1.0)] * len(named), strict=True
             )
         ]
+
+    @property
+    def site_terms(self) -> list[str]:
+        """The terms that have no columns, since they name the sites; see `Column.sites`."""
+        kept = dict(self._blocks)
+        return [term for term in dict(self._written_blocks) if term not in kept]
 
     @property
     def references(self) -> dict[str, str]:
@@ -288,7 +301,19 @@ class FormulaEncoder(FeatureMatrix):
 
     @cached_property
     def _blocks(self) -> list[tuple[str, Block]]:
-        """Each block with the label of its term."""
+        """Each block with the label of its term. Sites' own intercepts replace a term for them."""
+        kept = []
+        for term, block in self._written_blocks:
+            read = (_find(self.schema, name) for factor, _ in block for name in factor.columns)
+            naming = next((column for column in read if column.sites), None)
+            if naming is None:
+                kept.append((term, block))
+            elif naming.sites != "constant" or len(block) > 1 or not self._column(block[0][0]):
+                raise names_sites(naming.name, f"the term {term!r} would give estimates by site")
+        return kept
+
+    @cached_property
+    def _written_blocks(self) -> list[tuple[str, Block]]:
         if self.formula.text == EVERY_COLUMN:
             return [
                 (c.name, ((Factor.of_column(c.name), c.kind == "category"),))

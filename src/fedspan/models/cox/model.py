@@ -103,6 +103,9 @@ class Cox(Model):
             return Wording("Fine–Gray regression", ratio="subdistribution hazard ratio")
         return Wording("Cox regression", ratio="hazard ratio")
 
+    def with_site_baselines(self) -> Self | None:
+        return self
+
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
         if self.competing:
             status = self.outcome

@@ -55,7 +55,8 @@ def cheaper_solver(width: int) -> str:
 def fedsplit_parts(model: GLM) -> Parts:
     """What FedSplit's requests may hold; see `Scope`."""
     parts = (AcceleratedFedSplit, ExactProx, ElasticNet, WhitenedPenalty, Whitened, VectorSums)
-    return {type(model.loss): {"site_effects": model.site_effects}} | {part: {} for part in parts}
+    fixed = {"site_effects": True} if model.site_effects else {}
+    return {type(model.loss): fixed} | {part: {} for part in parts}
 
 
 def solve_by_fedsplit(newton: Newton) -> Solution:

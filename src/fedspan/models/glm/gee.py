@@ -44,6 +44,9 @@ class GEE(GLM):
     small_sample = False
     outcome_in_information = False
 
+    def with_site_baselines(self) -> None:
+        return None
+
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:
         assert self.patients
         return self.patients.prepare(cohort, prepared)

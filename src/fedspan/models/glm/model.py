@@ -1,7 +1,7 @@
 """The generalised linear model, with any fixed effects for the sites."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy
@@ -54,6 +54,14 @@ class GLM(GeneralizedLinear):
     @property
     def site_parameters(self) -> int:
         return int(self.site_effects)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A term that names the sites may yet turn on `site_effects`."""
+        return {k: value for k, value in super().settings.items() if value or k != "site_effects"}
+
+    def with_site_baselines(self) -> Self | None:
+        return replace(self, site_effects=True) if self.has_usual_link else None
 
     def for_outcome(self, outcome: Outcome, target: Column) -> Self:
         model = super().for_outcome(outcome, target)

@@ -62,7 +62,7 @@ class Solver:
         """What its requests may hold; see `Scope`."""
         model = self.model
         parts: dict[type, dict[str, Any]] = {}
-        if isinstance(model, GLM) and (model.family == "gamma" or model.site_effects):
+        if isinstance(model, GLM) and (model.family == "gamma" or model.with_site_baselines()):
             parts[Conclusion] = {}
         if isinstance(model, GLM) and self.may_split:
             return {**parts, **fedsplit.fedsplit_parts(model)}
@@ -81,7 +81,7 @@ class Solver:
                 f"{self._chose_errors} chooses the standard errors, and a fit with a penalty "
                 "(alpha) has none"
             )
-        if self._is_wide(reader) or settings.site_effects:
+        if self._is_wide(reader) or reader.model.site_parameters:
             # Their first sums do not show the columns' moments.
             reader = replace(reader, encoder=measured(federation, reader.encoder))
         if self._is_wide(reader):

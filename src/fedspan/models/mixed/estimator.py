@@ -11,7 +11,7 @@ import pandas as pd
 from fedspan.core.errors import DataError, FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Parts
+from fedspan.core.scope import Parts, Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Array
 from fedspan.data.columns import find_column, match_column
@@ -163,6 +163,11 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
     @property
     def _has_site_effects(self) -> bool:
         return self._method[0] not in (LinearByPatient, GeneralizedByPatient)
+
+    def _scope_for(self, files: Sites) -> Scope:
+        """The totals under many covariances can be solved for each site's size and means."""
+        scope = super()._scope_for(files)
+        return replace(scope, by_site=scope.by_site or self._has_site_effects)
 
     def _parts(self) -> Parts:
         return dict([self._method]) | ({Patients: {}} if "cluster" in self._declared.roles else {})

@@ -21,7 +21,6 @@ from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 from fedspan.models.mixed.integrals import Integral
 from fedspan.models.mixed.method import (
-    SOLVABLE,
     MixedMethod,
     check_identified,
     fisher_sum,
@@ -30,6 +29,7 @@ from fedspan.models.mixed.method import (
 )
 from fedspan.regression.collinear import independent
 from fedspan.regression.families import FAMILIES, Family
+from fedspan.regression.generalized import first_regression
 
 #: The first round tries these deviations for every effect.
 FIRST_SPREADS = (0.2, 1.0)
@@ -84,12 +84,11 @@ class GeneralizedMixed(MixedMethod):
         """The columns' weighted products with each other and the outcome, for a first guess."""
         rows, loss = cohort.rows, self.loss
         X, y, used = rows["X"], rows["y"], rows["weight"] > 0
-        guess = loss.link(loss.first_guess(y, self.average))
-        _, slope, curvature = (rows["weight"] * term for term in loss.terms(guess, y))
-        Z = rows["Z"]
+        working, curvature = first_regression(loss, cohort, self.average)[2:]
+        Z, curvature = rows["Z"], rows["weight"] * curvature
         sums = {
             "gram": (X.T * curvature) @ X,
-            "moments": (curvature * (guess - rows["offset"]) - slope) @ X,
+            "moments": (curvature * working) @ X,
             "fisher": fisher_sum(cohort.cross(Z, curvature[:, None] * Z)),
             "rows": used.sum(),
             "weight": curvature.sum(),
@@ -99,7 +98,7 @@ class GeneralizedMixed(MixedMethod):
         }
         return Reply(send=sums)
 
-    @site_step("GeneralizedMixed.differentiate", sends=summed(*_SUMS), secure_caution=SOLVABLE)
+    @site_step("GeneralizedMixed.differentiate", sends=summed(*_SUMS))
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
         """The marginal likelihood, its gradient and its Hessian at a few shared points."""
         sums, own = [], {}

@@ -24,7 +24,6 @@ from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 from fedspan.models.mixed.method import (
-    SOLVABLE,
     MixedMethod,
     check_identified,
     directions,
@@ -87,7 +86,7 @@ class LinearMixed(MixedMethod):
         bases = np.array([np.eye(spread.shape[1])] * len(spread))
         return Reply(send=self._sums(cohort, bases, spread) | weight_sums(cohort))
 
-    @site_step("LinearMixed.differentiate", sends=summed(*_SUMS), secure_caution=SOLVABLE)
+    @site_step("LinearMixed.differentiate", sends=summed(*_SUMS))
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
         """The columns' products under a few covariances of the effects, and their derivatives."""
         summary, factor = self._summary(cohort), basis[0] * spread[0]

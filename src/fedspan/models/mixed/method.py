@@ -33,10 +33,6 @@ TOLERANCE = 2e-3
 STUDY_TOLERANCE = 5e-4
 #: Within this many standard errors of the optimum, no other lengths of step are tried.
 NEAR = 0.3
-SOLVABLE = (
-    "a mixed model's totals under many covariances can be solved for each site's size and means, "
-    "though not for whose they are; with few sites, that is easily guessed"
-)
 
 
 @dataclass(frozen=True)

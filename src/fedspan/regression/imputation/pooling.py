@@ -21,6 +21,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.rows import Imputed, Prepared
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Arrays
+from fedspan.data.formula.encoding import names_sites
 from fedspan.regression.by_site import SiteFits
 from fedspan.regression.fit import Fit
 from fedspan.regression.imputation.conditional import SPARE_ROWS, Posterior, part
@@ -118,6 +119,8 @@ def fit_imputations(
     fit_rows: Callable[[Problem], tuple[Solution, Stored]],
 ) -> tuple[Solution, Stored]:
     """Impute the gaps, fit each completed table, and pool the fits."""
+    if naming := [column.name for column in table.schema.columns if column.sites]:
+        raise names_sites(naming[0], "an imputation would give their own means")
     completed, settled = _impute(federation, table, errors, cycles)
     # The first imputation settles the start and the collinear columns for all.
     problem = begin(federation, completed)

@@ -1,0 +1,106 @@
+"""Values by site: a term that names the sites, a mixed model's totals, and a site's own fit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import fedspan
+from fedspan.data.accounting import SINGLED_OUT
+from tests.support.totals import rehearsed
+
+pytestmark = pytest.mark.slow
+
+
+def clinics(sizes=(50, 60, 70)):
+    rng, number = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    x, arm = rng.normal(size=len(number)), np.arange(len(number)) % 2
+    table = pd.DataFrame({"site": np.array(list("abcd"))[number], "x": x, "arm": arm})
+    return table.assign(
+        clinic=np.array(["north", "south", "east", "west"])[number],
+        teaching=1 * (number == 0),
+        y=rng.normal(number + x),
+        event=1 * (rng.random(len(x)) < expit(x)),
+        time=rng.exponential(size=len(x)),
+    )
+
+
+def means_by_clinic(totals):
+    """What the first sums give for the mean outcome of each column's rows, in any clinic."""
+    start = next(total for total in totals if total.step == "regression.start")
+    encoder, sums = start.preparer.encoder, start.sums
+    products = sums["score"] * encoder.scales + sums["score"][0] * encoder.centers
+    means = products / (sums["rows"] * encoder.centers + 1e-300) + start.preparer.shift
+    return dict(zip(encoder.feature_names, means, strict=True))
+
+
+@pytest.mark.parametrize(("term", "column"), [("clinic", "clinic=north"), ("teaching", "teaching")])
+def test_a_term_that_names_a_site_gives_its_mean_only_if_the_plan_lists_it(tmp_path, term, column):
+    table, formula = clinics(), f"y ~ x + {term}"
+    totals = rehearsed(table, tmp_path, plan={"per_site": ["effects"]}, formula=formula)[1]
+    assert means_by_clinic(totals)[column] == pytest.approx(table["y"][:50].mean())
+
+    results, totals = rehearsed(table, tmp_path, formula=formula)
+    assert list(means_by_clinic(totals)) == ["x"]
+    adjusted = fedspan.FederatedGLM(formula="y ~ x + clinic").fit(table).coef_table()
+    pd.testing.assert_frame_equal(results["fit"].coef_table(), adjusted.loc[["x"]])
+    assert f"in place of '{term}'" in results["fit"].summary()
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"formula": "y ~ site"}, "nothing but their own means"),
+        ({"formula": "y ~ x * clinic"}, "'x:clinic' would give estimates by site"),
+        ({"formula": "event ~ x + clinic", "family": "binomial", "link": "probit"}, "cannot give"),
+    ],
+)
+def test_what_would_still_give_values_by_site_is_refused_before_any_sum(tmp_path, settings, why):
+    results, totals = rehearsed(clinics(), tmp_path, **settings)
+    assert why in results.failures["fit"]
+    assert 'per_site = ["effects"]' in results.failures["fit"]
+    assert {total.step for total in totals} <= {"SpreadSurvey.measure_spread"}
+
+
+def test_a_cox_model_needs_no_term_for_the_sites(tmp_path):
+    fit = rehearsed(clinics(), tmp_path, "FederatedCox", formula="Surv(time, event) ~ x + clinic")[
+        0
+    ]
+    assert fit["fit"].coef_names_ == ["x"]
+
+
+def test_a_value_that_several_sites_share_stays_a_term(tmp_path):
+    table = clinics((40, 40, 40, 40))
+    table["teaching"] = 1 * (table.index < 80)
+    assert rehearsed(table, tmp_path, formula="y ~ teaching")[0]["fit"].coef_names_ == ["teaching"]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"), [("FederatedMixed", {}), ("FederatedGLM", {"site_effects": True})]
+)
+def test_totals_that_give_sites_means_leave_out_a_site_of_two(tmp_path, model, settings):
+    fit = rehearsed(clinics((50, 60, 70, 2)), tmp_path, model, formula="y ~ x", **settings)[0][
+        "fit"
+    ]
+    assert (fit.n_obs_, fit._record.training["dropped"]) == (180, {SINGLED_OUT: 2})
+
+
+def test_a_sites_own_estimate_does_not_rest_on_one_person(tmp_path):
+    table = clinics()
+    table.loc[:49, "arm"] = 1 * (table.index[:50] == 0)
+
+    def guess(floor):
+        # With three sites, the published mean of their estimates, less two sites' own, is hers.
+        sums = rehearsed(table, tmp_path, floor=floor, formula="y ~ arm", by_site="arm")[1]
+        return next(total for total in sums if total.step == "regression.by_site").sums["sites"]
+
+    assert (guess(floor=1), guess(floor=5)) == (3, 2)
+
+
+def test_an_odds_ratio_on_few_events_is_not_given_under_a_sites_name(tmp_path):
+    table = clinics()
+    table.loc[:49, "event"] = 1 * ((table.index[:50] == 1) | (table.index[:50] % 4 == 0))
+    settings = {"family": "binomial", "formula": "event ~ arm", "by_site": "arm"}
+    fit = rehearsed(table, tmp_path, plan={"per_site": ["effects"]}, **settings)[0]["fit"]
+    assert list(fit.by_site_table().dropna().index) == ["b", "c"]
+    assert fit.heterogeneity().loc["arm", "sites"] == 3
