@@ -13,8 +13,9 @@ from fedspan.core.release import summed
 from fedspan.core.types import Array, Arrays
 from fedspan.models.personal.holdout import training_rows
 from fedspan.models.personal.marginal import Marginal
+from fedspan.models.personal.nonlinear.dither import search_noise
 from fedspan.models.personal.nonlinear.support import supported_features
-from fedspan.models.personal.nonlinear.terms import Ramps
+from fedspan.models.personal.nonlinear.terms import Ramps, Terms, single_terms
 from fedspan.models.personal.predictor import Predictor
 from fedspan.models.personal.shrunk.outcomes import Outcome
 
@@ -81,9 +82,9 @@ class NonlinearSteps(Workload):
     def search(
         self, cohort: Cohort, probes: Array, candidates: Array, parents: Array, **model: Array
     ) -> Reply:
-        """The residuals' sums against candidate products; zeros from a site that has a floor.
+        """The residuals' sums against candidate products; under a floor, with noise or as zeros.
 
-        Neighbouring candidates differ in a few rows, which no floor could allow.
+        Neighbouring candidates differ in a few rows, which only all sites' noise can hide.
         """
         predictor = Predictor.from_arrays(model)
         features = _features(cohort, predictor)
@@ -94,7 +95,8 @@ class NonlinearSteps(Workload):
         slopes, variances = np.zeros(
             (2, len(problems), len(candidates) + len(parents), len(candidates))
         )
-        for output, problem in enumerate(problems if cohort.floors.level_count <= 1 else []):
+        has_floor = cohort.floors.level_count > 1
+        for output, problem in enumerate(problems if cohort.secure or not has_floor else []):
             residuals = problem.root * problem.marginal.solve(problem.response)
             spread = problem.root if self.outcome.classes else residuals
             weighted = residuals * right
@@ -102,6 +104,11 @@ class NonlinearSteps(Workload):
             squares = np.square(right, out=weighted)
             squares *= spread
             variances[output] = np.vstack([squares.T @ squares, (spread * left**2).T @ squares])
+            if has_floor:
+                sides = _sides(predictor, candidates, parents)
+                noise = search_noise(cohort, *sides, spread, output)
+                slopes[output] += noise[0]
+                variances[output] += noise[1]
         sums = {"slopes": slopes, "variances": variances}
         return Reply(send=sums | _spreads(problems, Z, features, probes))
 
@@ -164,6 +171,15 @@ class NonlinearSteps(Workload):
 def _features(cohort: Cohort, predictor: Predictor) -> Array:
     assert predictor.terms is not None
     return supported_features(cohort, predictor.terms, training_rows(cohort))
+
+
+def _sides(predictor: Predictor, candidates: Array, parents: Array) -> tuple[Terms, Terms]:
+    """The left and the right factors of a search's products."""
+    assert predictor.terms is not None
+    known = predictor.terms.ramps
+    ramps = Ramps(np.vstack([known.table, candidates]))
+    right = single_terms(len(known) + np.arange(len(candidates)))
+    return Terms(ramps, np.vstack([right, predictor.terms.factors[parents]])), Terms(ramps, right)
 
 
 def _spreads(problems: list[Working], Z: Array, features: Array, probes: Array) -> Arrays:

@@ -4,6 +4,7 @@ import numpy as np
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array
+from fedspan.models.personal.nonlinear.dither import dither
 from fedspan.models.personal.nonlinear.terms import Terms
 
 #: A site uses no more independent terms than this share of its rows.
@@ -11,18 +12,21 @@ MAX_TERMS_PER_ROW = 1 / 3
 
 
 def supported_features(cohort: Cohort, terms: Terms, training: Array) -> Array:
-    """The terms' values, straightened at each site whose floor they would break."""
+    """The terms' values: under masks with noise, and else straightened to keep a site's floor."""
     X, floor = cohort.rows["X"], cohort.floors.level_count
     features = terms.matrix(X)
     if floor <= 1:
         return features
+    key = terms.factors.tobytes(), terms.ramps.table.tobytes()
+    if cohort.secure:
+        return np.asarray(features + cohort.cached(("dither", key), lambda: dither(cohort, terms)))
 
     def by_site() -> Array:
         parts = map(cohort.split, (X, features, training > 0))
         kept = [supported(x, f, t, floor) for x, f, t in zip(*parts, strict=True)]
         return np.array(kept, bool).reshape(len(cohort), features.shape[1])
 
-    kept = cohort.cached(("support", terms.factors.tobytes(), terms.ramps.table.tobytes()), by_site)
+    kept = cohort.cached(("support", key), by_site)
     if not kept.all():
         cohort.note("curves and products that would single out too few rows are kept straight here")
     return np.where(cohort.spread(kept), features, terms.straightened(X))

@@ -1,0 +1,62 @@
+"""Under secure sums, hiding each row's terms among noise that is worth a floor's rows.
+
+A site cannot see which combinations of the terms rest on few of all sites' rows, and its own rows
+support few. So every site adds secret noise to every term of every row. Summed over all rows, the
+noise in a term has the squares of `floor` rows in which the term is 1. A combination that would
+have singled out a row then rests on all rows, and that row is a small part of it.
+"""
+
+import numpy as np
+
+from fedspan.core import seeding
+from fedspan.core.cohort import Cohort
+from fedspan.core.types import Array
+from fedspan.data.encoding import Encoder
+from fedspan.models.personal.holdout import Holdout, training_rows
+from fedspan.models.personal.nonlinear.terms import Terms
+
+#: The noise in a search's sum is the product of two vectors of this length, one for each factor.
+_LENGTH = 512
+
+
+def dither(cohort: Cohort, terms: Terms) -> Array:
+    """(rows, terms): the noise. It stays the same throughout a fit, so no rounds average it out."""
+    noise = _draws(cohort, terms, cohort.n_rows) * np.sqrt(_share(cohort))
+    return np.asarray(noise.T * terms.factors.any(axis=1))
+
+
+def search_noise(
+    cohort: Cohort, left: Terms, right: Terms, spread: Array, output: int
+) -> tuple[Array, Array]:
+    """What such noise in each product would add to its slope, and to the variance of that.
+
+    Args:
+        spread: The size of each row's residual.
+    """
+    squares = max(float((spread**2).sum()), 1e-300)
+    own, others = (_draws(cohort, terms, _LENGTH, f"search {output}") for terms in (left, right))
+    slopes = own @ others.T * np.sqrt(_share(cohort) * squares / _LENGTH)
+    # Over all sites, these add up to an exponential with the mean of `floor` rows' squares.
+    rows, floor = max(training_rows(cohort).sum(), 1), cohort.floors.level_count
+    noise = seeding.generator(cohort.secret, f"variances {squares!r}")
+    scatter = noise.gamma(_share(cohort) * rows / floor, floor * squares / rows, slopes.shape)
+    return slopes, _share(cohort) * squares + scatter
+
+
+def _share(cohort: Cohort) -> float:
+    """The variance of one row's noise: the floor's share of all sites' training rows."""
+    encoder, kept = cohort.preparer, 1.0
+    if isinstance(encoder, Holdout):
+        encoder, kept = encoder.inner, 1 - encoder.share
+    assert isinstance(encoder, Encoder)
+    visits = cohort.n_rows / max(len(np.unique(cohort.people)), 1)
+    return cohort.floors.level_count * max(visits, 1) / (kept * encoder.schema.rows)
+
+
+def _draws(cohort: Cohort, terms: Terms, count: int, purpose: str = "rows") -> Array:
+    """(terms, count): normal draws. The corners of one product share theirs, but no two fits do."""
+    fit = f"{purpose} {training_rows(cohort).sum()}"
+    spans = terms.ramps.table[:, [0, 3, 4]].tolist()
+    names = (sorted(spans[ramp] for ramp in term if ramp) for term in terms.factors.tolist())
+    draws = [seeding.generator(cohort.secret, f"{fit} {n}").normal(size=count) for n in names]
+    return np.reshape(draws, (len(terms), count))
