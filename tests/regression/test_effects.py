@@ -82,6 +82,14 @@ def test_a_treatment_that_other_columns_decide_has_no_effect():
     assert found["estimate"].isna().all()
 
 
+def test_imputations_are_pooled_by_rubins_rules():
+    rows = ROWS.assign(x=ROWS["x"].mask(ROWS.index % 3 == 0))
+    model = fit(FederatedGLM(formula="y ~ t + x", effect="t", impute=4, impute_cycles=2), rows)
+    # In a linear model, the difference of the means is the coefficient.
+    found, own = model.effect_table().loc["mean difference"].iloc[0], model.coef_table().loc["t"]
+    assert_allclose(found, own[["coef", "ci_low", "ci_high", "p_value"]], 1e-6)
+
+
 def test_a_contrast_and_a_curve_equal_emmeans():
     formula = "sick ~ g + ns(z, knots=5, Boundary.knots=c(2, 8))"
     model = fit(FederatedGLM("binomial", formula=formula, contrasts="g=b - g=c"))

@@ -53,7 +53,10 @@ def footprints(
         products = [*formula.terms, *([own] for own in (*formula.outcome, *formula.offsets))]
         terms += [_term(factors, frame, read) for factors in products]
         coefficients = coefficients if number else len(formula.terms)
-    is_complete = isinstance(source, Sites) and source.complete
+    # A propensity weight follows from a person's columns, so a table's cell is more than a count.
+    has_propensity = scope.one_by_one and bool(scope.formulas)
+    terms += [(*variables.get("y", ()), own) for own in features if has_propensity]
+    is_complete = isinstance(source, Sites) and source.complete and not has_propensity
     where = (source.where or "") if isinstance(source, Sites) else ""
     clauses = parse_where(where).values() if where else ()
     footprint = Footprint(
@@ -71,10 +74,15 @@ def footprints(
         tested=frozenset(cells.fold(column) for own in clauses for column in columns_of(own)),
         selected=_selected(data, rows) if where else None,
     )
-    if "weight" not in variables:
-        return [footprint]
-    has_weight = weighted_rows(np.where(used, cells.numbers(roles["weight"][0])[0], 0))
-    return [footprint, replace(footprint, used=has_weight, weighted=True)]
+    weighted = replace(footprint, weighted=True)
+    if has_propensity:
+        # Its weights are also summed over all rows, which leaves those that lack a value.
+        whole = dict.fromkeys(footprint.filled, used)
+        weighted = replace(weighted, filled=whole, terms={v.key: (v,) for v in splitting})
+    if "weight" in variables:
+        weights = np.where(used, cells.numbers(roles["weight"][0])[0], 0)
+        return [footprint, replace(weighted, used=weighted_rows(weights))]
+    return [footprint, weighted] if has_propensity else [footprint]
 
 
 def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:

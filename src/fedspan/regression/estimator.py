@@ -227,12 +227,16 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         return formulas.parsed(text, self._model().specials)
 
     @property
-    def _all_terms(self) -> Formula:
-        """The formula with the subgroups' and the propensity's terms, which decides the rows."""
+    def _outcomes_terms(self) -> Formula:
+        """The formula with the terms that the subgroups' models add."""
         terms = arms.interactions(arms.subgroups) if (arms := self._arms) else []
-        if self.propensity is not None:
-            terms.append(Propensity(self).terms)
         return formulas.with_terms(self._formula, terms)
+
+    @property
+    def _all_terms(self) -> Formula:
+        """With the propensity's terms too. It decides which columns and rows are read."""
+        terms = [] if self.propensity is None else [Propensity(self).terms]
+        return formulas.with_terms(self._outcomes_terms, terms)
 
     @property
     def _arms(self) -> Arms | None:
@@ -349,7 +353,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         if self.propensity is not None:
             parts |= {**Propensity(self).parts(), Balance: {}}
             exchanges += WEIGHTING_EXCHANGES
-            split.append(Propensity(self).by_arm)
+            split.append(Propensity(self).crossed(self._outcomes_terms))
         if self.impute:
             parts |= imputation_parts(self.impute)
             exchanges += self.impute_cycles + EXTRA_CYCLES + 1

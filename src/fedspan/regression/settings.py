@@ -125,8 +125,6 @@ class RegressionSettings(WeightingSettings):
                 "impute draws values that agree with the formula alone, which would bias "
                 "subgroups and propensity: leave it out, or put their terms in the formula"
             )
-        if self.impute and self.effect is not None:
-            raise SettingError("effect cannot be combined with impute: use contrasts")
         if self.validate and self.propensity is not None:
             raise SettingError(
                 "validate scores predictions, and propensity weights are for effects"

@@ -14,7 +14,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.coded import is_fully_labelled
-from fedspan.data.columns import find_column, match_columns
+from fedspan.data.columns import find_column, match_column, match_columns
 from fedspan.data.expressions import Expression, evaluate, tolerates_gaps
 from fedspan.data.formula.grammar import Factor
 from fedspan.data.formula.terms import Formula
@@ -24,6 +24,8 @@ from fedspan.data.precision import as_typed
 
 def with_costly_gaps(formula: Formula, features: pd.DataFrame) -> pd.DataFrame:
     """A stand-in for the features, for counting gaps: it has only those that cost their row."""
+    if not formula.dotted and len(read := formula.columns) < features.shape[1]:
+        features = features[[name for name in features.columns if match_column(read, name)]]
     tolerant = [factor for factor in formula.factors if tolerates_gaps(factor.expression)]
     if not tolerant:
         return features

@@ -93,6 +93,10 @@ class Arms:
                     "column of codes in categorical. A subgroup may be a condition, such as "
                     "I(age > 65), and a dose has a dose-response curve"
                 )
+        if encoder.schema.by_name[encoder.label(treatment)].missing:
+            raise SettingError(
+                f"effect needs every row's {name!r}: leave out the others with where"
+            )
         if (subgroups or not standardises(reader.model)) and not self.is_main_effect(encoder):
             why = "subgroups adds the interactions itself" if subgroups else "it has no one effect"
             raise SettingError(

@@ -22,6 +22,7 @@ from fedspan.core.rows import Imputed, Prepared
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Arrays
 from fedspan.data.formula.encoding import names_sites
+from fedspan.regression.augmented import Augmented
 from fedspan.regression.by_site import SiteFits
 from fedspan.regression.fit import Fit
 from fedspan.regression.imputation.conditional import SPARE_ROWS, Posterior, part
@@ -47,7 +48,7 @@ _IMPUTED = "imputed "
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Completed(RowReader):
+class Completed(Augmented):
     """Makes the last draw, and prepares the rows of every imputation.
 
     The first has the usual names and types, so that the gate checks it like any regression's.
@@ -69,12 +70,12 @@ class Completed(RowReader):
         with np.errstate(all="ignore"):
             chains = Chains(self.sampler, self.table, cohort, self.cycle, self.parameters)
             chains.draw()
-        each = [RowReader.prepare(self, with_rows(cohort, X=frame)) for frame in chains.frames()]
+        each = [Augmented.prepare(self, with_rows(cohort, X=frame)) for frame in chains.frames()]
         copies = {
             f"{_IMPUTED}{number}/{name}": Imputed(array.values)
             for number, rows in enumerate(each)
             for name, array in rows.items()
-            if number and name in ("X", "Z", "y", "offset")
+            if number and name in ("X", "Z", "y", "offset", "changes")
         }
         return each[0] | copies
 
@@ -173,7 +174,15 @@ def _impute(
             break
         total = ask_all(federation, sampler.cycle, number=cycle, **parameters()).total
     own = reader.model, reader.encoder, reader.shift
-    last = Completed(*own, table=table, sampler=sampler, cycle=cycle, parameters=parameters())
+    additions = reader.additions if isinstance(reader, Augmented) else ()
+    last = Completed(
+        *own,
+        additions=additions,
+        table=table,
+        sampler=sampler,
+        cycle=cycle,
+        parameters=parameters(),
+    )
     return last, settled
 
 
@@ -182,7 +191,7 @@ def _about_a_typical_row(reader: RowReader) -> RowReader:
     raw = replace(reader.encoder, moments=())
     typical = np.nan_to_num(raw.transform(raw.typical_row(), checked=False)[0], posinf=0, neginf=0)
     moments = tuple((value, 1.0) for value in typical[int(raw.intercept) :].tolist())
-    return replace(reader, encoder=replace(raw, moments=moments))
+    return RowReader(reader.model, replace(raw, moments=moments), reader.shift)
 
 
 def _regressions(table: Table, errors: str) -> list[Posterior]:

@@ -13,6 +13,7 @@ I the score and information of γ, a row's part in the sandwich is (Lunceford an
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import scipy
@@ -25,6 +26,7 @@ from fedspan.core.scope import Parts
 from fedspan.core.types import Array
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula, FormulaEncoder
+from fedspan.data.formula.expansion import Term
 from fedspan.data.levels import is_yes_no
 from fedspan.data.reading import number_column
 from fedspan.data.schema import Column, Schema
@@ -140,6 +142,18 @@ class Weights:
         return weight if self.trim is None else np.minimum(weight, self.trim)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Crossed(Formula):
+    """Each of a formula's terms times each of another's, for a site to screen."""
+
+    times: Formula
+
+    @property
+    def terms(self) -> list[Term]:
+        pairs = product(super().terms, self.times.terms)
+        return [tuple(dict.fromkeys(own + other)) for own, other in pairs]
+
+
 @dataclass(frozen=True)
 class Propensity:
     """What the settings ask for."""
@@ -168,10 +182,12 @@ class Propensity:
         """The treatment and the terms, as they can be added to another formula."""
         return f"`{self.treatment_and_level()[0]}` + ({self.formula.text[1:]})"
 
-    @property
-    def by_arm(self) -> Formula:
-        """The terms as they split the sums, which are taken in each arm."""
-        return Formula(self.terms.replace("` + (", "` * (", 1))
+    def crossed(self, outcome: Formula | None = None) -> Formula:
+        """The terms as they split the sums: in each arm, and with each term of the outcome's."""
+        treatment = f"`{self.treatment_and_level()[0]}`"
+        if outcome is None:
+            return _Crossed(treatment, times=self.formula)
+        return _Crossed(f"{outcome.text} + {treatment}", outcome.specials, times=self.formula)
 
     def parts(self) -> Parts:
         """What its requests may hold; see `Scope`."""
