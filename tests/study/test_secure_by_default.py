@@ -73,8 +73,8 @@ def test_what_cannot_be_secure_is_told_how_to_opt_out(needy):
 def test_one_exchange_carries_masked_and_plain_parts(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, analysis=[MASKED, PLAIN])
     assert_all_succeed(study.finish())
-    lines = [line for line in study.sent("s0") if "analysis" in line]
-    assert [line["analysis"] for line in lines[:2]] == ["masked", "plain"]
+    lines = [line for line in study.sent("s0") if line.get("analysis") in ("masked", "plain")]
+    assert len(list((study.exchange() / "s0").glob("*.reply"))) < len(lines)
     assert all(("masked" in line) == (line["analysis"] == "masked") for line in lines)
     masked, plain = (fedspan.load(study.out / name) for name in ("masked", "plain"))
     np.testing.assert_allclose(masked.coef_, plain.coef_, atol=1e-12)

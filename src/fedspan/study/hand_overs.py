@@ -36,6 +36,8 @@ def usual_hand_overs(plan: Plan, analysis: Analysis) -> Span | None:
     if CellSurvey in scope.parts:  # to agree on the columns
         compares_sites = not plan.is_secure(analysis) or "checks" in plan.per_site
         stages.append((2, 3) if compares_sites else (1, 2))
+    if plan.secure and not analysis.secure:  # it waits for the whole plan's screening
+        stages.append((1, 2))
     fewest, most = (min(sum(ends), scope.exchanges) + 1 for ends in zip(*stages, strict=True))
     return fewest, most
 
