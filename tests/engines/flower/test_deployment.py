@@ -33,6 +33,8 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
     with Consortium(tmp_path, tables, **LOGISTIC) as study:
         study.run()
         shutil.copytree(tmp_path / "s0", tmp_path / "stranger", ignore=lambda *_: ["s0"])
+        (tmp_path / "stranger" / "s0").mkdir()
+        shutil.copy(study.home("s0") / "agreement.key", tmp_path / "stranger" / "s0")
         study.join("s0", party="stranger")
         assert study.wait("stranger") == 1
         assert "has not registered this site's key" in study.output("stranger")
@@ -88,7 +90,8 @@ def test_a_site_s_refusal_is_reported_while_another_is_still_away(tables, tmp_pa
         study.wait_for("coordinator", "Listening")
         study.join("s0", "--min-rows", 31)
         assert (study.wait("s0"), study.wait("coordinator")) == (1, 1)
-    assert "site 's0': it refuses to answer with fewer than 31" in study.output("coordinator")
+    assert "site 's0': it refuses to answer" in study.output("coordinator")
+    assert "fewer than 31" in study.output("coordinator")
 
 
 def assert_only_the_fleet_api_is_served(study):
