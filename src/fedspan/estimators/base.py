@@ -251,4 +251,6 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
         "reason": result.reason,
         "traffic": asdict(federation.traffic),
         "history": result.history,
+        # A study's reports keep to the highest of its sites' floors.
+        **({"floor": federation.floors.level_count} if federation.costly_exchanges else {}),
     }

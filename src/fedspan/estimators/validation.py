@@ -32,8 +32,7 @@ class Validated(Fitted):
             ("leave_site_out", "site_leave_out"),
         ):
             own = {site: _firm(found, gate) for site, found in getattr(self, by_site).items()}
-            if own != getattr(self, by_site):
-                # The pooled rate less the others' would give the one that is withheld.
+            if gate.withhold(_leaves_few(getattr(self, pooled), own, gate.floor)):
                 own = {site: found and _without(found, "observed") for site, found in own.items()}
             fields |= {pooled: _firm(getattr(self, pooled), gate), by_site: own}
         return replace(self, **fields)
@@ -65,6 +64,15 @@ def _firm(measures: Json, gate: "Gate") -> Json:
     return measures | {"curve": points}
 
 
+def _leaves_few(pooled: Json, by_site: dict[str, Json], floor: int) -> bool:
+    """Whether the pooled rate, less those of the sites that are shown, gives a small count."""
+    shown = [own for own in (pooled, *by_site.values()) if own and own.get("observed") is not None]
+    if len(shown) < 2 or shown[0] is not pooled:
+        return False
+    rest = _joined(pooled, *(own | {"rows": -own["rows"]} for own in shown[1:]))
+    return rest["rows"] > 0 and _is_thin(rest, floor)
+
+
 def _is_thin(measures: Json, floor: int) -> bool:
     """Whether too few rows had the event, or too few did not."""
     return bool(
@@ -72,10 +80,10 @@ def _is_thin(measures: Json, floor: int) -> bool:
     )
 
 
-def _joined(first: Json, second: Json) -> Json:
-    rows = first["rows"] + second["rows"]
-    sums = {k: sum(p["rows"] * p[k] for p in (first, second)) for k in ("predicted", "observed")}
-    return {"rows": rows} | {key: total / rows for key, total in sums.items()}
+def _joined(*parts: Json) -> Json:
+    rows = sum(part["rows"] for part in parts)
+    sums = {k: sum(part["rows"] * part[k] for part in parts) for k in ("predicted", "observed")}
+    return {"rows": rows} | {key: total / (rows or 1) for key, total in sums.items()}
 
 
 def _without(measures: Json, *names: str) -> Json:

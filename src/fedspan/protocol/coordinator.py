@@ -1,6 +1,7 @@
 """The coordinator's end of the protocol: an engine for one analysis on sites elsewhere."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -240,6 +241,9 @@ def _record_for(record: RunRecord, site: str) -> dict[str, Json]:
         return {site: by_site[site]} if site in by_site else {}
 
     facts, training = dict(record.facts), dict(record.training)
+    # Its reports must hide the same pooled counts as the coordinator's.
+    by_site = map(Counter, training["dropped_by_site"].values())
+    training["reasons"] = training.get("reasons") or dict(sum(by_site, Counter[str]()))
     training["findings"] = findings_for(site, training["findings"])
     for name in facts.get("per_site", ()):
         if facts.get(name) is not None:

@@ -89,6 +89,7 @@ def estimates(problem: Problem, theta: Array) -> dict[str, Any]:
         },
         "condition_number": problem.condition_number,
         "n_obs": int(problem.first["rows"]),
+        "cell_counts": problem.first.get("tally"),
         "empty_sites": problem.federation.empty_sites,
     }
 

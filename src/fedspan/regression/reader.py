@@ -19,6 +19,7 @@ from fedspan.regression.accurate import centred_product
 from fedspan.regression.layout import Layout
 from fedspan.regression.model import Model, blocks
 from fedspan.regression.small_cells import LEAST_BLUR, marks
+from fedspan.regression.tally import cell_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,8 @@ class RowReader(Workload):
     basis: Array | None = None
     #: Whether the basis cancels so much that the product needs extra precision.
     precise: bool = False
+    #: Whether the rows are to be counted in the cells of the terms, for a study's reports.
+    tallies: bool = False
 
     threaded = True
     #: The blur of the information at the maximum, if a cell is small.
@@ -102,6 +105,9 @@ class RowReader(Workload):
             "y": self.model.outcome.typed(y, as_read=not formula.computes_outcome),
             "offset": Variable(offset, "the offset", as_read=not has_offset),
         }
+        if self.tallies:
+            places = cell_numbers(self.model, self.encoder, rows["X"], y + self.shift)
+            prepared["tally"] = Grouping(places)
         return self.model.prepare(cohort, prepared | self._marks(cohort))
 
     @property

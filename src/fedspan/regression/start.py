@@ -76,7 +76,7 @@ class Problem:
 
 def begin(federation: Federation, reader: RowReader, errors: str) -> Problem:
     """Ask for the first sums. If the columns' moments are not known yet, they come with them."""
-    federation.prepare(reader)
+    federation.prepare(reader := tallying(federation, reader))
     step = LikelihoodSums(reader.model, errors).start
     # Where an exchange costs more than computing, the sites' own fits save one or two.
     own_fit = federation.costly_exchanges and not reader.model.quadratic
@@ -86,6 +86,11 @@ def begin(federation: Federation, reader: RowReader, errors: str) -> Problem:
     wanted = {"own_fit": own_fit, "moments": not reader.encoder.measured, "marks": marks}
     total = ask_all(federation, step, theta=reader.start, **wanted).total
     return from_first_sums(federation, reader, errors, total)
+
+
+def tallying(federation: Federation, reader: RowReader) -> RowReader:
+    """A study's reports withhold the coefficients of small cells, and so need the cells' counts."""
+    return replace(reader, tallies=True) if federation.floors.level_count > 1 else reader
 
 
 def from_first_sums(

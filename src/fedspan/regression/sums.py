@@ -14,6 +14,7 @@ from fedspan.regression.alone import fit_alone
 from fedspan.regression.model import Model, Separable, Terms
 from fedspan.regression.reader import RowReader
 from fedspan.regression.rows import Rows, cluster_totals
+from fedspan.regression.tally import TALLY_SENDS, tally
 
 #: Stands before the name of each sum that only this model has.
 _OWN = "model/"
@@ -29,6 +30,7 @@ START_SENDS = (
         "cells": Sum(
             "the people who have two levels at once; without masks, only where they are few"
         ),
+        **TALLY_SENDS,
         "products": Sum("with secure sums, those of each two columns"),
     }
 )
@@ -56,7 +58,7 @@ class LikelihoodSums(Workload):
     ) -> Reply:
         """Counts, the columns' sums, and the likelihood's derivatives at 0 and at its own fit."""
         rows = Rows(cohort)
-        sums = self.model.first_sums(rows, theta) | counts(rows)
+        sums = self.model.first_sums(rows, theta) | counts(rows) | tally(cohort)
         if own_fit:
             # With Hⱼ and gⱼ at its own bⱼ, the pooled start is (ΣHⱼ)⁻¹ Σ(Hⱼbⱼ + gⱼ).
             alone = Rows(cohort, by_site=True)

@@ -29,7 +29,7 @@ def without_hidden_coefficients(fit: Stored, gate: Gate) -> Stored:
         withheld = _too_uncertain(fit, crossing, gate)
         is_any_hidden = withheld.any()
     else:
-        withheld, is_any_hidden = _on_hidden_cells(fit, crossing, fit.cell_counts, gate)
+        withheld, is_any_hidden = _on_hidden_cells(fit, crossing, fit.cell_counts.astype(int), gate)
     if not fit.ratio and gate.hides_mean({}, fit.n_obs, fit.target.name):
         withheld, is_any_hidden = np.ones(len(withheld), bool), True
     by_site = {site: _firm(fit, own, gate) for site, own in fit.by_site.items()}

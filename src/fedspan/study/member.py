@@ -148,6 +148,8 @@ class Member(Approver):
         for name in sorted(own.withheld.keys() & set(facts.get("per_site", ()))):
             facts |= estimator._own_facts(facts, self.name, name, own.withheld[name])
         training = own.record.training
+        # Its own reports keep to its own floor, whatever the coordinator says.
+        training = training | {"floor": max(training.get("floor", 1), self.floors.level_count)}
         if (mapping := self.reading.get("mapping")) and analysis.data.get("codebook"):
             training = training | {"columns": training["columns"] | {"mapping": mapping}}
         return replace(own.record, facts=facts, training=training)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fedspan.core.release import OTHER_LEVELS
 from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.levels import is_yes_no
@@ -28,7 +29,7 @@ def with_findings(draft: Json, findings: Sequence[Json]) -> Json:
 
 def _field(column: Column) -> Json:
     field: Json = {"name": column.name, "title": "", "type": "number"}
-    levels = column.levels or column.two_codes
+    levels = [level for level in column.levels if level != OTHER_LEVELS] or column.two_codes
     if is_yes_no(levels):
         field["type"] = "boolean"
     elif levels and all(_is_whole(level) for level in levels):

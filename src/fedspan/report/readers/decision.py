@@ -12,6 +12,7 @@ from fedspan.report.readers.people import (
     Domains,
     People,
     is_impossible,
+    is_of_files,
     is_within,
 )
 from fedspan.report.readers.sums import Count, Sums
@@ -77,15 +78,30 @@ class Decision:
         for column, own in by_column.items():
             self._hide_means(sums, column, own)
 
+    def forget_empty_values(self, questions: Sequence[Question]) -> None:
+        """Narrow the domains to the values that, as readers can tell, someone in the plan has."""
+        whole = [self.key(question)[0] for question in questions if question.worth == math.inf]
+        common = frozenset.intersection(*whole) if whole else frozenset()
+        boxes = ((question, self.key(question)[0]) for question in questions)
+        margins = [q for q, box in boxes if len(box - common) <= 1 and not is_of_files(box)]
+        empty, secret = defaultdict[str, int](int), defaultdict[str, int](int)
+        for count in self._sums(margins, []).counts:
+            if not count.people and len(own := count.box - common) == 1:
+                ((column, mask),) = own
+                (secret if count.is_small(self.floor) else empty)[column] |= mask
+        for column, mask in empty.items():
+            self.domains.forget(column, mask & ~secret[column])
+
     def _sums(self, questions: Sequence[Question], totals: Sequence[Sequence[Question]]) -> Sums:
-        sums, alike = Sums(self.domains, self.floor), defaultdict[People, dict[Count, None]](dict)
+        sums, alike = Sums(self.domains, self.floor), defaultdict[object, dict[Count, None]](dict)
         for question in questions:
-            if not is_impossible((key := self.key(question))[0]):
-                count = sums.count_of(*key)
+            box, people = self.key(question)
+            if people or not is_impossible(box):
+                count = sums.count_of(box, people)
                 count.worth += question.worth * (1 if question.is_by_site else _POOLED_WORTH)
                 count.steps += question.steps
                 count.among.update(filter(None, [question.among]))
-                alike[tuple(sorted(question.cell, key=repr))][count] = None
+                alike[is_of_files(box), frozenset(question.cell)][count] = None
         for total in totals:
             whole, *parts = (sums.count_of(*self.key(question)) for question in total)
             if parts != [whole] and sum(part.people for part in parts) == whole.people:
@@ -151,6 +167,7 @@ def decide(
     decision = Decision(floor, Domains(sets, labels))
     # Each site's copy has other figures by site, and must hide the same pooled ones.
     pooled = [question for question in questions if not question.is_by_site]
+    decision.forget_empty_values(pooled)
     decision.settle(pooled, [total for total in totals if not total[-1].is_by_site])
     if len(pooled) < len(questions):
         decision.settle(questions, totals)

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
+from fedspan.data.accounting import SINGLED_OUT
 from fedspan.data.where import parse_where
 from fedspan.report.blocks import Hidden
 from fedspan.report.readers.gate import Described, Gate
-from fedspan.report.readers.people import SITE, Cell, People, described, filtered
+from fedspan.report.readers.people import IN_FILES, SITE, Cell, People, described, filtered
 from fedspan.report.rows import MAX_WHOLE_SITES, pooled_reasons, sites_with_reasons
 
-#: The rows of the files are more than any analysis's people, and so a set apart.
-_IN_FILES: People = (("\0in the files", "yes"),)
+_IN_FILES: People = ((IN_FILES, "yes"),)
 
 
 def population(record: RunRecord) -> People:
@@ -25,6 +25,11 @@ def published_flow(record: RunRecord, gate: Gate) -> dict[str, Json]:
     """The entries of a run's `training` that count people."""
     training, reasons = record.training, dict(pooled_reasons(record))
     gate.fixes(record.n_rows)
+    for text, _ in _clauses(record):
+        # A reason that a report does not give has no one.
+        for reason in (f"not {text}", f"unknown whether {text}"):
+            if reason not in reasons:
+                replace(gate, population=_people_for(record, reason)).count({}, 0, worth=0)
     shown = _left_out(record, gate, {}, record.n_rows, reasons)
     used = {site: rows for site, rows in record.site_rows.items() if rows is not None}
     rows = {site: gate.count({SITE: site}, rows) for site, rows in used.items()}
@@ -45,7 +50,7 @@ def _left_out(
 ) -> dict[str, int]:
     """The numbers left out by reason. With those used, they are all the rows of the files."""
     reasons = dict(sorted(reasons.items()))
-    sets = {reason: _people_for(record, reason) for reason in reasons}
+    sets = {reason: _IN_FILES + _people_for(record, reason) for reason in reasons}
     shown = {
         reason: replace(gate, population=sets[reason]).count(where, rows)
         for reason, rows in reasons.items()
@@ -64,7 +69,7 @@ def _people_for(record: RunRecord, reason: str) -> People:
             return _selected(clauses[:place]) + filtered(condition, truth)
     if column := _missing_column(reason):
         return _selected(clauses) + described({column: Cell.MISSING})
-    return (*_IN_FILES, (f"\0{reason}", "yes"))
+    return (*(population(record) if reason == SINGLED_OUT else ()), (f"\0{reason}", "yes"))
 
 
 def _clauses(record: RunRecord) -> list[tuple[str, Json]]:

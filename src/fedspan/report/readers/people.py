@@ -19,6 +19,8 @@ from fedspan.data.where import columns_of
 
 #: Stands for the site where a column is expected. No column's name has such a character.
 SITE = "\0site"
+#: Marks the rows of the files, which are more than the people who take part in any analysis.
+IN_FILES = "\0in the files"
 
 
 class Cell(Enum):
@@ -84,15 +86,20 @@ class Domains:
             bits = self._bits.setdefault(column, {None: MISSING_BIT, _UNNAMED: 2})
             for label in self._named(column, values):
                 bits.setdefault(_canonical(label), 1 << len(bits))
+        self._everyone = {column: (1 << len(bits)) - 1 for column, bits in self._bits.items()}
         self._masks = {pair: self._mask(*pair) for pair in pairs}
 
     def everyone(self, column: str) -> int:
-        return (1 << len(self._bits[column])) - 1
+        return self._everyone[column]
+
+    def forget(self, column: str, mask: int) -> None:
+        """Drop values that no one has. Then those who are not men are the same set as women."""
+        self._everyone[column] &= ~mask
 
     def box(self, people: People) -> Box:
         masks: dict[str, int] = {}
         for column, values in people:
-            masks[column] = masks.get(column, -1) & self._masks[column, values]
+            masks[column] = masks.get(column, self.everyone(column)) & self._masks[column, values]
         return frozenset(pair for pair in masks.items() if pair[1] != self.everyone(pair[0]))
 
     def _named(self, column: str, values: Values) -> list[str]:
@@ -146,6 +153,10 @@ def is_within(inner: Box, outer: Box) -> bool:
 def are_apart(first: Box, second: Box) -> bool:
     masks = dict(first)
     return any(not masks.get(column, -1) & mask for column, mask in second)
+
+
+def is_of_files(box: Box) -> bool:
+    return any(column == IN_FILES for column, _ in box)
 
 
 def is_impossible(box: Box) -> bool:

@@ -9,7 +9,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from fedspan.report.readers.people import Box, Domains, are_apart, is_within
+from fedspan.report.readers.people import (
+    IN_FILES,
+    SITE,
+    Box,
+    Domains,
+    are_apart,
+    is_of_files,
+    is_within,
+)
 
 #: Remainders of remainders are followed through this many columns.
 MAX_DEPTH = 5
@@ -71,7 +79,7 @@ class Sums:
         for counts in alike:
             self._nest(counts)
         named = defaultdict(set)
-        for column, mask in (pair for each in self.counts for pair in each.box):
+        for column, mask in (pair for box, _ in self._named for pair in box):
             if mask.bit_count() > 1:
                 named[column].add(mask)
         done: dict[tuple[str, Box], int] = {}
@@ -80,6 +88,7 @@ class Sums:
                 if len(line) > done.get((column, others), 1):
                     done[column, others] = len(line)
                     self._divide(column, others, line, sorted(named[column]))
+        self._link_files()
         self._join_small_parts()
 
     def _new(self, box: Box, people: int, partial: bool = True) -> Count:
@@ -92,7 +101,8 @@ class Sums:
         for each in self._named.values():
             by_box[each.box].append(each)
             for column, mask in sorted(each.box):
-                lines[column, each.box - {(column, mask)}].append((mask, each))
+                if column == SITE or not is_of_files(each.box):
+                    lines[column, each.box - {(column, mask)}].append((mask, each))
         for (column, others), line in lines.items():
             line += [(self._domains.everyone(column), each) for each in by_box[others]]
             line.sort(key=lambda entry: (entry[0].bit_count(), entry[1].people))
@@ -134,13 +144,24 @@ class Sums:
         """The sums between analyses whose people differ in several columns at once."""
         for whole in counts:
             inside = [c for c in counts if c is not whole and is_within(c.box, whole.box)]
-            for first in (c for c in inside if len(c.box - whole.box) > 1):
+            for first in (c for c in inside if len(c.box - whole.box) > 1 or is_of_files(c.box)):
                 parts: list[Count] = []
                 for each in (first, *inside):
                     fits = each.people + sum(part.people for part in parts) <= whole.people
                     if fits and all(are_apart(each.box, part.box) for part in parts):
                         parts.append(each)
                         self.add(whole, parts)
+
+    def _link_files(self) -> None:
+        """Those left out for a reason may be nearly a table's group, or its missing values."""
+        by_box = defaultdict(list)
+        for each in self._named.values():
+            by_box[each.box].append(each)
+        for left_out in [each for each in self._named.values() if is_of_files(each.box)]:
+            for each in by_box[frozenset(pair for pair in left_out.box if pair[0] != IN_FILES)]:
+                smaller, larger = sorted((each, left_out), key=lambda count: count.people)
+                if smaller.people:
+                    self.add(larger, [smaller])
 
     def _join_small_parts(self) -> None:
         """The small parts of a sum may together still be too few."""

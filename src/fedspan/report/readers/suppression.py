@@ -6,7 +6,7 @@ kind which costs least to hide, and all that it moves is hidden (Kelly, Golden a
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +19,8 @@ from fedspan.report.readers.sums import Count, Sum
 #: Whether a figure could be 1 smaller, and 1 larger, for all that readers know.
 Leeway = tuple[bool, bool]
 _ALREADY_HIDDEN = 1e-3
+#: With more figures, a change among a secret's neighbours is taken though another may cost less.
+_SMALL_PROGRAM = 1_000
 
 
 class Suppression:
@@ -43,6 +45,7 @@ class Suppression:
         self._matrix = csc_array(
             (signs, np.array(indices, np.int32)), shape=(len(sums), len(costs))
         )
+        self._by_sum = self._matrix.tocsr()
         self._costs = np.array([_ALREADY_HIDDEN if c in hidden else costs[c] for c in costs])
         # With no ties, every version of the solver hides the same figures.
         self._costs *= 1 + 0.01 * np.random.default_rng(0).random(len(costs))
@@ -55,27 +58,32 @@ class Suppression:
         """Hide what these secrets need, and return those that no change can move."""
         room = np.array([leeway[each] for each in self._counts], float).reshape(-1, 2)
         room[np.isinf(self._costs)] = 0
-        moved: Counter[Count] = Counter()
+        moved: set[Count] = set()
         exposed = []
         for secret in secrets:
             if secret in moved:
                 continue
-            # Most changes stay within one column's cells, which makes a far smaller program.
-            columns = sorted(secret.box, key=lambda pair: (len(self._of_column[pair[0]]), pair))
-            scopes = [self._of_column[column] for column, _ in columns[:1]]
-            for scope in [*scopes, list(range(len(room)))]:
-                if change := self._cheapest(self._places[secret], np.array(scope), room):
-                    self._costs[change] = np.minimum(self._costs[change], _ALREADY_HIDDEN)
-                    moved.update(self._counts[place] for place in change)
-                    break
-            else:
+            cost, change = self._cheapest(secret, self._neighbours(secret), room)
+            if not change or (cost >= 1 and len(room) <= _SMALL_PROGRAM):
+                cost, change = self._cheapest(secret, np.arange(len(room)), room)
+            if not change:
                 exposed.append(secret)
+            self._costs[change] = np.minimum(self._costs[change], _ALREADY_HIDDEN)
+            moved.update(self._counts[place] for place in change)
         self.hidden.update(moved)
         return exposed
 
-    def _cheapest(self, secret: int, scope: Array, room: Array) -> list[int]:
-        """The figures that the cheapest change moves. Each has two unknowns: down, and up."""
-        scope = scope[room[scope].any(axis=1)]
+    def _neighbours(self, secret: Count) -> Array:
+        """The figures in a secret's own sums, and the other cells of its line of a table."""
+        cells = min(
+            (self._of_column[column] for column, _ in sorted(secret.box)), key=len, default=[]
+        )
+        sums = self._matrix[:, [self._places[secret]]].indices
+        return np.union1d(self._by_sum[sums].indices, [*cells, self._places[secret]])
+
+    def _cheapest(self, count: Count, scope: Array, room: Array) -> tuple[float, list[int]]:
+        """The cheapest change's cost, and the figures it moves. Each can go down or up."""
+        secret, scope = self._places[count], scope[room[scope].any(axis=1)]
         matrix = self._matrix[:, scope]
         matrix = matrix.tocsr()[np.unique(matrix.indices)]
         sums = LinearConstraint(hstack([-matrix, matrix]), 0, 0)
@@ -88,11 +96,11 @@ class Suppression:
                 integrality=1,
                 bounds=Bounds(low.ravel(), high.ravel()),
                 constraints=sums,
-                options={"mip_rel_gap": 0},
+                options={"mip_rel_gap": 0, "node_limit": 100},
             )
-            if found.success and found.fun < least:
+            if found.x is not None and found.fun < least:
                 down, up = found.x.round().reshape(2, -1)
                 least, change = found.fun, scope[down != up].tolist()
             if least < 1:  # it hides nothing more
                 break
-        return change
+        return least, change

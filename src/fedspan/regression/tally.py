@@ -1,15 +1,33 @@
 """The people in each cell of a study's regression, by outcome, on whom its coefficients rest."""
 
 import math
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
 
-from fedspan.core.types import Array
+from fedspan.core.cohort import Cohort
+from fedspan.core.release import Counts
+from fedspan.core.types import Array, Arrays
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.formula.crossing import Crossing
 from fedspan.regression.model import Model
 from fedspan.regression.outcomes import Classes
+
+if TYPE_CHECKING:
+    from fedspan.regression.reader import RowReader
+
+TALLY_SENDS = {"tally": Counts("the rows at each level of a term, by the class of their outcome")}
+
+
+def tally(cohort: Cohort) -> Arrays:
+    """(cells, kinds of outcome): the rows that carry weight, if the reader `tallies`."""
+    if "tally" not in cohort.rows:
+        return {}
+    reader = cast("RowReader", cohort.preparer)
+    shape = len(Crossing(reader.encoder).cells), outcome_kinds(reader.model, reader.encoder)
+    places = cohort.rows["tally"][cohort.rows["weight"] > 0].ravel()
+    return {"tally": np.bincount(places, minlength=math.prod(shape)).reshape(shape)}
 
 
 def outcome_kinds(model: Model, encoder: FormulaEncoder) -> int:
