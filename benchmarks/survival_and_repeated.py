@@ -26,7 +26,8 @@ cgd$site <- cgd$center; ohio <- dealt(ohio, ohio$id)
 rotterdam <- transform(rotterdam, site=pid %% 4)
 bacteria <- transform(dealt(MASS::bacteria, MASS::bacteria$ID), y=1 * (y == "y"))
 chicks <- dealt(transform(data.frame(ChickWeight), Diet=letters[Diet]), ChickWeight$Chick)
-gee <- function(f, d) geeglm(f, binomial, d, id=id, corstr="exchangeable", epsilon=1e-10)
+gee <- function(f, d) geeglm(f, binomial, d, id=id, corstr="exchangeable",
+  control=geese.control(epsilon=1e-10, maxit=100))
 """
 _GEE = {"family": "binomial", "correlation": "exchangeable"}
 #: By name: the table, the estimator, the formula, the settings, and R's call.
