@@ -18,6 +18,11 @@ SURVIVAL = {
     "periods": ("FederatedCox", "Surv(time, status) ~ x * h", {"periods": 8, "varying": "x"}, 8),
     "risks": ("FederatedCox", "Surv(time, status) ~ x + h", {"horizon": [5, 20]}, 8),
 }
+_COMMON = {"baseline": "common", "horizon": 20}
+ON_CURVES = {
+    "curves": ("FederatedCox", "Surv(exact, status) ~ 1", {"curves": "h", "times": [30]}, 9),
+    "common": ("FederatedCox", "Surv(exact, status) ~ x + log(z) + h", _COMMON, 12),
+}
 REPEATED = {
     "linear": ("FederatedMixed", "y ~ x + arm + (1 | id)", {}, 8),
     "nested": ("FederatedMixed", "y ~ x + arm + (1 | site/id)", {}, 9),
@@ -74,14 +79,9 @@ def test_a_secure_study_gives_the_direct_fits(rows, models, tmp_path):
 
 
 def test_a_study_reads_its_summaries_and_a_common_baseline_from_blurred_curves(tmp_path):
-    common = {"baseline": "common", "horizon": 20}
-    models = {
-        "curves": ("FederatedCox", "Surv(exact, status) ~ 1", {"curves": "h", "times": [30]}, 9),
-        "common": ("FederatedCox", "Surv(exact, status) ~ x + log(z) + h", common, 12),
-    }
-    results, direct = run(survival_rows(), models, tmp_path)
+    results, direct = run(survival_rows(), ON_CURVES, tmp_path)
     assert results.failures == {}
-    for name, (*_, most) in models.items():
+    for name, (*_, most) in ON_CURVES.items():
         assert results[name].n_exchanges_ <= most, name
     assert results["curves"].log_rank_test() == pytest.approx(direct["curves"].log_rank_test())
     for name, table, estimate in [
@@ -103,6 +103,20 @@ def test_readers_get_no_hazard_ratio_that_rests_on_a_periods_few_events(tmp_path
     assert results["thin"].period_table()["coef"].notna().all()
     shown = summary(results._record, tmp_path)["analyses"]["thin"]["periods"]
     assert {row["term"] for row in shown if np.isfinite(row["coef"] or np.nan)} == {"x"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "models"),
+    [
+        (lambda: r_survival.table().query("site > 's07'"), SURVIVAL | ON_CURVES),
+        (with_common_sizes, REPEATED),
+    ],
+)
+def test_a_site_without_rows_adds_nothing(rows, models, tmp_path):
+    rows = rows().assign(kept=lambda own: 1 * (own["site"] != own["site"].min()))
+    results = run(rows, models, tmp_path, where="kept == 1")[0]
+    assert results.failures == {}
+    assert {results[name].n_obs_ for name in models} == {rows["kept"].sum()}
 
 
 def test_a_period_with_too_few_events_is_refused(tmp_path):

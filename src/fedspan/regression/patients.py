@@ -62,9 +62,14 @@ class Patients:
         # No site counts for more than the floor, so twice that leaves enough at the others.
         runs = _runs(table, 2 * federation.floors.level_count)
         mean, square = (total["excess"] + _excess(table, runs)) / count
-        counts = {"count": count, "rows": int(total["rows"]), "weight": float(total["weight"])}
-        distortion = float((square - mean**2) / (1 + mean) ** 2)
-        return replace(self, **counts, counted_as=tuple(runs.items()), distortion=distortion)
+        return replace(
+            self,
+            count=count,
+            rows=int(total["rows"]),
+            weight=float(total["weight"]),
+            counted_as=tuple(runs.items()),
+            distortion=float((square - mean**2) / (1 + mean) ** 2),
+        )
 
     @site_step(
         "patients.survey",

@@ -122,8 +122,12 @@ def test_a_risk_needs_a_site_that_took_part(sites, message):
         ("Surv(time, status) ~ x", {"varying": "x"}, "varying needs periods"),
         ("Surv(time, status) ~ x", {"periods": [-1]}, "above 0"),
         ("Surv(time, status) ~ 1", {"periods": 5}, "has no term"),
-        ("Surv(time, status) ~ x", {"periods": 500}, "'x:after 500' cannot be estimated"),
-        ("Surv(time, status) ~ x + size", {"periods": 5}, "'size:after 5' cannot be estimated"),
+        ("Surv(time, status) ~ x", {"periods": 500}, "'x:change after 500' cannot be estimated"),
+        (
+            "Surv(time, status) ~ x + size",
+            {"periods": 5},
+            "'size:change after 5' cannot be estimated",
+        ),
         ("Surv(time, status) ~ x + strata(g)", {"horizon": 5}, "make the strata terms"),
     ],
 )

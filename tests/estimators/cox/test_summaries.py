@@ -95,6 +95,25 @@ def test_a_common_baseline_gives_the_risks_of_any_site():
     assert_allclose(found.dropna()["std_err"], expected("common")["risk_error"], 0.05)
 
 
+@pytest.mark.parametrize("weight", [1e-4, 1e4])
+def test_a_common_baseline_takes_weights_and_offsets_of_any_size(weight):
+    own = {"baseline": "common", "horizon": 20, "cov_type": "robust"}
+    plain = fit(COMMON, **own)
+    model = fit(f"{COMMON} + offset(8 + 0 * z)", np.full(len(ROWS), weight), **own)
+    assert model.converged_
+    pd.testing.assert_frame_equal(model.coef_table(), plain.coef_table(), rtol=1e-5)
+    pd.testing.assert_frame_equal(model.predict_risk(ROWS), plain.predict_risk(ROWS), rtol=1e-5)
+
+
+@pytest.mark.parametrize("baseline", ["site", "common"])
+def test_without_terms_the_risk_is_near_the_curves(baseline):
+    model = FederatedCox("Surv(exact, status) ~ 1", baseline=baseline, horizon=20).fit(ROWS)
+    curve = fit("Surv(exact, status) ~ 1", curves=True, times=[20]).survival_table().iloc[-1]
+    found = model.baseline_table().iloc[0]
+    assert found["risk"] == pytest.approx(1 - curve["survival"], abs=0.005)
+    assert found["std_err"] == pytest.approx(curve["std_err"], 0.03)
+
+
 def test_a_common_baseline_is_the_same_however_the_rows_are_divided():
     own = {"baseline": "common", "by_site": "x", "engine": SoloEngine()}
     whole = FederatedCox(COMMON, baseline="common").fit(ROWS).coef_table()

@@ -50,7 +50,7 @@ class CommonBaseline(Cox):
         intervals, steps = curve.intervals, curve.steps
         if not (lasts := intervals["person_time"] > 0).any():
             raise DataError("there are too few events, or too little time at risk, for a baseline")
-        joined = (np.cumsum(lasts) - lasts).clip(max=lasts.sum() - 1)
+        joined: Array = (np.cumsum(lasts) - lasts).clip(max=lasts.sum() - 1)
         return replace(
             self,
             cuts=tuple(intervals["end"][lasts][:-1].tolist()),

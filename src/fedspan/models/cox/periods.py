@@ -48,7 +48,7 @@ class CoxByPeriod(Cox):
 
     @property
     def predictors(self) -> Sequence[Predictor]:
-        changes = [f"{name}:{p}" for p in period_names(self.cuts)[1:] for name in self.names]
+        changes = [f"{name}:change {p}" for p in period_names(self.cuts)[1:] for name in self.names]
         return [Predictor(), *(Predictor(name, constant=True) for name in changes)]
 
     def prepare(self, cohort: Cohort, prepared: dict[str, Prepared]) -> dict[str, Prepared]:

@@ -50,7 +50,7 @@ class OwnBaselines:
             happened = is_by(rows["time"], time)[:, 0] & (parts[:, 0] > 0)
             followed = is_by(time, rows["time"])[0] & (rows.weight > 0)
             # The site's own report shows its baseline, so that keeps to the floor too.
-            known = (cohort.totals(np.c_[happened, followed].astype(int)) >= floor).all(axis=1)
+            known = cohort.totals(np.c_[happened, followed].astype(int)).min(axis=1) >= floor
             own = cohort.totals(parts * happened[:, None]) * known[:, None]
             hazard = np.where(known, own[:, 0], 1)
             kept.append(np.c_[own[:, 0], own[:, 1] / hazard**2, own[:, 2:] / hazard[:, None]])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.core.cohort import Cohort
-from fedspan.core.messages import Reply, site_step
+from fedspan.core.messages import Reply, site_step, steps_of
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.models.mixed.generalized import GeneralizedMixed
@@ -43,12 +43,12 @@ def stretch(cohort: Cohort, patient: Array) -> Array:
 
 @dataclass(frozen=True)
 class LinearByPatient(LinearMixed):
-    @site_step("LinearByPatient.survey", sends=LinearMixed.survey.step_info.sends)
+    @site_step("LinearByPatient.survey", sends=steps_of(LinearMixed)["survey"].sends)
     def survey(self, cohort: Cohort, spread: Array) -> Reply:
         """The rows and weights, and the columns' products under a few variances."""
         return super().survey(by_patient(cohort), spread)
 
-    @site_step("LinearByPatient.differentiate", sends=LinearMixed.differentiate.step_info.sends)
+    @site_step("LinearByPatient.differentiate", sends=steps_of(LinearMixed)["differentiate"].sends)
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
         """The columns' products under a few variances between patients, and their derivatives."""
         return Reply(send=self._sums(by_patient(cohort), basis, spread))
@@ -57,7 +57,8 @@ class LinearByPatient(LinearMixed):
 @dataclass(frozen=True)
 class GeneralizedByPatient(GeneralizedMixed):
     @site_step(
-        "GeneralizedByPatient.differentiate", sends=GeneralizedMixed.differentiate.step_info.sends
+        "GeneralizedByPatient.differentiate",
+        sends=steps_of(GeneralizedMixed)["differentiate"].sends,
     )
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
         """The patients' marginal likelihood, its gradient and its Hessian at a few points."""
