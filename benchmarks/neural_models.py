@@ -1,6 +1,6 @@
-"""Seconds a round of FedAvg on larger models, against the fastest plain PyTorch loop.
+"""Seconds a round of FedAvg on several models, against the fastest plain PyTorch loop.
 
-    python benchmarks/neural_models.py [--only NAME] [--one-thread]
+    python benchmarks/neural_models.py [--only NAME ...] [--one-thread]
 
 The rows are random, since their values do not affect the time. With --one-thread it compares
 seconds on the processor, which a busy machine disturbs far less, and has no second process.
@@ -10,19 +10,37 @@ import argparse
 import multiprocessing
 import time
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from measure import print_table
+from neural_peers import workload
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedspan import NeuralClassifier
 
-SITES, ROWS, BATCH, LR, MOMENTUM = 4, 96, 32, 0.01, 0.5
-#: fedspan is timed by its fastest whole fit of this many rounds, with its set-up and any features.
-ROUNDS = {"frozen": 100, "resnet18": 3, "gru": 50, "transformer": 30}
-PEER_ROUNDS = 4
+LR, MOMENTUM, PEER_ROUNDS = 0.01, 0.5, 4
+
+
+class Size(NamedTuple):
+    #: fedspan is timed by its fastest whole fit of this many rounds, with its set-up and features.
+    rounds: int
+    sites: int = 4
+    rows: int = 96
+    batch: int = 32
+
+
+SIZES = {
+    "cnn": Size(10, sites=10, rows=500, batch=50),
+    "small-frozen": Size(50, sites=8, rows=50),
+    "frozen": Size(100),
+    "resnet18": Size(3),
+    "gru": Size(50),
+    "transformer": Size(30),
+}
+TEXT = ("gru", "transformer")
 
 
 def convolution(inputs, outputs, size, stride):
@@ -61,29 +79,34 @@ def network(name):
     if name == "transformer":
         layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
         return nn.Sequential(Text(nn.TransformerEncoder(layer, 2)), nn.Linear(64, 10))
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    body = nn.Sequential(
-        *(convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
-        *map(Block, widths, widths[1:]),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-    )
+    if name == "cnn":
+        return workload.network(name)
+    if name == "small-frozen":
+        widths = [16, 32]
+        layers = [convolution(3, 16, 3, 1), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [convolution(16, 32, 3, 1), nn.ReLU()]
+    else:
+        widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+        layers = [convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+        layers += map(Block, widths, widths[1:])
+    body = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     return nn.Sequential(
-        body.requires_grad_(False).eval() if name == "frozen" else body, nn.Linear(512, 10)
+        body.requires_grad_(False).eval() if "frozen" in name else body, nn.Linear(widths[-1], 10)
     )
 
 
+@cache
 def rows(name):
-    rng = np.random.default_rng(0)
-    if name in ("gru", "transformer"):
-        return rng.integers(2000, size=(SITES, ROWS, 32)), rng.integers(10, size=(SITES, ROWS))
-    x = rng.standard_normal((SITES, ROWS, 3, 32, 32), np.float32)
-    return x, rng.integers(10, size=(SITES, ROWS))
+    rng, shape = np.random.default_rng(0), (SIZES[name].sites, SIZES[name].rows)
+    if name in TEXT:
+        return rng.integers(2000, size=(*shape, 32)), rng.integers(10, size=shape)
+    return rng.standard_normal((*shape, 3, 32, 32), np.float32), rng.integers(10, size=shape)
 
 
 @cache
 def set_up(name, layout):
     model = network(name).to(memory_format=layout)
-    return model, model[1] if name == "frozen" else model, *map(torch.from_numpy, rows(name))
+    return model, model[1] if "frozen" in name else model, *map(torch.from_numpy, rows(name))
 
 
 def train_sites(name, channels_last, shared, sites):
@@ -93,7 +116,7 @@ def train_sites(name, channels_last, shared, sites):
     for site in sites:
         trained.load_state_dict({key: torch.as_tensor(value) for key, value in shared.items()})
         optimizer = torch.optim.SGD(trained.parameters(), LR, MOMENTUM, fused=not channels_last)
-        for batch in torch.randperm(ROWS).split(BATCH):
+        for batch in torch.randperm(SIZES[name].rows).split(SIZES[name].batch):
             optimizer.zero_grad()
             cross_entropy(model(x[site][batch]), y[site][batch]).backward()
             optimizer.step()
@@ -104,15 +127,15 @@ def train_sites(name, channels_last, shared, sites):
 
 def time_plain(name, channels_last, processes, clock):
     """The fastest round after the first."""
-    trained = set_up(name, torch.contiguous_format)[1]
+    trained, sites = set_up(name, torch.contiguous_format)[1], SIZES[name].sites
     shared, ticks = {key: value.numpy().copy() for key, value in trained.state_dict().items()}, []
     threads = [max(1, torch.get_num_threads() // processes)]
     context = multiprocessing.get_context("spawn")
     pool = context.Pool(processes, torch.set_num_threads, threads) if processes > 1 else None
     for _ in range(PEER_ROUNDS):
         work = partial(train_sites, name, channels_last, shared)
-        totals = list((pool.map if pool else map)(work, np.array_split(range(SITES), processes)))
-        shared = {key: sum(total[key] for total in totals) / SITES for key in shared}
+        totals = list((pool.map if pool else map)(work, np.array_split(range(sites), processes)))
+        shared = {key: sum(total[key] for total in totals) / sites for key in shared}
         ticks.append(clock())
     if pool:
         pool.terminate()
@@ -120,12 +143,11 @@ def time_plain(name, channels_last, processes, clock):
 
 
 def time_fedspan(name, clock):
-    x, y = rows(name)
-    model = NeuralClassifier(
-        network(name), rounds=ROUNDS[name], batch_size=BATCH, lr=LR, momentum=MOMENTUM
-    )
+    (x, y), size = rows(name), SIZES[name]
+    settings = {"lr": LR, "momentum": MOMENTUM, "normalize": None, "batch_size": size.batch}
+    model = NeuralClassifier(network(name), "FedAvg", rounds=size.rounds, **settings)
     started = clock()
-    model.fit(x.reshape(-1, *x.shape[2:]), y.ravel(), np.repeat(np.arange(SITES), ROWS))
+    model.fit(x.reshape(-1, *x.shape[2:]), y.ravel(), np.repeat(np.arange(size.sites), size.rows))
     return (clock() - started) / model.rounds
 
 
@@ -133,23 +155,23 @@ def compare(name, one_thread):
     """A fit follows each peer, so that both meet the same spells of a noisy machine."""
     clock = time.process_time if one_thread else time.perf_counter
     fits, peers = [], {}
-    for last in [False, True] if name in ("frozen", "resnet18") else [False]:
+    for last in [False] if name in TEXT else [False, True]:
         for processes in [1] if one_thread else [1, 2]:
             label = f"{processes} process(es){', channels-last' * last}"
             peers[label] = time_plain(name, last, processes, clock)
             fits.append(time_fedspan(name, clock))
     own, best = min(fits), min(peers, key=peers.get)
-    return name, f"{own:.3f}", best, f"{peers[best]:.3f}", f"{peers[best] / own:.2f}×"
+    return name, f"{own:.4f}", best, f"{peers[best]:.4f}", f"{peers[best] / own:.2f}×"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(ROUNDS))
+    parser.add_argument("--only", choices=list(SIZES), nargs="+")
     parser.add_argument("--one-thread", action="store_true")
     arguments = parser.parse_args()
     if arguments.one_thread:
         torch.set_num_threads(1)
-    names = [arguments.only] if arguments.only else ROUNDS
+    names = arguments.only or SIZES
     columns = ("Workload", "fedspan, s", "Fastest plain loop", "Its time, s", "Ratio")
     print_table(columns, (compare(name, arguments.one_thread) for name in names))
 
