@@ -80,7 +80,7 @@ class Grouping(Prepared):
 
 @dataclass(frozen=True)
 class Items(Prepared):
-    """The number of the item that each row rates. Each item has sums, which no floor covers."""
+    """The item that each row rates, or -1. Each has sums, so its preparer must drop rare ones."""
 
 
 @dataclass(frozen=True)

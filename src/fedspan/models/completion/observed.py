@@ -14,7 +14,10 @@ from fedspan.models.completion.factors import Equations, FactorModel
 
 @dataclass(frozen=True)
 class Observed:
-    """The ratings as sparse users × items matrices. A pair rated twice counts twice."""
+    """The ratings as sparse users × items matrices. A pair rated twice counts twice.
+
+    A rating of the item -1 is left out.
+    """
 
     counts: Any
     ratings: Any
@@ -25,8 +28,9 @@ class Observed:
     def of(cls, users: Array, items: Array, ratings: Array, n_items: int) -> Self:
         # With no rows, bincount gives integers, by which an empty site would stand out.
         squares = np.bincount(users, ratings**2).astype(float, copy=False)
+        used = slice(None) if items.min(initial=0) >= 0 else items >= 0
         counts, sums = (
-            csr_array((values, (users, items)), shape=(len(squares), n_items))
+            csr_array((values[used], (users[used], items[used])), shape=(len(squares), n_items))
             for values in (np.ones(len(ratings)), ratings)
         )
         return cls(counts, sums, squares)
@@ -65,7 +69,7 @@ class CohortRatings:
             users = Ragged(np.maximum.reduceat(user, cohort.offsets[:-1]) + 1)
             user = user + cohort.spread(users.offsets[:-1])
             if apart:
-                item = item + cohort.site_numbers * n_items
+                item = np.where(item < 0, item, item + cohort.site_numbers * n_items)
             columns = n_items * len(cohort) if apart else n_items
             observed = Observed.of(user, item, cohort.rows["y"], columns)
             return cls(users, np.unique(user, return_index=True)[1], observed)

@@ -43,15 +43,17 @@ class UserRegression(Workload):
         width, pairs = self.model.width, np.c_[cohort.rows["user"], cohort.rows["item"]]
         owners = pairs[:, 0] + cohort.spread(ratings.users.offsets[:-1])
         fitted = predict(users[:, :width], items[:, :width], owners, pairs[:, 1])
+        used = pairs[:, 1] >= 0
+        rated = [own[own[:, 1] >= 0] for own in cohort.split(pairs.astype(np.int32))]
         return Reply(
             keep={
                 "users": ragged(ratings.users.split(users[:, 1:width].copy())),
-                "rated": ragged(cohort.split(pairs.astype(np.int32))),
+                "rated": ragged(rated),
             },
             send={
                 "users": users[:, :width].T @ users[:, :width],
-                "counts": np.bincount(pairs[:, 1], minlength=self.n_items),
-                "error": np.sum((fitted - cohort.rows["y"]) ** 2),
+                "counts": np.bincount(pairs[used, 1], minlength=self.n_items),
+                "error": np.sum((fitted - cohort.rows["y"])[used] ** 2),
             },
         )
 
