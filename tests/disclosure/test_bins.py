@@ -11,16 +11,20 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedspan import FederatedGLM, Study
+from fedspan import FederatedGLM, FederatedSummary, Study
 from fedspan.algorithms.summaries import blurring
 from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.core.cohort import Cohort
 from fedspan.core.host import SiteHost
 from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData
-from fedspan.engines.local import LocalTransport
+from fedspan.core.studyfolder import StudyRecord
+from fedspan.data.ratings import FEW_RATERS
+from fedspan.models.completion.result import FittedCompletion
+from fedspan.protocol.site import Site
+from fedspan.study import report
 
-pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["east", "north", "south"]
 BOTH = pytest.mark.parametrize("secure", [True, False])
 
@@ -51,7 +55,7 @@ class Term:
 @contextmanager
 def terms():
     """Yields a list that gains each reply that a site gives the coordinator."""
-    found, ask, answer = {}, LocalTransport.ask, SiteHost.answer
+    found, step, answer = {}, Site._step, SiteHost.answer
 
     def answering(host, request):
         with patch.object(Blur, "draws", lambda self, label, size: np.zeros(size)):
@@ -61,11 +65,11 @@ def terms():
         found[key] = Term(host.data.all_names[0], request, sent.total, exact, sent.tally)
         return sent
 
-    def asking(transport, requests, timeout):
+    def stepping(*arguments):
         with patch.object(SiteHost, "answer", answering):
-            yield from ask(transport, requests, timeout)
+            return step(*arguments)
 
-    with patch.object(LocalTransport, "ask", asking):
+    with patch.object(Site, "_step", stepping):
         yield (listed := [])
     listed += found.values()
 
@@ -79,6 +83,10 @@ def study(table, folder, *analyses, secure=True, **floors):
         results = Study(plan).run(path, **floors)
     assert not results.failures
     return list(results.values()), heard
+
+
+def published(model):
+    return report.page(StudyRecord.of_run(model._record))
 
 
 def views(heard, name, secure):
@@ -180,3 +188,130 @@ def test_13_no_bin_of_risk_shows_its_events(tmp_path, secure):
     assert found["calibration_slope"] == pytest.approx(1, abs=0.05)
     if secure:
         assert placed(study(table, tmp_path, analysis, min_level_count=1)[1], "risks", True) == 1
+
+
+def table_of(by, *features, **data):
+    return {"model": "FederatedSummary", "data": {"target": by, "features": [*features]} | data}
+
+
+@pytest.mark.slow
+@BOTH
+def test_12_no_histogram_places_a_value(tmp_path, secure):
+    table, analysis = people(), table_of("arm", "cd4", "bmi")
+    (model,), heard = study(table, tmp_path, analysis, secure=secure)
+    assert placed(heard, "histograms", secure) < 0.5
+    exact = FederatedSummary().fit(table[["cd4", "bmi"]], table.arm, table.site).table_
+    found, exact = (own.query("split != 'site'").reset_index() for own in (model.table_, exact))
+    assert found[["mean", "sd"]].to_numpy() == pytest.approx(exact[["mean", "sd"]].to_numpy())
+    errors = found.loc[:, "q1":"q3"] - exact.loc[:, "q1":"q3"]
+    assert errors.abs().div(exact.q3 - exact.q1, axis=0).max(axis=None, skipna=False) < 0.3
+    if secure:
+        heard = study(table, tmp_path, analysis, min_level_count=1)[1]
+        assert placed(heard, "histograms", secure) == 1
+
+
+@pytest.mark.slow
+def test_two_tables_of_a_column_do_not_place_those_whom_one_leaves_out(tmp_path):
+    table = people().assign(left_out=lambda rows: 1 * (rows.index < 15))
+    analyses = table_of("arm", "cd4"), table_of("arm", "cd4", where="left_out == 0")
+
+    def error(**floors):
+        """Of the number left out below each value, as the difference of the tables gives it."""
+        heard, below = study(table, tmp_path, *analyses, **floors)[1], []
+        values = np.quantile(table.cd4, np.linspace(0.05, 0.95, 60), method="lower") + 0.5
+        last = [term for term in heard if term.request.label == "Tabulation.tabulate"]
+        for edges in {term.request.message["edges"].tobytes() for term in last}:
+            own = [
+                t.sent["histograms"] for t in last if t.request.message["edges"].tobytes() == edges
+            ]
+            edges, running = np.frombuffer(edges), np.sum(own, axis=(0, 1, 2)).cumsum()
+            below.append(np.interp(values, edges, running[: len(edges)]))
+        truth = np.searchsorted(np.sort(table.cd4[:15]), values)
+        return np.sqrt(np.mean((np.abs(np.subtract(*below)) - truth) ** 2))
+
+    assert error() > 2 and error(min_level_count=1) < 0.3
+
+
+@pytest.mark.slow
+def test_knots_come_from_blurred_histograms(tmp_path):
+    table = people()
+    analysis = {"model": "FederatedGLM", "settings": {"formula": "bmi ~ ns(cd4, df=2)"}}
+    (model,), heard = study(table, tmp_path, analysis)
+    assert placed(heard, "histograms", True) < 0.5
+    (knots,) = model._fitted.encoder.knots.values()
+    assert [(table.cd4 < knot).mean() for knot in knots] == pytest.approx(
+        [0.05, 0.5, 0.95], abs=0.05
+    )
+
+
+@pytest.mark.slow
+@BOTH
+def test_17_a_small_cell_leaves_no_site_out_of_the_groups(tmp_path, secure):
+    table = people()
+    table["smoker"] = np.where((table.died == 1) & (table.index > 0), "yes", table.smoker)
+    table.loc[0, ["died", "smoker"]] = 1, "no"
+    (model,), _ = study(table, tmp_path, table_of("died", "smoker"), secure=secure)
+    found = model.table_.query("split == 'group'").set_index(["part", "level"])["count"]
+    counts = table.groupby([table.died.astype(str), "smoker"]).size()
+    assert found.to_dict() == counts.to_dict() and found["1", "no"] == 1
+    shown = {row[0].strip(): row[1:] for row in published(model).lead[0].rows}
+    assert "<5" in shown["no"] and "†" not in str(shown)
+
+
+@pytest.mark.slow
+def test_a_small_group_without_quartiles_still_hides_a_dominated_mean(tmp_path):
+    table = people().assign(arm=lambda rows: np.where(rows.index < 15, "few", rows.arm))
+    table.loc[0, "cd4"] = 987_654
+    (model,), _ = study(table, tmp_path, table_of("arm", "cd4"))
+    few = model.table_.query("part == 'few'").iloc[0]
+    assert np.isnan(few.q3) and few["mean"] == pytest.approx(table.cd4[:15].mean())
+    main = published(model).lead[0]
+    assert "*" in main.rows[0][["few" in head for head in main.columns].index(True)]
+
+
+#: By item, its raters at each site. One of the last item's raters gives it six ratings.
+RATERS = {
+    "popular": (20, 20, 20), "liked": (15, 9, 12), "local": (8, 0, 0), "nearly local": (8, 1, 0),
+    "widespread": (5, 3, 3), "thin": (4, 4, 4), "hiv-test": (1, 0, 0), "repeated": (0, 1, 0),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("secure", "catalogue", "solver", "used"),
+    [
+        (True, None, "als", [60, 36, 8, 8, 11, 0, 0, 0]),
+        (False, None, "projected", [60, 36, 8, 8, 5, 0, 0, 0]),
+        (True, list(RATERS), "als", [60, 36, 8, 8, 11, 12, 0, 0]),
+    ],
+)
+def test_16_an_item_with_few_raters_stays_at_its_site(tmp_path, secure, catalogue, solver, used):
+    rows = [
+        (site, f"{site}{user}", item)
+        for item, raters in RATERS.items()
+        for site, count in zip(SITES, raters, strict=True)
+        for user in [*range(count)] * (6 if item == "repeated" else 1)
+    ]
+    table = pd.DataFrame(rows, columns=["site", "user", "item"])
+    table["rating"] = np.random.default_rng(0).integers(1, 6, len(table))
+    analysis = {
+        "model": "MatrixCompletion",
+        "data": {"target": "rating", "features": ["user", "item"]},
+    }
+    analysis["settings"] = {"rank": 1, "max_rounds": 2, "solver": solver}
+    analysis["settings"] |= {"items": catalogue} if catalogue else {}
+
+    (model,), heard = study(table, tmp_path, analysis, secure=secure)
+    fit = FittedCompletion.of(model._record)
+    counts = dict(zip(fit.item_ids, fit.item_counts, strict=True))
+    assert [counts.get(item, 0) for item in RATERS] == used
+    assert model._record.n_rows == sum(used)
+    assert f"{len(table) - sum(used)} rows for {FEW_RATERS}" in published(model).lead[0]
+    told = str(published(model)) + str([term.tally for term in heard])
+    assert "popular" in told and "hiv-test" not in told and "repeated" not in told
+    # No number that leaves any site depends on the lone rating.
+    table.loc[table.item == "hiv-test", "rating"] = 40
+    again = study(table, tmp_path, analysis, secure=secure)[1]
+    for first, second in zip(heard, again, strict=True):
+        assert first.tally == second.tally
+        assert all((first.sent[name] == second.sent[name]).all() for name in first.sent)

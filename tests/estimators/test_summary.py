@@ -8,8 +8,6 @@ import fedspan
 from benchmarks.describe import disagreement
 from fedspan import FederatedSummary, report
 from fedspan.core.errors import DataError
-from fedspan.core.release import Floors
-from fedspan.engines.local import LocalEngine
 from fedspan.report.html import write_html
 
 
@@ -100,28 +98,6 @@ def test_a_small_group_is_hidden_with_another():
     }
     hidden = model.table_[model.table_["part"].isin(["other", "usual"])]
     assert hidden.loc[:, "rows":].isna().all(axis=None)
-
-
-def test_a_site_with_floors_sends_no_cell_under_them():
-    class Floored(LocalEngine):
-        def exchange(self, request):
-            self._host.floors = Floors()
-            answer = super().exchange(request)
-            sent.append(answer.total)
-            return answer
-
-    X, y, _ = patients()
-    X["rare"] = (X.index < 8) | (X.index == y.index[y == "usual"][-1])
-    sent = []
-    model = FederatedSummary().fit(X.drop(columns="smoker"), y)
-    floored = FederatedSummary(engine=Floored()).fit(X.drop(columns="smoker"), y)
-    for counts in (sent[1]["histograms"], sent[2]["histograms"], sent[2]["counts"]):
-        assert counts[counts > 0].min() >= 5
-    assert line(floored, "rare", "all", "1")["count"] == 9
-    assert line(floored, "rare", "drug", "1")["rows"] == 0
-    assert "rare †, n (%)" in [row[0] for row in report.page(floored._record).lead[0].rows]
-    assert line(floored, "age", "drug")["mean"] == line(model, "age", "drug")["mean"]
-    assert line(floored, "age", "drug")["median"] == line(model, "age", "drug")["median"]
 
 
 @pytest.mark.slow

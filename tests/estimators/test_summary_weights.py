@@ -75,8 +75,8 @@ def test_a_study_gives_the_direct_table(path, secure):
     (model,) = Study(plan).run([path]).values()
     found, expected = figures(model, "all"), FROM_SURVEY["all"]
     assert found[:2] + found[5:] == pytest.approx(expected[:2] + expected[5:], rel=1e-6)
-    # A site whose sums are not masked may move a quartile by 4 of its 50 or so ranks.
-    assert found[2:5] == pytest.approx(expected[2:5], abs=2e-3 if secure else 0.25)
+    # Blurring moves a quartile by a few of the 150 or so ranks.
+    assert found[2:5] == pytest.approx(expected[2:5], abs=0.25)
 
 
 @pytest.mark.slow
@@ -94,8 +94,11 @@ def test_sites_with_one_row_no_row_or_no_group_add_what_they_have(tmp_path, role
         Study({"model": "FederatedSummary", "data": data, "secure": True}).run([path]).values()
     )
     direct = FederatedSummary(min_level_count=1).fit(Sites(path, **data))
+    expected = direct.table_.query("split != 'site'").reset_index(drop=True)
+    quartiles = ["q1", "median", "q3"]
+    assert (model.table_[quartiles] - expected[quartiles]).abs().max(axis=None) < 0.5
     pd.testing.assert_frame_equal(
-        model.table_, direct.table_.query("split != 'site'").reset_index(drop=True)
+        model.table_.drop(columns=quartiles), expected.drop(columns=quartiles)
     )
 
 

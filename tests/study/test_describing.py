@@ -65,9 +65,9 @@ def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure
     pooled = FederatedSummary().fit(source)
     found, wanted = figures(model), figures(pooled)
     pd.testing.assert_frame_equal(found.loc[:, :"sd"], wanted.loc[:, :"sd"])
-    # Sites whose sums are not masked blur their values.
-    pd.testing.assert_frame_equal(found, wanted, atol=0 if secure else 1.5)
-    assert any("approximate" in str(b) for b in report.page(model._record).lead) != secure
+    # Blurring moves a quartile by a few ranks, and about nine people share each age.
+    pd.testing.assert_frame_equal(found, wanted, atol=2)
+    assert any("approximate" in str(b) for b in report.page(model._record).lead)
     assert ("site" in set(model.table_["split"])) != secure
 
     rows = (
@@ -78,11 +78,11 @@ def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure
     assert [row[0] for row in rows[:-1]] == ([] if secure else list(SITES))
 
 
-def test_plain_sums_with_no_floor_give_the_secure_table(files):
+def test_with_no_floor_plain_and_secure_sums_give_one_table(files):
     Path("plan.toml").write_text(f"secure = false{PLAN}")
     (plain,) = Study("plan.toml").run(files, min_level_count=1).values()
     Path("plan.toml").write_text(f"secure = true{PLAN}")
-    (secure,) = Study("plan.toml").run(files).values()
+    (secure,) = Study("plan.toml").run(files, min_level_count=1).values()
     pd.testing.assert_frame_equal(figures(plain), figures(secure), rtol=1e-12)
 
 

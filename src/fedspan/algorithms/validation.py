@@ -156,7 +156,7 @@ def _unblurred_risks(total: Array, moments: Array) -> Array:
 def _joined(groups: Array, outcomes: Array, least: Array) -> Array:
     """The groups of bins, joined until each has the `least` weight of both outcomes."""
     joined, start = np.zeros_like(groups), 0
-    for end in np.flatnonzero(np.diff(groups)) + 1:
+    for end in (np.flatnonzero(np.diff(groups)) + 1).tolist():
         if all((part.sum(axis=1) >= least).all() for part in np.hsplit(outcomes, [start, end])[1:]):
             joined[end:] += 1
             start = end

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from fedspan.algorithms.summaries.microaggregation import microaggregate
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData
@@ -51,14 +50,9 @@ def test_constant_columns():
     assert found[:, 0].tolist() == [3.7, 0, 3.5]
 
 
-def test_no_bin_of_a_site_with_floors_holds_fewer_rows():
+def test_under_floors_a_quantile_is_off_by_a_few_ranks():
     class Floored(LocalEngine):
-        def exchange(self, request):
-            self._host.floors = Floors()
-            answer = super().exchange(request)
-            counts = answer.total["histograms"]
-            assert counts[counts > 0].min() >= 5
-            return answer
+        floors = Floors()
 
     X = columns()
     found = find(X, QUARTILES, 2, Floored())
@@ -67,16 +61,3 @@ def test_no_bin_of_a_site_with_floors_holds_fewer_rows():
         ranks = ((len(values) - 1) * np.array(QUARTILES)).astype(int)
         assert (values[ranks - 16] <= quantiles).all()
         assert (quantiles <= values[ranks + 17]).all()
-
-
-@pytest.mark.parametrize(
-    ("values", "expected"),
-    [
-        ([7, 1, 2, 3, 4, 5, 6, np.nan], [2, 2, 2, 5.5, 5.5, 5.5, 5.5]),
-        ([1, 1, 1, 0, 0, 0, 137], [0, 0, 0, 1, 1, 1, 1]),
-        ([1, 2], []),
-        ([], []),
-    ],
-)
-def test_microaggregated_values(values, expected):
-    assert microaggregate(np.array(values, float), 3).tolist() == expected

@@ -68,7 +68,7 @@ class Blur:
         bins = np.searchsorted(edges, values[members], "right")
         counts = np.bincount(bins, weights[members], size)
         # Other edges get other noise, or a site's share would cancel between two analyses.
-        label += np.array2string(edges, precision=6, threshold=size)
+        label += edges.astype(np.float32).tobytes().hex()
         scale = self.scale(members, weights)
         waves = np.sqrt(_spectrum(size)) * self.draws(label, size)
         return np.append(counts + scale * idct(waves, norm="ortho"), scale**2)
@@ -103,7 +103,7 @@ def unblurred(total: Array, guess: Array | None = None) -> Array:
         prior = (_SLACK * np.sqrt(total[-1]) * guess + surprise**2) + 1e-12 * total[-1]
         counts = guess + prior * np.linalg.solve(noise + np.diag(prior), counts - guess)
     running = isotonic_regression(np.cumsum(counts)).x.clip(0, whole)
-    return np.diff(running[:-1], prepend=0, append=whole)
+    return np.asarray(np.diff(running[:-1], prepend=0, append=whole))
 
 
 def doubt(total: Array) -> float:

@@ -71,6 +71,11 @@ class Search:
         brackets = np.repeat(limits[:, None], 2 * len(wanted), axis=1)
         return cls(wanted, np.stack(nested, axis=1), brackets, np.zeros(len(means), int))
 
+    @property
+    def edges(self) -> Array:
+        """(columns, edges) for the next histograms."""
+        return bin_edges(self.intervals)
+
     def of_columns(self, columns: Array) -> Self:
         """The search among these columns alone, which may repeat."""
         return replace(
@@ -86,7 +91,7 @@ class Search:
         They serve any part of the rows, whose quantiles may lie anywhere among the values.
         """
         limits = self.brackets[:, 0]
-        coarse = np.hstack([limits[:, :1], bin_edges(self.intervals), limits[:, 1:]])
+        coarse = np.hstack([limits[:, :1], self.edges, limits[:, 1:]])
         fine = []
         for edges, counts in zip(np.sort(coarse), histograms, strict=True):
             held = np.flatnonzero(counts)
@@ -98,7 +103,7 @@ class Search:
                 for j, n in zip(held, parts, strict=True)
             )
             fullest = held[np.argsort(-counts[held], kind="stable")[:_TIED_BINS]]
-            ties = _around_roundest(edges[fullest], edges[fullest + 1])
+            ties = around_roundest(edges[fullest], edges[fullest + 1])
             fine.append(np.unique(np.concatenate([edges[:1], ties, *cuts])))
         return padded(fine)
 
@@ -106,12 +111,12 @@ class Search:
         """One set of edges that cuts the ranges known to hold these columns' quantiles."""
         ranges = np.unique(self.brackets[columns].reshape(-1, 2), axis=0)
         bins = max(32, FINE_BINS // max(1, len(ranges)))
-        cuts = (_cut_by_magnitude(low, high, bins) for low, high in ranges)
-        return np.unique(np.concatenate([[0.0], _around_roundest(*ranges.T), *cuts]))
+        cuts = (cut_by_magnitude(low, high, bins) for low, high in ranges)
+        return np.unique(np.concatenate([[0.0], around_roundest(*ranges.T), *cuts]))
 
     def narrowed(self, histograms: Array, edges: Array | None = None) -> Self:
         """The search after each column's pooled histogram, over `edges` or else `intervals`."""
-        edges = bin_edges(self.intervals) if edges is None else edges
+        edges = self.edges if edges is None else edges
         below = np.cumsum(histograms, axis=1)
         counts = below[:, -1]
         if self.weighted:
@@ -130,7 +135,7 @@ class Search:
     @property
     def quantiles(self) -> Array:
         """(columns, probabilities), interpolated as NumPy and R do. NaN for an empty column."""
-        found = self._interpolated(_roundest(*np.moveaxis(self.brackets, 2, 0)))
+        found = self._interpolated(roundest(*np.moveaxis(self.brackets, 2, 0)))
         return np.where(self.counts[:, None] > 0, found, np.nan)
 
     @property
@@ -166,7 +171,7 @@ def padded(edges: Sequence[Array]) -> Array:
     return np.reshape(rows, (len(edges), width))
 
 
-def _cut_by_magnitude(low: float, high: float, bins: int) -> Array:
+def cut_by_magnitude(low: float, high: float, bins: int) -> Array:
     """Edges with equally many floating-point numbers between them.
 
     They are even over a narrow range, and logarithmic over one that spans many powers of ten.
@@ -177,10 +182,10 @@ def _cut_by_magnitude(low: float, high: float, bins: int) -> Array:
     return np.asarray(np.sign(ranks) * np.abs(ranks).view(float))
 
 
-def _around_roundest(low: Array, high: Array) -> Array:
+def around_roundest(low: Array, high: Array) -> Array:
     """Edges just around the roundest number of each range, to show whether rows are tied at it."""
-    roundest = _roundest(low, high)
-    return np.concatenate([roundest - _hair(roundest), roundest + _hair(roundest)])
+    middles = roundest(low, high)
+    return np.concatenate([middles - _hair(middles), middles + _hair(middles)])
 
 
 def _hair(values: Array) -> Array:
@@ -189,7 +194,7 @@ def _hair(values: Array) -> Array:
 
 
 @np.vectorize(otypes=[float])
-def _roundest(low: float, high: float) -> float:
+def roundest(low: float, high: float) -> float:
     """The number in a range with the fewest digits, which is where recorded values lie."""
     if low <= 0 <= high:
         return 0.0

@@ -1,13 +1,14 @@
 """Quantiles of the pooled rows, from summed histograms."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedspan.algorithms.summaries.histograms import TOLERANCE, Search, bin_edges, histogram, padded
-from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
+from fedspan.algorithms.summaries.blurred_search import BlurredSearch
+from fedspan.algorithms.summaries.blurring import Blur, blur_request
+from fedspan.algorithms.summaries.histograms import TOLERANCE, Search, histogram, padded
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
@@ -18,26 +19,19 @@ from fedspan.core.types import Array
 
 @dataclass(frozen=True)
 class Quantiles:
-    """Finds quantiles of the columns of the prepared "X", in which NaN is a gap.
+    """Finds quantiles of the columns of the prepared "X", in which NaN is a missing value.
 
     One exchange finds quartiles to 2% of a standard deviation, and a second to 0.01%, which is
     exact for values of up to four digits.
 
-    A site with floors counts microaggregated values, so that whichever bins are asked for, each
-    holds no row or at least the floor. Its share of a quantile is then off by fewer ranks than
-    the floor. With secure sums the counts are exact, and their total shows the values near the
-    quantiles one by one, but not whose they are or at which site.
-
-    Args:
-        always_blur: Microaggregate under secure sums too, so that they do not change the result.
+    Under floors the histograms are blurred, which moves a quantile by about two ranks for each
+    site, added in squares. Each site adds all of its noise, so secure sums do not change a model.
     """
-
-    always_blur: bool = False
 
     @property
     def parts(self) -> Parts:
         """What to add to the `Scope` of an estimator that uses it."""
-        return {Quantiles: asdict(self)}
+        return {Quantiles: {}}
 
     def find(
         self,
@@ -58,45 +52,48 @@ class Quantiles:
         columns = np.asarray(columns, np.int64)
         if not len(columns):
             return np.empty((0, np.size(probabilities)))
+        # An unfinished fit of an earlier release goes on with the counts that it has.
+        blur = {} if federation.has_recorded(self.count) else blur_request(federation, shared=False)
+        step, kind = (self.blur, BlurredSearch) if blur else (self.count, Search)
         moments = (np.broadcast_to(np.asarray(m, float), columns.shape) for m in (means, scales))
-        search = Search.start(probabilities, next(moments), next(moments), federation.n_rows)
-        for _ in range(exchanges):
-            total = federation.sum(self.count, columns=columns, intervals=search.intervals)
-            search = search.narrowed(total["histograms"])
+        search = kind.start(probabilities, next(moments), next(moments), federation.n_rows)
+
+        def count(edges: Array) -> Array:
+            return federation.sum(step, columns=columns, edges=edges, **blur)["histograms"]
+
+        edges = search.edges
+        for left in reversed(range(exchanges)):
+            search = search.narrowed(histograms := count(edges), edges)
+            if left:
+                edges = search.finer_edges(histograms) if blur else search.edges
         loose = search.loose()
         for _ in range(extra_exchanges):
             if not loose.any():
                 break
             edges = padded([search.closer_edges(np.array([j])) for j in range(len(columns))])
-            total = federation.sum(self.count, columns=columns, edges=edges)
-            search = search.narrowed(total["histograms"], edges)
+            search = search.narrowed(count(edges), edges)
             loose &= search.loose(TOLERANCE**2)
         return search.quantiles
 
     @site_step("Quantiles.count", sends={"histograms": Counts()})
-    def count(
-        self,
-        cohort: Cohort,
-        columns: Array,
-        intervals: Array | None = None,
-        edges: Array | None = None,
+    def count(self, cohort: Cohort, columns: Array, edges: Array) -> Reply:
+        """Histograms of columns, which are exact only if no site has a floor."""
+        return self.blur(cohort, columns, edges)
+
+    @site_step("Quantiles.blur", sends={"histograms": Counts()})
+    def blur(
+        self, cohort: Cohort, columns: Array, edges: Array, blur: Array | None = None
     ) -> Reply:
-        """Histograms of columns. Unless masked, a bin holds no row or at least the site's floor."""
+        """Blurred histograms of columns."""
         values = np.array(cohort.rows["X"][:, columns], float)
-        if edges is None:
-            assert intervals is not None
-            edges = bin_edges(intervals)
-        histograms = [
-            histogram(countable(cohort, column, always=self.always_blur), own)
-            for column, own in zip(values.T, edges, strict=True)
-        ]
-        return Reply(send={"histograms": np.array(histograms)})
+        return Reply(send={"histograms": column_histograms(Blur.of(cohort, blur), values, edges)})
 
 
-def countable(
-    cohort: Cohort, values: Array, groups: Array | int = 0, always: bool = False
-) -> Array:
-    """A column as the sites' floors let it be counted in bins, for each of some groups apart."""
-    if (cohort.secure and not always) or (floor := cohort.floors.level_count) <= 1:
-        return values
-    return microaggregate_by_group(values, cohort.site_numbers + len(cohort) * groups, floor)
+def column_histograms(blur: Blur | None, values: Array, edges: Array) -> Array:
+    """A histogram of each column on its own edges, which is blurred if the site has a `blur`."""
+    if not len(edges):
+        return np.zeros((0, edges.shape[1] + 1 + bool(blur)))
+    if blur is None:
+        return np.array(list(map(histogram, values.T, edges)))
+    ones, pairs = np.ones(len(values)), enumerate(zip(values.T, edges, strict=True))
+    return np.array([blur.histogram(f"column {j}", own, x, ones) for j, (x, own) in pairs])

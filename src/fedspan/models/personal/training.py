@@ -50,7 +50,7 @@ def scope(settings: PersonalSettings) -> Scope:
     """All that a fit with these settings may ask of a site."""
     parts: dict[type, Any] = {**TABLE_PARTS, Outcome: {}, ShrunkSteps: {}, Uncertainty: {}}
     if settings.nonlinear:
-        parts |= {**Quantiles(always_blur=True).parts, NonlinearSteps: {}, ResidualSteps: {}}
+        parts |= {**Quantiles().parts, NonlinearSteps: {}, ResidualSteps: {}}
     if settings.holdout is not None:
         parts |= {Holdout: {"share": settings.holdout}, Scoring: {}}
     if settings.validate is not None:
@@ -125,9 +125,7 @@ class Training:
         wide = is_too_wide(len(self.schema.columns), len(encoder.features), self._outcome)
         if not self.settings.nonlinear or wide or len(encoder.features) == 1:
             return None
-        quantiles = Quantiles(always_blur=True).find(
-            self.federation, numeric, PROBABILITIES, means=0, scales=1
-        )
+        quantiles = Quantiles().find(self.federation, numeric, PROBABILITIES, means=0, scales=1)
         columns = column_labels(encoder)[1]
         ends = (np.array([[0], [1]]) - encoder.centers) / encoder.scales
         others = np.setdiff1d(np.flatnonzero(ends.prod(axis=0) < 0), numeric)

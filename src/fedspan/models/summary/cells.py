@@ -19,7 +19,7 @@ _FIGURES = ("mean", "sd", "quartiles")
 
 @dataclass(frozen=True)
 class Cells:
-    """One column's cells. The last of `groups` holds the rows that sites did not split."""
+    """One column's cells."""
 
     overall: Json
     groups: Sequence[Json]
@@ -31,7 +31,6 @@ class Cells:
         by_site = np.array([*map(_lines, self.sites.values()), 0 * total]).T
         # The sites that sent no summary are in the totals, so their sum could be worked out.
         by_site[:, -1] = total - by_site.sum(axis=1)
-        hidden_groups = np.append(hidden_groups, False)
         in_groups, overall, in_sites = hidden_cells(by_group, by_site, hidden_groups, floor)
         # A mean says that its values reach the floor, which could settle a hidden count.
         unseen = [

@@ -133,9 +133,10 @@ def _figures(column: Json, who: Described, cell: Json, gate: Gate) -> Json:
     missing = gate.floor - 1 if cell["missing"] is None else cell["missing"]
     if mean is None or (values := (cell["rows"] or 0) - missing) <= 0:
         return shown | {"quartiles": None}
-    dominated = sd == 0 or (
-        None not in (sd, *quartiles) and is_dominated(values, mean, sd, quartiles)
-    )
+    # Blurring leaves a small group no quartiles. Those of all rows stand in, or else zeros.
+    known = (own for own in (quartiles, column["overall"]["quartiles"]) if own and None not in own)
+    bulk = next(known, [0, 0, 0])
+    dominated = sd == 0 or (sd is not None and is_dominated(values, mean, sd, bulk))
     if gate.hides_mean(who, values, column["name"], dominated):
         shown |= {"mean": Hidden(), "sd": Hidden()}
     # A floor's worth of people on each side, and no figure that all of them have.

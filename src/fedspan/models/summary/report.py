@@ -89,12 +89,12 @@ def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[s
         )
     if fitted.blurred:
         yield (
-            "Medians and quartiles are approximate, since each site averaged its rarer values in "
-            "small runs to keep to its floor. With secure sums they are exact."
+            "Medians and quartiles are approximate, since the sites blurred their counts so that "
+            "no person's value could be told."
         )
     if len(fitted.groups) > 2:
         yield "SMD is the largest standardised mean difference between two groups."
-    if any(column["unsplit"] for column in fitted.columns):
+    if any(column.get("unsplit") for column in fitted.columns):
         yield (
             "† The groups leave out some site's rows, since one of its own cells would be under "
             "its floor. The first column has them, and so would the groups with secure sums."
@@ -139,7 +139,7 @@ def _table(
     for column in fitted.columns:
         name = column["name"]
         label = _label(column)
-        if column["unsplit"] and heads[0].startswith("All ("):
+        if column.get("unsplit") and heads[0].startswith("All ("):
             label += " †"
         lines = list(_lines(label, column, cells[name], fitted.weight is not None))
         if differences is not None:

@@ -24,14 +24,14 @@ class FittedSummary(Fitted):
     """A descriptive table as stored. A study's is exact, and any other lacks its small cells."""
 
     #: Each with its name, title, unit, kind and levels, and its "overall" and "groups" cells.
-    #: "unsplit" says whether some site's rows are in no group's cell.
+    #: In an earlier release's, "unsplit" says whether some site's rows are in no group's cell.
     columns: list[Json]
     by: str | None
     groups: list[str]
     group_rows: list[int | None]
     floor: int
     codebook: Json
-    #: Whether the quartiles are of values that the sites averaged to keep to their floors.
+    #: Whether the quartiles are estimates from counts that the sites blurred.
     blurred: bool = False
     #: The column of weights, if the table is weighted.
     weight: str | None = None

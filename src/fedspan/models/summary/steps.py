@@ -6,27 +6,17 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedspan.algorithms.summaries.histograms import Search, bin_edges, histogram
-from fedspan.algorithms.summaries.quantiles import countable
+from fedspan.algorithms.summaries.blurring import Blur
+from fedspan.algorithms.summaries.quantiles import column_histograms
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
 from fedspan.core.rows import AsRead, PreparedRows, Weight
 from fedspan.core.types import Array
 from fedspan.data import cells, reading
-from fedspan.data.agreement import MAX_CLASSES
 from fedspan.data.reading import weights
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
-from fedspan.models.summary.tabulation import QUARTILES
-
-#: The first histograms reach as far as the quartiles of a group with this share of the rows can.
-SMALL_GROUP = 0.01
-
-
-def first_search(means: Array, scales: Array, rows: int) -> Search:
-    # The scales come from squares about zero, and so are lost in a large mean.
-    return Search.start(QUARTILES, means, np.maximum(scales, 1e-8 * abs(means)), rows, SMALL_GROUP)
 
 
 @dataclass(frozen=True)
@@ -35,32 +25,19 @@ class HistogramSurvey(SpreadSurvey):
 
     @site_step(
         "HistogramSurvey.measure_and_count",
-        sends=SPREAD_SENDS
-        | {
-            "histograms": Counts("each column's values in coarse bins"),
-            "gaps": Counts("with secure sums, each column's gaps by group"),
-        },
+        sends=SPREAD_SENDS | {"histograms": Counts("each column's values in coarse bins")},
     )
     def measure_and_count(
-        self, cohort: Cohort, means: Array, scales: Array, intervals: Array
+        self, cohort: Cohort, means: Array, scales: Array, edges: Array, blur: Array | None = None
     ) -> Reply:
-        """Sums of deviations, counts of levels, signs of odd coding, and coarse histograms."""
+        """Sums of deviations, counts of levels, signs of odd coding, and blurred histograms."""
         reply = self.measure_spread(cohort, means, scales)
         frame = reading.named_columns(cohort.rows["X"], self.numbers, cohort.describe_site())
         block = reading.number_block(frame, cohort.describe_row, self.forms)
         # A row of weight 0 is in no cell of the table.
         block = np.where(_weights(cohort)[:, None] > 0, block, np.nan)
-        groups, labels = cells.labels(cohort.rows["y"]) if self.target_kind else (0, [])
-        edges = bin_edges(intervals)
-        histograms = np.zeros((len(edges), edges.shape[1] + 1), np.int64)
-        gaps = {}
-        for j, column in enumerate(block.T):
-            histograms[j] = histogram(countable(cohort, column, groups), edges[j])
-            if cohort.secure and 0 < len(labels) <= MAX_CLASSES and np.isnan(column).any():
-                counts = np.bincount(groups, np.isnan(column)).astype(int).tolist()
-                gaps[self.numbers[j]] = {g: n for g, n in zip(labels, counts, strict=True) if n}
-        tally = {**reply.tally, "gaps": gaps} if gaps else reply.tally
-        return replace(reply, send={**reply.send, "histograms": histograms}, tally=tally)
+        histograms = column_histograms(Blur.of(cohort, blur), block, edges)
+        return replace(reply, send={**reply.send, "histograms": histograms})
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The sums behind a descriptive table: counts, moments and histograms, by group and by site."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedspan.algorithms.summaries.blurred_search import BlurredSearch
+from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.algorithms.summaries.histograms import WEIGHT_ROUNDING
-from fedspan.algorithms.summaries.microaggregation import microaggregate_by_group
-from fedspan.algorithms.summaries.quantiles import countable
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, PerSite, Sum
@@ -22,10 +22,6 @@ class Tabulation:
 
     The prepared "group" is each row's group, and "weight" its weight. Counts and floors are of
     people, whatever their weights, but a row of weight 0 is in no cell.
-
-    Sums by group have one more entry than there are groups. A site whose terms are not masked
-    puts all its rows of a column there, if any group's would rest on fewer than its floor.
-    Any site puts there the values, though not the counts, of the groups that are `joined`.
 
     Args:
         numbers: The names of the columns of "numbers".
@@ -52,9 +48,11 @@ class Tabulation:
             ),
         },
     )
-    def tabulate(self, cohort: Cohort, means: Array, edges: Array, joined: Array) -> Reply:
-        """Counts of levels and gaps, sums, squares and histograms by group, and its summary."""
-        number_sums, numbers = self._sum_numbers(cohort, means, edges, joined)
+    def tabulate(
+        self, cohort: Cohort, means: Array, edges: Array, blur: Array | None = None
+    ) -> Reply:
+        """By group: counts of levels, sums, squares and blurred histograms. And its own summary."""
+        number_sums, numbers = self._sum_numbers(cohort, means, edges, Blur.of(cohort, blur))
         level_sums, levels = self._sum_levels(cohort)
         own = numbers | levels
         facts = {
@@ -65,27 +63,30 @@ class Tabulation:
         return Reply(send={"rows": rows, **number_sums, **level_sums}, facts=facts)
 
     def _sum_numbers(
-        self, cohort: Cohort, centers: Array, edges: Array, joined: Array
+        self, cohort: Cohort, centers: Array, edges: Array, blur: Blur | None
     ) -> tuple[Arrays, dict[str, list[Json]]]:
         """The sums by group, and by column each site's own cell."""
         group, weight, used = cohort.rows["group"], cohort.rows["weight"], _is_used(cohort)
-        slots, size = self.groups + 1, edges.shape[1] + 1
-        moments = np.zeros((len(centers), 5, slots))
-        histograms = np.zeros((len(centers), slots, size), float if self.weighted else np.int64)
-        own = {}
+        groups, size = self.groups, edges.shape[1] + 1
+        moments = np.zeros((len(centers), 5, groups))
+        kind = float if self.weighted or blur else np.int64
+        histograms, own = np.zeros((len(centers), groups, size + bool(blur)), kind), {}
         for j, name in enumerate(self.numbers):
             values = np.where(used, cohort.rows["numbers"][:, j], np.nan)
             known = ~np.isnan(values)
-            slot = self._slots(cohort, name, np.where(known, 0, -1), 1)
-            moments[j, :2] = [np.bincount(slot, rows, slots) for rows in (used, known)]
-            slot = np.where(joined[j, group], self.groups, slot)
             deviations = np.where(known, values - centers[j], 0)
-            terms = deviations, deviations**2, known
-            moments[j, 2:] = [np.bincount(slot, weight * term, slots) for term in terms]
-            counted = countable(cohort, values, group)
-            bins = np.where(np.isnan(counted), -1, np.searchsorted(edges[j], counted, "right"))
-            histograms[j] = _crossed(slot, slots, bins, size, weight)[:, :-1]
-            own[name] = self._site_numbers(cohort, values)
+            terms = used, known, weight * deviations, weight * deviations**2, weight * known
+            moments[j] = [np.bincount(group, term, groups) for term in terms]
+            if blur is None:
+                bins = np.where(known, np.searchsorted(edges[j], values, "right"), -1)
+                histograms[j] = _crossed(group, groups, bins, size, weight)[:, :-1]
+                quartiles = self._site_quartiles(cohort, values)
+            else:
+                for number in range(groups):
+                    part = np.where(group == number, values, np.nan)
+                    histograms[j, number] = blur.histogram(f"{j} {number}", edges[j], part, weight)
+                quartiles = _blurred_quartiles(blur, name, edges[j], values)
+            own[name] = _site_numbers(cohort, values, quartiles)
         return {
             "moments": moments,
             "bin_weights" if self.weighted else "histograms": histograms,
@@ -93,14 +94,13 @@ class Tabulation:
 
     def _sum_levels(self, cohort: Cohort) -> tuple[Arrays, dict[str, list[Json]]]:
         """The sums by group, and by column each site's own cell."""
-        slots, floor = self.groups + 1, cohort.floors.level_count
+        group, groups, floor = cohort.rows["group"], self.groups, cohort.floors.level_count
         used, weight = _is_used(cohort), cohort.rows["weight"]
-        counts, weights = [np.zeros((0, slots), np.int64)], [np.zeros((0, slots))]
+        counts, weights = [np.zeros((0, groups), np.int64)], [np.zeros((0, groups))]
         own: dict[str, list[Json]] = {}
         for (name, size), codes in zip(self.levels, cohort.rows["levels"].T, strict=True):
-            slot = self._slots(cohort, name, codes, size)
-            counts.append(_crossed(slot, slots, codes, size, used).T)
-            weights.append(_crossed(slot, slots, codes, size, weight).T)
+            counts.append(_crossed(group, groups, codes, size, used).T)
+            weights.append(_crossed(group, groups, codes, size, weight).T)
             site_counts, site_weights = (
                 _crossed(cohort.site_numbers, len(cohort), codes, size, each).tolist()
                 for each in (used, weight)
@@ -115,33 +115,6 @@ class Tabulation:
         if self.weighted:
             sums["level_weights"] = np.concatenate(weights)
         return sums, own
-
-    def _slots(self, cohort: Cohort, name: str, codes: Array, size: int) -> Array:
-        """Each row's group, or the extra one. Gaps hold no value, so their count has no floor."""
-        group: Array = cohort.rows["group"]
-        if cohort.secure or (floor := cohort.floors.level_count) <= 1:
-            return group
-        cells = cohort.site_numbers * self.groups + group
-        counts = _crossed(cells, len(cohort) * self.groups, codes, size, _is_used(cohort))
-        too_few = (counts[:, :-1] > 0) & (counts[:, :-1] < floor)
-        small = np.asarray(too_few.reshape(len(cohort), self.groups * size).any(axis=1))
-        if small.any() and self.groups > 1:
-            cohort.note(f"column {name!r} is not split by group: a cell has under {floor} rows")
-        return np.where(cohort.spread(small), self.groups, group)
-
-    def _site_numbers(self, cohort: Cohort, values: Array) -> list[Json]:
-        """Each site's own cell of a column of numbers, or None if it has too few values."""
-        known, floor = ~np.isnan(values), cohort.floors.level_count
-        weight = cohort.rows["weight"] * known
-        rows, sizes = (cohort.totals(mask.astype(np.int64)) for mask in (_is_used(cohort), known))
-        means = cohort.totals(weight * np.where(known, values, 0)) / cohort.totals(weight)
-        deviations = np.where(known, values - cohort.spread(means), 0)
-        squares = cohort.totals(weight * deviations**2) / cohort.totals(weight)
-        variances = np.where(sizes > 1, squares * sizes / (sizes - 1), np.nan)
-        parts = cohort.site_numbers + len(cohort) * cohort.rows["group"]
-        quartiles = self._site_quartiles(cohort, microaggregate_by_group(values, parts, floor))
-        cells = number_cells(rows, sizes, np.column_stack([means, np.sqrt(variances), quartiles]))
-        return [None if 0 < size < floor else cell for size, cell in zip(sizes, cells, strict=True)]
 
     def _site_quartiles(self, cohort: Cohort, values: Array) -> Array:
         """(sites, 3), by the rules that `Search` has for the pooled rows."""
@@ -158,6 +131,31 @@ class Tabulation:
         places = np.maximum(cohort.totals(known.astype(np.int64)) - 1, 0)[:, None] * wanted
         low, high = (ordered[starts + f(places).astype(int)] for f in (np.floor, np.ceil))
         return np.asarray(low + places % 1 * (high - low))
+
+
+def _site_numbers(cohort: Cohort, values: Array, quartiles: Array) -> list[Json]:
+    """Each site's own cell of a column of numbers, or None if it has too few values."""
+    known, floor = ~np.isnan(values), cohort.floors.level_count
+    weight = cohort.rows["weight"] * known
+    rows, sizes = (cohort.totals(mask.astype(np.int64)) for mask in (_is_used(cohort), known))
+    means = cohort.totals(weight * np.where(known, values, 0)) / cohort.totals(weight)
+    deviations = np.where(known, values - cohort.spread(means), 0)
+    squares = cohort.totals(weight * deviations**2) / cohort.totals(weight)
+    variances = np.where(sizes > 1, squares * sizes / (sizes - 1), np.nan)
+    cells = number_cells(rows, sizes, np.column_stack([means, np.sqrt(variances), quartiles]))
+    return [None if 0 < size < floor else cell for size, cell in zip(sizes, cells, strict=True)]
+
+
+def _blurred_quartiles(blur: Blur, name: str, edges: Array, values: Array) -> Array:
+    """(sites, 3), for a real site. Under its name, no other site's noise helps."""
+    cohort = blur.cohort
+    if np.isnan(values).all():
+        return np.full((len(cohort), 3), np.nan)
+    total = replace(blur, sharing=1).histogram(f"own {name}", edges, values, cohort.rows["weight"])
+    search = BlurredSearch.start(QUARTILES, edges[:1], np.zeros(1), 1)
+    search = search.narrowed(total[None], edges[None])
+    # The pooled edges may be too far apart for this site's values.
+    return np.where(search.loose()[:, None], np.nan, search.clear_quantiles)
 
 
 def number_cells(rows: Array, values: Array, figures: Array) -> list[Json]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedspan.algorithms.summaries.blurred_search import BlurredSearch
+from fedspan.algorithms.summaries.blurring import blur_request
 from fedspan.algorithms.summaries.histograms import EXTRA_EXCHANGES, TOLERANCE, Search, padded
 from fedspan.core.aggregate import Answer
 from fedspan.core.errors import DataError, FedspanWarning
@@ -18,12 +20,14 @@ from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
 from fedspan.models.summary.cells import Cells, cells_from_moments
 from fedspan.models.summary.result import FittedSummary
-from fedspan.models.summary.steps import Described, HistogramSurvey, first_search
+from fedspan.models.summary.steps import Described, HistogramSurvey
 from fedspan.models.summary.suppression import hidden_parts
-from fedspan.models.summary.tabulation import Tabulation, level_cell
+from fedspan.models.summary.tabulation import QUARTILES, Tabulation, level_cell
 
 MAX_GROUPS = 20
 MAX_COLUMNS = 1_000
+#: The first histograms reach as far as the quartiles of a group with this share of the rows can.
+SMALL_GROUP = 0.01
 
 
 @dataclass
@@ -37,29 +41,15 @@ class _FirstHistograms:
             raise DataError(
                 f"a table describes 1 to {MAX_COLUMNS:,} columns: name some with --features"
             )
-        self.names = survey.numbers
-        self.search = first_search(means, scales, self.federation.n_rows)
+        self.names, federation = survey.numbers, self.federation
+        blur = blur_request(federation)
+        # The scales come from squares about zero, and so are lost in a large mean.
+        moments = means, np.maximum(scales, 1e-8 * abs(means)), federation.n_rows
+        self.search = (BlurredSearch if blur else Search).start(QUARTILES, *moments, SMALL_GROUP)
         step = HistogramSurvey(**vars(survey)).measure_and_count
-        answer = self.federation.ask(
-            step, means=means, scales=scales, intervals=self.search.intervals
-        )
-        self.histograms, self.gaps = answer.total["histograms"], answer.tally.get("gaps", {})
+        answer = federation.ask(step, means=means, scales=scales, edges=self.search.edges, **blur)
+        self.histograms = answer.total["histograms"]
         return answer
-
-    def joined(self, columns: list[Column], target: Column | None, floor: int) -> Array:
-        """A (columns, groups) mask of the groups to sum as one, so that no total is too small.
-
-        Sites that send plain sums hold their own to the floor.
-        """
-        joined = np.zeros((len(columns), len(target.levels) if target else 1), bool)
-        if target is not None and self.federation.secure:
-            for own, column in zip(joined, columns, strict=True):
-                gaps = self.gaps.get(column.name, {})
-                values = np.array(target.counts)
-                for group, rows in zip(target.find([*gaps]), gaps.values(), strict=True):
-                    values[group] -= rows
-                own[:] = hidden_parts(values, floor)
-        return joined
 
     def of_columns(self, columns: list[Column]) -> tuple[Search, Array]:
         """The quantile search among these columns alone, and their histograms."""
@@ -84,8 +74,7 @@ def describe(
         tuple((name, len(levels)) for name, levels in described.levels.items()),
         weighted=weight is not None,
     )
-    joined = first.joined(described.numbers, schema.target, floor)
-    answer, pooled = _tabulate(first, tabulation, described.numbers, joined, floor)
+    answer, pooled = _tabulate(first, tabulation, described.numbers, floor)
     pooled |= _level_cells(described, answer.total)
 
     sizes = answer.total["rows"]
@@ -108,7 +97,7 @@ def describe(
         kind = "category" if name in described.levels else "date" if column.dates else "number"
         heading |= {"kind": kind, "levels": described.levels.get(name, ())}  # type: ignore[dict-item]
         cells = {"overall": shown.overall, "groups": shown.groups[: len(groups)]}
-        columns.append(heading | cells | {"unsplit": grouped and parts[-1]["rows"] > 0})
+        columns.append(heading | cells)
     group_rows = [
         None if h else rows for rows, h in zip(sizes.tolist(), hidden_groups, strict=True)
     ]
@@ -119,7 +108,7 @@ def describe(
         group_rows=group_rows[: len(groups)],
         floor=floor,
         codebook=draft_codebook(schema),
-        blurred=federation.floors.level_count > 1 and not federation.secure,
+        blurred=federation.floors.level_count > 1,
         weight=weight,
         by_site=by_site,
         per_site=["by_site"],
@@ -130,27 +119,25 @@ def _tabulate(
     first: _FirstHistograms,
     tabulation: Tabulation,
     columns: list[Column],
-    joined: Array,
     floor: int,
 ) -> tuple[Answer, dict[str, list[Json]]]:
-    """The sites' sums, and each number's cells: by group, of the rows not split, and of all.
+    """The sites' sums, and each number's cells: by group, and of all.
 
     One exchange is enough unless huge values have crowded all others into a few bins. The sums
     are then asked for again, with closer bins, until the quartiles are found.
     """
     federation, (start, histograms) = first.federation, first.of_columns(columns)
-    edges = start.finer_edges(histograms)
+    edges, blur = start.finer_edges(histograms), blur_request(federation)
     # The sums are taken about the medians. About a mean that one huge cell has moved, those of
     # the other groups would lose all their digits.
     medians = start.narrowed(histograms).quantiles[:, 1]
-    parts = tabulation.groups + 2
+    parts = tabulation.groups + 1
     start = replace(start, weighted=tabulation.weighted)
     searches = [start.of_columns(np.full(parts, j)) for j in range(len(edges))]
     loose = np.outer([column.scale > 0 for column in columns], [True] * parts).astype(bool)
-    loose[:, -2] = False  # The rows that were not split are not shown.
     for extra in range(EXTRA_EXCHANGES + 1):
         centers = np.nan_to_num(medians)
-        answer = federation.ask(tabulation.tabulate, means=centers, edges=edges, joined=joined)
+        answer = federation.ask(tabulation.tabulate, means=centers, edges=edges, **blur)
         moments = _with_total(answer.total["moments"])
         by_group = answer.total["bin_weights" if tabulation.weighted else "histograms"]
         for j, own in enumerate(by_group):
@@ -172,13 +159,13 @@ def _tabulate(
                 FedspanWarning,
                 stacklevel=2,
             )
-        moments[j][2:, np.flatnonzero(joined[j])] = np.nan
-        cells[name] = cells_from_moments(moments[j], centers[j], search.quantiles)
+        found = search.clear_quantiles if isinstance(search, BlurredSearch) else search.quantiles
+        cells[name] = cells_from_moments(moments[j], centers[j], found)
     return answer, cells
 
 
 def _level_cells(described: Described, total: Arrays) -> dict[str, list[Json]]:
-    """Each category's cells: by group, of the rows not split, and of all."""
+    """Each category's cells: by group, and of all."""
     sums = [_with_total(total[key]) for key in ("counts", "level_weights") if key in total]
     cells, start = {}, 0
     for name, levels in described.levels.items():

@@ -115,7 +115,7 @@ class Estimation:
         asked, blur = np.zeros((*self.sizes.shape, len(ends)), bool), blur_request(federation)
         for key, own in cuts.items():
             asked[key] = own
-        message = {"ends": ends, "cuts": asked, "weighted": self.weighted, **blur}
+        message = {"ends": ends, "cuts": asked, "weighted": np.array(self.weighted), **blur}
         total = ask_all(federation, self.steps.count_times, **message).total["histograms"]
         lengths = np.array([own.sum() + bool(blur) for own in cuts.values()])
         return dict(zip(cuts, _split(total, lengths), strict=True))
