@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedspan.core.types import Json
 from fedspan.models.summary.digits import pattern_for, to_digits
+from fedspan.models.summary.significance import as_shown
 from fedspan.report.blocks import Hidden
 from fedspan.report.readers.gate import Described, Gate
 from fedspan.report.readers.people import SITE, Cell, Other
@@ -41,6 +42,9 @@ def published(table: "FittedSummary", gate: Gate) -> "FittedSummary":
             cells = [_figures(column, *pair, gate) for pair in zip(parts, cells, strict=True)]
         for site, cell in zip(sites, cells[1 + len(groups) :], strict=True):
             by_site[site][column["name"]] = cell
+        if "test" in column:
+            test = as_shown(column["test"], cells[1 : 1 + len(groups)], gate.hearing.rounds)
+            column = column | {"test": test}
         columns.append(column | {"overall": cells[0], "groups": cells[1 : 1 + len(groups)]})
     shown = replace(table, columns=columns, by_site=by_site, group_rows=sizes, floor=gate.floor)
     return _rounded(shown) if gate.hearing.rounds else shown

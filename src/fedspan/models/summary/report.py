@@ -10,6 +10,8 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.models.summary.digits import pattern_for
 from fedspan.models.summary.result import FittedSummary, is_shown, shares
+from fedspan.regression.tables import rounded_p
+from fedspan.regression.weighting import report as weights
 from fedspan.report import sections
 from fedspan.report.blocks import Block, Hidden, Page, Plot, Section, Table, counted, plot_label
 
@@ -30,6 +32,8 @@ def summary(record: RunRecord) -> dict[str, Any]:
         "min_level_count": fitted.floor,
         "table": fitted.table().to_dict("records"),
         "differences": fitted.differences().to_dict("index"),
+        **({"tests": fitted.tests().to_dict("index")} if fitted.with_tests else {}),
+        **weights.summary(fitted.weighting),
     }
 
 
@@ -49,9 +53,12 @@ def page(record: RunRecord) -> Page:
     cells = {c["name"]: [c["overall"], *c["groups"]] for c in fitted.columns}
     among = differences["groups"] if len(fitted.groups) > 1 else None
     main = _table(fitted, heads, cells, among, exact[exact["split"] != "site"], "Characteristics")
+    main = _with_tests(fitted, main) if fitted.with_tests else main
     lead: list[Block] = [
         main,
         *_notes(fitted, main, "readers" in record.training),
+        *weights.sentences(fitted.weighting),
+        *(f"Warning: {message}." for message in weights.cautions(fitted.weighting)),
         sections.data_sentence(record),
     ]
     methods = (
@@ -60,13 +67,34 @@ def page(record: RunRecord) -> Page:
     )
     if fitted.weight:
         methods += f" All but the counts are weighted by {fitted.weight!r}."
+    if fitted.weighting:
+        methods += f" {weights.methods(fitted.weighting)}"
+    if fitted.with_tests:
+        methods += (
+            " P-values are from Welch's test for numbers, and for categories from Pearson's χ² "
+            "test, or Fisher's exact test for a 2 × 2 table with an expected count under 5."
+        )
     if among is not None:
         methods += " Groups are compared by standardised mean differences."
     if fitted.floor > 1 and "readers" not in record.training:
         methods += f" Cells of fewer than {fitted.floor} rows were suppressed."
     blocks = _by_site(record, fitted, differences["sites"], exact[exact["split"] == "site"])
-    parts = [Section("By site", blocks), sections.traffic_section(record)]
+    parts = [
+        *weights.sections(fitted.weighting),
+        Section("By site", blocks),
+        sections.traffic_section(record),
+    ]
     return Page("Descriptive table", verdict, lead, parts, methods)
+
+
+def _with_tests(fitted: FittedSummary, table: Table) -> Table:
+    """The table with each column's p-value on its first line, which alone is not indented."""
+    p_values, exact = fitted.tests()["p_value"], table.exact
+    assert exact is not None
+    texts = map(rounded_p, p_values)
+    rows = [[*row, "" if str(row[0]).startswith("\u2003") else next(texts)] for row in table.rows]
+    whole = Table([*exact.columns, "p_value"], [[*row, p_values[row[0]]] for row in exact.rows])
+    return Table([*table.columns, "p"], rows, [*table.right, "p"], whole, table.caption)
 
 
 def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A stored descriptive table, and what follows from the figures that it shows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Self, cast
 
@@ -12,6 +12,7 @@ from fedspan.core.types import Json
 from fedspan.estimators.results import Fitted
 from fedspan.models.summary import publishing
 from fedspan.models.summary.differences import between_means, between_shares
+from fedspan.regression.weighting.publishing import without_hidden_balance
 from fedspan.report.blocks import Hidden
 from fedspan.report.readers.gate import Gate
 
@@ -35,12 +36,15 @@ class FittedSummary(Fitted):
     blurred: bool = False
     #: The column of weights, if the table is weighted.
     weight: str | None = None
+    #: What `weighting.balance.assess` gives, if the weights are a propensity's.
+    weighting: Json = None
     #: By site and then by column.
     by_site: dict[str, Json] = field(default_factory=dict)
     per_site: list[str] = field(default_factory=list)
 
     def published(self, gate: Gate) -> Self:
-        return cast(Self, publishing.published(self, gate))
+        shown = replace(self, weighting=without_hidden_balance(self.weighting, gate))
+        return cast(Self, publishing.published(shown, gate))
 
     def site_cells(self, column: Json) -> dict[str, Json]:
         name = column["name"]
@@ -79,6 +83,15 @@ class FittedSummary(Fitted):
             found = np.max(among or np.nan), max(known, default=np.nan)
             lines[column["name"]] = column.get("differences", found)
         return pd.DataFrame(list(lines.values()), list(lines), ["groups", "sites"])
+
+    @property
+    def with_tests(self) -> bool:
+        return "test" in self.columns[0]
+
+    def tests(self) -> pd.DataFrame:
+        """By column, the test between the groups and its p-value."""
+        lines = {column["name"]: column["test"] for column in self.columns}
+        return pd.DataFrame.from_dict(lines, orient="index").astype({"p_value": float})
 
 
 def difference(first: Json, second: Json) -> float:

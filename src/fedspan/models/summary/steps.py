@@ -11,12 +11,13 @@ from fedspan.algorithms.summaries.quantiles import column_histograms
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts
-from fedspan.core.rows import AsRead, PreparedRows, Weight
+from fedspan.core.rows import AsRead, Prepared, PreparedRows, Weight
 from fedspan.core.types import Array
 from fedspan.data import cells, reading
 from fedspan.data.reading import weights
 from fedspan.data.schema import Column, Schema
 from fedspan.data.survey import SPREAD_SENDS, SpreadSurvey
+from fedspan.regression.weighting.propensity import Weights
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Described:
     """Prepares the arrays of `Tabulation`. A column of two codes, such as 0 and 1, is counted."""
 
     schema: Schema
+    propensity: Weights | None = None
 
     @cached_property
     def numbers(self) -> list[Column]:
@@ -67,11 +69,11 @@ class Described:
         for j, column in enumerate(counted):
             levels[:, j] = _codes(column, frame[column.name])
         target, alone = self.schema.target, np.zeros(cohort.n_rows, np.intp)
-        return {
+        weight: dict[str, Prepared] = {"weight": Weight(_weights(cohort))}
+        return (self.propensity.add(self, cohort, weight) if self.propensity else weight) | {
             "numbers": AsRead(reading.number_block(frame[names], cohort.describe_row, forms)),
             "levels": AsRead(levels),
             "group": AsRead(alone if target is None else _codes(target, cohort.rows["y"])),
-            "weight": Weight(_weights(cohort)),
         }
 
 

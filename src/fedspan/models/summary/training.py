@@ -20,9 +20,12 @@ from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
 from fedspan.models.summary.cells import Cells, cells_from_moments
 from fedspan.models.summary.result import FittedSummary
+from fedspan.models.summary.significance import as_shown, group_test
 from fedspan.models.summary.steps import Described, HistogramSurvey
 from fedspan.models.summary.suppression import hidden_parts
 from fedspan.models.summary.tabulation import QUARTILES, Tabulation, level_cell
+from fedspan.regression.weighting.balance import assess
+from fedspan.regression.weighting.propensity import Propensity
 
 MAX_GROUPS = 20
 MAX_COLUMNS = 1_000
@@ -59,15 +62,28 @@ class _FirstHistograms:
 
 
 def describe(
-    federation: Federation, grouped: bool, floor: int, weight: str | None
+    federation: Federation,
+    grouped: bool,
+    floor: int,
+    weight: str | None,
+    propensity: Propensity | None,
+    tests: bool,
 ) -> FittedSummary:
     first = _FirstHistograms(federation)
     target: Kind | None = "category" if grouped else None
-    schema = agree_schema(federation, target, measure=first.measure, needs_moments=True)
+    categories = propensity.formula.categorical if propensity else ()
+    schema = agree_schema(federation, target, categories, first.measure, needs_moments=True)
     by, groups = (schema.target.name, schema.target.levels) if schema.target else (None, ())
     if len(groups) > MAX_GROUPS:
         raise DataError(f"column {by!r} makes {len(groups)} groups, and the limit is {MAX_GROUPS}")
-    federation.prepare(described := Described(schema))
+    weights = weighting = None
+    if propensity:
+        weights = propensity.fit(federation, schema, {}, "classical")
+        weighting, weight = (
+            assess(federation, weights),
+            " × ".join(filter(None, [weight, "propensity"])),
+        )
+    federation.prepare(described := Described(schema, weights))
     tabulation = Tabulation(
         max(1, len(groups)),
         tuple(column.name for column in described.numbers),
@@ -97,6 +113,8 @@ def describe(
         kind = "category" if name in described.levels else "date" if column.dates else "number"
         heading |= {"kind": kind, "levels": described.levels.get(name, ())}  # type: ignore[dict-item]
         cells = {"overall": shown.overall, "groups": shown.groups[: len(groups)]}
+        if tests:
+            cells["test"] = as_shown(group_test(parts), shown.groups)
         columns.append(heading | cells)
     group_rows = [
         None if h else rows for rows, h in zip(sizes.tolist(), hidden_groups, strict=True)
@@ -110,6 +128,7 @@ def describe(
         codebook=draft_codebook(schema),
         blurred=federation.floors.level_count > 1,
         weight=weight,
+        weighting=weighting,
         by_site=by_site,
         per_site=["by_site"],
     )
