@@ -142,6 +142,20 @@ def test_a_patient_with_a_rare_number_of_rows_is_weighed_as_the_others(secure, t
         np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.05)
 
 
+def test_a_gee_keeps_a_patient_who_is_alone_in_a_cell_out_of_its_sandwich(tmp_path):
+    rows = with_common_sizes()
+    first = rows.query("arm == 'B' and site == 's5'")["id"].min()
+    alone = (rows["site"] == "s5") & (rows["id"] == first)
+    rows = rows.assign(rare=1 * (alone | ((rows["arm"] == "A") & (rows["id"] % 2 == 0))))
+    kind, _, settings, most = REPEATED["binary-gee"]
+    models = {"gee": (kind, "sick ~ x + arm + rare + cluster(id)", settings, most)}
+    results, direct = run(rows, models, tmp_path)
+    found, exact = results["gee"].coef_table(), direct["gee"].coef_table()
+    assert "errors are approximate" in results["gee"].summary()
+    assert ((found["coef"] - exact["coef"]).abs() < 0.1 * exact["std_err"]).all()
+    np.testing.assert_allclose(found["std_err"], exact["std_err"], 0.05)
+
+
 def test_a_mixed_model_is_refused_where_joining_would_spoil_its_errors(tmp_path):
     rows = r_repeated.table().copy()
     rows["id"] = np.sqrt(4 * rows["id"]).astype(int)

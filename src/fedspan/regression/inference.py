@@ -129,8 +129,8 @@ def inference(solution: Solution, obstacle: str | None = None) -> dict[str, Any]
         fields |= {"covariance": covariance, "cov_type": problem.errors}
         fields["approximate_errors"] = bool(sums.get("approximate", False))
     by_t = freedom if model.has_dispersion else None
-    if problem.errors == "cluster" and model.small_sample and clusters:
-        by_t = clusters - 1
+    if problem.errors == "cluster" and clusters:
+        by_t = clusters - 1 if model.small_sample else None
     if by_t is not None:
         fields["freedom"] = np.full(len(change), float(by_t))
         fields["term_freedom"] = dict.fromkeys(problem.reader.layout.terms, by_t)

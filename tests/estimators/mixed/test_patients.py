@@ -56,7 +56,7 @@ def test_a_mixed_model_is_that_of_lme4(name, tmp_path):
 def test_a_gee_is_that_of_geepack(name, tmp_path):
     check(model := fit(name), name, 1e-6, tmp_path)
     assert model.correlation_ == pytest.approx(expected(name)["correlation"], 1e-6)
-    assert np.isnan(model.aic_)
+    assert np.isnan(model.aic_) and model._fitted.statistic == "z"
 
 
 @pytest.mark.parametrize("name", ["linear", "linear, nested", "binomial"])

@@ -45,6 +45,9 @@ class CommonBaseline(Cox):
 
     agreed = (*Cox.agreed, "cuts", "events", "person_time", "reach")
 
+    def with_site_baselines(self) -> None:
+        return None
+
     def on_grid(self, curve: Curve) -> Self:
         """The model on the curve's intervals. One that takes no time joins the next."""
         intervals, steps = curve.intervals, curve.steps

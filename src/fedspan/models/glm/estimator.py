@@ -40,7 +40,7 @@ from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem, begin
 
 _WITH_CLASSES = ("binomial", *OTHER_FAMILIES)
-_NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha", "propensity")
+_NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha")
 
 
 @dataclass(eq=False, repr=False)

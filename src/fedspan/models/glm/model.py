@@ -1,7 +1,7 @@
 """The generalised linear model, with any fixed effects for the sites."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy
@@ -32,7 +32,7 @@ class GLM(GeneralizedLinear):
     #: makes a column that is constant within sites exactly 0.
     within: bool = True
 
-    agreed = ("outcome", "alpha", "within")
+    agreed: ClassVar[tuple[str, ...]] = ("outcome", "alpha", "within")
 
     @property
     def usual(self) -> Family:
