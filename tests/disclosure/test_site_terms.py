@@ -75,13 +75,8 @@ def test_a_value_that_several_sites_share_stays_a_term(tmp_path):
     assert rehearsed(table, tmp_path, formula="y ~ teaching")[0]["fit"].coef_names_ == ["teaching"]
 
 
-@pytest.mark.parametrize(
-    ("model", "settings"), [("FederatedMixed", {}), ("FederatedGLM", {"site_effects": True})]
-)
-def test_totals_that_give_sites_means_leave_out_a_site_of_two(tmp_path, model, settings):
-    fit = rehearsed(clinics((50, 60, 70, 2)), tmp_path, model, formula="y ~ x", **settings)[0][
-        "fit"
-    ]
+def test_totals_that_give_sites_means_leave_out_a_site_of_two(tmp_path):
+    fit = rehearsed(clinics((50, 60, 70, 2)), tmp_path, "FederatedMixed", formula="y ~ x")[0]["fit"]
     assert (fit.n_obs_, fit._record.training["dropped"]) == (180, {SINGLED_OUT: 2})
 
 

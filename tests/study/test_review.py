@@ -64,10 +64,9 @@ def test_a_plan_that_opts_out_promises_no_totals(review):
         ({}, ["rows"], "under its name, its numbers of rows"),
         ({"settings": {"formula": "x0 ~ x1", "by_site": "x1"}}, ["effects"], "its own estimate"),
         ({"model": "FederatedMixed"}, [], "each site's size"),
-        ({"settings": {"formula": "x0 ~ x1", "site_effects": True}}, [], "each site's size"),
         ({"settings": {"formula": "x0 ~ clinic"}}, [], "'clinic' does not vary at this site"),
     ],
-    ids=["rows", "effects", "mixed", "site effects", "the site as a term"],
+    ids=["rows", "effects", "mixed", "the site as a term"],
 )
 def test_every_release_by_site_is_named(change, per_site, words, tables, review):
     tables |= {site: table.assign(clinic=site) for site, table in tables.items()}

@@ -15,11 +15,10 @@ from sklearn.utils.metaestimators import available_if
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Parts, Scope
+from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Json
 from fedspan.data.columns import match_column
 from fedspan.data.reading import RowNamer
-from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.models.glm import prediction, solving
 from fedspan.models.glm.families import OTHER_FAMILIES, is_users_own, model_for
@@ -200,10 +199,6 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
 
     def _coding(self) -> Coding:
         return replace(super()._coding(), intercept=bool(self.fit_intercept), levels=self.levels)
-
-    def _scope_for(self, files: Sites) -> Scope:
-        scope = super()._scope_for(files)
-        return replace(scope, by_site=scope.by_site or self.site_effects)
 
     def _parts(self) -> Parts:
         own: Parts = {Patients: {}} if isinstance(self._model(), GEE) else {}
