@@ -188,8 +188,9 @@ class Screening:
         """Whether the counts that might hide this cell are all in."""
         if not _is_pooled(part, cell):
             return True
-        is_size = cell.count.kind in (*_USABLE, *_SIZES)
-        return bool(self._pooled) and (is_size or not self._pooled.sizes(_withheld(part)))
+        # No site withholds a size, and all rename a level alike whoever has counted it.
+        needs_all = cell.count.kind not in (*_USABLE, *_SIZES, "label")
+        return bool(self._pooled) and not (needs_all and self._pooled.sizes(_withheld(part)))
 
     def _is_vital(self, part: Part, cell: Cell) -> bool:
         """Whether the analysis would be another without these people, such as a level's last."""

@@ -367,7 +367,6 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             categorical=self._coding().categories,
             target_kind=self._formula.target_kind(model.needs.kind),
             formulas=split,
-            by_site=bool(self.by_site),
         )
 
     def _most_exchanges(self) -> int:

@@ -102,7 +102,7 @@ class RowReader(Workload):
         has_offset = bool(formula.offsets) or "offset" in rows or "exposure" in rows
         prepared = weights_and_clusters(cohort) | {
             "X": self._design(rows["X"], describe, where),
-            "y": self.model.outcome.typed(y, as_read=not formula.computes_outcome),
+            "y": self.model.outcome.typed(y, as_read=True),
             "offset": Variable(offset, "the offset", as_read=not has_offset),
         }
         if self.tallies:
@@ -128,13 +128,15 @@ class RowReader(Workload):
         encoder, basis = self.encoder, self.basis
         if basis is None:
             X = encoder.transform(frame, describe_row, where)
-            return Design(X, encoder.feature_names, as_read=encoder.plain_features)
+            return Design(X, encoder.feature_names, as_read=encoder.screened_features)
         if self.precise:
             raw = replace(encoder, moments=()).transform(frame, describe_row, where)
             X = centred_product(raw, encoder.centers, basis / encoder.scales[:, None])
         else:
             X = encoder.transform(frame, describe_row, where) @ basis
-        return Design(X, [f"a combination of {len(basis)} columns"] * self.width)
+        # These span nothing that the gate has not passed in the first basis.
+        names = [f"a combination of {len(basis)} columns"] * self.width
+        return Design(X, names, as_read=range(self.width))
 
 
 def weights_and_clusters(cohort: Cohort) -> dict[str, Prepared]:

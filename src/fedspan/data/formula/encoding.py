@@ -19,7 +19,7 @@ from fedspan.core.types import Array, Json
 from fedspan.data import cells
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.encoding import Encoder, Feature, FeatureMatrix
-from fedspan.data.expressions import Expression, compares, evaluate, tolerates_gaps
+from fedspan.data.expressions import Expression, compares, evaluate, leaves, tolerates_gaps
 from fedspan.data.formula.gaps import lacks_a_term
 from fedspan.data.formula.grammar import Factor
 from fedspan.data.formula.splines import spline_basis
@@ -241,14 +241,19 @@ class FormulaEncoder(FeatureMatrix):
         return tuple(moments)
 
     @cached_property
-    def plain_features(self) -> list[int]:
-        """The positions of the features that are the intercept, a complete column or its level."""
-        plain = {
-            term
-            for term, ((factor, _), *others) in self._blocks
-            if not others and (column := self._column(factor)) and not column.missing
-        }
-        return [j for j, own in enumerate(self.features) if not own.column or own.column in plain]
+    def screened_features(self) -> list[int]:
+        """The positions of the features that a site can compute alone, and so has screened.
+
+        The others depend on knots, a pooled scale or the filling in of missing values.
+        """
+
+        def is_own(factor: Factor) -> bool:
+            is_scaled = any(leaf[0] == "scale" for leaf in leaves(factor.expression))
+            is_complete = not any(_find(self.schema, name).missing for name in factor.columns)
+            return factor.kind in ("value", "category") and is_complete and not is_scaled
+
+        own = {term for term, block in self._blocks if all(is_own(factor) for factor, _ in block)}
+        return [j for j, each in enumerate(self.features) if not each.column or each.column in own]
 
     def with_moments(self, means: Array, deviations: Array) -> Self:
         """The encoder whose columns, after any intercept, have these pooled moments."""

@@ -167,7 +167,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
     def _scope_for(self, files: Sites) -> Scope:
         """The totals under many covariances can be solved for each site's size and means."""
         scope = super()._scope_for(files)
-        return replace(scope, by_site=scope.by_site or self._has_site_effects)
+        return replace(scope, by_site=self._has_site_effects)
 
     def _parts(self) -> Parts:
         return dict([self._method]) | ({Patients: {}} if "cluster" in self._declared.roles else {})

@@ -124,7 +124,7 @@ class Weights:
     def read(self, cohort: Cohort) -> tuple[Design, Variable]:
         encoder = self.encoder
         X = encoder.transform(cohort.rows["X"], cohort.describe_row, cohort.describe_site())
-        design = Design(X, encoder.feature_names, as_read=encoder.plain_features)
+        design = Design(X, encoder.feature_names, as_read=encoder.screened_features)
         return design, self.treatment.read(encoder.schema, cohort)
 
     def untrimmed(self, log_odds: Array, treated: Array) -> tuple[Array, Array]:
