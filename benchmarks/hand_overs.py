@@ -38,7 +38,7 @@ def analyses(event: str, number: str, gappy: str) -> dict[str, dict[str, object]
         arguments = {"classes": 2, "inputs": 1, "hidden": [4]}
         settings["module"] = {"factory": "fedspan.neural:MLP", "arguments": arguments}
         settings["method"] = {"name": method, "head": "head"}
-        return other("NeuralClassifier", event, ["age"], rounds=12, lr=1e-4, **settings)
+        return other("NeuralClassifier", event, ["age"], rounds=12, **settings)
 
     survival, plain = f"Surv({number}, {event}) ~ sex", {"secure": False}
     return {
@@ -60,10 +60,11 @@ def analyses(event: str, number: str, gappy: str) -> dict[str, dict[str, object]
         "Logistic mixed": logistic(model="Mixed"),
         "PCA": other("FederatedPCA", None, ["age", number]),
         "Personalised": personal(),
-        "Nonlinear": personal(nonlinear=True),
+        "With `nonlinear = false`": personal(nonlinear=False),
         "With `holdout`": personal(holdout=0.25),
-        "Network, 12 rounds": network("FedRep", holdout=0.25),
-        "With `Auto`": network("Auto"),
+        "Network, 12 rounds": network("FedRep", lr=1e-4, holdout=0.25),
+        "With `Auto`": network("Auto", lr=1e-4),
+        "And a search for `lr`": network("Auto"),
     }
 
 

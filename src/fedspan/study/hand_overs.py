@@ -86,6 +86,9 @@ def _network(settings: Settings, scope: Scope) -> Iterator[Span]:
     if settings["holdout"]:
         due = rounds // (settings["evaluate_every"] or rounds)
         yield due, due + min(rounds, settings["last_rounds"] or 10)
+    if "Trial.train" in scope.steps:  # short runs at several rates, and then a pilot run
+        short_run = max(3, rounds // 20) + 1
+        yield 6 * short_run, 14 * short_run + rounds
     if "Candidate.validate" in scope.steps:  # two methods each run half of the rounds
         yield rounds // 2, rounds // 2 + 20
 
