@@ -55,7 +55,7 @@ class Imputed(Prepared):
     """Another of the prepared arrays again, with other draws in place of its missing values.
 
     The gate checks that other array. Side by side, the two would seem to single out the rows with
-    gaps, whose numbers the floors hold when the values are drawn.
+    missing values, which the imputation's decoys hide.
     """
 
 

@@ -235,7 +235,7 @@ class Newton:
         moved = length / math.sqrt(first["mass"])
         # What is left is the step's own square, and what errors in the information have added.
         error = (blur + self._is_scoring) * math.sqrt(len(first["score"]) / first["rows"]) / 2
-        return np.minimum(MOST_BLUR, BLUR_MARGIN * moved * (moved + error))
+        return np.asarray(np.minimum(MOST_BLUR, BLUR_MARGIN * moved * (moved + error)))
 
     def _last_step(self, state: Arrays, total: Arrays) -> float:
         """The longest step that ends the rounds, or −1 while the errors would be too blurred."""

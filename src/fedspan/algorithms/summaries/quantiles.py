@@ -42,18 +42,20 @@ class Quantiles:
         scales: ArrayLike,
         exchanges: int = 1,
         extra_exchanges: int = 0,
+        shared: bool = False,
     ) -> Array:
         """(columns, probabilities), as `numpy.nanquantile` gives them on the pooled rows.
 
         `means` and `scales` are the columns' pooled moments as "X" has them, so 0 and 1
         if it is standardised. They only place the first bins, and need not be exact. Up to
-        `extra_exchanges` follow only if huge values have left a quantile loose.
+        `extra_exchanges` follow only if huge values have left a quantile loose. With `shared`,
+        sites under masks add only their share of the noise.
         """
         columns = np.asarray(columns, np.int64)
         if not len(columns):
             return np.empty((0, np.size(probabilities)))
         # An unfinished fit of an earlier release goes on with the counts that it has.
-        blur = {} if federation.has_recorded(self.count) else blur_request(federation, shared=False)
+        blur = {} if federation.has_recorded(self.count) else blur_request(federation, shared)
         step, kind = (self.blur, BlurredSearch) if blur else (self.count, Search)
         moments = (np.broadcast_to(np.asarray(m, float), columns.shape) for m in (means, scales))
         search = kind.start(probabilities, next(moments), next(moments), federation.n_rows)

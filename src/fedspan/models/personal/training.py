@@ -22,6 +22,7 @@ from fedspan.estimators.base import Trained
 from fedspan.models.personal.comparison import scored_facts
 from fedspan.models.personal.holdout import Holdout
 from fedspan.models.personal.nonlinear.directions import ResidualSteps
+from fedspan.models.personal.nonlinear.dither import thinned
 from fedspan.models.personal.nonlinear.fitting import NonlinearFit, is_too_wide
 from fedspan.models.personal.nonlinear.steps import NonlinearSteps
 from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Ramps
@@ -125,7 +126,13 @@ class Training:
         wide = is_too_wide(len(self.schema.columns), len(encoder.features), self._outcome)
         if not self.settings.nonlinear or wide or len(encoder.features) == 1:
             return None
-        quantiles = Quantiles().find(self.federation, numeric, PROBABILITIES, means=0, scales=1)
+        quantiles = Quantiles().find(
+            self.federation, numeric, PROBABILITIES, means=0, scales=1, shared=True
+        )
+        if self.federation.secure and (floor := self.federation.floors.level_count) > 1:
+            # Twice the floor, since the quantiles are blurred and some rows may be held out.
+            least = 2 * floor / self.federation.n_rows
+            quantiles = np.array([thinned(knots, least) for knots in quantiles])
         columns = column_labels(encoder)[1]
         ends = (np.array([[0], [1]]) - encoder.centers) / encoder.scales
         others = np.setdiff1d(np.flatnonzero(ends.prod(axis=0) < 0), numeric)

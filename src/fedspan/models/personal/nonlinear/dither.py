@@ -1,9 +1,10 @@
 """Under secure sums, hiding each row's terms among noise that is worth a floor's rows.
 
 A site cannot see which combinations of the terms rest on few of all sites' rows, and its own rows
-support few. So every site adds secret noise to every term of every row. Summed over all rows, the
-noise in a term has the squares of `floor` rows in which the term is 1. A combination that would
-have singled out a row then rests on all rows, and that row is a small part of it.
+support few. One column's ramps are kept to the floor by the pooled quantiles that place them. To
+the lines and the products, every site adds secret noise in every row. Summed over all rows, it has
+the squares of `floor` rows in which the term is 1. A combination that would have singled out a row
+then rests on all rows, and that row is a small part of it.
 """
 
 import numpy as np
@@ -13,16 +14,36 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array
 from fedspan.data.encoding import Encoder
 from fedspan.models.personal.holdout import Holdout, training_rows
-from fedspan.models.personal.nonlinear.terms import Terms
+from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Terms
 
 #: The noise in a search's sum is the product of two vectors of this length, one for each factor.
 _LENGTH = 512
 
 
+def thinned(knots: Array, least: float) -> Array:
+    """A column's quantiles, less each whose two neighbours may have under this share between them.
+
+    Two ramps that meet at a knot differ in just those rows. A knot gives way to its neighbour.
+    """
+    values, counts = np.unique(knots, return_counts=True)
+    first = np.cumsum(counts) - counts
+    # The least share of rows below each value, and the most up to it. Many rows have a tied one.
+    below = np.append(PROBABILITIES[np.maximum(first - (counts > 1), 0)], 1)
+    up_to = PROBABILITIES[np.minimum(first + counts - (counts == 1), len(knots) - 1)]
+    kept: list[int] = []
+    for place in range(len(values)):
+        if below[place + 1] - (up_to[kept[-1]] if kept else 0) >= least:
+            kept.append(place)
+    edges = values[kept or [0]]
+    return np.asarray(edges[np.maximum(np.searchsorted(edges, knots, "right") - 1, 0)])
+
+
 def dither(cohort: Cohort, terms: Terms) -> Array:
     """(rows, terms): the noise. It stays the same throughout a fit, so no rounds average it out."""
     noise = _draws(cohort, terms, cohort.n_rows) * np.sqrt(_share(cohort))
-    return np.asarray(noise.T * terms.factors.any(axis=1))
+    first, second = terms.factors.T[:2]
+    is_line = (first > 0) & np.isin(terms.ramps.kinds[first], [Kind.LINE, Kind.LONG_LINE])
+    return np.asarray(noise.T * (is_line | (second > 0)))
 
 
 def search_noise(
@@ -49,8 +70,7 @@ def _share(cohort: Cohort) -> float:
     if isinstance(encoder, Holdout):
         encoder, kept = encoder.inner, 1 - encoder.share
     assert isinstance(encoder, Encoder)
-    visits = cohort.n_rows / max(len(np.unique(cohort.people)), 1)
-    return cohort.floors.level_count * max(visits, 1) / (kept * encoder.schema.rows)
+    return cohort.floors.level_count / (kept * encoder.schema.rows)
 
 
 def _draws(cohort: Cohort, terms: Terms, count: int, purpose: str = "rows") -> Array:

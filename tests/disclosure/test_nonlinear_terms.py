@@ -1,0 +1,96 @@
+"""One person is alone in a corner of two columns. Do the nonlinear model's sums give their row?"""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedspan.core.host import SiteHost
+from fedspan.core.messages import Request
+from fedspan.core.release import Floors
+from fedspan.core.sitedata import SiteData
+from fedspan.data.schema import Column, Schema
+from fedspan.models.personal.nonlinear.dither import thinned
+from fedspan.models.personal.nonlinear.steps import NonlinearSteps
+from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Ramps, Terms
+from fedspan.models.personal.predictor import Predictor
+from fedspan.models.personal.result import encoder_for, outcome_for
+
+ROWS, HER_OUTCOME = 600, 1.5
+SCHEMA = Schema(
+    ROWS,
+    tuple(Column(name, "number", scale=1.0) for name in "abc"),
+    Column("y", "number", scale=1.0),
+)
+#: The constant, a line in c, and a ramp each in a and b that is 0 up to 1.
+RAMPS = np.array(
+    [
+        (0, 0, Kind.LINE, -1e100, 1e100, 1, 0, 0, 1),
+        (3, 3, Kind.LINE, -9, 9, 1, 0, 0, 1),
+        (1, 1, Kind.FOUND, 1, 2, 1, 1, 0, 0),
+        (2, 2, Kind.FOUND, 1, 2, 1, 1, 0, 0),
+    ]
+)
+
+
+def total(step, floor, seed, **message):
+    """The secure total of three sites, at a model of no effects that has the ramps' product."""
+    a, b, c, y = np.random.default_rng(seed).normal(size=(4, ROWS))
+    b[a > 1] = np.minimum(b[a > 1], 1)
+    a[0], b[0], c[0], y[0] = 2, 2, -0.8, HER_OUTCOME
+    terms = Terms(Ramps(RAMPS), np.array([[0, 0, 0], [1, 0, 0], [3, 2, 0]]))
+    model = Predictor(np.zeros((3, 1)), np.zeros(1), np.zeros((1, 0)), terms, np.zeros(1, int))
+    message |= model.to_arrays() | {"probes": np.zeros((1, 3, 2))}
+    steps, encoder = NonlinearSteps(outcome_for(SCHEMA)), encoder_for(SCHEMA)
+    replies = []
+    for rows in np.split(np.arange(ROWS), 3):
+        own = {
+            "X": pd.DataFrame({"a": a, "b": b, "c": c}).iloc[rows],
+            "y": pd.Series(y[rows], name="y"),
+        }
+        host = SiteHost(
+            SiteData.group(own, np.zeros(len(rows), int), ["site"]),
+            Floors(floor, floor),
+            secure=True,
+        )
+        replies.append(
+            host.answer(Request(steps, step, message, encoder, None, 0, 0, 0, 0, 0)).total
+        )
+    return {name: sum(reply[name] for reply in replies) for name in replies[0]}
+
+
+def test_a_products_sums_do_not_give_her_outcome_or_other_columns():
+    def misses(floor, seed):
+        sums = total("gram", floor, seed)
+        return sums["gradient"][0, 2] - HER_OUTCOME, sums["gram"][0, 4] + 0.8
+
+    np.testing.assert_allclose(misses(1, 0), 0, atol=1e-9)
+    # As far off as if five other people had been in the corner with her.
+    spread = np.std([misses(5, seed) for seed in range(20)], axis=0)
+    np.testing.assert_allclose(spread, 5**0.5, rtol=0.4)
+
+
+def test_the_search_does_not_give_her_outcome():
+    def miss(floor, seed):
+        sums = total("search", floor, seed, candidates=RAMPS[2:], parents=np.zeros(0, int))
+        return sums["slopes"][0, 0, 1] - HER_OUTCOME
+
+    assert miss(1, 0) == pytest.approx(0, abs=1e-9)
+    assert np.std([miss(5, seed) for seed in range(20)]) == pytest.approx(5**0.5, rel=0.4)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.random.default_rng(0).normal(size=150),
+        np.r_[np.zeros(240), 0.5, np.ones(240)],
+        np.r_[-3, np.repeat([0, 1, 2, 3], 60), 9, 10],
+    ],
+)
+def test_two_ramps_of_a_column_differ_in_no_few_rows(values):
+    def fewest(knots):
+        edges = np.r_[-np.inf, np.unique(knots), np.inf]
+        between = ((edges[:-2, None] < values) & (values < edges[2:, None])).sum(axis=1)
+        return between[between > 0].min()
+
+    knots = np.quantile(values, PROBABILITIES)
+    assert fewest(knots) < 5 <= fewest(thinned(knots, 10 / len(values)))
