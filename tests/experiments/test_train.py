@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 import fedspan
 from fedspan.experiments.train import Experiment, run_trials
 from fedspan.models.neural import report_experiment
+from fedspan.models.neural.result import Headline
 from fedspan.neural.algorithm import Training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -75,8 +76,8 @@ def test_a_winner_needs_a_paired_test(seeds, winner, verdict):
         name: {"score": np.mean(scores), "seeds": dict(enumerate(scores))}
         for name, scores in zip("AB", zip(*seeds, strict=True), strict=True)
     }
-    assert report_experiment._winner(outcomes, "accuracy") == winner
-    assert verdict in report_experiment._verdict(outcomes, "accuracy")
+    assert report_experiment._winner(outcomes, Headline.of("accuracy")) == winner
+    assert verdict in report_experiment._verdict(outcomes, Headline.of("accuracy"))
 
 
 def test_a_file_names_a_method_that_lies_beside_it_and_gets_the_history(cli, file, tmp_path):

@@ -24,7 +24,7 @@ from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
 from fedspan.neural.paths.own_loss import MethodLoss
-from fedspan.neural.scores import as_score, site_scores, varying
+from fedspan.neural.scores import METRICS, as_score, site_scores, varying
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Rows, Trainer
 from fedspan.neural.tuning import Tuning
@@ -49,7 +49,7 @@ class Training(Workload):
 
     method: Method
     trainer: Trainer
-    #: "accuracy", "rmse" or "loss".
+    #: One of `METRICS`.
     metric: str = "loss"
     #: Each round's factor on the learning rate; 1 if there are none.
     rates: Sequence[float] = ()
@@ -159,7 +159,7 @@ class Training(Workload):
 
     @site_step(
         "Training.test",
-        sends=summed("sites", "loss", "accuracy", "rmse") | {f"{METRIC}*": Sum("a user's metric")},
+        sends=summed("sites", *METRICS) | {f"{METRIC}*": Sum("a user's metric")},
     )
     def test(self, cohort: Cohort, **shared: Array) -> Reply:
         """The site's loss and score on its held-out rows, and whether it has any."""
@@ -191,7 +191,7 @@ class Training(Workload):
 
     def _count_varying(self, cohort: Cohort, shared: Arrays, personal: Arrays) -> Arrays:
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Array:
-            return varying(group, group.outputs(shared | own), self.metric)
+            return varying(group, shared | own, self.metric)
 
         draw = cohort.rows["draw"]
         used = cohort.spread(draw[cohort.offsets[:-1]] < shared[CHECKED_SHARE])
@@ -257,7 +257,7 @@ class Training(Workload):
         self, cohort: Cohort, shared: Arrays, personal: Arrays, used: Array
     ) -> tuple[Array, Arrays]:
         def work(group: Group, sites: Array, shared: Weights, own: Weights) -> Arrays:
-            return site_scores(group, group.outputs(shared | own), self.metric)
+            return site_scores(group, shared | own, self.metric)
 
         scores = {
             name: np.zeros(len(cohort)) for name in ("loss", self.metric, *self.trainer.metrics)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +14,21 @@ import numpy as np
 from fedspan.core.errors import DataError
 from fedspan.core.seeding import stream_key
 from fedspan.core.types import Array
-from fedspan.neural.items import Items, Layout, as_array, digest, is_compound, stack
+from fedspan.neural.items import (
+    IGNORED,
+    Items,
+    Layout,
+    as_array,
+    digest,
+    is_compound,
+    padded_targets,
+)
 from fedspan.neural.threads import seeded
 
 #: How many rows are read twice, to see whether a Dataset draws at random.
 _PROBED_ROWS = 16
+#: Rows that would take more than this together are read a minibatch at a time.
+MAX_HELD_BYTES = 128 << 20
 _ROUND: ContextVar[int | None] = ContextVar("round", default=None)
 
 
@@ -33,7 +43,7 @@ def reading_for(round: int | None) -> Iterator[None]:
 
 
 class DatasetRows:
-    """The inputs of some datasets, end to end: an array if they stack into one, or else `Items`.
+    """The inputs of some datasets, end to end: an array if a few stack into one, or else `Items`.
 
     Rows are tested as `unaugmented` has them, which lists the same rows as `datasets`.
     """
@@ -54,21 +64,34 @@ class DatasetRows:
         return self._ends[-1]
 
     def __getitem__(self, rows: Array) -> Any:
-        items = [self._item(row) for row in rows.tolist()]
-        if self._stacks:
-            return self.layout.batch(items)
-        return Items(np.fromiter(items, object, len(items)), self.layout.batch)
+        if self._stacks and len(rows) * self._row_bytes <= MAX_HELD_BYTES:
+            return self._batch(_ROUND.get(), rows.tolist())
+        return Items(rows, partial(self._batch, _ROUND.get()))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self), *self[np.array([0])].shape[1:])
 
     def targets(self) -> Array:
-        items, layout = map(self._item, range(len(self))), self.layout
-        if layout.collate is None:
-            return np.asarray(stack([layout.target(item) for item in items]))
+        """Each row's target. Those of different lengths are padded."""
+        if self.layout.collate is None:
+            # A copy, since a view would hold on to the whole item.
+            items = map(self._item, range(len(self)))
+            return padded_targets([as_array(self.layout.target(item)).copy() for item in items])
+        y = padded_targets([self._collated_targets([row])[0] for row in range(len(self))])
+        lengths = (y != IGNORED).reshape(len(y), -1).sum(axis=1) if y.ndim > 1 else np.zeros(1)
+        if (short := int(lengths.argmin())) != (long := int(lengths.argmax())):
+            alone, beside = (self._collated_targets(r)[0] for r in ([short], [short, long]))
+            if not np.array_equal(alone, beside[tuple(map(slice, alone.shape))]):
+                raise DataError(
+                    "collate must pad the targets at their end, and change nothing else"
+                )
+        return y
+
+    def _collated_targets(self, rows: list[int]) -> Array:
+        assert self.layout.collate is not None
         with seeded(0):
-            return np.concatenate([as_array(layout.target(layout.collate([i]))) for i in items])
+            return as_array(self.layout.target(self.layout.collate(list(map(self._item, rows)))))
 
     def row_digests(self, rows: Array) -> Array:
         with seeded(0):
@@ -93,6 +116,16 @@ class DatasetRows:
         if isinstance(first, str):
             raise DataError("the rows are text: give a collate function that makes tokens of them")
         return not is_compound(first)
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        """As floats, in which the module takes them."""
+        row = self._batch(None, [0])
+        return int(row.size * max(4, row.itemsize))
+
+    def _batch(self, round: int | None, rows: list[int]) -> Any:
+        with reading_for(round):
+            return self.layout.batch([self._item(row) for row in rows])
 
     def _item(self, row: int) -> Any:
         number, round = bisect_right(self._ends, row), _ROUND.get()

@@ -24,12 +24,15 @@ class Ends:
     last: str | None = None
     #: Whether that is a linear layer that could be a private head.
     has_head: bool = False
+    #: Whether it takes tokens, whose rows may then have any length.
+    embeds: bool = False
 
 
 def find_ends(network: Network, x: Inputs) -> Ends:
+    embeds = network.has(nn.Embedding, nn.EmbeddingBag)
     with seeded(0, network.device), suppress(RuntimeError, ValueError, IndexError):
         is_numbers = isinstance(x, Tensor) and x.is_floating_point()
-        if takes_values := is_numbers and not network.has(nn.Embedding, nn.EmbeddingBag):
+        if takes_values := is_numbers and not embeds:
             x = torch.randn(x.shape, dtype=network.dtype, device=network.device)
         calls: list[tuple[str, Any]] = []
         _run(network, x, lambda name, given, output: calls.append((name, given)))
@@ -39,8 +42,8 @@ def find_ends(network: Network, x: Inputs) -> Ends:
         ends = _trains(network, last) and _gives_the_output(network, x, last)
         is_called_once = [name for name, _ in calls].count(last) == 1
         has_head = ends and is_called_once and features.ndim == 2 and _can_be_head(network, last)
-        return Ends(first if starts else None, last if ends else None, has_head)
-    return Ends()
+        return Ends(first if starts else None, last if ends else None, has_head, embeds)
+    return Ends(embeds=embeds)
 
 
 def _run(network: Network, x: Inputs, watch: Callable[[str, Any, Any], Any]) -> Any:

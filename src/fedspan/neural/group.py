@@ -13,7 +13,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.neural.batches import Batch, Schedule
-from fedspan.neural.items import Inputs, Items, blocks
+from fedspan.neural.items import Inputs, Items, blocks, joined
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
 from fedspan.neural.optimizers import OPTIMIZERS, Optimizer
 from fedspan.neural.paths.base import Path
@@ -134,21 +134,23 @@ class Group:
 
     def outputs(self, weights: Weights) -> Tensor:
         """Each row's output under its site's weights, in evaluation mode."""
+        rows, blocks = zip(*self.output_blocks(weights), strict=True)
+        return joined(blocks)[torch.cat(rows).argsort()]
+
+    def output_blocks(self, weights: Weights) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same, a few rows at a time: their positions in order, and their outputs."""
         weights = self.model(weights)
         varying = [name for name, value in weights.items() if not is_common(value)]
         path, _ = self.path(weights, NOTHING, varying)
         # Padding a small site to a whole block would cost more than it saves.
         size = min(self._block_rows, 32) if path.pads and len(self) > 1 else self._block_rows
         schedule = replace(self._schedule, batch_size=size, shuffle=False)
-        outputs = None
         for batch in schedule.batches(1, "outputs", path.width, path.pads):
             block = path.outputs(weights.at(batch.sites), batch).detach()
-            if outputs is None:
-                outputs = block.new_empty((len(self.x), *block.shape[2:]))
-            real = ... if batch.real is None else batch.real
-            outputs[batch.rows[real]] = block[real]
-        assert outputs is not None
-        return outputs
+            if batch.real is None:
+                yield batch.rows.flatten(), block.flatten(0, 1)
+            else:
+                yield batch.rows[batch.real], block[batch.real]
 
     def features(self, weights: Weights, entry: str) -> Tensor:
         """What reaches the submodule `entry` for each row, in evaluation mode."""
@@ -249,9 +251,14 @@ class Group:
         return torch.cat(parts)
 
     def _augmented(self, plan: Plan, weights: Weights, batch: Batch) -> Tensor:
-        if isinstance(self.x, Items):
-            raise SettingError("augment takes one tensor: augment in the Dataset, or in collate")
-        x: Tensor = batch.take(self.x)
+        x = batch.take(self.x)
+        if isinstance(x, Items):
+            parts = [x[site].collated for site in range(len(x))]
+            if not all(isinstance(part, Tensor) and part.shape == parts[0].shape for part in parts):
+                raise SettingError(
+                    "augment takes one tensor: augment in the Dataset, or in collate"
+                )
+            x = torch.stack(parts)
         counts = [x.shape[1]] * len(x) if batch.real is None else batch.real.sum(dim=1).tolist()
         for rows, count, key in zip(x, counts, batch.keys.tolist(), strict=True):
             with seeded(key + 1, x.device):  # dropout has the key itself

@@ -19,6 +19,8 @@ from fedspan.core.types import Array
 Key = int | str
 #: A dict's entries that hold its target, unless the user names another.
 TARGET_NAMES = ("labels", "label")
+#: The target of a pixel or token that has none, as in torch. Short rows are padded with it.
+IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,34 @@ def stack(rows: Sequence[Any]) -> Any:
             "function that pads them"
         )
     return np.stack(arrays)
+
+
+def resized(rows: Tensor, shape: Sequence[int], fill: float) -> Tensor:
+    """Each row cut or filled up to this shape, at the end of each axis."""
+    changes = [(0, new - old) for new, old in zip(shape, rows.shape[1:], strict=True)]
+    return nn.functional.pad(rows, [n for pair in changes[::-1] for n in pair], value=fill)
+
+
+def joined(blocks: Sequence[Tensor], fill: float = 0) -> Tensor:
+    """Blocks of rows end to end, with the shorter rows filled up."""
+    shape = np.max([block.shape[1:] for block in blocks], axis=0).tolist()
+    return torch.cat([b if [*b.shape[1:]] == shape else resized(b, shape, fill) for b in blocks])
+
+
+def padded_targets(rows: Sequence[Any]) -> Array:
+    """One array, in which rows of classes that differ in length are filled with `IGNORED`."""
+    arrays = list(map(as_array, rows))
+    if len({row.shape for row in arrays}) <= 1:
+        return np.array(arrays)
+    if len({row.ndim for row in arrays}) > 1 or any(row.dtype.kind not in "iu" for row in arrays):
+        raise DataError("the targets differ in shape, which only classes of pixels or tokens may")
+    return joined([torch.tensor(row[None], dtype=torch.int32) for row in arrays], IGNORED).numpy()
+
+
+def tensors_of(x: Inputs) -> list[Tensor]:
+    """The tensors that the module is given, on the processor."""
+    leaves = _leaves(x.collated if isinstance(x, Items) else x)
+    return [torch.tensor(leaf) for _, leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
 def is_compound(value: Any) -> bool:

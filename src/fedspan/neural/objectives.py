@@ -65,6 +65,31 @@ class CrossEntropy(RowLoss):
         return 1 / 4 if width == 1 else 1 / 2
 
 
+class SoftEntropy(CrossEntropy):
+    """The cross-entropy against each row's probabilities of the classes."""
+
+    def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -(outputs.log_softmax(dim=-1) * y).sum(dim=-1)
+
+    def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return outputs.softmax(dim=-1).mul_(y.sum(dim=-1, keepdim=True)).sub_(y)
+
+
+class BinaryEntropy(RowLoss):
+    """The mean over a row's outputs of the cross-entropy of each one's yes or no."""
+
+    def curvature(self, width: int) -> float:
+        return 1 / (4 * width)
+
+    def of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        wanted = y.reshape(outputs.shape).to(outputs.dtype)
+        losses = functional.binary_cross_entropy_with_logits(outputs, wanted, reduction="none")
+        return losses.mean(dim=-1)
+
+    def slope_of_rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return outputs.sigmoid().sub_(y.reshape(outputs.shape)).div_(outputs.shape[-1])
+
+
 class SquaredError(RowLoss):
     def curvature(self, width: int) -> float:
         return 2 / width
@@ -81,7 +106,14 @@ class UserLoss:
 
     pads: ClassVar[bool] = False
 
-    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        function: Callable[[Tensor, Tensor], Tensor],
+        device: torch.device,
+        line_up: Callable[[Tensor, Tensor], Tensor] = lambda outputs, y: y,
+    ) -> None:
+        """`line_up(outputs, y)` gives the targets in the shape that suits the outputs."""
+        self._line_up = line_up
         if isinstance(function, nn.Module):  # it may hold tensors, such as class weights
             function = copy_module(function).to(device)
         self._function = function
@@ -94,6 +126,8 @@ class UserLoss:
     def means(self, outputs: Tensor, y: Tensor) -> Tensor:
         if self._wants_floats:
             y = y.to(outputs.dtype)
+        elif not y.is_floating_point():
+            y = y.long()
         if outputs.shape == (*y.shape, 1) and y.is_floating_point():
             y = y[..., None]  # or a column minus a row would broadcast to a square
         elif outputs.ndim == 1:
@@ -125,6 +159,7 @@ class UserLoss:
         return slope.reshape(*y.shape[:2], -1)
 
     def _mean(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._line_up(outputs, y)
         try:
             loss = self._function(outputs, y)
         except (RuntimeError, ValueError, IndexError) as error:

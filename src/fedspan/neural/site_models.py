@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedspan.core import seeding
 from fedspan.core.errors import NonFiniteError
@@ -16,6 +16,7 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.algorithm import store, with_weights
 from fedspan.neural.group import Group
+from fedspan.neural.items import joined
 from fedspan.neural.network import Part
 from fedspan.neural.saving import loaded
 from fedspan.neural.scaling import InUnits
@@ -43,18 +44,18 @@ class SiteModels:
     def outputs(self, data: SiteData) -> Array:
         """The module's output for each row, in the order of the data's columns."""
 
-        def work(group: Group, sites: Array, _: Weights, own: Weights) -> Array:
+        def work(group: Group, sites: Array, _: Weights, own: Weights) -> Tensor:
             outputs, scale = group.outputs(own).cpu(), self.trainer.target_scale
-            return np.asarray(outputs if scale is None else InUnits(*scale)(outputs))
+            return outputs if scale is None else InUnits(*scale).forward(outputs)
 
         parts = list(self._each(data, self._weights(data.names), work))
         rows = np.concatenate([data.order[data.positions(sites)] for sites, _ in parts])
-        return np.concatenate([part for _, part in parts])[np.argsort(rows)]
+        return joined([part for _, part in parts]).numpy()[np.argsort(rows)]
 
     @torch.inference_mode(False)
     def scores(self, data: SiteData, metric: str) -> dict[str, dict[str, float]]:
         def work(group: Group, sites: Array, _: Weights, own: Weights) -> Arrays:
-            return {"rows": group.sites.sizes} | site_scores(group, group.outputs(own), metric)
+            return {"rows": group.sites.sizes} | site_scores(group, own, metric)
 
         scores = {
             data.names[site]: {name: values[place].item() for name, values in part.items()}

@@ -17,12 +17,22 @@ from fedspan.core.holdout import hold_out
 from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
-from fedspan.core.rows import Design, Grouping, HeldOut, Levels, Prepared, PreparedRows, Variable
+from fedspan.core.rows import (
+    AsRead,
+    Design,
+    Grouping,
+    HeldOut,
+    Levels,
+    Prepared,
+    PreparedRows,
+    Variable,
+)
 from fedspan.core.types import Array, Json
 from fedspan.neural.devices import check_present
 from fedspan.neural.ends import find_ends
-from fedspan.neural.items import Items
+from fedspan.neural.items import Inputs
 from fedspan.neural.network import NOTHING, first_line
+from fedspan.neural.tasks import ONE_CLASS, TASKS, are_shares, checked_targets, find_task
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Trainer
 
@@ -40,6 +50,7 @@ class Form:
     #: The fields of `Ends`.
     ends: Mapping[str, Any]
     target_shape: Sequence[int]
+    task: str
 
 
 @dataclass(frozen=True)
@@ -55,12 +66,19 @@ class Survey(Workload):
         """The form of the rows. A fit that goes on has its `classes` already."""
         tally = federation.ask(self.describe).tally
         forms = [json.loads(form) for form in sorted(tally["forms"])]
+        tasks = {form.pop("task", ONE_CLASS) for form in forms}
+        if tasks == {"multi-label", "soft labels"}:  # some site's rows have one label each
+            tasks = {"multi-label"}
+        if len(tasks) > 1:
+            raise DataError(f"the sites' targets differ in kind: {' and '.join(sorted(tasks))}")
         if len({json.dumps(f | {"columns": sorted(f["columns"] or [])}) for f in forms}) > 1:
             raise DataError(f"the sites' rows differ in form: {forms[0]} and {forms[-1]}")
-        form = forms[0]
+        form, task = forms[0], tasks.pop()
         if self.classify:
-            labels = [json.loads(label) for label in tally["levels"]["target"]]
-            classes, metric = classes or _classes(labels, form["outputs"]), "accuracy"
+            labels = [json.loads(label) for label in tally.get("levels", {}).get("target", ())]
+            count = form["outputs"]
+            classes = (classes or _classes(labels, count)) if task == ONE_CLASS else [*range(count)]
+            metric = TASKS[task].metric
         elif form["outputs"] == form["targets"]:
             metric = "rmse"
         elif isinstance(self.trainer.loss, str):
@@ -76,6 +94,7 @@ class Survey(Workload):
             metric,
             form.get("ends", {}),
             form.get("target_shape", ()),
+            task,
         )
 
     @site_step(
@@ -93,20 +112,30 @@ class Survey(Workload):
             raise SettingError("name the column to predict: Sites(..., target=...)")
         if not cohort.n_rows:
             return Reply()
-        x = cohort.take("X", np.array([0, cohort.n_rows - 1]))
+        probed = np.array([0, cohort.n_rows - 1])
+        x = cohort.take("X", probed)
         columns = list(x.columns) if isinstance(x, pd.DataFrame) else None
         if columns is not None:
             x = np.zeros(x.shape)
+        inputs = self.trainer.inputs(x)
+        outputs = self._outputs(inputs)
         form = {
             "row_shape": x.shape[1:],
             "columns": columns,
-            "outputs": self._count_outputs(x),
-            "targets": y[:1].size,
-            "target_shape": y.shape[1:],
-            "ends": asdict(find_ends(self.trainer.network, self.trainer.inputs(x))),
+            "ends": asdict(find_ends(self.trainer.network, inputs)),
         }
-        tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
         if self.classify:
+            task, classes = find_task(self.trainer.network.module, inputs, outputs, y[probed])
+            is_soft = task == "multi-label" and are_shares(y)
+            form |= {"task": "soft labels" if is_soft else task, "outputs": classes}
+        else:
+            form |= {
+                "outputs": outputs[0].numel(),
+                "targets": y[0].size,
+                "target_shape": y.shape[1:],
+            }
+        tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
+        if self.classify and y.ndim == 1:
             counts: Counter[str] = Counter()
             for value, count in Counter(y.tolist()).items():
                 counts[json.dumps(as_label(value))] += count
@@ -115,8 +144,8 @@ class Survey(Workload):
             tally["levels"] = {"target": counts}
         return Reply(tally=tally)
 
-    def _count_outputs(self, x: Array | Items) -> int:
-        network, inputs = self.trainer.network, self.trainer.inputs(x)
+    def _outputs(self, inputs: Inputs) -> Tensor:
+        network = self.trainer.network
         try:
             with seeded(0, network.device):
                 outputs = network.replica.run(network.fresh_weights(), inputs.clone(), NOTHING)
@@ -125,11 +154,15 @@ class Survey(Workload):
                 raise
             rows = "these items (input_keys picks their parts)"
             if isinstance(inputs, Tensor):
-                rows = f"rows of shape {x.shape[1:]} and type {inputs.dtype}"
+                rows = f"rows of shape {tuple(inputs.shape[1:])} and type {inputs.dtype}"
             raise SettingError(f"the module cannot take {rows}: {first_line(error)}") from error
-        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(x),):
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(inputs),):
             raise SettingError("the module must return a tensor with an entry for each row")
-        return outputs[0].numel()
+        return outputs
+
+
+class Unfloored(AsRead):
+    """Enters only a network's gradients, about which floors say nothing: pixels, or tokens."""
 
 
 @dataclass(frozen=True)
@@ -140,19 +173,25 @@ class Preparation(Workload):
     classes: Sequence[Any] | None
     #: The share of each site's rows to hold out at random, unless the data marks its own.
     holdout: float
+    task: str = ONE_CLASS
 
     cohort_bytes: ClassVar[int] = 256 << 20
 
     def prepare(self, cohort: Cohort) -> PreparedRows:
-        y = encode_targets(cohort.rows["y"], self.classes, cohort.describe_row)
+        y = encode_targets(cohort.rows["y"], self.classes, self.task, cohort.describe_row)
         prepared: dict[str, Prepared] = {
-            "y": Variable(y, "the outcome") if self.classes is None else Levels(y, "the outcome"),
+            "y": self._typed(y),
             "draw": Grouping(cohort.uniform("validation")),
         }
         if self.columns is not None:
             X = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
             prepared["X"] = Design(X, self.columns)
         return prepared | {"held_out": HeldOut(self._held_out(cohort))}
+
+    def _typed(self, y: Array) -> Prepared:
+        if self.classes is None or (y.dtype.kind == "f" and y.ndim == 2):
+            return Variable(y, "the outcome")
+        return Levels(y, "the outcome") if self.task == ONE_CLASS else Unfloored(y)
 
     def _held_out(self, cohort: Cohort) -> Array:
         if "held_out" in cohort.rows:
@@ -177,10 +216,14 @@ def as_label(value: Any) -> Any:
     return value if isinstance(value, int) else str(value)
 
 
-def encode_targets(y: Any, classes: Sequence[Any] | None, describe_row: Any) -> Array:
+def encode_targets(y: Any, classes: Sequence[Any] | None, task: str, describe_row: Any) -> Array:
     y = np.asarray(y)
     if classes is None:
         return _finite_numbers(y, "y", describe_row)
+    if (y.ndim == 1) != (task == ONE_CLASS):
+        raise DataError(f"y has shape {y.shape}, which is not that of the model's targets")
+    if task != ONE_CLASS:
+        return checked_targets(y, task, len(classes), describe_row)
     numbers = {label: number for number, label in enumerate(classes)}
     values = y.tolist()
     codes = {v: numbers.get(as_label(v), numbers.get(str(as_label(v)), -1)) for v in set(values)}

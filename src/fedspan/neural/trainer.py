@@ -20,10 +20,11 @@ from fedspan.neural.features import FeatureCache
 from fedspan.neural.group import Group
 from fedspan.neural.items import Inputs, Items, Key, as_array, map_arrays
 from fedspan.neural.network import NOTHING, Network, Part, copy_module, first_line
-from fedspan.neural.objectives import LOSSES, Objective, UserLoss
+from fedspan.neural.objectives import LOSSES, Objective, RowLoss, UserLoss
 from fedspan.neural.optimizers import OPTIMIZERS
 from fedspan.neural.paths.loop import Runner
 from fedspan.neural.paths.plan import PROBE_ROWS, Plan, make_plan
+from fedspan.neural.tasks import ONE_CLASS, TASKS, Places
 from fedspan.neural.threads import in_parallel, one_at_a_time, seeded
 from fedspan.neural.transforms import Normalize
 from fedspan.neural.tuning import Scale, Tuning
@@ -74,6 +75,8 @@ class Trainer:
     keeps_features: bool = True
     #: What a regression's target is standardised by.
     target_scale: Scale | None = None
+    #: The kind of a classifier's targets.
+    task: str = ONE_CLASS
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
@@ -108,10 +111,14 @@ class Trainer:
 
     @cached_property
     def objective(self) -> Objective:
-        if isinstance(self.loss, str):
-            check_choice("loss", self.loss, LOSSES)
-            return LOSSES[self.loss]
-        return UserLoss(as_function("loss", self.loss), self.network.device)
+        task, loss = TASKS[self.task], self.loss
+        if isinstance(loss, str):
+            check_choice("loss", loss, LOSSES)
+            loss = task.loss if loss == "cross_entropy" else LOSSES[loss]
+        if isinstance(loss, RowLoss):
+            return loss
+        line_up = [task.lined_up] if isinstance(task, Places) else []
+        return UserLoss(as_function("loss", loss), self.network.device, *line_up)
 
     @cached_property
     def augmentation(self) -> Any:
@@ -169,6 +176,8 @@ class Trainer:
             mean, spread = self.target_scale
             y = ((y.reshape(-1, len(mean)) - mean) / spread).reshape(y.shape)
         dtype = self.network.dtype if y.dtype.kind == "f" else torch.int64
+        if y.ndim > 2 and y.dtype in (bool, np.uint8):  # masks are too large to widen at once
+            dtype = torch.uint8
         return torch.from_numpy(np.array(y)).to(self.network.device, dtype)
 
     def plan(self, training: Part, varying: tuple[str, ...], x: Inputs) -> Plan:

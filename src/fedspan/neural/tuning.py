@@ -20,6 +20,7 @@ class Tuning:
     momentum: float | None = None
     normalize: Scale | None = None
     target_scale: Scale | None = None
+    task: str | None = None
 
     @property
     def chosen(self) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def as_record(trials: Iterable[Trial]) -> RunRecord:
     if len(results) == 1:
         return record
     facts, shared = Comparison(
-        metric=fitted.metric,
+        metric=fitted.own_headline or fitted.metric,
         held_out_rows=fitted.held_out_rows,
         partition=fitted.partition,
         trials=results,
@@ -109,7 +109,7 @@ def as_record(trials: Iterable[Trial]) -> RunRecord:
 
 def _outcome(record: RunRecord) -> str:
     fitted = FittedNetwork.of(record)
-    return "done" if fitted.score is None else f"{fitted.metric} {fitted.score:.4g}"
+    return "done" if fitted.score is None else f"{fitted.headline.name} {fitted.score:.4g}"
 
 
 def history_table(record: RunRecord) -> pd.DataFrame:

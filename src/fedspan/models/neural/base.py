@@ -12,7 +12,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch.utils.data import Dataset
 
-from fedspan.core.checks import check_integer, check_number
+from fedspan.core.checks import check_choice, check_integer, check_number
 from fedspan.core.engine import Engine
 from fedspan.core.errors import FedspanWarning, SettingError
 from fedspan.core.federation import Federation
@@ -76,6 +76,7 @@ class NeuralSettings:
     warmup: int = 0
     loss: Any = None
     metrics: Mapping[str, Any] | None = None
+    headline: str | None = None
     callback: Any = None
     dataset: Any = None
     collate: Any = None
@@ -235,6 +236,9 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         for name in ("evaluate_every", "last_rounds"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
+        if self.headline is not None:
+            own = ["loss", *as_metrics(self.metrics)]
+            check_choice("headline", self.headline, [*own, *(f"-{name}" for name in own)])
         last = self.last_rounds or min(10, -(-self.rounds // 10))
         usual = "cosine" if self.lr is None else "constant"
         schedule = usual if self.schedule is None else self.schedule
@@ -251,6 +255,7 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
             rates=tuple(rates) if set(rates) != {1} else (),
             callback=self.callback and as_function("callback", as_code(self.callback)),
             search=search if self.lr is None else None,
+            headline=self.headline,
             standardizes=is_auto(self.normalize),
         )
 

@@ -27,9 +27,10 @@ _SCALED = {"normalize": "inputs", "target_scale": "targets"}
 
 def summary(record: RunRecord) -> dict[str, Any]:
     fitted = FittedNetwork.of(record)
-    names = ("method", "metric", "score", "last_rounds", "held_out_rows")
+    names = ("method", "score", "last_rounds", "held_out_rows")
     return (
         {name: getattr(fitted, name) for name in names}
+        | {"metric": fitted.headline.name}
         | {name: fitted.setting(record, name) for name in ("optimizer", "lr")}
         | {"site_scores": fitted.scores, "warnings": fitted.cautions}
         | ({"choice": fitted.choice} if fitted.choice else {})
@@ -38,18 +39,18 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 def page(record: RunRecord) -> Page:
     fitted, history = FittedNetwork.of(record), record.training["history"]
-    method, metric = fitted.method, fitted.metric
+    method, metric = fitted.method, fitted.headline
     verdict = f"{method} ran {counted(len(history), 'round')}. No test rows were scored."
     if fitted.score is not None:
         verdict = (
-            f"{method} reached a test {parts.METRICS[metric]} of "
+            f"{method} reached a test {metric.words} of "
             f"{parts.format_score(fitted.score, metric)}: the mean over sites, "
             f"{_when(fitted)} of {counted(len(history), 'round')}."
         )
     sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
     if fitted.choice is not None:
         sections.insert(0, _choice(fitted.choice))
-    if fitted.scores:
+    if fitted.scores and fitted.score is not None:
         sections.append(_sites(fitted))
     elif fitted.score is not None:
         sections.append(Section("Sites", ["Each site's own score stayed at the site."]))
@@ -91,7 +92,7 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
     if fitted.score is None:
         return text
     return (
-        f"{text} The {parts.METRICS[fitted.metric]} on {fitted.held_out_rows:,} held-out rows was "
+        f"{text} The {fitted.headline.words} on {fitted.held_out_rows:,} held-out rows was "
         f"the mean over the sites, {_when(fitted)} of the rounds."
     )
 
@@ -136,20 +137,22 @@ def _settings(record: RunRecord) -> Table:
 
 
 def _sites(fitted: FittedNetwork) -> Section:
-    scores, metric = fitted.scores, fitted.metric
-    worst_first = sorted(scores, key=lambda s: scores[s][metric], reverse=metric != "accuracy")
-    own = [name for name in scores[worst_first[0]] if name not in ("rows", "loss", metric)]
+    metric = fitted.headline
+    scores = {site: own for site, own in fitted.scores.items() if own[metric.name] is not None}
+    worst_first = sorted(scores, key=lambda s: scores[s][metric.name])
+    worst_first = worst_first if metric.more_is_better else worst_first[::-1]
+    own = [name for name in scores[worst_first[0]] if name not in ("rows", "loss", metric.name)]
     rows = [
         (
             site,
             scores[site]["rows"],
-            parts.format_score(scores[site][metric], metric),
+            parts.format_score(scores[site][metric.name], metric),
             *(scores[site][name] for name in own),
         )
         for site in worst_first[:MAX_LISTED_SITES]
     ]
-    column = f"Test {parts.METRICS[metric]}"
-    values = [score[metric] for score in scores.values()]
+    column = f"Test {metric.words}"
+    values = [score[metric.name] for score in scores.values()]
     return Section(
         "Sites",
         [

@@ -8,20 +8,20 @@ from scipy.special import stdtrit
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
 from fedspan.models.neural import report_parts as parts
-from fedspan.models.neural.result import Comparison
+from fedspan.models.neural.result import Comparison, Headline
 from fedspan.report.blocks import Block, Page, Section, Table, counted, format_bytes
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
     compared = Comparison.of(record)
-    metric = compared.metric
+    metric = Headline.of(compared.metric)
     methods = {label: _outcome(trials, metric) for label, trials in _by_method(compared).items()}
-    return {"metric": metric, "winner": _winner(methods, metric), "methods": methods}
+    return {"metric": metric.name, "winner": _winner(methods, metric), "methods": methods}
 
 
 def page(record: RunRecord) -> Page:
     compared = Comparison.of(record)
-    metric, by_method = compared.metric, _by_method(compared)
+    metric, by_method = Headline.of(compared.metric), _by_method(compared)
     outcomes = summary(record)["methods"]
     histories = {label: [t["history"] for t in trials] for label, trials in by_method.items()}
     sections = [Section("Training", [parts.curves(histories, metric)])]
@@ -41,7 +41,7 @@ def page(record: RunRecord) -> Page:
     methods = (
         f"{', '.join(by_method)} trained one network from the same initial weights, with {seeds}, "
         f"on one split of the rows ({compared.partition['rule']}). The test "
-        f"{parts.METRICS[metric]} was averaged over the sites, the last rounds and the seeds."
+        f"{metric.words} was averaged over the sites, the last rounds and the seeds."
     )
     return Page("Neural methods compared", _verdict(outcomes, metric), lead, sections, methods)
 
@@ -53,18 +53,18 @@ def _by_method(compared: Comparison) -> dict[str, list[Json]]:
     return methods
 
 
-def _site_scores(trials: list[Json], metric: str) -> list[float]:
+def _site_scores(trials: list[Json], metric: Headline) -> list[float]:
     """Each site's final score, averaged over the seeds."""
-    sites = trials[0]["scores"]
-    return [float(np.mean([t["scores"][site][metric] for t in trials])) for site in sites]
+    by_site = ([t["scores"][site][metric.name] for t in trials] for site in trials[0]["scores"])
+    return [float(np.mean(scores)) for scores in by_site if None not in scores]
 
 
-def _outcome(trials: list[Json], metric: str) -> dict[str, Any]:
+def _outcome(trials: list[Json], metric: Headline) -> dict[str, Any]:
     scores = [trial["score"] for trial in trials]
     score = interval = worst = None
     if None not in scores:
         score = float(np.mean(scores))
-        worst = np.percentile(_site_scores(trials, metric), 10 if metric == "accuracy" else 90)
+        worst = np.percentile(_site_scores(trials, metric), 10 if metric.more_is_better else 90)
     if score is not None and len(scores) > 1:
         interval = _half_interval(scores)
     return {
@@ -79,13 +79,13 @@ def _outcome(trials: list[Json], metric: str) -> dict[str, Any]:
     }
 
 
-def _ranked(outcomes: dict[str, Json], metric: str) -> list[str]:
+def _ranked(outcomes: dict[str, Json], metric: Headline) -> list[str]:
     """The methods that have a score, best first."""
     scored = [label for label, outcome in outcomes.items() if outcome["score"] is not None]
-    return sorted(scored, key=lambda n: outcomes[n]["score"], reverse=metric == "accuracy")
+    return sorted(scored, key=lambda n: outcomes[n]["score"], reverse=metric.more_is_better)
 
 
-def _unbeaten(outcomes: dict[str, Json], metric: str) -> list[str]:
+def _unbeaten(outcomes: dict[str, Json], metric: Headline) -> list[str]:
     """The best method, and those that a paired t-test over the seeds cannot tell from it."""
     ranked = _ranked(outcomes, metric)
 
@@ -97,7 +97,7 @@ def _unbeaten(outcomes: dict[str, Json], metric: str) -> list[str]:
     return [label for label in ranked if not is_beaten(label)]
 
 
-def _winner(outcomes: dict[str, Json], metric: str) -> str | None:
+def _winner(outcomes: dict[str, Json], metric: Headline) -> str | None:
     unbeaten = _unbeaten(outcomes, metric)
     return unbeaten[0] if len(unbeaten) == 1 < len(outcomes) else None
 
@@ -108,10 +108,10 @@ def _half_interval(values: list[float]) -> float:
     return float(stdtrit(len(values) - 1, 0.975) * error)
 
 
-def _verdict(outcomes: dict[str, Json], metric: str) -> str:
+def _verdict(outcomes: dict[str, Json], metric: Headline) -> str:
     if not (unbeaten := _unbeaten(outcomes, metric)):
         return f"Trained {counted(len(outcomes), 'method')}. There were no test rows to score."
-    best, name = unbeaten[0], parts.METRICS[metric]
+    best, name = unbeaten[0], metric.words
     score = parts.format_score(outcomes[best]["score"], metric)
     seeds = len(outcomes[best]["seeds"])
     if len(outcomes) == 1:
@@ -124,8 +124,8 @@ def _verdict(outcomes: dict[str, Json], metric: str) -> str:
     return f"{best} had the best mean test {name}, {score}, and beat every other in {test}."
 
 
-def _table(outcomes: dict[str, Json], metric: str) -> Table:
-    columns = (f"Test {parts.METRICS[metric]}", "± (95%)", "Worst tenth", "Sent")
+def _table(outcomes: dict[str, Json], metric: Headline) -> Table:
+    columns = (f"Test {metric.words}", "± (95%)", "Worst tenth", "Sent")
     rows = [
         (
             label,

@@ -7,15 +7,15 @@ import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
+from fedspan.models.neural.result import Headline
 from fedspan.report.blocks import PALETTE, Plot, Section, counted, format_cell, plot_label
 from fedspan.report.sections import data_sentence
 
-METRICS = {"accuracy": "accuracy", "rmse": "RMSE", "loss": "loss"}
 History = Sequence[Mapping[str, float]]
 
 
-def format_score(value: float | None, metric: str) -> str:
-    return f"{value:.1%}" if metric == "accuracy" and value is not None else format_cell(value)
+def format_score(value: float | None, metric: Headline) -> str:
+    return f"{value:.1%}" if metric.name == "accuracy" and value is not None else format_cell(value)
 
 
 def rows_sentence(record: RunRecord, held_out: int) -> str:
@@ -23,9 +23,12 @@ def rows_sentence(record: RunRecord, held_out: int) -> str:
     return data_sentence(record) + tested
 
 
-def curves(runs: Mapping[str, Sequence[History]], metric: str) -> Plot:
+def curves(runs: Mapping[str, Sequence[History]], metric: Headline) -> Plot:
     """The score and loss by round. `runs` has each method's histories, one a seed."""
-    panels = {f"test_{metric}": f"mean test {METRICS[metric]}", "train_loss": "training loss"}
+    panels = {
+        f"test_{metric.name}": f"mean test {plot_label(metric.words)}",
+        "train_loss": "training loss",
+    }
     lines = [line for histories in runs.values() for history in histories for line in history]
     shown = [key for key in panels if any(key in line for line in lines)] or ["train_loss"]
 
@@ -45,7 +48,7 @@ def curves(runs: Mapping[str, Sequence[History]], metric: str) -> Plot:
     return Plot(f"Progress by round.{bands}", draw, (8.0, 3.4))
 
 
-def spread(scores: Mapping[str, Sequence[float]], metric: str) -> Plot:
+def spread(scores: Mapping[str, Sequence[float]], metric: Headline) -> Plot:
     def draw(figure: Any) -> None:
         axes, rng = figure.subplots(), np.random.default_rng(0)
         for number, values in enumerate(scores.values()):
@@ -55,8 +58,8 @@ def spread(scores: Mapping[str, Sequence[float]], metric: str) -> Plot:
             quartiles = np.percentile(values, [25, 50, 75])
             axes.plot(quartiles, [number] * 3, "k|-", markersize=12)
         axes.set_yticks(range(len(scores)), map(plot_label, scores))
-        axes.set(xlabel=f"a site's test {METRICS[metric]}", ylim=(len(scores) - 0.4, -0.6))
-        if metric == "accuracy":
+        axes.set(xlabel=f"a site's test {plot_label(metric.words)}", ylim=(len(scores) - 0.4, -0.6))
+        if metric.name == "accuracy":
             axes.xaxis.set_major_formatter(_percent)
 
     caption = "Each dot is a site under its final model. The marks are the quartiles."

@@ -12,6 +12,23 @@ from fedspan.estimators.results import Fitted
 SiteScores = Mapping[str, Mapping[str, float]]
 
 
+@dataclass(frozen=True)
+class Headline:
+    """The score that a run is judged by."""
+
+    name: str
+    more_is_better: bool
+
+    @classmethod
+    def of(cls, metric: str) -> "Headline":
+        is_error = metric.startswith("-") or metric in ("loss", "rmse", "perplexity")
+        return cls(metric.removeprefix("-"), not is_error)
+
+    @property
+    def words(self) -> str:
+        return {"rmse": "RMSE", "f1": "F1 score", "iou": "mean IoU"}.get(self.name, self.name)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedNetwork(Fitted):
     #: The method's name.
@@ -26,7 +43,7 @@ class FittedNetwork(Fitted):
     #: The fields of the `Part` that a new site trains.
     adapted: Mapping[str, Any]
     held_out_rows: int
-    #: "accuracy", "rmse" or "loss", and its mean over the sites and the `last_rounds`.
+    #: The task's own score, and the mean of the `headline` over the sites and the `last_rounds`.
     metric: str
     score: float | None
     last_rounds: int
@@ -41,9 +58,19 @@ class FittedNetwork(Fitted):
     tuning: Mapping[str, Any] = field(default_factory=dict)
     #: What lies at the module's ends: the fields of `Ends`.
     ends: Mapping[str, Any] = field(default_factory=dict)
+    #: The user's own headline, after a minus sign if less is better.
+    own_headline: str | None = None
     cautions: Sequence[str] = field(default_factory=list)
     #: How `fedspan train` split the rows over the sites.
     partition: Json = None
+
+    @property
+    def task(self) -> str:
+        return str(self.tuning.get("task", "class"))
+
+    @property
+    def headline(self) -> Headline:
+        return Headline.of(self.own_headline or self.metric)
 
     def setting(self, record: RunRecord, name: str) -> Json:
         """A setting as it took effect, whether the fit chose it or the user did."""

@@ -29,6 +29,7 @@ class Rounds:
     search: Search | None
     #: Whether inputs and target are standardised where the module allows it.
     standardizes: bool
+    headline: str | None
 
     def is_tested(self, round: int) -> bool:
         due = self.evaluate_every is not None and round % self.evaluate_every == 0

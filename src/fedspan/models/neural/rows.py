@@ -1,7 +1,7 @@
 """Arrays, tensors, frames and torch Datasets, as the rows of sites."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from fedspan.data.sites import Sites
 from fedspan.estimators.inputs import as_frame, has_column_names
 from fedspan.models.neural.result import FittedNetwork
 from fedspan.neural.datasets import DatasetRows, NamedArrays
-from fedspan.neural.items import Layout, as_array
+from fedspan.neural.items import Layout, as_array, padded_targets
 from fedspan.neural.survey import encode_targets, table_array
 
 
@@ -108,7 +108,7 @@ def training_rows(
         dropped["testing at a site with no training rows"] = int((test_codes < 0).sum())
         columns = {
             "X": _joined(x, extra),
-            "y": _joined(columns["y"], _targets(extra, test[1], classify)),
+            "y": _joined_targets(columns["y"], _targets(extra, test[1], classify)),
             "held_out": np.repeat([False, True], [len(x), len(extra)]),
         }
         codes = np.concatenate([codes, test_codes])
@@ -128,7 +128,8 @@ def new_rows(
     x = _inputs(X, layout)
     if isinstance(x, pd.DataFrame):
         x = table_array(x, fitted.columns or list(x.columns), describe_row)
-    if list(x.shape[1:]) != list(fitted.row_shape):
+    is_text = fitted.ends.get("embeds") and len(x.shape) == 1 + len(fitted.row_shape)
+    if list(x.shape[1:]) != list(fitted.row_shape) and not is_text:
         raise DataError(
             f"X has rows of shape {x.shape[1:]}, but the model was fitted on "
             f"{tuple(fitted.row_shape)}"
@@ -136,7 +137,7 @@ def new_rows(
     columns = {"X": x}
     if labelled:
         targets = _targets(x, y, classify=fitted.classes is not None)
-        columns["y"] = encode_targets(targets, fitted.classes, describe_row)
+        columns["y"] = encode_targets(targets, fitted.classes, fitted.task, describe_row)
     codes, names = _sites(X, x, sites, known)
     if (codes < 0).any():
         if labelled:
@@ -222,14 +223,17 @@ def _numbers(X: Any) -> Array:
 def _targets(x: Any, y: Any, classify: bool) -> Array:
     if y is None and not isinstance(x, DatasetRows):
         raise DataError("y is required, unless X is a Dataset of (input, target) pairs")
-    targets = x.targets() if y is None else as_array(y)
+    is_listed = isinstance(y, list | tuple) and all(
+        isinstance(v, Sized) and not isinstance(v, str) for v in y
+    )
+    targets = x.targets() if y is None else padded_targets(y) if is_listed else as_array(y)
     if targets.shape[:1] != (len(x),):
         raise DataError(f"y has shape {targets.shape}, but X has {len(x)} rows")
-    if classify and targets.size != len(x):
-        raise DataError(f"y must hold one class a row, but has shape {targets.shape}")
     if len(missing := np.argwhere(pd.isna(targets))):
         raise DataError(f"y is missing in row {missing[0, 0]}")
-    return targets.reshape(-1) if classify else targets
+    if classify and targets.size == len(x):
+        return targets.reshape(-1)
+    return targets[:, 0] if classify and targets.ndim > 2 and targets.shape[1] == 1 else targets
 
 
 def _sites(X: Any, x: Any, sites: Any, known: Collection[str] = ()) -> tuple[Array, list[str]]:
@@ -238,6 +242,11 @@ def _sites(X: Any, x: Any, sites: Any, known: Collection[str] = ()) -> tuple[Arr
             raise SettingError("X has a Dataset for each site, so leave out sites")
         sites = np.repeat(np.fromiter(X, object, len(X)), x.sizes)
     return site_codes(as_array(sites) if isinstance(sites, Tensor) else sites, len(x), known)
+
+
+def _joined_targets(train: Array, test: Array) -> Any:
+    differ_in_length = train.shape[1:] != test.shape[1:] and train.ndim == test.ndim
+    return padded_targets([*train, *test]) if differ_in_length else _joined(train, test)
 
 
 def _joined(train: Any, test: Any) -> Any:

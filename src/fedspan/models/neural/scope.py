@@ -19,7 +19,7 @@ from fedspan.neural.tuning import Tuning
 def scope(method: Method | Auto | None, trainer: Trainer, plan: Rounds, classify: bool) -> Scope:
     """What the plan states is fixed. The coordinator is free only in what the fit chooses."""
     fixed: dict[str, Any] = {"trainer": trainer}
-    free, exchanges = [], 2 * plan.rounds + 10
+    free, exchanges = ["task"], 2 * plan.rounds + 10
     parts: dict[type, dict[str, Any]] = {
         Survey: {"trainer": trainer, "classify": classify},
         Preparation: {"holdout": plan.holdout},

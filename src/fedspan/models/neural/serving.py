@@ -81,10 +81,10 @@ class NeuralModel(FederatedEstimator):
         )
 
     def site_scores(self, X: Any, y: Any = None, sites: Any = None) -> pd.DataFrame:
-        """Each site's rows, loss, and accuracy or RMSE, on these rows."""
+        """Each site's rows, loss and scores on these rows."""
         self._require("loss")
         data = self._rows(X, y, sites, labelled=True)
-        return _score_table(self._models.scores(data, self.metric_))
+        return _score_table(self._models.scores(data, self._result.metric))
 
     def save_history(self, path: str | PathLike[str]) -> None:
         """Write `history_` as a table with a row for each round: CSV, or as the suffix says."""
@@ -107,7 +107,7 @@ class NeuralModel(FederatedEstimator):
 
     def _expose(self, record: RunRecord) -> None:
         self._result = result = FittedNetwork.of(record)
-        self.metric_, self.score_ = result.metric, result.score
+        self.metric_, self.score_ = result.headline.name, result.score
         self.optimizer_, self.lr_ = (result.setting(record, n) for n in ("optimizer", "lr"))
         if result.choice is not None:
             self.choice_ = result.choice

@@ -13,17 +13,17 @@ from fedspan.core.types import Json
 from fedspan.estimators.base import Trained
 from fedspan.models.neural.cautions import cautions
 from fedspan.models.neural.choosing import at_best_rate, candidates_of, choose_and_train, go_on
-from fedspan.models.neural.result import FittedNetwork
+from fedspan.models.neural.result import FittedNetwork, Headline
 from fedspan.models.neural.rounds import Rounds
 from fedspan.neural.algorithm import CHECKED_SHARE, CHECKED_SITES, Training
 from fedspan.neural.auto import Auto
 from fedspan.neural.ends import Ends
 from fedspan.neural.methods.base import Method
 from fedspan.neural.methods.fedavg import FedAvg
-from fedspan.neural.objectives import RowLoss
 from fedspan.neural.saving import state_of, state_to_save, with_state
 from fedspan.neural.scaling import Scaling
 from fedspan.neural.survey import Form, Preparation, Survey
+from fedspan.neural.tasks import ONE_CLASS
 from fedspan.neural.trainer import Trainer
 from fedspan.neural.tuning import Tuning
 
@@ -42,7 +42,7 @@ def train(
         trainer = _as_first_started(federation, trainer)
     form = Survey(trainer, classify).agree(federation, before.classes if before else None)
     preparation = Preparation(
-        before.columns if before else form.columns, form.classes, plan.holdout
+        before.columns if before else form.columns, form.classes, plan.holdout, form.task
     )
     federation.prepare(preparation)
     held_out = int(federation.sum(preparation.count)["held_out"])
@@ -58,7 +58,10 @@ def train(
         raise NonFiniteError(f"{error}: lower lr, or scale the inputs") from None
     if choice is not None:
         plan = replace(plan, last_rounds=1)  # only the final models have shrunk heads
-    key, last = f"test_{form.metric}", result.history[-plan.last_rounds :]
+    key, last = (
+        f"test_{Headline.of(plan.headline or form.metric).name}",
+        result.history[-plan.last_rounds :],
+    )
     tested = [line[key] for line in last if key in line]
     initial, rebuilt = (
         (earlier.shared, before.rebuilt) if earlier and before else state_to_save(trainer)
@@ -69,6 +72,7 @@ def train(
         classes=form.classes,
         metric=form.metric,
         ends=form.ends,
+        own_headline=plan.headline,
         method="Auto" if choice else type(training.method).__name__,
         shared=training.shared,
         personal=training.personal,
@@ -97,13 +101,15 @@ def _fit(
 ) -> tuple[Training, Result, Json]:
     """The sites' final models, their rounds, and what `Auto` chose if it ran."""
     ends, tuning = Ends(**form.ends), Tuning()
-    is_usual_loss = isinstance(trainer.objective, RowLoss)
+    is_usual_loss = isinstance(trainer.loss, str)
     if plan.standardizes:
         is_free = ends.last is not None and is_usual_loss and form.metric == "rmse"
         scaling = Scaling(
             None if ends.first is None else form.row_shape, form.target_shape if is_free else None
         )
         tuning = scaling.choose(federation, form.columns is not None)
+    if form.task != ONE_CLASS:
+        tuning = replace(tuning, task=form.task)
     given = method if isinstance(method, Method) else FedAvg()
     training = Training(given, trainer, form.metric, plan.rates, tuning)
     auto = method if isinstance(method, Auto) else None
