@@ -270,6 +270,16 @@ def test_few_people_left_out_cannot_be_counted_from_the_rest_of_the_flow(reader,
     assert not re.findall(r"\b(3|15|180) rows|18: 3\b", reader.all_text())
 
 
+def test_a_failure_is_reported_without_the_count_that_caused_it(reader, people):
+    people["ward"] = np.where(people.index % 3 + people.index // 6, "a", "locked")
+    people.to_csv(rows := reader.folder / "rows.csv", index=False)
+    plan = {"secure": False, "data": {"site": "site"}}
+    plan["analysis"] = [table(features=["age"]), model("age ~ ward")]
+    assert "'locked' has 2" in Study(plan).run(rows, reader.out).failures["model"]
+    text = reader.all_text()
+    assert "fewer than 5" in text and "locked" not in text
+
+
 def test_the_highest_floor_is_stored_and_an_earlier_study_has_the_default(reader, people):
     people["ward"] = np.where(people.index < 27, "c", "a")
     people.loc[:26, "arm"] = np.where(np.arange(27) < 7, "drug", "placebo")

@@ -32,7 +32,7 @@ def published_flow(record: RunRecord, gate: Gate) -> dict[str, Json]:
                 replace(gate, population=_people_for(record, reason)).count({}, 0, worth=0)
     shown = _left_out(record, gate, {}, record.n_rows, reasons)
     used = {site: rows for site, rows in record.site_rows.items() if rows is not None}
-    rows = {site: gate.count({SITE: site}, rows) for site, rows in used.items()}
+    rows = {site: gate.count({SITE: site}, rows, worth=5) for site, rows in used.items()}
     found = {"rows": training["rows"] | rows, "n_rows": record.n_rows, "reasons": shown}
     if any(isinstance(count, Hidden) for count in shown.values()):
         # These are the same people under coarser reasons, whose sums would give a count away.

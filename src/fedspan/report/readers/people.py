@@ -87,6 +87,10 @@ class Domains:
             for label in self._named(column, values):
                 bits.setdefault(_canonical(label), 1 << len(bits))
         self._everyone = {column: (1 << len(bits)) - 1 for column, bits in self._bits.items()}
+        for column, values in pairs:
+            if isinstance(values, Meets) and any(map(_is_ordering, leaves(values.condition))):
+                # The values on either side of each cut stand for all other numbers.
+                self.forget(column, self._bits[column][_UNNAMED])
         self._masks = {pair: self._mask(*pair) for pair in pairs}
 
     def everyone(self, column: str) -> int:
@@ -109,7 +113,7 @@ class Domains:
         for leaf in leaves(values.condition):
             if leaf[0] == "test" and leaf[2] == "==":
                 named.append(self._label(column, leaf[3].value))
-            elif leaf[0] == "test":
+            elif _is_ordering(leaf):
                 cut = _number(leaf[3].value)
                 near = math.nextafter(cut, -math.inf), cut, math.nextafter(cut, math.inf)
                 named += map(repr, near)
@@ -161,6 +165,10 @@ def is_of_files(box: Box) -> bool:
 
 def is_impossible(box: Box) -> bool:
     return any(not mask for _, mask in box)
+
+
+def _is_ordering(leaf: Expression) -> bool:
+    return bool(leaf[0] == "test" and leaf[2] != "==")
 
 
 def _canonical(label: str) -> str:

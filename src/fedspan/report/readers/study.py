@@ -19,12 +19,12 @@ from fedspan.report.readers.flow import population, published_flow
 from fedspan.report.readers.gate import Gate, Hearing
 from fedspan.report.readers.people import Cell
 
-#: A count in a sentence: before its noun, or in a list by site such as "(31, 2)".
+#: A count before its noun, unless it is a floor; and an aside such as "('other' has 2)".
 _COUNTED = re.compile(
-    r"(?<![\w.,<-])\d+(?= (?:of [\w ,]{1,20} )?(?:\w+ )?"
+    r"(?<![\w.,-])(?<!than )(?<!under )(?<!least )\d[\d,]*(?= (?:of [\w ,]{1,20} )?(?:\w+ )?"
     r"(?:rows?|people|person|values?|cells?|events?|ratings?|users?|raters?)\b)"
 )
-_LIST = re.compile(r" \((\d+(?:, \d+)+)\)")
+_ASIDE = re.compile(r" \((?=[^)]*\d)(?:[^()]|\([^()]*\))*\)")
 
 
 def published(study: StudyRecord) -> StudyRecord:
@@ -48,12 +48,10 @@ def published(study: StudyRecord) -> StudyRecord:
     if answered.withheld:
         shown = _hear(runs, Hearing(floor, decision, levels, rounds=True))
     warnings = {
-        name: [
-            _in_words(text, floor) for text in texts if not _is_retracted(text, name, runs, shown)
-        ]
+        name: [_in_words(text) for text in texts if not _is_retracted(text, name, runs, shown)]
         for name, texts in study.warnings.items()
     }
-    failures = {name: _in_words(why, floor) for name, why in study.failures.items()}
+    failures = {name: _in_words(why) for name, why in study.failures.items()}
     return replace(study, runs=shown, warnings=warnings, failures=failures)
 
 
@@ -96,11 +94,9 @@ def _published_run(run: RunRecord, gate: Gate) -> RunRecord:
     if isinstance(schema := facts.get("schema"), dict):
         facts["schema"] = schema | {"columns": [_imputed(c, gate) for c in schema["columns"]]}
     words = {
-        "findings": [
-            f | {"text": _in_words(f["text"], floor)} for f in training.get("findings", [])
-        ],
+        "findings": [f | {"text": _in_words(f["text"])} for f in training.get("findings", [])],
         "notes": {
-            site: [_in_words(note, floor) for note in notes]
+            site: [_in_words(note) for note in notes]
             for site, notes in training.get("notes", {}).items()
         },
     }
@@ -153,16 +149,9 @@ def _codebook(run: RunRecord) -> Codebook:
     return Codebook.from_json(stored) if isinstance(stored, dict) else Codebook({})
 
 
-def _in_words(text: str, floor: int) -> str:
-    """A warning, without the small counts in it."""
-
-    def is_small(digits: str) -> bool:
-        return 0 < int(digits) < floor
-
-    text = _LIST.sub(
-        lambda found: "" if any(map(is_small, found[1].split(","))) else found[0], text
-    )
-    return _COUNTED.sub(lambda found: f"<{floor}" if is_small(found[0]) else found[0], text)
+def _in_words(text: str) -> str:
+    """A message without its counts of people, which the parties saw when the study ran."""
+    return _COUNTED.sub("some", _ASIDE.sub("", text))
 
 
 def _is_retracted(

@@ -60,14 +60,19 @@ class Sums:
             self._named[box, people] = self._new(box, people, partial=False)
         return self._named[box, people]
 
-    def add(self, whole: Count, parts: Sequence[Count], rest: Box | None = None) -> Count | None:
-        """Record a sum, and return what the parts leave of the whole, which lies in `rest`."""
+    def add(
+        self, whole: Count, parts: Sequence[Count], rest: Box | None = None, is_open: bool = False
+    ) -> Count | None:
+        """Record a sum, and return what the parts leave of the whole.
+
+        That is the box `rest`, if it is one. If the sum `is_open`, it is a count even if it is 0.
+        """
         if (key := (whole, frozenset(parts))) in self._found:
             return self._found[key]
         left, remainder = whole.people - sum(part.people for part in parts), None
         if rest is not None:
             remainder = self.count_of(rest, left)
-        elif left:
+        elif left or is_open:
             remainder = self._new(whole.box, left)
         parts = [*parts, *filter(None, [remainder])]
         self._found[key] = self._found[whole, frozenset(parts)] = remainder
@@ -150,7 +155,8 @@ class Sums:
                     fits = each.people + sum(part.people for part in parts) <= whole.people
                     if fits and all(are_apart(each.box, part.box) for part in parts):
                         parts.append(each)
-                        self.add(whole, parts)
+                        if remainder := self.add(whole, parts, is_open=True):
+                            _inherit_shares(remainder, whole, parts, column=None)
 
     def _link_files(self) -> None:
         """Those left out for a reason may be nearly a table's group, or its missing values."""
@@ -173,7 +179,9 @@ class Sums:
                 self.add(self._new(whole.box, people), small + zeros)
 
 
-def _inherit_shares(remainder: Count, whole: Count, parts: Sequence[Count], column: str) -> None:
+def _inherit_shares(
+    remainder: Count, whole: Count, parts: Sequence[Count], column: str | None
+) -> None:
     """Smokers less the women who smoke are a share of all people less the women."""
     for trait, people in whole.among.items():
         groups = [part.among.get(trait) for part in parts if part.people or part.among]
