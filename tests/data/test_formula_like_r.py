@@ -267,7 +267,8 @@ def test_a_site_with_no_row_changes_no_term():
     formula = f"I(sm %in% 1:2) ~ ns(log(age), df=2) + poly(x, 2, raw=TRUE):g + scale(k) + {EITHER}"
     data = {"site": "site", "where": "site != 'a'"}
     plan = {"model": "FederatedGLM", "data": data, "settings": {"formula": formula}, "secure": True}
-    (model,) = Study(plan).run([FILE]).values()
+    # Under a floor, the knots would come from blurred histograms.
+    (model,) = Study(plan).run([FILE], min_level_count=1).values()
     direct = FederatedGLM(formula=formula).fit(Sites(FILE, **data))
     assert coefficients(model) == pytest.approx(coefficients(direct))
 

@@ -38,7 +38,7 @@ MODELS = {
 #: By name: the terms, and further settings.
 OPTIONS = {
     "plain": ("x + z + g", {}),
-    "formula": ("x * h + ns(z, df=2)", {}),
+    "formula": ("x * h + ns(z, knots=c(5), Boundary.knots=c(1.5, 8.5))", {}),
     "offset": ("x + z + offset(shift)", {}),
     "robust": ("x + z", {"cov_type": "robust"}),
     "by site": ("x + z", {"cov_type": "cluster"}),

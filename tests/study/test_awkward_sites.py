@@ -23,6 +23,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 NO_FLOORS = {"min_rows": 1, "min_level_count": 1}
 #: The floors rightly change these: they hide counts, coarsen curves and move held-out rows.
 CHANGED_BY_FLOORS = {"table", "curves", "regressor", "curved", "classifier", "auto", "imputed"}
+#: And they leave out items with few raters.
+CHANGED_BY_FLOORS |= {"completion", "projected completion"}
 #: Each pair of seeds has every trouble and every analysis. Raise it for a wider search.
 SEEDS = range(int(os.environ.get("FEDSPAN_TEST_CONSORTIA", "2")))
 
