@@ -14,6 +14,7 @@ from fedspan.models.personal.nonlinear.steps import NonlinearSteps
 from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Ramps, Terms
 from fedspan.models.personal.predictor import Predictor
 from fedspan.models.personal.result import encoder_for, outcome_for
+from tests.support.totals import rehearsed
 
 ROWS, HER_OUTCOME = 600, 1.5
 SCHEMA = Schema(
@@ -94,3 +95,16 @@ def test_two_ramps_of_a_column_differ_in_no_few_rows(values):
 
     knots = np.quantile(values, PROBABILITIES)
     assert fewest(knots) < 5 <= fewest(thinned(knots, 10 / len(values)))
+
+
+@pytest.mark.slow
+def test_a_secure_classifier_finds_a_product_beside_a_tiny_and_an_empty_site(tmp_path):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 320))
+    table = pd.DataFrame({"site": np.repeat(list("uvwxy"), [100, 100, 100, 3, 17]), "a": a, "b": b})
+    table["y"] = np.where(table["site"] == "y", None, np.where(a * b > 0, "yes", "no"))
+    settings = {"nonlinear": True, "max_rounds": 3, "baselines": False}
+    results = rehearsed(table, tmp_path, "PersonalizedClassifier", data={"target": "y"}, **settings)
+    known = table[:300]
+    found = results[0]["fit"].predict(known[["a", "b"]], known["site"])
+    assert (found == known["y"]).mean() > 0.85

@@ -24,7 +24,7 @@ from fedspan.core.release import PerSite, summed
 from fedspan.core.types import Array, Arrays
 from fedspan.disclosure.singling import ROWS_A_COLUMN
 from fedspan.regression.alone import fit_alone, invert
-from fedspan.regression.heterogeneity import Heterogeneity
+from fedspan.regression.heterogeneity import Heterogeneity, find_coefficients
 from fedspan.regression.inference import cluster_factor
 from fedspan.regression.model import Model, Terms
 from fedspan.regression.newton import Solution
@@ -37,20 +37,19 @@ MIN_FREEDOM = 10
 
 
 def compare_sites(
-    solution: Solution, places: Sequence[int], fits: "type[SiteFits] | None" = None
+    solution: Solution, asked: tuple[str, ...], fits: "type[SiteFits] | None" = None
 ) -> dict[str, Any]:
     """The fields of a `Fit` on each site's own estimates of these coefficients.
 
     It takes one exchange, and another if they differ by more than chance but are not all known.
     """
     problem, theta = solution.problem, solution.theta
-    names = tuple(problem.reader.layout.names[place] for place in places)
-    contrasts = problem.reader.in_own_units(np.eye(len(theta)))[list(places)]
+    _, names, contrasts = _coefficients(problem.reader, asked)
     if directions := solution.directions:
         # Far along a flat direction, a site could not tell what its own rows determine.
         determined = directions.vectors[:, ~directions.flat]
         theta = determined @ directions.coordinates[~directions.flat] @ theta
-    step = (fits or SiteFits)(problem.model, problem.errors, names).estimate
+    step = (fits or SiteFits)(problem.model, problem.errors, asked).estimate
     ask = partial(ask_all, problem.federation, step, theta=theta)
     answer, pooled = ask(between=np.zeros(len(names))), contrasts @ theta
     total, between = answer.total, _between_sites(answer.total)
@@ -79,11 +78,12 @@ def compare_sites(
 
 @dataclass(frozen=True)
 class SiteFits(Workload):
-    """Fits the model at each site alone, from the pooled solution, for the coefficients `names`."""
+    """Fits the model at each site alone, from the pooled solution, for the coefficients `asked`."""
 
     model: Model
     errors: str
-    names: tuple[str, ...]
+    #: As the plan names them, so that the coordinator chooses none.
+    asked: tuple[str, ...]
 
     threaded = True
 
@@ -99,8 +99,7 @@ class SiteFits(Workload):
         """The chosen coefficients, with their variances, from a fit to this site's rows alone."""
         reader = cohort.preparer
         assert isinstance(reader, RowReader)
-        places = [reader.layout.names.index(name) for name in self.names]
-        contrasts = reader.in_own_units(np.eye(len(theta)))[places]
+        places, names, contrasts = _coefficients(reader, self.asked)
         estimates, variances = self.fit(cohort, theta, contrasts)
         usable = np.isfinite(estimates) & np.isfinite(variances) & (variances > 0)
         named = usable
@@ -112,7 +111,7 @@ class SiteFits(Workload):
         sums = _weighted_sums(deviations, variances + between)
         pairs = np.stack([estimates, np.sqrt(variances)], axis=2).tolist()
         facts = {
-            site: {self.names[k]: pairs[j][k] for k in np.flatnonzero(named[j]).tolist()}
+            site: {names[k]: pairs[j][k] for k in np.flatnonzero(named[j]).tolist()}
             for j, site in enumerate(cohort.names)
         }
         return Reply(send=sums, facts=facts)
@@ -155,6 +154,14 @@ class SiteFits(Workload):
         # A site that is fitted exactly has only rounding for residuals.
         exact = np.abs(terms.log_likelihood()) <= 1e-20 * rows.total(rows.weight * rows.y**2)
         return np.asarray(variances * np.where(exact, np.nan, factor)[:, None])
+
+
+def _coefficients(reader: RowReader, asked: Sequence[str]) -> tuple[list[int], list[str], Array]:
+    """The positions and names of the coefficients, and the matrix that takes θ to them."""
+    layout = reader.layout
+    places = find_coefficients(asked, layout.names, layout.terms)
+    contrasts = reader.in_own_units(np.eye(len(reader.start)))[places]
+    return places, [layout.names[place] for place in places], contrasts
 
 
 def _is_thin(cohort: Cohort, reader: RowReader, place: int) -> tuple[bool, bool]:

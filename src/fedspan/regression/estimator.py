@@ -335,9 +335,9 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         parts.update(self._parts())
         parts[RowReader], parts[model.needs], parts[type(model)] = {}, {}, model.settings
         if self.by_site:
-            parts[SiteFits] = {}
+            parts[SiteFits] = {"asked": self._asked}
         if self.by_site and self.impute:
-            parts[PooledSiteFits] = {}
+            parts[PooledSiteFits] = {"asked": self._asked}
         if self.validate:
             parts[Scoring] = {}
         if self.validate == LEAVE_SITE_OUT:
@@ -386,7 +386,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             if self.validate:
                 fields |= self._validate(solution, self.validate)
             if compared:
-                fields |= compare_sites(solution, compared)
+                fields |= compare_sites(solution, self._asked)
             fields |= self._conclude(solution)
             per_site = [name for name in _BY_SITE if name in fields]
             fit = self._fit_type(**fields, per_site=per_site, roles=dict(self._declared.roles))
@@ -406,7 +406,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
                 federation, *chains, self._begin, lambda problem: conclude(solved(problem))
             )
             if compared:
-                fields = compare_sites(solution, compared, PooledSiteFits)
+                fields = compare_sites(solution, self._asked, PooledSiteFits)
                 fit = replace(fit, **fields, per_site=["by_site", *fit.per_site])
         elif arms and arms.subgroups:
             solution, known["subgroups"] = subgroups.fit_subgroups(
@@ -440,6 +440,10 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             known["weighting"] = assess(federation, weights)
             additions.append(weights)
         return Augmented.of(reader, *additions) if additions else reader, known
+
+    @property
+    def _asked(self) -> tuple[str, ...]:
+        return tuple(name_list("by_site", self.by_site))
 
     def _compared(self, reader: RowReader) -> list[int]:
         """The positions of the coefficients that each site is to estimate alone."""
