@@ -158,7 +158,7 @@ def in_words(part: Part) -> str:
     if part.kind == "difference":
         causes = f" (see {listed(part.causes)})" if part.causes else ""
         if names[0] == names[1]:
-            return f"among the rows of {names[0]!r} that have no weight"
+            return f"among the rows of {names[0]!r} that have no weight or lack a value"
         return f"among the rows in which {names[0]!r} and {names[1]!r} differ{causes}"
     if part.kind == "filled":
         return f"among the rows of {names[0]!r} that have a value of {part.causes[0]!r}"
