@@ -11,6 +11,7 @@ from tests.support.agreement import assert_same_estimates
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 ROWS, R, PROPENSITY = table(), expected(), "t ~ x + z + g"
+BY_NAME = "arm == 'new' ~ x + z + g"
 LOGISTIC = {"family": "binomial", "formula": "sick ~ t"}
 CASES = {
     "ATE": (FederatedGLM, LOGISTIC),
@@ -123,14 +124,14 @@ def test_a_person_alone_in_a_cell_of_both_models_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_secure_study_gives_the_direct_results(tmp_path):
+def test_a_secure_study_gives_the_direct_results(tmp_path, caplog):
     rows = ROWS.query("site >= 's08'")
     rows.to_csv(path := tmp_path / "rows.csv", index=False)
     effects = LOGISTIC | {"effect": "t", "subgroups": ["h", "I(z > 5)"]}
-    settings = {"trial": effects, "cohort": effects | {"propensity": PROPENSITY, "trim": 4}}
+    settings = {"trial": effects, "cohort": effects | {"propensity": BY_NAME, "trim": 4}}
     entries = [{"name": n, "model": "FederatedGLM", "settings": s} for n, s in settings.items()]
     results = Study({"data": {"site": "site"}, "analysis": entries}).run(path)
-    assert results.failures == {}
+    assert results.failures == {} and "'arm'" not in caplog.text
     for name, own in settings.items():
         direct, found = FederatedGLM(**own).fit(rows, sites=rows["site"]), results[name]
         assert_same_estimates(found.coef_table(), direct.coef_table())

@@ -53,7 +53,7 @@ class PropensityEncoder(FormulaEncoder):
 
 @dataclass(frozen=True)
 class Treatment:
-    """A column of two arms, with the treated last. It is the target of its model's schema."""
+    """A column of two arms, with the treated last. It may be the target of a descriptive table."""
 
     name: str
     arms: tuple[str, ...]
@@ -67,7 +67,6 @@ class Treatment:
 
     def read(self, schema: Schema, cohort: Cohort) -> Variable:
         column, frame = _column(schema, self.name), cohort.rows["X"]
-        # The groups of a descriptive table are not among its columns.
         own = match_column(frame.columns, column.name)
         values = cohort.rows["y"] if own is None else frame[own]
         if column.kind == "category":
@@ -208,8 +207,9 @@ class Propensity:
         """Fit the treatment's model. `reference` has the levels that are not the treated one."""
         treatment = self._treatment(schema, reference)
         names = find_columns(schema.names, self.formula.columns, "the data")
+        names.append(_column(schema, treatment.name).name)
         columns = tuple(column for column in schema.columns if column.name in names)
-        schema = Schema(schema.rows, columns, _column(schema, treatment.name))
+        schema = Schema(schema.rows, columns, schema.target)
         reference = {name: level for name, level in reference.items() if name in names}
         encoder = agree_formula(
             federation,
