@@ -164,10 +164,11 @@ def test_only_the_coefficient_of_a_small_unpublished_cell_is_withheld(reader, pe
     )
 
 
-def test_a_wide_interval_alone_withholds_nothing_and_costs_no_digits(reader, people):
+@pytest.mark.parametrize("kind", ["FederatedGLM", "FederatedMixed"])
+def test_a_wide_interval_alone_withholds_nothing_and_costs_no_digits(reader, people, kind):
     people["ward"] = np.where(people.index < 12, "c", "a")
     people.loc[:11, "died"] = np.arange(12) % 2
-    exact = reader.run(people, logistic("died ~ ward"))["model"].coef_table()
+    exact = reader.run(people, logistic("died ~ ward", kind=kind))["model"].coef_table()
     assert exact["std_err"]["ward=c"] > 0.5
     assert [line["coef"] for line in reader.json("model")["coefficients"]] == list(exact["coef"])
 

@@ -39,7 +39,7 @@ from fedspan.regression.patients import Patients
 from fedspan.regression.prediction import NewRows
 from fedspan.regression.reader import RowReader
 from fedspan.regression.settings import name_list
-from fedspan.regression.start import Problem
+from fedspan.regression.start import Problem, tallying
 
 MAX_EFFECTS = 6
 #: On the coefficients times the entries of the effects' covariance. A site sends its square.
@@ -216,7 +216,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
 
     def _begin(self, federation: Federation, reader: RowReader) -> Problem:
         """The solver asks for its own first sums."""
-        federation.prepare(reader)
+        federation.prepare(reader := tallying(federation, reader))
         return Problem(federation, reader, reader.model, "classical", first={})
 
     def _solve(self, problem: Problem) -> Solution:

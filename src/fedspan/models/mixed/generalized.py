@@ -30,6 +30,7 @@ from fedspan.models.mixed.method import (
 from fedspan.regression.collinear import independent
 from fedspan.regression.families import FAMILIES, Family
 from fedspan.regression.generalized import first_regression
+from fedspan.regression.tally import TALLY_SENDS, tally
 
 #: The first round tries these deviations for every effect.
 FIRST_SPREADS = (0.2, 1.0)
@@ -60,7 +61,8 @@ class GeneralizedMixed(MixedMethod):
         gram, size = total["gram"], self.size
         kept, x = independent(gram, float(total["weight"])), np.zeros(len(gram))
         x[kept] = np.linalg.solve(gram[np.ix_(kept, kept)], total["moments"][kept])
-        state = {name: total[name] for name in ("rows", "weight", "gram", "saturated")}
+        lasting = total.keys() & {"rows", "weight", "gram", "saturated", "tally"}
+        state = {name: total[name] for name in sorted(lasting)}
         state["kept"] = kept
         points = [
             {"x": x, "basis": np.eye(size), "spread": np.full(size, s)} for s in FIRST_SPREADS
@@ -78,7 +80,8 @@ class GeneralizedMixed(MixedMethod):
 
     @site_step(
         "GeneralizedMixed.survey",
-        sends=summed("gram", "moments", "fisher", "rows", "weight", "sides", "saturated"),
+        sends=summed("gram", "moments", "fisher", "rows", "weight", "sides", "saturated")
+        | TALLY_SENDS,
     )
     def survey(self, cohort: Cohort) -> Reply:
         """The columns' weighted products with each other and the outcome, for a first guess."""
@@ -96,7 +99,7 @@ class GeneralizedMixed(MixedMethod):
             # What the log-likelihood has beyond minus the loss.
             "saturated": loss.saturated(y[used], rows["weight"][used], 1.0).sum(),
         }
-        return Reply(send=sums)
+        return Reply(send=sums | tally(cohort))
 
     @site_step("GeneralizedMixed.differentiate", sends=summed(*_SUMS))
     def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:

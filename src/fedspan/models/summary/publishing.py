@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from fedspan.core.release import OTHER_LEVELS
 from fedspan.core.types import Json
 from fedspan.models.summary.digits import pattern_for, to_digits
 from fedspan.models.summary.significance import as_shown
@@ -14,7 +15,6 @@ from fedspan.report.readers.people import SITE, Cell, Other
 if TYPE_CHECKING:
     from fedspan.models.summary.result import FittedSummary
 
-OTHER_LEVELS = "(rare levels)"
 #: One or two people dominate a spread if the rest have under this share of its squares.
 BULK_SHARE = 0.2
 #: A group's size heads every line of the table, and an overall count is asked for most.
