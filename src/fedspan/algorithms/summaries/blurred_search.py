@@ -94,7 +94,8 @@ class BlurredSearch(Search):
         for j, (ranks, reach) in enumerate(zip(self._ranks, self.doubts, strict=True)):
             if self.counts[j] > 0:
                 reach = min(reach / 3, self.counts[j] / 50)
-                low, high = self._at(j, [ranks - reach, ranks + reach]).clip(*self.cuts[j, [0, -1]])
+                sides = self._at(j, np.array([ranks - reach, ranks + reach]))
+                low, high = sides.clip(*self.cuts[j, [0, -1]])
                 # Noise puts a little weight just beside a tied value.
                 beside = np.minimum(np.ptp(low), np.abs(low)) / 500
                 found[j] = np.sort(roundest(low - beside, high + beside))
@@ -117,7 +118,7 @@ class BlurredSearch(Search):
     def _ends(self) -> Array:
         return np.sort(np.hstack([self.limits, self.cuts]))
 
-    def _at(self, column: int, ranks: ArrayLike) -> Array:
+    def _at(self, column: int, ranks: Array) -> Array:
         """The values that have these weights below them."""
         ends = np.sort(np.append(self.cuts[column], self.limits[column]))
         return np.asarray(np.interp(ranks, self.below[column], ends))

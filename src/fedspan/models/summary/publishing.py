@@ -139,7 +139,7 @@ def _figures(column: Json, who: Described, cell: Json, gate: Gate) -> Json:
         return shown | {"quartiles": None}
     # Blurring leaves a small group no quartiles. Those of all rows stand in, or else zeros.
     known = (own for own in (quartiles, column["overall"]["quartiles"]) if own and None not in own)
-    bulk = next(known, [0, 0, 0])
+    bulk = next(known, [0.0, 0.0, 0.0])
     dominated = sd == 0 or (sd is not None and is_dominated(values, mean, sd, bulk))
     if gate.hides_mean(who, values, column["name"], dominated):
         shown |= {"mean": Hidden(), "sd": Hidden()}
