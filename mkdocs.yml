@@ -55,7 +55,7 @@ nav:
   - Data: [files.md, codebook.md, describe.md]
   - Inference: [glm.md, cox.md, mixed.md, regression.md, effects.md, imputation.md, formulas.md]
   - Prediction and structure: [personalized.md, pca.md, completion.md]
-  - Networks: [neural.md, pretrained.md, train.md, datasets.md]
+  - Networks: [neural.md, pretrained.md, differential-privacy.md, train.md, datasets.md]
   - Extending it: [own-analysis.md, own-algorithm.md, own-method.md, convex.md, manifolds.md]
   - Reference:
       - commands.md

@@ -7,6 +7,7 @@ Fashion-MNIST instead: those on which the search's constants were chosen.
 """
 
 import argparse
+import re
 import time
 import warnings
 from contextlib import suppress
@@ -27,8 +28,8 @@ GRID = [
     *({"lr": lr, "momentum": 0.9} for lr in (0.001, 0.01, 0.03, 0.1)),
     *({"lr": lr, "optimizer": "adam"} for lr in (0.0003, 0.001, 0.003, 0.01)),
 ]
-#: Where sites differ, the grid has these methods too.
-PERSONAL = [FedAvg(head="head", finetune_epochs=10), FedRep("head")]
+#: Where sites differ, the grid has this or FedRep too.
+FINE_TUNED = FedAvg(head="head", finetune_epochs=10)
 
 
 def mlp(X, outputs):
@@ -47,10 +48,10 @@ def table(data, name, site, target, outputs, drop=()):
     X = pd.get_dummies(rows.drop(columns=[site, target])).to_numpy(float)
     y = rows[target].to_numpy()
     y = y if outputs == 1 else y != np.sort(y)[0]
-    return mlp(X, outputs), X, y, rows[site].to_numpy(), PERSONAL
+    return mlp(X, outputs), X, y, rows[site].to_numpy(), [FINE_TUNED]
 
 
-def images(part, split, count=2400):
+def images(part, split, count=1600):
     """Raw bytes at ten sites."""
     X, y, rows = part.X[:count], part.y[:count], np.arange(count)
     sites, module = rows // 4 % 10, mlp(X, 10)
@@ -60,7 +61,13 @@ def images(part, split, count=2400):
         y = np.random.default_rng(0).permuted(np.tile(np.arange(10), (10, 1)), axis=1)[sites, y]
     elif split == "cnn":
         module = Factory("fedspan.neural:CNN", {"shape": [1, 28, 28], "channels": [4, 8]})
-    return module, X, y, sites, PERSONAL if split in ("two classes", "renamed") else []
+    return (
+        module,
+        X,
+        y,
+        sites,
+        {"two classes": [FINE_TUNED], "renamed": [FedRep("head")]}.get(split, []),
+    )
 
 
 def cases(data, fashion):
@@ -99,11 +106,11 @@ def cases(data, fashion):
         "Images, sites alike": partial(images, part, "alike"),
         "Images, two classes a site": partial(images, part, "two classes"),
         "Images, each site permutes the labels": partial(images, part, "renamed"),
-        "Images, a CNN": partial(images, part, "cnn", 1200),
+        "Images, a CNN": partial(images, part, "cnn", 800),
     }
 
 
-def measure(module, X, y, sites, personal, grid):
+def measure(module, X, y, sites, personal):
     kind = NeuralRegressor if module.arguments.get("classes") == 1 else NeuralClassifier
     test = np.arange(len(y)) % 4 == 3
 
@@ -116,8 +123,8 @@ def measure(module, X, y, sites, personal, grid):
 
     default = kind(module)
     score, seconds = scored(default)
-    tried = [scored(kind(module, m, **own)) for m in (FedAvg(), *personal) for own in grid]
-    tuned, one = max(tried, default=(np.nan,))[0], np.nanmean([t for _, t in tried[: len(grid)]])
+    tried = [scored(kind(module, m, **own)) for m in (FedAvg(), *personal) for own in GRID]
+    tuned, one = max(tried)[0], np.nanmean([t for _, t in tried[: len(GRID)]])
     chose = f"{default.choice_['body']}, {default.optimizer_} at {default.lr_}"
     return chose, f"{score:.1f}", f"{tuned:.1f}", f"{score - tuned:+.1f}", f"{seconds / one:.1f}×"
 
@@ -126,13 +133,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--fashion", type=Path)
-    parser.add_argument("--only", default="", help="Run the cases whose names hold this.")
-    parser.add_argument("--no-grid", action="store_true")
-    given, rows = parser.parse_args(), []
+    parser.add_argument("--only", default="", help="Run the cases whose names match this.")
+    given = parser.parse_args()
     warnings.simplefilter("ignore")
-    for name, make in cases(given.data, given.fashion).items():
-        if given.only in name:
-            rows.append((name, *measure(*make(), [] if given.no_grid else GRID)))
+    chosen = (
+        case for case in cases(given.data, given.fashion).items() if re.search(given.only, case[0])
+    )
+    rows = ((name, *measure(*make())) for name, make in chosen)
     print_table(("Data", "It chose", "Default", "Tuned", "Difference", "Time / one FedAvg"), rows)
 
 

@@ -117,7 +117,9 @@ def test_an_unlisted_factory_never_runs(files, tmp_path):
 
 def test_a_plan_that_names_outside_code_runs_it_nowhere_without_leave(tables, tmp_path, cli):
     module = {"factory": "os:mkdir", "arguments": {"path": str(tmp_path / "made")}}
-    study = FolderStudy(cli, tmp_path, tables, **NEURAL | {"settings": {"module": module}})
+    study = FolderStudy(
+        cli, tmp_path, tables, **NEURAL | {"settings": {"module": module, "epsilon": 1}}
+    )
     for outcome in (study.review("s0"), study.join("s0")):
         assert outcome.code == 1 and "only with --allow os" in outcome.err
     assert not (tmp_path / "made").exists()

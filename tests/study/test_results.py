@@ -26,7 +26,8 @@ MODELS = {
     ),
     "NeuralClassifier": (
         LABELLED,
-        {"module": NETWORK, "method": {"name": "FedRep", "head": "head"}, "rounds": 2},
+        {"module": NETWORK, "method": {"name": "FedRep", "head": "head"}, "rounds": 2}
+        | {"lr": 0.01, "epsilon": np.inf},
     ),
 }
 

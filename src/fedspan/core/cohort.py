@@ -81,6 +81,19 @@ class Cohort(Ragged):
         """A number that cannot be known without knowing all of a real site's rows, in order."""
         return self._host.data.fingerprint(b"secret")
 
+    def noise_key(self) -> bytes:
+        """32 bytes that nobody else can know or guess, even from the seed and all the rows.
+
+        At a real site they are the same when a request is repeated, so that answers cannot be
+        averaged, and each new one spends a round of the analysis's budget.
+        """
+        return self._host.noise_key()
+
+    @property
+    def secure_sites(self) -> int | None:
+        """At a real site, how many sites' terms are in a secure sum."""
+        return self._host.secure_sites
+
     def private(self, name: str, default: ArrayLike) -> Array:
         """A copy of what the sites last kept under this name, as (sites, *default.shape)."""
         return self._host.private.read(name, self._sites, np.asarray(default))

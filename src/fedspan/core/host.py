@@ -1,5 +1,7 @@
 """Runs requests on the sites that one process holds. Every engine is built on this."""
 
+import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -59,6 +61,10 @@ class SiteHost:
     def __init__(self, data: SiteData, floors: Floors = NO_FLOORS, secure: bool = False) -> None:
         self.data = data
         self.floors, self.secure = floors, secure
+        #: Gives the key of the noise in one answer. A real site counts these against its budget.
+        self.noise_key: Callable[[], bytes] = partial(secrets.token_bytes, 32)
+        #: How many sites' terms are in a secure sum, as a real site has approved them.
+        self.secure_sites: int | None = None
         #: What steps have noted for the site's operator, each once and in order.
         self.notes: dict[str, None] = {}
         self.ledger = PrivateLedger(data.names)

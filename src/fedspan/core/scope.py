@@ -20,6 +20,20 @@ Parts = Mapping[type, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
+class Budget:
+    """A promise of differential privacy for each `unit`, "row" or "site".
+
+    It holds for `rounds` noisy answers, in each of which a unit has the chance `sampling` to count.
+    """
+
+    epsilon: float
+    delta: float
+    unit: str
+    rounds: int
+    sampling: float
+
+
+@dataclass(frozen=True)
 class Scope:
     """The steps, settings and number of exchanges that one analysis may ask of a site.
 
@@ -37,6 +51,7 @@ class Scope:
         one_by_one: Whether the columns of X split no sums, as in a descriptive table: each is
             summed or counted alone, by the groups of the target.
         by_site: Whether even secure totals give values by site, though not under their names.
+        budget: If it is differentially private. Its columns are then neither counted nor screened.
     """
 
     parts: Parts
@@ -48,6 +63,7 @@ class Scope:
     formulas: Sequence["Formula"] = ()
     one_by_one: bool = False
     by_site: bool = False
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
         if any(issubclass(part, View) for part in self.parts):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fedspan.neural.weights import ALL, Outer, Weights, dense
+from fedspan.neural.weights import ALL, Outer, Weights, dense, state_key
 
 
 class Optimizer(ABC):
@@ -41,6 +41,12 @@ class Optimizer(ABC):
             elif self.weight_decay:
                 slope = dense(slope).add(state[0], alpha=self.weight_decay)
             self._update(slope, state)
+
+    def memory(self) -> Weights:
+        """What it carries from step to step, by name. Writing into that resumes earlier steps."""
+        self._state = {name: [value, *self._start(value)] for name, value in self.weights.items()}
+        parts = ((name, enumerate(state[1:])) for name, state in self._state.items())
+        return Weights({state_key(f"memory {k}", n): v for n, own in parts for k, v in own})
 
     @abstractmethod
     def _start(self, weight: Tensor) -> list[Tensor]: ...

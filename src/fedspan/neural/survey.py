@@ -51,6 +51,7 @@ class Form:
     ends: Mapping[str, Any]
     target_shape: Sequence[int]
     task: str
+    has_bytes: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Survey(Workload):
 
     trainer: Trainer
     classify: bool
+    #: Whether the fit is differentially private, so that no class is named or counted.
+    is_private: bool = False
 
     cohort_bytes: ClassVar[int] = 1 << 40  # only two rows of X are read
 
@@ -95,6 +98,7 @@ class Survey(Workload):
             form.get("ends", {}),
             form.get("target_shape", ()),
             task,
+            form.get("bytes", False),
         )
 
     @site_step(
@@ -126,7 +130,7 @@ class Survey(Workload):
         }
         if self.classify:
             task, classes = find_task(self.trainer.network.module, inputs, outputs, y[probed])
-            is_soft = task == "multi-label" and are_shares(y)
+            is_soft = task == "multi-label" and self._has_shares(y)
             form |= {"task": "soft labels" if is_soft else task, "outputs": classes}
         else:
             form |= {
@@ -134,8 +138,12 @@ class Survey(Workload):
                 "targets": y[0].size,
                 "target_shape": y.shape[1:],
             }
+        if self.is_private:
+            form["bytes"] = isinstance(x, np.ndarray) and x.dtype == np.uint8
         tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
-        if self.classify and y.ndim == 1:
+        if self.classify and y.ndim == 1 and self.is_private:
+            _check_numbered(y, max(2, classes))
+        elif self.classify and y.ndim == 1:
             counts: Counter[str] = Counter()
             for value, count in Counter(y.tolist()).items():
                 counts[json.dumps(as_label(value))] += count
@@ -143,6 +151,13 @@ class Survey(Workload):
                 raise DataError(f"y has over {MAX_CLASSES:,} classes: is this a regression?")
             tally["levels"] = {"target": counts}
         return Reply(tally=tally)
+
+    def _has_shares(self, y: Array) -> bool:
+        if not self.is_private:
+            return are_shares(y)
+        if y.ndim == 2 and y.dtype.kind == "f" and not are_shares(y):
+            raise DataError("with epsilon, give multi-label targets as whole numbers or booleans")
+        return y.ndim == 2 and y.dtype.kind == "f"
 
     def _outputs(self, inputs: Inputs) -> Tensor:
         network = self.trainer.network
@@ -162,7 +177,7 @@ class Survey(Workload):
 
 
 class Unfloored(AsRead):
-    """Enters only a network's gradients, about which floors say nothing: pixels, or tokens."""
+    """Enters only gradients, and needs no floor: pixels, tokens, or anything under noise."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +189,8 @@ class Preparation(Workload):
     #: The share of each site's rows to hold out at random, unless the data marks its own.
     holdout: float
     task: str = ONE_CLASS
+    #: As in `Survey`. The counts that floors need would then be a leak of their own.
+    is_private: bool = False
 
     cohort_bytes: ClassVar[int] = 256 << 20
 
@@ -185,10 +202,12 @@ class Preparation(Workload):
         }
         if self.columns is not None:
             X = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
-            prepared["X"] = Design(X, self.columns)
+            prepared["X"] = Unfloored(X) if self.is_private else Design(X, self.columns)
         return prepared | {"held_out": HeldOut(self._held_out(cohort))}
 
     def _typed(self, y: Array) -> Prepared:
+        if self.is_private:
+            return Unfloored(y)
         if self.classes is None or (y.dtype.kind == "f" and y.ndim == 2):
             return Variable(y, "the outcome")
         return Levels(y, "the outcome") if self.task == ONE_CLASS else Unfloored(y)
@@ -205,6 +224,13 @@ class Preparation(Workload):
     def count(self, cohort: Cohort) -> Reply:
         """The number of rows held out for testing."""
         return Reply(send={"held_out": cohort.rows["held_out"].sum()})
+
+
+def _check_numbered(y: Array, classes: int) -> None:
+    if not set(map(as_label, set(y.tolist()))) <= set(range(classes)):
+        raise DataError(
+            f"with epsilon, the classes' names stay at the sites: number them 0 to {classes - 1}"
+        )
 
 
 def as_label(value: Any) -> Any:

@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -248,9 +248,14 @@ class Site:
         return opened
 
     def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
-        """A digest of the rows. In a secure study it is keyed, so that no guess can be tested."""
+        """A digest of the rows. In a secure or private study it is keyed, against guesses."""
         if (masks := self._settings.masks) is None:
-            return opened.fingerprint
+            is_private = (scope := opened.approved.scope) is not None and scope.budget
+            return (
+                self._answered.keyed(opened.fingerprint)[:16].hex()
+                if is_private
+                else opened.fingerprint
+            )
         # It changes with each table, or a change would show which site has left people out.
         return masks.tag(f"{details['run']}/{self._tables}/{opened.fingerprint}")
 
@@ -277,7 +282,19 @@ class Site:
     ) -> tuple[Passed, dict[str, Json]]:
         """Run the step from the version of the private state that the coordinator names."""
         host, own = opened.gate.host, details["sites"][self._settings.name]
-        host.ledger.restore(request.generation, [state.read(own["state"])] if own["state"] else [])
+        private = state.read(own["state"]) if own["state"] else {}
+        host.ledger.restore(request.generation, [private] if private else [])
+        if (scope := opened.approved.scope) is not None and scope.budget is not None:
+            # The same noise must never meet another sum, so the key rests on all that makes one.
+            given = Message(
+                {"request": details["request"], "rows": opened.fingerprint}, request.message
+            )
+            question = digest(given) + digest(Message({}, private))
+            spend = self._answered.spend
+            host.noise_key = partial(
+                spend, digest(details["analysis"]), question, scope.budget.rounds
+            )
+            host.secure_sites = len(details["sites"]) if host.secure else None
         passed = opened.gate.answer(request, dict(details.get("pooled", ())))
         if opened.approved.policy.secure and opened.gate.rows and not opened.compared:
             opened.compared = note_findings(host, request.preparer)

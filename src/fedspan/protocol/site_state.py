@@ -1,7 +1,9 @@
 """What a site keeps on its own disk between requests."""
 
+import hmac
 import json
 import re
+import secrets
 import shutil
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,11 +13,14 @@ from pathlib import Path
 from fedspan.core.errors import Refusal, RunFolderError, SiteError
 from fedspan.core.storage import ArrayStore, append_json, read_json_lines, write_atomically
 from fedspan.core.types import Arrays, Json
+from fedspan.protocol.keys import write_secret
 from fedspan.protocol.transport import Message
 
 STATE = "state"
 #: Not in `STATE`, which the operator may delete: it is what keeps a mask from being used twice.
 ANSWERED = "answered.jsonl"
+#: Beside it, the secret from which the noise of differential privacy is drawn.
+NOISE_KEY = "noise.key"
 #: The runs of one analysis that a site answers before a study ends. Each has its own limit of
 #: exchanges, which would mean nothing if runs could be begun afresh without end.
 MAX_RUNS = 5
@@ -115,6 +120,24 @@ class Answered:
         if step not in self._steps[analysis].get(run, ()) or (term and request not in self._terms):
             place = {"analysis": analysis, "run": run, "step": step}
             self._append(place | {"request": request, "term": term})
+
+    def keyed(self, text: str) -> bytes:
+        """A digest that nobody can compute without the site's own secret."""
+        if not (path := self._path.with_name(NOISE_KEY)).exists():
+            write_secret(path, secrets.token_bytes(32))
+        return hmac.digest(path.read_bytes(), text.encode(), "sha256")
+
+    def spend(self, analysis: str, question: str, rounds: int) -> bytes:
+        """The key of the noise for a question, if the budget of `rounds` new questions allows it.
+
+        All runs of the analysis share that budget, so one that starts afresh gains nothing.
+        """
+        key, ledger = self.keyed(f"noise/{analysis}/{question}"), f"{analysis}/noise"
+        spent, name = self._steps[ledger].get("", ()), hmac.digest(key, b"name", "sha256").hex()
+        if name not in spent and len(spent) >= rounds:
+            raise Refusal(f"it has answered the {rounds:,} rounds that the plan's epsilon allows")
+        self.add(ledger, "", name)
+        return key
 
     def finish(self) -> None:
         """Record that the study has ended, so that the next one has its whole limits."""

@@ -68,6 +68,10 @@ class Analysis:
         estimator._seed()
         if estimator.__sklearn_tags__().target_tags.required and not (rows.target or rows.roles):
             raise SettingError(f"{self.model} needs `target` in its data")
+        if scope.budget and scope.budget.unit == "site" and not secure:
+            raise SettingError(
+                'privacy_unit = "site" needs secure sums, since sites share the noise'
+            )
         if secure and WithoutSites in scope.parts:
             raise SettingError(NOT_SECURE)
         for step in scope.steps.values():

@@ -35,6 +35,10 @@ class Audiences:
             "public": self._public(),
         }
 
+    def promises(self) -> list[str]:
+        texts = grouped(self.reviews, _promised)
+        return [f"Differential privacy ({names}): {text}." for text, names in texts.items()]
+
     def exceptions(self) -> list[str]:
         """Each way in which the plan gives away more than totals over all sites."""
         found = []
@@ -134,5 +138,14 @@ def _constant_columns(data: SiteData, floor: int) -> list[str]:
 
 def _uncovered(review: Review) -> Iterator[str]:
     yield from review.cautions
-    if review.analysis.model.startswith("Neural"):
-        yield "a network's weights can give away rows that it was trained on"
+    if review.analysis.model.startswith("Neural") and not (review.scope and review.scope.budget):
+        yield "with epsilon = inf, a network's weights can give away rows that it was trained on"
+
+
+def _promised(review: Review) -> Iterator[str]:
+    if review.scope and (budget := review.scope.budget):
+        yield (
+            f"epsilon = {budget.epsilon:g} and delta = {budget.delta:g} for each {budget.unit}, "
+            f"over {budget.rounds:,} rounds. Noise takes the place of the floors on its columns, "
+            "and does not hide the number of rows, or what another analysis tells"
+        )

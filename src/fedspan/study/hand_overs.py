@@ -82,7 +82,12 @@ def _regression(model: str, settings: Settings, scope: Scope) -> Iterator[Span]:
 
 def _network(settings: Settings, scope: Scope) -> Iterator[Span]:
     rounds = settings["rounds"]
-    yield rounds + 3, rounds + 6
+    yield rounds + 3, rounds + 7
+    if scope.budget:
+        return
+    if "Trial.train" in scope.steps:  # six to twelve short runs, and a pilot
+        tries = min(rounds, max(3, rounds // 20)) + 1
+        yield 6 * tries + min(rounds, 20) // 2, 12 * tries + min(rounds, rounds // 2 + 12)
     if settings["holdout"]:
         due = rounds // (settings["evaluate_every"] or rounds)
         yield due, due + min(rounds, settings["last_rounds"] or 10)

@@ -147,7 +147,9 @@ class OwnRows:
             name, scope, read = analysis.name, analysis.scope, self._read[analysis.name]
             try:
                 secure = plan.is_secure(analysis)
-                found += footprints(name, read.data, read.source, scope, secure, self._rows)
+                # Under noise, counts of its columns would be a leak of their own.
+                data = replace(read.data, columns={}) if scope.budget else read.data
+                found += footprints(name, data, read.source, scope, secure, self._rows)
             except FedspanError as error:
                 self.errors[name] = error
             if (people := people_named(read.data, scope, self._rows)) is not None:

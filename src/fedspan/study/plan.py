@@ -105,7 +105,11 @@ class Plan:
         for analysis in self.analyses:
             with _naming(None if self.single else analysis.name), suppress(*ignoring):
                 secure = self.secure is not None and self.is_secure(analysis)
-                if secure and analysis.settings.get("participation", 1) != 1:
+                if (
+                    secure
+                    and analysis.settings.get("participation", 1) != 1
+                    and not analysis.scope.budget
+                ):
                     raise SettingError(
                         "participation below 1 cannot be secure: sums over different sets of "
                         f"sites would show their difference. {OPT_OUT}"

@@ -56,7 +56,12 @@ def review_page(site: Invited, reviews: Reviews) -> Page:
     return Page(
         f"Review of a study, for site {site.name}",
         _verdict(site, reviews),
-        [*audiences.sentences().values(), *audiences.exceptions(), fingerprint],
+        [
+            *audiences.sentences().values(),
+            *audiences.exceptions(),
+            *audiences.promises(),
+            fingerprint,
+        ],
         [*(section for section in sections if section.blocks), _appendix(site, reviews)],
     )
 
@@ -84,7 +89,8 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
         "fingerprint": site.invitation.fingerprint,
         "would_join": not any(found.refusals for found in reviews.values()),
         "verdict": _verdict(site, reviews),
-        "learns": audiences.sentences() | {"exceptions": audiences.exceptions()},
+        "learns": audiences.sentences()
+        | {"exceptions": audiences.exceptions(), "privacy": audiences.promises()},
         "hand_overs": _of_whole_plan(_hand_overs(site, reviews)),
         "analyses": analyses,
     }

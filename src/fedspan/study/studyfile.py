@@ -147,6 +147,12 @@ class StudyFile:
                 "sums, say `secure = true` and begin a new run."
             )
         if is_new := Invitation.stored(path) != invitation:
+            for analysis in self.deployed.analyses:
+                if analysis.model.startswith("Neural") and "epsilon" not in analysis.settings:
+                    raise SettingError(
+                        f"{self.path}: the network {analysis.name!r} must state `epsilon` in its "
+                        "settings: a number for differential privacy, or inf for none"
+                    )
             invitation.write(path)
         return is_new
 

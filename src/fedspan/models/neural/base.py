@@ -1,6 +1,7 @@
 """The settings and the fit that the neural classifier and regressor share."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, replace
@@ -19,7 +20,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.portable import to_json
 from fedspan.core.private import PrivateState
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Scope
+from fedspan.core.scope import Budget, Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Json
 from fedspan.data.sites import Sites
@@ -52,6 +53,7 @@ from fedspan.models.neural.training import train
 from fedspan.neural.auto import Auto, LastLayer
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING, Part
+from fedspan.neural.privacy import UNITS, check_suits
 from fedspan.neural.schedules import rate_factors
 from fedspan.neural.search import USUAL, Search
 from fedspan.neural.trainer import Trainer, as_function
@@ -87,6 +89,9 @@ class NeuralSettings:
     augment: Any = None
     normalize: Any = "auto"
     statistics: str = "average"
+    epsilon: float | None = None
+    delta: float = 1e-5
+    privacy_unit: str = "row"
     holdout: float = 0.0
     evaluate_every: int | None = 10
     last_rounds: int | None = None
@@ -144,6 +149,8 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         check_integer("rounds", rounds)
         self._require(*CODE)
         check_is_fitted(self)
+        if self._budget() or self._result.privacy:
+            raise SettingError("a private fit has spent its epsilon: fit again, with more rounds")
         record, before = self._record, self._result.method
         allowed = ["Auto", "FedAvg"] if self.method is None else [type(self._method()).__name__]
         if before not in allowed:
@@ -194,6 +201,10 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         self._require(*CODE)
         self._rounds()
         method, trainer = as_method(self.method), self._trainer(seed=0)
+        if budget := self._budget():
+            if isinstance(method, Auto):
+                raise SettingError("Auto's choices would not be private: give FedAvg or FedRep")
+            check_suits(budget, method, trainer.network)
         if isinstance(method, Auto):
             LastLayer.of(trainer.network, Part.of(method.head))
             if not isinstance(trainer.loss, str):
@@ -220,10 +231,22 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
             device=str(self.device),
             path=self.path,
             seed=seed,
-            clip_norm=self.clip_norm,
+            clip_norm=None if self._budget() else self.clip_norm,
             output_key=self.output_key,
             metrics=as_metrics(self.metrics),
         )
+
+    def _budget(self) -> Budget | None:
+        check_choice("privacy_unit", self.privacy_unit, UNITS)
+        check_number("delta", self.delta, above=0, below=1)
+        if self.epsilon is None or self.epsilon == math.inf:
+            if (self.privacy_unit, self.delta) != ("row", NeuralSettings.delta):
+                raise SettingError("delta and privacy_unit have no effect without a finite epsilon")
+            return None
+        check_number("epsilon, unless inf,", self.epsilon, above=0)
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, above=0)
+        return Budget(self.epsilon, self.delta, self.privacy_unit, self.rounds, self.participation)
 
     def _rounds(self) -> Rounds:
         check_integer("rounds", self.rounds)
@@ -248,7 +271,7 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
         search = Search(optimizers, self.rounds, sum(rates), self.participation)
         return Rounds(
             rounds=self.rounds,
-            participation=self.participation,
+            participation=1 if self._budget() else self.participation,  # or it is secret
             holdout=self.holdout,
             evaluate_every=self.evaluate_every,
             last_rounds=last,
@@ -256,6 +279,8 @@ class NeuralEstimator(NeuralSettings, NeuralModel):
             callback=self.callback and as_function("callback", as_code(self.callback)),
             search=search if self.lr is None else None,
             headline=self.headline,
+            budget=self._budget(),
+            clip_norm=self.clip_norm,
             standardizes=is_auto(self.normalize),
         )
 

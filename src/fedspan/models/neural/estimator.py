@@ -51,6 +51,9 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
         normalize: (mean, std) to standardise inputs by, each one number or one a channel.
             "auto" takes them from pooled sums, for a regression's target too. None does neither.
         statistics: Whether buffers such as BatchNorm's are shared ("average") or "private".
+        epsilon, delta: The budget of differential privacy. `participation` is then each unit's
+            chance to be sampled in a round, and `clip_norm` the longest that its term may be.
+        privacy_unit: What that protects: each "row", or each whole "site".
         holdout: The share of each site's rows to test on, in place of `fit`'s `test`.
         evaluate_every: Rounds between tests; None tests only the last rounds.
         last_rounds: How many rounds `score_` averages; by default a tenth, and at most 10.
@@ -61,6 +64,7 @@ class NeuralClassifier(ClassifierMixin, NeuralEstimator):
         score_: The mean over sites of `metric_` on their test rows, averaged over the last
             rounds; None without test rows.
         site_scores_: Each site's test rows, loss and metric under its final model.
+        epsilon_: The ε that the shared weights cost; infinite without `epsilon`.
         optimizer_, lr_: As given, or as chosen.
         choice_: Under `Auto`, the method that trained the "body", each candidate's
             "validation_loss", and the "priors" on the heads with each one's share of the sites.

@@ -1,5 +1,6 @@
 """The report of one neural model."""
 
+import math
 from typing import Any
 
 from fedspan.core.runfolder import RunRecord
@@ -22,6 +23,7 @@ _OPTIONS = {
     "schedule": "rate schedule",
     "warmup": "warm-up rounds",
 }
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 _SCALED = {"normalize": "inputs", "target_scale": "targets"}
 
 
@@ -33,6 +35,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
         | {"metric": fitted.headline.name}
         | {name: fitted.setting(record, name) for name in ("optimizer", "lr")}
         | {"site_scores": fitted.scores, "warnings": fitted.cautions}
+        | ({"privacy": fitted.privacy} if fitted.privacy else {})
         | ({"choice": fitted.choice} if fitted.choice else {})
     )
 
@@ -47,7 +50,8 @@ def page(record: RunRecord) -> Page:
             f"{parts.format_score(fitted.score, metric)}: the mean over sites, "
             f"{_when(fitted)} of {counted(len(history), 'round')}."
         )
-    sections = [Section("Training", [parts.curves({method: [history]}, metric), _settings(record)])]
+    curves = [] if fitted.privacy else [parts.curves({method: [history]}, metric)]
+    sections = [Section("Training", [*curves, _settings(record)])]
     if fitted.choice is not None:
         sections.insert(0, _choice(fitted.choice))
     if fitted.scores and fitted.score is not None:
@@ -57,6 +61,7 @@ def page(record: RunRecord) -> Page:
     if fitted.partition is not None:
         sections.append(parts.partition_section(fitted.partition))
     lead = [parts.rows_sentence(record, fitted.held_out_rows)]
+    lead += [_promise(fitted.privacy)] if fitted.privacy else []
     lead += [f"Caution: {caution}." for caution in fitted.cautions]
     lead += [_chosen(fitted.choice)] if fitted.choice is not None else []
     return Page(
@@ -71,7 +76,7 @@ def page(record: RunRecord) -> Page:
 def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
     own = _in_effect(record)
     given = (f"{n}={v!r}" for n, v in own["method"].items() if n not in ("name", "own") and v)
-    optimizer = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[own["optimizer"]]
+    optimizer = _OPTIMIZERS[own["optimizer"]]
     others = "".join(f", {words} {own[n]}" for n, words in _OPTIONS.items() if _is_set(own, n))
     text = (
         f"A neural network was trained by {fitted.method} ({', '.join(given)}) "
@@ -79,9 +84,12 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
         f"{100 * own['participation']:g}% of the sites. Sites used {optimizer} on minibatches of "
         f"{own['batch_size']}, with learning rate {own['lr']}{others}."
     ).replace(" ()", "")
-    if "lr" in fitted.tuning:
+    if fitted.privacy:
+        text = _private_methods(record, fitted)
+    elif "lr" in fitted.tuning:
         text += " The rate was chosen in short runs, on a fifth of the training rows."
-    if scaled := [words for name, words in _SCALED.items() if name in fitted.tuning]:
+    scaled = [words for name, words in _SCALED.items() if name in fitted.tuning]
+    if scaled and not fitted.privacy:
         text += f" The {' and the '.join(scaled)} were standardised from pooled sums."
     if fitted.choice is not None:
         text += (
@@ -94,6 +102,29 @@ def _methods(record: RunRecord, fitted: FittedNetwork) -> str:
     return (
         f"{text} The {fitted.headline.words} on {fitted.held_out_rows:,} held-out rows was "
         f"the mean over the sites, {_when(fitted)} of the rounds."
+    )
+
+
+def _promise(privacy: Json) -> str:
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100
+    return (
+        f"The shared weights are differentially private for each {privacy['unit']}, with ε = "
+        f"{epsilon:g} and δ = {privacy['delta']:g}. That does not cover a site's own weights and "
+        "scores, which stayed at the site."
+    )
+
+
+def _private_methods(record: RunRecord, fitted: FittedNetwork) -> str:
+    own, privacy = _in_effect(record), fitted.privacy
+    term = "gradient" if privacy["unit"] == "row" else "change in the weights"
+    rounds, optimizer = len(record.training["history"]), _OPTIMIZERS[own["optimizer"]]
+    return (
+        f"A neural network was trained by {fitted.method} for {counted(rounds, 'round')}, with "
+        f"{optimizer} at learning rate {own['lr']}. In each, a {privacy['unit']} was sampled with "
+        f"probability {privacy['sampling']:g} and its {term} clipped to norm "
+        f"{privacy['clip_norm']:g}. The sites added Gaussian noise of "
+        f"{privacy['noise_multiplier']:.3g} times that, as Opacus's Rényi accountant requires. "
+        f"{_promise(privacy)}"
     )
 
 

@@ -1,8 +1,10 @@
 """What a neural run stores beside its weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Json
@@ -60,9 +62,32 @@ class FittedNetwork(Fitted):
     ends: Mapping[str, Any] = field(default_factory=dict)
     #: The user's own headline, after a minus sign if less is better.
     own_headline: str | None = None
+    #: Under differential privacy: its `Budget` with the ε spent, the noise multiplier and the norm.
+    privacy: Json = None
     cautions: Sequence[str] = field(default_factory=list)
     #: How `fedspan train` split the rows over the sites.
     partition: Json = None
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        """A private fit's scores never left the sites, so only their own records have them."""
+        fitted, private = super().of(record), record.private
+        kept = {
+            n.removeprefix("final score "): v
+            for n, v in private.values.items()
+            if n.startswith("final score ")
+        }
+        if fitted.privacy is None or not kept:
+            return fitted
+        scores: dict[str, Any] = {
+            site: {name: v[place, 0].item() if v[place, 1] else None for name, v in kept.items()}
+            | {"rows": rows}
+            for place, site in enumerate(private.names)
+            if (rows := int(kept["rows"][place, 0]))
+        }
+        own = [v for each in scores.values() if (v := each[fitted.headline.name]) is not None]
+        held_out, score = int(kept["rows"][:, 0].sum()), float(np.mean(own)) if own else None
+        return replace(fitted, scores=scores, score=score, held_out_rows=held_out, last_rounds=1)
 
     @property
     def task(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
+from fedspan.core.scope import Budget
 from fedspan.core.types import Arrays
 from fedspan.neural.algorithm import Training
 from fedspan.neural.search import Search
@@ -30,6 +31,9 @@ class Rounds:
     #: Whether inputs and target are standardised where the module allows it.
     standardizes: bool
     headline: str | None
+    #: Under differential privacy: its terms, and any norm that the user gave for a unit's term.
+    budget: Budget | None
+    clip_norm: float | None
 
     def is_tested(self, round: int) -> bool:
         due = self.evaluate_every is not None and round % self.evaluate_every == 0

@@ -9,6 +9,7 @@ from fedspan.neural.algorithm import Training
 from fedspan.neural.auto import EM_STEPS, Auto, Candidate, PriorMixture, ShrunkModels
 from fedspan.neural.methods.base import Method
 from fedspan.neural.methods.fedavg import FedAvg
+from fedspan.neural.privacy import UNITS
 from fedspan.neural.scaling import Scaling
 from fedspan.neural.search import Trial
 from fedspan.neural.survey import Preparation, Survey
@@ -21,9 +22,14 @@ def scope(method: Method | Auto | None, trainer: Trainer, plan: Rounds, classify
     fixed: dict[str, Any] = {"trainer": trainer}
     free, exchanges = ["task"], 2 * plan.rounds + 10
     parts: dict[type, dict[str, Any]] = {
-        Survey: {"trainer": trainer, "classify": classify},
-        Preparation: {"holdout": plan.holdout},
+        Survey: {"trainer": trainer, "classify": classify, "is_private": bool(plan.budget)},
+        Preparation: {"holdout": plan.holdout, "is_private": bool(plan.budget)},
     }
+    if plan.budget is not None:
+        fixed |= {"method": method or FedAvg(), "budget": plan.budget}
+        parts |= {Tuning: {}, UNITS[plan.budget.unit]: fixed}
+        unused = ["Preparation.count", "Training.test"]
+        return Scope(parts, exchanges, unused, budget=plan.budget)
     if plan.standardizes:
         parts[Scaling] = {}
         free += ["normalize", "target_scale"]

@@ -109,6 +109,7 @@ class NeuralModel(FederatedEstimator):
         self._result = result = FittedNetwork.of(record)
         self.metric_, self.score_ = result.headline.name, result.score
         self.optimizer_, self.lr_ = (result.setting(record, n) for n in ("optimizer", "lr"))
+        self.epsilon_ = result.privacy["epsilon"] if result.privacy else np.inf
         if result.choice is not None:
             self.choice_ = result.choice
         self.site_scores_ = _score_table(result.scores)

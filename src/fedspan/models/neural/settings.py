@@ -114,6 +114,7 @@ def to_settings(parameters: dict[str, Any]) -> dict[str, Json]:
         "metrics": metrics or None,
         "method": parameters["method"] and {"name": name, **asdict(method), **own},
         "normalize": "auto" if is_auto(scale) else as_normalization(scale),
+        "epsilon": None if parameters["epsilon"] == np.inf else parameters["epsilon"],
         "device": str(parameters["device"]),
         **{role: _described(as_code(parameters[role])) for role in CODE},
     }

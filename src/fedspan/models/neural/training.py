@@ -13,13 +13,16 @@ from fedspan.core.types import Json
 from fedspan.estimators.base import Trained
 from fedspan.models.neural.cautions import cautions
 from fedspan.models.neural.choosing import at_best_rate, candidates_of, choose_and_train, go_on
+from fedspan.models.neural.private_fit import private_training, scaling_of_bytes
 from fedspan.models.neural.result import FittedNetwork, Headline
 from fedspan.models.neural.rounds import Rounds
+from fedspan.neural.accounting import noise_multiplier, spent
 from fedspan.neural.algorithm import CHECKED_SHARE, CHECKED_SITES, Training
 from fedspan.neural.auto import Auto
 from fedspan.neural.ends import Ends
 from fedspan.neural.methods.base import Method
 from fedspan.neural.methods.fedavg import FedAvg
+from fedspan.neural.privacy import PrivateTraining
 from fedspan.neural.saving import state_of, state_to_save, with_state
 from fedspan.neural.scaling import Scaling
 from fedspan.neural.survey import Form, Preparation, Survey
@@ -40,12 +43,19 @@ def train(
     before = None if earlier is None else FittedNetwork.of(earlier)
     if earlier is None and federation.checkpoint and isinstance(trainer.module, nn.Module):
         trainer = _as_first_started(federation, trainer)
-    form = Survey(trainer, classify).agree(federation, before.classes if before else None)
+    is_private = plan.budget is not None
+    form = Survey(trainer, classify, is_private).agree(
+        federation, before.classes if before else None
+    )
     preparation = Preparation(
-        before.columns if before else form.columns, form.classes, plan.holdout, form.task
+        before.columns if before else form.columns,
+        form.classes,
+        plan.holdout,
+        form.task,
+        is_private,
     )
     federation.prepare(preparation)
-    held_out = int(federation.sum(preparation.count)["held_out"])
+    held_out = 0 if is_private else int(federation.sum(preparation.count)["held_out"])
     try:
         if earlier is None:
             training, result, choice = _fit(federation, method, trainer, plan, form, held_out > 0)
@@ -85,6 +95,7 @@ def train(
         rebuilt=rebuilt,
         choice=choice,
         tuning=training.tuning.chosen,
+        privacy=_privacy(training, result),
         cautions=cautions(result.history, plan.rates, finished.total),
     )
     held = {name: result.state[name] for name in training.held}
@@ -102,7 +113,9 @@ def _fit(
     """The sites' final models, their rounds, and what `Auto` chose if it ran."""
     ends, tuning = Ends(**form.ends), Tuning()
     is_usual_loss = isinstance(trainer.loss, str)
-    if plan.standardizes:
+    if plan.budget is not None:
+        tuning = scaling_of_bytes(plan, form.has_bytes and ends.first is not None)
+    elif plan.standardizes:
         is_free = ends.last is not None and is_usual_loss and form.metric == "rmse"
         scaling = Scaling(
             None if ends.first is None else form.row_shape, form.target_shape if is_free else None
@@ -112,6 +125,9 @@ def _fit(
         tuning = replace(tuning, task=form.task)
     given = method if isinstance(method, Method) else FedAvg()
     training = Training(given, trainer, form.metric, plan.rates, tuning)
+    if plan.budget is not None:
+        training = private_training(federation, training, plan, plan.budget)
+        return training, plan.run(training, federation, tests=False), None
     auto = method if isinstance(method, Auto) else None
     if method is None and ends.has_head and is_usual_loss and federation.size > 1:
         auto = Auto(str(ends.last))
@@ -123,6 +139,16 @@ def _fit(
             raise DataError("no site has enough rows to set some aside for Auto's validation")
     training = at_best_rate(federation, training, plan)
     return training, plan.run(training, federation, tests), None
+
+
+def _privacy(training: Training, result: Result) -> Json:
+    if not isinstance(training, PrivateTraining):
+        return None
+    return asdict(training.budget) | {
+        "epsilon": spent(training.budget, result.n_rounds),
+        "noise_multiplier": noise_multiplier(training.budget),
+        "clip_norm": training.clip,
+    }
 
 
 def _as_before(

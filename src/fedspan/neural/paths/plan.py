@@ -71,7 +71,7 @@ def make_plan(network: Network, training: Part, varying: Collection[str], x: Inp
         if tunes and network.has(nn.GRU):
             plan = replace(plan, runner=replace(runner, fuses_gru=_gru_fuses(runner, x)))
         stacks = isinstance(x, Tensor) or plan.entry
-        if stacks and _vmap_pays(plan.runner, plan.entry) and _vmap_runs(plan, x):
+        if stacks and _vmap_pays(plan.runner, plan.entry) and vmap_runs(plan, x):
             return replace(plan, vmaps=True)
         if tunes and runner.random and _draws_only_dropout(plan.runner, x):
             return replace(plan, runner=replace(plan.runner, own_dropout=True))
@@ -264,7 +264,7 @@ def _vmap_pays(runner: Runner, entry: str) -> bool:
     return size <= MAX_VMAPPED_BYTES and not any(isinstance(x, _CONVOLUTIONS) for x in layers)
 
 
-def _vmap_runs(plan: Plan, x: Any) -> bool:
+def vmap_runs(plan: Plan, x: Any) -> bool:
     runner, weights = plan.runner, plan.runner.network.fresh_weights()
     if plan.entry:
         x = runner.features(weights, x, plan.entry)
