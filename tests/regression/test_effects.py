@@ -52,6 +52,14 @@ def test_counts_with_an_exposure_give_rates():
     assert_allclose(ratio, model.coef_table().loc["t", "ratio":], 1e-7)
 
 
+@pytest.mark.parametrize(("family", "outcome"), [("binomial", "sick"), ("gaussian", "y")])
+def test_site_effects_give_what_the_site_as_a_term_does(family, outcome):
+    rows = ROWS.query("site >= 's06'")
+    own = FederatedGLM(family, formula=f"{outcome} ~ t * x", effect="t", site_effects=True)
+    term = FederatedGLM(family, formula=f"{outcome} ~ t * x + site", effect="t").fit(rows)
+    assert_allclose(fit(own, rows).effect_table(), term.effect_table(), 1e-6)
+
+
 def test_means_are_compared_by_t():
     found = fit(FederatedGLM(formula="y ~ arm * x + h", effect="arm")).effect_table()
     assert_allclose(found.loc["mean difference", "usual vs new"][:3], R["means"][0], 1e-7)

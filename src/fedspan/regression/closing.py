@@ -28,7 +28,7 @@ class Closing(Workload):
 
     @site_step(
         "regression.closing",
-        sends=summed("total weight", "exposure", "means")
+        sends=summed("total weight", "exposure", "means", "intercepts' variance")
         | {
             "gradients": Sum("the derivatives of those means"),
             "people *": Counts("the people in each arm, overall and by subgroup"),

@@ -130,8 +130,9 @@ class Arms:
 
 
 def standardises(model: Model) -> bool:
-    """Whether the shared coefficients predict an outcome for each row, under any treatment."""
-    has_level = not model.own_baseline or any(each.threshold for each in model.predictors)
+    """Whether the model predicts an outcome for each row, under any treatment."""
+    has_level = not model.own_baseline or model.site_parameters > 0
+    has_level |= any(each.threshold for each in model.predictors)
     return has_level and not model.random_slopes
 
 

@@ -49,8 +49,8 @@ def notes(fit: Fit) -> list[str]:
     found = []
     if fit.effect and fit.standardised is None and "time" not in fit.roles:
         found.append(
-            "No risks or means are standardised, since the sites have intercepts or slopes of "
-            "their own. A GLM with the site as a term gives them."
+            "No risks or means are standardised, since the sites have slopes of their own, or "
+            "intercepts of their own under errors that are not classical."
         )
     estimates = [effect_table(fit)["ci_low"]] if fit.effect else []
     estimates += [subgroup_table(fit)["ci_low"]] if fit.subgroups else []

@@ -22,6 +22,7 @@ from fedspan.regression.model import Model, blocks
 from fedspan.regression.newton import Solution
 from fedspan.regression.outcomes import Count
 from fedspan.regression.rows import Rows
+from fedspan.regression.rowwise import RowTerms
 from fedspan.regression.tables import coefficient_table
 
 Stored = TypeVar("Stored", bound=Fit)
@@ -44,14 +45,21 @@ def arm_sums(model: Model, rows: Rows, theta: Array, cells: Sequence[int]) -> Ar
 def _predicted(model: Model, rows: Rows, theta: Array) -> Arrays:
     observed = model.at_own_sites(rows, model.linear_predictors(rows, theta))
     parts = list(zip(model.predictors, blocks(model.predictors, rows.X.shape[1]), strict=True))
-    means, gradients, weight = [], [], rows.weight
+    means, gradients, by_intercept, weight, X = [], [], [], rows.weight, rows.X
+    if model.site_parameters:
+        # A site's own intercept follows θ, which centres its X, and has an error of its own.
+        terms = model.terms(rows, theta).expected()
+        assert isinstance(terms, RowTerms)
+        X, information = terms.designs[0], rows.cohort.totals(terms.curvatures[:, 0, 0])
     for change in rows["changes"].swapaxes(0, 1):
         predictors, gradient = observed.copy(), []
         for k, (predictor, block) in enumerate(parts):
             predictors[:, k] += 0 if predictor.constant else change @ theta[block]
         for k, (predictor, _) in enumerate(parts):
-            design = np.ones((len(weight), 1)) if predictor.constant else rows.X + change
-            gradient.append((weight[:, None] * _slopes(model, predictors, k)).T @ design)
+            design = np.ones((len(weight), 1)) if predictor.constant else X + change
+            slopes = weight[:, None] * _slopes(model, predictors, k)
+            gradient.append(slopes.T @ design)
+        by_intercept.append(rows.cohort.totals(slopes[:, 0]))
         means.append(weight @ _expected(model, predictors))
         gradients.append(np.hstack(gradient))
     sums = {
@@ -59,6 +67,9 @@ def _predicted(model: Model, rows: Rows, theta: Array) -> Arrays:
         "gradients": np.array(gradients),
         "total weight": weight.sum(),
     }
+    if model.site_parameters:
+        moves = np.array(by_intercept) / np.sqrt(np.where(information > 0, information, np.inf))
+        sums["intercepts' variance"] = moves @ moves.T
     return sums | ({"exposure": weight @ np.exp(rows.offset)} if _has_rates(model) else {})
 
 
@@ -96,7 +107,13 @@ def with_effect(arms: Arms, solution: Solution, fit: Stored) -> Stored:
         **{name: overall for name, (overall,) in counts[0].items()},
     }
     found = [own | more for own, more in zip(fit.subgroups, counts[1:], strict=True)]
-    if not standardises(model):
+    # The errors of the sites' own intercepts are known only by the model's likelihood.
+    if not standardises(model) or (model.site_parameters and fit.cov_type != "classical"):
+        if not effect["columns"]:
+            raise SettingError(
+                f"{effect['treatment']!r} is in an interaction, so it has no one effect, and with "
+                "site_effects only classical errors let it be standardised"
+            )
         return replace(fit, effect=effect, subgroups=found)
 
     per_time = _has_rates(model) and bool("exposure" in fit.roles or encoder.formula.offsets)
@@ -106,12 +123,15 @@ def with_effect(arms: Arms, solution: Solution, fit: Stored) -> Stored:
     means = total["means"] / whole + reader.shift
     change = reader.in_own_units(np.eye(len(solution.theta)))
     gradients = total["gradients"].reshape(means.size, -1) / whole
+    covariance = delta_covariance(fit, gradients, change)
+    if model.site_parameters:
+        covariance += vars(fit)["dispersion"] * total["intercepts' variance"] / whole**2
     return replace(
         fit,
         effect=effect,
         subgroups=found,
         standardised=np.where(_is_determined(arms, fit), means, np.nan),
-        standardised_covariance=delta_covariance(fit, gradients, change),
+        standardised_covariance=covariance,
     )
 
 
