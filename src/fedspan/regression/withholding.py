@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -27,13 +27,13 @@ def without_hidden_coefficients(fit: Stored, gate: Gate) -> Stored:
     crossing, layout = Crossing(fit.encoder), fit.layout
     if fit.cell_counts is None:
         withheld = _too_uncertain(fit, crossing, gate)
-        is_any_hidden = withheld.any()
+        is_any_hidden = bool(withheld.any())
     else:
         withheld, is_any_hidden = _on_hidden_cells(fit, crossing, fit.cell_counts.astype(int), gate)
     if not fit.ratio and gate.hides_mean({}, fit.n_obs, fit.target.name):
         withheld, is_any_hidden = np.ones(len(withheld), bool), True
     by_site = {site: _firm(fit, own, gate) for site, own in fit.by_site.items()}
-    if not gate.withhold(bool(is_any_hidden)):
+    if not gate.withhold(is_any_hidden):
         return replace(fit, by_site=by_site)
     # An intercept, its error and the likelihood together count the people of single cells.
     withheld = (withheld | ~layout.slopes) & fit.estimated
@@ -46,6 +46,9 @@ def without_hidden_coefficients(fit: Stored, gate: Gate) -> Stored:
     def blanked(matrix: Array | None) -> Array | None:
         return None if matrix is None else np.where(withheld | withheld[:, None], np.nan, matrix)
 
+    of_the_fit: dict[str, Any] = {
+        name: np.nan for name in _OF_THE_FIT if vars(fit).get(name) not in (None, 1)
+    }
     return replace(
         fit,
         withheld=names,
@@ -55,7 +58,7 @@ def without_hidden_coefficients(fit: Stored, gate: Gate) -> Stored:
         baseline=np.full(len(layout.predictors), np.nan),
         unbounded=[name for name in fit.unbounded if name not in names],
         completely_separated=fit.completely_separated and not names,
-        **{name: np.nan for name in _OF_THE_FIT if vars(fit).get(name) not in (None, 1)},
+        **of_the_fit,
         by_site={s: {n: x for n, x in own.items() if n not in names} for s, own in by_site.items()},
         heterogeneity={n: found for n, found in fit.heterogeneity.items() if n not in names},
     )
