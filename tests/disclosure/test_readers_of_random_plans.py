@@ -87,9 +87,9 @@ def worked_out(counts):
         return milp(aim, integrality=1, constraints=known).x.round()
 
     sets = {
-        tuple(zip(columns, values, strict=True)): (KINDS[list(columns)].fillna("") == values).all(
-            axis=1
-        )
+        tuple(zip(columns, values, strict=True)): (
+            KINDS[list(columns)].fillna("") == [*values]
+        ).all(axis=1)
         for size in (1, 2, 3)
         for columns in combinations(VALUES, size)
         for values in product(*([v or "" for v in VALUES[c]] for c in columns))
