@@ -25,6 +25,7 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import FINGERPRINT_MODULUS, Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
+from fedspan.data.accounting import SINGLED_OUT
 from fedspan.data.checks.reporting import findings_for
 from fedspan.protocol.envelope import PROTOCOL
 from fedspan.protocol.exchange import Ask, BySite
@@ -93,12 +94,15 @@ class Coordinator(Engine):
         census, replies = self._census(sorted(self.channel.transport.sites))
         #: A site that is known to have no row is asked nothing more.
         self._with_rows = list(census.rows)
+        self._left_out = census.dropped.get(SINGLED_OUT, 0)
         self._fingerprints = {site: read_fingerprint(site, r) for site, r in replies.items()}
         self.floors = Floors(level_count=max(read_floor(site, r) for site, r in replies.items()))
         return census
 
     def fingerprint(self) -> int:
-        return sum(int(digest, 16) for digest in self._fingerprints.values()) % FINGERPRINT_MODULUS
+        # A fit cannot go on if a corrected file has changed who is left out.
+        digests = sum(int(digest, 16) for digest in self._fingerprints.values())
+        return (digests + self._left_out) % FINGERPRINT_MODULUS
 
     def exchange(self, request: Request) -> Answer:
         if request.generation != self._generation:

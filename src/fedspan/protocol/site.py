@@ -54,6 +54,9 @@ class Approved:
     #: What its review found that the site's own report should hold.
     notes: Sequence[str] = ()
     screened: Screened | None = None
+    #: If the screening has changed its rows, a digest of them as they were. The coordinator must
+    #: not see the digest change, which would show at which site people were left out.
+    fingerprint: str | None = None
     #: The request that would follow the census, if all sites' files are written like its own.
     expected: Request | None = None
 
@@ -106,7 +109,9 @@ class _Opened:
 
     approved: Approved
     gate: Gate
+    #: Digests of its rows as they were read, and of those that the screening has left.
     fingerprint: str
+    used: str
     #: Rebuilds a dataclass from JSON. It is cached, so that an unchanged preparer does not rerun.
     build: Callable[[str], Any]
     #: Whether it has compared its columns with the totals; under masks, nobody else can.
@@ -121,8 +126,8 @@ class Site:
         self._durable = not settings.rehearsal
         self._answered = Answered(settings.folder, self._durable)
         self._opened: dict[str, _Opened] = {}
-        #: The site's part of the screening, and how many tables of pooled counts went into it.
-        self._screening, self._tables = Passed(Answer()), 0
+        #: The site's part of the screening, as it stands.
+        self._screening = Passed(Answer())
         #: By analysis, the last error that it answered with, in full.
         self.errors: dict[str, str] = {}
 
@@ -187,7 +192,7 @@ class Site:
             raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
         parts, pooled = unwrap(request), request.details.get("pooled", [])
         begins = any(part.details.get("kind") == "census" for part in parts.values())
-        self._screening, self._tables = self._approver.screen(pooled, begins), len(pooled)
+        self._screening = self._approver.screen(pooled, begins)
         return parts
 
     def _answer_screening(self, part: Message, reply: Outgoing) -> None:
@@ -240,7 +245,8 @@ class Site:
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
             gate = Gate(data, approved.policy, approved.screened)
             gate.host.notes |= dict.fromkeys(approved.notes)
-            opened = _Opened(approved, gate, f"{data.fingerprint():x}", build)
+            used = f"{data.fingerprint():x}"
+            opened = _Opened(approved, gate, approved.fingerprint or used, used, build)
         expected = details["sites"][self._settings.name]["fingerprint"]
         if details["kind"] != "census" and expected != self._fingerprint(opened, details):
             raise SiteError("its data has changed since the run began: restore it and resume")
@@ -256,8 +262,7 @@ class Site:
                 if is_private
                 else opened.fingerprint
             )
-        # It changes with each table, or a change would show which site has left people out.
-        return masks.tag(f"{details['run']}/{self._tables}/{opened.fingerprint}")
+        return masks.tag(f"{details['run']}/{opened.fingerprint}")
 
     def _request(self, opened: _Opened, part: Message) -> Request:
         """Rebuild the request, and refuse it if it lies outside the approved scope."""
@@ -286,9 +291,7 @@ class Site:
         host.ledger.restore(request.generation, [private] if private else [])
         if (scope := opened.approved.scope) is not None and scope.budget is not None:
             # The same noise must never meet another sum, so the key rests on all that makes one.
-            given = Message(
-                {"request": details["request"], "rows": opened.fingerprint}, request.message
-            )
+            given = Message({"request": details["request"], "rows": opened.used}, request.message)
             question = digest(given) + digest(Message({}, private))
             spend = self._answered.spend
             host.noise_key = partial(

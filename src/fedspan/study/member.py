@@ -106,6 +106,7 @@ class Member(Approver):
                     *([] if screened.waiting else rows.repairs(name)),
                 ],
                 screened,
+                rows.fingerprint(name),
                 found.expected,
             )
         return reading.approved[name]

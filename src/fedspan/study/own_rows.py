@@ -108,6 +108,13 @@ class OwnRows:
             empty=whole.empty,
         )
 
+    def fingerprint(self, analysis: str) -> str | None:
+        """A digest of the analysis's rows as they were read, if the screening has changed them."""
+        if not self.repairs(analysis):
+            return None
+        data = self._read[analysis].data
+        return f"{data.select(np.arange(len(data.names))).fingerprint():x}"
+
     def repairs(self, analysis: str) -> list[str]:
         """What the screening has changed in this analysis's rows, with no count or value in it."""
         screening, order, notes = self.screening, self._read[analysis].data.order, []
