@@ -1,7 +1,9 @@
+import warnings
+
 import pandas as pd
 import pytest
 
-from fedspan import Sites
+from fedspan import FederatedGLM, Sites
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 
 ROWS = """site;age;sex;blood pressure;smoker;seen;dx;usual
@@ -44,6 +46,11 @@ def load(tmp_path):
         ("dx not in ['007', 'E11']", [1, 4]),
         ("dx == 250", [1, 4]),
         ("age > -1e1", [0, 1, 2, 4]),
+        ("`blood pressure` / usual^0.5 > 11.4", [2, 3]),
+        ("floor(age / 10) in (1, 6) and !is.na(sex)", [0, 1]),
+        ("age + 1 between 19 and 41", [1, 2]),
+        ("seen - 2024-01-01 > 180", [2, 4]),
+        ("cut(age, c(0, 17, 64, Inf)) == '(17,64]'", [1, 2]),
     ],
 )
 def test_the_rows_that_a_filter_keeps(load, where, rows):
@@ -55,7 +62,8 @@ def test_the_rows_that_a_filter_keeps(load, where, rows):
     [
         "__import__('os').getcwd() == 1",
         "age.__class__.mro() > 1",
-        "age + 1 > 2",
+        "age + 1",
+        "age == 17 or 18",
         "age >",
         "age",
         "1 < 2",
@@ -90,6 +98,31 @@ def test_a_filter_that_does_not_fit_the_file_says_why(load, where, words):
 def test_a_text_that_no_row_holds_gets_a_warning(load):
     with pytest.warns(FedspanWarning, match="'mael' in column 'sex'"):
         load("sex != 'mael'")
+
+
+@pytest.mark.parametrize("other", [["F", "M"], ["W", "Male"], ["F", "F"]])
+def test_a_site_that_spells_the_word_otherwise_is_named(tmp_path, other):
+    table = pd.DataFrame(
+        {"site": list("aabbcc"), "sex": ["Female", "Male", *other, "male", "Male"]}
+    )
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.warns(FedspanWarning, match="no row of 'b' holds: 'b' has '[FM]"):
+        Sites(path, "site", where="sex == 'Female'").load()
+    with warnings.catch_warnings(action="error"):
+        both = Sites(path, "site", where=f"sex in ('Female', '{other[0]}')").load()
+    assert sorted(both.names) == ["a", "b"]
+
+
+def test_f_is_not_false_in_a_column_of_zeros_and_ones(tmp_path):
+    table = pd.DataFrame({"sex": [0, 1, 1, 0], "ill": [True, False] * 2, "y": [1, 2, 4, 8]})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.raises(
+        DataError, match="'sex' is compared with 'F', but the data has only numbers"
+    ):
+        Sites(path, where="sex == 'F'").load()
+    with pytest.raises(SettingError, match="'sex' has no level 'F'"):
+        FederatedGLM(formula="y ~ I(sex == 'F')").fit(table)
+    assert list(Sites(path, where="ill == 'F'").load().order) == [1, 3]
 
 
 def test_every_row_is_accounted_for(load):

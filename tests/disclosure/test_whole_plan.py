@@ -1,7 +1,7 @@
 """Plans whose totals give a person away without the floors, and do not with them."""
 
 import tomllib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
 from unittest.mock import patch
@@ -76,6 +76,50 @@ def test_analyses_do_not_differ_by_one_person(case, column, who):
     found, results = difference()
     assert found == pytest.approx(0, abs=1e-6)
     assert next(iter(results.values())).dropped_rows_ == {SINGLED_OUT: 1}
+
+
+def totals_of(case, derive, *data, **floors):
+    """By a Table 1 of one column for each of `data`: its total, and the rows left out."""
+    tables = [
+        {"name": f"t{number}", "model": "FederatedSummary", "data": own}
+        for number, own in enumerate(data)
+    ]
+    with ExitStack() as stack:
+        sums = [stack.enter_context(sums_of(own["features"][0])) for own in data]
+        results = run(case, {"analysis": tables, "data": {"derive": derive}}, **floors)
+    assert not results.failures
+    lost = results["t0"].dropped_rows_.get(SINGLED_OUT, 0)
+    return [own[f"t{number}"] for number, own in enumerate(sums)], lost
+
+
+def test_a_derived_column_is_shared_with_the_column_that_it_reads():
+    (value,) = rows_of("01-one-gap").query("bmi != bmi")["days"]
+    plan = "01-one-gap", {"years": "days / 365.25"}, {"features": ["days"]}
+    plan += ({"features": ["years"], "where": "bmi > 0"},)
+    (days, years), _ = totals_of(*plan, **OFF)
+    assert days - 365.25 * years == pytest.approx(value)
+    (days, years), lost = totals_of(*plan)
+    assert (days - 365.25 * years, lost) == (pytest.approx(0, abs=1e-6), 1)
+
+
+def test_filters_on_derived_columns_are_of_one_family():
+    (value,) = rows_of("02-subgroups").query("sex != sex")["cd4"]
+    plan = "02-subgroups", {"woman": "sex == 'F'"}, {"features": ["cd4"]}
+    plan += tuple({"features": ["cd4"], "where": w} for w in ("woman == 1", "sex == 'M'"))
+    (everyone, *parts), _ = totals_of(*plan, **OFF)
+    assert everyone - sum(parts) == pytest.approx(value)
+    (everyone, *parts), lost = totals_of(*plan)
+    assert (everyone - sum(parts), lost) == (pytest.approx(0, abs=1e-6), 1)
+
+
+def test_a_cap_does_not_give_away_the_one_value_above_it():
+    cap, largest = rows_of("01-one-gap")["cd4"].sort_values().iloc[-2:]
+    plan = "01-one-gap", {"capped": f"pmin(cd4, {cap})"}
+    plan += {"features": ["cd4"]}, {"features": ["capped"]}
+    (whole, capped), _ = totals_of(*plan, **OFF)
+    assert largest > cap and whole - capped == pytest.approx(largest - cap)
+    (whole, capped), lost = totals_of(*plan)
+    assert (whole - capped, lost) == (pytest.approx(0, abs=1e-6), 1)
 
 
 def test_the_results_are_exact_on_the_rows_that_are_left():

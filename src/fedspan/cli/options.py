@@ -1,5 +1,6 @@
 """The options that several commands take. `flags.grouped` offers a dataclass's fields together."""
 
+from collections import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -65,12 +66,16 @@ class Table(Reading):
     drop: Sequence[str] = setting((), "Leave out these columns.")
     categorical: Sequence[str] = setting((), "Treat these columns as categories.")
     where: str | None = setting(None, 'Use only the rows that meet this, such as "age >= 18".')
+    derive: abc.Mapping[str, str] | None = setting(
+        None, 'Compute a column, such as "years = days / 365.25".'
+    )
     codebook: Path | None = setting(None, CODEBOOK_HELP)
     mapping: Mapping = None
 
     def arguments(self, target: str | None = None, **roles: str | None) -> dict[str, Any]:
         """The keywords of `Sites`, as JSON that holds from any working directory."""
-        return {name: value for name, value in vars(self).items() if name != "data"} | {
+        unsaid = ("data",) if self.derive else ("data", "derive")
+        return {name: value for name, value in vars(self).items() if name not in unsaid} | {
             "paths": [str(path.absolute()) for path in self.data],
             "target": target,
             "roles": {role: column for role, column in roles.items() if column is not None},

@@ -17,8 +17,10 @@ from fedspan.data.intake import Intake
 from fedspan.data.ratings import read_ids
 from fedspan.data.reading import RowNamer, named_columns, number_column
 from fedspan.data.schema import Schema
+from fedspan.data.selection import check_filter
 from fedspan.data.sites import Sites, site_of_file
 from fedspan.data.tables import Dialect, Table, read_table
+from fedspan.estimators.inputs import derived_in
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def read_rows(
     table = read_table(path, dialect)
     fitted = record.training["columns"]
     written = table
-    if fitted and (fitted.get("codebook") or (select and fitted.get("where"))):
+    if derived_in(record) or (
+        fitted and (fitted.get("codebook") or (select and fitted.get("where")))
+    ):
         written, table = _as_fitted(table, record, site, site_name, select)
     names = table.cells.columns
     column: Any = None
@@ -87,16 +91,23 @@ def column_names(path: Path) -> list[str]:
 def _as_fitted(
     table: Table, record: RunRecord, site: str | None, site_name: str | None, select: bool
 ) -> tuple[Table, Table]:
-    """The rows as they are written, and in the terms of the fit's codebook and mapping."""
-    training, fitted = record.training, record.training["columns"]
+    """The rows as they are written, and with the fit's codebook and derived variables."""
+    training = record.training
+    fitted = training["columns"] or {"site": None, "target": None, "roles": {}}
     column = None if site_name else match_column(table.cells.columns, site or fitted["site"] or "")
     own = site_of_file(table.path, training["rows"], fitted.get("named_by_folder", False))
     used = [c["name"] for c in record.facts.get("schema", {}).get("columns", [])]
+    used += filter(None, [fitted["target"]] * select)
+    needed = list(used)
     used += filter(None, [fitted["target"], site, fitted["site"], *fitted["roles"].values()])
     where = fitted.get("where") if select else None
-    intake = Intake(fitted.get("codebook"), fitted.get("mapping"), where)
+    intake = Intake(
+        fitted.get("codebook"), fitted.get("mapping"), where, derived_in(record), needed
+    )
     own = site_name or training.get("site") or own
     decoded = intake.take(table, own, column, lambda name: bool(match_column(used, name)))
+    if derived_in(record):
+        check_filter(intake.tally(column))
     if not (masks := list(intake.unselected().values())):
         return table, decoded
     kept = np.flatnonzero(~np.any(masks, axis=0))

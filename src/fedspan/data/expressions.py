@@ -1,8 +1,8 @@
-"""The one evaluator of formulas and row filters, with R's rules for missing values.
+"""The one evaluator of formulas, filters and derived variables, with R's rules for missing values.
 
 An expression is a nested tuple, `(operation, *arguments)`, whose operation is in the table below.
-Its leaves are `("number", 2.0)`, or read a column: `(kind, column, ...)`, where the caller knows
-the kinds. TRUE is 1, FALSE is 0, and NaN is R's NA.
+Its leaves are `("number", 2.0)` or `("text", "a")`, or read a column: `(kind, column, ...)`, where
+the caller knows the kinds. TRUE is 1, FALSE is 0, and NaN is R's NA. The caller numbers the texts.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,9 +41,45 @@ def _any_match(*tests: Array) -> Array:
     return np.asarray(reduce(np.logical_or, (test == 1 for test in tests)))
 
 
-FUNCTIONS: dict[str, Any] = {
-    name: getattr(np, name) for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs")
-} | {"pmin": np.minimum, "pmax": np.maximum}
+def _ifelse(test: Array, yes: Array, no: Array) -> Array:
+    return np.where(np.isnan(test), np.nan, np.where(test == 0, no, yes))
+
+
+def _logarithm(x: Array, base: Array) -> Array:
+    """Exact for the powers of 2 and of 10, as in R."""
+    return np.select([base == 2, base == 10], [np.log2(x), np.log10(x)], np.log(x) / np.log(base))
+
+
+def _round(x: Array, digits: Array) -> Array:
+    """The nearer of the two neighbours as they are stored, and the even one if both are as near."""
+    scale = 10.0**digits
+    whole = np.floor(x * scale)
+    below, above = whole / scale, np.ceil(x * scale) / scale
+    is_down = (x - below < above - x) | ((x - below == above - x) & (whole % 2 == 0))
+    return np.where(np.abs(whole) < 1e15, np.where(is_down, below, above), x)
+
+
+def _interval(x: Array, right: Array, closed: Array, *ends: Array) -> Array:
+    """The interval that holds each value, counted from 0. `closed` adds the outermost break."""
+    breaks = np.array(ends)
+    place = np.searchsorted(breaks, x, "left" if right else "right") - 1
+    if closed:
+        place = np.where(x == breaks[0], 0, np.where(x == breaks[-1], len(breaks) - 2, place))
+    return np.where((place >= 0) & (place < len(breaks) - 1), place, np.nan)
+
+
+def _which(*tests: Array) -> Array:
+    return np.select([test == 1 for test in tests], range(len(tests)), np.nan)
+
+
+def _levels(place: Array, *texts: Array) -> Array:
+    return np.array([*texts, np.nan])[np.nan_to_num(place, nan=-1).astype(int)]
+
+
+OF_ONE_NUMBER: dict[str, Any] = {
+    name: getattr(np, name)
+    for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
+} | {"ceiling": np.ceil, "as.numeric": np.positive}
 ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "^": np.power}
 COMPARE = {
     "==": _comparison(np.equal),
@@ -54,7 +90,19 @@ COMPARE = {
     ">=": _comparison(np.greater_equal),
 }
 CONDITIONS: dict[str, Any] = COMPARE | {"!": _not, "&": _and, "|": _or, "%in%": _any_match}
-_OPERATIONS = FUNCTIONS | ARITHMETIC | CONDITIONS
+CONDITIONS |= {"is.na": np.isnan}
+_OPERATIONS = OF_ONE_NUMBER | ARITHMETIC | CONDITIONS
+_OPERATIONS |= {
+    "pmin": np.minimum,
+    "pmax": np.maximum,
+    "pmin.known": np.fmin,
+    "pmax.known": np.fmax,
+}
+_OPERATIONS |= {"ifelse": _ifelse, "logb": _logarithm, "round": _round, "as.Date": np.positive}
+_OPERATIONS |= {"interval": _interval, "which": _which, "levels": _levels}
+#: The operations whose values jump, and those that can have a value where an argument has none.
+_JUMPING = {*CONDITIONS, "round", "floor", "ceiling", "interval"}
+_TOLERANT = {"&", "|", "%in%", "ifelse", "pmin.known", "pmax.known"}
 
 
 def evaluate(expression: Expression, read: Callable[[Expression], Array]) -> Array:
@@ -71,21 +119,21 @@ def evaluate(expression: Expression, read: Callable[[Expression], Array]) -> Arr
 
 def leaves(expression: Expression) -> Iterator[Expression]:
     """The parts of an expression that read a column."""
-    return (part for part in _parts(expression) if part[0] not in (*_OPERATIONS, "number"))
+    return (part for part in parts(expression) if part[0] not in (*_OPERATIONS, "number", "text"))
 
 
 def compares(expression: Expression) -> bool:
-    """Whether it has a condition anywhere, so that the last digit of a cell can decide it."""
-    return any(part[0] in CONDITIONS for part in _parts(expression))
+    """Whether it has a condition or a rounding, so that the last digit of a cell can decide it."""
+    return any(part[0] in _JUMPING for part in parts(expression))
 
 
 def tolerates_gaps(expression: Expression) -> bool:
     """Whether it can have a value in a row where a column that it reads has none."""
-    return any(part[0] in ("&", "|", "%in%") for part in _parts(expression))
+    return any(part[0] in _TOLERANT for part in parts(expression))
 
 
-def _parts(expression: Expression) -> Iterator[Expression]:
+def parts(expression: Expression) -> Iterator[Expression]:
     yield expression
     if expression[0] in _OPERATIONS:
         for argument in expression[1:]:
-            yield from _parts(argument)
+            yield from parts(argument)

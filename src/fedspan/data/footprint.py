@@ -4,7 +4,7 @@ A site works this out from its own cells, before the sites have agreed on their 
 """
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from fedspan.core.sitedata import SiteData, Source, take
 from fedspan.core.types import Array
 from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
+from fedspan.data.derive import Derived
 from fedspan.data.expressions import evaluate
 from fedspan.data.formula.gaps import own_values
 from fedspan.data.formula.grammar import Factor
@@ -59,6 +60,11 @@ def footprints(
     is_complete = isinstance(source, Sites) and source.complete and not has_propensity
     where = (source.where or "") if isinstance(source, Sites) else ""
     clauses = parse_where(where).values() if where else ()
+    derived = source.derived if isinstance(source, Sites) else Derived(None)
+
+    def sources(names: Iterable[str]) -> frozenset[str]:
+        return frozenset(cells.fold(column) for name in names for column in derived.sources(name))
+
     footprint = Footprint(
         name,
         secure,
@@ -71,8 +77,10 @@ def footprints(
         is_table=scope.one_by_one,
         by_site=scope.by_site,
         where=where,
-        tested=frozenset(cells.fold(column) for own in clauses for column in columns_of(own)),
+        tested=sources(column for own in clauses for column in columns_of(own)),
         selected=_selected(data, rows) if where else None,
+        numbers={key: own.values for key, own in read.items() if own.levels is None},
+        sources={key: sources([own.name]) for key, own in read.items() if own.name in derived},
     )
     weighted = replace(footprint, weighted=True)
     if has_propensity:

@@ -1,7 +1,9 @@
-"""What happens to a file before its columns are chosen: a codebook, REDCap's repeats, a filter."""
+"""What happens to a file before its columns are chosen: a codebook, REDCap's repeats, derived
+variables and a filter.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,23 +17,40 @@ from fedspan.data import cells
 from fedspan.data.accounting import OTHER_FORM
 from fedspan.data.codebook.decoding import Decoded, decode
 from fedspan.data.codebook.model import Codebook
-from fedspan.data.columns import match_column
+from fedspan.data.columns import find_column, match_column
+from fedspan.data.derive import Derived, derived_column, unexplained_rows
+from fedspan.data.expressions import Expression
 from fedspan.data.repeats import Arrangement, Repeats
 from fedspan.data.selection import Selection
+from fedspan.data.spellings import Spellings
 from fedspan.data.tables import Table
 from fedspan.data.tables.layout import check_names, header_of
 from fedspan.data.where import columns_of, parse_where
 
 
 class Intake:
-    """Applies a codebook and a row filter to each file in turn. Arguments are as in `Sites`."""
+    """Applies a codebook, derived variables and a row filter to each file in turn.
 
-    def __init__(self, codebook: Json, mapping: Json, where: str | None = None) -> None:
+    Args:
+        codebook, mapping, where, derive: As in `Sites`.
+        for_model: For new rows, the columns that the fitted model needs. They may come with a
+            derived variable in place of its columns, and may lack those of any other.
+    """
+
+    def __init__(
+        self,
+        codebook: Json,
+        mapping: Json,
+        where: str | None = None,
+        derive: Mapping[str, str] | None = None,
+        for_model: Sequence[str] | None = None,
+    ) -> None:
         if mapping is not None and codebook is None:
             raise SettingError("a mapping needs the codebook that it maps onto")
         self.codebook = Codebook({}) if codebook is None else Codebook.from_json(codebook)
         self._mapping = self.codebook.mapping({} if mapping is None else mapping)
         self._clauses = {} if where is None else parse_where(where)
+        self.derived, self._for_model, self._spellings = Derived(derive), for_model, Spellings()
         #: For each file, its number of rows and the masks of those that are left out.
         self._masks: list[tuple[int, dict[str, Array]]] = []
         self._sought: dict[tuple[str, str], bool] = {}
@@ -42,20 +61,29 @@ class Intake:
 
     @property
     def text_columns(self) -> list[str]:
-        """The codebook's columns of text, which are categories even if they look like numbers."""
-        return [name for name, field in self.codebook.fields.items() if field.is_text]
+        """The columns that are categories even if they look like numbers."""
+        factors = [name for name, own in self.derived.expressions.items() if own[0] == "factor"]
+        return [name for name, field in self.codebook.fields.items() if field.is_text] + factors
 
     def take(
-        self, table: Table, site: str | None, site_column: str | None, used: Callable[[str], bool]
+        self, table: Table, site: str | None, site_column: str | None, chosen: Callable[[str], bool]
     ) -> Table:
-        """One file's table, with the `used` columns in the codebook's names, labels and units.
+        """One file's table, with the `chosen` columns in the codebook's names, labels and units.
 
         No row is removed. Those to leave out are noted, and `unselected` gives them.
         """
-        named = {cells.fold(n) for clause in self._clauses.values() for n in columns_of(clause)}
+        filtered = {cells.fold(n) for clause in self._clauses.values() for n in columns_of(clause)}
+        derived = self.derived.needed(lambda name: chosen(name) or cells.fold(name) in filtered)
+        named = {cells.fold(n) for name in filtered for n in self.derived.sources(name)}
+        carried = {
+            cells.fold(n) for name in derived if chosen(name) for n in self.derived.sources(name)
+        }
 
         def is_tested(column: str) -> bool:
             return cells.fold(column) in named
+
+        def used(column: str) -> bool:
+            return chosen(column) or cells.fold(column) in carried
 
         fields = self.codebook.fields
         wanted = [name for name in fields if is_tested(name) or used(name)]
@@ -65,13 +93,15 @@ class Intake:
         tested = list(filter(is_tested, taken.cells.columns))
         arranged = self._arranged(table, decoded, site_column, used, tested)
         copied = arranged.sources if arranged else {}
-        if copied:
+        if copied or derived:
             taken = replace(taken, cells=taken.cells.copy(deep=False))
-            for name, rows in copied.items():
-                taken.cells[name] = taken.cells[name].array.take(rows, allow_fill=True)
-        codes = {n: fields[n].codes for n in tested if n in fields and fields[n].kind == "category"}
+        for name, rows in copied.items():
+            taken.cells[name] = taken.cells[name].array.take(rows, allow_fill=True)
+        codes = {n: fields[n].codes for n in wanted if fields[n].kind == "category"}
         selection = Selection(taken, codes, self._sought, self.tested_labels)
+        lost = self._derive(derived, selection, filtered)
         masks = selection.failing(self._clauses)
+        self._spellings.note(selection, site or str(table.path), site_column)
         for (name, value), coding in sorted(selection.codings.items()):
             add_tally(self.codings, {cells.fold(name): {value: {coding: 1}}})
         left_out = np.any([np.zeros(len(table.cells), bool), *masks.values()], axis=0)
@@ -81,13 +111,61 @@ class Intake:
             arranged.warn_of_several_rows(~left_out)
         self._masks.append((len(table.cells), masks))
         decoded.check(~left_out, tested, copied)
+        for name, mask in lost.items():
+            if len(rows := np.flatnonzero(mask & ~left_out)):
+                warn(
+                    f"the derived {name!r} has no value in row {table.lines[rows[0]]} of "
+                    f"{table.path}, though its columns have: a value is undefined there, or "
+                    "outside its breaks or levels. Such rows count as missing"
+                )
         return taken
+
+    def tally(self, site_column: str | None = None) -> Json:
+        """How the files write the columns that were tested, for `check_filter`."""
+        # One site may have a number for a name, and another a word.
+        site = cells.fold(site_column or "")
+        codings = {name: own for name, own in self.codings.items() if name != site}
+        return {"labels": self.tested_labels, "codings": codings}
+
+    def _derive(
+        self, derived: Mapping[str, Expression], selection: Selection, filtered: set[str]
+    ) -> dict[str, Array]:
+        """Add these variables to the selection's table. Returns their `unexplained_rows`."""
+        table, lost = selection.table, {}
+        needed = self.derived.needed(
+            lambda name: (
+                cells.fold(name) in filtered
+                or (bool(match_column(self._for_model or (), name)) and self._lacks(table, name))
+            )
+        )
+        for name, expression in derived.items():
+            own = match_column(table.cells.columns, name)
+            absent = [n for n in self.derived.sources(name) if self._lacks(table, n)]
+            if self._for_model is None and own is not None:
+                raise DataError(
+                    f"{table.path} already has a column {own!r}: give the derived variable "
+                    "another name"
+                )
+            if self._for_model is not None and absent and (own or name not in needed):
+                continue
+            for source in columns_of(expression):
+                find_column(table.cells.columns, source, f"{table.path}, read to derive {name!r},")
+            column = derived_column(expression, selection)
+            table.cells[own or name] = column.set_axis(table.cells.index)
+            lost[name] = unexplained_rows(expression, column, selection)
+        return lost
+
+    @staticmethod
+    def _lacks(table: Table, name: str) -> bool:
+        return match_column(table.cells.columns, name) is None
 
     def unselected(self) -> dict[str, Array]:
         """By reason, which rows of all the files fail the filter or belong to other forms."""
+        self._spellings.warn()
+        # A few new rows need not hold every level.
         for (column, text), found in self._sought.items():
-            if not found:
-                warn(f"where looks for {text!r} in column {column!r}, which no row holds")
+            if not found and (self._for_model is None or self._clauses):
+                warn(f"a condition looks for {text!r} in column {column!r}, which no row holds")
         reasons = dict.fromkeys(why for _, masks in self._masks for why in masks)
         return {
             why: np.concatenate([masks.get(why, np.zeros(n, bool)) for n, masks in self._masks])

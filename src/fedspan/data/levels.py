@@ -66,6 +66,11 @@ def find_levels(
     ]
 
 
+def is_mere_letter(text: str, labels: Collection[str]) -> bool:
+    """Whether the text is F or T, as for female or treated, and no label is false or true."""
+    return _key(text) in ("f", "t") and not {"f", "t", "false", "true"} & set(map(_key, labels))
+
+
 def is_yes_no(levels: Sequence[str]) -> bool:
     return 0 < len(levels) == len(_answers(levels))
 

@@ -1,7 +1,8 @@
-"""Which rows of a table meet a row filter. A comparison with a gap is neither true nor false."""
+"""Expressions worked out from a table. A comparison with a gap is neither true nor false."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,14 @@ from fedspan.data import cells, dates, label_agreement, reading
 from fedspan.data.coded import is_fully_labelled, value_labels
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.expressions import COMPARE, Expression, evaluate
+from fedspan.data.levels import is_mere_letter
+from fedspan.data.precision import as_typed
 from fedspan.data.tables import Table
 from fedspan.data.where import Operand
 
 
 def check_filter(tally: Mapping[str, Json]) -> None:
-    """Refuse a filter that would not keep the same people at every site.
+    """Refuse a filter or a derived variable that would not mean the same at every site.
 
     `tally` is the total over the files of `Selection.tested_labels`, as "labels", and of
     `Selection.codings`, as "codings": `{column: {value: {coding: files}}}`.
@@ -28,22 +31,27 @@ def check_filter(tally: Mapping[str, Json]) -> None:
     # A mixed coding is no mistake: the stage "3a" need not occur at every site.
     for name, values in tally.get("codings", {}).items():
         for value, sites in values.items():
+            if sites.get("dates") and sites.get("no dates"):
+                raise DataError(
+                    f"column {name!r} is computed with, but has dates in some files and numbers in "
+                    "others: write them as 2024-01-31, or give those files' --date-format"
+                )
             if sites.get("numbers") and sites.get("words"):
                 raise DataError(
-                    f"where compares {name!r} with {value!r}, but some files have words there and "
+                    f"{name!r} is compared with {value!r}, but some files have words there and "
                     "others only numbers: compare it with a code that all files share, or declare "
                     "its codes and labels in a codebook"
                 )
             if sites.keys() == {"numbers"} and not cells.is_number(value):
                 raise DataError(
-                    f"where compares {name!r} with {value!r}, but the data has only numbers there: "
+                    f"{name!r} is compared with {value!r}, but the data has only numbers there: "
                     "compare it with a code, or declare its labels in a codebook"
                 )
 
 
 @dataclass
 class Selection:
-    """Tests one table's rows.
+    """Tests one table's rows, and computes from them.
 
     Args:
         codes: By column, the code of each level that a codebook has put a label for.
@@ -59,26 +67,58 @@ class Selection:
     #: By column and value that was looked for: whether the column has only "numbers", only
     #: "words", or is "mixed". Value labels count as whichever the value is.
     codings: dict[tuple[str, str], str] = field(default_factory=dict, init=False)
+    #: By column in which words were looked for: those words, and the labels that matched one.
+    words: dict[str, tuple[set[str], set[str]]] = field(default_factory=dict, init=False)
+    #: The number that stands for each text among the `values`.
+    texts: dict[str, int] = field(default_factory=dict, init=False)
     _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
 
     def failing(self, clauses: Mapping[str, Expression]) -> dict[str, Array]:
         """Masks of the rows to leave out, by reason."""
         masks = {}
         for text, condition in clauses.items():
-            truth = evaluate(condition, self._test)
+            truth = self.values(condition)
             masks[f"not {text}"] = truth == 0
             masks[f"unknown whether {text}"] = np.isnan(truth)
         return masks
 
+    def values(self, expression: Expression) -> Array:
+        return evaluate(expression, self._read)
+
+    def column(self, name: str) -> pd.Series:
+        if name not in self._converted:
+            self._converted[name] = as_typed(self.table.column(self._find(name)))
+        return self._converted[name]
+
+    def has_dates(self, name: str) -> bool:
+        kinds = cells.read(self.column(name))[1]
+        return bool(np.isin(kinds, (cells.Cell.DATE, cells.Cell.UNSURE_DATE)).any())
+
+    def _read(self, leaf: Expression) -> Array:
+        kind, name = leaf[:2]
+        if kind == "text":
+            return np.asarray(float(self.texts.setdefault(name, len(self.texts))))
+        if kind == "label":
+            codes, labels = cells.labels(self.column(name))
+            return np.array([*(self._read(("text", label)) for label in labels), np.nan])[codes]
+        if kind in ("test", "missing"):
+            return self._test(leaf)
+        column, has_dates = self.column(name), self.has_dates(name)
+        if not cells.is_missing(column).all():
+            self.codings[name, ""] = "dates" if has_dates else "no dates"
+        if value_labels(column):
+            return self._codes(column, name)
+        return self._numbers(column, "date" if has_dates or kind == "date" else "binary")
+
     def _test(self, test: Expression) -> Array:
         """1 where a row meets the test, 0 where it does not, and NaN where a gap leaves it open."""
-        column = self._column(name := self._find(test[1]))
+        column = self.column(name := self._find(test[1]))
         gaps = cells.is_missing(column)
         if test[0] == "missing":
             return gaps.astype(float)
         relation, other = test[2:]
         if other.kind == "column":
-            second = self._column(self._find(other.value, beside=name))
+            second = self.column(self._find(other.value, beside=name))
             gaps = gaps | cells.is_missing(second)
             met = self._against_column(column, relation, second)
         elif _is_code(value_labels(column), relation, other):
@@ -87,11 +127,6 @@ class Selection:
         else:
             met = self._against_value(column, relation, other)
         return np.where(gaps, np.nan, met)
-
-    def _column(self, name: str) -> pd.Series:
-        if name not in self._converted:
-            self._converted[name] = self.table.column(name)
-        return self._converted[name]
 
     def _against_column(self, column: pd.Series, relation: str, second: pd.Series) -> Array:
         if relation == "==" and any(
@@ -103,7 +138,7 @@ class Selection:
                 for c, n in map(cells.labels, (column, second))
             )
             return np.asarray(one == other)
-        form = "date" if (cells.read(column)[1] == cells.Cell.DATE).any() else "binary"
+        form = "date" if any(self.has_dates(str(c.name)) for c in (column, second)) else "binary"
         return np.asarray(
             COMPARE[relation](self._numbers(column, form), self._numbers(second, form))
         )
@@ -122,7 +157,7 @@ class Selection:
             return np.asarray(COMPARE[relation](days if day % 1 else np.floor(days), day))
         if relation != "==":
             raise DataError(
-                f"where puts {name!r} in order with {text!r}, which is no number, nor a date such "
+                f"{name!r} is put in order with {text!r}, which is no number, nor a date such "
                 "as '2024-01-31': list the levels with 'in'"
             )
         codes, labels = cells.labels(self.table.cells[name])
@@ -137,8 +172,12 @@ class Selection:
             same = [label == text for label in labels]
         # 1 and 0 answer a test for yes or no, and the reverse.
         is_answer = answer is not None and all(cells.truth(label) is not None for label in labels)
-        if is_answer:
+        if is_answer := is_answer and not is_mere_letter(text, labels):
             same = [cells.truth(label) is answer for label in labels]
+        elif not (is_number or coded):
+            words, matched = self.words.setdefault(name, (set(), set()))
+            words.add(text)
+            matched.update(compress(labels, same))
         if has_numbers and not is_answer:
             self.codings[name, text] = "numbers"
         elif not (coded or (is_answer and is_number)) and _has_words(column, labels, text):
@@ -153,7 +192,7 @@ class Selection:
         labels = value_labels(column)
         if (code := label_agreement.misleading_code(labels)) is not None:
             raise DataError(
-                f"where compares {column.name!r} with a number, which could be a code or a label, "
+                f"{column.name!r} is used as a number, which could be a code or a label, "
                 f"since {code} is labelled {labels[code]!r}: compare it with its labels, in quotes"
             )
         for code, label in labels.items():
@@ -166,13 +205,13 @@ class Selection:
         return reading.number_column(column, self._describe_row, form)
 
     def _describe_row(self, row: int) -> str:
-        return f"row {self.table.lines[row]} of {self.table.path}, in the test of where"
+        return f"row {self.table.lines[row]} of {self.table.path}, as where or derive reads it"
 
     def _find(self, name: str, beside: str | None = None) -> str:
         known = self.table.cells.columns
         if beside is not None and match_column(known, name) is None:
             raise DataError(
-                f"where compares {beside!r} with {name!r}, which is no column of "
+                f"{beside!r} is compared with {name!r}, which is no column of "
                 f"{self.table.path}: put a text in quotes, as in {beside} == '{name}'"
             )
         return find_column(known, name, str(self.table.path))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,12 +16,14 @@ from fedspan.data import cautions, cells, coded
 from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column, find_columns, match_column
+from fedspan.data.derive import Derived
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
 from fedspan.data.selection import check_filter
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
+from fedspan.data.where import columns_of, parse_where
 
 FilePath = str | PathLike[str]
 
@@ -33,7 +36,8 @@ class Sites:
         paths: One file or several.
         site: The column that names each row's site. Without it each file is a site.
         target: The column to predict.
-        features: The columns to use; by default all that play no other part.
+        features: The columns to use; by default all that play no other part, and share no column
+            with a derived outcome.
         drop: Columns to leave out.
         categorical: Columns to treat as categories even if they hold numbers.
         roles: Further columns by the part they play, such as `{"weight": "w"}`.
@@ -47,6 +51,8 @@ class Sites:
             content, which it becomes. Columns are named, and rows tested, in its terms.
         mapping: How these files write the codebook's columns, as a file or as its content.
         where: The condition that a row must meet, such as "age >= 18".
+        derive: New columns by name, such as `{"years": "days / 365.25"}`. Each may use those before
+            it, and may stand wherever a column does.
         formula: Set by a model's fit, so that a gap costs a row only where it leaves a term with
             no value.
 
@@ -74,6 +80,7 @@ class Sites:
     codebook: Any = None
     mapping: Any = None
     where: str | None = None
+    derive: Mapping[str, str] | None = None
     formula: Formula | None = field(default=None, repr=False)
 
     #: Whether it holds the files of all sites, so that a guess can be checked against them.
@@ -88,7 +95,7 @@ class Sites:
             object.__setattr__(self, "codebook", read_codebook(self.codebook))
         if self.mapping is not None:
             object.__setattr__(self, "mapping", read_document(self.mapping, "mapping"))
-        _ = self.dialect, Intake(self.codebook, self.mapping, self.where)
+        _ = self.dialect, self._intake()
         if not isinstance(self.complete, bool | np.bool_):
             raise SettingError(f"complete must be true or false, not {self.complete!r}")
         if self._is_whole and self.site is not None and self.names is not None:
@@ -145,8 +152,8 @@ class Sites:
 
     def load(self) -> SiteData:
         files, parts, lines = self.files, [], []
-        unseen = list(self.drop)
-        intake = Intake(self.codebook, self.mapping, self.where)
+        intake = self._intake()
+        unseen = [name for name in self.drop if name not in intake.derived]
         for file, site in zip(files, self.file_sites, strict=True):
             # One file's text at a time is held.
             table = intake.take(read_table(file, self.dialect), site, self.site, self._uses)
@@ -156,9 +163,7 @@ class Sites:
             parts.append(self._select(table, intake.text_columns))
             lines.append(table.lines)
             del table
-        # One site may have a number for a name, and another a word.
-        codings = {n: own for n, own in intake.codings.items() if n != cells.fold(self.site or "")}
-        tally = {"labels": intake.tested_labels, "codings": codings}
+        tally = intake.tally(self.site)
         if self._is_whole:
             check_filter(tally)
         resolve_decimal_marks(
@@ -197,6 +202,28 @@ class Sites:
         cautions.warn_of_site_names(data.names)
         return data
 
+    def _intake(self) -> Intake:
+        return Intake(self.codebook, self.mapping, self.where, self.derive)
+
+    @cached_property
+    def derived(self) -> Derived:
+        """The derived variables that these rows use. A plan's others are for other analyses."""
+        whole, clauses = Derived(self.derive), parse_where(self.where) if self.where else {}
+        tested = [name for clause in clauses.values() for name in columns_of(clause)]
+        needed = whole.needed(lambda name: self._uses(name) or bool(match_column(tested, name)))
+        return Derived({name: whole.texts[name] for name in needed})
+
+    @cached_property
+    def _of_outcome(self) -> set[str]:
+        """The columns and derived variables that carry some of the outcome or its times."""
+        derived, roles = Derived(self.derive), self._named_roles
+
+        def sources(*names: str) -> set[str]:
+            return {cells.fold(source) for name in names for source in derived.sources(name)}
+
+        read = sources(*(roles[role] for role in ("y", "time", "start") if role in roles))
+        return read | {cells.fold(name) for name in derived.texts if sources(name) & read}
+
     @property
     def _named_roles(self) -> dict[str, str]:
         roles = {"site": self.site, "y": self.target, **self.roles}
@@ -205,7 +232,10 @@ class Sites:
     def _uses(self, column: str) -> bool:
         if match_column(self._named_roles.values(), column) is not None:
             return True
-        listed = self.features is None or match_column(self.features, column) is not None
+        if self.features is None:
+            listed = not (self.derive and cells.fold(column) in self._of_outcome)
+        else:
+            listed = match_column(self.features, column) is not None
         return listed and match_column(self.drop, column) is None
 
     def _select(self, table: Table, texts: Sequence[str]) -> "_Part":
@@ -221,13 +251,16 @@ class Sites:
         left_out = {match_column(columns, name) for name in self.drop}
         if self.features is None:
             left_out |= {*roles.values(), *ROW_LABELS}
+            if self.derive:
+                left_out |= {name for name in columns if not self._uses(name)}
         else:
             columns = find_columns(columns, self.features, str(table.path))
         features = [name for name in dict.fromkeys(columns) if name not in left_out]
         if roles.get("y") in features:
             raise SettingError(f"the target {self.target!r} cannot also be a feature")
         ids = [roles[role] for role in ("site", "cluster") if role in roles]
-        levels = list(map(find, self.categorical))
+        unused = [name for name in self.derive or () if name not in self.derived]
+        levels = [find(name) for name in self.categorical if not match_column(unused, name)]
         levels += [name for name in texts if name in features or name == roles.get("y")]
         for name in (*ids, *levels):
             cautions.warn_of_rounded_ids(table.cells[name])

@@ -1,7 +1,7 @@
-"""The one parser of formulas and row filters: from text to a tree, with R's order of operators.
+"""The one parser of formulas, filters and derived variables, with R's order of operators.
 
 It knows only the shape of an expression. What a name or a function means is settled by
-`formula` and `where`, and no part of the text is ever given to Python.
+`grammar`, and no part of the text is ever given to Python.
 """
 
 import re
@@ -24,7 +24,7 @@ _BINDING |= dict.fromkeys(("in", "between", "is", "!"), _BINDING["=="])
 _CLOSING = {"(": ")", "[": "]"}
 
 _TOKENS = rf"""(?P<quoted>`[^`]+`)|(?P<text>"[^"]*"|'[^']*'|[“„][^”“]*[”“]|‘[^’]*’)
-    |(?P<name>(?:[^\W\d]|\.(?!\d))[\w.]*)
+    |(?:(?:base|splines|stats|survival)::)?(?P<name>(?:[^\W\d]|\.(?!\d))[\w.]*)
     |(?P<number>(?![+-])(?a:{numerals.PLAIN})(?![\w.]))
     |(?P<sign>%in%|\*\*|[<>=!]=|[-+*/:^~()\[\],=<>&|!])"""
 _TOKEN = re.compile(rf"\s*(?:{_TOKENS})", re.VERBOSE)
@@ -165,7 +165,7 @@ class _Parser:
             grouping = sign == "(" and len(items) == 1
             return self._node("brackets" if grouping else "list", token.start, *items)
         if token.kind == "name" and self._take("("):
-            return self._node("call", token.start, *self._items(")"), text=token.text)
+            return self._node("call", token.start, *self._items(")", named=True), text=token.text)
         if token.kind in ("text", "date"):
             text = token.text[1:-1] if token.kind == "text" else token.text
             return self._node("text", token.start, text=text)
@@ -182,16 +182,22 @@ class _Parser:
         self._depth -= 1
         return inner
 
-    def _items(self, closing: str) -> list[Node]:
+    def _items(self, closing: str, named: bool = False) -> list[Node]:
         items: list[Node] = []
         while not self._take(closing):
-            item = self._nested()
-            if item.kind == "name" and self._take("="):
-                item = self._node("argument", item.start, self._nested(), text=item.text)
-            items.append(item)
+            items.append(self._argument() if named else self._nested())
             if not (self._take(",") or self._sign == closing):
                 self.fail(repr(closing))
         return items
+
+    def _argument(self) -> Node:
+        name, sign = self.next, self._tokens[min(self._position + 1, len(self._tokens) - 1)]
+        # A filter reads = as ==, but not here.
+        is_single = sign.kind == "sign" and sign.text in ("=", "==") and sign.end - sign.start == 1
+        if not (name.kind in ("name", "quoted") and is_single):
+            return self._nested()
+        self._position += 2
+        return self._node("argument", name.start, self._nested(), text=name.name)
 
     def _joined(self, first: Node, sign: str) -> Node:
         """`a & b & c` as one node, so that a long filter is no deep tree."""

@@ -37,6 +37,13 @@ class Footprint:
     where: str = ""
     tested: frozenset[str] = frozenset()
     selected: Array | None = None
+    #: The values of the columns that it reads as numbers.
+    numbers: Mapping[str, Array] = field(default_factory=dict)
+    #: By each derived variable that it reads, the file's columns whose values that carries.
+    sources: Mapping[str, frozenset[str]] = field(default_factory=dict)
+
+    def sources_of(self, column: str) -> frozenset[str]:
+        return self.sources.get(column, frozenset([column]))
 
     @property
     def name(self) -> str:
@@ -93,16 +100,11 @@ def _differences(
     The totals for a family of filters can be subtracted in turn, as those of women and of men from
     those of all. So these rows are taken apart by which of the family's filters they meet.
     """
-    shared = first.filled.keys() & second.filled.keys()
-    optional = sorted(shared & {*first.optional, *second.optional})
-    masks = {"": first.used != second.used} if shared.difference(optional) else {}
-    for column in optional:
-        masks[column] = (first.used & first.filled[column]) != (second.used & second.filled[column])
+    masks = _differing_rows(first, second)
     # Where one takes a column as numbers and the other by level, only the numbers' sums subtract.
     terms = [
-        min(term, second.terms[name], key=lambda t: sum(each.levels is not None for each in t))
-        for name, term in first.terms.items()
-        if name in second.terms
+        min(pair, key=lambda term: sum(each.levels is not None for each in term))
+        for pair in _like_terms(first, second)
     ]
     pooled = any(each.secure and not each.by_site for each in (first, second))
     for column, mask in masks.items():
@@ -110,6 +112,46 @@ def _differences(
             name = (first.name, second.name, column, filters)
             causes = _causes(first, second, column, rows)
             yield Part(name, "difference", [first, second], rows, terms, pooled, causes)
+
+
+def _differing_rows(first: Footprint, second: Footprint) -> dict[str, Array]:
+    """By each column in which a missing value costs no row, and under "" for all the others.
+
+    Two columns count as one if either is derived, and they carry values of the same column.
+    """
+    shared = sorted(first.filled.keys() & second.filled.keys())
+    related = {(own, other) for own in first.sources for other in second.filled}
+    related |= {(own, other) for own in first.filled for other in second.sources}
+    pairs = [(column, column) for column in shared] + sorted(
+        (own, other)
+        for own, other in related
+        if own != other and first.sources_of(own) & second.sources_of(other)
+    )
+    masks = {"": np.zeros_like(first.used)}
+    for own, other in pairs:
+        name = own if own == other else f"{own} or {other}"
+        if own in first.optional or other in second.optional:
+            masks[name] = (first.used & first.filled[own]) != (second.used & second.filled[other])
+        else:
+            masks[""] = first.used != second.used
+        # A number that is capped or recoded differs from the original in only some rows.
+        x, y = first.numbers.get(own), second.numbers.get(other)
+        if own != other and x is not None and y is not None:
+            masks[f"{own} less {other}"] = first.used & second.used & ((x < y) | (x > y))
+    return masks
+
+
+def _like_terms(first: Footprint, second: Footprint) -> Iterator[tuple[Term, Term]]:
+    """The terms of both that have one name or, failing that, are made from the same columns."""
+
+    def origin(footprint: Footprint, term: Term) -> frozenset[frozenset[str]]:
+        return frozenset(footprint.sources_of(variable.key) for variable in term)
+
+    others = {origin(second, t): t for name, t in second.terms.items() if name not in first.terms}
+    others = others if first.sources or second.sources else {}
+    for name, term in first.terms.items():
+        if other := second.terms.get(name) or others.get(origin(first, term)):
+            yield term, other
 
 
 def _by_filters(rows: Array, family: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:

@@ -234,6 +234,8 @@ def _training(federation: Federation, result: Result, source: Source) -> dict[st
         columns = {"site": source.site, "target": source.target, "roles": dict(source.roles)}
         given = {"codebook": source.codebook, "mapping": source.mapping, "where": source.where}
         columns |= {name: value for name, value in given.items() if value is not None}
+        if source.derive and source.derived.texts:
+            columns["derive"] = source.derived.texts
         if source.named_by_folder:
             columns["named_by_folder"] = True
     return {

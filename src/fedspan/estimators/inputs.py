@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,11 +11,16 @@ import pandas as pd
 from sklearn.utils.validation import check_array, column_or_1d
 
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import Source
 from fedspan.data import cautions
+from fedspan.data.columns import match_column
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
+from fedspan.data.intake import Intake
+from fedspan.data.selection import check_filter
 from fedspan.data.sites import Sites
+from fedspan.data.tables import Table
 
 
 @runtime_checkable
@@ -139,9 +145,45 @@ def table_source(
     return data
 
 
+def with_derived(X: Any, derive: Mapping[str, str]) -> Any:
+    """A `Sites` that derives these variables too, or a frame that has them."""
+    if not derive:
+        return X
+    if isinstance(X, Sites):
+        return replace(X, derive={**(X.derive or {}), **derive})
+    return _derived(as_frame(X), Intake(None, None, None, derive), list(derive))
+
+
+def derived_in(record: RunRecord) -> dict[str, str]:
+    """The variables that a fit derived: those of its `Sites`, or of its formula from a frame."""
+    return {
+        **(record.training["columns"] or {}).get("derive", {}),
+        **record.facts.get("derive", {}),
+    }
+
+
+def _derived(frame: pd.DataFrame, intake: Intake, names: Sequence[str]) -> pd.DataFrame:
+    """The frame with the derived variables among these names."""
+    wanted = [name for name in names if name in intake.derived]
+    table = Table(Path("X"), frame.reset_index(drop=True), np.arange(len(frame)))
+    taken = intake.take(table, None, None, lambda name: bool(match_column(wanted, name))).cells
+    check_filter(intake.tally())
+    intake.unselected()  # for its warnings
+    found = filter(None, (match_column(taken.columns, name) for name in wanted))
+    frame = frame.copy(deep=False)
+    for name in found:
+        frame[name] = taken[name].set_axis(frame.index)
+    return frame
+
+
 def frame_for_prediction(model: Any, X: Any, names: Sequence[str]) -> pd.DataFrame:
     """X under the fitted column names: by name if both have names, and else by position."""
     frame = as_frame(X)
+    if derive := derived_in(model._record):
+        fitted = model._record.training["columns"] or {"roles": {}}
+        offsets = [name for role, name in fitted["roles"].items() if role in ("offset", "exposure")]
+        intake = Intake(fitted.get("codebook"), None, None, derive, names)
+        return _derived(frame, intake, [*names, *offsets])
     if has_column_names(X) and hasattr(model, "feature_names_in_"):
         return frame
     if frame.shape[1] != len(names):

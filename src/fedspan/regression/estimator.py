@@ -268,7 +268,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """Fit X, or a `Sites`. `given` has each row's weight, offset and so on, by role."""
         named = inputs.has_column_names(X)
         source, self._declared = self._rows(X, y, sites, given)
-        self._fit(source, named=named, roles=self._declared.roles)
+        derived = {"derive": own} if (own := self._all_terms.derived) else {}
+        self._fit(source, named=named, roles=self._declared.roles, **derived)
         for message in self._fitted.cautions():
             warnings.warn(message, FedspanWarning, stacklevel=3)
         return self
@@ -300,6 +301,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         self._check_roles([*taken, *named])
         if formula.offsets and "offset" not in self._model().roles:
             raise SettingError("the formula has an offset, which this model cannot use")
+        X = inputs.with_derived(X, formula.derived)
         if isinstance(X, Sites):
             X = replace(X, roles={**X.roles, **named})
         else:

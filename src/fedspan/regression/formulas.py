@@ -18,11 +18,12 @@ from fedspan.core.scope import Parts
 from fedspan.core.types import Array
 from fedspan.data import cells
 from fedspan.data.columns import find_column, find_columns, match_column
+from fedspan.data.derive import Derived
 from fedspan.data.expressions import leaves
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.formula.encoding import names_sites
 from fedspan.data.formula.survey import FormulaSurvey
-from fedspan.data.levels import find_levels
+from fedspan.data.levels import find_levels, is_mere_letter
 from fedspan.data.precision import with_typed_columns
 from fedspan.data.reading import MIN_MAGNITUDE, refuse_small
 from fedspan.data.schema import Column, Schema
@@ -81,9 +82,11 @@ def select(formula: Formula, X: Any, y: Any = None) -> tuple[Any, Any]:
     elif target is not None and (own := match_column(frame.columns, target)) is not None:
         _check_same_outcome(frame[own], inputs.as_series(y, "y"))
     if formula.dotted:
-        others = [target, *(factor.column for factor in formula.outcome)]
+        derived = Derived(formula.derived)
+        others = [name for factor in formula.outcome for name in factor.columns]
+        others += [source for name in others for source in derived.sources(name)]
         others += [name for special in formula.specials for name in formula.named(special)]
-        found = [match_column(frame.columns, name) for name in others if name is not None]
+        found = [match_column(frame.columns, name) for name in others]
         return frame.drop(columns=[name for name in found if name is not None]), y
     return frame[find_columns(frame.columns, formula.columns, "X")], y
 
@@ -178,9 +181,11 @@ def _check_texts(formula: Formula, schema: Schema) -> None:
         problems = []
         for _, name, text in (leaf for leaf in read if leaf[0] == "is"):
             column = columns[find_column(columns, name, "the data")]
+            problem = f"column {name!r} has no level {text!r}; it has {listed(column.levels, 12)}"
             if find_levels(column.levels, [text])[0] < 0:
-                levels = listed(column.levels, 12)
-                problems.append(f"column {name!r} has no level {text!r}; it has {levels}")
+                problems.append(problem)
+            elif is_mere_letter(text, column.levels):  # which would be taken for no or yes
+                raise SettingError(problem)
         if problems and len(problems) == len(read):
             raise SettingError(problems[0])
         for problem in problems:

@@ -22,7 +22,7 @@ class Ratings:
     test: Path | None = setting(None, "Score the model on this table.")
 
 
-@grouped(without=["features", "drop", "categorical", "codebook", "mapping"])
+@grouped(without=["features", "drop", "categorical", "derive", "codebook", "mapping"])
 def command(table: Table, own: Ratings, settings: CompletionSettings, job: Job) -> None:
     """Learn to predict ratings from (user, item, rating) rows. Users stay at their sites.
 

@@ -1,27 +1,26 @@
-"""The fixed grammar of a formula's factors: columns, numbers and listed functions.
+"""A formula's factors: the grammar's expressions, and categories, splines and offsets of them.
 
-A formula runs at the sites, so none of it is evaluated as Python. A factor is read into an
-`Expression` whose leaves are ("column", name), ("is", name, level) and ("scale", name).
+A factor is read into an `Expression` whose leaves are ("column", name), ("date", name),
+("is", name, level) and ("scale", name). A part that makes levels or asks for missing values is a
+derived variable, named as it is written, so that the sites agree on it as on any other column.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
-
-import numpy as np
 
 from fedspan.core.errors import SettingError
 from fedspan.data import cells, syntax
-from fedspan.data.expressions import ARITHMETIC, COMPARE, CONDITIONS, FUNCTIONS, Expression, leaves
+from fedspan.data.expressions import CONDITIONS, Expression, leaves
+from fedspan.data.grammar import OUTSIDE_THE_GRAMMAR, Reader, function_of
 from fedspan.data.syntax import Node, Token, Unreadable
+from fedspan.data.where import parse_variable
 
 MAX_FACTOR_TOKENS = 200
 MAX_SPLINE_COLUMNS = 15
 
 _CATEGORIES = ("C", "factor", "as.factor", "relevel")
-_KNOWN = ("I", "C", "factor", "relevel", "offset", "ns", "bs", "poly", "scale", *FUNCTIONS)
-_OUTSIDE_THE_GRAMMAR = "is not made of columns, numbers and the listed functions"
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class Factor:
     width: int = 1
     knots: tuple[float, ...] | None = None
     boundary: tuple[float, ...] | None = None
+    #: The derived variables among its columns, with their expressions.
+    derived: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of_column(cls, name: str) -> Self:
@@ -79,7 +80,7 @@ def read_sides(text: str) -> tuple["Side | None", "Side"]:
         else:
             problem = (
                 f"cannot be read at {rest[:30] or 'its end'!r}, where it needs {error.wanted}: "
-                f"something is out of place, or {_OUTSIDE_THE_GRAMMAR}. Put a column's name "
+                f"something is out of place, or {OUTSIDE_THE_GRAMMAR}. Put a column's name "
                 "between backticks if it has spaces or signs, or starts with a digit"
             )
         raise invalid(problem) from None
@@ -106,168 +107,124 @@ class Side:
     def factor(self, node: Node) -> Factor:
         return _Reader(self.tokens_of(node)).factor(node.bare)
 
+    def column(self, node: Node) -> Factor:
+        """The node as one column, which is a derived variable unless it is just a name."""
+        return _Reader(self.tokens_of(node)).column(node.bare)
 
-def _spell(tokens: Sequence[Token]) -> str:
+
+def _spell(tokens: Sequence[Token], backticks: bool = False) -> str:
     """The tokens as a label, spaced the same however they were typed."""
     text = ""
     for before, token in zip([Token("sign", "("), *tokens], tokens, strict=False):
         follows_value = before.kind != "sign" or before.text in ")]"
         spaced = token.kind == "sign" and token.text not in ("^", "**", "/", ":", *"()[],!")
-        text += f" {token.text} " if spaced and follows_value else token.name
+        word = token.text if backticks else token.name
+        text += f" {word} " if spaced and follows_value else word
         if token.text == ",":
             text += " "
     return text
 
 
-class _Reader:
+class _Reader(Reader):
     """Gives a meaning to the tree of one factor."""
 
+    functions = (*Reader.functions, "C", "relevel", "offset", "ns", "bs", "poly", "scale")
+
     def __init__(self, tokens: Sequence[Token]) -> None:
-        self.label = _spell(tokens)
+        self.label, self._tokens = _spell(tokens), tokens
+        self._derived: dict[str, str] = {}
+        super().__init__(f"the formula has {self.label[:80]!r}")
         if len(tokens) > MAX_FACTOR_TOKENS:
             raise invalid(f"has a term of more than {MAX_FACTOR_TOKENS} parts, which is the limit")
         if any(token.text == "." for token in tokens):
-            raise self._invalid("but '.', for all other columns, must stand as a term")
+            raise self.invalid("but '.', for all other columns, must stand as a term")
 
     def factor(self, node: Node) -> Factor:
-        function = _function(node)
-        if function in _CATEGORIES:
+        return replace(self._term(node), derived=self._derived)
+
+    def column(self, node: Node) -> Factor:
+        return replace(Factor.of_column(self._column(node)), derived=self._derived)
+
+    def _term(self, node: Node) -> Factor:
+        function = function_of(node)
+        if function in _CATEGORIES or self.gives_text(node):
             name, reference = self._category(node)
             return Factor(name, "category", ("column", name), reference)
         if function in ("ns", "bs"):
             return self._spline(node, function)
         if function == "poly":
-            given = self._arguments(node, ["x", "degree"], ["raw"])
+            given = self.arguments(node, ["x"], ["degree", "raw"])
             if not ("degree" in given and "raw" in given and given["raw"].text == "TRUE"):
-                raise self._invalid("but only poly(x, degree, raw=TRUE) is offered; ns() bends too")
-            width = self._count(given["degree"], 1)
-            return Factor(self.label, "poly", self._variable(given["x"]), width=width)
+                raise self.invalid("but only poly(x, degree, raw=TRUE) is offered; ns() bends too")
+            width = self._whole(given["degree"], 1, MAX_SPLINE_COLUMNS)
+            return Factor(self.label, "poly", self.variable(self.number(given["x"])), width=width)
         if function == "offset":
-            return Factor(self.label, "offset", self._expression(self._only(node)))
-        return Factor(self.label, "value", self._variable(node))
+            return Factor(self.label, "offset", self.number(self.arguments(node, ["x"])["x"]))
+        return Factor(self.label, "value", self.variable(self.number(node)))
 
     def _category(self, node: Node) -> tuple[str, str | None]:
-        given = self._arguments(node, ["x", "ref"], ["reference", "base"])
-        inner = given.pop("x")
-        nested = _function(inner) in _CATEGORIES
-        name, reference = self._category(inner) if nested else (self._column(inner), None)
+        """The category's column, and any reference level."""
+        if function_of(node) not in _CATEGORIES or _lists_levels(node):
+            return self._column(node), None
+        given = self.arguments(node, ["x"], ["ref", "reference", "base"])
+        name, reference = self._category(given.pop("x"))
         for level in given.values():
-            if _function(level) in ("Treatment", "contr.treatment"):
-                level = self._only(level, ["reference", "base"])
-            reference = cells.label(level.text if level.kind == "text" else self._number(level))
+            if function_of(level) in ("Treatment", "contr.treatment"):
+                level, *_ = self.arguments(level, [], ["reference", "base"]).values()
+            reference = self.level(level)
         return name, reference
 
     def _spline(self, node: Node, kind: str) -> Factor:
-        given = self._arguments(node, ["x", "df"], ["knots", "Boundary.knots"])
+        given = self.arguments(node, ["x"], ["df", "knots", "Boundary.knots"])
         fewest = 1 if kind == "ns" else 3
         if ("df" in given) == ("knots" in given):
-            raise self._invalid("which needs either df or knots, as in ns(age, df=3)")
+            raise self.invalid("which needs either df or knots, as in ns(age, df=3)")
         knots, boundary = (
-            tuple(sorted(map(self._number, syntax.members_of(given[name]))))
+            tuple(sorted(map(self.constant, syntax.members_of(given[name]))))
             if name in given
             else None
             for name in ("knots", "Boundary.knots")
         )
-        width = self._count(given["df"], fewest) if knots is None else len(knots) + fewest
-        if width > MAX_SPLINE_COLUMNS or (boundary is not None and len(boundary) != 2):
-            raise self._invalid(
-                f"but a spline has 2 boundary knots and at most {MAX_SPLINE_COLUMNS} df"
-            )
-        return Factor(self.label, kind, self._variable(given["x"]), None, width, knots, boundary)
-
-    def _variable(self, node: Node) -> Expression:
-        if not any(leaves(expression := self._expression(node))):
-            raise self._invalid("which uses no column")
-        return expression
-
-    def _expression(self, node: Node) -> Expression:
-        node = node.bare
-        kind, parts = node.kind, node.parts
-        if kind == "truth":
-            return ("number", float(node.text == "TRUE"))
-        if kind == "name":
-            return ("column", node.text)
-        if kind == "number":
-            return ("number", self._number(node))
-        if kind == "call":
-            return self._call(node)
-        if kind == "%in%":
-            return self._membership(*parts)
-        if kind in COMPARE:
-            return self._comparison(parts[0], kind, parts[1])
-        if kind in ("+", "-") and len(parts) == 1:
-            return ("*", ("number", -1.0 if kind == "-" else 1.0), self._expression(parts[0]))
-        if kind in ARITHMETIC or kind in CONDITIONS:
-            return (kind, *map(self._expression, parts))
-        raise self._invalid(f"which {_OUTSIDE_THE_GRAMMAR}")
+        most = MAX_SPLINE_COLUMNS
+        width = self._whole(given["df"], fewest, most) if knots is None else len(knots) + fewest
+        if width > most or (boundary is not None and len(boundary) != 2):
+            raise self.invalid(f"but a spline has 2 boundary knots and at most {most} df")
+        argument = self.variable(self.number(given["x"]))
+        return Factor(self.label, kind, argument, None, width, knots, boundary)
 
     def _call(self, node: Node) -> Expression:
-        function = _function(node)
-        if function == "I":
-            return self._expression(self._only(node))
-        if function == "scale":
-            return ("scale", self._column(self._only(node)))
-        if function not in FUNCTIONS:
-            where = "inside another" if function in _KNOWN else "that it does not know"
-            raise self._invalid(f"with a function {where}; it knows {', '.join(_KNOWN)}")
-        count = FUNCTIONS[function].nin
-        if len(node.parts) != count or any(part.kind == "argument" for part in node.parts):
-            raise self._invalid(f"but {function} takes {count} argument(s)")
-        return (function, *map(self._expression, node.parts))
+        if function_of(node) == "scale":
+            return ("scale", self._column(self.arguments(node, ["x"])["x"]))
+        if function_of(node) in ("is.na", "cut") or self.may_be_na(node):
+            return ("column", self._column(node))
+        return super()._call(node)
 
-    def _membership(self, value: Node, listed: Node) -> Expression:
-        members = syntax.members_of(listed)
-        numbers = [self._expression(member) for member in members if member.kind != "text"]
+    def membership(self, value: Node, listed: Node) -> list[Expression]:
+        numbers = [self.number(each) for each in syntax.members_of(listed) if each.kind != "text"]
         # Given a column, R would look for each value among the rows of all the sites.
-        if not members or any(any(leaves(number)) for number in numbers):
-            raise self._invalid("but %in% takes a list of numbers or texts, as in c(1, 2)")
-        return ("%in%", *(self._comparison(value, "==", member) for member in members))
+        if any(any(leaves(number)) for number in numbers):
+            raise self.invalid("but %in% takes a list of numbers or texts, as in c(1, 2)")
+        return super().membership(value, listed)
 
-    def _comparison(self, left: Node, sign: str, right: Node) -> Expression:
+    def comparison(self, left: Node, sign: str, right: Node) -> Expression:
         for column, level in ((left, right.bare), (right, left.bare)):
             if level.kind == "text" and sign in ("==", "!="):
                 test = ("is", self._column(column), cells.label(level.text))
                 return test if sign == "==" else ("!", test)
-        return (sign, self._expression(left), self._expression(right))
-
-    def _arguments(
-        self, node: Node, positional: Sequence[str], named: Sequence[str]
-    ) -> dict[str, Node]:
-        unnamed = [part.bare for part in node.parts if part.kind != "argument"]
-        given = dict(zip(positional, unnamed, strict=False))
-        given |= {part.text: part.parts[0].bare for part in node.parts if part.kind == "argument"}
-        surplus = len(given) != len(node.parts)
-        if surplus or not given.keys() <= {*positional, *named} or not (named or given):
-            raise self._invalid(f"but {_function(node)} takes {', '.join([*positional, *named])}")
-        if "x" in positional and "x" not in given:
-            raise self._invalid("which uses no column")
-        return given
-
-    def _only(self, node: Node, named: Sequence[str] = ()) -> Node:
-        given = self._arguments(node, ["one argument"], named)
-        if len(given) != 1:
-            raise self._invalid(f"but {_function(node)} takes one argument")
-        return next(iter(given.values()))
+        return (sign, self.number(left), self.number(right))
 
     def _column(self, node: Node) -> str:
-        if node.bare.kind != "name":
-            raise self._invalid("where a column's name belongs")
-        return node.bare.text
-
-    def _number(self, node: Node) -> float:
-        if (text := syntax.signed_number(node)) is None:
-            raise self._invalid("where a number, or a level in quotes, belongs")
-        return float(np.nan_to_num(float(text)))
-
-    def _count(self, node: Node, fewest: int) -> int:
-        count = self._number(node)
-        if not (count.is_integer() and fewest <= count <= MAX_SPLINE_COLUMNS):
-            raise self._invalid(f"which needs a whole number from {fewest} to {MAX_SPLINE_COLUMNS}")
-        return int(count)
-
-    def _invalid(self, problem: str) -> SettingError:
-        return invalid(f"has {self.label[:80]!r}, {problem}")
+        """The name of the column, or of the derived variable that stands for a computed value."""
+        if (node := node.bare).kind == "name":
+            return node.text
+        tokens = [token for token in self._tokens if node.start <= token.start < node.end]
+        name, text = _spell(tokens), _spell(tokens, backticks=True)
+        parse_variable(name, text)
+        self._derived[name] = text
+        return name
 
 
-def _function(node: Node) -> str | None:
-    return node.text.removeprefix("np.") if node.kind == "call" else None
+def _lists_levels(node: Node) -> bool:
+    """Whether it is R's factor(x, levels, labels), and not factor(x) with a reference level."""
+    others = node.parts[1:] if function_of(node) == "factor" else ()
+    return any(part.text in ("levels", "labels", "c") or part.kind == ":" for part in others)

@@ -67,15 +67,21 @@ class Formula:
         if function == "Surv":
             check_special("Surv", self.specials)
             parts = left.tree.parts
-            if len(parts) not in (2, 3) or any(time.kind != "name" for time in parts[:-1]):
-                raise invalid("needs Surv(time, status) or Surv(start, stop, status), with columns")
-        outcome = list(map(left.factor, parts))
-        last = outcome[-1]
-        if last.kind != "value" or len(last.columns) > 1:
-            raise invalid(
-                f"has the outcome {last.label!r}, which must be one column or computed from one"
-            )
-        return outcome
+            if len(parts) not in (2, 3) or any(part.kind == "argument" for part in parts):
+                raise invalid("needs Surv(time, status) or Surv(start, stop, status)")
+        last = left.factor(parts[-1])
+        if last.kind != "value" and not (last.kind == "category" and last.derived):
+            raise invalid(f"has the outcome {last.label!r}, which must be a column or computed")
+        if len(last.columns) > 1 or last.kind == "category":
+            last = left.column(parts[-1])
+        return [*map(left.column, parts[:-1]), last]
+
+    @property
+    def derived(self) -> dict[str, str]:
+        """The parts that are derived variables, by their names, with their expressions."""
+        return {
+            name: text for f in (*self.outcome, *self.factors) for name, text in f.derived.items()
+        }
 
     @property
     def target(self) -> str | None:

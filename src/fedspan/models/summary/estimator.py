@@ -96,6 +96,7 @@ class FederatedSummary(SummarySettings, FederatedEstimator):
         by = X.target if isinstance(X, Sites) else getattr(y, "name", None)
         is_grouped = bool(match_column([str(by)], propensity.treatment_and_level()[0]))
         needed = propensity.formula if is_grouped else Formula(propensity.terms)
+        X = inputs.with_derived(X, needed.derived)
         if isinstance(X, Sites):
             listed = X.features or ()
             added = [name for name in needed.columns if not match_column(listed, name)]

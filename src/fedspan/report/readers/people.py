@@ -61,13 +61,16 @@ def described(people: Mapping[str, Values]) -> People:
 
 def filtered(condition: Expression, truth: bool | None = True) -> People:
     """The people for whom a filter's condition has this truth."""
-    tests = [leaf for leaf in leaves(condition) if leaf[0] == "test"]
+    are_plain = (
+        leaf[0] == "missing" or (leaf[0] == "test" and leaf[3].kind != "column")
+        for leaf in leaves(condition)
+    )
     columns = set(map(cells.fold, columns_of(condition)))
-    if len(columns) == 1 and all(test[3].kind != "column" for test in tests):
+    if len(columns) == 1 and all(are_plain):
         return ((columns.pop(), Meets(condition, truth)),)
     if condition[0] == "!":
         return filtered(condition[1], None if truth is None else not truth)
-    # A condition on several columns counts as a column of its own.
+    # A condition on several columns, or one that computes, counts as a column of its own.
     return ((f"\0{condition!r}", Cell.MISSING if truth is None else str(truth)),)
 
 
