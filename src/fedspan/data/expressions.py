@@ -73,7 +73,7 @@ def _which(*tests: Array) -> Array:
 
 
 def _levels(place: Array, *texts: Array) -> Array:
-    return np.array([*texts, np.nan])[np.nan_to_num(place, nan=-1).astype(int)]
+    return np.take([*texts, np.nan], np.nan_to_num(place, nan=-1).astype(int))
 
 
 OF_ONE_NUMBER: dict[str, Any] = {

@@ -101,6 +101,12 @@ class Analysis:
         scope: Scope = self.estimator()._scope_for(self.source())
         return scope
 
+    @property
+    def derive(self) -> dict[str, str]:
+        """The derived variables of its data, and the parts of its formulas that are such."""
+        own = {name: text for each in self.scope.formulas for name, text in each.derived.items()}
+        return {**(self.data.get("derive") or {}), **own}
+
     def source(self, files: Mapping[str, Path] = _ANY_FILE, **own: Any) -> Sites:
         """What `fit` is given. `own` holds a site's options for reading its file."""
         model = MODELS.get(self.model)

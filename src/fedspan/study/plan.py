@@ -15,6 +15,7 @@ from fedspan.core.runfolder import REPORT, UNFINISHED
 from fedspan.core.storage import plain_json
 from fedspan.core.studyfolder import INDEX
 from fedspan.core.types import Json
+from fedspan.data.cells import fold
 from fedspan.estimators.registry import register
 from fedspan.protocol.secure.ring import MAX_SITES
 from fedspan.study.analysis import Analysis
@@ -102,6 +103,7 @@ class Plan:
 
     def check(self, ignoring: Sequence[type[Exception]] = ()) -> None:
         """Raise for any mistake that shows without data, with the name of its analysis."""
+        derived: dict[str, str] = {}
         for analysis in self.analyses:
             with _naming(None if self.single else analysis.name), suppress(*ignoring):
                 secure = self.secure is not None and self.is_secure(analysis)
@@ -115,6 +117,7 @@ class Plan:
                         f"sites would show their difference. {OPT_OUT}"
                     )
                 analysis.check(secure)
+                _check_derived(analysis, derived)
         _check_trimming(self.analyses)
 
     def check_sites(self, sites: Sequence[str]) -> None:
@@ -134,6 +137,16 @@ class Plan:
             # Code from outside fedspan is checked later, by a party that has allowed it.
             self.check(ignoring=[NotAllowed])
         return self
+
+
+def _check_derived(analysis: Analysis, known: dict[str, str]) -> None:
+    """Add its derived variables to the plan's. Sites compare analyses by their columns' names."""
+    for name, text in analysis.derive.items():
+        if (other := known.setdefault(fold(name), text)) != text:
+            raise SettingError(
+                f"it derives {name!r} as {text!r}, and another analysis as {other!r}: give each a "
+                "name of its own"
+            )
 
 
 def _check_trimming(analyses: Sequence[Analysis]) -> None:
@@ -200,6 +213,9 @@ def _analysis(entry: Mapping[str, Json], defaults: Mapping[str, Json]) -> Analys
     if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", entry["name"]):
         raise SettingError("a site on Windows could not make a folder of that name")
     model, data = entry["model"], entry.get("data", {})
+    shared, own = defaults.get("derive"), data.get("derive") if isinstance(data, Mapping) else None
+    if isinstance(shared, Mapping) and isinstance(own, Mapping):
+        data = {**data, "derive": {**shared, **own}}
     given = {
         "model": register(model) if isinstance(model, type) else model,
         "data": {**defaults, **data} if isinstance(data, Mapping) else data,

@@ -12,6 +12,7 @@ from fedspan.core.release import Counts, PerSite
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Json
 from fedspan.data.accounting import SINGLED_OUT
+from fedspan.data.sites import Sites
 from fedspan.disclosure.screening import SCREENING_ABOUT
 from fedspan.estimators.registry import MODELS
 from fedspan.report.blocks import Block, Page, Section, Table, counted
@@ -50,6 +51,7 @@ def review_page(site: Invited, reviews: Reviews) -> Page:
         Section("Repairs and refusals at this site", list(_findings(reviews))),
         Section("Hand-overs", list(_hand_overs_in_words(site, reviews))),
         Section("The plan", [_study_table(site), _analyses_table(site, reviews)]),
+        Section("Derived variables", list(_derived_table(reviews))),
         Section("The codebook", list(_codebooks(site, reviews))),
         Section("Limits", [_LIMITS]),
     ]
@@ -74,6 +76,7 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
             "secure": site.invitation.approved.is_secure(found.analysis),
             "rows": None if found.data is None else len(found.data.order),
             "columns": None if found.data is None else _columns(found.data),
+            "derived": _derived(found),
             "sends": {s.id: list(s.sends or ()) for s in _steps(found)},
             "refusals": list(map(str, found.refusals)),
             "repairs": found.repairs,
@@ -209,7 +212,7 @@ def _analyses_table(site: Invited, reviews: Reviews) -> Table:
 
 def _asked(found: Review) -> str:
     analysis, model = found.analysis, MODELS.get(found.analysis.model)
-    shown_elsewhere = ("codebook",) if found.data is None else ("codebook", "features")
+    shown_elsewhere = ["codebook", "derive", *([] if found.data is None else ["features"])]
     given = [*analysis.settings.items(), *analysis.data.items()]
     parts = [f"{key}: {as_text(value)}" for key, value in given if key not in shown_elsewhere]
     if ":" in analysis.model:
@@ -224,6 +227,29 @@ def _used(data: SiteData | None, site: str) -> str:
     left_out = data.dropped_by_site.get(site) or data.dropped
     reasons = [f"{rows:,} left out for {why}" for why, rows in left_out.items() if rows]
     return "; ".join([f"{counted(len(data.order), 'row')} of {', '.join(columns)}", *reasons])
+
+
+def _derived(found: Review) -> dict[str, Json]:
+    """The variables that the analysis would derive, each with the file's columns that it reads."""
+    rows = found.analysis.rows() if found.scope else None
+    derived = (rows if isinstance(rows, Sites) else found.analysis.source()).derived
+    return {
+        name: {"expression": text, "reads": derived.sources(name)}
+        for name, text in derived.texts.items()
+    }
+
+
+def _derived_table(reviews: Reviews) -> Iterator[Block]:
+    users: dict[tuple[str, str, str], list[str]] = {}
+    for analysis, found in reviews.items():
+        for name, own in _derived(found).items():
+            users.setdefault((name, own["expression"], ", ".join(own["reads"])), []).append(
+                analysis
+            )
+    if users:
+        yield "The site computes these from its file, which stays as it is."
+        rows = [(*variable, ", ".join(names)) for variable, names in users.items()]
+        yield Table(("Variable", "Computed as", "From the file's columns", "For"), rows)
 
 
 def _codebooks(site: Invited, reviews: Reviews) -> Iterator[Block]:

@@ -24,7 +24,7 @@ from fedspan.study.plan import MIN_SECURE_SITES, Plan, check_name
 
 FLOWER_TIMEOUT = 600.0
 #: The keys of [data] that may also stand at the top.
-_DATA_KEYS = ("codebook", "where")
+_DATA_KEYS = ("codebook", "where", "derive")
 
 
 @dataclass(frozen=True)
