@@ -11,8 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from fedspan import FedspanWarning, NeuralClassifier, Sites, load
 from fedspan.core.errors import DataError, SettingError
-from fedspan.neural import SCAFFOLD, FedAvg, FedRep
+from fedspan.neural import SCAFFOLD, FedAvg, FedRep, features
 from fedspan.neural.devices import deterministic
+from fedspan.neural.items import digest
 from fedspan.neural.network import EVERYTHING, Network
 from fedspan.neural.objectives import UserLoss
 from tests.support.networks import assert_same_models, built, fixed_body, mlp, site_rows, with_head
@@ -104,6 +105,17 @@ def test_a_frozen_bodys_features_are_computed_once(make, method):
     assert rows == once
     if not any(getattr(layer, "p", 0) for layer in module.modules()):
         assert_same_models(model, fit(5, path="loop")[0])
+
+
+def test_an_arrays_rows_are_hashed_once_and_anew_in_the_next_fit(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(features, "digest", lambda x: hashed.append(len(x)) or digest(x))
+    module, rows = built(norm_head), X.copy()
+    model = NeuralClassifier(module, FedAvg(), lr=0.1, rounds=6).fit(rows, Y, SITES)
+    assert len(X) <= sum(hashed) <= 2 * len(X)  # the rounds, and the check at the end
+    rows[:] = rows[::-1].copy()
+    loop = NeuralClassifier(module, FedAvg(), lr=0.1, rounds=6, path="loop")
+    assert_same_models(model.fit(rows, Y, SITES), loop.fit(rows, Y, SITES))
 
 
 def test_features_of_randomly_transformed_rows_are_never_stale():

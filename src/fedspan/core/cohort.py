@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fedspan.core import seeding
 from fedspan.core.ragged import Ragged
 from fedspan.core.release import Floors
-from fedspan.core.sitedata import SiteData, take
+from fedspan.core.sitedata import LazyColumn, SiteData, take
 from fedspan.core.types import Array, Arrays
 
 if TYPE_CHECKING:
@@ -64,6 +64,10 @@ class Cohort(Ragged):
         if name in self._host.prepared:
             return self._host.prepared[name][positions]
         return take(data.columns[name], data.order[positions])
+
+    def is_lazy(self, name: str) -> bool:
+        """Whether the column makes its rows on demand, so that two readings may differ."""
+        return isinstance(self._host.data.columns.get(name), LazyColumn)
 
     @cached_property
     def _positions(self) -> Array:

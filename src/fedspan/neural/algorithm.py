@@ -20,6 +20,7 @@ from fedspan.core.release import PerSite, Sum, summed
 from fedspan.core.seeding import stream_key
 from fedspan.core.types import Array, Arrays
 from fedspan.neural.datasets import reading_for
+from fedspan.neural.features import Digests
 from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
@@ -284,7 +285,11 @@ class Training(Workload):
             with reading_for(cohort.round if augmented else None):
                 return cohort.take("X", positions)
 
-        rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys)
+        # Hashing the same rows in every round would cost more than training a head on them.
+        same = "digests", self.trainer.features, repr(self.tuned.normalize), used.tobytes()
+        remembers = self.trainer.network.has_frozen and not cohort.is_lazy("X")
+        digests: dict[bytes, Digests] = cohort.cached(same, dict) if remembers else {}
+        rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys, digests)
         return with_weights(self.tuned, rows, self.weights(message), private, work)
 
     def _sum(self, group: Group, sent: Weights) -> Arrays:

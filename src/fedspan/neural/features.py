@@ -7,6 +7,14 @@ from torch import Tensor
 from fedspan.neural.items import Inputs, Items, digest, transparent
 
 MAX_BYTES = 1 << 30
+#: The digests of a group's rows, by site and block.
+Digests = dict[tuple[int, int], str | None]
+
+
+def digest_of(x: Inputs) -> str | None:
+    """None if the rows hold objects whose content cannot be read."""
+    given = x.collated if isinstance(x, Items) else x
+    return digest(given) if transparent(given) else None
 
 
 class FeatureCache:
@@ -19,10 +27,10 @@ class FeatureCache:
         self._room = MAX_BYTES
         self._features: dict[Hashable, Tensor] = {}
 
-    def get(self, body: Hashable, x: Inputs, compute: Callable[[], Tensor]) -> Tensor:
-        if isinstance(x, Items) and not transparent(x.collated):
+    def get(self, body: Hashable, rows: str | None, compute: Callable[[], Tensor]) -> Tensor:
+        if rows is None:
             return compute()
-        key = body, digest(x.collated if isinstance(x, Items) else x)
+        key = body, rows
         if (features := self._features.get(key)) is None:
             # A copy, since a view of one token would hold on to the states of all.
             features = compute().clone()

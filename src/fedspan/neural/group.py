@@ -13,6 +13,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.neural.batches import Batch, Schedule
+from fedspan.neural.features import Digests, digest_of
 from fedspan.neural.items import Inputs, Items, blocks, joined
 from fedspan.neural.network import EVERYTHING, NOTHING, Part
 from fedspan.neural.optimizers import OPTIMIZERS, Optimizer
@@ -39,11 +40,20 @@ MAX_BLOCK_ROWS = 512
 class Group:
     """Some sites that train side by side. They stand in ascending size, as do their rows."""
 
-    def __init__(self, trainer: "Trainer", x: Inputs, y: Tensor, sizes: Array, keys: Array) -> None:
+    def __init__(
+        self,
+        trainer: "Trainer",
+        x: Inputs,
+        y: Tensor,
+        sizes: Array,
+        keys: Array,
+        digests: Digests | None = None,
+    ) -> None:
         self.trainer, self.network = trainer, trainer.network
         self.x, self.y, self.sites = x, y, Ragged(sizes)
         self._schedule = Schedule(self.sites, keys, trainer.batch_size, trainer.shuffle, x.device)
         self._losses: list[Tensor] = []
+        self._digests = {} if digests is None else digests
         #: The learning rate of this round.
         self.lr = trainer.lr
         #: What training minimises, if the method has a loss of its own.
@@ -244,10 +254,15 @@ class Group:
         parts = []
         for site, (start, stop) in enumerate(pairwise([0, len(x)] if together else sites.offsets)):
             own = {name: value[site] for name, value in weights.items()}
-            for rows in blocks(x[start:stop], self._block_rows):
+            for block, rows in enumerate(blocks(x[start:stop], self._block_rows)):
                 compute = partial(runner.features, own, rows, plan.entry)
+                if cache is None:
+                    parts.append(compute())
+                    continue
+                if (site, block) not in self._digests:
+                    self._digests[site, block] = digest_of(rows)
                 body = plan.entry, runner.training
-                parts.append(compute() if cache is None else cache.get(body, rows, compute))
+                parts.append(cache.get(body, self._digests[site, block], compute))
         return torch.cat(parts)
 
     def _augmented(self, plan: Plan, weights: Weights, batch: Batch) -> Tensor:

@@ -16,7 +16,7 @@ from fedspan.core.portable import Factory, import_name, resolve
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.neural.devices import check_present, deterministic, is_present, parse_device
-from fedspan.neural.features import FeatureCache
+from fedspan.neural.features import Digests, FeatureCache
 from fedspan.neural.group import Group
 from fedspan.neural.items import Inputs, Items, Key, as_array, map_arrays
 from fedspan.neural.network import NOTHING, Network, Part, copy_module, first_line
@@ -47,6 +47,8 @@ class Rows:
     sizes: Array
     #: One seed a site.
     keys: Array
+    #: By group, the digests that are known from an earlier reading of these same rows.
+    digests: dict[bytes, Digests] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -204,9 +206,12 @@ class Trainer:
             group = Ragged(rows.sizes[sites])
             positions = rows.positions[group.spread(offsets[sites]) + group.row_numbers]
             x, y = self.inputs(rows.read(positions)), self.targets(rows.y[positions])
+            digests = rows.digests.setdefault(sites.tobytes(), {})
             try:
                 with deterministic(self.network.device):
-                    return sites, work(Group(self, x, y, group.sizes, rows.keys[sites]), sites)
+                    return sites, work(
+                        Group(self, x, y, group.sizes, rows.keys[sites], digests), sites
+                    )
             except IndexError as error:
                 if not self.network.has(nn.Embedding) or "out of range in self" not in str(error):
                     raise
