@@ -1,5 +1,7 @@
 """Derived variables, and the grammar that they share with formulas and filters, against R."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -230,6 +232,9 @@ def test_what_is_outside_the_grammar_is_refused_before_a_file_is_read(texts, wor
         ({"Z": "x + 1"}, "already has a column 'z'"),
         ({"v": "zz + 1"}, "derive 'v', has no column 'zz'; did you mean 'z'"),
         ({"v": "g * 2"}, "row 2 of .* column 'g' holds numbers, but this cell does not"),
+        ({"v": "x - a"}, "'x' stands beside a date, but is none"),
+        ({"v": "b - (z + 45000)"}, "'z' stands beside a date"),
+        ({"v": "pmin(a, x)"}, "'x' stands beside a date"),
         ({"v": "difftime(x, a)"}, "column 'x' holds dates, but this cell does not"),
     ],
 )
@@ -294,6 +299,22 @@ def test_surv_takes_expressions(path, from_file):
     np.testing.assert_allclose(model.coef_, expected, rtol=1e-5)
     first, second = model.predict(pd.DataFrame({"age": [40, 60], "w": [np.nan, 64]}))
     assert np.log(first / second) == pytest.approx(np.dot(expected, [1, 0, 1, -6]), abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["PersonalizedRegressor", "NeuralRegressor", "FederatedPCA"])
+def test_other_models_derive_again_too(path, kind):
+    settings = {"n_components": 1} if kind == "FederatedPCA" else {}
+    if kind == "NeuralRegressor":
+        module = pytest.importorskip("torch").nn.Linear(2, 1)
+        settings = {"module": module, "rounds": 1, "lr": 0.1, "method": "FedAvg"}
+    target = None if kind == "FederatedPCA" else "days"
+    files = Sites(path, "site", target, ["metres2", "age"], derive=DERIVE)
+    model, rows = getattr(fedspan, kind)(**settings).fit(files), people()[["age", "h"]]
+    apply = model.transform if target is None else partial(model.predict, sites="0")
+    ready = pd.DataFrame({"metres2": rows["h"] ** 2, "age": rows["age"]})
+    np.testing.assert_array_equal(apply(rows), apply(ready))
 
 
 def test_an_outcome_of_two_columns_and_a_spline_by_its_package():

@@ -20,7 +20,7 @@ from fedspan.data.schema import Schema
 from fedspan.data.selection import check_filter
 from fedspan.data.sites import Sites, site_of_file
 from fedspan.data.tables import Dialect, Table, read_table
-from fedspan.estimators.inputs import derived_in
+from fedspan.estimators.inputs import derived_in, fitted_columns
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,9 @@ def _as_fitted(
     fitted = training["columns"] or {"site": None, "target": None, "roles": {}}
     column = None if site_name else match_column(table.cells.columns, site or fitted["site"] or "")
     own = site_of_file(table.path, training["rows"], fitted.get("named_by_folder", False))
-    used = [c["name"] for c in record.facts.get("schema", {}).get("columns", [])]
-    used += filter(None, [fitted["target"]] * select)
-    needed = list(used)
-    used += filter(None, [fitted["target"], site, fitted["site"], *fitted["roles"].values()])
+    needed = [*fitted_columns(record), *([fitted["target"]] if select and fitted["target"] else [])]
+    roles = [fitted["target"], site, fitted["site"], *fitted["roles"].values()]
+    used = [*needed, *filter(None, roles)]
     where = fitted.get("where") if select else None
     intake = Intake(
         fitted.get("codebook"), fitted.get("mapping"), where, derived_in(record), needed

@@ -1,13 +1,14 @@
 """Derived variables, such as `years = days / 365.25`: columns that each site computes itself."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import SettingError
+from fedspan.core.types import Array
 from fedspan.data import cells, coded
-from fedspan.data.expressions import Expression, parts
+from fedspan.data.expressions import Expression, alternatives, parts
 from fedspan.data.selection import Selection
 from fedspan.data.tables.table import TEXT
 from fedspan.data.where import columns_of, parse_variable
@@ -68,8 +69,8 @@ def derived_column(expression: Expression, selection: Selection) -> pd.Series:
         # Text of the file's own type would be read a second time.
         return column.astype(object) if column.dtype == TEXT else column
     values = selection.values(expression)
-    if not _gives_text(expression):
-        if not _gives_date(expression, selection):
+    if not any(part[0] in ("text", "label", "levels") for part in alternatives(expression)):
+        if not selection.gives_date(expression):
             return pd.Series(values)
         seconds = np.where(np.abs(values) < 1e7, np.round(values * 86_400), np.nan)
         return pd.Series(seconds.astype("datetime64[s]"))
@@ -80,33 +81,10 @@ def derived_column(expression: Expression, selection: Selection) -> pd.Series:
     return coded.factor(levels.get_indexer([*selection.texts, None])[places], list(levels))
 
 
-def unexplained_rows(expression: Expression, column: pd.Series, selection: Selection) -> np.ndarray:
+def unexplained_rows(expression: Expression, column: pd.Series, selection: Selection) -> Array:
     """A mask of the rows that have no value, though each column that it reads has one."""
     lost = cells.is_missing(column)
     if not lost.any() or any(p[0] == "number" and np.isnan(p[1]) for p in parts(expression)):
         return np.zeros(len(column), bool)
     gaps = [cells.is_missing(selection.column(name)) for name in set(columns_of(expression))]
     return np.asarray(lost & ~np.any(gaps, axis=0))
-
-
-def _outcomes(expression: Expression) -> Iterator[Expression]:
-    """The parts whose values it takes as they are."""
-    if expression[0] == "ifelse" or expression[0].startswith(("pmin", "pmax")):
-        for branch in expression[-2:]:
-            yield from _outcomes(branch)
-    else:
-        yield expression
-
-
-def _gives_text(expression: Expression) -> bool:
-    return any(part[0] in ("text", "label", "levels") for part in _outcomes(expression))
-
-
-def _gives_date(expression: Expression, selection: Selection) -> bool:
-    def is_date(part: Expression) -> bool:
-        if part[0] in ("+", "-"):
-            first, second = (_gives_date(side, selection) for side in part[1:])
-            return first != second and (first or part[0] == "+")
-        return part[0] == "as.Date" or (part[0] == "column" and selection.has_dates(part[1]))
-
-    return any(map(is_date, _outcomes(expression)))

@@ -132,6 +132,15 @@ def tolerates_gaps(expression: Expression) -> bool:
     return any(part[0] in _TOLERANT for part in parts(expression))
 
 
+def alternatives(expression: Expression) -> Iterator[Expression]:
+    """The parts among whose values it chooses, as ifelse and pmin do; or else itself."""
+    if expression[0] == "ifelse" or expression[0].startswith(("pmin", "pmax")):
+        for branch in expression[-2:]:
+            yield from alternatives(branch)
+    else:
+        yield expression
+
+
 def parts(expression: Expression) -> Iterator[Expression]:
     yield expression
     if expression[0] in _OPERATIONS:

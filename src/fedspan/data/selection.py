@@ -7,16 +7,19 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, listed
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, dates, label_agreement, reading
 from fedspan.data.coded import is_fully_labelled, value_labels
 from fedspan.data.columns import find_column, match_column
-from fedspan.data.expressions import COMPARE, Expression, evaluate
+from fedspan.data.expressions import COMPARE, Expression, alternatives, evaluate, parts
 from fedspan.data.levels import is_mere_letter
 from fedspan.data.precision import as_typed
 from fedspan.data.tables import Table
-from fedspan.data.where import Operand
+from fedspan.data.where import Operand, columns_of
+
+#: A spreadsheet stores a date since 2000 as more days than this.
+_CENTURY = 36_525
 
 
 def check_filter(tally: Mapping[str, Json]) -> None:
@@ -71,6 +74,7 @@ class Selection:
     words: dict[str, tuple[set[str], set[str]]] = field(default_factory=dict, init=False)
     #: The number that stands for each text among the `values`.
     texts: dict[str, int] = field(default_factory=dict, init=False)
+    _dated: dict[str, bool] = field(default_factory=dict, init=False)
     _converted: dict[str, pd.Series] = field(default_factory=dict, init=False)
 
     def failing(self, clauses: Mapping[str, Expression]) -> dict[str, Array]:
@@ -83,6 +87,11 @@ class Selection:
         return masks
 
     def values(self, expression: Expression) -> Array:
+        for part in parts(expression):
+            if part[0] in ("-", *COMPARE):
+                self._check_alike(part[1:], subtracts=part[0] == "-")
+            elif len(sides := list(alternatives(part))) > 1:
+                self._check_alike(sides, subtracts=False)
         return evaluate(expression, self._read)
 
     def column(self, name: str) -> pd.Series:
@@ -90,9 +99,37 @@ class Selection:
             self._converted[name] = as_typed(self.table.column(self._find(name)))
         return self._converted[name]
 
-    def has_dates(self, name: str) -> bool:
-        kinds = cells.read(self.column(name))[1]
-        return bool(np.isin(kinds, (cells.Cell.DATE, cells.Cell.UNSURE_DATE)).any())
+    def gives_date(self, expression: Expression) -> bool:
+        def is_date(part: Expression) -> bool:
+            if part[0] in ("+", "-"):
+                first, second = map(self.gives_date, part[1:])
+                return first != second and (first or part[0] == "+")
+            return part[0] in ("as.Date", "date") or (
+                part[0] == "column" and self._has_dates(part[1])
+            )
+
+        return any(map(is_date, alternatives(expression)))
+
+    def _has_dates(self, name: str) -> bool:
+        if name not in self._dated:
+            kinds = cells.read(self.column(name))[1]
+            self._dated[name] = bool(
+                np.isin(kinds, (cells.Cell.DATE, cells.Cell.UNSURE_DATE)).any()
+            )
+        return self._dated[name]
+
+    def _check_alike(self, sides: Sequence[Expression], subtracts: bool) -> None:
+        """Refuse a number where a date belongs, such as 20240131. Days may be taken from a date."""
+        others = [side for side in sides if not self.gives_date(side)]
+        for side in others if len(others) < len(sides) else ():
+            values = evaluate(side, self._read)
+            are_days = subtracts and side is sides[1] and (values <= _CENTURY).any()
+            if not (are_days or np.isnan(values).all()):
+                named = listed(list(dict.fromkeys(columns_of(side)))) or "a number"
+                raise DataError(
+                    f"in {self.table.path}, {named} stands beside a date, but is none: write "
+                    "dates as 2024-01-31, or give --date-format"
+                )
 
     def _read(self, leaf: Expression) -> Array:
         kind, name = leaf[:2]
@@ -103,7 +140,7 @@ class Selection:
             return np.array([*(self._read(("text", label)) for label in labels), np.nan])[codes]
         if kind in ("test", "missing"):
             return self._test(leaf)
-        column, has_dates = self.column(name), self.has_dates(name)
+        column, has_dates = self.column(name), self._has_dates(name)
         if not cells.is_missing(column).all():
             self.codings[name, ""] = "dates" if has_dates else "no dates"
         if value_labels(column):
@@ -138,7 +175,7 @@ class Selection:
                 for c, n in map(cells.labels, (column, second))
             )
             return np.asarray(one == other)
-        form = "date" if any(self.has_dates(str(c.name)) for c in (column, second)) else "binary"
+        form = "date" if any(self._has_dates(str(c.name)) for c in (column, second)) else "binary"
         return np.asarray(
             COMPARE[relation](self._numbers(column, form), self._numbers(second, form))
         )

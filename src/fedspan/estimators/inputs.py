@@ -162,6 +162,22 @@ def derived_in(record: RunRecord) -> dict[str, str]:
     }
 
 
+def fitted_columns(record: RunRecord) -> list[str]:
+    """The columns that a model predicts from. A network has no schema, and only lists them."""
+    if schema := record.facts.get("schema"):
+        return [column["name"] for column in schema["columns"]]
+    return [name for name in record.facts.get("columns") or () if isinstance(name, str)]
+
+
+def derived_again(record: RunRecord, frame: pd.DataFrame) -> pd.DataFrame:
+    """New rows with the derived variables that the fitted model predicts from."""
+    fitted = record.training["columns"] or {"roles": {}}
+    names = fitted_columns(record)
+    offsets = [name for role, name in fitted["roles"].items() if role in ("offset", "exposure")]
+    intake = Intake(fitted.get("codebook"), None, None, derived_in(record), names)
+    return _derived(frame, intake, [*names, *offsets])
+
+
 def _derived(frame: pd.DataFrame, intake: Intake, names: Sequence[str]) -> pd.DataFrame:
     """The frame with the derived variables among these names."""
     wanted = [name for name in names if name in intake.derived]
@@ -179,11 +195,8 @@ def _derived(frame: pd.DataFrame, intake: Intake, names: Sequence[str]) -> pd.Da
 def frame_for_prediction(model: Any, X: Any, names: Sequence[str]) -> pd.DataFrame:
     """X under the fitted column names: by name if both have names, and else by position."""
     frame = as_frame(X)
-    if derive := derived_in(model._record):
-        fitted = model._record.training["columns"] or {"roles": {}}
-        offsets = [name for role, name in fitted["roles"].items() if role in ("offset", "exposure")]
-        intake = Intake(fitted.get("codebook"), None, None, derive, names)
-        return _derived(frame, intake, [*names, *offsets])
+    if derived_in(model._record):
+        return derived_again(model._record, frame)
     if has_column_names(X) and hasattr(model, "feature_names_in_"):
         return frame
     if frame.shape[1] != len(names):

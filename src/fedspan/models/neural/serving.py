@@ -21,7 +21,7 @@ from fedspan.data import cells
 from fedspan.data.reading import RowNamer
 from fedspan.data.tables import write_table
 from fedspan.estimators.base import FederatedEstimator
-from fedspan.estimators.inputs import check_order
+from fedspan.estimators.inputs import as_frame, check_order, derived_again, derived_in
 from fedspan.models.neural.result import FittedNetwork, SiteScores
 from fedspan.models.neural.rows import (
     is_by_site,
@@ -160,6 +160,8 @@ class NeuralModel(FederatedEstimator):
         check_is_fitted(self)
         if not is_by_site(X):
             sites = self._sites_or_default(sites, required=adapting)
+        if derived_in(self._record) and not is_by_site(X):
+            X = derived_again(self._record, as_frame(X))
         known = self._record.private.index
         data = new_rows((X, y, sites), self._result, self._layout(), labelled, describe_row, known)
         if not adapting:
