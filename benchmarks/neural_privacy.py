@@ -2,8 +2,7 @@
 
     python benchmarks/neural_privacy.py DATA
 
-DATA holds images/mnist.npz. With --fashion FOLDER it runs on Fashion-MNIST instead, on which the
-default rates and norms were chosen. The noise is secret, so no two runs agree exactly.
+DATA holds images/mnist.npz. The noise is secret, so no two runs agree exactly.
 """
 
 import argparse
@@ -13,13 +12,12 @@ import numpy as np
 from measure import print_table
 
 from fedspan import Factory, NeuralClassifier
-from fedspan.data.datasets import load_dataset, read_dataset
+from fedspan.data.datasets import read_dataset
 
 IMAGES = 20_000
 #: The number of sites, and the settings.
 CASES = [
     (10, {"epsilon": 3}),
-    (10, {"epsilon": 1}),
     (2000, {"epsilon": 3, "privacy_unit": "site", "participation": 0.1}),
 ]
 
@@ -33,10 +31,8 @@ def accuracy(data, sites, settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--fashion", type=Path)
     given = parser.parse_args()
     data = read_dataset(given.data / "images" / "mnist.npz")
-    data = load_dataset("fashion-mnist", given.fashion) if given.fashion else data
     rows = ((sites, settings, *accuracy(data, sites, settings)) for sites, settings in CASES)
     print_table(("Sites", "Settings", "ε spent", "Test accuracy"), rows)
 

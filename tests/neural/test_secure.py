@@ -5,9 +5,10 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from fedspan import Factory, FedspanWarning, NeuralClassifier, Sites, Study
+from fedspan import Factory, FedspanWarning, NeuralClassifier, NeuralRegressor, Sites, Study
 from fedspan.core.private import PrivateState
 from fedspan.models.neural import report as page
 from fedspan.neural import SCAFFOLD, Auto, FedRep
@@ -77,6 +78,23 @@ def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
     assert found.score_ == pytest.approx(expected.score_) and found.site_scores_.empty
     with pytest.warns(FedspanWarning, match="analysis 'net' failed.*--allow tests"):
         assert not study.run(files)
+
+
+@pytest.mark.slow
+def test_the_defaults_work_from_secure_sums_on_a_raw_table(tmp_path):
+    X, _, sites = site_rows((40, 44, 60))
+    rows = pd.DataFrame(1000 * X + 5000, columns=list("abcd")).assign(y=300 * X[:, 0], site=sites)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    data = {"target": "y", "site": "site"}
+    module = {
+        "factory": "fedspan.neural:MLP",
+        "arguments": {"classes": 1, "inputs": 4, "hidden": [8]},
+    }
+    plan = {"model": "NeuralRegressor", "data": data, "settings": {"module": module, "rounds": 2}}
+    (found,) = Study(plan | {"secure": True}).run(tmp_path / "rows.csv").values()
+    expected = NeuralRegressor(module, rounds=2).fit(Sites(tmp_path / "rows.csv", **data))
+    assert (found.optimizer_, found.lr_) == (expected.optimizer_, expected.lr_)
+    np.testing.assert_allclose(found.predict(rows, sites), expected.predict(rows, sites), atol=0.1)
 
 
 def test_a_rare_class_is_held_to_the_floor(tmp_path):

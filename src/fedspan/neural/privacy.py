@@ -51,7 +51,8 @@ class SecretStream:
 
     def integers(self, count: int) -> Array:
         """Of 52 bits each."""
-        return np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8") >> np.uint64(12)
+        words = np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
+        return np.asarray(words >> np.uint64(12))
 
     def uniform(self, count: int) -> Array:
         return np.asarray((self.integers(count) + 0.5) * 2.0**-52)

@@ -128,7 +128,7 @@ class SiteModels:
     ) -> Iterator[tuple[Array, Value]]:
         x, y = data.columns["X"], data.columns.get("y")
         if y is None:
-            y = np.zeros((len(data.order), *np.shape(self.trainer.target_scale)[1:]))
+            y = np.zeros((len(data.order), *np.shape(self.trainer.target_scale or ())[1:]))
         keys = seeding.site_keys(data.names) ^ np.uint64(seeding.stream_key(self.trainer.seed))
         rows = Rows(x.__getitem__, y, data.order, data.sizes, keys)
         trainer = self.trainer

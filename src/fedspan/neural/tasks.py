@@ -89,9 +89,9 @@ class Places(OneClass):
     #: Whether the targets are the inputs, so that each place predicts the next one's.
     shifts: bool = False
 
-    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:  # type: ignore[override]
-        total, places = self._entropies(outputs, y).sum(dim=0)
-        return total / places.clamp(min=1)
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        totals = self._entropies(outputs, y).sum(dim=0)
+        return totals[0] / totals[1].clamp(min=1)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=self.axis)
