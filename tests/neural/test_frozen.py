@@ -55,7 +55,13 @@ def test_a_frozen_body_in_evaluation_mode_trains_as_in_a_plain_loop(path):
 def test_statistics_move_unless_their_layer_is_frozen(change, moves):
     module = built(pretrained)
     change(module)
-    mean = NeuralClassifier(module, rounds=1).fit(X, Y, SITES).module_for().body[1].running_mean
+    mean = (
+        NeuralClassifier(module, rounds=1, lr=0.01)
+        .fit(X, Y, SITES)
+        .module_for()
+        .body[1]
+        .running_mean
+    )
     assert bool((mean != 0.7).any()) == moves
 
 
@@ -124,13 +130,13 @@ def test_features_of_randomly_transformed_rows_are_never_stale():
             return self.tensors[0][row] + torch.randn(4), self.tensors[1][row]
 
     module, rows = built(norm_head), Noisy(torch.tensor(X), torch.tensor(Y))
-    fits = (NeuralClassifier(module, rounds=3, path=path) for path in ("auto", "loop"))
+    fits = (NeuralClassifier(module, rounds=3, lr=0.01, path=path) for path in ("auto", "loop"))
     assert_same_models(*(model.fit(rows, sites=SITES) for model in fits))
 
 
 def test_a_run_leaves_out_the_frozen_weights_that_its_factory_rebuilds(tmp_path):
     name = "tests.support.networks:fixed_body"
-    model = NeuralClassifier(name, rounds=2).fit(X, Y, SITES)
+    model = NeuralClassifier(name, rounds=2, lr=0.01).fit(X, Y, SITES)
     model.save(tmp_path)
     assert set(model._record.shared) == {"body.2.weight", "body.2.bias", "head.weight", "head.bias"}
     for module in (name, fixed_body()):
@@ -142,7 +148,7 @@ def test_a_run_leaves_out_the_frozen_weights_that_its_factory_rebuilds(tmp_path)
 
 def test_a_method_with_nothing_to_share_says_so():
     with pytest.warns(FedspanWarning, match="each site trains alone"):
-        NeuralClassifier(built(pretrained), FedRep("head"), rounds=1).fit(X, Y, SITES)
+        NeuralClassifier(built(pretrained), FedRep("head"), rounds=1, lr=0.01).fit(X, Y, SITES)
 
 
 def test_a_loss_with_parameters_is_refused():
@@ -204,10 +210,10 @@ def test_only_the_sites_need_the_gpu(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_module_in_half_precision_is_trained_and_saved_in_float32(dtype, tmp_path):
     half, rows = built(fixed_body).to(dtype), site_rows()
-    NeuralClassifier(half, rounds=2).fit(*rows).save(tmp_path)
+    NeuralClassifier(half, rounds=2, lr=0.01).fit(*rows).save(tmp_path)
     loaded = load(tmp_path, module=half)
     assert half.head.weight.dtype == dtype
-    assert_same_models(loaded, NeuralClassifier(half.float(), rounds=2).fit(*rows), 0)
+    assert_same_models(loaded, NeuralClassifier(half.float(), rounds=2, lr=0.01).fit(*rows), 0)
 
 
 def test_a_hook_that_asks_for_the_gradient_of_a_layers_output_changes_nothing():
@@ -216,7 +222,9 @@ def test_a_hook_that_asks_for_the_gradient_of_a_layers_output_changes_nothing():
     hooked.body.register_forward_hook(lambda _, x, output: output.requires_grad_())
     for path in ("auto", "loop"):
         first, second = (
-            NeuralClassifier(module, FedRep("head"), rounds=2, holdout=0.3, path=path).fit(*rows)
+            NeuralClassifier(module, FedRep("head"), rounds=2, lr=0.01, holdout=0.3, path=path).fit(
+                *rows
+            )
             for module in (plain, hooked)
         )
         assert_same_models(first, second)

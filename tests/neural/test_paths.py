@@ -299,7 +299,9 @@ def test_threads_and_the_division_of_sites_change_only_rounding(name, threads, m
     module, rows = case(name)
 
     def fit():
-        return NeuralClassifier(module, FedRep("head", 2), rounds=2, batch_size=5).fit(*rows)
+        return NeuralClassifier(module, FedRep("head", 2), rounds=2, batch_size=5, lr=0.01).fit(
+            *rows
+        )
 
     threads(1)
     single = fit()
@@ -322,7 +324,8 @@ def test_dropout_acts_repeatably_and_leaves_the_callers_stream_alone(layer, path
     def fit(probability):
         module = built(lambda: with_head(nn.Linear(4, 6), layer, nn.Dropout(probability)))
         state = torch.get_rng_state()
-        model = NeuralClassifier(module, FedAvg(), rounds=2, lr=0.3, path=path).fit(*rows)
+        model = NeuralClassifier(module, FedAvg(), rounds=2, lr=0.3, path=path)
+        model.set_params(normalize=None).fit(*rows)
         assert torch.equal(state, torch.get_rng_state())
         return model
 
@@ -390,7 +393,7 @@ def test_a_transformer_has_its_own_dropout_only_if_that_is_all_it_draws(code, ow
     module = built(Around, lambda m, x: m.head(code(m, x).flatten(1)))
     module.body = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
     rows, state = site_rows(sizes=(5, 6), shape=(3, 2)), torch.get_rng_state()
-    first, second = (NeuralClassifier(module, rounds=2).fit(*rows) for _ in range(2))
+    first, second = (NeuralClassifier(module, rounds=2, lr=0.01).fit(*rows) for _ in range(2))
     plan = first._models.trainer.plan(EVERYTHING, (), torch.tensor(rows[0]).float())
     assert plan.runner.own_dropout == own
     assert_same_models(first, second, tolerance=0)
@@ -403,7 +406,9 @@ def test_gradient_checkpointing_under_threads_keeps_dropouts_masks(path, threads
         threads(count)
         module = built(Around, lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)))
         module.body = nn.Sequential(module.body, *(nn.Dropout(0.1) for _ in range(8)))
-        model = NeuralClassifier(module.double(), rounds=2, batch_size=2, path=path)
+        model = NeuralClassifier(
+            module.double(), FedAvg(), rounds=2, lr=0.01, batch_size=2, path=path
+        )
         return model.fit(*site_rows(sizes=(12, 12, 12)))
 
     assert_same_models(fit(3), fit(1))

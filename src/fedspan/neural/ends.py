@@ -35,13 +35,21 @@ def find_ends(network: Network, x: Inputs) -> Ends:
         if takes_values := is_numbers and not embeds:
             x = torch.randn(x.shape, dtype=network.dtype, device=network.device)
         calls: list[tuple[str, Any]] = []
-        _run(network, x, lambda name, given, output: calls.append((name, given)))
+        output = _run(network, x, lambda name, given, output: calls.append((name, given)))
         (first, entering), (last, features) = calls[0], calls[-1]
         starts = takes_values and isinstance(entering, Tensor) and _trains(network, first)
         starts = starts and isinstance(x, Tensor) and bool(torch.isin(entering, x).all())
         ends = _trains(network, last) and _gives_the_output(network, x, last)
         is_called_once = [name for name, _ in calls].count(last) == 1
-        has_head = ends and is_called_once and features.ndim == 2 and _can_be_head(network, last)
+        # A head is refitted on its features, so those must not be drawn at random.
+        repeats = output.allclose(_run(network, x, lambda *_: None))
+        has_head = (
+            ends
+            and repeats
+            and is_called_once
+            and features.ndim == 2
+            and _can_be_head(network, last)
+        )
         return Ends(first if starts else None, last if ends else None, has_head, embeds)
     return Ends(embeds=embeds)
 

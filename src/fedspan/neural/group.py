@@ -266,7 +266,7 @@ class Group:
         return torch.cat(parts)
 
     def _augmented(self, plan: Plan, weights: Weights, batch: Batch) -> Tensor:
-        x = batch.take(self.x)
+        x: Tensor | Items = batch.take(self.x)
         if isinstance(x, Items):
             parts = [x[site].collated for site in range(len(x))]
             if not all(isinstance(part, Tensor) and part.shape == parts[0].shape for part in parts):
