@@ -14,10 +14,11 @@ from fedspan.neural.privacy import UNITS, PrivateTraining
 from fedspan.neural.tuning import Tuning
 
 #: Under Adam, noise moves each weight by about its rate times √rounds, which this holds steady.
-ROW_DRIFT = 0.2
+ROW_DRIFT = 0.3
 #: The same for sites, where the clipping norm sets it.
 SITE_DRIFT = 0.03
-BYTES = [[0.0], [128.0]]
+#: The mean and deviation that bytes are taken to have. They were chosen on Fashion-MNIST.
+BYTES = [[64.0], [128.0]]
 
 
 def private_training(
