@@ -75,6 +75,19 @@ def test_a_value_that_several_sites_share_stays_a_term(tmp_path):
     assert rehearsed(table, tmp_path, formula="y ~ teaching")[0]["fit"].coef_names_ == ["teaching"]
 
 
+def test_a_site_of_three_is_no_rare_level_where_it_gets_a_baseline_of_its_own(tmp_path):
+    table, formula = clinics((50, 60, 70, 3)), "y ~ x + site"
+    results, totals = rehearsed(table, tmp_path, formula=formula)
+    adjusted = fedspan.FederatedGLM(formula=formula).fit(table).coef_table()
+    pd.testing.assert_frame_equal(results["fit"].coef_table(), adjusted.loc[["x"]])
+    assert list(means_by_clinic(totals)) == ["x"]
+
+    # With coefficients for the sites, the sums would give those three people's mean.
+    results, totals = rehearsed(table, tmp_path, plan={"per_site": ["effects"]}, formula=formula)
+    assert "a level of column 'site' has fewer than 5" in results.failures["fit"]
+    assert not totals
+
+
 def test_totals_that_give_sites_means_leave_out_a_site_of_two(tmp_path):
     fit = rehearsed(clinics((50, 60, 70, 2)), tmp_path, "FederatedMixed", formula="y ~ x")[0]["fit"]
     assert (fit.n_obs_, fit._record.training["dropped"]) == (180, {SINGLED_OUT: 2})

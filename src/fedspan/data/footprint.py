@@ -17,6 +17,7 @@ from fedspan.core.sitedata import SiteData, Source, take
 from fedspan.core.types import Array
 from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
+from fedspan.data.columns import match_column
 from fedspan.data.derive import Derived
 from fedspan.data.expressions import evaluate
 from fedspan.data.formula.gaps import own_values
@@ -27,13 +28,14 @@ from fedspan.data.where import columns_of, parse_where
 from fedspan.disclosure.cells import Term, Variable
 from fedspan.disclosure.floors import weighted_rows
 from fedspan.disclosure.footprints import Footprint
+from fedspan.disclosure.gate import Policy
 
 #: The role of the column that names each row's person. Its values never enter a sum.
 _PERSON = "cluster"
 
 
 def footprints(
-    name: str, data: SiteData, source: Source, scope: Scope, secure: bool, rows: Array
+    name: str, data: SiteData, source: Source, scope: Scope, policy: Policy, rows: Array
 ) -> list[Footprint]:
     """The analysis's footprint on these `rows` of its columns, and a second if it has weights."""
     used, roles = np.isin(rows, data.order), _columns_by_role(data, scope, rows)
@@ -47,13 +49,15 @@ def footprints(
     read = {variable.key: variable for own in variables.values() for variable in own}
     frame = pd.DataFrame({c.name: c.array for own in roles.values() for c in own})
     splitting = [v for role, own in variables.items() for v in own if role != "X"]
-    terms: list[Term] = [(v,) for v in (*splitting, *(() if scope.one_by_one else features))]
+    terms: list[Term] = [] if scope.one_by_one else [(v,) for v in features]
     coefficients = len(features)
     for number, formula in enumerate(scope.formulas):
         formula = formula.over([variable.name for variable in features])
         products = [*formula.terms, *([own] for own in (*formula.outcome, *formula.offsets))]
         terms += [_term(factors, frame, read) for factors in products]
         coefficients = coefficients if number else len(formula.terms)
+    baselines = _site_baselines(features, source, scope, policy)
+    terms = [(v,) for v in splitting] + [t for t in terms if {v.key for v in t} != baselines]
     # A propensity weight follows from a person's columns, so a table's cell is more than a count.
     has_propensity = scope.one_by_one and bool(scope.formulas)
     terms += [(*variables.get("y", ()), own) for own in features if has_propensity]
@@ -67,7 +71,7 @@ def footprints(
 
     footprint = Footprint(
         name,
-        secure,
+        policy.secure,
         used,
         filled={key: ~np.isnan(variable.values) for key, variable in read.items()},
         optional=[] if is_complete else [variable.key for variable in features],
@@ -76,6 +80,7 @@ def footprints(
         coefficients=coefficients if "y" in roles and not scope.one_by_one else 0,
         is_table=scope.one_by_one,
         by_site=scope.by_site,
+        baselines=baselines,
         where=where,
         tested=sources(column for own in clauses for column in columns_of(own)),
         selected=_selected(data, rows) if where else None,
@@ -105,6 +110,19 @@ def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
     if names == list(data.names):  # errors that are clustered by site
         return None
     return np.where(codes < 0, len(names) + np.arange(len(rows)), codes)
+
+
+def _site_baselines(
+    features: Sequence[Variable], source: Source, scope: Scope, policy: Policy
+) -> frozenset[str]:
+    """The site's column, if a regression gives each site a baseline in its place, or is refused.
+
+    That another column names the sites shows only later, in the sites' pooled levels.
+    """
+    if "effects" not in policy.withheld or scope.one_by_one or not scope.formulas:
+        return frozenset()
+    site = source.site if isinstance(source, Sites) else None
+    return frozenset(v.key for v in features if v.levels and site and match_column([v.name], site))
 
 
 def _columns_by_role(data: SiteData, scope: Scope, rows: Array) -> dict[str, list[pd.Series]]:

@@ -31,6 +31,8 @@ class Footprint:
     coefficients: int = 0
     is_table: bool = False
     by_site: bool = False
+    #: The columns that are read but split no sums, since sites' own baselines take their place.
+    baselines: frozenset[str] = frozenset()
     #: Whether `used` is narrowed to the rows with weight, in a second footprint of the analysis.
     weighted: bool = False
     #: Its row filter, the columns that it tests, and the rows that meet it.

@@ -43,6 +43,11 @@ class Policy:
     #: The groups of values that may leave under the site's name in a secure study.
     per_site: Collection[str] = ()
 
+    @property
+    def withheld(self) -> frozenset[str]:
+        """The groups of values that must not be found under the site's name."""
+        return frozenset(GROUPS.keys() - self.per_site if self.secure else ())
+
 
 @dataclass
 class Passed:

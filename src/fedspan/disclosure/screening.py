@@ -108,7 +108,7 @@ class Screening:
             waiting=not self.is_settled,
             refusal=next(iter(self.refusals.get(analysis, ())), None),
             columns=frozenset(v.key for v in variables if v.levels is not None)
-            | (frozenset(own[0].filled) if own[0].is_table else frozenset()),
+            | (frozenset(own[0].filled) if own[0].is_table else own[0].baselines),
             weighted_rows=len(rows),
             people=self._pooled.total(self._usable(own[-1], rows).count),
             passes_alone=not any(

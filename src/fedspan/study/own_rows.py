@@ -17,6 +17,7 @@ from fedspan.data.accounting import SINGLED_OUT
 from fedspan.data.footprint import footprints, people_named
 from fedspan.disclosure.floors import Pooled
 from fedspan.disclosure.footprints import Footprint
+from fedspan.disclosure.gate import Policy
 from fedspan.disclosure.screening import Screening
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
@@ -153,10 +154,10 @@ class OwnRows:
         for analysis in (each for each in plan.analyses if each.name in self._read):
             name, scope, read = analysis.name, analysis.scope, self._read[analysis.name]
             try:
-                secure = plan.is_secure(analysis)
+                policy = Policy(self._floors, plan.is_secure(analysis), plan.per_site)
                 # Under noise, counts of its columns would be a leak of their own.
                 data = replace(read.data, columns={}) if scope.budget else read.data
-                found += footprints(name, data, read.source, scope, secure, self._rows)
+                found += footprints(name, data, read.source, scope, policy, self._rows)
             except FedspanError as error:
                 self.errors[name] = error
             if (people := people_named(read.data, scope, self._rows)) is not None:
