@@ -17,6 +17,8 @@ class Total:
     preparer: Any
     message: dict
     sums: dict
+    #: The object whose step it is.
+    owner: Any = None
 
 
 def rehearsed(table, folder, model="FederatedGLM", floor=5, data=(), plan=(), **settings):
@@ -26,8 +28,8 @@ def rehearsed(table, folder, model="FederatedGLM", floor=5, data=(), plan=(), **
     def recording(federation, step, message):
         answer = exchange(federation, step, message)
         if isinstance(federation.engine, Coordinator):  # and not a site's trial of the plan
-            total = Total(step.step_info.id, federation._preparer, message, dict(answer.total))
-            totals.append(total)
+            asked = step.step_info.id, federation._preparer, message
+            totals.append(Total(*asked, dict(answer.total), step.__self__))
         return answer
 
     table.to_csv(folder / "rows.csv", index=False)

@@ -10,10 +10,12 @@ from fedspan.core.host import Workload
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, Sum, summed
 from fedspan.core.types import Array
+from fedspan.regression.augmented import Augmented
 from fedspan.regression.effects.standardised import arm_sums
 from fedspan.regression.model import Model
 from fedspan.regression.newton import Solution
 from fedspan.regression.rows import Rows, cluster_totals
+from fedspan.regression.weighting.propensity import Weights
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Closing(Workload):
             sums["stacked slopes"] = scores.T @ rows["weight slopes"]
             if self.errors == "cluster":
                 scores, own = (cluster_totals(rows.clusters(), each) for each in (scores, own))
-            sums |= {"stacked cross": scores.T @ own, "stacked meat": own.T @ own}
+            sums["stacked cross"] = scores.T @ own
         return Reply(send=sums)
 
 
@@ -54,8 +56,11 @@ def closed(solution: Solution, cells: tuple[int, ...] = ()) -> Solution:
     problem = solution.problem
     step = Closing(problem.model, problem.errors, cells).sums
     sums = solution.sums | ask_all(problem.federation, step, theta=solution.theta).total
-    if (slopes := sums.get("stacked slopes")) is not None:
+    additions = problem.reader.additions if isinstance(problem.reader, Augmented) else ()
+    for weights in (each for each in additions if isinstance(each, Weights)):
         # The square of each row's part, which `weighting.propensity` derives.
+        slopes = sums["stacked slopes"]
         cross = slopes @ np.transpose(sums["stacked cross"])
-        sums["meat"] = sums["meat"] + cross + cross.T + slopes @ sums["stacked meat"] @ slopes.T
+        sums["meat"] = sums["meat"] + cross + cross.T + slopes @ weights.meat @ slopes.T
+        sums["approximate"] = np.asarray(sums.get("approximate", 0) + weights.approximate)
     return replace(solution, sums=sums)

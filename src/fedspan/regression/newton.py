@@ -26,7 +26,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.loop import Result, run
 from fedspan.core.types import Array, Arrays
 from fedspan.regression.directions import Directions, has_faded
-from fedspan.regression.small_cells import LEAST_BLUR, MOST_BLUR
+from fedspan.regression.small_cells import BLUR_MARGIN, LEAST_BLUR, MOST_BLUR
 from fedspan.regression.start import Problem
 from fedspan.regression.thresholds import gap_matrix, keep_in_order
 
@@ -35,8 +35,6 @@ from fedspan.regression.thresholds import gap_matrix, keep_in_order
 STUDY_TOLERANCE, STUDY_SANDWICH_TOLERANCE = 2e-4, 3e-5
 #: With the expected information in place of the observed, a step leaves a share of the distance.
 SCORING_TOLERANCE = 5e-6
-#: The blur is this many times what the remaining steps should change a row's predictor by.
-BLUR_MARGIN = 5.0
 #: A log-likelihood below this comes from parameters that the model rules out.
 HOPELESS = -1e60
 #: After this many steps to such parameters, the maximum is taken to lie on their edge.

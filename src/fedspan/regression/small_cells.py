@@ -12,6 +12,9 @@ So the first exchange counts the people in each such cell, and where one is unde
 
 The noise covers every row. If only those people's curvatures were changed, the score's change over
 a step, less what the information predicts of it, would be a multiple of their own columns.
+
+A cluster's rows are multiplied with each other too. So the one patient who took both of two drugs,
+at different visits, is also alone in a cell.
 """
 
 from dataclasses import replace
@@ -21,6 +24,8 @@ import pandas as pd
 
 from fedspan.core import seeding
 from fedspan.core.cohort import Cohort
+from fedspan.core.federation import Federation
+from fedspan.core.release import Sum
 from fedspan.core.types import Array
 from fedspan.data.formula import FormulaEncoder
 from fedspan.regression.model import Model, Separable, Terms
@@ -32,6 +37,11 @@ from fedspan.regression.rowwise import RowTerms
 MOST_BLUR, LEAST_BLUR = 0.5, 3e-4
 #: Imputations' estimates stay apart, so their information is always blurred this much.
 IMPUTED_BLUR = 0.3
+#: The blur is this many times what the remaining steps should change a row's predictor by.
+BLUR_MARGIN = 5.0
+CELL_SENDS = {
+    "cells": Sum("the people who have two levels at once; without masks, only where they are few")
+}
 
 
 def marks(encoder: FormulaEncoder, frame: pd.DataFrame) -> Array:
@@ -62,42 +72,71 @@ def count_marks(encoder: FormulaEncoder) -> int:
 
 
 def people_by_cell(cohort: Cohort) -> Array:
-    """For each two marks, the people with a weighted row that has both."""
+    """(layers, marks, marks): the people with a weighted row that has both marks.
+
+    With clusters, a second layer has the people who have both in any of their rows.
+    """
 
     def count() -> Array:
         own = 1.0 * cohort.rows["marks"] * (cohort.rows["weight"] > 0)[:, None]
         people = np.unique(cohort.people, return_inverse=True)[1]
         if people.max(initial=-1) + 1 == len(people):
-            return np.asarray(own.T @ own, int)
+            return np.array([own.T @ own] * _layers(cohort), int)
         in_cells = (cluster_totals(people, own * mark[:, None]) > 0 for mark in own.T)
-        return np.array([cells.sum(axis=0) for cells in in_cells]).reshape((own.shape[1],) * 2)
+        in_a_row = np.reshape([cells.sum(axis=0) for cells in in_cells], (own.shape[1],) * 2)
+        ever = 1.0 * (cluster_totals(people, own) > 0)
+        return np.array([in_a_row, ever.T @ ever][: _layers(cohort)], int)
 
     return cohort.cached("people by cell", count)
 
 
-def own_small_cells(cohort: Cohort) -> Array:
-    """A mask of the cells in which this site has some people, but fewer than its floor."""
-    if "marks" not in cohort.rows:
-        return np.zeros((0, 0), bool)
+def _layers(cohort: Cohort) -> int:
+    return 1 + ("cluster" in cohort.rows)
+
+
+def _are_few(cohort: Cohort) -> Array:
     people = people_by_cell(cohort)
     return np.asarray((people > 0) & (people < cohort.floors.level_count))
 
 
+def own_small_cells(cohort: Cohort) -> Array:
+    """A mask of the cells in which this site has some people, but fewer than its floor."""
+    return _are_few(cohort).any(axis=0) if "marks" in cohort.rows else np.zeros((0, 0), bool)
+
+
 def cell_counts(cohort: Cohort, size: int) -> Array:
-    """The upper triangle of `people_by_cell`. Without masks, only the small cells are counted."""
-    people = np.zeros((size, size), int)
+    """The upper triangles of `people_by_cell`. Without masks, only the small cells are counted."""
+    people = np.zeros((_layers(cohort), size, size), int)
     if "marks" in cohort.rows:
-        people = people_by_cell(cohort) * (cohort.secure | own_small_cells(cohort))
-    return np.asarray(people[np.triu_indices(size)])
+        people = people_by_cell(cohort) * (cohort.secure | _are_few(cohort))
+    return np.asarray(people[:, *np.triu_indices(size)])
+
+
+def are_small(federation: Federation, people: Array) -> Array:
+    """For each cell in a total of `cell_counts`, whether it has too few people."""
+    # Without masks, the sites have counted only their own small cells.
+    floor = federation.floors.level_count if federation.secure else np.inf
+    return np.asarray(((people > 0) & (people < floor)).any(axis=0))
+
+
+def _noise(cohort: Cohort, theta: Array, blur: float) -> np.random.Generator:
+    # Fresh for each point, since the same noise at two points would cancel.
+    return seeding.generator(cohort.secret, f"blur {blur!r} {theta.tobytes().hex()}")
+
+
+def with_blurred_predictors(cohort: Cohort, theta: Array, blur: float) -> Cohort:
+    """The same rows, with secret noise in each one's offset."""
+    offset = cohort.rows["offset"]
+    noise = _noise(cohort, theta, blur).uniform(-blur, blur, len(offset))
+    return with_rows(cohort, offset=offset + noise)
 
 
 def blurred(model: Model, terms: Terms, rows: Rows, theta: Array, blur: float = MOST_BLUR) -> Terms:
     """Terms whose information is that of `terms`, with secret noise."""
-    # Fresh for each point, since the same noise at two points would cancel.
-    noise = seeding.generator(rows.cohort.secret, f"blur {blur!r} {theta.tobytes().hex()}")
     if not isinstance(terms, RowTerms):
-        offset = rows.offset + noise.uniform(-blur, blur, len(rows.y))
-        return model.terms(replace(rows, cohort=with_rows(rows.cohort, offset=offset)), theta)
+        cohort = with_blurred_predictors(rows.cohort, theta, blur)
+        return model.terms(replace(rows, cohort=cohort), theta)
+    noise = _noise(rows.cohort, theta, blur)
     # With C a row's curvatures and S the noise, √C (I + S) √C has the rank and the mean of C.
     values, axes = np.linalg.eigh(terms.curvatures)
     root = (axes * np.sqrt(np.abs(values))[:, None]) @ axes.mT
@@ -114,8 +153,9 @@ def modelled_meat(
         units: The number of each row's cluster, or of the row.
         dispersion: Scales that information at a site of too few people to estimate its own.
     """
-    cohort, own = rows.cohort, rows["marks"]
-    exposed = np.unique(units[((own @ (cells & own_small_cells(cohort))) & own).any(axis=1)])
+    cohort, own, few = rows.cohort, rows["marks"], cells & _are_few(rows.cohort)
+    ever = cluster_totals(units, 1.0 * own)[units] > 0
+    exposed = np.unique(units[((own @ few[0]) & own | (ever @ few[-1]) & ever).any(axis=1)])
     scores = cluster_totals(units, terms.scores())
     if len(np.unique(cohort.people[rows.weight > 0])) >= cohort.floors.level_count:
         dispersion = (scores**2).sum() / max(np.trace(terms.information()), 1e-300)

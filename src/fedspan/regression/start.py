@@ -15,7 +15,7 @@ from fedspan.data.formula.survey import moments_from_sums
 from fedspan.regression import leverage
 from fedspan.regression.model import Model
 from fedspan.regression.reader import RowReader
-from fedspan.regression.small_cells import count_marks
+from fedspan.regression.small_cells import are_small, count_marks
 from fedspan.regression.sums import LikelihoodSums, unlabelled
 
 #: Sums about a point this many deviations from a column's mean keep about eight digits.
@@ -47,10 +47,8 @@ class Problem:
         size, people = count_marks(self.reader.marked), self.first.get("cells", np.zeros(0))
         if not people.any():
             return np.zeros((0, 0), bool)
-        # Without masks, the sites have counted only their own small cells.
-        floor = self.federation.floors.level_count if self.federation.secure else np.inf
         small = np.zeros((size, size), bool)
-        small[np.triu_indices(size)] = (people > 0) & (people < floor)
+        small[np.triu_indices(size)] = are_small(self.federation, people)
         return small
 
     @property

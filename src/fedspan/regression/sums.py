@@ -27,9 +27,7 @@ START_SENDS = (
         "rows", "weight", "sites", "mass", "own score", "own information", "deviations", "squares"
     )
     | {
-        "cells": Sum(
-            "the people who have two levels at once; without masks, only where they are few"
-        ),
+        **small_cells.CELL_SENDS,
         **TALLY_SENDS,
         "products": Sum("with secure sums, those of each two columns"),
     }

@@ -196,6 +196,11 @@ class GEENewton(Newton):
         facts = {"correlation": rho, **self._patients.facts()}
         return replace(found, problem=self._at(rho), theta=found.theta[:-1], facts=facts)
 
+    @property
+    def _is_scoring(self) -> bool:
+        """Each step leaves a share of the distance, so any blur must fade no faster than that."""
+        return self.problem.is_blurred
+
     def _at(self, rho: float) -> Problem:
         return replace(self.problem, model=replace(self._model, correlation=rho))
 

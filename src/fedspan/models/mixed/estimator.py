@@ -39,6 +39,7 @@ from fedspan.regression.patients import Patients
 from fedspan.regression.prediction import NewRows
 from fedspan.regression.reader import RowReader
 from fedspan.regression.settings import name_list
+from fedspan.regression.small_cells import count_marks
 from fedspan.regression.start import Problem, tallying
 
 MAX_EFFECTS = 6
@@ -224,6 +225,9 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         assert isinstance(model, Mixed)
         if issubclass(kind, GeneralizedMixed):
             own["average"] = model.outcome.average
+            if problem.federation.floors.level_count > 1:
+                reader = problem.reader
+                own |= {"marks": count_marks(reader.marked), "least_blur": reader.least_blur}
         elif kind is NestedLinear and (patients := model.patients):
             own |= {"patients": patients.count, "rows": patients.rows, "weight": patients.weight}
         method = kind(2 if issubclass(kind, Nested) else len(model.slopes) + 1, **own)

@@ -181,10 +181,14 @@ class NestedGeneralized(Nested, GeneralizedMixed):
     """As `GeneralizedMixed`, by Laplace's approximation."""
 
     @site_step("NestedGeneralized.differentiate", sends=summed("objective", "gradient", "hessian"))
-    def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
+    def differentiate(
+        self, cohort: Cohort, x: Array, basis: Array, spread: Array, blur: Array | None = None
+    ) -> Reply:
         """The marginal likelihood, its gradient and its Hessian at a few shared points."""
-        integrals = [NestedIntegral(cohort, self.loss, own) for own in np.hstack([x, spread])]
-        sums = map(np.array, zip(*(integral.laplace() for integral in integrals), strict=True))
-        effects, variances = integrals[0].site_effects()
+        return super().differentiate(cohort, x, basis, spread, blur)
+
+    def _at(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> tuple[Arrays, Arrays]:
+        integral = NestedIntegral(cohort, self.loss, np.append(x, spread))
+        sums, (effects, variances) = map(np.asarray, integral.laplace()), integral.site_effects()
         own = {"effects": effects[:, None], "effect_covariance": variances[:, None, None]}
-        return Reply(dict(zip(("objective", "gradient", "hessian"), sums, strict=True)), own)
+        return dict(zip(("objective", "gradient", "hessian"), sums, strict=True)), own

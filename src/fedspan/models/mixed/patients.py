@@ -60,6 +60,8 @@ class GeneralizedByPatient(GeneralizedMixed):
         "GeneralizedByPatient.differentiate",
         sends=steps_of(GeneralizedMixed)["differentiate"].sends,
     )
-    def differentiate(self, cohort: Cohort, x: Array, basis: Array, spread: Array) -> Reply:
+    def differentiate(
+        self, cohort: Cohort, x: Array, basis: Array, spread: Array, blur: Array | None = None
+    ) -> Reply:
         """The patients' marginal likelihood, its gradient and its Hessian at a few points."""
-        return Reply(send=super().differentiate(by_patient(cohort), x, basis, spread).send)
+        return Reply(send=super().differentiate(by_patient(cohort), x, basis, spread, blur).send)

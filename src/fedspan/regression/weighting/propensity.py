@@ -102,6 +102,9 @@ class Weights:
     root: Array
     estimand: str
     trim: float | None
+    #: Rᵀ (Σ uᵢuᵢᵀ) R, from that model's own sums, in which small cells make it `approximate`.
+    meat: Array | None = None
+    approximate: bool = False
 
     def add(
         self, reader: object, cohort: Cohort, prepared: dict[str, Prepared]
@@ -236,8 +239,10 @@ class Propensity:
             raise DataError(f"the propensity model did not converge: {solution.result.reason}")
         fitted, settings = solution.problem.reader, self.settings
         basis = np.eye(fitted.width) if fitted.basis is None else fitted.basis
-        found = basis @ solution.theta, basis @ inverse_root(solution)
-        return Weights(fitted.encoder, treatment, *found, settings.estimand, settings.trim)
+        root, sums = inverse_root(solution), solution.sums
+        found = basis @ solution.theta, basis @ root, settings.estimand, settings.trim
+        meat = root.T @ sums["meat"] @ root if "meat" in sums else None
+        return Weights(fitted.encoder, treatment, *found, meat, bool(sums.get("approximate")))
 
     def _treatment(self, schema: Schema, reference: dict[str, str]) -> Treatment:
         name, level = self.treatment_and_level()
