@@ -79,6 +79,7 @@ nav:
       - Imputation: benchmarks/imputation.md
       - Personalised models: benchmarks/personal.md
       - Neural models: benchmarks/neural.md
+      - Neural defaults and privacy: benchmarks/neural_defaults.md
       - PCA and completion: benchmarks/manifolds.md
       - Checks and Table 1: benchmarks/checks.md
       - Engines and secure sums: benchmarks/engines.md
