@@ -268,3 +268,84 @@ def test_an_analysis_that_opts_out_is_screened_with_the_others(tmp_path):
         changed = [analyses[0] | {"secure": first}, analyses[1] | {"secure": second}]
         results = run("01-one-gap", {"analysis": changed})
         assert [model.n_obs_ for model in results.values()] == [179, 179]
+
+
+@pytest.fixture
+def cohort():
+    random = np.random.default_rng(1)
+    columns = {name: random.integers(0, 2, 450) for name in ("arm", "smoker", "diabetic")}
+    columns |= {"stage": random.choice(["I", "II", "III", "IV"], 450), "site": np.arange(450) % 3}
+    columns |= {
+        "age": 2 * random.integers(20, 45, 450),
+        "cd4": random.normal(500, 120, 450).round(),
+    }
+    return pd.DataFrame(columns)
+
+
+def table(group=None, where=None):
+    data = {"features": ["cd4"], "target": group, "where": where}
+    return {"model": "FederatedSummary", "data": {k: v for k, v in data.items() if v}}
+
+
+def model(terms, where=None):
+    data = {"where": where} if where else {}
+    return {"model": "FederatedGLM", "data": data, "settings": {"formula": f"cd4 ~ {terms}"}}
+
+
+def plan_on(rows, analyses, folder):
+    """The results, and how many rows the first analysis has lost."""
+    rows.to_csv(folder / "rows.csv", index=False)
+    named = [{"name": f"a{number}", **each} for number, each in enumerate(analyses)]
+    results = Study({"data": {"site": "site"}, "analysis": named}).run(folder / "rows.csv")
+    return results, results["a0"].dropped_rows_.get(SINGLED_OUT, 0)
+
+
+def test_four_analyses_do_not_add_up_to_the_one_person_who_lacks_two_values(cohort, tmp_path):
+    cohort["smoker"] = cohort["smoker"].mask(cohort.index <= 60)
+    cohort["diabetic"] = cohort["diabetic"].mask((cohort.index >= 60) & (cohort.index <= 120))
+    analyses = [table(), model("smoker"), model("diabetic"), model("smoker + diabetic")]
+    assert plan_on(cohort, analyses, tmp_path)[1] == 1
+
+
+def test_a_level_and_a_filter_do_not_differ_in_the_one_person_on_the_boundary(cohort, tmp_path):
+    cohort.loc[7, "age"] = 65
+    assert plan_on(cohort, [model("I(age > 65)"), table(where="age >= 65")], tmp_path)[1] == 1
+
+
+def test_a_column_is_not_the_union_of_two_levels_but_for_one_person(cohort, tmp_path):
+    cohort["advanced"] = 1 * cohort["stage"].isin(["III", "IV"])
+    cohort.loc[cohort["advanced"].idxmin(), "advanced"] = 1
+    assert plan_on(cohort, [table("stage"), table("advanced")], tmp_path)[1] == 1
+
+
+def test_filters_on_several_columns_do_not_leave_one_person_over(cohort, tmp_path):
+    boxes = {f"box{j}": 1 * (cohort.index // 150 == j) * (cohort.index > 0) for j in range(3)}
+    analyses = [table(), *(table(where=f"{box} == 1") for box in boxes)]
+    assert plan_on(cohort.assign(**boxes), analyses, tmp_path)[1] == 1
+
+
+def test_a_per_protocol_analysis_is_refused_rather_than_change_the_main_one(cohort, tmp_path):
+    cohort["adhered"] = 1 * (cohort.index >= 27)
+    cohort.loc[:26, "arm"] = 1 * (cohort.index[:27] >= 2)
+    analyses = [model("arm + age"), model("arm + age", "adhered == 1")]
+    results, lost = plan_on(cohort, analyses, tmp_path)
+    assert not lost and "would change the other analysis" in results.failures["a1"]
+
+
+def test_a_table_by_a_rare_outcome_is_refused_rather_than_delete_the_events(cohort, tmp_path):
+    cohort["died"] = 1 * cohort.index.isin([0, 3, 6, 9, 1, 4, 2, 5])
+    results, lost = plan_on(cohort, [table("arm"), table("died")], tmp_path)
+    assert not lost and "a level of column 'died'" in results.failures["a1"]
+
+
+def test_a_refused_analysis_costs_the_others_nobody(cohort, tmp_path):
+    cohort["smoker"] = cohort["smoker"].mask(cohort.index < 3)
+    cohort.loc[9, "stage"] = "V"
+    results, lost = plan_on(cohort, [model("age"), model("age + smoker + stage")], tmp_path)
+    assert not lost and list(results.failures) == ["a1"]
+
+
+def test_a_cluster_that_is_the_site_is_no_person(cohort, tmp_path):
+    cohort["centre"] = "centre " + cohort["site"].astype(str)
+    results, lost = plan_on(cohort, [model("age + cluster(centre)")], tmp_path)
+    assert not lost and not results.failures

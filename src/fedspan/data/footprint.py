@@ -32,6 +32,8 @@ from fedspan.disclosure.gate import Policy
 
 #: The role of the column that names each row's person. Its values never enter a sum.
 _PERSON = "cluster"
+#: A site with more rows than this, all of one cluster, is not taken for a site of one person.
+_MOST_VISITS = 20
 
 
 def footprints(
@@ -79,6 +81,7 @@ def footprints(
         counted=_counted(roles.get("X", []), features, source) if scope.one_by_one else {},
         coefficients=coefficients if "y" in roles and not scope.one_by_one else 0,
         is_table=scope.one_by_one,
+        imputes=bool(scope.formulas) and not (is_complete or scope.one_by_one),
         by_site=scope.by_site,
         baselines=baselines,
         where=where,
@@ -107,8 +110,9 @@ def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
     else:
         return None
     codes, names = cells.site_labels(ids)
-    if names == list(data.names):  # errors that are clustered by site
-        return None
+    own = np.unique(codes[np.isin(rows, data.order)])
+    if len(own) == 1 and (len(data.order) > _MOST_VISITS or names == list(data.names)):
+        return None  # The cluster is the site.
     return np.where(codes < 0, len(names) + np.arange(len(rows)), codes)
 
 

@@ -21,9 +21,9 @@ from fedspan.disclosure.floors import Count, Pooled
 CODES = (0, 1, 2)
 #: Pairs of columns are compared up to this many levels in all.
 MAX_PAIRED_LEVELS = 64
-#: With fewer rows a column than this, some combination singles out a few of them by chance. That
-#: says little about the rows of all sites together.
-ROWS_FOR_A_FINDING = 10
+#: With fewer rows a column than these, some combination singles out one of them, or a few, by
+#: chance. That says little about the rows of all sites together.
+ROWS_FOR_ONE, ROWS_FOR_A_FEW = 6, 10
 _NOBODY = np.empty(0, np.intp)
 
 
@@ -181,8 +181,10 @@ class Cells:
                 )
                 yield cell if are_alike else Cell(cell.count, _NOBODY)
 
-    def of_combinations(self, terms: Sequence[Term], rows: Array, known: Array) -> Iterator[Cell]:
-        """The few rows, other than those `known`, that any combination of the terms singles out.
+    def of_combinations(
+        self, terms: Sequence[Term], rows: Array, known: Sequence[Cell]
+    ) -> Iterator[Cell]:
+        """The few rows that a combination of the terms singles out, unless they are `known` cells.
 
         A site in which all the columns vary freely, and single out no row, hides any other site's.
         """
@@ -196,9 +198,21 @@ class Cells:
         named = self.within(*(" ".join(name).casefold() for name in names))
         if singling.hides_every_row(design, self.floor):
             yield Cell(named.cell("combination", rows).count, _NOBODY)
-        elif len(rows) >= ROWS_FOR_A_FINDING * len(names) and (
-            found := singling.singled_out_besides(design, np.isin(rows, known), self.floor)
-        ):
+            return
+        cells = [own for cell in known if len(own := np.intersect1d(cell.exposed, rows))]
+
+        def is_known(few: Array) -> bool:
+            within = [own for own in cells if np.isin(own, rows[few]).all()]
+            return bool(np.isin(rows[few], np.concatenate([_NOBODY, *within])).all())
+
+        found, rows_a_column = None, len(rows) / len(names)
+        if rows_a_column >= ROWS_FOR_ONE:
+            lone = (row for row in singling.alone(design)[:, None] if not is_known(row))
+            if (row := next(lone, None)) is not None:
+                found = row, np.flatnonzero(singling.combination(design, row))
+        if found is None and rows_a_column >= ROWS_FOR_A_FEW:
+            found = singling.singled_out_besides(design, is_known, self.floor)
+        if found is not None:
             few, involved = found
             involved_terms = listed(list(dict.fromkeys(names[j][0] for j in involved)))
             cell = named.cell("combination", rows[few], involved_terms)

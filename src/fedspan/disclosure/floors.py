@@ -130,6 +130,11 @@ class Pooled:
         largest = 0 if count.kind in _IN_ALL else max(self.sizes(count), default=0)
         return self.total(count) - largest >= count.floor
 
+    def small_share(self, count: Count) -> float:
+        """The share of the people who are at sites that do not reach the floor alone."""
+        small = sum(size * sites for size, sites in self.sizes(count).items() if size < count.floor)
+        return small / total if (total := self.total(count)) else 1.0
+
     def large_sites(self, count: Count) -> int:
         """How many sites reach the floor alone."""
         return sum(sites for size, sites in self.sizes(count).items() if size >= count.floor)

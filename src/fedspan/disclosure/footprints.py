@@ -30,6 +30,7 @@ class Footprint:
     #: It has at least this many, if it models an outcome.
     coefficients: int = 0
     is_table: bool = False
+    imputes: bool = False
     by_site: bool = False
     #: The columns that are read but split no sums, since sites' own baselines take their place.
     baselines: frozenset[str] = frozenset()
@@ -66,6 +67,10 @@ class Part:
     pooled: bool
     #: The columns that are missing or filtered, which make it a part of its own.
     causes: Sequence[str] = ()
+    #: For a difference that a filter or an imputation makes on purpose, the analysis that lacks it.
+    narrower: Footprint | None = None
+    #: For the plan, each different set of rows that an analysis uses, as a term.
+    members: Sequence[Term] = ()
 
 
 def parts_of(footprints: Sequence[Footprint]) -> Iterator[Part]:
@@ -113,7 +118,16 @@ def _differences(
         for filters, rows in _by_filters(np.flatnonzero(mask), family):
             name = (first.name, second.name, column, filters)
             causes = _causes(first, second, column, rows)
-            yield Part(name, "difference", [first, second], rows, terms, pooled, causes)
+            narrower = _lacking(first, second, rows)
+            yield Part(name, "difference", [first, second], rows, terms, pooled, causes, narrower)
+
+
+def _lacking(first: Footprint, second: Footprint, rows: Array) -> Footprint | None:
+    for one, other in ((second, first), (first, second)):
+        is_filtered = one.selected is not None and not one.selected[rows].all()
+        if is_filtered or (other.imputes and not one.used[rows].any()):
+            return one
+    return None
 
 
 def _differing_rows(first: Footprint, second: Footprint) -> dict[str, Array]:
@@ -176,22 +190,32 @@ def _causes(first: Footprint, second: Footprint, column: str, rows: Array) -> li
 
 
 def _whole(footprints: Sequence[Footprint], pooled: bool) -> Iterator[Part]:
-    """Every analysis's columns side by side, since one's may be nearly the same as another's."""
+    """All analyses side by side, since some combination of their totals may rest on a few people.
+
+    One analysis's level may be nearly another's, or nearly the people who meet its filter. And all,
+    less those who have a, less those who have b, plus those who have both, are those with neither.
+    """
     if len({each.analysis for each in footprints}) < 2:
         return
     if pooled and not any(each.secure for each in footprints):
         return
+    rows = np.flatnonzero(np.any([each.used for each in footprints], axis=0))
     variables: dict[str, Variable] = {}
+    members: dict[bytes, Variable] = {}
     for each in footprints:
         for name, (variable, *others) in each.terms.items():
             if not others and name not in variables:
-                variables[name] = replace(
-                    variable, values=np.where(each.used, variable.values, np.nan)
-                )
-    rows = np.flatnonzero(np.any([each.used for each in footprints], axis=0))
-    yield Part(
-        ("", str(pooled)), "plan", footprints, rows, [(v,) for v in variables.values()], pooled
-    )
+                values = np.where(each.used, variable.values, np.nan)
+                variables[name] = replace(variable, values=values)
+        if each.selected is not None:
+            variables[each.where] = Variable(each.where, 1.0 * each.selected)
+        if not each.used[rows].all():
+            members.setdefault(
+                each.used.tobytes(), Variable(f"the rows of {each.name}", 1.0 * each.used)
+            )
+    terms = [(variable,) for variable in variables.values()]
+    own = [(variable,) for variable in members.values()]
+    yield Part(("", str(pooled)), "plan", footprints, rows, terms, pooled, members=own)
 
 
 def in_words(part: Part) -> str:

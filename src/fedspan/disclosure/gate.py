@@ -148,7 +148,7 @@ class Gate:
         """Hold the site's own counts to the floors or, in a secure study, the pooled ones."""
         if not self.policy.secure:
             if self._screened.waiting:
-                self._refuse(Refusal("it refuses plain sums before the whole plan is screened"))
+                self._refuse(Refusal("it cannot answer unless the whole plan passes at every site"))
             self._require(cells)
             return Passed(answer)
         passed = Passed(answer, counts=table_of(cell.count for cell in cells))

@@ -4,7 +4,7 @@ A site sends sums Σᵢ xᵢⱼ zᵢ for each column j. If a column, or a combin
 in all but a few rows, then a difference of those sums is the sum of z over these rows alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -78,17 +78,25 @@ def hides_every_row(design: Array, floor: int) -> bool:
     )
 
 
-def singled_out_besides(design: Array, known: Array, floor: int) -> tuple[Array, Array] | None:
-    """As `singled_out`, but not only rows of the mask `known`; and the columns that do it."""
+def singled_out_besides(
+    design: Array, is_known: Callable[[Array], bool], floor: int
+) -> tuple[Array, Array] | None:
+    """As `singled_out`, but not rows that are known already; and the columns that do it."""
     kept = np.flatnonzero(odd_design_cells(design).sum(axis=0) >= floor)
     while (rows := singled_out(design[:, kept], floor)) is not None:
         involved = kept[combination(design[:, kept], rows) > 0]
-        if not known[rows].all():
+        if not is_known(rows):
             return rows, involved
         if not len(involved):
             break
         kept = kept[kept != involved[-1]]
     return None
+
+
+def alone(design: Array) -> Array:
+    """The rows that some combination of the columns singles out, each by itself."""
+    basis = _basis(design)
+    return np.flatnonzero(np.vecdot(basis, basis) > 1 - _ROUNDING)
 
 
 def combination(design: Array, rows: Array) -> Array:

@@ -101,10 +101,16 @@ class Audiences:
                     "a site that passes the floors by itself sends, under its name, "
                     f"{release.about or GROUPS[release.group]}"
                 )
-        if review.scope.by_site or review.analysis.settings.get("site_effects"):
+        if review.scope.by_site or review.analysis.settings.get("by_site"):
             yield (
                 "the totals may be solved for each site's size, means or estimates, without its "
                 "name; among few sites that is easily guessed"
+            )
+        has_rows = (each.data is not None and each.data.names for each in self.reviews.values())
+        if review.data is not None and not review.data.names and any(has_rows):
+            yield (
+                "this site has no row for it, so if the other sites have the same rows in it as in "
+                "another analysis, the difference of the two is this site's own sums"
             )
         if review.data is not None and (constant := _constant_columns(review.data, self.floor)):
             yield (

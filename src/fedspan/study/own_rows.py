@@ -70,7 +70,7 @@ class OwnRows:
         self._rows = np.unique(np.concatenate([np.empty(0, np.intp), *orders]))
         self._footprints, self._people = self._trace(plan)
         self._tables: list[Json] = []
-        self.screening = Screening(self._footprints, len(self._rows), self._people, floors)
+        self.screening = self._unscreened()
 
     def screen(self, tables: Sequence[Json]) -> bool:
         """Bring the screening up to these tables of pooled counts. Says whether they are new."""
@@ -78,9 +78,7 @@ class OwnRows:
             return False
         if tables[: len(self._tables)] != self._tables:
             self._tables = []
-            self.screening = Screening(
-                self._footprints, len(self._rows), self._people, self._floors
-            )
+            self.screening = self._unscreened()
         for table in tables[len(self._tables) :]:
             self.screening.take(Pooled(dict(table)))
         self._tables = list(tables)
@@ -128,6 +126,9 @@ class OwnRows:
                 f"rare levels of {listed(renamed)} are counted together, without their names"
             )
         return notes
+
+    def _unscreened(self) -> Screening:
+        return Screening(self._footprints, len(self._rows), self._people, self._floors, self.errors)
 
     def _load(self, source: Any, read: Callable[[Any], SiteData]) -> SiteData:
         """This site's rows of the source. Where a column names the sites, only its own."""
