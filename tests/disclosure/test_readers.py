@@ -104,6 +104,25 @@ def with_one_death_among_non_smokers(people):
     return people.assign(smoker=np.where(smoker, "yes", "no"))
 
 
+@pytest.mark.parametrize(
+    "merged",
+    [
+        "factor(stage, levels=1:4, labels=c('early', 'early', 'late', 'late'))",
+        "cut(stage, c(0, 2, Inf), labels=c('early', 'late'))",
+        "ifelse(stage <= 2, 'early', 'late')",
+    ],
+)
+def test_merged_levels_do_not_give_back_a_hidden_one(reader, people, merged):
+    people["stage"] = np.repeat([1, 2, 3, 4], [3, 80, 40, 57])
+    data = {"features": ["stage", "when"], "categorical": ["stage"], "derive": {"when": merged}}
+    late = table("late", features=["sex"], derive={"when": merged}, where="when != 'early'")
+    reader.run(people, table(**data), late)
+    counts = reader.cells().xs("all", level="part")["count"]
+    assert counts["stage"].tolist().count("<5") == 1
+    # Every page of the other analysis says that 97 are late, so the early ones are known.
+    assert counts["stage", "2"] == "*"
+
+
 def test_a_group_of_five_has_no_quartiles_to_solve_for_its_values(reader, people):
     people["hiv"] = np.where(people.index < 5, "yes", "no")
     people.loc[:4, "site"] = "east"

@@ -15,6 +15,7 @@ from fedspan.report.readers.people import (
     is_of_files,
     is_within,
 )
+from fedspan.report.readers.regrouped import Regrouped
 from fedspan.report.readers.sums import Count, Sums
 from fedspan.report.readers.suppression import Leeway, Suppression
 
@@ -161,10 +162,12 @@ def decide(
     rested_on: Sequence[Question],
     floor: int,
     labels: Mapping[str, Mapping[str, str]],
+    derive: Mapping[str, str],
 ) -> Decision:
     """What to hide. No figure gives the counts `rested_on` away, so they need no protection."""
-    sets = (question.population + question.cell for question in (*questions, *rested_on))
-    decision = Decision(floor, Domains(sets, labels))
+    sets = [question.population + question.cell for question in (*questions, *rested_on)]
+    regrouped = Regrouped(derive, sets, {question.mean_of for question in questions})
+    decision = Decision(floor, Domains(sets, labels, regrouped))
     # Each site's copy has other figures by site, and must hide the same pooled ones.
     pooled = [question for question in questions if not question.is_by_site]
     decision.forget_empty_values(pooled)

@@ -5,16 +5,16 @@ set as the filter `sex == 'F'` of one analysis and as a group of another's table
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from fedspan.core.types import Array
 from fedspan.data import cells, dates
-from fedspan.data.expressions import COMPARE, Expression, evaluate, leaves
+from fedspan.data.expressions import COMPARE, Expression, evaluate, leaves, parts
 from fedspan.data.where import columns_of
 
 #: Stands for the site where a column is expected. No column's name has such a character.
@@ -59,15 +59,22 @@ def described(people: Mapping[str, Values]) -> People:
     return tuple((cells.fold(column), values) for column, values in people.items())
 
 
+def is_plain(condition: Expression) -> bool:
+    """Whether it only compares one column with given values."""
+    return (
+        len(set(map(cells.fold, columns_of(condition)))) == 1
+        and all(
+            leaf[0] == "missing" or (leaf[0] == "test" and leaf[3].kind != "column")
+            for leaf in leaves(condition)
+        )
+        and not any(part[0] == "text" for part in parts(condition))
+    )
+
+
 def filtered(condition: Expression, truth: bool | None = True) -> People:
     """The people for whom a filter's condition has this truth."""
-    are_plain = (
-        leaf[0] == "missing" or (leaf[0] == "test" and leaf[3].kind != "column")
-        for leaf in leaves(condition)
-    )
-    columns = set(map(cells.fold, columns_of(condition)))
-    if len(columns) == 1 and all(are_plain):
-        return ((columns.pop(), Meets(condition, truth)),)
+    if is_plain(condition):
+        return ((cells.fold(next(columns_of(condition))), Meets(condition, truth)),)
     if condition[0] == "!":
         return filtered(condition[1], None if truth is None else not truth)
     # A condition on several columns, or one that computes, counts as a column of its own.
@@ -79,12 +86,18 @@ class Domains:
 
     Args:
         labels: By column, the label that a codebook gives each code.
+        rewrite: Gives a set in the terms in which it is compared with others.
     """
 
-    def __init__(self, sets: Iterable[People], labels: Mapping[str, Mapping[str, str]]) -> None:
-        self._labels = labels
+    def __init__(
+        self,
+        sets: Iterable[People],
+        labels: Mapping[str, Mapping[str, str]],
+        rewrite: Callable[[People], People],
+    ) -> None:
+        self._labels, self._rewrite = labels, cache(rewrite)
         self._bits: dict[str, dict[str | None, int]] = {}
-        pairs = list(dict.fromkeys(pair for people in sets for pair in people))
+        pairs = list(dict.fromkeys(pair for people in sets for pair in self._rewrite(people)))
         for column, values in pairs:
             bits = self._bits.setdefault(column, {None: MISSING_BIT, _UNNAMED: 2})
             for label in self._named(column, values):
@@ -105,7 +118,7 @@ class Domains:
 
     def box(self, people: People) -> Box:
         masks: dict[str, int] = {}
-        for column, values in people:
+        for column, values in self._rewrite(people):
             masks[column] = masks.get(column, self.everyone(column)) & self._masks[column, values]
         return frozenset(pair for pair in masks.items() if pair[1] != self.everyone(pair[0]))
 

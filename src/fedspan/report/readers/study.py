@@ -43,7 +43,9 @@ def published(study: StudyRecord) -> StudyRecord:
         for run in runs.values()
         for name, field in _codebook(run).fields.items()
     }
-    decision = decide(asked.questions, asked.totals, asked.rested_on, floor, labels)
+    fitted = (run.training.get("columns") or {} for run in runs.values())
+    derive = {name: text for own in fitted for name, text in own.get("derive", {}).items()}
+    decision = decide(asked.questions, asked.totals, asked.rested_on, floor, labels, derive)
     shown = _hear(runs, answered := Hearing(floor, decision, levels))
     if answered.withheld:
         shown = _hear(runs, Hearing(floor, decision, levels, rounds=True))
