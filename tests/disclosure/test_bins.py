@@ -15,12 +15,14 @@ from fedspan import FederatedGLM, FederatedSummary, Study
 from fedspan.algorithms.summaries import blurring
 from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import Refusal
 from fedspan.core.host import SiteHost
 from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.data.ratings import FEW_RATERS
 from fedspan.models.completion.result import FittedCompletion
+from fedspan.models.cox.curves.follow_up import FollowUp
 from fedspan.protocol.site import Site
 from fedspan.study import report
 
@@ -165,6 +167,58 @@ def test_06_no_curve_places_a_death(tmp_path, secure):
     if secure:
         (model,), heard = study(table, tmp_path, analysis, min_level_count=1)
         assert placed(heard, "histograms", secure) == 1 and lone_deaths(model) == 1
+
+
+@pytest.mark.slow
+@BOTH
+@pytest.mark.parametrize("trouble", ["none", "large site", "early site", "visits", "repeated"])
+def test_no_exact_count_by_time_rests_on_few_people(tmp_path, secure, trouble):
+    table = people(480, seed=1).assign(id=np.arange(480))
+    if trouble == "large site":
+        table["site"] = table.site.where(table.id % 5 == 0, "east")
+    elif trouble == "early site":
+        table["site"] = table.site.mask(table.days.between(100, 250) & (table.id % 20 > 0), "east")
+    elif trouble == "visits":
+        table["days"] = table.days.where(table.id % 2 == 0, np.ceil(table.days / 200) * 200)
+    elif trouble == "repeated":
+        table["id"] = table.groupby("site").days.rank(method="first") // 2 * 3 + table.id % 3
+    settings = {"formula": "Surv(days, died) ~ cluster(id)", "curves": True}
+    heard = study(table, tmp_path, {"model": "FederatedCox", "settings": settings}, secure=secure)[
+        1
+    ]
+    asked = [term.request.message for term in heard if "sums" in term.sent]
+    # Without masks, some of these leave no interval that every site fills.
+    assert asked or (not secure and trouble != "none")
+    for message in asked[:1]:
+        for status, grid in enumerate(message["grids"][0, :2]):
+            rows, cuts = table[table.died == status], message["ends"][grid > 0][:-1]
+            cells = rows.groupby([np.searchsorted(cuts, rows.days), "site"]).id.nunique()
+            counts = cells.unstack(fill_value=0).to_numpy()
+            hiding = counts.sum(axis=1) - counts.max(axis=1) if secure else counts.min(axis=1)
+            assert not grid.any() or (hiding >= np.maximum(grid[grid > 0], 5)).all()
+
+
+def test_a_lower_bound_is_certain_but_seldom_the_count():
+    host = SiteHost(SiteData.from_sites({"a": {"x": np.arange(50.0)}}), Floors())
+    bounds = Blur.of(Cohort(host, np.array([0]), 0, 0), None).at_most("x", np.full(4000, 3))
+    assert bounds.max() == 3 and (bounds == 3).mean() < 0.4
+    assert bounds.std() == pytest.approx(1, abs=0.05)
+
+
+def test_a_site_refuses_plain_sums_on_a_grid_that_it_does_not_fill():
+    rows = {"time": np.arange(12.0), "weight": np.ones(12)}
+    rows |= {"status": np.ones(12, int), "group": np.zeros(12, int)}
+    cohort = Cohort(SiteHost(SiteData.from_sites({"a": rows}), Floors()), np.array([0]), 0, 0)
+
+    def counts(cut):
+        grids = np.zeros((1, 4, 12), int)
+        grids[0, 1, [cut, -1]] = 1
+        message = grids, np.zeros((1, 2, 12)), np.array(False), np.array([5, 1])
+        return FollowUp().sum_intervals(cohort, rows["time"], *message).send["sums"].tolist()
+
+    assert counts(4) == [[5, 7]]
+    with pytest.raises(Refusal, match="too few of its people"):
+        counts(3)
 
 
 @pytest.mark.slow

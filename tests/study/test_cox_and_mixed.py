@@ -36,9 +36,11 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert found.heterogeneity().values == pytest.approx(local.heterogeneity().values)
             assert len(found.by_site_table()) == (0 if secure else 3)
         if kind == "FederatedCox":
-            curves = found.survival_table()
-            apart = ((curves - local.survival_table())["survival"] / curves["std_err"]).dropna()
-            assert len(apart) > 20 and apart.abs().max() < 2
+            apart = (found.survival_table() - local.survival_table())["survival"].dropna()
+            assert len(apart) > 0
+            # Without masks these small sites fill few intervals, and the errors allow for that.
+            assert apart.abs().max() < (0.025 if secure else 0.05)
+            assert (apart / found.survival_table()["std_err"]).abs().max() < 1
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 import fedspan
 from fedspan import FederatedCox, FedspanWarning, Sites, Study
 from fedspan.core.errors import SettingError
-from fedspan.models.cox.curves import estimation
+from fedspan.models.cox.curves import estimation, grid
 from fedspan.models.cox.curves.product_limit import ProductLimit
 from tests.fixtures import saved_runs
 from tests.fixtures.r_values import table
@@ -158,10 +158,7 @@ def test_under_floors_the_curves_are_close(kind, tmp_path):
     model = in_a_study(rows, tmp_path, *model_of(rows, times := telling_times(rows)))
     found, expected = model.survival_table().loc["all"].loc[times], by_definition(rows, times)
     for name in found.columns.intersection(["survival", "incidence"]):
-        errors, prefix = found[name] - expected[name], name.replace("survival", "") and "incidence_"
-        # By age, the first events come when few are at risk, and move the whole curve.
-        assert (errors**2).mean() ** 0.5 < (0.04 if kind == "by age" else 0.015)
-        assert (errors.abs() / found[f"{prefix}std_err"]).median() < 1
+        assert (found[name] - expected[name]).abs().max() < 0.025
         assert found[name][expected["rows"] >= 100].notna().all()
     intervals = model.survival_intervals()
     assert intervals["events"].min() >= 5
@@ -172,15 +169,19 @@ def test_under_floors_the_curves_are_close(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
-def test_the_times_change_no_estimate(tmp_path):
+def test_the_times_change_no_estimate_and_the_masks_little(tmp_path):
     rows, settings = (
         ROWS.query("site > 's06'"),
         {"formula": "Surv(exact, status) ~ h", "curves": "h"},
     )
     usual = in_a_study(rows, tmp_path, settings).survival_table()
-    few = in_a_study(rows, tmp_path, settings | {"times": [20, 33.3]}).survival_table()
-    found, expected = (table.xs(20, level="time")["survival"] for table in (few, usual))
-    assert found.tolist() == pytest.approx(expected.tolist(), abs=1e-6)
+    # Without masks each site must reach the floor alone, so the same sums cannot be taken.
+    for secure, within in [(True, 1e-6), (False, 0.025)]:
+        few = in_a_study(rows, tmp_path, settings | {"times": [20, 33.3]}, secure=secure)
+        found, expected = (t.xs(20, level="time") for t in (few.survival_table(), usual))
+        assert found["survival"].tolist() == pytest.approx(
+            expected["survival"].tolist(), abs=within
+        )
 
 
 @pytest.mark.slow
@@ -211,9 +212,16 @@ def test_a_small_group_has_a_curve_whose_errors_allow_for_the_floor(tmp_path):
     pooled = fit(rows=rows, **settings).survival_table().loc["all"].loc[times]
     expected = by_definition(rows, times)
     assert found["survival"][expected["rows"] >= 20].notna().mean() > 0.9
-    assert ((found["survival"] - expected["survival"]) ** 2).mean() ** 0.5 < 0.04
-    # The doubt is about 0.025 beside a sampling error of about 0.06.
-    assert 1.01 < (found["std_err"] / pooled["std_err"]).median() < 1.15
+    assert ((found["survival"] - expected["survival"]) ** 2).mean() ** 0.5 < 0.015
+    # The doubt is about 0.013 beside a sampling error of about 0.06.
+    assert 1.01 < (found["std_err"] / pooled["std_err"]).median() < 1.12
+
+
+def test_small_intervals_join_a_neighbour():
+    cells = grid.Candidates(np.full(7, 6), np.zeros(7, bool), floor=5, known=1)
+    certain = np.array([3, 9, 4, -2, 5, 7, 2])
+    assert np.flatnonzero(cells.grid(6 + certain)).tolist() == [3, 4, 6]
+    assert not cells.grid(6 + np.array([1, 0, 2, -1, 0, 1, 0])).any()
 
 
 @pytest.mark.slow

@@ -83,10 +83,18 @@ class Blur:
         person = weights @ weights / weights.sum()
         return float(person * self.floor / DEVIATIONS / np.sqrt(self.sharing))
 
+    def at_most(self, label: str, counts: Array) -> Array:
+        """Counts of people, less noise that is never negative. So they are certain lower bounds."""
+        variance = (self.floor / DEVIATIONS) ** 2 / self.sharing
+        return np.asarray(counts - self.generator(label).poisson(variance, len(counts)))
+
     def draws(self, label: str, size: int) -> Array:
         """Standard normal numbers that no other party can work out."""
+        return self.generator(label).standard_normal(size)
+
+    def generator(self, label: str) -> np.random.Generator:
         seed = hashlib.sha256(f"{self.cohort.secret} {label}".encode()).digest()
-        return np.random.default_rng(int.from_bytes(seed)).standard_normal(size)
+        return np.random.default_rng(int.from_bytes(seed))
 
 
 def unblurred(total: Array, guess: Array | None = None) -> Array:

@@ -50,7 +50,7 @@ class CommonBaseline(Cox):
 
     def on_grid(self, curve: Curve) -> Self:
         """The model on the curve's intervals. One that takes no time joins the next."""
-        intervals, steps = curve.intervals, curve.steps
+        intervals = curve.intervals
         if not (lasts := intervals["person_time"] > 0).any():
             raise DataError("there are too few events, or too little time at risk, for a baseline")
         joined: Array = (np.cumsum(lasts) - lasts).clip(max=lasts.sum() - 1)
@@ -59,7 +59,7 @@ class CommonBaseline(Cox):
             cuts=tuple(intervals["end"][lasts][:-1].tolist()),
             events=tuple(np.bincount(joined, intervals["events"]).tolist()),
             person_time=tuple(intervals["person_time"][lasts].tolist()),
-            reach=float(steps["time"][~np.isnan(steps["survival"])].max(initial=0)),
+            reach=curve.reach,
         )
 
     @property

@@ -1,9 +1,13 @@
 """Survival curves of all sites together, from counts of rows by time.
 
 Without floors every time is counted, so the curves are Kaplan and Meier's, and Aalen and
-Johansen's. Under floors the counts are blurred, and are asked for twice: first in intervals that
-only the moments of the times have placed, and then in intervals that hold about equally many.
-The two are averaged.
+Johansen's. Under floors each series of times takes three exchanges:
+
+1. A blurred histogram, in intervals that only the moments of the times have placed.
+2. Another, in intervals that now hold a few rows each, and the bounds that make a `grid` safe.
+3. Exact counts on that grid, which anchor the curve, and a few sums that shape it between the cuts.
+
+The counts by fine bin are then fitted to all of those; see `series`.
 """
 
 from collections.abc import Mapping
@@ -12,20 +16,31 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms.all_sites import ask_all
-from fedspan.algorithms.summaries.blurring import blur_request
+from fedspan.algorithms.summaries.blurring import blur_request, unblurred
 from fedspan.core.federation import Federation
-from fedspan.core.types import Array
+from fedspan.core.types import Array, Arrays
 from fedspan.models.cox.curves.follow_up import ENTRIES, SERIES, FollowUp
-from fedspan.models.cox.curves.group_curve import Curve, GroupCurve, from_here
-from fedspan.models.cox.curves.series import AveragedSeries, BlurredSeries, Series, even_cuts
+from fedspan.models.cox.curves.grid import Candidates, ruled_out, shapes_of, terms_of
+from fedspan.models.cox.curves.group_curve import Curve, GroupCurve
+from fedspan.models.cox.curves.log_rank import log_rank_test
+from fedspan.models.cox.curves.series import (
+    FittedSeries,
+    Series,
+    Sums,
+    even_cuts,
+    interval_of,
+    spread,
+)
 from fedspan.models.cox.curves.timeline import Timeline
 
 #: Up to this many rows, and without floors, every distinct time has a bin of its own.
 EXACT_ROWS = 10_000
 #: The most intervals of a blurred series, the first time and the second, beside tied times.
-FIRST_INTERVALS, LATER_INTERVALS = 100, 300
+FIRST_INTERVALS, LATER_INTERVALS = 100, 150
 #: Finer intervals would only add noise.
 ROWS_AN_INTERVAL = 3
+#: Until this many have entered, fewer exits are expected in proportion.
+FEW_ENTRIES = 20
 
 #: By group and series.
 Key = tuple[int, int]
@@ -52,16 +67,23 @@ class Estimation:
     #: Each group's weighted time at risk.
     person_time: Array
 
-    def curves(self, robust: bool) -> list[Curve]:
-        """Each group's curve. Floors and `robust` errors each add an exchange to the one."""
+    def curves(self, robust: bool, anchored: bool) -> tuple[list[Curve], tuple[float, int] | None]:
+        """Each group's curve, and their log-rank test. `robust` errors add an exchange.
+
+        Unless they are `anchored`, curves under floors rest on the blurred histograms alone.
+        """
         federation, ends = self.federation, self.timeline.ends
-        floor = federation.floors.level_count
-        series = self._blurred() if floor > 1 else self._exact()
-        nobody = Series(*np.zeros((2, len(ends))))
-        groups = [
-            GroupCurve(self.timeline, [series.get((group, kind), nobody) for kind in SERIES], floor)
-            for group in range(len(self.sizes))
-        ]
+        test = {"robust_test": np.array(robust)} if len(self.sizes) > 1 else {}
+        series: Mapping[Key, Series]
+        if federation.floors.level_count > 1:
+            cuts = self._first_cuts()
+            first, total = self._count(cuts, **test)
+            series = self._fitted(cuts, first, anchored)
+        else:
+            counts, total = self._count(dict.fromkeys(self._keys, np.ones(len(ends), bool)), **test)
+            series = {key: Series(own[0], own[-1]) for key, own in counts.items()}
+        log_rank = log_rank_test(total) if test else None
+        groups = self._groups(series)
         limits = [group.limit for group in groups]
         variances = [limit.variances() for limit in limits]
         cuts = np.array([group.robust_cuts for group in groups])
@@ -71,54 +93,118 @@ class Estimation:
             total = ask_all(federation, self.steps.sum_influences, **message).total
             squares = _split(total["squares"].T, cuts.sum(axis=1))
             variances = list(map(_robust, variances, cuts, squares))
-        return list(map(GroupCurve.curve, groups, variances, self.person_time))
+        return list(map(GroupCurve.curve, groups, variances, self.person_time)), log_rank
 
-    def _exact(self) -> dict[Key, Series]:
-        every = np.ones(len(self.timeline.ends), bool)
-        totals = self._count(dict.fromkeys(self._keys, every))
-        return {key: Series(own[0], own[-1]) for key, own in totals.items()}
+    def _groups(self, series: Mapping[Key, Series]) -> list[GroupCurve]:
+        nobody = Series(*np.zeros((2, len(self.timeline.ends))))
+        floor = self.federation.floors.level_count
+        return [
+            GroupCurve(self.timeline, [series.get((group, kind), nobody) for kind in SERIES], floor)
+            for group in range(len(self.sizes))
+        ]
 
-    def _blurred(self) -> Mapping[Key, Series]:
-        timeline, floor = self.timeline, self.federation.floors.level_count
-        late, ends = self.sizes[:, ENTRIES].any(), timeline.ends
+    def _usual(self, kind: int) -> Array:
+        """Each bin's share of a series, before anything is counted."""
+        timeline = self.timeline
         # An entry may be at time 0, and an exit only if there are no entries and many share it.
-        may_enter = self.early | (ends >= 0)
-        may_exit = self.early | (ends > 0) | (timeline.is_tied & ~late)
-        possible = {kind: may_enter if kind == ENTRIES else may_exit for kind in SERIES}
-        widths = timeline.widths + 1e-9 * timeline.is_tied
-        usual = {key: widths * possible[key[1]] + 1e-18 for key in self._keys}
+        possible = timeline.ends >= 0
+        if kind != ENTRIES:
+            possible = (timeline.ends > 0) | (timeline.is_tied & ~self.sizes[:, ENTRIES].any())
+        widths = timeline.widths + timeline.is_tied / FIRST_INTERVALS
+        return np.asarray(widths * (self.early | possible) + 1e-18)
 
-        def estimate(guesses: dict[Key, Array], cuts: dict[Key, Array]) -> dict[Key, BlurredSeries]:
-            totals = self._count(cuts)
-            return {key: BlurredSeries.of(totals[key], cuts[key], guesses[key]) for key in cuts}
+    def _first_cuts(self) -> dict[Key, Array]:
+        floor, cuts = self.federation.floors.level_count, {}
+        for key in self._keys:
+            apart = self.timeline.is_tied & (self.sizes[key] >= floor)
+            cuts[key] = even_cuts(self._usual(key[1]), min(self.sizes[key], FIRST_INTERVALS), apart)
+        return cuts
 
-        guesses, cuts = {}, {}
-        for key, guess in usual.items():
-            apart = timeline.is_tied & (self.sizes[key] >= floor)
-            cuts[key] = even_cuts(guess, min(self.sizes[key], FIRST_INTERVALS), apart)
-        first = estimate(usual, cuts)
-        for (group, kind), own in first.items():
-            # The noise may have hidden a few rows anywhere.
-            guess = own.rows + ROWS_AN_INTERVAL * usual[group, kind]
-            if late and kind != ENTRIES:
-                entered = self.sizes[group, ENTRIES] - from_here(first[group, ENTRIES].rows)
-                guess *= (entered / (4 * floor)).clip(1e-6, 1)
-            intervals = np.clip(self.sizes[group, kind] // ROWS_AN_INTERVAL, 1, LATER_INTERVALS)
-            guesses[group, kind] = guess
-            cuts[group, kind] = even_cuts(guess, intervals, timeline.is_tied & (guess >= floor))
-        second = estimate(guesses, cuts)
-        return {key: AveragedSeries.of(first[key], second[key]) for key in first}
+    def _guess(self, key: Key, cuts: Array, histogram: Array) -> Array:
+        """The rows by bin, from a first histogram, with most of its roughness smoothed away."""
+        floor, usual = self.federation.floors.level_count, self._usual(key[1])
+        # The noise may have hidden a few rows anywhere.
+        rows = spread(unblurred(histogram), cuts, usual) + ROWS_AN_INTERVAL * usual
+        wide = even_cuts(rows, max(self.sizes[key] // (2 * floor), 1), rows >= floor)
+        rows += 2 * spread(np.bincount(interval_of(wide), rows), wide, usual)
+        return np.asarray(rows * self.sizes[key] / rows.sum())
 
-    def _count(self, cuts: Mapping[Key, Array]) -> dict[Key, Array]:
-        """One exchange: each series' histograms of rows and of any weights, on its own cuts."""
-        federation, ends = self.federation, self.timeline.ends
-        asked, blur = np.zeros((*self.sizes.shape, len(ends)), bool), blur_request(federation)
-        for key, own in cuts.items():
-            asked[key] = own
-        message = {"ends": ends, "cuts": asked, "weighted": np.array(self.weighted), **blur}
-        total = ask_all(federation, self.steps.count_times, **message).total["histograms"]
-        lengths = np.array([own.sum() + bool(blur) for own in cuts.values()])
-        return dict(zip(cuts, _split(total, lengths), strict=True))
+    def _fit(
+        self, guesses: Mapping[Key, Array], sums: Mapping[Key, list[Sums]]
+    ) -> dict[Key, Series]:
+        series: dict[Key, Series] = {}
+        # Under plain sums each site adds the whole noise, and the guesses are that much worse.
+        dispersion = 1 if self.federation.secure else self.federation.size
+        for group, kind in sorted(guesses, reverse=True):  # the entries first
+            guess = guesses[group, kind]
+            if entries := series.get((group, ENTRIES)):
+                # Few can leave while few have entered.
+                guess = guess * (np.cumsum(entries.rows) / FEW_ENTRIES).clip(1e-6, 1)
+            series[group, kind] = FittedSeries.of(guess, sums[group, kind], dispersion)
+        return series
+
+    def _fitted(
+        self, first_cuts: Mapping[Key, Array], first: Mapping[Key, Array], anchored: bool
+    ) -> dict[Key, Series]:
+        """The exchanges after the first histograms, and the series that fit them all."""
+        guesses = {key: self._guess(key, first_cuts[key], first[key][0]) for key in first}
+        floor, cuts, cells = self.federation.floors.level_count, {}, {}
+        for key, guess in guesses.items():
+            intervals = np.clip(self.sizes[key] // ROWS_AN_INTERVAL, 1, LATER_INTERVALS)
+            cuts[key] = even_cuts(guess, intervals, self.timeline.is_tied & (guess >= 1))
+            if anchored and self.sizes[key] >= floor:
+                cells[key] = Candidates.of(guess, self.federation)
+        caps = {"caps": self._stacked({k: own.caps for k, own in cells.items()})} if cells else {}
+        second, total = self._count(cuts, **caps)
+        sums = {
+            key: [
+                Sums.of_histograms(first[key], first_cuts[key]),
+                Sums.of_histograms(second[key], cuts[key]),
+            ]
+            for key in cuts
+        }
+        series = self._fit(guesses, sums)
+        lengths = np.array([len(own.is_shared) for own in cells.values()], int)
+        capped = zip(cells, _split(total["capped"], lengths), strict=True) if cells else ()
+        grids = {key: grid for key, own in capped if (grid := cells[key].grid(own)).any()}
+        if not grids:
+            return series
+
+        # A row's effect on a curve is its share of those at risk.
+        effects = [1 / group.rows.clip(1) for group in self._groups(series)]
+        shapes = {key: shapes_of(grids[key], series[key].rows, effects[key[0]]) for key in grids}
+        for key, totals in self._sum_intervals(grids, shapes).items():
+            terms, shares = terms_of(grids[key], shapes[key])
+            sums[key].append(Sums(terms, totals, np.diag(shares**2), sums[key][0].variances))
+            guesses[key] *= np.where(ruled_out(grids[key], shapes[key], totals[0]), 1e-9, 1)
+        return self._fit(guesses, sums)
+
+    def _sum_intervals(
+        self, grids: Mapping[Key, Array], shapes: Mapping[Key, Array]
+    ) -> dict[Key, Array]:
+        """One exchange: the sums on each series' grid, of rows and of any weights."""
+        message = {"grids": self._stacked(grids), "shapes": np.array([*shapes.values()])}
+        total = ask_all(self.federation, self.steps.sum_intervals, **message, **self._message).total
+        lengths = np.array([grid.sum() for grid in grids.values()])
+        return dict(zip(grids, _split(total["sums"], lengths), strict=True))
+
+    def _count(self, cuts: Mapping[Key, Array], **more: Array) -> tuple[dict[Key, Array], Arrays]:
+        """One exchange: each series' histograms of rows and of any weights, and all the totals."""
+        message = {"cuts": self._stacked(cuts), **self._message, **more}
+        total = ask_all(self.federation, self.steps.count_times, **message).total
+        lengths = np.array([own.sum() + ("blur" in message) for own in cuts.values()])
+        return dict(zip(cuts, _split(total["histograms"], lengths), strict=True)), total
+
+    def _stacked(self, by_bin: Mapping[Key, Array]) -> Array:
+        """(groups, series, bins), with zeros for the series that are left out."""
+        nothing = np.zeros_like(next(iter(by_bin.values())))
+        groups = range(len(self.sizes))
+        return np.array([[by_bin.get((g, kind), nothing) for kind in SERIES] for g in groups])
+
+    @property
+    def _message(self) -> Arrays:
+        weighted = np.array(self.weighted)
+        return {"ends": self.timeline.ends, "weighted": weighted, **blur_request(self.federation)}
 
     @property
     def _keys(self) -> list[Key]:

@@ -4,6 +4,7 @@ A row ends in a censoring, the event or another event, and may have an entry. Th
 entries less the exits.
 """
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,10 +12,15 @@ import numpy as np
 
 from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.core.cohort import Cohort
+from fedspan.core.errors import Refusal
 from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts, summed
-from fedspan.core.types import Array, Json
+from fedspan.core.release import Counts, Sum, summed
+from fedspan.core.types import Array, Arrays, Json
+from fedspan.disclosure.floors import weighted_rows
+from fedspan.models.cox.curves.grid import terms_of
+from fedspan.models.cox.curves.log_rank import LOG_RANK_SUMS, log_rank_sums
 from fedspan.models.cox.curves.product_limit import ProductLimit
+from fedspan.models.cox.curves.series import interval_of
 from fedspan.models.cox.curves.timeline import bins_of
 from fedspan.regression.rows import Rows, cluster_totals
 
@@ -34,26 +40,65 @@ class FollowUp:
 
     by_site: bool = False
 
-    @site_step("FollowUp.count_times", sends={"histograms": Counts()})
+    @site_step(
+        "FollowUp.count_times",
+        sends={
+            "histograms": Counts(),
+            "capped": Counts("blurred lower bounds of the people in wide cells of time"),
+            **LOG_RANK_SUMS,
+        },
+    )
     def count_times(
-        self, cohort: Cohort, ends: Array, cuts: Array, weighted: Array, blur: Array | None = None
+        self,
+        cohort: Cohort,
+        ends: Array,
+        cuts: Array,
+        weighted: Array,
+        blur: Array | None = None,
+        caps: Array | None = None,
+        robust_test: Array | None = None,
     ) -> Reply:
         """By group: blurred histograms of the times of events, censorings and entries."""
-        rows, noise, found = cohort.rows, Blur.of(cohort, blur), []
-        measures = [np.ones(cohort.n_rows), rows["weight"]][: 1 + int(weighted)]
+        noise, measures, found = Blur.of(cohort, blur), _measures(cohort, weighted), []
         for group, series in np.argwhere(cuts.any(axis=2)).tolist():
-            members = _in_series(cohort, series) & (rows["group"] == group)
-            bins = bins_of(rows["start" if series == ENTRIES else "time"], ends)
+            members, bins = _members_and_bins(cohort, group, series, ends)
             if noise is None:
                 found.append([np.bincount(bins, members * own, len(ends)) for own in measures])
                 continue
-            edges, bins = (
-                np.flatnonzero(cuts[group, series])[:-1] + 1,
-                np.where(members, bins, np.nan),
-            )
+            edges = np.flatnonzero(cuts[group, series])[:-1] + 1
+            bins = np.where(members, bins, np.nan)
             labelled = ((f"{group} {series} {k}", own) for k, own in enumerate(measures))
             found.append([noise.histogram(label, edges, bins, own) for label, own in labelled])
-        return Reply(send={"histograms": np.hstack(found, dtype=float)})
+        send: Arrays = {"histograms": np.hstack(found, dtype=float)}
+        # These two ride here to save an exchange each.
+        if noise is not None and caps is not None:
+            send["capped"] = _capped_counts(cohort, ends, caps, noise)
+        if robust_test is not None:
+            send |= log_rank_sums(cohort, len(cuts), bool(robust_test), self.by_site)
+        return Reply(send=send)
+
+    @site_step(
+        "FollowUp.sum_intervals",
+        sends={"sums": Sum("each interval's exact count, and a few noisy sums of its times")},
+    )
+    def sum_intervals(
+        self, cohort: Cohort, ends: Array, grids: Array, shapes: Array, weighted: Array, blur: Array
+    ) -> Reply:
+        """Events, censorings and entries, in intervals that are known to reach the floor."""
+        noise, found = Blur.of(cohort, blur), []
+        assert noise is not None
+        for (group, series), own in zip(np.argwhere(grids.any(axis=2)), shapes, strict=True):
+            members, bins = _members_and_bins(cohort, group, series, ends)
+            if not cohort.secure:
+                _require_floor(cohort, members, interval_of(grids[group, series] > 0)[bins])
+            terms, shares = terms_of(grids[group, series], own)
+            label, sums = f"{group} {series} {_digest(grids[group, series], own)}", []
+            for k, measure in enumerate(_measures(cohort, weighted)):
+                draws = noise.draws(f"shape {label} {k}", len(shares))
+                exact = np.bincount(bins, members * measure, len(ends)) @ terms
+                sums.append(exact + noise.scale(members, measure) * shares * draws)
+            found.append(sums)
+        return Reply(send={"sums": np.hstack(found)})
 
     @site_step("FollowUp.sum_influences", sends=summed("squares"))
     def sum_influences(
@@ -108,6 +153,42 @@ def tied_times(cohort: Cohort, least: int) -> dict[str, int]:
         for key, count in zip(keys[counts >= least], counts[counts >= least].tolist(), strict=True):
             tied[f"{distinct[key % len(distinct)]:.12g}"] += count // least
     return dict(tied)
+
+
+def _capped_counts(cohort: Cohort, ends: Array, caps: Array, noise: Blur) -> Array:
+    """For each series' cells in turn: at most the site's people there, and at most the cap."""
+    found, order = [], noise.generator("order").permutation(cohort.n_rows)
+    for group, series in np.argwhere(caps.any(axis=2)).tolist():
+        members, bins = _members_and_bins(cohort, group, series, ends)
+        # Each person counts in one cell only, so that the bounds of cells can be added.
+        rows = order[(members & weighted_rows(cohort.rows["weight"]))[order]]
+        rows = rows[np.unique(cohort.people[rows], return_index=True)[1]]
+        own = caps[group, series]
+        people = np.bincount(interval_of(own > 0)[bins[rows]], minlength=np.count_nonzero(own))
+        label = f"capped {group} {series} {_digest(own)}"
+        found.append(noise.at_most(label, np.minimum(people, own[own > 0])))
+    return np.concatenate(found, dtype=float)
+
+
+def _require_floor(cohort: Cohort, members: Array, interval: Array) -> None:
+    """Refuse plain sums on a grid that the site's own people do not fill."""
+    pairs = np.unique(np.column_stack([interval, cohort.people])[members], axis=0)
+    if (np.unique(pairs[:, 0], return_counts=True)[1] < cohort.floors.level_count).any():
+        raise Refusal("it refuses to count an interval of time that holds too few of its people")
+
+
+def _digest(*arrays: Array) -> str:
+    """Other sums get other noise, or it would cancel between two analyses."""
+    return hashlib.sha256(np.vstack(arrays).astype(np.float32).tobytes()).hexdigest()
+
+
+def _measures(cohort: Cohort, weighted: Array) -> list[Array]:
+    return [np.ones(cohort.n_rows), cohort.rows["weight"]][: 1 + int(weighted)]
+
+
+def _members_and_bins(cohort: Cohort, group: int, series: int, ends: Array) -> tuple[Array, Array]:
+    members = _in_series(cohort, series) & (cohort.rows["group"] == group)
+    return members, bins_of(cohort.rows["start" if series == ENTRIES else "time"], ends)
 
 
 def _in_series(cohort: Cohort, series: int) -> Array:

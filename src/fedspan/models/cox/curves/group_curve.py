@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fedspan.core.types import Array, Arrays
+from fedspan.models.cox.curves import grid
 from fedspan.models.cox.curves.product_limit import ProductLimit, ratio
 from fedspan.models.cox.curves.series import Series
 from fedspan.models.cox.curves.timeline import Timeline
 
 #: An estimate's doubt is the standard deviation that the counts leave it, about the estimate that
-#: the pooled rows would give. Above this it is withheld.
-MAX_DOUBT = 0.05
+#: the pooled rows would give. Up to the first it is always given, and above the second never.
+SMALL_DOUBT, MAX_DOUBT = 0.01, 0.02
 #: Nor is a curve given from where its logarithm is in this much doubt, since the estimate that
 #: measures the doubt may then be far too low.
 MAX_RELATIVE_DOUBT = 0.35
 MAX_INTERVALS = 50
+#: An error in the number at risk lasts for about this many events.
+LASTING_EVENTS = 8
 #: Under floors, the most times at which robust errors are computed.
 MAX_ROBUST_TIMES = 5
 
@@ -30,6 +34,8 @@ class Curve:
     steps: Arrays
     #: A grid of times: each interval's "end", "events" and "person_time".
     intervals: Arrays
+    #: The time of the last step at which enough are at risk.
+    reach: float
 
 
 class GroupCurve:
@@ -39,6 +45,7 @@ class GroupCurve:
         self.timeline, self.floor = timeline, floor
         censorings, self.events, others, self.entries = series
         events, entries = self.events, self.entries
+        self._series = series
         self.exits = exits = Series(
             censorings.rows + events.rows + others.rows,
             censorings.weight + events.weight + others.weight,
@@ -48,30 +55,34 @@ class GroupCurve:
         at_risk = from_here(exits.weight - entries.weight)
         # Those who enter inside a bin are at risk for half of it, net of any whom they replace.
         at_risk += timeline.is_wide * (entries.weight - exits.weight + events.weight).clip(0) / 2
-        # Blurred counts cannot tell fewer than the floor from none.
+        # Estimated counts may leave less at risk than an event's own weight.
         row_weight = exits.weight.sum() / max(exits.rows.sum(), 1) or 1.0
-        at_risk = np.maximum(at_risk, row_weight * (floor if floor > 1 else 1e-12))
+        at_risk = np.maximum(at_risk, row_weight * (1 if floor > 1 else 1e-12))
         hazards = np.array([events.weight, events.weight + others.weight]) / at_risk
         self.limit = ProductLimit(at_risk, *np.where(hazards > 1 - 1e-9, 1, hazards))
-        # An error in the number at risk lasts a while, so about half of its effect accumulates.
-        unsure = np.sqrt(sum(own.variance() for own in (censorings, others, entries)))
-        lasting = np.cumsum(self.limit.hazard * unsure / at_risk) / 2
-        self.hazard_variance = events.variance(1 / at_risk) + lasting**2
         self.has_few_events = 0 < round(events.rows.sum()) < floor
+
+    @cached_property
+    def hazard_variance(self) -> Array:
+        """The variance of the cumulative hazard about that of the pooled rows."""
+        limit, unsure = self.limit, np.sum([own.variance() for own in self._series], axis=0)
+        errors = limit.hazard * np.sqrt(np.append(0, unsure[:-1])) / limit.at_risk
+        run = (np.cumsum(self.events.rows) // LASTING_EVENTS).astype(int)
+        whole = np.bincount(run, errors)
+        within = np.cumsum(errors) - (np.cumsum(whole) - whole)[run]
+        from_at_risk = (np.cumsum(whole**2) - whole**2)[run] + within**2
+        return np.asarray(self.events.variance(1 / limit.at_risk) + from_at_risk)
 
     @property
     def closings(self) -> Array:
-        """The last bin of each interval of the grid. An estimated one aims at twice the floor."""
-        running = np.cumsum(self.events.rows[::-1])
-        if self.has_few_events or not running[-1]:
+        """The last bin of each reported interval. An estimated one aims at twice the floor."""
+        events = self.events.rows
+        if self.has_few_events or not events.any():
             return np.zeros(0, np.intp)
         least = 2 * self.floor if self.floor > 1 else 1
-        aim, reached, found = max(least, running[-1] / MAX_INTERVALS) - 1e-6, 0.0, []
+        aim = max(least, events.sum() / MAX_INTERVALS) - 1e-6
         # They are placed from the end, where an event moves a curve most.
-        while (position := int(np.searchsorted(running, reached + aim))) < len(running):
-            found.append(len(running) - 2 - position)
-            reached = running[position]
-        return np.array([*found[:-1][::-1], len(running) - 1])
+        return np.append(len(events) - 2 - grid.closings(events[::-1], aim)[::-1], len(events) - 1)
 
     @property
     def robust_cuts(self) -> Array:
@@ -90,6 +101,7 @@ class GroupCurve:
         enough = from_here(self.rows.round() >= self.floor) > 0
         # Once every row has had an event, the curves stay where they are.
         known = (enough | (is_exact & (limit.event_free == 0))) & (not self.has_few_events)
+        reached = known.copy()
         known &= np.maximum.accumulate(self.hazard_variance) <= MAX_RELATIVE_DOUBT**2
         # A time inside a bin may come before or after that bin's events.
         inside = self.timeline.is_wide * limit.hazard / 2
@@ -120,7 +132,8 @@ class GroupCurve:
         kept = (changes & enough) | np.diff(enough, prepend=False)
         kept[0] = True
         steps = {name: values[kept] for name, values in steps.items()}
-        return Curve(steps, self._intervals(person_time))
+        reach = self.timeline.steps[kept & reached].max(initial=0)
+        return Curve(steps, self._intervals(person_time), float(reach))
 
     def _intervals(self, person_time: float) -> Arrays:
         timeline, closings = self.timeline, self.closings
@@ -139,8 +152,12 @@ class GroupCurve:
 
 
 def _if_known(estimate: Array, sampling_error: Array, doubt: Array) -> tuple[Array, Array]:
-    """The estimate, which is NaN if in too much doubt, and its error with the doubt added."""
-    return np.where(doubt <= MAX_DOUBT, estimate, np.nan), np.hypot(sampling_error, doubt)
+    """The estimate, which is NaN if in too much doubt, and its error with the doubt added.
+
+    A doubt of half the sampling error widens an interval by only 12%, so little is lost by it.
+    """
+    is_known = doubt <= (sampling_error / 2).clip(SMALL_DOUBT, MAX_DOUBT)
+    return np.where(is_known, estimate, np.nan), np.hypot(sampling_error, doubt)
 
 
 def from_here(counts: Array) -> Array:

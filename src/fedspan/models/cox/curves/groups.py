@@ -162,8 +162,9 @@ def fit_curves(
     design: CurveDesign,
     survey: GroupSurvey,
     robust: bool,
-) -> tuple[dict[str, Curve], bool]:
-    """Each group's curve, and whether its errors are robust.
+    anchored: bool = True,
+) -> tuple[dict[str, Curve], tuple[float, int] | None, bool]:
+    """Each group's curve, their log-rank test, and whether the errors are robust.
 
     As in R's `survfit`, weights that are not whole numbers make the errors robust.
     """
@@ -199,8 +200,9 @@ def fit_curves(
     fractional, weighted = map(bool, fractions["weights"])
     robust = robust or fractional
     facts = sizes, weighted, bool(fractions["early"]), person_time
-    curves = Estimation(federation, survey.follow_up, timeline, *facts).curves(robust)
-    return dict(zip(groups.levels, curves, strict=True)), robust
+    estimation = Estimation(federation, survey.follow_up, timeline, *facts)
+    curves, test = estimation.curves(robust, anchored)
+    return dict(zip(groups.levels, curves, strict=True)), test, robust
 
 
 def mean_and_deviation(sums: Array, rows: int) -> tuple[float, float]:

@@ -20,7 +20,6 @@ from fedspan.models.cox.curves.groups import (
     fit_curves,
     mean_and_deviation,
 )
-from fedspan.models.cox.curves.log_rank import LogRank
 from fedspan.models.cox.curves.tables import INTERVALS, MAX_TIMES, STEPS, stacked, usual_times
 from fedspan.models.cox.model import Status
 from fedspan.regression.augmented import Augmented
@@ -52,9 +51,7 @@ class CurveRequest:
         """What its requests may hold; see `Scope`."""
         if not self.curves:
             return {}
-        tests: Parts = {LogRank: {"by_site": self.by_site}} if self._column else {}
         return {
-            **tests,
             CurveDesign: {},
             GroupSurvey: {"column": self._column},
             FollowUp: {"by_site": self.by_site},
@@ -78,10 +75,7 @@ class CurveRequest:
         design = CurveDesign(encoder, status, tuple(competing or ()), propensity=weights)
         survey = GroupSurvey(self._column, FollowUp(self.by_site))
         robust = problem.errors != "classical"
-        curves, robust = fit_curves(federation, design, survey, robust)
-        test = (
-            LogRank(self.by_site).test(federation, len(curves), robust) if len(curves) > 1 else None
-        )
+        curves, test, robust = fit_curves(federation, design, survey, robust)
         return {
             "log_rank": test,
             "competing": competing,
@@ -102,7 +96,8 @@ class CurveRequest:
             CurveDesign(reader.encoder, status, ()),
             GroupSurvey(None, FollowUp(self.by_site)),
         )
-        (curve,) = fit_curves(federation, design, survey, robust=False)[0].values()
+        # Exact counts on a second grid could be subtracted from those of the groups' curves.
+        (curve,) = fit_curves(federation, design, survey, robust=False, anchored=False)[0].values()
         return curve
 
     @property

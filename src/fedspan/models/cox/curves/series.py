@@ -1,12 +1,16 @@
-"""A series of times as the coordinator knows it: by fine bin, exactly or from blurred counts."""
+"""A series of times as the coordinator knows it: by fine bin, exactly or fitted to some sums."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from fedspan.algorithms.summaries.blurring import noise_covariance, unblurred
+from fedspan.algorithms.summaries.blurring import noise_covariance
 from fedspan.core.types import Array
+
+#: The variance that an exact sum is given. It keeps the fit finite, and unique.
+RIDGE = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,61 +26,99 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False)
-class BlurredSeries(Series):
-    """Blurred counts in intervals of time, each of which is spread over its bins as was guessed."""
+class Sums:
+    """Some totals over a series. The first axis has those of rows, and then of any weights."""
 
-    #: Each bin's interval, and its share of that interval.
-    interval: Array
-    share: Array
-    #: The total of the sites' blurred histograms of weight.
-    total: Array
+    #: (bins, sums): what a row in each bin adds to each sum.
+    terms: Array
+    totals: Array
+    #: The covariance of their noise is this pattern times the variance.
+    pattern: Array
+    variances: Array
 
     @classmethod
-    def of(cls, totals: Array, cuts: Array, guess: Array) -> Self:
-        """From the `totals` of rows and of any weights. `cuts` marks each interval's last bin."""
-        interval = np.cumsum(cuts) - cuts
-        share = guess / np.bincount(interval, guess)[interval]
-        counts = [unblurred(own)[interval] * share for own in totals]
-        return cls(counts[0], counts[-1], interval, share, totals[-1])
-
-    def variance(self, factors: Array | float = 1.0) -> Array:
-        """It is the noise's at the intervals' ends. Inside one, it is unsure who came first."""
-        means = np.bincount(self.interval, self.share * factors)
-        products = noise_covariance(self.total) * np.outer(means, means)
-        at_ends = np.append(0, products.cumsum(axis=0).cumsum(axis=1).diagonal())
-        passed = np.cumsum(self.share)
-        # The more that an interval holds, the more its rows may crowd to one side of it.
-        sizes = np.bincount(self.interval, self.rows)
-        spread = sizes * (1 + sizes / 16) * (self.weight.sum() / self.rows.sum()) ** 2
-        # What a row adds, if it lies at random in its interval, has this variance so far.
-        reached = np.cumsum(self.share * factors) - (np.cumsum(means) - means)[self.interval]
-        steps = self.share * factors * (factors - 2 * reached + self.share * factors)
-        within = np.cumsum(spread[self.interval] * steps)
-        return np.asarray((np.interp(passed, np.arange(len(at_ends)), at_ends) + within).clip(0))
+    def of_histograms(cls, blurred: Array, cuts: Array) -> Self:
+        pattern = noise_covariance(np.ones(blurred.shape[1]))
+        return cls(np.eye(cuts.sum())[interval_of(cuts)], blurred[:, :-1], pattern, blurred[:, -1])
 
 
 @dataclass(frozen=True, eq=False)
-class AveragedSeries(Series):
-    """Two estimates with independent noise, whose running totals are weighted by precision."""
+class FittedSeries(Series):
+    """The counts that meet some sums within their noise, and are otherwise nearest to a guess."""
 
-    parts: tuple[Series, Series]
+    #: The sums' terms, as a sparse matrix, and the covariance of their noise, in rows.
+    terms: Any
+    noise: Array
+    #: Σw²/Σw, which is the weight of a row for the purpose of a variance.
+    row_weight: float
+    #: The variance of a count about the guess, as a multiple of the count.
+    dispersion: float
 
     @classmethod
-    def of(cls, first: Series, second: Series) -> Self:
-        from scipy.optimize import isotonic_regression
+    def of(cls, guess: Array, parts: Sequence[Sums], dispersion: float) -> Self:
+        """The first of the `parts` must be a histogram."""
+        from scipy import linalg, sparse
 
-        variances = first.variance() + 1e-9, second.variance() + 1e-12
-        share = variances[1] / sum(variances)
-        running = (
-            share * np.cumsum(one) + (1 - share) * np.cumsum(other)
-            for one, other in ((first.rows, second.rows), (first.weight, second.weight))
-        )
-        rows, weight = (np.diff(isotonic_regression(own).x, prepend=0) for own in running)
-        return cls(rows, weight, (first, second))
+        terms = sparse.csr_array(np.hstack([part.terms for part in parts]))
+        # Its noise is in proportion to the weight of a typical row.
+        variances = parts[0].variances
+        noise = variances[0] * linalg.block_diag(*(part.pattern for part in parts))
+        noise += RIDGE * np.eye(len(noise))
+        fits = []
+        for measure, unit in enumerate(np.sqrt(variances / variances[0])):
+            totals = np.concatenate([part.totals[measure] for part in parts]) / unit
+            guess = guess * parts[0].totals[measure].sum() / unit / guess.sum()
+            guess = _tilted(guess, terms, totals, noise)
+            fits.append(unit * guess * (guess > 1e-12))
+        return cls(fits[0], fits[-1], terms, noise, unit, dispersion)
 
     def variance(self, factors: Array | float = 1.0) -> Array:
-        first, second = (part.variance(factors) for part in self.parts)
-        return np.asarray(first * second / (first + second + 1e-300))
+        """It is that of independent counts, given the sums."""
+        from scipy import linalg
+
+        counts = self.dispersion * self.weight / self.row_weight
+        root = np.linalg.cholesky(_products(self.terms, counts) + self.noise)
+        whitened = self.terms @ linalg.solve_triangular(root, np.eye(len(root)), lower=True).T
+        explained = (np.cumsum((factors * counts)[:, None] * whitened, axis=0) ** 2).sum(axis=1)
+        return np.asarray(self.row_weight**2 * (np.cumsum(factors**2 * counts) - explained).clip(0))
+
+
+def _tilted(guess: Array, terms: Any, totals: Array, noise: Array) -> Array:
+    """The counts guess × exp(terms θ) of greatest entropy, by Newton's method on the dual."""
+    theta, logs = np.zeros(len(totals)), np.log(guess)
+
+    def dual(theta: Array) -> tuple[float, Array]:
+        counts = np.exp((logs + terms @ theta).clip(-200, 50))
+        return counts.sum() - theta @ totals + theta @ noise @ theta / 2, counts
+
+    value, counts = dual(theta)
+    for _ in range(100):
+        gradient = terms.T @ counts - totals + noise @ theta
+        step = np.linalg.solve(_products(terms, counts) + noise, -gradient)
+        if (gain := -gradient @ step) < 1e-12 * counts.sum():
+            break
+        for length in 0.5 ** np.arange(40):
+            if (trial := dual(theta + length * step))[0] < value - length * gain / 10:
+                theta, (value, counts) = theta + length * step, trial
+                break
+        else:
+            break
+    return counts
+
+
+def _products(terms: Any, counts: Array) -> Array:
+    return np.asarray((terms.T @ terms.multiply(counts[:, None])).toarray())
+
+
+def interval_of(cuts: Array) -> Array:
+    """Each bin's interval, from a mask of the bins that end one."""
+    return np.asarray(np.cumsum(cuts) - cuts)
+
+
+def spread(totals: Array, cuts: Array, guess: Array) -> Array:
+    """Each interval's total, shared among its bins in proportion to the guess."""
+    interval = interval_of(cuts)
+    return np.asarray(guess * (totals / np.bincount(interval, guess))[interval])
 
 
 def even_cuts(guess: Array, intervals: int, apart: Array) -> Array:
