@@ -55,7 +55,8 @@ def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, file
     failures = (
         Study({"sites": list(TABLES), "analysis": entries, "secure": secure}).run(files).failures
     )
-    assert all(f"'the {name}' has one value in all but fewer" in failures[name] for name in plan)
+    assert f"a level of column 'z >= {top}' has fewer than 5 rows" in failures["outcome"]
+    assert f"'offset(z >= {top})' has one value in all but fewer" in failures["offset"]
 
 
 @pytest.mark.slow
