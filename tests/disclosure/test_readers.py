@@ -161,7 +161,8 @@ def test_a_models_intercept_does_not_give_back_the_tables_hidden_cell(reader, pe
     figures = [value for line in shown["coefficients"] for value in list(line.values())[1:]]
     assert set(figures) | {shown[name] for name in ("deviance", "aic", "log_likelihood")} == {None}
     text = reader.all_text()
-    assert "Withheld: 'intercept', 'smoker=yes'" in text
+    assert "Withheld: 'intercept', 'smoker=yes'" in text.replace("&#39;", "'")
+    assert "An estimate is withheld where it rests on too few people" in text
     assert f"{-exact['coef']:.5f}"[:4] not in text and f"{exact['std_err']:.5f}"[:5] not in text
 
 

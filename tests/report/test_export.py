@@ -71,8 +71,8 @@ def test_word_holds_the_findings_and_the_methods(tmp_path):
     texts = [paragraph.text for paragraph in document.paragraphs if paragraph.text]
     assert texts == [
         *("A study", "It worked.", "Table 1. A study"),
-        *("Effects", "Figure 1. First.", "Figure 2. Second."),
-        *("Sites", "Table 2. Sites", "Methods", "We fitted it."),
+        *("Figure 1. First.", "Figure 2. Second."),
+        *("Table 2. Sites", "Methods", "We fitted it."),
     ]
     assert [row.cells[0].text for row in document.tables[0].rows][1:6] == AWKWARD[:5]
     assert len(document.inline_shapes) == 2
@@ -169,5 +169,5 @@ def test_a_regressions_csv_is_its_coefficient_table(cli, tmp_path):
     assert cli("report", run, "--out", tmp_path / "t.csv").code == 0
     written = pd.read_csv(tmp_path / "t.csv", index_col="term")
     pd.testing.assert_frame_equal(written, model.coef_table(), rtol=1e-13)
-    assert "Table 1. Binomial regression" in cli("report", run, "--list").out
+    assert "Table 1. Odds ratios for y" in cli("report", run, "--list").out
     assert not (run / "report.html").exists()

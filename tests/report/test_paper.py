@@ -36,13 +36,13 @@ def test_regressions_stand_side_by_side(rows, cli, tmp_path):
     plan = StudyRecord(models, records, {"broken": "no such column"}, details=details)
     page = study.page(plan)
     (table,) = (item.block for item in chosen(page, Table, ["side by side"]))
-    assert table.columns[1:5:2] == ["crude: odds ratio (95% CI)", "linear: coefficient (95% CI)"]
+    assert table.columns[1::2] == ["crude: odds ratio (95% CI)", "adjusted: odds ratio (95% CI)"]
 
     pooled = sm.Logit(rows["y"], sm.add_constant(rows[["dose"]])).fit(disp=0)
     ratio, low, high = np.exp([pooled.params["dose"], *pooled.conf_int().loc["dose"]])
     cells = {row[0]: row[1:] for row in table.rows}
     assert cells["dose"][:2] == [f"{ratio:.2f} ({low:.2f} to {high:.2f})", "<0.001"]
-    assert cells["age"][:2] == ["", ""] and cells["Rows"] == ["300", ""] * 3
+    assert cells["age"][:2] == ["", ""] and cells["People"] == ["300", ""] * 2
     exact = pd.DataFrame(table.exact.rows, columns=table.exact.columns).set_index("term")
     assert exact.loc["dose", "crude: ratio"] == pytest.approx(ratio)
     assert np.isnan(exact.loc["age", "crude: coef"])
@@ -78,8 +78,8 @@ def test_the_example_plan_gives_a_paper_with_rs_hazard_ratios(shared_data, cli, 
     first, models = (
         [[cell.text for cell in row.cells] for row in t.rows] for t in document.tables[:2]
     )
-    assert first[0][:2] == ["Characteristic", "All (n = 226)"]
+    assert first[0][:2] == ["Characteristic", "All (n\xa0=\xa0226)"]
     # R gives the log hazard ratio -0.547356677, with a standard error of 0.181844719.
-    assert (models[1][0], models[1][3]) == ("sex=female", "0.58 (0.41 to 0.83)")
+    assert (models[3][0], models[3][3]) == ("female", "0.58 (0.41 to 0.83)")
     texts = "\n".join(paragraph.text for paragraph in document.paragraphs)
-    assert "sex=female by site. Forest plot" in texts and "Efron" in texts
+    assert "sex: female by site. Forest plot" in texts and "Efron" in texts

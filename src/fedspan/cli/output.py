@@ -62,6 +62,7 @@ def print_blocks(*blocks: Block, whole: bool = False) -> None:
         if isinstance(block, str):
             console.print(printable(block), soft_wrap=not console.is_terminal)
         elif isinstance(block, Table):
+            block = block.console or block
             cells = [
                 list(map(format_cell, row))
                 for row in block.rows[: None if whole else MAX_TERMINAL_ROWS]
@@ -77,6 +78,8 @@ def print_blocks(*blocks: Block, whole: bool = False) -> None:
                 console.print(grid)
             if not whole and (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
                 console.print(f"... and {more:,} more rows in the report.")
+            for note in block.notes:
+                console.print(printable(note), soft_wrap=not console.is_terminal)
 
 
 def _parts(block: Table, cells: list[list[str]], width: int) -> list[list[int]]:

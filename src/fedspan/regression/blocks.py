@@ -14,8 +14,9 @@ from fedspan.regression.heterogeneity import (
     heterogeneity_sentences,
     heterogeneity_table,
 )
-from fedspan.regression.tables import coefficient_table, printable_table
+from fedspan.regression.tables import coefficient_table, rounded_p, with_interval
 from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, plot_label
+from fedspan.report.titles import Titles
 
 MAX_FOREST_ROWS = 60
 
@@ -40,11 +41,28 @@ def text_table(text: pd.DataFrame, exact: pd.DataFrame | None = None) -> Table:
 
     `exact` holds the same figures as numbers, for a spreadsheet. Its index names the rows.
     """
-    numbers = None
-    if exact is not None:
-        split = exact.reset_index().to_dict("split")
-        numbers = Table(split["columns"], split["data"])
+    numbers = None if exact is None else exact_table(exact)
     return Table(list(text.columns), text.to_numpy().tolist(), list(text.columns[1:]), numbers)
+
+
+def exact_table(figures: pd.DataFrame) -> Table:
+    split = figures.reset_index().to_dict("split")
+    return Table(split["columns"], split["data"])
+
+
+def estimate_cells(table: pd.DataFrame) -> list[tuple[str, str]]:
+    """For each row of a coefficient table, the estimate with its interval, and p."""
+    is_ratio = "ratio" in table
+    names = ["ratio", "ratio_low", "ratio_high"] if is_ratio else ["coef", "ci_low", "ci_high"]
+    rows = table[[*names, "p_value"]].to_numpy().tolist()
+    return [(with_interval(figures, is_ratio), rounded_p(p)) for *figures, p in rows]
+
+
+def interval_table(table: pd.DataFrame, measure: str | None, tested: bool = True) -> Table:
+    """A coefficient table as a paper prints it."""
+    heads = [f"{(measure or 'estimate').capitalize()} (95% CI)", "p"]
+    text = pd.DataFrame(estimate_cells(table), table.index, heads)
+    return text_table(text[heads[: 1 + tested]].reset_index(), table)
 
 
 def by_site_sections(
@@ -53,6 +71,7 @@ def by_site_sections(
     found: Mapping[str, Heterogeneity],
     ratio: str | None,
     n_sites: int,
+    titles: Titles,
 ) -> list[Section]:
     """For each coefficient in `found`: the sites' own estimates, above its row of `pooled`."""
     sections = []
@@ -73,18 +92,24 @@ def by_site_sections(
         if len(own) < n_sites:
             about += " This study withholds the estimates of sites that are not shown."
         plots = forest(table, ratio, totals=len(totals.dropna(subset="std_err")))
+        title, notes = titles.name(name), [*heterogeneity_sentences({name: spread}, n_sites), about]
         blocks: list[Block] = [
-            *heterogeneity_sentences({name: spread}, n_sites),
-            about,
-            *(replace(plot, caption=f"{name} by site. {plot.caption}") for plot in plots),
-            text_table(printable_table(table, ratio, "statistic"), table),
+            *(
+                replace(plot, caption=f"{title} by site. {plot.caption}", notes=notes)
+                for plot in plots
+            ),
+            replace(interval_table(table, ratio), notes=() if plots else notes),
         ]
-        sections.append(Section(f"{name} by site", blocks))
+        sections.append(Section(f"{title} by site", blocks))
     return sections
 
 
 def forest(
-    table: pd.DataFrame, ratio: str | None, label: str | None = None, totals: int = 0
+    table: pd.DataFrame,
+    ratio: str | None,
+    label: str | None = None,
+    totals: int = 0,
+    measure: str | None = None,
 ) -> list[Plot]:
     """Estimates and their intervals, on a ratio scale if `ratio` names one.
 
@@ -106,8 +131,8 @@ def forest(
         best = "most precise" if totals else "strongest"
         caption += f" The {len(shown) - totals} {best} of {len(table) - totals:,} are shown."
     values = shown[["coef", "ci_low", "ci_high"]].to_numpy().T
-    if np.nanmax(np.abs(values)) > 50:  # such ratios would overflow the axis
-        ratio = None
+    if ratio and np.nanmax(np.abs(values)) > 50:  # such ratios would overflow the axis
+        ratio = measure = None
     estimates, lows, highs = np.exp(values) if ratio else values
 
     def draw(figure: Any) -> None:
@@ -120,9 +145,8 @@ def forest(
         if totals:
             axes.plot(estimates[cut:], places[cut:], "D", color=PALETTE[1], markersize=7)
             axes.axvline(estimates[-1], color=PALETTE[1], linewidth=0.8, linestyle=":")
-        axes.set_yticks(places, [plot_label(name) for name in shown.index])
-        measure = ratio or "coefficient"
-        axes.set_xlabel(label or (measure if totals else f"{measure} for one unit"))
+        axes.set_yticks(places, [plot_label(name, 48) for name in shown.index])
+        axes.set_xlabel(label or measure or ratio or "coefficient")
         axes.set_ylim(len(shown) - 0.4, -0.6)
         if ratio:
             axes.set_xscale("log")

@@ -25,6 +25,7 @@ from fedspan.regression.weighting import report as weights
 from fedspan.regression.weighting.publishing import without_hidden_balance
 from fedspan.regression.withholding import withheld_sentence, without_hidden_coefficients
 from fedspan.report.readers.gate import Gate
+from fedspan.report.titles import Titles
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,27 @@ class Fit(Validated):
         is_computed = self.encoder.computed_target is not None
         plain = self.event is None or (is_computed and self.event == "1")
         return repr(self.target.name) + ("" if plain else f" = {self.event!r}")
+
+    def titled_outcome(self, titles: Titles) -> str:
+        is_plain = self.event is None or self.event.casefold() in ("1", "yes", "true")
+        return titles.label(self.target.name) + ("" if is_plain else f": {self.event}")
+
+    @property
+    def measure(self) -> str:
+        """What a paper calls an estimate."""
+        if self.ratio or self.wording.get("link") != "identity":
+            return self.ratio or "coefficient"
+        return "difference" if self.event is None else "risk difference"
+
+    @property
+    def units(self) -> str:
+        """What its counts count. With clusters or late entry, a person may have several rows."""
+        return "rows" if self.roles.keys() & {"cluster", "start"} else "people"
+
+    @property
+    def people(self) -> int:
+        """How many have those rows, if they are a GEE's or a mixed model's patients. Else 0."""
+        return int(vars(self).get("n_patients", 0))
 
     @property
     def statistic(self) -> str:
@@ -267,6 +289,20 @@ class Fit(Validated):
             *(f"Warning: {message}." for message in self.cautions()),
         ]
         return [sentence for sentence in sentences if sentence]
+
+    def footnotes(self, titles: Titles) -> list[str]:
+        """What the reader of a paper's table must know of its estimates."""
+        treatment = self.weighting and titles.name(self.weighting["treatment"])
+        notes = {
+            self.wording.get("remark", ""): self.wording.get("remark"),
+            f"Weighted by the propensity for {treatment}.": treatment,
+            f"Pooled from {self.imputations} imputations.": self.imputations,
+            "The standard errors are approximate.": self.approximate_errors,
+            "An estimate is withheld where it rests on too few people.": any(
+                np.isin(self.layout.names, self.withheld) & self.layout.slopes
+            ),
+        }
+        return [note for note, applies in notes.items() if applies]
 
     def why_constant(self) -> str:
         """What it means that a column which was left out is a combination of no others."""

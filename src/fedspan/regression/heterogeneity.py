@@ -11,7 +11,7 @@ from fedspan.core.errors import SettingError
 from fedspan.data.cells import sort_labels
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.formula import Formula
-from fedspan.regression.tables import coefficient_table, number, p_value
+from fedspan.regression.tables import coefficient_table, number, p_clause
 
 #: By site and then by coefficient, the site's own estimate and standard error.
 SiteEstimates = Mapping[str, Mapping[str, Sequence[float]]]
@@ -93,7 +93,7 @@ def heterogeneity_sentences(found: Mapping[str, Heterogeneity], n_sites: int) ->
         sentences.append(
             f"Heterogeneity of {row.Index!r} over "
             f"{among if row.sites < n_sites else f'{n_sites:,} sites'}: Q {number(row.q)} on "
-            f"{row.df:,} df, p {p_value(row.p_value)}, I² {row.i_squared:.0%}."
+            f"{row.df:,} df, {p_clause(row.p_value)}, I² {row.i_squared:.0%}."
         )
         if not np.isnan(row.prediction_low):
             sentences[-1] += (

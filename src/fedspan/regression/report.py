@@ -1,22 +1,25 @@
 """What every regression's report has."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.regression.blocks import by_site_sections, by_site_summary, forest, records, text_table
 from fedspan.regression.effects import report as effects
+from fedspan.regression.estimates import Estimates, estimates_table
 from fedspan.regression.fit import Fit
 from fedspan.regression.knots import knot_sentences
 from fedspan.regression.tables import printable_table
 from fedspan.regression.weighting import report as weights
 from fedspan.report import sections
-from fedspan.report.blocks import Block, Page, Section
+from fedspan.report.blocks import Aside, Block, Page, Section
 from fedspan.report.methods import imputation_methods, joined
+from fedspan.report.titles import Titles
 from fedspan.report.validation import validation_lead, validation_methods, validation_sections
+
+FOREST = "Forest plot"
 
 
 def summary(fit: Fit) -> dict[str, Any]:
@@ -53,52 +56,55 @@ def page(
 
     `hidden` is a mask of the coefficients that are not shown.
     """
-    whole = fit.table()
-    shown = np.ones(len(whole), bool) if hidden is None else ~hidden
-    table = whole[shown]
+    whole, estimates, titles = fit.table(), Estimates(record, fit), Titles.of(record)
+    table = whole if hidden is None else whole[~hidden]
     lead: list[Block] = [
-        *effects.tables(fit),
-        *effects.notes(fit),
-        *fit.remarks(record),
+        *effects.tables(fit, titles=titles),
+        *map(Aside, [*effects.notes(fit), *fit.remarks(record)]),
         *validation_lead(fit),
     ]
+    in_full = []
     if len(table):
-        lead.insert(0, text_table(printable_table(table, fit.ratio, fit.statistic), table))
+        in_full = [text_table(printable_table(table, fit.ratio, fit.statistic), table)]
+        printed = estimates_table({"": estimates})
+        lead.insert(0, replace(printed, exact=in_full[0].exact, console=in_full[0]))
+    plotted = estimates.plotted().query("coef != 0")
     found = [
-        Section("Forest plot", forest(whole[shown & fit.layout.slopes], fit.ratio)),
-        *effects.sections(fit),
-        *weights.sections(fit.weighting),
+        Section(FOREST, forest(plotted, fit.ratio, measure=fit.measure)),
+        *effects.sections(fit, titles),
+        *weights.sections(fit.weighting, titles),
         *own,
-        *by_site_sections(whole, fit.by_site, fit.heterogeneity, fit.ratio, record.n_sites),
+        *by_site_sections(whole, fit.by_site, fit.heterogeneity, fit.ratio, record.n_sites, titles),
         *validation_sections(fit),
+        Section(f"{fit.title}: coefficients", in_full, technical=True),
         sections.convergence_section(record, {"residual": "the step, in standard errors"}),
         sections.traffic_section(record),
     ]
-    verdict = f"{fit.description()} {sections.data_sentence(record)}"
-    text = " ".join(filter(None, [*methods, *_shared_methods(fit)]))
+    verdict = Aside(f"{fit.description()} {sections.data_sentence(record)}")
+    text = " ".join(filter(None, [*methods, *_shared_methods(fit, titles)]))
     return Page(fit.title, verdict, lead, [section for section in found if section.blocks], text)
 
 
-def terms_sentences(fit: Fit) -> list[str]:
+def terms_sentences(fit: Fit, titles: Titles) -> list[str]:
     """The sentences of a methods paragraph that list the terms and offsets."""
     encoder = fit.encoder
-    found = [f"Its terms were {joined(list(encoder.terms))}." if encoder.terms else ""]
+    found = [f"Its terms were {titles.listed(encoder.terms)}." if encoder.terms else ""]
     if offsets := [offset.label for offset in encoder.formula.offsets]:
         found.append(f"It had the fixed term {joined(offsets)}.")
     return found
 
 
-def _shared_methods(fit: Fit) -> list[str]:
+def _shared_methods(fit: Fit, titles: Titles) -> list[str]:
     sentences = [
         *knot_sentences(fit.encoder),
-        weights.methods(fit.weighting),
-        *effects.methods(fit),
+        weights.methods(fit.weighting, titles),
+        *effects.methods(fit, titles),
     ]
     if fit.imputations:
         sentences.append(imputation_methods(fit.imputations, fit.cycles))
     if fit.heterogeneity:
         sentences.append(
             "Each site also fitted the model alone, and its estimates for "
-            f"{joined(list(fit.heterogeneity))} were compared by Cochran's Q and I²."
+            f"{titles.listed(fit.heterogeneity)} were compared by Cochran's Q and I²."
         )
     return [*sentences, validation_methods(fit)]

@@ -81,7 +81,7 @@ def joint_tests(
 def joint_sentences(tests: pd.DataFrame) -> list[str]:
     def test(df: int, denominator: float, statistic: float, p: float) -> str:
         name = f"χ²({df})" if math.isnan(denominator) else f"F({df}, {denominator:.0f})"
-        return f"{name} {number(statistic)}, p {p_value(p)}"
+        return f"{name} {number(statistic)}, {p_clause(p)}"
 
     found = tests.dropna(subset="statistic").itertuples()
     return [f"Joint test of {term!r}: {test(*figures)}." for term, *figures in found]
@@ -128,6 +128,7 @@ def summary_text(
         "",
         *([table.set_index("term").rename_axis(None).to_string(), ""] if len(table) else []),
         *(f"{pd.DataFrame(t.rows, columns=t.columns).to_string(index=False)}\n" for t in further),
+        *dict.fromkeys(note for each in further for note in each.notes),
         *remarks,
     ]
     return "\n".join(lines)
@@ -150,6 +151,10 @@ def with_interval(figures: Iterable[float], is_ratio: bool) -> str:
 
 def rounded_p(p: float) -> str:
     return "–" if math.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def p_clause(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {rounded_p(p)}"
 
 
 def p_value(p: float) -> str:

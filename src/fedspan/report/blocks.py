@@ -3,13 +3,19 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
 
 #: Okabe and Ito's colours, which readers with any colour vision can tell apart.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#000000")
+#: Begins the label of a row that belongs to the one above it.
+INDENT = "\u2003"
+
+
+class Aside(str):
+    """A sentence for the analyst, as about a solver or a setting, which a paper leaves out."""
 
 
 class Hidden(float):
@@ -53,6 +59,12 @@ class Table:
     caption: str = ""
     #: As for a `Section`.
     technical: bool = False
+    #: The sentences under it, which go wherever it goes.
+    notes: Sequence[str] = ()
+    #: How many of the last rows are counts, which a rule sets apart.
+    footer: int = 0
+    #: What a terminal prints in its place.
+    console: "Table | None" = None
 
     def is_right_aligned(self, position: int) -> bool:
         numeric = any(isinstance(row[position], Real) for row in self.rows)
@@ -66,6 +78,8 @@ class Plot:
     caption: str
     draw: Callable[[Any], None]
     size: tuple[float, float] = (7.5, 3.6)
+    #: As for a `Table`.
+    notes: Sequence[str] = ()
 
 
 Block = str | Table | Plot
@@ -126,6 +140,15 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gathered(notes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each note once, after the names of those that have it, unless all do."""
+    names: dict[str, list[str]] = {}
+    for name, own in notes.items():
+        for note in own:
+            names.setdefault(note, []).append(name)
+    return [f"{', '.join(own)}: " * (len(own) < len(notes)) + note for note, own in names.items()]
 
 
 def natural_order(name: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """A page as one self-contained HTML file."""
 
 import base64
+import warnings
 from pathlib import Path
 
 import jinja2
@@ -10,7 +11,10 @@ from fedspan.report.blocks import Page, Plot, Table, format_cell
 
 
 def write_html(page: Page, path: Path) -> None:
-    write_atomically(path, as_html(page))
+    with warnings.catch_warnings():
+        # Only an export that was asked for speaks of fonts.
+        warnings.filterwarnings("ignore", "no installed font")
+        write_atomically(path, as_html(page))
 
 
 def as_html(page: Page) -> bytes:

@@ -1,6 +1,7 @@
 """The sentences of a methods paragraph that do not depend on the model."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
 
 def with_methods(page: Page, record: "RunRecord") -> Page:
     """A model's own page, with its methods completed and its provenance."""
-    sentences = page.methods, rows_sentence(record), software_sentence(record)
+    own = page.methods, rows_sentence(record), derived_sentence([record])
+    sentences = *own, software_sentence(record)
     return replace(page, methods=" ".join(filter(None, sentences)), provenance=provenance(record))
 
 
@@ -24,12 +26,24 @@ def rows_sentence(record: "RunRecord") -> str:
     if where := (training.get("columns") or {}).get("where"):
         text += f" that met the condition “{where}”"
     if dropped := training["dropped"]:
-        reasons = "; ".join(f"{why}: {count:,}" for why, count in dropped.items())
-        reasons = reasons if len(dropped) > 1 else next(iter(dropped))
+        reasons = "; ".join(f"{reason_in_words(why)}: {count:,}" for why, count in dropped.items())
+        reasons = reasons if len(dropped) > 1 else reason_in_words(next(iter(dropped)))
         text += f", after leaving out {counted(sum(dropped.values()), 'row')} ({reasons})"
     if silent := training["traffic"].get("silent"):
         text += f"; {counted(len(silent), 'site')} missed at least one round"
     return text + "."
+
+
+def derived_sentence(records: Iterable["RunRecord"]) -> str:
+    each = ((record.training.get("columns") or {}).get("derive", {}) for record in records)
+    derived = dict.fromkeys(f"{name} = {how}" for own in each for name, how in own.items())
+    return f"The sites derived {joined(list(derived))}." if derived else ""
+
+
+def reason_in_words(reason: str, title: Callable[[str], str] = repr) -> str:
+    """Why rows were left out, with no double negative and with a missing column's title."""
+    found = re.fullmatch(r"missing '(.*)'|not ([\w.]+) is not missing", reason)
+    return f"missing {title(found[1] or found[2])}" if found else reason
 
 
 def software_sentence(record: "RunRecord") -> str:

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import matplotlib as mpl
 from matplotlib import rcsetup
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
+from fedspan.core.errors import FedspanWarning
 from fedspan.report.blocks import PALETTE, Plot
+from fedspan.report.fonts import families_for, missing_font_warning
 
 CREATOR = "written by fedspan"
 _STYLE = {
@@ -38,15 +41,22 @@ def render(plots: Sequence[Plot], form: str, dpi: int = 160) -> bytes:
 
             with PdfPages(image, metadata={"Creator": CREATOR, "CreationDate": None}) as pages:
                 for plot in plots:
-                    pages.savefig(_drawn(plot))
+                    pages.savefig(_drawn(plot, form))
         else:
             (plot,) = plots
             metadata = {"Software": CREATOR} if form == "png" else {"Date": None}
-            _drawn(plot).savefig(image, format=form, dpi=dpi, metadata=metadata)
+            _drawn(plot, form).savefig(image, format=form, dpi=dpi, metadata=metadata)
     return image.getvalue()
 
 
-def _drawn(plot: Plot) -> Figure:
+def _drawn(plot: Plot, form: str) -> Figure:
     figure = Figure(figsize=plot.size, layout="constrained")
     plot.draw(figure)
+    labels = figure.findobj(Text)
+    families, lacking = families_for("".join(label.get_text() for label in labels))
+    for label in labels if families[1:] else ():
+        label.set_fontfamily(families)
+    # An SVG's text is drawn by whatever shows it.
+    if lacking and form != "svg":
+        warnings.warn(missing_font_warning(lacking), FedspanWarning, stacklevel=2)
     return figure

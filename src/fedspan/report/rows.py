@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fedspan.report.blocks import Block, Hidden, Page, Section, Table, counted
+from fedspan.report.blocks import Aside, Block, Hidden, Page, Section, Table, counted
 
 if TYPE_CHECKING:
     from fedspan.core.runfolder import RunRecord
@@ -21,7 +21,8 @@ def with_rows(page: Page, record: "RunRecord") -> Page:
     sections.insert(place, _rows_section(record))
     if findings := record.training.get("findings"):
         columns = ", ".join(list(dict.fromkeys(repr(found["column"]) for found in findings))[:8])
-        lead.append(f"Check the data first: see {counted(len(findings), 'warning')} on {columns}.")
+        count = counted(len(findings), "warning")
+        lead.append(Aside(f"Check the data first: see {count} on {columns}."))
         texts = [f"{found['text'][0].upper()}{found['text'][1:]}." for found in findings]
         sections.insert(0, Section("Warnings about the data", texts, technical=True))
     return replace(page, lead=lead, sections=sections)

@@ -1,5 +1,6 @@
 """`fedspan.Study`."""
 
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from os import PathLike
@@ -12,6 +13,7 @@ from fedspan.core.errors import RunFolderError
 from fedspan.core.release import STRICT_FLOOR, Floors
 from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
 from fedspan.data.sites import FilePath
+from fedspan.report.blocks import counted
 from fedspan.study.fitting import warn
 from fedspan.study.rehearsal import rehearse
 from fedspan.study.report import write_reports
@@ -111,10 +113,9 @@ class Study:
         fitting = rehearse(plan, paths, engine, floors, allow, reading, progress)
         if fitting.lone_error:
             raise fitting.lone_error
-        record = fitting.record()
-        for name, run in record.runs.items():
-            for text in _notes_in_brief(run.training["notes"]):
-                warn(fitting.titled(name, text))
+        record = fitting.record(self._file.contents)
+        for names, text in _notes_in_brief(record):
+            warn(fitting.titled(names, text))
         for name, why in record.failures.items():
             warn(f"analysis {name!r} failed: {why}")
         if out is not None:
@@ -123,8 +124,16 @@ class Study:
         return StudyResult(fitting.fitted, record)
 
 
-def _notes_in_brief(notes: Mapping[str, Sequence[str]], most: int = 12) -> list[str]:
-    lines = [f"site {site!r}: {note}" for site, own in notes.items() for note in own]
-    if len(lines) > most:
-        lines[most:] = [f"the report has {len(lines) - most:,} more notes from the sites"]
-    return lines
+def _notes_in_brief(record: StudyRecord) -> Iterator[tuple[str, str]]:
+    """The first of each kind of note from the sites, with the analyses that have its like."""
+    kinds: dict[str, list[tuple[str, str, str]]] = {}
+    for name, run in record.runs.items():
+        for site, notes in run.training["notes"].items():
+            for note in notes:
+                # Notes are alike if they differ only in the site and in figures.
+                kind = re.sub(r"(?<![\w'])\d[\d.,]*", "", note.replace(repr(site), ""))
+                kinds.setdefault(kind, []).append((name, site, note))
+    for alike in kinds.values():
+        names, sites, notes = (list(dict.fromkeys(part)) for part in zip(*alike, strict=True))
+        more = f" (and the like at {counted(len(sites) - 1, 'other site')}: see the report)"
+        yield ", ".join(names), f"site {sites[0]!r}: {notes[0]}" + more * (len(sites) > 1)

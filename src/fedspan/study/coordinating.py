@@ -157,7 +157,7 @@ class Coordination:
         for error in fitting.errors.values():
             if isinstance(error, Silence):
                 raise error
-        record = fitting.record(fingerprint=study.invitation().fingerprint)
+        record = fitting.record(study.contents, fingerprint=study.invitation().fingerprint)
         if not fitting.lone_error:
             write_study(out, record)
             write_reports(record, out)

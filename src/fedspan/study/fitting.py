@@ -66,15 +66,19 @@ class Fitting:
                 self.errors[name] = outcome
             else:
                 self.fitted[name] = outcome
-            for text, category in self._warnings_of(name).items():
-                warnings.warn(self.titled(name, text), category, stacklevel=2)
+        names: dict[tuple[str, type[Warning]], list[str]] = {}
+        for name in outcomes:
+            for warning in self._warnings_of(name).items():
+                names.setdefault(warning, []).append(name)
+        for (text, category), own in names.items():
+            warnings.warn(self.titled(", ".join(own), text), category, stacklevel=2)
 
     @property
     def lone_error(self) -> Exception | None:
         """Why a file's one `model` failed. There is then nothing to write, and this is raised."""
         return next(iter(self.errors.values()), None) if self.plan.single else None
 
-    def record(self, **details: Json) -> StudyRecord:
+    def record(self, contents: Mapping[str, Json] = {}, **details: Json) -> StudyRecord:
         plan = self.plan
         return StudyRecord(
             models={analysis.name: analysis.model for analysis in plan.analyses},
@@ -85,6 +89,7 @@ class Fitting:
                 "sites": list(self.exchanger.transport.sites),
                 **plan.sums(),
                 "exchanges": self.exchanger.count,
+                **({"contents": dict(contents)} if contents else {}),
                 **details,
             },
             single=plan.single,

@@ -11,13 +11,13 @@ from typing import Any
 from fedspan import report
 from fedspan.core.runfolder import REPORT
 from fedspan.core.studyfolder import StudyRecord, is_study, read_study
-from fedspan.regression.estimator import stored_fit
-from fedspan.regression.side_by_side import side_by_side
+from fedspan.regression.report import FOREST
 from fedspan.report import methods
-from fedspan.report.blocks import Block, Page, Section, Table, counted
+from fedspan.report.blocks import Aside, Block, Page, Section, Table, counted
 from fedspan.report.html import write_html
 from fedspan.report.readers.digits import rounded, rounded_page
 from fedspan.report.readers.study import published
+from fedspan.study import paper
 
 
 def read_whole(folder: Path) -> tuple[StudyRecord, str | None]:
@@ -66,7 +66,7 @@ def _narrowed(study: StudyRecord, only: str | None) -> StudyRecord:
 def _page(study: StudyRecord) -> Page:
     """The page of a study that has passed the gate for readers."""
     runs = list(study.runs.values())
-    found = report.page(runs[0]) if study.single else _whole_page(study)
+    found = _single_page(study) if study.single else _whole_page(study)
     if not (runs and (readers := runs[0].training.get("readers"))):
         return found
     text = (
@@ -77,6 +77,13 @@ def _page(study: StudyRecord) -> Page:
     return rounded_page(found) if readers["rounded"] else found
 
 
+def _single_page(study: StudyRecord) -> Page:
+    (own,) = map(report.page, study.runs.values())
+    findings = [part for part in own.sections if not part.technical]
+    others = [part for part in own.sections if part.technical]
+    return replace(own, sections=[*findings, *paper.usual_flow(study), *others])
+
+
 def _whole_page(study: StudyRecord) -> Page:
     pages = {name: report.own_page(run) for name, run in study.runs.items()}
     rows = [
@@ -85,22 +92,42 @@ def _whole_page(study: StudyRecord) -> Page:
         else (name, model, None, f"Failed: {study.failures[name]}")
         for name, model in study.models.items()
     ]
-    regressions = {name: run for name, run in study.runs.items() if stored_fit(run)}
-    sections = []
-    for name in pages:
-        if len(regressions) > 1 and name == next(iter(regressions)):
-            sections.append(side_by_side(regressions))
-        sections += _sections(study, name, pages[name])
+    sections = _all_sections(study, pages)
+    listed, missing = paper.listed_items(study, pages)
+    if listed:
+        others = (replace(part, technical=True) for part in sections)
+        sections = [Section("The paper's tables and figures", listed), *others]
     heads = ("Analysis", "Model", "Rows", "Result")
-    own = study.details.get("site")
+    title, own = study.details.get("contents", {}).get("title"), study.details.get("site")
     return Page(
-        f"The study, as site {own} holds it" if own else "The study",
-        _verdict(study),
-        [Table(heads, rows, caption="The analyses", technical=True), _sums(study)],
+        title or (f"The study, as site {own} holds it" if own else "The study"),
+        _verdict(study) if study.failures else Aside(_verdict(study)),
+        [Table(heads, rows, caption="The analyses", technical=True), Aside(_sums(study)), *missing],
         sections,
         _methods(study, pages),
         next(map(methods.provenance, study.runs.values()), ""),
     )
+
+
+def _all_sections(study: StudyRecord, pages: Mapping[str, Page]) -> list[Section]:
+    """Each analysis in turn. Models that stand side by side do so before the first of them."""
+    groups = {name: own for own in paper.comparable(paper.regressions(study)) for name in own}
+    sections = []
+    for name, own in pages.items():
+        if name in groups:
+            if name == next(iter(groups[name])):
+                sections.append(paper.side_by_side(groups[name]))
+            own = _without_estimates(own)
+        sections += _sections(study, name, own)
+    return sections + paper.usual_flow(study)
+
+
+def _without_estimates(own: Page) -> Page:
+    """A regression's page, of which a paper leaves out what it has in a shared table."""
+    first, *lead = own.lead
+    lead.insert(0, replace(first, technical=True) if isinstance(first, Table) else first)
+    parts = [replace(s, technical=True) if s.heading == FOREST else s for s in own.sections]
+    return replace(own, lead=lead, sections=parts)
 
 
 def _verdict(study: StudyRecord) -> str:
@@ -128,7 +155,7 @@ def _sums(study: StudyRecord) -> str:
 def _sections(study: StudyRecord, name: str, own: Page) -> list[Section]:
     lead: list[Block] = [own.verdict, *own.lead]
     said = " ".join(block for block in lead if isinstance(block, str))
-    lead += [f"Warning: {text}" for text in study.warnings.get(name, ()) if text not in said]
+    lead += [Aside(f"Warning: {w}") for w in study.warnings.get(name, ()) if w not in said]
     return [
         Section(f"{name}: {own.title}", _named(name, lead)),
         *(
@@ -149,9 +176,12 @@ def _named(name: str, blocks: Sequence[Block]) -> list[Block]:
 
 
 def _methods(study: StudyRecord, pages: Mapping[str, Page]) -> str:
-    paragraphs = [
-        f"Analysis “{name}”. {pages[name].methods} {methods.rows_sentence(run)}"
-        for name, run in study.runs.items()
-    ]
-    software = dict.fromkeys(map(methods.software_sentence, study.runs.values()))
-    return "\n\n".join([*paragraphs, *software])
+    runs = study.runs.values()
+    rows = dict(zip(study.runs, map(methods.rows_sentence, runs), strict=True))
+    shared = [methods.derived_sentence(runs)]
+    if len(rows) > len(texts := set(rows.values())) == 1:
+        shared.insert(0, texts.pop().replace("The analysis", "Each analysis", 1))
+        rows = dict.fromkeys(rows, "")
+    paragraphs = [f"Analysis “{name}”. {pages[name].methods} {rows[name]}" for name in rows]
+    software = dict.fromkeys(map(methods.software_sentence, runs))
+    return "\n\n".join(filter(None, map(str.strip, [*paragraphs, " ".join(shared), *software])))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,6 +18,7 @@ from fedspan.engines.folder.files import check_address
 from fedspan.protocol import keys as keyfiles
 from fedspan.protocol.keys import PublicKeys
 from fedspan.protocol.transport import Notify
+from fedspan.study import contents as listing
 from fedspan.study import plan as plans
 from fedspan.study.invitation import FORMAT_VERSION, PLAIN_BY_DEFAULT, Invitation, split_address
 from fedspan.study.plan import MIN_SECURE_SITES, Plan, check_name
@@ -32,6 +33,8 @@ class StudyFile:
     path: Path
     #: As the file has it. Real sites run `deployed`.
     plan: Plan
+    #: Its title and list of tables and figures, which are no part of the invitation.
+    contents: Mapping[str, Json] = field(default_factory=dict)
     sites: Sequence[str] = ()
     #: HOST:PORT at which the sites reach the coordinator, or else the folder that they share.
     address: str | None = None
@@ -53,10 +56,13 @@ class StudyFile:
 
     @classmethod
     def parse(cls, given: Mapping[str, Json], path: Path) -> Self:
-        own = [each.name for each in fields(cls)[2:]]
-        check_keys("a key", given, [*plans.KEYS, *_DATA_KEYS, *own])
+        own = [each.name for each in fields(cls)[3:]]
+        check_keys("a key", given, [*plans.KEYS, *_DATA_KEYS, *listing.KEYS, *own])
         plan = Plan.parse(_with_codebooks(given, path.parent))
-        return cls(path, plan, **{key: given[key] for key in own if key in given})
+        if plan.single and (stray := sorted(given.keys() & listing.KEYS)):
+            raise SettingError(f"`{stray[0]}` is for a plan of [[analysis]] tables")
+        contents = listing.parse_contents(given, [analysis.name for analysis in plan.analyses])
+        return cls(path, plan, contents, **{key: given[key] for key in own if key in given})
 
     def __post_init__(self) -> None:
         for name in ("address", "folder", "listen", "keys"):

@@ -1,5 +1,6 @@
 """`fedspan report`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +28,10 @@ def command(
         list[str] | None,
         typer.Option(help="Write this figure, by number or words of its caption. Repeatable."),
     ] = None,
+    plan: Annotated[
+        Path | None,
+        typer.Option(help="Take the list of tables and figures from this file, not the study's."),
+    ] = None,
     listing: Annotated[
         bool, typer.Option("--list", help="List the tables and figures, and write nothing.")
     ] = False,
@@ -40,10 +45,16 @@ def command(
     from fedspan.report.export import write_page
     from fedspan.report.export.contents import Item, numbered
     from fedspan.study import report as pages
+    from fedspan.study.contents import read_contents
 
     if listing and (out or table or figure):
         raise SettingError("--list writes nothing, so it takes no --out, --table or --figure")
     study, only = pages.read_whole(run)
+    if plan:
+        if study.single or only:
+            raise SettingError("--plan is for the folder of a whole plan of [[analysis]] tables")
+        contents = read_contents(plan, study.models)
+        study = replace(study, details=study.details | {"contents": contents})
     with naming_damage(run):
         page, path = pages.page(study, only), out or run / REPORT
     if listing:
@@ -59,5 +70,10 @@ def command(
     if as_json:
         return print_json(pages.summary(study, run, only) | {"report": str(path)})
     if path.suffix.lower() not in (".html", ".htm"):
+        # A paper does not print them, but whoever writes it must know.
+        blocks = [*page.lead, *(block for section in page.sections for block in section.blocks)]
+        for text in dict.fromkeys(block for block in blocks if isinstance(block, str)):
+            if text.startswith(("Warning: ", "Check the data")):
+                notify(text)
         return print_blocks(*map(str, written), f"Written to {path}")
     return print_blocks(page.verdict, *page.lead, f"Report: {path}")

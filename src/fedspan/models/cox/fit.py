@@ -1,6 +1,6 @@
 """What a Cox model's run stores, its tables, and its findings in words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
@@ -19,8 +19,9 @@ from fedspan.models.cox.publishing import without_small_counts
 from fedspan.models.cox.risks import HAZARDS, risks
 from fedspan.models.cox.statistics import ALL_TERMS
 from fedspan.regression.fit import Fit, Likelihood, mean_of
-from fedspan.regression.tables import coefficient_table, joint_tests, number, p_value
+from fedspan.regression.tables import coefficient_table, joint_tests, number, p_clause, p_value
 from fedspan.report.readers.gate import Gate
+from fedspan.report.titles import Titles
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -279,14 +280,14 @@ class CoxFit(Fit):
         if self.competing and not self.subdistribution:
             figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
         if not df:
-            return ["; ".join(figures) + ".", self._log_rank_sentence()]
+            return ["; ".join(figures) + ".", self.log_rank_sentence()]
         if self.concordance is not None:
             figures.append(f"concordance within strata {self.concordance:.3f}")
         errors = f"No standard errors: {self.no_standard_errors}."
         found = [
             "; ".join(figures) + ".",
             f"Standard errors are {self.errors}." if self.cov_type else errors,
-            self._log_rank_sentence(),
+            self.log_rank_sentence(),
         ]
         if self.common_intervals:
             return found
@@ -294,12 +295,7 @@ class CoxFit(Fit):
             ratio = 2 * (self.log_likelihood - self.null_log_likelihood)
             test = f"χ²({df}) {number(ratio)}, p {p_value(stats.chi2.sf(ratio, df))}"
             found.append(f"Likelihood-ratio test of all terms: {test}.")
-        if self.periods:
-            found.append(
-                f"The hazard ratio of {listed(list(self._changes))} is that "
-                f"{period_names(self.periods)[0]}. A later period's row is the factor by which it "
-                "differs then."
-            )
+        found += self._period_sentences()
         tests = self.proportional_hazards()
         if np.isfinite((overall := tests.iloc[-1])["statistic"]):
             doubted = list(tests.iloc[:-1].query("p_value < 0.05").index)
@@ -310,15 +306,27 @@ class CoxFit(Fit):
             )
         return found
 
-    def _log_rank_sentence(self) -> str:
+    def footnotes(self, titles: Titles) -> list[str]:
+        return super().footnotes(titles) + self._period_sentences()
+
+    def _period_sentences(self) -> list[str]:
+        if not self.periods:
+            return []
+        return [
+            f"The hazard ratio of {listed(list(self._changes))} is that "
+            f"{period_names(self.periods)[0]}. A later period's row is the factor by which it "
+            "differs then."
+        ]
+
+    def log_rank_sentence(self, title: Callable[[str], str] = repr) -> str:
         if self.log_rank is None:
             return ""
         statistic, df, p = self.log_rank_test().values()
         kind = "Robust log-rank" if self.robust_curves else "Log-rank"
         hazards = "" if self.competing == [] else "the cause-specific hazards by "
         return (
-            f"{kind} test of {hazards}{self.roles['group']!r}, within strata: χ²({df}) "
-            f"{number(statistic)}, p {p_value(p)}."
+            f"{kind} test of {hazards}{title(self.roles['group'])}, within strata: χ²({df}) "
+            f"{number(statistic)}, {p_clause(p)}."
         )
 
     def cautions(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The report of a Cox model."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,19 @@ from fedspan.core.runfolder import RunRecord
 from fedspan.core.types import Array
 from fedspan.models.cox.curves.tables import read_curve
 from fedspan.models.cox.fit import CoxFit
-from fedspan.models.cox.sections import model_sentences, period_blocks, risk_blocks, summary_blocks
+from fedspan.models.cox.sections import (
+    model_sentences,
+    percentages,
+    period_blocks,
+    risk_blocks,
+    summary_blocks,
+)
 from fedspan.regression import report
 from fedspan.regression.blocks import records, text_table
-from fedspan.regression.tables import number, p_value
+from fedspan.regression.tables import number, rounded_p
 from fedspan.report.blocks import PALETTE, Block, Page, Plot, Section, plot_label
 from fedspan.report.methods import joined
+from fedspan.report.titles import Titles
 
 #: The most times in a printed table, unless the user gave them.
 LISTED_TIMES = 11
@@ -46,23 +54,23 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 
 def page(record: RunRecord) -> Page:
-    fit = CoxFit.of(record)
+    fit, titles = CoxFit.of(record), Titles.of(record)
     own = [
-        Section("Hazard ratios by period", period_blocks(fit)),
+        Section("Hazard ratios by period", period_blocks(fit, titles)),
         Section("Absolute risks", risk_blocks(fit, record.private)),
-        *_curve_sections(fit),
-        Section("Median and restricted mean survival", summary_blocks(fit)),
-        Section("Proportional hazards", _trends(fit)),
+        *_curve_sections(fit, titles),
+        Section("Median and restricted mean survival", summary_blocks(fit, titles)),
+        Section("Proportional hazards", _trends(fit, titles), technical=True),
     ]
-    return report.page(record, fit, own, _methods(fit))
+    return report.page(record, fit, own, _methods(fit, titles))
 
 
-def _methods(fit: CoxFit) -> list[str]:
+def _methods(fit: CoxFit, titles: Titles) -> list[str]:
     sentences = [
-        *model_sentences(fit),
+        *model_sentences(fit, titles),
         "Each row was at risk from its start to its stop time." if "start" in fit.roles else "",
         f"Rows were weighted by {fit.roles['weight']}." if "weight" in fit.roles else "",
-        *report.terms_sentences(fit),
+        *report.terms_sentences(fit, titles),
     ]
     if fit.trends:
         sentences.append(
@@ -77,22 +85,22 @@ def _methods(fit: CoxFit) -> list[str]:
     return sentences
 
 
-def _trends(fit: CoxFit) -> list[Block]:
+def _trends(fit: CoxFit, titles: Titles) -> list[Block]:
     if not fit.trends:
         return []
     tests = fit.proportional_hazards()
     text = {
-        "term": tests.index,
+        "Term": tests.index.map(titles.name),
         "χ²": tests["statistic"].map(number),
         "df": tests["df"].map(str),
-        "p": tests["p_value"].map(p_value),
+        "p": tests["p_value"].map(rounded_p),
     }
     about = f"A small p says that the term's hazard ratio changes with {fit.trend}."
     if fit.clusters is not None:
         about += " As in R, this test takes the rows as independent."
     if fit.imputations:
         about += " Each χ² is the imputations' mean, so it is only a guide."
-    return [about, text_table(pd.DataFrame(text), tests)]
+    return [replace(text_table(pd.DataFrame(text), tests), notes=[about])]
 
 
 def _curve_methods(fit: CoxFit) -> list[str]:
@@ -124,18 +132,18 @@ def _adjustment(fit: CoxFit) -> str:
     return "weighted" if is_weighted and fit.curve_steps is not None else "unadjusted"
 
 
-def _curve_sections(fit: CoxFit) -> list[Section]:
+def _curve_sections(fit: CoxFit, titles: Titles) -> list[Section]:
     if fit.grid is None:
         return []
     if not fit.competing:
-        return [_curve_section(fit, "survival", "survival")]
+        return [_curve_section(fit, "survival", "survival", titles)]
     return [
-        _curve_section(fit, "incidence", "cumulative incidence"),
-        _curve_section(fit, "survival", "cause-specific survival"),
+        _curve_section(fit, "incidence", "cumulative incidence", titles),
+        _curve_section(fit, "survival", "cause-specific survival", titles),
     ]
 
 
-def _curve_section(fit: CoxFit, estimate: str, name: str) -> Section:
+def _curve_section(fit: CoxFit, estimate: str, name: str, titles: Titles) -> Section:
     """The figure and the table of the column `estimate`, which readers know as `name`."""
     prefix = "incidence_" if estimate == "incidence" else ""
     columns = [estimate, *(prefix + part for part in ("std_err", "ci_low", "ci_high"))]
@@ -143,38 +151,38 @@ def _curve_section(fit: CoxFit, estimate: str, name: str) -> Section:
     times = table.index.unique("time").sort_values().to_numpy()
     shown = table if fit.times_given else table[table.index.isin(_listed(times), level="time")]
     text = {
-        "group": shown.index.get_level_values("group"),
-        "time": [f"{time:g}" for time in shown.index.get_level_values("time")],
-        "at risk": shown["at_risk"].map(_rows_text),
-        name: ["–" if np.isnan(share) else f"{share:.3f}" for share in shown[estimate]],
-        "95% interval": [
-            "–" if np.isnan(low) else f"{low:.3f} to {high:.3f}"
-            for low, high in shown[columns[2:]].to_numpy()
-        ],
+        titles.name(fit.roles.get("group", "Group")): shown.index.get_level_values("group"),
+        titles.label(fit.roles["time"]): [f"{t:g}" for t in shown.index.get_level_values("time")],
+        "At risk": shown["at_risk"].map(_rows_text),
+        f"{name.capitalize()} (95% CI)": percentages(shown[[estimate, *columns[2:]]]),
     }
-    caption = f"{_adjustment(fit).capitalize()} {name} at all sites together, with 95% intervals."
+    notes = []
     if fit.competing:
         treated = "competing" if estimate == "incidence" else "taken as censored"
-        caption += f" The event is {fit.outcome}, with {joined(fit.competing)} {treated}."
-    blocks: list[Block] = []
-    if table[estimate].notna().any():
-        draw = partial(_draw_curves, fit, columns, name)
-        blocks.append(Plot(caption, draw, (7.5, 4.2 + 0.22 * len(fit.groups))))
-    blocks.append(text_table(pd.DataFrame(text), table))
+        event = titles.group(fit.target.name, str(fit.event))
+        notes.append(f"The event is {event}, with {joined(fit.competing)} {treated}.")
+    notes += filter(None, [fit.log_rank_sentence(titles.name)])
     if fit.curve_floor > 1:
-        blocks.append(
+        notes.append(
             "The curves and the numbers at risk are estimates from blurred counts, and the "
-            "intervals allow for that. Where too few are at risk to know a curve, the table has a "
-            "dash, and the figure a dotted line or none."
+            "intervals allow for that. Where too few are at risk to know a curve, a table has a "
+            "dash, and a figure a dotted line or none."
         )
+    blocks: list[Block] = [replace(text_table(pd.DataFrame(text), table), notes=notes)]
+    if table[estimate].notna().any():
+        caption = (
+            f"{_adjustment(fit).capitalize()} {name} at all sites together, with 95% intervals."
+        )
+        draw = partial(_draw_curves, fit, columns, name, titles)
+        blocks.insert(0, Plot(caption, draw, (7.5, 4.2 + 0.22 * len(fit.groups)), notes=notes))
     return Section(name.capitalize(), blocks)
 
 
-def _draw_curves(fit: CoxFit, columns: list[str], name: str, figure: Any) -> None:
+def _draw_curves(fit: CoxFit, columns: list[str], name: str, titles: Titles, figure: Any) -> None:
     """Each group's curve in its band, above the numbers at risk."""
     estimate, _, low, high = columns
     steps, column = fit.steps(), fit.roles.get("group")
-    labels = [f"{column}={group}" if column else "all rows" for group in steps]
+    labels = [titles.group(column, group) if column else "all" for group in steps]
     axes, below = figure.subplots(2, sharex=True, height_ratios=[3.2, 0.22 * len(steps) + 0.1])
     colours, lines = [PALETTE[n % len(PALETTE)] for n in range(len(steps))], []
     for n, (own, colour) in enumerate(zip(steps.values(), colours, strict=True)):
@@ -186,7 +194,7 @@ def _draw_curves(fit: CoxFit, columns: list[str], name: str, figure: Any) -> Non
         axes.fill_between(*band, step="post", alpha=0.15, linewidth=0, color=colour)
         for gap in np.flatnonzero(np.diff(np.flatnonzero(curve[estimate].notna())) > 1):
             axes.plot(known.iloc[gap : gap + 2], ":", color=colour)
-    axes.set(ylabel=name, xlabel=plot_label(fit.roles["time"]))
+    axes.set(ylabel=name, xlabel=plot_label(titles.label(fit.roles["time"]), 60))
     axes.set_ylim(0, 1.02 if estimate == "survival" else None)
     axes.tick_params(labelbottom=True)
     if column:

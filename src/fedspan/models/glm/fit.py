@@ -19,6 +19,7 @@ from fedspan.regression.model import Model
 from fedspan.regression.patients import joined_sentence
 from fedspan.regression.tables import coefficient_table, number
 from fedspan.report.blocks import counted
+from fedspan.report.titles import Titles
 
 #: Counts deserve a remark if they vary this much more than a Poisson model allows, and if their
 #: score test is this far beyond chance.
@@ -63,7 +64,14 @@ class GLMFit(Fit):
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:
-        return super().of(record if "encoder" in record.facts else upgraded(record))
+        fit = super().of(record if "encoder" in record.facts else upgraded(record))
+        has_time = "exposure" in fit.roles or fit.encoder.formula.offsets
+        if fit.ratio != "rate ratio" or has_time or fit.target.two_codes != ("0", "1"):
+            return fit
+        # A model of counts that are all 0 or 1 is one of risks (Zou 2004).
+        is_standardised = fit.effect and "measure" in fit.effect
+        effect = fit.effect | {"measure": "risk"} if is_standardised else fit.effect
+        return replace(fit, ratio="risk ratio", effect=effect)
 
     def restored(self, model: Model) -> Model:
         """The model as it was fitted, for new rows."""
@@ -142,6 +150,10 @@ class GLMFit(Fit):
                 f"other coefficients: {which}"
             )
         return found
+
+    def footnotes(self, titles: Titles) -> list[str]:
+        penalised = ["A penalty shrinks the estimates."] if self.penalty else []
+        return super().footnotes(titles) + penalised
 
     def why_constant(self) -> str:
         return "does not vary within any site" if self.site_effects else super().why_constant()

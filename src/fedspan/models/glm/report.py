@@ -6,11 +6,16 @@ from typing import Any
 from fedspan.core.runfolder import RunRecord
 from fedspan.models.glm.fit import GLMFit
 from fedspan.regression import report
-from fedspan.regression.blocks import forest, records, text_table
+from fedspan.regression.blocks import exact_table, forest, interval_table, records
 from fedspan.regression.patients import joined_sentence
-from fedspan.regression.tables import printable_table
-from fedspan.report.blocks import Page, Section, counted
+from fedspan.report.blocks import Aside, Page, Section, counted
 from fedspan.report.methods import joined
+from fedspan.report.titles import Titles
+
+_USUAL_NAMES = {
+    ("binomial", "logit"): "Logistic regression with the logit link",
+    ("gaussian", "identity"): "Linear regression",
+}
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
@@ -37,22 +42,23 @@ def page(record: RunRecord) -> Page:
         effects = fit.site_table(record.private)
         about = "Each site's intercept: its linear predictor where every column is 0."
         plot = forest(effects.sort_values("coef"), None, "intercept")
-        printed = text_table(printable_table(effects, None, fit.statistic), effects)
-        own.append(Section("Site effects", [about, *plot, printed]))
+        printed = interval_table(effects.loc[:, :"ci_high"], "intercept", tested=False)
+        printed = replace(printed, exact=exact_table(effects), notes=[about])
+        own.append(Section("Site effects", [*plot, printed]))
     zeros = fit.coefficients == 0 if fit.penalty else None
-    page = report.page(record, fit, own, _methods(fit), hidden=zeros)
+    page = report.page(record, fit, own, _methods(fit, Titles.of(record)), hidden=zeros)
     if zeros is None or not zeros.any():
         return page
     note = f"The penalty set {counted(int(zeros.sum()), 'coefficient')} to 0 (not shown)."
-    return replace(page, lead=[page.lead[0], note, *page.lead[1:]])
+    return replace(page, lead=[page.lead[0], Aside(note), *page.lead[1:]])
 
 
-def _methods(fit: GLMFit) -> list[str]:
-    outcome = fit.target.name + (f" = {fit.event}" if fit.event else "")
+def _methods(fit: GLMFit, titles: Titles) -> list[str]:
+    outcome = titles.name(fit.target.name) + (f" = {fit.event}" if fit.event else "")
     terms, link = list(fit.encoder.terms), fit.wording["link"]
-    covariates = joined(terms) if len(terms) <= 20 else f"{len(terms):,} terms"
-    name = "Logistic regression" if (fit.family, link) == ("binomial", "logit") else fit.title
-    name += f" with the {link} link" if link else ""
+    covariates = titles.listed(terms) if len(terms) <= 20 else f"{len(terms):,} terms"
+    name = fit.title + (f" with the {link} link" if link else "")
+    name = _USUAL_NAMES.get((fit.family, link), name)
     extras = [f"{column} as the {role}" for role, column in fit.roles.items() if role != "cluster"]
     extras += [offset.label for offset in fit.encoder.formula.offsets]
     if fit.site_effects:

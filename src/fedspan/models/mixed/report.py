@@ -9,13 +9,22 @@ import pandas as pd
 from fedspan.core.runfolder import RunRecord
 from fedspan.models.mixed.fit import METHODS, MixedFit
 from fedspan.regression import report
-from fedspan.regression.blocks import MAX_FOREST_ROWS, forest, records, text_table
+from fedspan.regression.blocks import (
+    MAX_FOREST_ROWS,
+    exact_table,
+    forest,
+    interval_table,
+    records,
+    text_table,
+)
 from fedspan.regression.patients import joined_sentence
-from fedspan.regression.tables import number, printable_table
-from fedspan.report.blocks import Block, Page, Plot, Section, plot_label
+from fedspan.regression.tables import number
+from fedspan.report.blocks import Aside, Block, Page, Plot, Section, plot_label
 from fedspan.report.methods import joined
+from fedspan.report.titles import Titles
 
 _FACTS = ("family", "method", "icc", "residual_variance", "restricted_log_likelihood")
+_HEADS = {"effect": "Effect", "variance": "Variance", "sd": "SD"}
 
 
 def summary(record: RunRecord) -> dict[str, Any]:
@@ -30,12 +39,15 @@ def summary(record: RunRecord) -> dict[str, Any]:
 def page(record: RunRecord) -> Page:
     fit = MixedFit.of(record)
     variances = fit.variances()
-    printed = text_table(variances.map(number).reset_index(), variances)
+    printed = text_table(variances.map(number).reset_index().rename(columns=_HEADS), variances)
+    if fit.icc is not None:
+        latent = ", on the latent scale," if fit.family == "binomial" else ""
+        printed = replace(printed, notes=[f"The intraclass correlation{latent} is {fit.icc:.3f}."])
     own = [Section("Variance components", [printed]), *_site_sections(record, fit)]
-    return report.page(record, fit, own, _methods(fit))
+    return report.page(record, fit, own, _methods(fit, Titles.of(record)))
 
 
-def _methods(fit: MixedFit) -> list[str]:
+def _methods(fit: MixedFit, titles: Titles) -> list[str]:
     effects = "a random intercept for the site"
     if fit.patient_variance is not None:
         effects = f"a random intercept by {fit.groups}"
@@ -46,9 +58,9 @@ def _methods(fit: MixedFit) -> list[str]:
         tests = "Intervals and tests use Satterthwaite's degrees of freedom."
     model = fit.title if fit.family == "poisson" else fit.title.lower()
     return [
-        f"The outcome {fit.outcome} was analysed by a {model} with {effects}, fitted by "
-        f"{METHODS[fit.method]}.",
-        *report.terms_sentences(fit),
+        f"The outcome, {fit.titled_outcome(titles)}, was analysed by a {model} with {effects}, "
+        f"fitted by {METHODS[fit.method]}.",
+        *report.terms_sentences(fit, titles),
         *(f"The {role} was {name}." for role, name in fit.other_roles.items()),
         joined_sentence(fit.sizes_joined),
         tests,
@@ -58,7 +70,8 @@ def _methods(fit: MixedFit) -> list[str]:
 def _site_sections(record: RunRecord, fit: MixedFit) -> list[Section]:
     table = fit.site_table(record.private)
     if table.empty and fit.effect_names:
-        return [Section("Site effects", ["Each site's effects are in its own copy of this run."])]
+        where = Aside("Each site's effects are in its own copy of this run.")
+        return [Section("Site effects", [where])]
     sections = []
     for name in fit.effect_names if fit.effect_rank else []:
         own = table.xs(name, level="term").sort_values("coef")
@@ -67,8 +80,11 @@ def _site_sections(record: RunRecord, fit: MixedFit) -> list[Section]:
             "is from the fixed effect, shrunk toward 0 by the model. The intervals take the "
             f"fitted parameters{' and imputed values' if fit.imputations else ''} as known."
         )
-        text = printable_table(own.loc[:, :"ci_high"]).drop(columns=["z", "p"])
-        blocks: list[Block] = [about, _plot(own, name), text_table(text, own)]
+        text = interval_table(own.loc[:, :"ci_high"], None, tested=False)
+        blocks: list[Block] = [
+            replace(_plot(own, name), notes=[about]),
+            replace(text, exact=exact_table(own)),
+        ]
         sections.append(Section(f"Site effects: {name}", blocks))
     return sections
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,18 @@ from fedspan.models.summary.result import FittedSummary, is_shown, shares
 from fedspan.regression.tables import rounded_p
 from fedspan.regression.weighting import report as weights
 from fedspan.report import sections
-from fedspan.report.blocks import Block, Hidden, Page, Plot, Section, Table, counted, plot_label
+from fedspan.report.blocks import (
+    Aside,
+    Block,
+    Hidden,
+    Page,
+    Plot,
+    Section,
+    Table,
+    counted,
+    plot_label,
+)
+from fedspan.report.titles import Titles
 
 HIDDEN = "*"
 #: The table by site has a column for each of the largest, and a plot a line.
@@ -38,7 +50,7 @@ def summary(record: RunRecord) -> dict[str, Any]:
 
 
 def page(record: RunRecord) -> Page:
-    fitted = FittedSummary.of(record)
+    fitted, titles = FittedSummary.of(record), Titles.of(record)
     differences, exact = fitted.differences(), fitted.table(marked=True)
     verdict = f"Described {counted(len(fitted.columns), 'column')}"
     verdict += f" in {counted(len(fitted.groups), 'group')} of {fitted.by!r}" if fitted.by else ""
@@ -49,17 +61,16 @@ def page(record: RunRecord) -> Page:
 
     sizes = zip(fitted.groups, fitted.group_rows, strict=True)
     people = fitted.columns[0]["overall"]["rows"]
-    heads = [_head("All", people), *(_head(f"{fitted.by} = {g}", n) for g, n in sizes)]
+    heads = [_head("All", people), *(_head(titles.group(str(fitted.by), g), n) for g, n in sizes)]
     cells = {c["name"]: [c["overall"], *c["groups"]] for c in fitted.columns}
     among = differences["groups"] if len(fitted.groups) > 1 else None
     main = _table(fitted, heads, cells, among, exact[exact["split"] != "site"], "Characteristics")
     main = _with_tests(fitted, main) if fitted.with_tests else main
     lead: list[Block] = [
-        main,
-        *_notes(fitted, main, "readers" in record.training),
-        *weights.sentences(fitted.weighting),
-        *(f"Warning: {message}." for message in weights.cautions(fitted.weighting)),
-        sections.data_sentence(record),
+        replace(main, notes=list(_notes(fitted, main, "readers" in record.training))),
+        *map(Aside, weights.sentences(fitted.weighting)),
+        *(Aside(f"Warning: {message}.") for message in weights.cautions(fitted.weighting)),
+        Aside(sections.data_sentence(record)),
     ]
     methods = (
         "Numbers are summarised by their mean, standard deviation, median and quartiles, the last "
@@ -68,7 +79,7 @@ def page(record: RunRecord) -> Page:
     if fitted.weight:
         methods += f" All but the counts are weighted by {fitted.weight!r}."
     if fitted.weighting:
-        methods += f" {weights.methods(fitted.weighting)}"
+        methods += f" {weights.methods(fitted.weighting, titles)}"
     if fitted.with_tests:
         methods += (
             " P-values are from Welch's test for numbers, and for categories from Pearson's χ² "
@@ -80,11 +91,11 @@ def page(record: RunRecord) -> Page:
         methods += f" Cells of fewer than {fitted.floor} rows were suppressed."
     blocks = _by_site(record, fitted, differences["sites"], exact[exact["split"] == "site"])
     parts = [
-        *weights.sections(fitted.weighting),
+        *weights.sections(fitted.weighting, titles),
         Section("By site", blocks),
         sections.traffic_section(record),
     ]
-    return Page("Descriptive table", verdict, lead, parts, methods)
+    return Page("Descriptive table", Aside(verdict), lead, parts, methods)
 
 
 def _with_tests(fitted: FittedSummary, table: Table) -> Table:
@@ -122,6 +133,8 @@ def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[s
         )
     if len(fitted.groups) > 2:
         yield "SMD is the largest standardised mean difference between two groups."
+    elif "SMD" in table.columns:
+        yield "SMD is the standardised mean difference."
     if any(column.get("unsplit") for column in fitted.columns):
         yield (
             "† The groups leave out some site's rows, since one of its own cells would be under "
@@ -131,10 +144,11 @@ def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[s
 
 def _by_site(record: RunRecord, fitted: FittedSummary, differences: Any, exact: Any) -> list[Block]:
     if not fitted.by_site:
-        return [
+        text = (
             "With secure sums each site's figures are only in its own report, unless the plan has "
             'per_site = ["summaries"].'
-        ]
+        )
+        return [Aside(text)]
     rows = {
         s: max((c["rows"] for c in own.values()), default=0) for s, own in fitted.by_site.items()
     }
@@ -150,9 +164,8 @@ def _by_site(record: RunRecord, fitted: FittedSummary, differences: Any, exact: 
         )
     table = _table(fitted, heads, cells, differences, exact, "Characteristics by site")
     plots = [_plot(c, fitted.site_cells(c), plotted) for c in fitted.columns[:MAX_PLOTS]]
-    if len(fitted.columns) > MAX_PLOTS:
-        return [table, text, *plots, f"Only the first {MAX_PLOTS} columns are plotted."]
-    return [table, text, *plots]
+    more = [Aside(f"Only the first {MAX_PLOTS} columns are plotted.")]
+    return [replace(table, notes=[text]), *plots, *(more if fitted.columns[MAX_PLOTS:] else [])]
 
 
 def _table(

@@ -9,6 +9,7 @@ from fedspan.core.errors import SettingError, listed
 from fedspan.core.types import Json
 from fedspan.report.blocks import PALETTE, Block, Plot, Section, Table, format_cell, plot_label
 from fedspan.report.methods import joined
+from fedspan.report.titles import Titles
 
 #: A standardised difference beyond this is usually taken as imbalance.
 IMBALANCE = 0.1
@@ -90,22 +91,23 @@ def _extremes(weighting: Json) -> list[str]:
     return found
 
 
-def methods(weighting: Json) -> str:
+def methods(weighting: Json, titles: Titles) -> str:
     if not weighting:
         return ""
     capped = f", capped at {weighting['trim']:g}" if weighting["trim"] else ""
     return (
-        f"The propensity for {weighting['treatment']} = {weighting['arms'][1]} was estimated by "
-        f"logistic regression on {joined(weighting['terms'])}, and rows were given "
-        f"{_ESTIMANDS[weighting['estimand']]}{capped}."
+        f"The propensity for {titles.name(weighting['treatment'])} = {weighting['arms'][1]} was "
+        f"estimated by logistic regression on {titles.listed(weighting['terms'])}, and rows were "
+        f"given {_ESTIMANDS[weighting['estimand']]}{capped}."
     )
 
 
-def sections(weighting: Json) -> list[Section]:
+def sections(weighting: Json, titles: Titles) -> list[Section]:
     if not weighting:
         return []
     table = balance_table(weighting)
     exact = Table(["term", *table.columns], table.reset_index().to_numpy().tolist())
+    table, treatment = table.rename(titles.name), titles.name(weighting["treatment"])
     rows = [[name, *map(_rounded, pair)] for name, *pair in table.itertuples()]
     heads = ["Term", "Before weighting", "After weighting"]
     caption = "Standardised differences between the arms, before and after weighting"
@@ -114,13 +116,13 @@ def sections(weighting: Json) -> list[Section]:
         Table(heads, rows, heads[1:], exact, caption),
         _balance_plot(table.dropna()),
         Table(
-            [weighting["treatment"], "People", "Effective size"],
+            [treatment, "People", "Effective size"],
             [[arm, people, round(effective)] for arm, people, effective in sizes],
             caption="The arms' sizes before and after weighting",
         ),
     ]
     if all(weighting["overlap"]):
-        blocks.append(_overlap_plot(weighting))
+        blocks.append(_overlap_plot(weighting, treatment))
     return [Section("Propensity weights", blocks)]
 
 
@@ -136,20 +138,20 @@ def _balance_plot(table: pd.DataFrame) -> Plot:
         axes.axvline(IMBALANCE, color=PALETTE[6], linewidth=0.8, linestyle=":")
         axes.plot(shown["before"], places, "o", color=PALETTE[1], fillstyle="none", label="before")
         axes.plot(shown["after"], places, "o", color=PALETTE[0], label="after", clip_on=False)
-        axes.set_yticks(places, [plot_label(name) for name in shown.index])
+        axes.set_yticks(places, [plot_label(name, 48) for name in shown.index])
         axes.set(xlabel="absolute standardised difference", ylim=(len(shown) - 0.4, -0.6))
         axes.set_xlim(left=0)
         figure.legend(loc="outside right upper")
 
-    caption = f"Balance before and after weighting. The dotted line is at {IMBALANCE}."
-    return Plot(caption, draw, (7.5, 1.1 + 0.24 * len(shown)))
+    size, notes = (7.5, 1.1 + 0.24 * len(shown)), [f"The dotted line is at {IMBALANCE}."]
+    return Plot("Balance before and after weighting.", draw, size, notes=notes)
 
 
-def _overlap_plot(weighting: Json) -> Plot:
+def _overlap_plot(weighting: Json, treatment: str) -> Plot:
     def draw(figure: Any) -> None:
         axes = figure.subplots()
         for arm, own in zip(weighting["arms"], weighting["overlap"], strict=True):
-            label = plot_label(f"{weighting['treatment']} = {arm}")
+            label = plot_label(f"{treatment}: {arm}", 48)
             axes.stairs(own["densities"], own["edges"], fill=True, alpha=0.5, label=label)
         axes.set(xlim=(0, 1), xlabel="propensity", ylabel="density")
         axes.legend()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fedspan.core.errors import SettingError
-from fedspan.report.blocks import Block, Page, Plot, Section, Table
+from fedspan.report.blocks import Aside, Block, Page, Plot, Section, Table
 
 Shown = TypeVar("Shown", Table, Plot)
 
@@ -38,7 +38,7 @@ def numbered(page: Page, kind: type[Shown]) -> list[Item[Shown]]:
 
 
 def is_technical(block: Block) -> bool:
-    return isinstance(block, Table) and block.technical
+    return isinstance(block, Aside) or (isinstance(block, Table) and block.technical)
 
 
 def chosen(page: Page, kind: type[Shown], wanted: Sequence[int | str]) -> list[Item[Shown]]:
@@ -54,6 +54,7 @@ def chosen(page: Page, kind: type[Shown], wanted: Sequence[int | str]) -> list[I
         matches = [item for item in items if words in (str(item.number), item.caption.casefold())]
         if not (matches or words.isdigit()):
             matches = [item for item in items if words in item.caption.casefold()]
+        matches = [item for item in matches if not item.technical] or matches
         if len(matches) != 1:
             among = "; ".join(f"{item.number} ({item.caption[:60]})" for item in matches or items)
             trouble = (

@@ -24,15 +24,20 @@ def _table(item: Item[Table]) -> str:
     grid = [list(map(format_cell, row)) for row in (table.columns, *table.rows)]
     sides = "".join("r" if table.is_right_aligned(j) else "l" for j in range(len(table.columns)))
     header, *rows = (" & ".join(map(_escaped, row)) + r" \\" for row in grid)
+    if 0 < table.footer < len(rows):
+        rows.insert(-table.footer, r"\midrule")
     caption, head = rf"\caption{{{_escaped(item.caption)}}}", [r"\toprule", header, r"\midrule"]
+    notes = [rf"\par\smallskip{{\footnotesize\raggedright {_escaped(' '.join(table.notes))}\par}}"]
+    notes = notes if table.notes else []
     if len(rows) > MAX_FLOAT_ROWS:
         start = [rf"\begin{{longtable}}{{{sides}}}", caption + r" \\", *head, r"\endfirsthead"]
         lines = [*start, *head, r"\endhead", *rows, r"\bottomrule", r"\end{longtable}"]
-        return "\n".join([r"{\footnotesize", *lines, "}"])
+        return "\n".join([r"{\footnotesize", *lines, *notes, "}"])
     lines = [rf"\begin{{tabular}}{{{sides}}}", *head, *rows, r"\bottomrule", r"\end{tabular}"]
     if sum(2 + max(map(len, column)) for column in zip(*grid, strict=True)) > LINE_CHARACTERS:
         lines = [r"\resizebox{\linewidth}{!}{%", *lines[:-1], lines[-1] + "}"]
-    return "\n".join([r"\begin{table}[htbp]", r"\centering\small", caption, *lines, r"\end{table}"])
+    start = [r"\begin{table}[htbp]", r"\centering\small", caption]
+    return "\n".join([*start, *lines, *notes, r"\end{table}"])
 
 
 def _escaped(text: str) -> str:

@@ -38,7 +38,7 @@ def as_workbook(page: Page, tables: Sequence[Item[Table]]) -> bytes:
         book[name].freeze_panes = "B2"
     notes = [
         [page.title, ""],
-        *([item.label, item.caption] for item in tables),
+        *([item.label, text] for item in tables for text in (item.caption, *item.block.notes)),
         *(["Methods", paragraph] for paragraph in page.methods.split("\n\n") if paragraph),
         ["Origin", page.provenance],
     ]
@@ -51,7 +51,9 @@ def as_workbook(page: Page, tables: Sequence[Item[Table]]) -> bytes:
 def _sheets(item: Item[Table]) -> dict[str, Table]:
     """An item's sheets: its exact figures, and the printed table too if its rows differ."""
     printed, exact = item.block, item.block.exact
-    if exact is None or len(exact.rows) == len(printed.rows):
+    if exact and printed.console:
+        return {item.label: exact, f"{item.label} as printed": printed}
+    if exact is None or (len(exact.rows) == len(printed.rows) and not printed.footer):
         return {item.label: exact or printed}
     return {item.label: printed, f"{item.label} in full": exact}
 
