@@ -41,7 +41,7 @@ class CoxFit(Fit):
     #: The groups' curves and grids; see `curve_tables`.
     curve_steps: Array | None = None
     curve_intervals: Array | None = None
-    #: The floor under which the curves' counts were blurred, or 1.
+    #: The floor that the curves' counts kept to, or 1.
     curve_floor: int = 1
     robust_curves: bool = False
     #: In a copy for readers, whether it lacks the curves that the run has.

@@ -121,8 +121,8 @@ def _curve_methods(fit: CoxFit) -> list[str]:
         )
     if fit.curve_floor > 1:
         sentences.append(
-            "The curves were estimated from counts by time that the sites had blurred, so that no "
-            "person's time could be told, and are not given where those left them in doubt."
+            "The curves were estimated from sums by time that were blurred or rested on at least "
+            f"{fit.curve_floor} people, and are not given where those left them in doubt."
         )
     return sentences
 
@@ -164,7 +164,7 @@ def _curve_section(fit: CoxFit, estimate: str, name: str, titles: Titles) -> Sec
     notes += filter(None, [fit.log_rank_sentence(titles.name)])
     if fit.curve_floor > 1:
         notes.append(
-            "The curves and the numbers at risk are estimates from blurred counts, and the "
+            "The curves and the numbers at risk are estimates from sums by time, and the "
             "intervals allow for that. Where too few are at risk to know a curve, a table has a "
             "dash, and a figure a dotted line or none."
         )

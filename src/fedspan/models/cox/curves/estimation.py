@@ -76,9 +76,9 @@ class Estimation:
         test = {"robust_test": np.array(robust)} if len(self.sizes) > 1 else {}
         series: Mapping[Key, Series]
         if federation.floors.level_count > 1:
-            cuts = self._first_cuts()
-            first, total = self._count(cuts, **test)
-            series = self._fitted(cuts, first, anchored)
+            first_cuts = self._first_cuts()
+            first, total = self._count(first_cuts, **test)
+            series = self._fitted(first_cuts, first, anchored)
         else:
             counts, total = self._count(dict.fromkeys(self._keys, np.ones(len(ends), bool)), **test)
             series = {key: Series(own[0], own[-1]) for key, own in counts.items()}
