@@ -38,7 +38,7 @@ def drafted():
 def test_the_draft_runs_and_says_why_it_leaves_columns_out(cli):
     assert cli("study", "--init", "a.csv", "b.csv", "c.csv", "--target", "Died").code == 0
     table, regression = drafted()["analysis"]
-    assert table["data"] == {"target": "died", "features": [ODD_NAME, "marker", "stage"]}
+    assert table["data"] == {"target": "died", "features": [ODD_NAME, "ward", "marker", "stage"]}
     assert regression["data"]["features"] == [ODD_NAME, "stage"]
     assert regression["settings"] == {"family": "binomial"}
     for column in ("patient_id", "name", "ward", "extra"):

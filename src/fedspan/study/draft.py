@@ -55,7 +55,10 @@ def draft_plan(
         trial = _Trial(files, data, floors)
         family = _family(trial, target) if target else None
         groups = {"target": target} if family == "binomial" else {}
-        features, left_out, fields = _describable(trial, columns[:MAX_COLUMNS], groups)
+        summary, left_out = trial.fit_what_passes("FederatedSummary", columns[:MAX_COLUMNS], groups)
+        features = [name for name in columns[:MAX_COLUMNS] if name not in left_out]
+        found = {field["name"]: field for field in summary.codebook_["fields"]}
+        fields = {name: found[find_column(found, name, "the data")] for name in features}
         rows = Sites(files, features=features, **data).load().columns["X"]
         left_out |= dict.fromkeys(cautions.id_columns(rows), "it looks like an id")
         features = [name for name in features if name not in left_out]
@@ -86,7 +89,7 @@ def draft_plan(
         "data.features = [",
         *(f"    {_toml(name)},  # {_one_line(_contents(fields[name]))}" for name in features),
         "]",
-        *(_comment(f"Left out {name!r}: {why}") for name, why in left_out.items()),
+        *_reasons(left_out),
     ]
     if len(columns) > MAX_COLUMNS:
         lines.append(f"# Left out all but the first {MAX_COLUMNS} columns.")
@@ -109,6 +112,21 @@ class _Trial:
             raise fitting.lone_error
         return next(iter(fitting.fitted.values()))
 
+    def fit_what_passes(
+        self, model: str, columns: Sequence[str], data: Json, settings: Json = None
+    ) -> tuple[Any, dict[str, str]]:
+        """The fit to the columns that the sites answer for, and why they refuse the others."""
+        kept, left_out = list(columns), dict[str, str]()
+        while True:
+            try:
+                return self.fit(model, {"features": kept, **data}, settings), left_out
+            except FedspanError as error:
+                named = [name for name in kept if f"column {name!r}" in str(error)]
+                if not named or len(kept) == 1:
+                    raise
+                kept.remove(named[0])
+                left_out[named[0]] = str(error)
+
 
 def _family(trial: _Trial, target: str) -> str:
     (field,) = trial.fit("FederatedSummary", {"features": [target]}).codebook_["fields"]
@@ -118,41 +136,31 @@ def _family(trial: _Trial, target: str) -> str:
     return "multinomial" if "categories" in field else "gaussian"
 
 
-def _describable(
-    trial: _Trial, columns: Sequence[str], groups: Json
-) -> tuple[list[str], dict[str, str], dict[str, Json]]:
-    """The columns that the sites answer for, why they refuse the others, and what each holds."""
-    kept, left_out = list(columns), {}
-    while True:
-        try:
-            summary = trial.fit("FederatedSummary", {"features": kept, **groups})
-        except FedspanError as error:
-            named = [name for name in kept if f"column {name!r}" in str(error)]
-            if not named or len(kept) == 1:
-                raise
-            kept.remove(named[0])
-            left_out[named[0]] = str(error)
-        else:
-            found = {field["name"]: field for field in summary.codebook_["fields"]}
-            return kept, left_out, {n: found[find_column(found, n, "the data")] for n in kept}
-
-
 def _regression(trial: _Trial, target: str, family: str, terms: list[str]) -> list[str]:
-    data, settings = {"target": target, "features": terms}, {"family": family}
-    lines = [
-        "[[analysis]]",
-        *_entries({"name": "regression", "model": "FederatedGLM"}),
-        *_entries(data, "data."),
-        *_entries(settings, "settings."),
-    ]
+    data, settings = {"target": target}, {"family": family}
+
+    def entry(features: list[str]) -> list[str]:
+        return [
+            "[[analysis]]",
+            *_entries({"name": "regression", "model": "FederatedGLM"}),
+            *_entries(data | {"features": features}, "data."),
+            *_entries(settings, "settings."),
+        ]
+
     try:
-        trial.fit("FederatedGLM", data, settings)
+        _, left_out = trial.fit_what_passes("FederatedGLM", terms, data, settings)
     except FedspanError as error:
+        lines = entry(terms)
         return ["", _comment(f"This does not run yet: {error}"), *(f"# {line}" for line in lines)]
     note = (
         f"On the columns with at most {MAX_GAPS:.0%} gaps and {MAX_LEVELS} levels. Choose your own."
     )
-    return ["", _comment(note), *lines]
+    kept = [name for name in terms if name not in left_out]
+    return ["", _comment(note), *entry(kept), *_reasons(left_out)]
+
+
+def _reasons(left_out: Mapping[str, str]) -> list[str]:
+    return [_comment(f"Left out {name!r}: {why}") for name, why in left_out.items()]
 
 
 def _contents(field: Json) -> str:
