@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fedspan.core.errors import SettingError
 from fedspan.engines.folder.files import REPLY, REQUEST, Folder, file_digest, locate
 from fedspan.protocol.envelope import unwrap
+from fedspan.protocol.exchange import SCREENING
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify
 from fedspan.study.coordinating import seals
@@ -52,6 +53,8 @@ def _site_status(folder: Folder, seal: Seal, site: str, request: str) -> SiteSta
         parts = {name: part.details for name, part in unwrap(opened[0]).items()}
         steps = {name: str(own.get("error") or own.get("step", "")) for name, own in parts.items()}
         state = "refused" if any("error" in own for own in parts.values()) else "answered"
+        if state == "answered":
+            steps.pop(SCREENING, None)  # it rides along, and is no analysis
         if parts.get("", {}).get("stored"):
             state, steps = "finished", {}
     return SiteStatus(int(stem.rpartition("-")[2]), site, state, steps, folder.show(request))
