@@ -102,14 +102,20 @@ def test_an_option_works_or_is_refused(model, option, tmp_path):
 def test_a_secure_study_gives_the_direct_fits(model, tmp_path):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
     options = [o for o in OPTIONS if (model, o) not in REFUSED and o != "left out"]
-    entries = [
-        {"name": option, "model": MODELS[model][0].__name__}
-        | {"settings": settings_of(model, OPTIONS[option][0], **OPTIONS[option][1])}
-        for option in options
-    ]
-    plan = {"secure": True, "data": {"site": "site"}, "analysis": entries}
-    results = Study(plan).run(path, allow="examples")
-    assert results.failures == {}
+
+    def study(options, **floors):
+        entries = [
+            {"name": option, "model": MODELS[model][0].__name__}
+            | {"settings": settings_of(model, OPTIONS[option][0], **OPTIONS[option][1])}
+            for option in options
+        ]
+        plan = {"secure": True, "data": {"site": "site"}, "analysis": entries}
+        results = Study(plan).run(path, allow="examples", **floors)
+        assert results.failures == {}
+        return dict(results)
+
+    # Under a floor, an imputation's draws are secret.
+    results = study(options) | study(["imputed"], min_level_count=1)
     for option in options:
         assert_same_estimates(results[option].coef_table(), fitted(model, option).coef_table())
     assert results["plain"].n_exchanges_ <= {"own": 8, "logistic mixed": 9}.get(model, 7)

@@ -23,6 +23,11 @@ WEIGHTED = {"model": "FederatedGLM", "data": {"target": "y", "roles": {"weight":
 PERSONAL = {"model": "PersonalizedRegressor", "data": {"target": "y"}, "settings": {"rank": 0}}
 
 
+def linear(plan):
+    """The recoveries read the linear model's sums."""
+    return plan | {"settings": plan["settings"] | {"nonlinear": False}}
+
+
 def received(file, plan, **floors):
     with overhearing() as heard, suppress(FedspanError):
         Study(plan).run(CASES / file, **floors)
@@ -72,11 +77,11 @@ def held_out_plan(seed):
 
 
 RECOVERIES = {
-    "one-gap.csv": (PERSONAL, age_behind_the_flag, "bmi != bmi"),
+    "one-gap.csv": (linear(PERSONAL), age_behind_the_flag, "bmi != bmi"),
     "zero-weights.csv": (WEIGHTED, age_of_the_weighted_row, "w > 0"),
     "one-yes.csv": (GLM, lambda heard: age_of_the_odd_row(heard, "one-yes.csv"), "hiv == 'yes'"),
     "one-code.csv": (GLM, lambda heard: age_of_the_odd_row(heard, "one-code.csv"), "code != 0"),
-    "five-rare.csv": (held_out_plan(6), age_of_the_held_out_row, "arm == 'rare'"),
+    "five-rare.csv": (linear(held_out_plan(6)), age_of_the_held_out_row, "arm == 'rare'"),
 }
 
 

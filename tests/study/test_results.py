@@ -37,7 +37,7 @@ MODELS = {
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_site_ends_with_its_own_part_and_the_coordinator_with_none(secure, tables, tmp_path, cli):
     tables = {
-        site: table.assign(user=[f"{site}{n // 5}" for n in range(len(table))]).assign(
+        site: table.assign(user=[f"{site}{n // 3}" for n in range(len(table))]).assign(
             item=np.arange(len(table)) % 5
         )
         for site, table in tables.items()

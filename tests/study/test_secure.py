@@ -25,7 +25,10 @@ def test_every_model_gives_the_same_result_secure_as_plain(shared_data, tmp_path
     plan = heart.every_model()
     assert {analysis["model"] for analysis in plan} == set(ESTIMATORS)
     files = heart.write_files(heart.hospitals(shared_data), tmp_path)
-    plain, secure = (Study({"analysis": plan, "secure": s}).run(files) for s in (False, True))
+    # The floors' repairs and noise depend on whether other sites' people count.
+    plain, secure = (
+        Study({"analysis": plan, "secure": s}).run(files, min_level_count=1) for s in (False, True)
+    )
     assert plain.failures == secure.failures == {}
     for name, model in plain.items():
         tolerance = 1e-5 if "Neural" in model._record.kind else 1e-9

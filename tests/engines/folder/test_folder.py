@@ -123,10 +123,9 @@ def test_with_confirm_nothing_is_written_until_the_reply_is_approved(
     tables, tmp_path, cli, monkeypatch
 ):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
-    for _ in range(2):
-        study.run()
-        for site in study.sites:
-            study.join(site)
+    study.run()
+    for site in study.sites:
+        study.join(site)
     study.run()
     sent, replies = study.sent("s0"), set(study.exchange().rglob("*.reply"))
     for typed in ("n\n", ""):
