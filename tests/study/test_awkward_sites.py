@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import pytest
 
 import fedspan
 from fedspan.core.studyfolder import read_study
+from fedspan.study.own_rows import OwnRows
 from fedspan.study.plan import Plan
 from tests.support import awkward
 from tests.support.agreement import assert_same_runs
@@ -29,6 +31,10 @@ CHANGED_BY_FLOORS |= {"completion", "projected completion"}
 SEEDS = range(int(os.environ.get("FEDSPAN_TEST_CONSORTIA", "2")))
 
 
+def pool(tables, file):
+    pd.concat(table.assign(site=site) for site, table in tables.items()).to_csv(file, index=False)
+
+
 class Case:
     def __init__(self, seed, folder):
         self.tables, self.analyses = awkward.consortium(seed), awkward.plan(seed)
@@ -36,23 +42,34 @@ class Case:
         for file, table in zip(self.files, self.tables.values(), strict=True):
             table.to_csv(file, index=False)
         self.pooled = folder / "pooled.csv"
-        pooled = pd.concat(table.assign(site=site) for site, table in self.tables.items())
-        pooled.to_csv(self.pooled, index=False)
-        self.direct = {entry["name"]: self._fit_directly(entry) for entry in self.analyses}
+        pool(self.tables, self.pooled)
+        self._direct = {}
 
-    def _fit_directly(self, entry):
-        with warnings.catch_warnings(action="ignore"):
-            (analysis,) = Plan.parse({"analysis": [entry]}).analyses
-            rows = fedspan.Sites(self.pooled, site="site", **analysis.data)
-            return analysis.estimator().fit(rows)._record
+    def _fit_directly(self, name, file):
+        if (name, file) not in self._direct:
+            (entry,) = (entry for entry in self.analyses if entry["name"] == name)
+            with warnings.catch_warnings(action="ignore"):
+                (analysis,) = Plan.parse({"analysis": [entry]}).analyses
+                rows = fedspan.Sites(file, site="site", **analysis.data)
+                self._direct[name, file] = analysis.estimator().fit(rows)._record
+        return self._direct[name, file]
 
     def rehearse(self, files, plan, **floors):
         study = fedspan.Study({"analysis": self.analyses} | plan)
         return study.run(files, allow="examples", **floors)
 
-    def assert_equals_direct_fit(self, runs, but=()):
-        for name in runs.keys() - set(but):
-            found, expected = runs[name], self.direct[name]
+    def rehearse_under_floors(self, plan, kept):
+        """Also writes the rows that the sites do not leave out to the file `kept`."""
+        with patch.object(OwnRows, "screen", autospec=True, side_effect=OwnRows.screen) as screen:
+            result = self.rehearse(self.files, plan)
+        sites = {call.args[0]._site: call.args[0] for call in screen.call_args_list}
+        left_out = {site: own._rows[own.screening.left_out] for site, own in sites.items()}
+        pool({site: table.drop(left_out[site]) for site, table in self.tables.items()}, kept)
+        return result
+
+    def assert_equals_direct_fit(self, runs, file=None, but=()):
+        for name in sorted(runs.keys() - set(but)):
+            found, expected = runs[name], self._fit_directly(name, file or self.pooled)
             assert (found.n_rows, found.n_sites) == (expected.n_rows, expected.n_sites), name
             is_network = any(array.dtype == np.float32 for array in expected.shared.values())
             assert_same_runs(found, expected, 1e-5 if is_network else 1e-6)
@@ -73,11 +90,11 @@ def test_a_plain_rehearsal_of_one_file_equals_the_direct_fit(case):
     case.assert_equals_direct_fit(records(result))
 
 
-def test_a_plain_rehearsal_refuses_only_for_a_floor(case):
-    result = case.rehearse(case.files, {"secure": False})
+def test_a_plain_rehearsal_refuses_only_for_a_floor(case, tmp_path):
+    result = case.rehearse_under_floors({"secure": False}, kept := tmp_path / "kept.csv")
     for name, why in result.failures.items():
         assert re.search(r"refuses to answer .*fewer than", why), name
-    case.assert_equals_direct_fit(records(result), but=CHANGED_BY_FLOORS)
+    case.assert_equals_direct_fit(records(result), kept, but=CHANGED_BY_FLOORS)
 
 
 def test_a_secure_rehearsal_equals_the_direct_fit_and_no_site_stands_out(case):
@@ -102,9 +119,9 @@ def test_real_sites_approve_what_a_rehearsal_passes_and_give_its_results(
 ):
     for party in ("joining", "coordinating"):  # drawing would take most of the time
         monkeypatch.setattr(f"fedspan.study.{party}.write_reports", lambda *_: None)
-    rehearsed = case.rehearse(case.files, {"secure": True})
+    rehearsed = case.rehearse_under_floors({"secure": True}, kept := tmp_path / "kept.csv")
     assert rehearsed.failures == {}
-    case.assert_equals_direct_fit(records(rehearsed), but=CHANGED_BY_FLOORS)
+    case.assert_equals_direct_fit(records(rehearsed), kept, but=CHANGED_BY_FLOORS)
     study = FolderStudy(cli, tmp_path, case.tables, secure=True, analysis=case.analyses)
     assert_all_succeed({site: study.review(site, "--allow", "examples") for site in study.sites})
     study.watch(allow=["examples"])

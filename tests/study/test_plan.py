@@ -88,7 +88,7 @@ def test_a_file_with_one_model_gives_one_run_folder(files, tmp_path, cli):
 def test_the_floors_are_those_of_real_sites(files, tmp_path, cli):
     outcome = study(cli, tmp_path, PLAN | {"secure": False}, *files.values(), "--min-rows", 31)
     assert outcome.code == 1
-    assert "site 's0': it refuses to answer with fewer than 31 usable rows" in outcome.err
+    assert "site 's0': it refuses to answer because there are fewer than 31 usable" in outcome.err
 
 
 @pytest.mark.parametrize(

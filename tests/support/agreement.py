@@ -22,7 +22,8 @@ def assert_same_runs(found, expected, tolerance=1e-9):
     """
     from fedspan.regression.estimator import stored_fit
 
-    assert found.shared.keys() == expected.shared.keys()
+    # Only a study stores the counts of cells, for the gate before its reports.
+    assert found.shared.keys() | {"cell_counts"} == expected.shared.keys() | {"cell_counts"}
     fits = [stored_fit(record) for record in (found, expected)]
     if is_regression := fits[0] is not None:
         assert_same_estimates(*(fit.table() for fit in fits))

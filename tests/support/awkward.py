@@ -27,7 +27,8 @@ _ITEMS = [f"item {number}" for number in range(6)]
 def _network(outputs, method="FedRep"):
     arguments = {"classes": outputs, "inputs": 2, "hidden": [4]}
     module = {"factory": "fedspan.neural:MLP", "arguments": arguments}
-    return {"module": module, "method": {"name": method, "head": "head"}, "rounds": 2, "lr": 0.05}
+    method = {"name": method, "head": "head"}
+    return {"module": module, "method": method, "rounds": 2, "lr": 0.05, "epsilon": np.inf}
 
 
 #: By name: the model, its data and its settings.

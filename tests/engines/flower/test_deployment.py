@@ -64,11 +64,12 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_the_heart_hospitals_run_a_plan_in_one_sitting(secure, shared_data, tmp_path):
-    tables, plan = heart.hospitals(shared_data), [heart.GLM, heart.PERSONAL, heart.PCA]
+    personal = heart.PERSONAL | {"settings": {"nonlinear": False}}
+    tables, plan = heart.hospitals(shared_data), [heart.GLM, personal, heart.PCA]
     with Consortium(tmp_path, tables, analysis=plan, secure=secure) as study:
         study.run()
         for site in study.sites:
-            study.join(site)
+            study.join(site, "--min-level-count", 1)  # or nine people are left out
         study.finish()
     files, longest = heart.write_files(tables, tmp_path), 0
     for analysis in plan:
