@@ -98,6 +98,21 @@ def test_two_ramps_of_a_column_differ_in_no_few_rows(values):
 
 
 @pytest.mark.slow
+def test_the_knots_of_a_tied_value_do_not_fence_in_her_value_beside_it(tmp_path):
+    rng = np.random.default_rng(0)
+    age = np.r_[27.6, rng.choice([3, 7, 28, 28, 28, 90, 365], 359)]
+    table = pd.DataFrame({"site": np.resize(list("xyz"), 360), "age": age, "y": np.log(age)})
+    settings = {"data": {"target": "y"}, "max_rounds": 2}
+    totals = rehearsed(table, tmp_path, "PersonalizedRegressor", **settings)[1]
+    last = [total for total in totals if total.step == "NonlinearSteps.gram"][-1]
+    ramps = Predictor.from_arrays(last.message).terms.ramps
+    values = ramps.values(last.preparer.transform(table))[ramps.kinds >= Kind.COARSE]
+    # The ramps have no noise, so no combination of them may be 1 for her and 0 for all others.
+    design = np.c_[np.ones(360), values.T]
+    assert (design @ np.linalg.pinv(design, rtol=1e-9))[0, 0] < 1 / 5
+
+
+@pytest.mark.slow
 def test_a_secure_classifier_finds_a_product_beside_a_tiny_and_an_empty_site(tmp_path):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(2, 320))

@@ -81,7 +81,7 @@ class BlurredSearch(Search):
             own[1:] = np.cumsum(unblurred(total))
         doubts, counts = np.array(list(map(doubt, histograms))), below[:, -1]
         search = replace(self, cuts=cuts, below=below, doubts=doubts, counts=counts)
-        bins = (below[:, None, 1:-1] < search._ranks[:, :, None]).sum(axis=2)
+        bins = search._bins
         low, high = (np.take_along_axis(search._ends, bins + side, 1) for side in (0, 1))
         is_full = np.take_along_axis(np.diff(below), bins, 1) > (5 * doubts + counts / 20)[:, None]
         brackets = np.stack([low, np.where(is_full, high, low)], axis=2)
@@ -106,6 +106,20 @@ class BlurredSearch(Search):
         """The quantiles, with NaN for any that the noise could put outside all the values."""
         tails = self.counts[:, None] * np.minimum(self.probabilities, 1 - self.probabilities)
         return np.where(tails >= CLEAR * self.doubts[:, None], self.quantiles, np.nan)
+
+    @property
+    def tied_quantiles(self) -> Array:
+        """The quantiles, with all that share a bin at one value, since its rows may all be tied."""
+        found = self.quantiles
+        for own, bins in zip(found, self._bins, strict=True):
+            first, last = (np.searchsorted(bins, bins, side) for side in ("left", "right"))
+            own[:] = own[(first + last) // 2]
+        return found
+
+    @property
+    def _bins(self) -> Array:
+        """(columns, probabilities): the bin of each quantile."""
+        return np.asarray((self.below[:, None, 1:-1] < self._ranks[:, :, None]).sum(axis=2))
 
     @property
     def _ranks(self) -> Array:

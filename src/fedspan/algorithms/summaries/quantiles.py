@@ -43,13 +43,15 @@ class Quantiles:
         exchanges: int = 1,
         extra_exchanges: int = 0,
         shared: bool = False,
+        tied: bool = False,
     ) -> Array:
         """(columns, probabilities), as `numpy.nanquantile` gives them on the pooled rows.
 
         `means` and `scales` are the columns' pooled moments as "X" has them, so 0 and 1
         if it is standardised. They only place the first bins, and need not be exact. Up to
         `extra_exchanges` follow only if huge values have left a quantile loose. With `shared`,
-        sites under masks add only their share of the noise.
+        sites under masks add only their share of the noise. With `tied`, and probabilities in
+        order, blurred histograms take one more exchange to find the values that many rows share.
         """
         columns = np.asarray(columns, np.int64)
         if not len(columns):
@@ -64,7 +66,7 @@ class Quantiles:
             return federation.sum(step, columns=columns, edges=edges, **blur)["histograms"]
 
         edges = search.edges
-        for left in reversed(range(exchanges)):
+        for left in reversed(range(exchanges + (tied and bool(blur)))):
             search = search.narrowed(histograms := count(edges), edges)
             if left:
                 edges = search.finer_edges(histograms) if blur else search.edges
@@ -75,6 +77,8 @@ class Quantiles:
             edges = padded([search.closer_edges(np.array([j])) for j in range(len(columns))])
             search = search.narrowed(count(edges), edges)
             loose &= search.loose(TOLERANCE**2)
+        if tied and isinstance(search, BlurredSearch):
+            return search.tied_quantiles
         return search.quantiles
 
     @site_step("Quantiles.count", sends={"histograms": Counts()})

@@ -127,7 +127,7 @@ class Training:
         if not self.settings.nonlinear or wide or len(encoder.features) == 1:
             return None
         quantiles = Quantiles().find(
-            self.federation, numeric, PROBABILITIES, means=0, scales=1, shared=True
+            self.federation, numeric, PROBABILITIES, means=0, scales=1, shared=True, tied=True
         )
         if self.federation.secure and (floor := self.federation.floors.level_count) > 1:
             # Twice the floor, since the quantiles are blurred and some rows may be held out.
