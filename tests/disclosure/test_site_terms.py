@@ -88,6 +88,25 @@ def test_a_site_of_three_is_no_rare_level_where_it_gets_a_baseline_of_its_own(tm
     assert not totals
 
 
+@pytest.mark.parametrize(("by", "group"), [("clinic", "north"), ("teaching", "1")])
+def test_a_table_whose_groups_name_a_site_gives_its_mean_only_if_the_plan_lists_it(
+    tmp_path, by, group
+):
+    table = clinics()
+
+    def described(*per_site):
+        asked = {"data": {"target": by, "features": ["y"]}, "plan": {"per_site": list(per_site)}}
+        return rehearsed(table, tmp_path, "FederatedSummary", **asked)
+
+    shown = described("summaries")[0]["fit"].table_
+    mean = shown.loc[shown["part"].str.endswith(group), "mean"].item()
+    assert mean == pytest.approx(table["y"][:50].mean())
+
+    results, totals = described("effects")
+    assert 'per_site = ["summaries"]' in results.failures["fit"]
+    assert not any("tabulate" in total.step for total in totals)
+
+
 def test_totals_that_give_sites_means_leave_out_a_site_of_two(tmp_path):
     fit = rehearsed(clinics((50, 60, 70, 2)), tmp_path, "FederatedMixed", formula="y ~ x")[0]["fit"]
     assert (fit.n_obs_, fit._record.training["dropped"]) == (180, {SINGLED_OUT: 2})

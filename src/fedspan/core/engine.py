@@ -73,8 +73,8 @@ class Engine(ABC):
     portable_only: bool = False
     #: Whether the coordinator gets totals alone, and nothing under a site's name unless listed.
     secure: bool = False
-    #: Whether no site's own estimate may be found under its name: see `Column.sites`.
-    withholds_effects: bool = False
+    #: The groups of values that must not be found under a site's name: see `Column.sites`.
+    withheld: frozenset[str] = frozenset()
     #: Whether an exchange costs people's time, so that a fit should trade computing for fewer.
     costly_exchanges: bool = False
     #: The highest of the sites' floors, once it is open, for a model that suppresses small cells.

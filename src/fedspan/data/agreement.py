@@ -120,6 +120,7 @@ def agree_schema(
     categorical: Collection[str] = (),
     measure: Callable[[SpreadSurvey, Array, Array], Answer] | None = None,
     needs_moments: bool = False,
+    by_target: str = "effects",
 ) -> Schema:
     """Match the sites' columns by name, and pool their levels, means and scales.
 
@@ -130,6 +131,7 @@ def agree_schema(
         measure: Runs the exchange that measures the columns, and may ask for more in it. It is
             called once, with the survey and the means and scales to pass to its step.
         needs_moments: Those means and scales must be roughly right, which may cost an exchange.
+        by_target: The group of values by site that would follow if the target named the sites.
     """
     if not all(isinstance(name, str) for name in categorical):
         raise SettingError("categorical takes column names; those of an array are x0, x1, ...")
@@ -176,9 +178,10 @@ def agree_schema(
         columns = [_in_declared_order(column, codebook) for column in columns]
     by_kind = {"number": iter(survey.number_keys), "category": iter(survey.level_keys)}
     keyed = {next(by_kind[column.kind]): column for column in columns}
-    if federation.engine.withholds_effects and federation.size > 1:
-        holders = answer.tally.get("holders", {})
-        columns = [_by_sites(c, holders.get(key, {}), federation.size) for key, c in keyed.items()]
+    for place, (key, column) in enumerate(keyed.items() if federation.size > 1 else ()):
+        if ("effects" if place < len(merged) else by_target) in federation.engine.withheld:
+            holders = answer.tally.get("holders", {}).get(key, {})
+            columns[place] = with_sites(column, holders, federation.size)
     features = tuple(columns[: len(merged)])
     _check_indicators(features)
     gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
@@ -186,7 +189,7 @@ def agree_schema(
     return Schema(federation.n_rows, features, columns[-1] if target else None)
 
 
-def _by_sites(column: Column, holders: Mapping[str, int], sites: int) -> Column:
+def with_sites(column: Column, holders: Mapping[str, int], sites: int) -> Column:
     """The column with its `sites`, given the number of sites that hold each of its labels."""
     by_level = Counter(holders if column.two_codes else ())
     for level, count in zip(column.find(list(holders)), holders.values(), strict=True):

@@ -41,10 +41,10 @@ MAX_WIDTH = 10_000
 EVERY_COLUMN = "~ ."
 
 
-def names_sites(column: str, why: str) -> DataError:
+def names_sites(column: str, why: str, group: str = "effects") -> DataError:
     return DataError(
         f"column {column!r} names the sites, and {why}, which a secure study keeps at the sites: "
-        'leave it out, or let the plan say per_site = ["effects"]'
+        f'leave it out, or let the plan say per_site = ["{group}"]'
     )
 
 

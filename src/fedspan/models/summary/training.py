@@ -15,6 +15,7 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.data.agreement import agree_schema
 from fedspan.data.codebook.draft import draft_codebook
 from fedspan.data.codebook.model import Codebook, Field
+from fedspan.data.formula.encoding import names_sites
 from fedspan.data.schema import Column, Kind
 from fedspan.data.sites import codebook_of
 from fedspan.data.survey import SpreadSurvey
@@ -72,7 +73,12 @@ def describe(
     first = _FirstHistograms(federation)
     target: Kind | None = "category" if grouped else None
     categories = propensity.formula.categorical if propensity else ()
-    schema = agree_schema(federation, target, categories, first.measure, needs_moments=True)
+    schema = agree_schema(
+        federation, target, categories, first.measure, needs_moments=True, by_target="summaries"
+    )
+    if schema.target and schema.target.sites:
+        why = "its groups would give sites' own means and counts"
+        raise names_sites(schema.target.name, why, "summaries")
     by, groups = (schema.target.name, schema.target.levels) if schema.target else (None, ())
     if len(groups) > MAX_GROUPS:
         raise DataError(f"column {by!r} makes {len(groups)} groups, and the limit is {MAX_GROUPS}")
