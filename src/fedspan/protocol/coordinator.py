@@ -246,7 +246,7 @@ def _record_for(record: RunRecord, site: str) -> dict[str, Json]:
 
     facts, training = dict(record.facts), dict(record.training)
     # Its reports must hide the same pooled counts as the coordinator's.
-    by_site = map(Counter, training["dropped_by_site"].values())
+    by_site = map(Counter[str], training["dropped_by_site"].values())
     training["reasons"] = training.get("reasons") or dict(sum(by_site, Counter[str]()))
     training["findings"] = findings_for(site, training["findings"])
     for name in facts.get("per_site", ()):

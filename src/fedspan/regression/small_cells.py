@@ -101,7 +101,9 @@ def _are_few(cohort: Cohort) -> Array:
 
 def own_small_cells(cohort: Cohort) -> Array:
     """A mask of the cells in which this site has some people, but fewer than its floor."""
-    return _are_few(cohort).any(axis=0) if "marks" in cohort.rows else np.zeros((0, 0), bool)
+    if "marks" not in cohort.rows:
+        return np.zeros((0, 0), bool)
+    return np.asarray(_are_few(cohort).any(axis=0))
 
 
 def cell_counts(cohort: Cohort, size: int) -> Array:

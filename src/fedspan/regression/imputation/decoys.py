@@ -30,7 +30,7 @@ def cells_to_draw(table: Table, cohort: Cohort, gaps: Array) -> Array:
     for column, places, shares in table.incomplete:
         missing, rows = column.missing, table.schema.rows
         if not cohort.secure:
-            missing, rows = np.count_nonzero(gaps[counted, places.start]), int(counted.sum())
+            missing, rows = int(gaps[counted, places.start].sum()), int(counted.sum())
         # A level is often drawn as it was, so more must be hidden for a floor's worth to change.
         wanted = floor / (1 - np.square(shares).sum()) * counted.sum() / count
         # Two imputations then differ in twice as many people as are wanted.

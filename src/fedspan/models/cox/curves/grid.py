@@ -39,7 +39,7 @@ class Candidates:
     @classmethod
     def of(cls, guess: Array, federation: Federation) -> Self:
         floor, sites = federation.floors.level_count, federation.size
-        known, aim, share = 1, 3 * floor, 0.15 + 0.75 / sites
+        known, aim, share = 1, 3.0 * floor, 0.15 + 0.75 / sites
         if not federation.secure:
             known, aim, share = sites - 1, 2.5 * floor * sites, 0.85 / sites
         is_shared = guess >= floor

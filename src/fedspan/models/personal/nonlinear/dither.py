@@ -68,7 +68,7 @@ def _share(cohort: Cohort) -> float:
     """The variance of one row's noise: the floor's share of all sites' training rows."""
     encoder, kept = cohort.preparer, 1.0
     if isinstance(encoder, Holdout):
-        encoder, kept = encoder.inner, 1 - encoder.share
+        kept, encoder = 1 - encoder.share, encoder.inner
     assert isinstance(encoder, Encoder)
     return cohort.floors.level_count / (kept * encoder.schema.rows)
 
