@@ -73,6 +73,14 @@ def test_the_treated_level_can_be_named():
     assert_allclose([named.coef_, referred.coef_], [R["weighted"]["linear"]["coef"][1:]] * 2, 1e-6)
 
 
+@pytest.mark.parametrize("treated", ["code == 1", "code == '1'", "t == 1", "other == 0"])
+def test_either_of_two_codes_can_be_named_as_treated(treated):
+    rows = ROWS.assign(code=2 - ROWS["t"], other=1 - ROWS["t"])
+    model = fit(rows=rows, formula="y ~ t + h", estimand="ATT", propensity=f"{treated} ~ x + z + g")
+    for column, answer in R["weighted"]["linear"].items():
+        assert_allclose(model.coef_table()[column], answer, 1e-5)
+
+
 def test_rows_that_lack_a_propensity_column_are_dropped():
     model = fit(rows=ROWS.assign(z=ROWS["z"].mask(ROWS.index < 30)), **LOGISTIC)
     assert_allclose(model.coef_, fit(rows=ROWS[30:], **LOGISTIC).coef_)

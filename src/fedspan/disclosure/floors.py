@@ -40,8 +40,9 @@ _SHORTFALLS = {
     "the column, or those rows",
     "value": "column {column!r} has a value that fewer than {floor:,} {people} share, and is "
     "otherwise constant: leave the column out",
-    "interaction": "a cell of {column!r} has fewer than {floor:,} {people}: leave out the "
-    "interaction, or group rare levels",
+    "interaction": "a cell of {column!r} has fewer than {floor:,} {people}: group rare "
+    "levels, or leave out a term that crosses these columns. Subgroups are crossed with the "
+    "treatment, and a propensity's terms with all others",
     "pair": "{column} agree in all but fewer than {floor:,} {people}: use only one of them",
     "combination": "{column} together single out fewer than {floor:,} {people}: leave out one of "
     "these columns, or those rows",

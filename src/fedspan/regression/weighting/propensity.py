@@ -11,7 +11,7 @@ I the score and information of γ, a row's part in the sandwich is (Lunceford an
     sᵢ + (Σⱼ sⱼ ∂log wⱼ/∂γ) I⁻¹ uᵢ
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -24,6 +24,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.rows import Design, Imputed, Prepared, Variable, Weight
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
+from fedspan.data import cells
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.formula import Formula, FormulaEncoder
 from fedspan.data.formula.expansion import Term
@@ -62,7 +63,7 @@ class Treatment:
         """The share of the rows that are treated."""
         column = _column(schema, self.name)
         if column.kind == "number":
-            return column.mean % 1
+            return abs(column.mean - float(self.arms[0]))
         return column.counts[column.levels.index(self.arms[1])] / sum(column.counts)
 
     def read(self, schema: Schema, cohort: Cohort) -> Variable:
@@ -72,7 +73,8 @@ class Treatment:
         if column.kind == "category":
             treated = column.indices(values) == column.levels.index(self.arms[1])
         else:
-            treated = number_column(values, cohort.describe_row, column.form) > column.mean
+            codes = number_column(values, cohort.describe_row, column.form)
+            treated = np.abs(codes - float(self.arms[1])) < 0.5
         return Variable(1.0 * treated, column.name, as_read=True)
 
 
@@ -172,6 +174,8 @@ class Propensity:
         """The treatment's column, and the treated level if the formula names it."""
         whole = Formula(str(self.settings.propensity))
         left = whole.outcome[0].expression if whole.outcome else ("",)
+        if left[0] == "==" and (left[1][0], left[2][0]) == ("column", "number"):
+            left = "is", left[1][1], cells.label(left[2][1])
         if left[0] not in ("column", "is") or whole.dotted or whole.offsets or not whole.terms:
             raise SettingError(
                 "propensity must name the treatment and list its terms, as in 'treated ~ age + "
@@ -252,6 +256,7 @@ class Propensity:
                 f"propensity needs a treatment of two arms, such as 0 and 1, unlike {name!r}: keep "
                 "two of its levels with where"
             )
+        column = replace(column, levels=arms)
         control = reference.get(match_column(reference, name) or "")
         if level is not None and column.find([level])[0] < 0:
             raise SettingError(f"column {name!r} has no level {level!r}; it has {listed(arms)}")
