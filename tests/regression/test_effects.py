@@ -154,6 +154,32 @@ def test_a_cox_models_risks_by_a_time_equal_rs():
     assert model.baseline_table()["risk"].notna().sum() == 8
 
 
+def test_risks_are_not_averaged_over_pieces_of_follow_up():
+    model = FederatedCox("Surv(entry, exact, status) ~ t + x", effect="t", horizon=5)
+    with pytest.raises(SettingError, match="pieces of one person's follow-up"):
+        fit(model, ROWS.assign(entry=0))
+
+
+def test_risks_that_take_a_third_status_as_a_censoring_say_so():
+    rows = ROWS.assign(cause=ROWS["status"] * (1 + ROWS.index % 2))
+    settings = {"formula": "Surv(exact, cause) ~ t", "positive": 1, "horizon": 5}
+    with pytest.warns(UserWarning, match="take '0', '2' as censorings.* too high"):
+        fit(FederatedCox(**settings), rows)
+    assert fit(FederatedCox(**settings, competing=2), rows)._fitted.cautions() == []
+
+
+def test_a_term_that_is_derived_from_the_treatment_is_refused(tmp_path):
+    ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
+    derive = {"drug": "arm == 'new'", "dose": "drug * x", "square": "dose^2"}
+    sites = fedspan.Sites(path, site="site", derive=derive)
+    for effect in ("arm", "drug"):
+        with pytest.raises(SettingError, match=f"'square' is derived from '{effect}'"):
+            FederatedGLM(formula=f"y ~ {effect} + square", effect=effect).fit(sites)
+    derived = FederatedGLM(formula="y ~ drug * x", effect="drug").fit(sites)
+    plain = fit(FederatedGLM(formula="y ~ t * x", effect="t"))
+    assert_allclose(derived.effect_table(), plain.effect_table())
+
+
 def test_a_mixed_model_keeps_its_own_sites_effects_beside_subgroups():
     model = fit(FederatedMixed("y ~ t + x", effect="t", subgroups="even"))
     assert_allclose(model.site_table(), fit(FederatedMixed("y ~ t + x")).site_table(), 1e-6)
@@ -190,6 +216,7 @@ def test_the_sites_random_effects_summary_equals_metafors(tmp_path):
         ({"effect": "t", "subgroups": "t"}, "names the treatment"),
         ({"effect": "t", "subgroups": "factor(x)"}, "the same way in both"),
         ({"effect": "t", "subgroups": "g", "formula": "y ~ t * x"}, "part of no other"),
+        ({"effect": "t", "formula": "y ~ factor(t, levels=c(1, 0))"}, "derived from 't'"),
         ({"effect": "t", "alpha": 0.1}, "penalty"),
         ({"subgroups": "g"}, "name its column in effect"),
         ({"contrasts": "t - tx"}, "from '- tx' on"),

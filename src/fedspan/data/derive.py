@@ -49,6 +49,11 @@ class Derived:
         """The file's columns that a variable is made from. Any other column is its own."""
         return self._sources.get(cells.fold(name), [name])
 
+    def follows(self, name: str, column: str) -> bool:
+        """Whether a variable is computed from this column or variable, even through others."""
+        steps = self.needed(lambda own: cells.fold(own) == cells.fold(name)).values()
+        return any(cells.fold(read) == cells.fold(column) for e in steps for read in columns_of(e))
+
     def needed(self, wanted: Callable[[str], bool]) -> dict[str, Expression]:
         """The wanted variables, and those that they use, in order."""
         found, read = {}, set[str]()

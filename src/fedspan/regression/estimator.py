@@ -21,6 +21,7 @@ from fedspan.core.sitedata import Source
 from fedspan.core.types import Array
 from fedspan.data.agreement import TABLE_PARTS
 from fedspan.data.columns import find_column
+from fedspan.data.derive import Derived
 from fedspan.data.formula import EVERY_COLUMN, Formula
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
@@ -322,6 +323,10 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             roles = {role: str(inputs.as_series(v, role).name) for role, v in given.items()}
             declared = Declared.of(roles, X, y, formula, from_pandas)
         self._check_columns(X, declared)
+        if (arms := self._arms) and isinstance(X, Sites):
+            arms.check_derived(X.derived, X.features or X.derived.texts)
+        elif arms:
+            arms.check_derived(Derived(formula.derived), formula.derived)
         deciding = None if self.formula is None else formula
         others = {"y": y, **given}
         return inputs.table_source(X, sites, others, not self.impute, formula=deciding), declared

@@ -247,6 +247,11 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
                 "validate scores risks from time 0, which rows with a start have not run: without "
                 "horizon, it gives the concordance and the calibration slope"
             )
+        if "start" in roles and self.effect is not None and self._horizon:
+            raise SettingError(
+                "effect averages people's risks from time 0, and rows with a start may be pieces "
+                "of one person's follow-up: without horizon, it gives the hazard ratio"
+            )
         if (self._horizon or self._is_common) and any(role.startswith("strata") for role in roles):
             setting = "the baseline common" if self._is_common else "horizon"
             raise SettingError(f"{setting} allows one baseline at a site: make the strata terms")

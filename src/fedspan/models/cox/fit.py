@@ -80,6 +80,17 @@ class CoxFit(Fit):
         return "robust, clustered by site" if self.cov_type == "cluster" else str(self.cov_type)
 
     @property
+    def _censorings(self) -> list[str]:
+        events = self.event, *self.subdistribution
+        return [level for level in self.target.levels if level not in events]
+
+    @property
+    def _has_net_risks(self) -> bool:
+        """Whether its risks take a status that may be a competing event as a censoring."""
+        is_settled = self.subdistribution or self.has_survival
+        return bool(self.horizon and len(self._censorings) > 1 and not is_settled)
+
+    @property
     def trend(self) -> str:
         return "time" if self.time_transform == "identity" else "the logarithm of time"
 
@@ -274,9 +285,8 @@ class CoxFit(Fit):
         if self.log_likelihood is not None:
             name = "log-likelihood" if self.common_intervals else "log partial likelihood"
             figures.append(f"{name} {number(self.log_likelihood, 7)}")
-        events = self.event, *self.subdistribution
-        if len(others := [level for level in self.target.levels if level not in events]) > 1:
-            figures[0] += f", with {listed(others)} taken as censored"
+        if len(self._censorings) > 1:
+            figures[0] += f", with {listed(self._censorings)} taken as censored"
         if self.competing and not self.subdistribution:
             figures[0] += f" (the cumulative incidence takes {listed(self.competing)} as competing)"
         if not df:
@@ -307,7 +317,8 @@ class CoxFit(Fit):
         return found
 
     def footnotes(self, titles: Titles) -> list[str]:
-        return super().footnotes(titles) + self._period_sentences()
+        net = ["Risks are those if no other event could come first."] * self._has_net_risks
+        return super().footnotes(titles) + self._period_sentences() + net
 
     def _period_sentences(self) -> list[str]:
         if not self.periods:
@@ -336,6 +347,12 @@ class CoxFit(Fit):
             found.append(
                 f"look for a stray value in {listed(suspects)} too: one that is millions of times "
                 "the others' spread has the same effect"
+            )
+        if self._has_net_risks:
+            found.append(
+                f"the absolute risks take {listed(self._censorings)} as censorings. If one of them "
+                "is an event that rules this one out, such as a death, the risks are too high: "
+                "name it with --competing"
             )
         if self.curves_withheld:
             found.append("the curves are withheld, since their steps are single people's times")

@@ -1,6 +1,6 @@
 """The arms of a treatment and any subgroups: in the plan, and in a site's prepared rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +11,7 @@ from fedspan.core.errors import SettingError
 from fedspan.core.rows import Design, Imputed, Levels, Prepared
 from fedspan.core.types import Array
 from fedspan.data.columns import find_column, match_column
+from fedspan.data.derive import Derived
 from fedspan.data.formula import EVERY_COLUMN, Formula, FormulaEncoder
 from fedspan.data.formula.grammar import Factor
 from fedspan.regression.formulas import parsed, with_terms
@@ -77,6 +78,18 @@ class Arms:
             if any(match_column(factor.columns, treatment.columns[0]) for factor in term)
         ]
         return len(own) == 1 and len(own[0]) == 1 and own[0][0].column is not None
+
+    def check_derived(self, derived: Derived, columns: Iterable[str]) -> None:
+        """Raise if one of the model's columns would not follow the treatment into another arm."""
+        name = self.factors[0].columns[0]
+        for column in columns:
+            if derived.follows(column, name):
+                raise SettingError(
+                    f"{column!r} is derived from {name!r}, and effect would hold it fixed while "
+                    f"{name!r} changes. Write an interaction in the formula, as in {name} * age, "
+                    f"and a reference level as C({name}, ref=...). To compare recoded arms, "
+                    "derive them under a name, and give that as effect"
+                )
 
     def check(self, reader: RowReader) -> None:
         """Raise unless the model can compare these groups."""

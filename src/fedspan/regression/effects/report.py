@@ -199,4 +199,6 @@ def _curve(fit: Fit, column: Column, titles: Titles) -> Plot:
     terms = fit.encoder.formula.over(fit.encoder.schema.names).terms
     if any(len(term) > 1 and any(column.name in f.columns for f in term) for term in terms):
         caption += " What it interacts with is at its mean, or its commonest level."
+    if vars(fit).get("periods"):
+        caption += " It is that of the first period of follow-up."
     return Plot(caption, draw)
