@@ -198,6 +198,22 @@ def test_no_exact_count_by_time_rests_on_few_people(tmp_path, secure, trouble):
             assert not grid.any() or (hiding >= np.maximum(grid[grid > 0], 5)).all()
 
 
+@pytest.mark.slow
+def test_curves_by_a_column_that_names_the_sites_need_the_plans_leave(tmp_path):
+    people().assign(clinic=lambda rows: rows.site).to_csv(
+        path := tmp_path / "rows.csv", index=False
+    )
+    settings = {"formula": "Surv(days, died) ~ 1", "curves": "clinic"}
+    analyses = [
+        {"name": by, "model": "FederatedCox", "settings": settings | {"curves": by}}
+        for by in ("clinic", "arm")
+    ]
+    plan = {"data": {"site": "site"}, "analysis": analyses}
+    failures = Study(plan).run(path).failures
+    assert list(failures) == ["clinic"] and "names the sites" in failures["clinic"]
+    assert not Study(plan | {"per_site": ["summaries"]}).run(path).failures
+
+
 def test_a_lower_bound_is_certain_but_seldom_the_count():
     host = SiteHost(SiteData.from_sites({"a": {"x": np.arange(50.0)}}), Floors())
     bounds = Blur.of(Cohort(host, np.array([0]), 0, 0), None).at_most("x", np.full(4000, 3))

@@ -17,7 +17,9 @@ from fedspan.core.release import Counts, Sum
 from fedspan.core.rows import Grouping, Prepared
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, label_agreement
+from fedspan.data.agreement import with_sites
 from fedspan.data.formula import FormulaEncoder
+from fedspan.data.formula.encoding import names_sites
 from fedspan.data.schema import Column
 from fedspan.models.cox.curves.estimation import FIRST_INTERVALS, Estimation, least_tied
 from fedspan.models.cox.curves.follow_up import SERIES, FollowUp, series_sizes, tied_times
@@ -88,6 +90,7 @@ class GroupSurvey:
         sends={
             "levels": Counts(floored=True),
             "order": Counts("the code of each such level in its file, and the level before it"),
+            "holders": Counts("under secure sums, how many sites have each level"),
             "sizes": Counts("each group's censorings, events, entries and person-time"),
             "tied": Counts("the times that a floor's worth of people share, with rounded counts"),
             "moments": Sum("sums of the times and of their squares"),
@@ -123,6 +126,8 @@ class GroupSurvey:
             counts = np.bincount(codes).tolist()
             tally["levels"] = {self.column: dict(zip(labels, counts, strict=True))}
             tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
+            if cohort.secure:
+                tally["holders"] = dict.fromkeys(tally["sizes"], 1)
         return Reply(send=fractions | sums, tally=tally)
 
     def check(self, groups: int) -> None:
@@ -179,6 +184,9 @@ def fit_curves(
         order = tally.get("order", {})
         groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
         survey.check(len(groups.levels))
+        holders = tally.get("holders", {}) if "summaries" in federation.engine.withheld else {}
+        if holders and with_sites(groups, holders, federation.size).sites:
+            raise names_sites(name, "a curve would be one site's own", "summaries")
         federation.prepare(replace(design, groups=groups))
     sizes = np.zeros((len(groups.levels), len(SERIES)), int)
     person_time = np.zeros(len(sizes))
