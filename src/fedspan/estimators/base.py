@@ -57,6 +57,8 @@ class FederatedEstimator(BaseEstimator):
     checkpoint: str | PathLike[str] | None
     progress: bool
 
+    #: The class of its result, if that says what the readers of a study may see.
+    _fit_type: Any = None
     #: The private arrays that are part of the fitted model; None means all.
     _private_names: ClassVar[tuple[str, ...] | None] = ()
     #: Whether an unfinished fit starts again under another release. That suits a fit of a few

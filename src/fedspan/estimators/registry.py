@@ -48,6 +48,14 @@ def estimator_class(name: str) -> Any:
     return getattr(import_module(MODELS[name].module), name.rpartition(":")[2])
 
 
+def result_type(name: str) -> Any:
+    """The class of a model's result that says what readers may see, if it has one."""
+    # A network's has none, and its report must not need torch.
+    if name not in MODELS or MODELS[name].module.startswith("fedspan.models.neural."):
+        return None
+    return estimator_class(name)._fit_type
+
+
 def name_of(kind: type) -> str | None:
     """The name under which this class, or the nearest that it inherits from, is listed."""
     names = (n for c in kind.__mro__ for n in (f"{c.__module__}:{c.__name__}", c.__name__))

@@ -26,7 +26,7 @@ from fedspan.data.formula import EVERY_COLUMN, Formula
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.estimators.base import FederatedEstimator, Trained
-from fedspan.estimators.registry import MODELS, estimator_class
+from fedspan.estimators.registry import result_type
 from fedspan.estimators.validation import LEAVE_SITE_OUT
 from fedspan.regression import formulas, heterogeneity, tables
 from fedspan.regression.agreeing import Coding, agree
@@ -483,7 +483,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
 
 def stored_fit(record: RunRecord) -> Fit | None:
     """What a run holds, if it is a regression's."""
-    if record.kind in MODELS and issubclass(kind := estimator_class(record.kind), Regression):
-        fit: Fit = kind._fit_type.of(record)
+    if (kind := result_type(record.kind)) and issubclass(kind, Fit):
+        fit: Fit = kind.of(record)
         return fit
     return None

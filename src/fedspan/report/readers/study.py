@@ -13,7 +13,7 @@ from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.codebook.model import Codebook
-from fedspan.estimators.registry import MODELS, estimator_class
+from fedspan.estimators.registry import result_type
 from fedspan.report.readers.decision import decide
 from fedspan.report.readers.flow import population, published_flow
 from fedspan.report.readers.gate import Gate, Hearing
@@ -107,8 +107,7 @@ def _published_run(run: RunRecord, gate: Gate) -> RunRecord:
 
 
 def _published_result(run: RunRecord, gate: Gate) -> RunRecord:
-    kind = getattr(estimator_class(run.kind), "_fit_type", None) if run.kind in MODELS else None
-    if kind is None:
+    if (kind := result_type(run.kind)) is None:
         return run
     exact = kind.of(run)
     (facts, shared), (shown_facts, shown_arrays) = exact.stored(), exact.published(gate).stored()
