@@ -349,3 +349,11 @@ def test_a_cluster_that_is_the_site_is_no_person(cohort, tmp_path):
     cohort["centre"] = "centre " + cohort["site"].astype(str)
     results, lost = plan_on(cohort, [model("age + cluster(centre)")], tmp_path)
     assert not lost and not results.failures
+
+
+def test_a_small_cell_between_two_models_terms_costs_only_its_people(cohort, tmp_path):
+    cohort.loc[(cohort["stage"] == "IV") & (cohort.index != 0), "diabetic"] = 0
+    cohort.loc[0, ["stage", "diabetic"]] = "IV", 1
+    weighted = model("arm + stage")
+    weighted["settings"]["propensity"] = "arm ~ diabetic + age"
+    assert plan_on(cohort, [weighted], tmp_path)[1] == 1

@@ -47,7 +47,8 @@ class Scope:
         identifiers: Whether X holds ids, the first of which names the person.
         categorical, target_kind: As `agree_schema` is told them, so that the floors apply to the
             levels of categories that are written as numbers.
-        formulas: Their terms split its sums, as each column that it reads does by itself.
+        formulas: Their terms split its sums, as each column that it reads does by itself. Only
+            the first has coefficients.
         one_by_one: Whether the columns of X split no sums, as in a descriptive table: each is
             summed or counted alone, by the groups of the target.
         by_site: Whether even secure totals give values by site, though not under their names.

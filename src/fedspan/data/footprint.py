@@ -52,12 +52,14 @@ def footprints(
     frame = pd.DataFrame({c.name: c.array for own in roles.values() for c in own})
     splitting = [v for role, own in variables.items() for v in own if role != "X"]
     terms: list[Term] = [] if scope.one_by_one else [(v,) for v in features]
-    coefficients = len(features)
+    coefficients, modelled = len(features), len(terms)
     for number, formula in enumerate(scope.formulas):
         formula = formula.over([variable.name for variable in features])
         products = [*formula.terms, *([own] for own in (*formula.outcome, *formula.offsets))]
         terms += [_term(factors, frame, read) for factors in products]
-        coefficients = coefficients if number else len(formula.terms)
+        if not number and not scope.one_by_one:
+            coefficients, modelled = len(formula.terms), len(terms)
+    incidental = set(map(_name, terms[modelled:])) - set(map(_name, terms[:modelled]))
     baselines = _site_baselines(features, source, scope, policy)
     terms = [(v,) for v in splitting] + [t for t in terms if {v.key for v in t} != baselines]
     # A propensity weight follows from a person's columns, so a table's cell is more than a count.
@@ -77,7 +79,8 @@ def footprints(
         used,
         filled={key: ~np.isnan(variable.values) for key, variable in read.items()},
         optional=[] if is_complete else [variable.key for variable in features],
-        terms={":".join(variable.key for variable in term): term for term in terms},
+        terms={_name(term): term for term in terms},
+        incidental=incidental,
         counted=_counted(roles.get("X", []), features, source) if scope.one_by_one else {},
         coefficients=coefficients if "y" in roles and not scope.one_by_one else 0,
         is_table=scope.one_by_one,
@@ -114,6 +117,10 @@ def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
     if len(own) == 1 and (len(data.order) > _MOST_VISITS or names == list(data.names)):
         return None  # The cluster is the site.
     return np.where(codes < 0, len(names) + np.arange(len(rows)), codes)
+
+
+def _name(term: Term) -> str:
+    return ":".join(variable.key for variable in term)
 
 
 def _site_baselines(

@@ -1,7 +1,7 @@
 """The sets of people over which a plan's totals, or the differences between them, are sums."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -25,6 +25,8 @@ class Footprint:
     optional: Sequence[str]
     #: What splits its sums, by a name that is the same at every site.
     terms: Mapping[str, Term]
+    #: Those of the terms that have no coefficient, such as the products of two models' terms.
+    incidental: Collection[str] = ()
     #: The categories whose levels it only counts, and those of their names that are private.
     counted: Mapping[Variable, Sequence[str]] = field(default_factory=dict)
     #: It has at least this many, if it models an outcome.

@@ -253,6 +253,8 @@ class Screening:
             return False
         if kind in ("pair", "combination", "label") or (own.by_site and kind == "people"):
             return False
+        if kind == "interaction" and cell.count.column.casefold() in own.incidental:
+            return False
         shares = map(self._pooled.small_share, cell.counts)
         return kind in _USABLE or not (part.pooled and min(shares) <= MOST_LOST)
 
