@@ -93,7 +93,7 @@ def test_a_plain_rehearsal_of_one_file_equals_the_direct_fit(case):
 def test_a_plain_rehearsal_refuses_only_for_a_floor(case, tmp_path):
     result = case.rehearse_under_floors({"secure": False}, kept := tmp_path / "kept.csv")
     for name, why in result.failures.items():
-        assert re.search(r"refuses to answer .*fewer than", why), name
+        assert re.search(r"refuses to answer .*(fewer than|three for each coefficient)", why), name
     case.assert_equals_direct_fit(records(result), kept, but=CHANGED_BY_FLOORS)
 
 
