@@ -27,6 +27,8 @@ NO_FLOORS = {"min_rows": 1, "min_level_count": 1}
 CHANGED_BY_FLOORS = {"table", "curves", "regressor", "curved", "classifier", "auto", "imputed"}
 #: And they leave out items with few raters.
 CHANGED_BY_FLOORS |= {"completion", "projected completion"}
+#: Words of the refusals that the floors bring about.
+FOR_A_FLOOR = ("fewer than", "three for each coefficient", "would change the other analysis")
 #: Each pair of seeds has every trouble and every analysis. Raise it for a wider search.
 SEEDS = range(int(os.environ.get("FEDSPAN_TEST_CONSORTIA", "2")))
 
@@ -93,7 +95,7 @@ def test_a_plain_rehearsal_of_one_file_equals_the_direct_fit(case):
 def test_a_plain_rehearsal_refuses_only_for_a_floor(case, tmp_path):
     result = case.rehearse_under_floors({"secure": False}, kept := tmp_path / "kept.csv")
     for name, why in result.failures.items():
-        assert re.search(r"refuses to answer .*(fewer than|three for each coefficient)", why), name
+        assert re.search(f"refuses to answer .*({'|'.join(FOR_A_FLOOR)})", why), name
     case.assert_equals_direct_fit(records(result), kept, but=CHANGED_BY_FLOORS)
 
 
