@@ -133,12 +133,10 @@ def test_every_model_keeps_the_rows_that_r_keeps(model, rows, expected, from_fil
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_study_keeps_them_too(secure):
     formulas = [f"y ~ {EITHER}", "y ~ I(gm %in% c('u', 'v'))", "I(sm %in% c(1, 2)) ~ x"]
-    analyses = [
-        {"name": f"a{n}", "model": "FederatedGLM", "settings": {"formula": formula}}
-        for n, formula in enumerate(formulas)
-    ]
-    models = Study({"secure": secure, "data": {"site": "site"}, "analysis": analyses}).run([FILE])
-    for formula, model in zip(formulas, models.values(), strict=True):
+    # In one plan, the few rows in which they differ would be left out of all.
+    for formula in formulas:
+        plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": {"formula": formula}}
+        (model,) = Study(plan | {"secure": secure}).run([FILE]).values()
         rows, _, _, last = FROM_LM[formula]
         assert (model.n_obs_, coefficients(model)[-1]) == pytest.approx((rows, last), rel=1e-6)
 
@@ -283,7 +281,10 @@ def test_a_study_scales_a_column_that_is_constant_at_each_site(secure, tmp_path)
     rows.to_csv(path := tmp_path / "rows.csv", index=False)
     settings = {"formula": "y ~ scale(z) + scale(x)"}
     plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": settings}
-    (model,) = Study(plan | {"secure": secure}).run([path]).values()
+    # With floors the lone row is left out, since only one other site shares its z.
+    (model,) = (
+        Study(plan | {"secure": secure}).run([path], min_level_count=1 if secure else 5).values()
+    )
     scaled = (rows[["z", "x"]] - rows[["z", "x"]].mean()) / rows[["z", "x"]].std()
     expected = np.linalg.lstsq(np.c_[np.ones(len(rows)), scaled], rows["y"])[0]
     assert coefficients(model) == pytest.approx(expected)

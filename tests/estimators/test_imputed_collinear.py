@@ -136,7 +136,10 @@ def test_a_study_keeps_the_relations_too(secure, tmp_path):
     with_gaps(whole_table(), "a inches", "b").to_csv(path := tmp_path / "rows.csv", index=False)
     settings = {"formula": "y ~ a + inches + b", "impute": 2, "impute_cycles": 1}
     entry = {"name": "fit", "model": "FederatedGLM", "settings": settings}
-    results = Study({"secure": secure, "data": {"site": "site"}, "analysis": [entry]}).run(path)
+    study = Study({"secure": secure, "data": {"site": "site"}, "analysis": [entry]})
+    assert study.run(path)["fit"].coef_table().loc["inches"].isna().all()
+    # Under floors the draws are secret, and so differ from a direct fit's.
+    results = study.run(path, min_level_count=1)
     direct = FederatedGLM(**settings).fit(Sites(path, site="site")).coef_table()
     assert direct.loc["inches"].isna().all()
     pd.testing.assert_frame_equal(results["fit"].coef_table(), direct, rtol=1e-7)

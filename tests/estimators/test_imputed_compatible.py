@@ -167,7 +167,11 @@ def test_a_secure_study_takes_at_most_twelve_exchanges(tmp_path):
     entries = [
         {"name": k.__name__, "model": k.__name__, "settings": v} for k, v in analyses.items()
     ]
-    results = Study({"secure": True, "data": {"site": "site"}, "analysis": entries}).run(path)
+    study = Study({"secure": True, "data": {"site": "site"}, "analysis": entries})
+    floored = study.run(path)
+    assert not floored.failures and floored.n_exchanges <= 12
+    # Under floors the draws are secret, and so differ from a direct fit's.
+    results = study.run(path, min_level_count=1)
     for kind, settings in analyses.items():
         found, direct = results[kind.__name__], kind(**settings).fit(Sites(path, site="site"))
         assert found.n_exchanges_ <= 12

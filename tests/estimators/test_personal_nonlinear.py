@@ -186,11 +186,14 @@ def test_the_heart_hospitals_fit_under_their_floors_and_alike_with_secure_sums(
     table.assign(num=table["num"] > 0).to_csv(tmp_path / "heart.csv", index=False)
     plan = {"model": "PersonalizedClassifier", "settings": {"nonlinear": True, "holdout": 0.25}}
     plan["data"] = {"site": "site", "target": "num", "drop": ["slope", "ca", "thal"]}
-    plain, secure = (
-        fedspan.Study(plan | {"secure": each}).run(tmp_path / "heart.csv")["main"]
-        for each in (False, True)
-    )
-    assert plain.validation_["auc"] > 0.8
+
+    def fits(**floors):
+        studies = (fedspan.Study(plan | {"secure": each}) for each in (False, True))
+        return [study.run(tmp_path / "heart.csv", **floors)["main"] for study in studies]
+
+    assert all(model.validation_["auc"] > 0.8 for model in fits())
+    # Under floors the sites add noise, which they share only under secure sums.
+    plain, secure = fits(min_level_count=1)
     assert secure.comparison_["error"] == pytest.approx(plain.comparison_["error"], abs=1e-9)
     np.testing.assert_allclose(secure.coef_, plain.coef_, atol=1e-9)
     assert not secure.site_scores_ and report.page(secure._record).verdict

@@ -95,6 +95,8 @@ def test_a_study_leaves_sites_out(model, tmp_path):
     case = low_rank_case(sites=3, rows=40, features=2)
     case.table().to_csv(tmp_path / "rows.csv", index=False)
     settings = {"validate": "leave-site-out"}
+    if model == "PersonalizedRegressor":
+        settings["nonlinear"] = False  # under floors, the nonlinear one has noise
     plan = {"model": model, "settings": settings, "data": {"site": "site", "target": "y"}}
     studied = fedspan.Study(plan | {"secure": False}).run(tmp_path / "rows.csv")["main"]
     local = getattr(fedspan, model)(**settings).fit(case.X, case.y, sites=case.sites)

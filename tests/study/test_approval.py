@@ -22,6 +22,7 @@ from fedspan.protocol.log import read_sent
 from fedspan.protocol.site import Site, SiteSettings
 from fedspan.protocol.transport import Message
 from fedspan.study.coordinating import Coordination
+from fedspan.study.invitation import Invitation
 from fedspan.study.joining import Invited
 from fedspan.study.member import Member
 from fedspan.study.plan import Plan
@@ -232,3 +233,10 @@ def test_a_review_says_that_it_cannot_know_the_knots(files):
         plan = Plan.parse({"model": "FederatedGLM", "settings": {"formula": formula}})
         found = Member("s0", [files["s0"]], list(files), plan, Floors()).reviews["main"]
         assert any("knots" in note for note in found.notes) == is_noted
+
+
+@pytest.mark.parametrize(("version", "nonlinear"), [(2, False), (3, True)])
+def test_an_invitation_keeps_the_defaults_of_its_release(version, nonlinear):
+    plan = {"model": "PersonalizedRegressor", "data": {"target": "y"}}
+    (analysis,) = Invitation(["a", "b"], plan=plan, format_version=version).approved.analyses
+    assert analysis.estimator().nonlinear is nonlinear

@@ -75,8 +75,11 @@ def prepared_cells(
 
 
 def saturation(rows: PreparedRows, used: Array, cells: Cells) -> Cell:
-    """The people beside those that a model of an outcome needs for its coefficients."""
-    width = sum(len(array.names) for array in rows.values() if isinstance(array, Design))
+    """The people beside those that a model of an outcome needs for its coefficients.
+
+    Those are the columns of its first design. Any other serves an imputation or a random effect.
+    """
+    width = next((len(array.names) for array in rows.values() if isinstance(array, Design)), 0)
     has_outcome = any(isinstance(array, Variable | Levels) for array in rows.values())
     needed = singling.ROWS_A_COLUMN * width if has_outcome else 0
     return replace(cells, floor=needed).cell("coefficients", used)

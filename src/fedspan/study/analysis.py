@@ -38,6 +38,8 @@ class Analysis:
     settings: Mapping[str, Json] = field(default_factory=dict)
     #: False opts out of the plan's secure sums. `Plan.is_secure` says what holds.
     secure: bool = True
+    #: Whether sites were invited to it under the defaults of an earlier release.
+    former_defaults: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or ":" not in self.model:
@@ -58,6 +60,7 @@ class Analysis:
     def to_json(self) -> Json:
         """Its entry in invitations and requests, which mentions `secure` only to opt out."""
         entry = asdict(self)
+        del entry["former_defaults"]
         if self.secure:
             del entry["secure"]
         return entry
@@ -94,7 +97,11 @@ class Analysis:
             if parameters[name].default is inspect.Parameter.empty and name not in self.settings:
                 raise SettingError(f"[settings] needs `{name}`")
         self._kind._check_booleans(self.settings)
-        return self._kind(**{k: _setting(value) for k, value in self.settings.items()}, **runtime)
+        settings = {
+            **(self._kind._former_defaults if self.former_defaults else {}),
+            **self.settings,
+        }
+        return self._kind(**{k: _setting(value) for k, value in settings.items()}, **runtime)
 
     @cached_property
     def scope(self) -> Scope:

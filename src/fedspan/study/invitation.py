@@ -17,8 +17,8 @@ from fedspan.protocol.keys import from_pem
 from fedspan.study.plan import Plan, check_name
 
 FORMAT_VERSION = 3
-#: Up to this version, a study file that did not mention `secure` meant plain sums.
-PLAIN_BY_DEFAULT = 2
+#: Up to this version, sums were plain by default, and some models had other defaults too.
+FORMER_DEFAULTS = 2
 MAX_BYTES = 64 << 20
 
 
@@ -74,7 +74,8 @@ class Invitation:
     @cached_property
     def approved(self) -> Plan:
         """The plan that a site approves by joining."""
-        return Plan.parse({"secure": False} | self.plan)
+        plan = Plan.parse({"secure": False} | self.plan)
+        return plan.with_former_defaults() if self.format_version <= FORMER_DEFAULTS else plan
 
     @property
     def fingerprint(self) -> str:

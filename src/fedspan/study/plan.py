@@ -82,6 +82,11 @@ class Plan:
         plan.check_sites(sites)
         return plan
 
+    def with_former_defaults(self) -> Self:
+        """What the plan meant in an invitation of an earlier release."""
+        analyses = [replace(each, former_defaults=True) for each in self.analyses]
+        return replace(self, analyses=analyses, secure=bool(self.secure))
+
     def is_secure(self, analysis: Analysis) -> bool:
         """Whether this analysis's sums are masked, so that only their totals are seen."""
         return self.secure is not False and analysis.secure

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -20,7 +20,7 @@ from fedspan.protocol.keys import PublicKeys
 from fedspan.protocol.transport import Notify
 from fedspan.study import contents as listing
 from fedspan.study import plan as plans
-from fedspan.study.invitation import FORMAT_VERSION, PLAIN_BY_DEFAULT, Invitation, split_address
+from fedspan.study.invitation import FORMAT_VERSION, FORMER_DEFAULTS, Invitation, split_address
 from fedspan.study.plan import MIN_SECURE_SITES, Plan, check_name
 
 FLOWER_TIMEOUT = 600.0
@@ -89,18 +89,17 @@ class StudyFile:
     @cached_property
     def deployed(self) -> Plan:
         """The plan for the file's own `sites`, with `secure` settled."""
-        plan = replace(self.plan, secure=False) if self.keeps_plain_sums else self.plan
+        plan = self.plan.with_former_defaults() if self.was_sent_earlier else self.plan
         return plan.for_sites(self.sites)
 
     @cached_property
-    def keeps_plain_sums(self) -> bool:
-        """Whether this very plan went out when a file that is silent on `secure` meant false."""
+    def was_sent_earlier(self) -> bool:
+        """Whether this very plan went out under an earlier release, whose defaults it keeps."""
         sent = Invitation.stored(self.invitation_path)
-        if self.plan.secure is not None or sent is None or sent.format_version > PLAIN_BY_DEFAULT:
+        if sent is None or sent.format_version > FORMER_DEFAULTS or sent.sites != list(self.sites):
             return False
         # The first invitations held no plan.
-        is_same = sent.plan in (None, replace(self.plan, secure=False).to_json())
-        return is_same and sent.sites == list(self.sites) and len(self.sites) >= MIN_SECURE_SITES
+        return sent.plan in (None, self.plan.with_former_defaults().to_json())
 
     @property
     def secrets(self) -> Path:
@@ -141,13 +140,17 @@ class StudyFile:
             authority = (self.secrets / certificates.AUTHORITY).read_text("ascii")
             way = {"address": self.address, "authority": authority}
         agreement = {site: str(own.agreement) for site, own in keys.items()}
-        way["format_version"] = PLAIN_BY_DEFAULT if self.keeps_plain_sums else FORMAT_VERSION
+        way["format_version"] = FORMER_DEFAULTS if self.was_sent_earlier else FORMAT_VERSION
         return Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
 
     def invite(self, notify: Notify) -> bool:
         """Write the invitation, unless it is there already. Returns whether it is new."""
         invitation, path = self.invitation(), self.invitation_path
-        if self.keeps_plain_sums:
+        if (
+            self.was_sent_earlier
+            and self.plan.secure is None
+            and len(self.sites) >= MIN_SECURE_SITES
+        ):
             notify(
                 f"The sums stay plain, as they were when {path.name} was first sent. For secure "
                 "sums, say `secure = true` and begin a new run."

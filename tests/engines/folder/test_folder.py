@@ -160,7 +160,8 @@ def test_one_refused_analysis_leaves_the_others_their_results(tables, tmp_path, 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_fifty_kills_at_random_moments_change_no_bit(tables, tmp_path, cli):
-    personal = {"model": "PersonalizedClassifier", "settings": {"rank": 1, "max_rounds": 4}}
+    settings = {"rank": 1, "max_rounds": 4, "nonlinear": False}
+    personal = {"model": "PersonalizedClassifier", "settings": settings}
     logistic = {"model": "FederatedGLM", "settings": {"family": "binomial"}}
     plan = {
         "analysis": [personal | {"name": "personal"}, logistic | {"name": "logistic"}],

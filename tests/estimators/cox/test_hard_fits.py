@@ -140,8 +140,10 @@ def test_sites_with_no_event_or_no_row_add_nothing(secure, tmp_path):
     }
     plan = [{"name": name, "model": "FederatedCox", "settings": s} for name, s in models.items()]
     data = {"site": "site", "where": "used == 1"}
-    results = Study({"data": data, "analysis": plan, "secure": secure}).run(path)
-    assert not results.failures
+    study = Study({"data": data, "analysis": plan, "secure": secure})
+    assert not study.run(path).failures
+    # Under floors an imputation's draws are secret, and so differ from a direct fit's.
+    results = study.run(path, min_level_count=1)
     for name, settings in models.items():
         direct, found = FederatedCox(**settings).fit(Sites(path, **data)), results[name]
         assert estimates(found) == pytest.approx(estimates(direct))
