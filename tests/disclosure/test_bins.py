@@ -283,6 +283,7 @@ def test_12_no_histogram_places_a_value(tmp_path, secure):
 @pytest.mark.slow
 def test_two_tables_of_a_column_do_not_place_those_whom_one_leaves_out(tmp_path):
     table = people().assign(left_out=lambda rows: 1 * (rows.index < 15))
+    table.loc[:14, "arm"] = "drug"  # so that the floors let the two tables differ by them
     analyses = table_of("arm", "cd4"), table_of("arm", "cd4", where="left_out == 0")
 
     def error(**floors):

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedspan import FederatedCox, FederatedGLM, FederatedMixed, Study
-from fedspan.core.errors import DataError, Refusal, SettingError
+from fedspan.core.errors import DataError, SettingError
+from fedspan.data.accounting import SINGLED_OUT
 from tests.fixtures.r_effects import expected, table
 from tests.support.agreement import assert_same_estimates
 
@@ -121,14 +122,15 @@ def test_a_plan_cannot_set_capped_weights_beside_the_same_ones_uncapped():
 
 
 @pytest.mark.slow
-def test_a_person_alone_in_a_cell_of_both_models_is_refused(tmp_path):
+def test_a_person_alone_in_a_cell_of_both_models_is_left_out(tmp_path):
     # The sandwich multiplies the two models' scores, and that entry would be their residual.
     rows = ROWS.query("site >= 's08'")
     rows.drop(rows.query("h == 'F' and g == 'c'").index[1:]).to_csv(path := tmp_path / "rows.csv")
     settings = LOGISTIC | {"formula": "sick ~ t + h", "propensity": PROPENSITY}
     plan = {"model": "FederatedGLM", "data": {"site": "site"}, "settings": settings}
-    with pytest.raises(Refusal, match="a cell of 'g:h' has fewer than 5"):
-        Study(plan).run(path)
+    with pytest.warns(UserWarning, match="left out of every analysis: .* a cell of 'g:h' has"):
+        (model,) = Study(plan).run(path).values()
+    assert model.dropped_rows_[SINGLED_OUT] >= 1
 
 
 @pytest.mark.slow
