@@ -53,7 +53,8 @@ def random_plan(rng, has_visits):
             continue
         terms = rng.choice(TERMS, rng.integers(1, 5), replace=False)
         terms = [t for t in terms if data.get("where", "none")[:3] not in t] or ["arm"]
-        formula = f"y ~ {' + '.join(terms)}{' + cluster(patient)' if has_visits else ''}"
+        formula = f"y ~ {' + '.join(terms)}"
+        data |= {"roles": {"cluster": "patient"}} if has_visits else {}
         entry = {"model": "FederatedGLM", "data": data, "settings": {"formula": formula}}
         analyses.append({"name": f"a{number}", **entry})
     return {"secure": True, "data": {"site": "site"}, "analysis": analyses}
