@@ -26,8 +26,8 @@ class Design(Prepared):
     names: Sequence[str]
     #: The positions of the columns that a site may make constant, if they would single rows out.
     optional: Sequence[int] = ()
-    #: The positions of those that are just a complete column of the file, rescaled, or mark one of
-    #: its levels. The census has pooled their counts, so a small site need not wait for them.
+    #: The positions of those that are a complete column of the file, a level, or a term of the
+    #: scope's formulas. The screening has pooled their counts, so a small site need not wait.
     as_read: Sequence[int] = ()
 
 
