@@ -1,6 +1,7 @@
 """Standardised effects, contrasts, curves and subgroups, against R's in fixtures/r_effects.py."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -244,3 +245,11 @@ def test_readers_get_no_effect_that_rests_on_a_small_count(tmp_path):
     # The arm's own events would give that count back, if all the other levels were shown.
     assert "*" in shown["g: a"][1] + shown["g: b"][1] and shown["g: a"][3] == "–"
     assert "–" not in shown["h: F"] and "(" in shown["h: M"][2]
+
+
+@pytest.mark.parametrize(("treated_events", "words"), [(30, "more"), (10, "fewer")])
+def test_a_number_needed_to_treat_says_which_way_it_goes(treated_events, words):
+    events = [*(np.arange(50) < 20), *(np.arange(50) < treated_events)]
+    rows = pd.DataFrame({"t": np.repeat([0, 1], 50), "y": events})
+    model = FederatedGLM(formula="y ~ t", family="binomial", effect="t").fit(rows)
+    assert f"Number needed to treat, for one event {words}" in model.summary()

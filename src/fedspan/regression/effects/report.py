@@ -107,6 +107,8 @@ def _effects(fit: Fit, level: float, titles: Titles) -> Table:
             cell = "{:.1%} ({:.1%} to {:.1%})".format(*figures)
         elif measure.startswith(NUMBER_NEEDED) and not np.isnan(figures).any():
             cell = "{:,.1f} ({:,.1f} to {:,.1f})".format(*figures).replace("inf", "∞")
+            difference = exact["estimate"][measure.replace(NUMBER_NEEDED, "risk difference"), arm]
+            measure += f", for one event {'more' if difference > 0 else 'fewer'}"
         is_test = " vs " in arm and not measure.startswith(NUMBER_NEEDED)
         rows.append([measure[0].upper() + measure[1:], arm, cell, rounded_p(p) * is_test])
     treatment = titles.name(effect["treatment"])
