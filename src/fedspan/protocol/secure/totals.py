@@ -68,7 +68,7 @@ class Totals:
             return
         if self.waiting:
             counts = self._counts(wanted, total, sizes[COUNTS_SIZE] // len(terms))
-            self.wanted = replace(wanted, counts=counts or wanted.counts)
+            self.wanted = replace(wanted, counts=counts or wanted.counts or COUNT_CELLS)
             return
         left = replace(
             self._extremes(wanted, total, layout),
