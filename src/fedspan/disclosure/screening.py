@@ -34,6 +34,7 @@ MOST_LOST = 0.2
 #: and from the second on it can spare a cell.
 TOO_MANY_TO_LOSE, ENOUGH_TO_SPARE = 2, 8
 Finding = tuple[Part, Cell]
+_NOT_POOLED = Pooled({})
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Screening:
         self._first: tuple[Pooled, dict[int, Count]] | None = None
         self.refusals: dict[str, list[Refusal]] = defaultdict(list, {name: [] for name in unread})
         self._begin(rows)
-        self.take(Pooled({}))
+        self.take(_NOT_POOLED)
 
     def _begin(self, rows: int) -> None:
         answered = [each for each in self._footprints if each.analysis not in self._dropped]
@@ -114,18 +115,19 @@ class Screening:
                 self._leave_out(to_leave)
             else:
                 break
-        self.doubts = [found for found in self._exposed() if not self._is_certain(*found)]
+        exposed = self._exposed()
+        self.doubts = [found for found in exposed if not self._is_certain(*found)]
+        self._renamed = [found for found in exposed if _is_renamed(*found)]
         # The other sites are told of a new refusal before they answer anything else.
-        has_news = bool(pooled) and refusals < len(self.refusals) < len(
-            {f.analysis for f in self._footprints}
-        )
+        analyses = {each.analysis for each in self._footprints}
+        has_news = bool(pooled) and refusals < len(self.refusals) < len(analyses)
         self.is_settled = not (self._report() or self.doubts or has_news)
         self.table = table_of(count for count in self._reported.values() if count.people)
 
     def rare_labels(self, analysis: str) -> Iterator[tuple[str, Array]]:
         """Each column in which the name of a level must not leave, with that level's rows."""
-        for part, cell in self._exposed():
-            if _is_renamed(part, cell) and part.footprints[0].analysis == analysis:
+        for part, cell in self._renamed:
+            if part.footprints[0].analysis == analysis:
                 yield cell.count.column, cell.exposed
 
     def screened(self, analysis: str) -> Screened:
@@ -157,7 +159,7 @@ class Screening:
             for part in self._parts
             if part.kind == "plan" or not any(f.analysis in self.refusals for f in part.footprints)
             for cell in self._cells(part)
-            if not cell.is_hidden(self._pooled if _is_pooled(part, cell) else Pooled({}))
+            if not cell.is_hidden(self._pooled if _is_pooled(part, cell) else _NOT_POOLED)
         ]
 
     def _cells(self, part: Part) -> list[Cell]:

@@ -215,10 +215,8 @@ class Site:
         opened, state, guess = self._open(name, approved, details), self._state(details), None
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
-            passed, floors = (
-                census(opened.gate, self._settings.name, approved.scope),
-                approved.policy.floors,
-            )
+            passed = census(opened.gate, self._settings.name, approved.scope)
+            floors = approved.policy.floors
             guess = None if passed.waiting else _answer_ahead(opened, passed)
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:

@@ -14,7 +14,6 @@ from fedspan.core.lockstep import in_lockstep
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.data.accounting import SINGLED_OUT
-from fedspan.disclosure.gate import Policy
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.exchange import Ask, BySite, Exchanger
 from fedspan.protocol.journal import ReplyJournal
@@ -135,7 +134,7 @@ class Fitting:
                 self._screening.wait(ask)  # a plain answer cannot be taken back
         engine = (SecureCoordinator if self.plan.is_secure(analysis) else Coordinator)(channel)
         engine.costly_exchanges = True
-        engine.withheld = Policy(secure=engine.secure, per_site=self.plan.per_site).withheld
+        engine.withheld = self.plan.policy(analysis).withheld
         estimator = analysis.estimator(
             engine=engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),

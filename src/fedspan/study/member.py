@@ -61,7 +61,7 @@ class Member(Approver):
             raise SettingError("the plan has no codebook, which --mapping would map onto")
 
     def policy(self, analysis: Analysis) -> Policy:
-        return Policy(self.floors, self.plan.is_secure(analysis), self.plan.per_site)
+        return self.plan.policy(analysis, self.floors)
 
     @property
     def reviews(self) -> dict[str, Review]:
@@ -124,13 +124,10 @@ class Member(Approver):
 
     def _reading(self) -> _Reading:
         if self._last is None:
-            stamps, rows = (
-                self._stamps(),
-                OwnRows(self.name, self.plan, self.floors, self._source, self.read),
-            )
-            self._last = _Reading(
-                stamps, rows, review(self.plan.analyses, rows, self.policy, self.sites)
-            )
+            stamps = self._stamps()
+            rows = OwnRows(self.name, self.plan, self.floors, self._source, self.read)
+            reviews = review(self.plan.analyses, rows, self.policy, self.sites)
+            self._last = _Reading(stamps, rows, reviews)
         return self._last
 
     def _stamps(self) -> list[tuple[int, int]]:

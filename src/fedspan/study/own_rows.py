@@ -17,7 +17,6 @@ from fedspan.data.accounting import SINGLED_OUT
 from fedspan.data.footprint import footprints, people_named
 from fedspan.disclosure.floors import Pooled
 from fedspan.disclosure.footprints import Footprint
-from fedspan.disclosure.gate import Policy
 from fedspan.disclosure.screening import Screening
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
@@ -155,7 +154,7 @@ class OwnRows:
         for analysis in (each for each in plan.analyses if each.name in self._read):
             name, scope, read = analysis.name, analysis.scope, self._read[analysis.name]
             try:
-                policy = Policy(self._floors, plan.is_secure(analysis), plan.per_site)
+                policy = plan.policy(analysis, self._floors)
                 # Under noise, counts of its columns would be a leak of their own.
                 data = replace(read.data, columns={}) if scope.budget else read.data
                 found += footprints(name, data, read.source, scope, policy, self._rows)

@@ -10,12 +10,13 @@ from fedspan.core.branches import OPT_OUT
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.portable import NotAllowed, only_from
-from fedspan.core.release import GROUPS
+from fedspan.core.release import GROUPS, NO_FLOORS, Floors
 from fedspan.core.runfolder import REPORT, UNFINISHED
 from fedspan.core.storage import plain_json
 from fedspan.core.studyfolder import INDEX
 from fedspan.core.types import Json
 from fedspan.data.cells import fold
+from fedspan.disclosure.gate import Policy
 from fedspan.estimators.registry import register
 from fedspan.protocol.secure.ring import MAX_SITES
 from fedspan.study.analysis import Analysis
@@ -90,6 +91,10 @@ class Plan:
     def is_secure(self, analysis: Analysis) -> bool:
         """Whether this analysis's sums are masked, so that only their totals are seen."""
         return self.secure is not False and analysis.secure
+
+    def policy(self, analysis: Analysis, floors: Floors = NO_FLOORS) -> Policy:
+        """What a site with these floors lets out for this analysis."""
+        return Policy(floors, self.is_secure(analysis), self.per_site)
 
     def sums(self) -> dict[str, Json]:
         """What a study's record says of its sums. `plain` names the analyses that opted out."""
