@@ -30,6 +30,12 @@ def _no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
+@pytest.fixture(autouse=True)
+def _wide_terminal(monkeypatch):
+    """So that a table's row is one line, in which a test can look for a phrase."""
+    monkeypatch.setenv("COLUMNS", "200")
+
+
 @dataclass
 class Outcome:
     code: int

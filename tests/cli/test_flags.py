@@ -1,6 +1,7 @@
 """A setting's flag follows from its declaration."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -10,9 +11,11 @@ import typer
 import fedspan
 from fedspan.cli.flags import grouped, split_names
 from fedspan.cli.main import build_app
+from fedspan.cli.output import print_blocks
 from fedspan.core.errors import SettingError
 from fedspan.core.settings import setting
 from fedspan.regression.settings import RegressionSettings
+from fedspan.report.blocks import Table
 from tests.fixtures.r_values import from_r, table
 
 
@@ -96,3 +99,19 @@ def test_an_unfinished_regression_of_the_last_release_finishes(cli, tmp_path):
     assert cli("resume", tmp_path / "run").code == 0
     found = fedspan.load(tmp_path / "run").coef_table()
     assert found["coef"].tolist() == pytest.approx(from_r()["mixed"]["slope"]["coef"], abs=1e-5)
+
+
+def test_help_says_what_to_type_in_plain_words(cli):
+    shown = " ".join(cli("complete", "--help").out.split())
+    assert "fedspan complete [OPTIONS] DATA..." in shown
+    assert "DATA... One table, or one for each site." in shown
+    assert "--max-rounds N The most rounds. Default: 300." in shown
+    assert "--out PATH The run folder to write. Required." in shown
+
+
+def test_a_wide_table_fits_80_columns_and_keeps_its_words(monkeypatch, capsys):
+    monkeypatch.delenv("COLUMNS")
+    monkeypatch.setattr("os.get_terminal_size", lambda *_: os.terminal_size((0, 0)))
+    print_blocks(Table(["Analysis", "Rows", "Result"], [["adjusted", 1200, "word " * 40]]))
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 80 and printed.count("word") == 40

@@ -15,21 +15,31 @@ from typer.core import TyperCommand
 
 import fedspan
 from fedspan.cli import commands
+from fedspan.cli.help import sections
 from fedspan.cli.output import notify, show_warning
 from fedspan.core import provenance
 from fedspan.core.errors import FedspanError, SettingError
 
 
 class _Command(TyperCommand):
-    """Refuses a second value for an option that takes one, as it would replace the first."""
+    """A command whose help reads the same under every release of Typer."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second value for an option that takes one, as it would replace the first."""
         _, _, typed = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(typed).items():
             if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 advice = ": join the conditions with 'and'" if option.name == "where" else ""
                 raise SettingError(f"{option.opts[0]} can be given only once{advice}")
         return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(typed for typed, _ in sections(self).get("Arguments", ()))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for heading, rows in sections(self).items():
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=22)
 
 
 def _print_version(asked: bool) -> None:
@@ -53,16 +63,22 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     for module in pkgutil.iter_modules(commands.__path__):
         command = import_module(f"{commands.__name__}.{module.name}").command
         if isinstance(command, typer.Typer):
             for subcommand in command.registered_commands:
-                subcommand.cls = _Command
+                subcommand.cls, subcommand.short_help = _Command, _summary(subcommand.callback)
             app.add_typer(command, name=module.name)
         else:
-            app.command(module.name, cls=_Command)(command)
+            app.command(module.name, cls=_Command, short_help=_summary(command))(command)
     return app
+
+
+def _summary(command: object) -> str:
+    """The first line of its docstring, which the list of commands would otherwise cut short."""
+    return str(command.__doc__).partition("\n")[0]
 
 
 @cache

@@ -56,8 +56,6 @@ def print_blocks(*blocks: Block, whole: bool = False) -> None:
     from rich.console import Console
 
     console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
     for block in blocks:
         if isinstance(block, str):
             console.print(printable(block), soft_wrap=not console.is_terminal)
