@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -14,12 +15,34 @@ from statsmodels.duration.hazard_regression import PHReg
 
 import fedspan
 from fedspan.cli.main import main
-from fedspan.experiments import demo_study
+from fedspan.experiments import demo, demo_study
 from fedspan.report import plots
 from tests.support import forked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+MEASUREMENTS = sorted((ROOT / "benchmarks").glob("*.md"))
+#: Pages whose commands need several parties, a download or an install. Others' commands are run.
+BY_HAND = {
+    *("README", "CONTRIBUTING", "tutorial", "studies", "deployment", "amending", "privacy"),
+    *("steward", "install", "r", "neural", "pretrained", "train", "datasets", "papers"),
+    *("own-method", "differential-privacy", "neural_defaults"),
+    *("codebook", "completion", "describe", "glm", "pca", "personalized", "ray", "runs"),
+}
+#: The start of a page's program, which runs the commands in the program's own process.
+PROLOGUE = """\
+from fedspan.cli.main import main as _main
+from fedspan.report import plots as _plots
+
+_plots.render = lambda *_: b""  # drawing would take half of the time
+
+def _command(program, *arguments):
+    assert program == "fedspan", 'give the block title="not run"'
+    try:
+        _main(list(arguments))
+    except SystemExit as ended:
+        assert not ended.code, arguments
+"""
 
 
 def snippets(page, language="python"):
@@ -30,15 +53,35 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
+def examples(page):
+    """A page's Python, commands and saved files, in their order, as pieces of one program."""
+    blocks = re.findall(r"^```(.+)\n((?s:.*?))^```", page.read_text(), re.MULTILINE)
+    for kind, text in blocks:
+        if kind == "python":
+            yield text
+        elif named := re.fullmatch(r'\w+ title="(\w+\.\w+)"', kind):
+            yield f"__import__('pathlib').Path({named[1]!r}).write_text({text!r}, 'utf-8')"
+        elif kind == "sh" and page.stem not in BY_HAND:
+            for line in text.replace("\\\n", "").splitlines():
+                yield f"_command(*{shlex.split(line, comments=True)!r})"
+
+
+@pytest.fixture(scope="module")
+def demo_files(tmp_path_factory):
+    demo.write_files(folder := tmp_path_factory.mktemp("demo"), seed=0)
+    return folder
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name_of)
-def test_a_page_s_snippets_run_in_order(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=name_of)
+def test_a_page_s_examples_run_in_order_among_the_demo_s_files(page, demo_files, tmp_path):
+    shutil.copytree(demo_files, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "page.py").write_text("\n".join([PROLOGUE, *examples(page)]))
     (process := forked.start(["page.py"], tmp_path, tmp_path / "output.txt")).join()
     assert process.exitcode == 0, (tmp_path / "output.txt").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", PAGES + MEASUREMENTS, ids=name_of)
 def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)

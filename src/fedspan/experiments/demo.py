@@ -1,12 +1,36 @@
 """The demo's tables."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from sklearn.datasets import load_digits
 
 from fedspan.core import seeding
+from fedspan.core.storage import write_atomically
+from fedspan.data.tables import write_table
+from fedspan.experiments.demo_examples import rating_table, trial_table, visit_table
+from fedspan.experiments.demo_study import PLAN, hospital_tables
 
 SITES, CLINICS = 30, 60
+
+
+def write_files(folder: Path, seed: int) -> None:
+    """Write every file that the demo and the manual's examples read."""
+    (folder / "study").mkdir(exist_ok=True)
+    tables = {
+        "clinics": clinic_table(seed),
+        "digits": digit_table(seed),
+        "trial": trial_table(seed),
+        "visits": visit_table(seed),
+        "ratings": rating_table(seed),
+        **{f"study/{site}": table for site, table in hospital_tables(seed).items()},
+    }
+    for name, table in tables.items():
+        write_table(table, folder / f"{name}.csv")
+    # One that is already there may have been edited.
+    if not (plan := folder / "study/plan.toml").exists():
+        write_atomically(plan, PLAN.encode())
 
 
 def clinic_table(seed: int) -> pd.DataFrame:

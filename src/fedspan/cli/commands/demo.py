@@ -21,12 +21,11 @@ def command(
 ) -> None:
     """Fit a model for every site, and run a secure study, on made-up patients. No download."""
     Job(out, overwrite, as_json).start("demo", seed=seed, nonlinear=not linear)
-    _run_study(out / "study", out / "study-results", seed, as_json)
+    _run_study(out / "study", out / "study-results", as_json)
 
 
 def execute(arguments: dict[str, Any], job: Job) -> Any:
-    from fedspan.data.tables import write_table
-    from fedspan.experiments.demo import CLINICS, SITES, clinic_table, digit_table
+    from fedspan.experiments.demo import CLINICS, SITES, write_files
 
     seed, nonlinear = arguments["seed"], arguments.get("nonlinear", False)
     if nonlinear:
@@ -35,28 +34,19 @@ def execute(arguments: dict[str, Any], job: Job) -> Any:
     else:
         model, target, file = "PersonalizedClassifier", "parity", job.out / "digits.csv"
         about = f"Odd or even? Handwritten digits at {SITES} sites that each see a few kinds"
-    write_table(clinic_table(seed), job.out / "clinics.csv")
-    write_table(digit_table(seed), job.out / "digits.csv")
+    write_files(job.out, seed)
     notify(f"{about}: {file}")
     table = {"paths": file, "site": "site", "target": target}
     settings = {"nonlinear": nonlinear, "holdout": 0.25, "random_state": seed}
     return job.fit(model, {"table": table, "settings": settings})._record
 
 
-def _run_study(folder: Path, out: Path, seed: int, quiet: bool) -> None:
-    from fedspan.core.storage import write_atomically
-    from fedspan.data.tables import write_table
-    from fedspan.experiments.demo_study import PLAN, hospital_tables
+def _run_study(folder: Path, out: Path, quiet: bool) -> None:
+    from fedspan.experiments.demo_study import PATIENTS
     from fedspan.study.api import Study
 
-    folder.mkdir(exist_ok=True)
-    tables = {folder / f"{site}.csv": table for site, table in hospital_tables(seed).items()}
-    for file, table in tables.items():
-        write_table(table, file)
-    # One that is already there may have been edited.
-    if not (plan := folder / "plan.toml").exists():
-        write_atomically(plan, PLAN.encode())
+    plan, files = folder / "plan.toml", [folder / f"{site}.csv" for site in PATIENTS]
     notify(f"Does a treatment lower mortality? A study of made-up patients, to edit: {plan}")
-    result = Study(plan).run(list(tables), out, overwrite=True, progress=True)
+    result = Study(plan).run(files, out, overwrite=True, progress=True)
     if not quiet:
         print_study(result._record, out, as_json=False)
