@@ -5,6 +5,7 @@ exclude_docs: |
   site_hooks.py
   __pycache__/
 not_in_nav: |
+  benchmarks/
   examples/
   licence.md
 validation:
@@ -73,14 +74,8 @@ nav:
       - runs.md
       - ray.md
   - Measurements:
+      - evidence.md
       - papers.md
-      - GLMs: benchmarks/glm.md
-      - Cox and mixed models: benchmarks/cox_and_mixed.md
-      - Imputation: benchmarks/imputation.md
-      - Personalised models: benchmarks/personal.md
       - Neural models: benchmarks/neural.md
       - Neural defaults and privacy: benchmarks/neural_defaults.md
-      - PCA and completion: benchmarks/manifolds.md
-      - Checks and Table 1: benchmarks/checks.md
-      - Engines and secure sums: benchmarks/engines.md
   - The project: [changelog.md, architecture.md, contributing.md, security.md]

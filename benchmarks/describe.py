@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measure import print_table
+from benchmarks.public_tables import at_hand
 from fedspan import FederatedSummary, Sites
 
 #: By table: its site column, the column of its groups, and those to leave out.
@@ -60,7 +61,8 @@ def disagreement(table, X, groups, sites):
 
 def main(folder):
     lines, findings = [], []
-    for name, (site, by, drop) in TABLES.items():
+    for name in at_hand(folder, TABLES):
+        site, by, drop = TABLES[name]
         path = Path(folder) / "tables" / f"{name}.csv"
         started = time.process_time()
         model = FederatedSummary(min_level_count=1).fit(Sites(path, site, by, drop=drop))

@@ -14,6 +14,7 @@ import numpy as np
 import statsmodels.api as sm
 
 from benchmarks.measure import added_memory, print_table, seconds
+from benchmarks.public_tables import at_hand
 from fedspan import FederatedGLM
 from fedspan.experiments.papers.fedsplit import kappa_methods, rounds_needed
 from fedspan.experiments.papers.fedsplit_problems import spiked
@@ -55,7 +56,7 @@ def accuracy(folder):
 
     print_table(
         ("Table", "Solver", "Rounds", "Exchanges", "Solver's error", "Coefficients", "Errors"),
-        (line(name, solver) for name in REAL_TABLES for solver in SOLVERS),
+        (line(name, solver) for name in at_hand(folder, REAL_TABLES) for solver in SOLVERS),
     )
 
 

@@ -1,6 +1,6 @@
-"""Default personalised models against the reference errors on the public tables.
+"""Linear personalised models against the reference errors on the public tables.
 
-Usage: python benchmarks/personal_accuracy.py DATA_FOLDER
+Usage: python -m benchmarks.personal_accuracy DATA_FOLDER
 """
 
 import sys
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from measure import print_table
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 import fedspan
+from benchmarks.measure import print_table
+from benchmarks.public_tables import at_hand
 
 # Site, target, columns left out, and the best of Pooled, Alone and Mixed on the ample and the
 # scarce split, as published with the data.
@@ -41,7 +42,7 @@ def load(folder, name):
 
 
 def measure(folder, name, split):
-    """The test error of a default fit, and the fitted model."""
+    """The test error of a linear fit, and the fitted model."""
     X, y, sites = load(folder, name)
     position = np.arange(len(X)) % 4
     train = position != 3 if split == "ample" else position == 0
@@ -61,7 +62,9 @@ def measure(folder, name, split):
 
 
 def rows(folder):
-    for name, (*_, references) in (REGRESSIONS | CLASSIFICATIONS).items():
+    tables = REGRESSIONS | CLASSIFICATIONS
+    for name in at_hand(folder, tables):
+        *_, references = tables[name]
         for split, reference in zip(("ample", "scarce"), references, strict=False):
             error, model = measure(folder, name, split)
             gap = f"{error / reference - 1:+.2%}"

@@ -1,6 +1,6 @@
 """Speed, memory and scaling of the personalised regressor.
 
-Usage: python benchmarks/personal_speed.py DATA_FOLDER [chem97] [memory] [sites] [skew]
+Usage: python -m benchmarks.personal_speed DATA_FOLDER [chem97] [memory] [sites] [skew]
 """
 
 import sys
@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
-from measure import added_memory, print_table, seconds
-from personal_accuracy import load
 
 import fedspan
+from benchmarks.measure import added_memory, print_table, seconds
+from benchmarks.personal_accuracy import load
 
 
 def generate(sizes, features):

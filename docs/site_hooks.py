@@ -21,6 +21,7 @@ OUTSIDE = {
     "SECURITY.md": "security.md",
     "LICENSE": "licence.md",
     **{f"examples/{f.name}": f"examples/{f.name}.md" for f in (ROOT / "examples").glob("*.*")},
+    **{f"benchmarks/{f.name}": f"benchmarks/{f.name}" for f in (ROOT / "benchmarks").glob("*.md")},
 }
 SOURCES = {page: source for source, page in OUTSIDE.items()}
 

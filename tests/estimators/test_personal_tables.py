@@ -1,16 +1,15 @@
 """Default settings on real tables, against the published reference errors."""
 
-from pathlib import Path
-
 import pytest
+
+from benchmarks import personal_accuracy
 
 REGRESSIONS = ["school_ilea", "exam", "hsb82", "chem97", "parkinsons_updrs", "radon"]
 
 
 @pytest.fixture
-def accuracy(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return __import__("personal_accuracy")
+def accuracy():
+    return personal_accuracy
 
 
 @pytest.mark.parametrize("name", REGRESSIONS)
