@@ -48,7 +48,7 @@ def test_nothing_but_masked_arrays_and_their_shapes_reaches_the_coordinator(file
         (model,) = Study(plan).run(list(files.values()), tmp_path / "out").values()
     for reply in (h.reply for h in heard):
         assert {key for key, value in reply.details.items() if value} <= {
-            *("step", "layout", "kept", "fingerprint", "floor")
+            *("step", "layout", "kept", "fingerprint", "floor", "signed")
         }
         assert all(array.dtype == np.uint32 for array in reply.arrays.values())
     assert model.site_scores_ == {} and model.comparison_["test_sites"] == 3
@@ -155,11 +155,12 @@ def test_a_model_that_needs_values_by_site_is_refused(files):
         Study({"model": NeedsEachSite, "secure": True}).run(list(files.values()))
 
 
-def test_the_invitation_holds_the_keys_and_a_site_checks_its_own(tables, tmp_path, cli):
+@pytest.mark.parametrize("key", ["agreement.key", "site.key"])
+def test_the_invitation_holds_the_keys_and_a_site_checks_its_own(key, tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
     invitation = json.loads(study.path.with_suffix(".invitation").read_text())
     assert invitation["keys"]["s0"] in (study.home("s0") / "s0.pub").read_text()
-    (study.home("s0") / "agreement.key").unlink()
+    (study.home("s0") / key).unlink()
     cli("deploy", "key", "s0", "--folder", study.home("s0"))
     for outcome in (study.review("s0"), study.join("s0")):
         assert outcome.code == 1 and "another key for 's0'" in outcome.err
@@ -176,7 +177,9 @@ def test_an_older_key_serves_a_study_that_is_not_secure(tables, tmp_path, cli):
     assert outcome.code == 1 and "s0.pub has no key for secure sums" in outcome.err
 
 
-@pytest.mark.parametrize("change", [{"format_version": 1, "keys": {}}, {"keys": {}}])
+@pytest.mark.parametrize(
+    "change", [{"format_version": 1, "keys": {}}, {"keys": {}}, {"signers": {}}]
+)
 def test_a_secure_plan_without_the_keys_to_mask_is_no_invitation(change, tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
     path = tmp_path / "s0" / "study.invitation"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from fedspan.core.types import Json
 from fedspan.protocol.envelope import unwrap, wrap
+from fedspan.protocol.secure.signing import Relay
 from fedspan.protocol.transport import Message, Notify, Transport
 
 #: Requests or replies, by site.
@@ -30,6 +31,7 @@ class Exchanger:
         count: The exchanges so far.
         after: Is called after each exchange.
         pooled: The screening's tables so far. Each message holds them, so a site need keep none.
+        relay: Passes the sites' signed replies on to all of them.
     """
 
     transport: Transport
@@ -40,11 +42,12 @@ class Exchanger:
     count: int = 0
     after: Callable[[], None] = lambda: None
     pooled: list[Json] = field(default_factory=list)
+    relay: Relay = field(default_factory=Relay)
 
     def __call__(self, asked: Mapping[str, BySite]) -> dict[str, BySite]:
         """Make one exchange. Both the requests and the replies are by analysis, then by site."""
         replies: dict[str, BySite] = {name: {} for name in asked}
-        failed, analyses = set(), asked.keys() - {SCREENING}
+        failed, heard, analyses = set(), set(), asked.keys() - {SCREENING}
         by_site = {
             site: own for site in self.transport.sites if (own := _requests_for(asked, site))
         }
@@ -52,6 +55,8 @@ class Exchanger:
         with closing(self.transport.ask(requests, self.timeout)) as arriving:
             for site, message in arriving:
                 parts = _parts(message)
+                if parts and "" not in parts:  # it has accepted the message as a whole
+                    heard.add(site)
                 for name in (name for name in asked if site in asked[name]):
                     reply = replies[name][site] = parts.get(name) or parts.get("", _UNREADABLE)
                     if "error" in reply.details and name in analyses:
@@ -60,6 +65,7 @@ class Exchanger:
                             self.notify(f"{name}: site {site!r}: {reply.details['error']:.500}")
                 if self.hurry and failed == analyses:
                     break
+        self.relay.update(heard, sorted(self.transport.sites), replies)
         self.count += 1
         self.after()
         return replies
@@ -76,6 +82,7 @@ class Exchanger:
             return {site: _parts(reply).get("", _UNREADABLE) for site, reply in arriving}
 
     def _message(self, site: str, parts: Mapping[str, Message], **details: Json) -> Message:
+        parts = {**parts, **self.relay.parts_for(site)}
         return wrap(parts, run=self.run, site=site, pooled=self.pooled, **details)
 
 

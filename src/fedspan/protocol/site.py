@@ -1,7 +1,7 @@
 """The site's end of the protocol.
 
 For each request the site checks it against the approved plan, runs the step on its rows, passes
-the answer through its gate, masks it in a secure study, logs it, and only then sends it.
+the answer through its gate, masks and signs it in a secure study, logs it, and only then sends it.
 """
 
 import json
@@ -32,9 +32,10 @@ from fedspan.protocol.exchange import SCREENING
 from fedspan.protocol.log import Outgoing, log_sent
 from fedspan.protocol.secure.guess import GUESS, conceal_guess
 from fedspan.protocol.secure.masks import Masks
+from fedspan.protocol.secure.signing import SIGNED, Signer
 from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import layout_of
-from fedspan.protocol.site_state import Answered, RunState
+from fedspan.protocol.site_state import Answered, Heard, RunState
 from fedspan.protocol.transport import Message
 
 #: For the site's own operator. It may quote cells, and never leaves the site.
@@ -59,6 +60,8 @@ class Approved:
     fingerprint: str | None = None
     #: The request that would follow the census, if all sites' files are written like its own.
     expected: Request | None = None
+    #: Whether its masked replies are signed, and so passed on to all sites.
+    checked: bool = True
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class SiteSettings:
     rehearsal: bool = False
     #: Sees the replies of one exchange before they are logged or sent, and may raise.
     confirm: Callable[[Sequence[Outgoing]], None] = lambda replies: None
+    #: None if the invitation lists no signing keys.
+    signer: Signer | None = None
 
 
 @dataclass
@@ -125,6 +130,7 @@ class Site:
         self._settings, self._approver = settings, approver
         self._durable = not settings.rehearsal
         self._answered = Answered(settings.folder, self._durable)
+        self._heard = Heard(settings.folder, self._durable)
         self._opened: dict[str, _Opened] = {}
         #: The site's part of the screening, as it stands.
         self._screening = Passed(Answer())
@@ -191,6 +197,9 @@ class Site:
         if request.details["site"] != self._settings.name:
             raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
         parts, pooled = unwrap(request), request.details.get("pooled", [])
+        if (passed_on := parts.pop(SIGNED, None)) and (signer := self._settings.signer):
+            for answered, replies in signer.verify(passed_on).items():
+                self._heard.add(answered, replies)
         begins = any(part.details.get("kind") == "census" for part in parts.values())
         self._screening = self._approver.screen(pooled, begins)
         return parts
@@ -201,6 +210,7 @@ class Site:
         reply.heading["about"] = SCREENING_ABOUT
         state = self._state(part.details)
         reply.message = self._outgoing_message(self._screening, {}, part, state, reply, masks)
+        self._sign(part, reply)
 
     def _answer(self, name: str, part: Message, reply: Outgoing) -> None:
         """Fill in `reply` with one analysis's census or step."""
@@ -227,6 +237,13 @@ class Site:
         for note in state.add_own(passed.withheld, opened.gate.host.notes):
             log.warning("note: %s: %s", name, note)
         reply.message = self._outgoing_message(passed, sent, part, state, reply, masks, guess)
+        if masks is not None and approved.checked:
+            self._sign(part, reply)
+
+    def _sign(self, part: Message, reply: Outgoing) -> None:
+        """Sign a masked reply, unless it holds refusals, which are for the coordinator alone."""
+        if (signer := self._settings.signer) and not part.details["wanted"].get("refusals"):
+            reply.message = signer.sign(reply.message, digest(part))
 
     def _masks(self, policy: Policy) -> Masks | None:
         """The site's masks, for an analysis whose sums are secure."""

@@ -6,13 +6,14 @@ import re
 import secrets
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from fedspan.core.errors import Refusal, RunFolderError, SiteError
 from fedspan.core.storage import ArrayStore, append_json, read_json_lines, write_atomically
 from fedspan.core.types import Arrays, Json
+from fedspan.protocol.envelope import unwrap, wrap
 from fedspan.protocol.keys import write_secret
 from fedspan.protocol.transport import Message
 
@@ -84,6 +85,24 @@ class RunState:
     def _write(self, name: str, content: bytes) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         write_atomically(self._folder / name, content, self._durable)
+
+
+class Heard:
+    """`state/heard/`: all sites' verified replies, by the digest of their request."""
+
+    def __init__(self, site_folder: Path, durable: bool = True) -> None:
+        self._folder, self._durable = site_folder / STATE / "heard", durable
+
+    def add(self, request: str, replies: Mapping[str, Message]) -> None:
+        """Keep the replies. The first ones stand, so that a total cannot be changed later."""
+        if not (path := self._folder / _folder_name(request)).exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, wrap(replies).to_bytes(), self._durable)
+
+    def replies(self, request: str) -> dict[str, Message] | None:
+        with suppress(FileNotFoundError):
+            return unwrap(Message.from_bytes((self._folder / _folder_name(request)).read_bytes()))
+        return None
 
 
 class Answered:

@@ -22,6 +22,7 @@ from fedspan.protocol.envelope import digest
 from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.keys import COORDINATOR_KEY, as_pem, from_pem, identity_key
 from fedspan.protocol.sealing import Seal
+from fedspan.protocol.secure.signing import Relay
 from fedspan.protocol.transport import Notify, Transport
 from fedspan.study.fitting import Fitting, warn
 from fedspan.study.latest import LatestRun, result_digest
@@ -145,7 +146,10 @@ class Coordination:
     def _fit(self, transport: Transport, job: Json) -> StudyRecord:
         """Fit the plan, write and send out the results, and keep what can be tried again."""
         study, out = self.study, self.out
-        exchanger = Exchanger(transport, job["run"], study.patience, notify=self.notify)
+        relay = Relay(out / UNFINISHED / "signed-replies")
+        exchanger = Exchanger(
+            transport, job["run"], study.patience, notify=self.notify, relay=relay
+        )
         fitting = Fitting(study.deployed, exchanger, out / UNFINISHED, job["attempts"], True)
 
         def save_count() -> None:

@@ -13,7 +13,7 @@ from fedspan.core.storage import read_versioned, write_json
 from fedspan.core.types import Json
 from fedspan.engines.folder.files import check_address
 from fedspan.protocol.envelope import digest
-from fedspan.protocol.keys import from_pem
+from fedspan.protocol.keys import as_pem, from_pem
 from fedspan.study.plan import Plan, check_name
 
 FORMAT_VERSION = 3
@@ -37,10 +37,12 @@ class Invitation:
     plan: Json = None
     #: In a secure study, each site's public key for agreement.
     keys: dict[str, str] = field(default_factory=dict)
+    #: And its public key for signing, as PEM. An earlier release's invitation has none.
+    signers: dict[str, str] = field(default_factory=dict)
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
+        write_json(path, self._content() | {"format_version": self.format_version})
 
     @classmethod
     def stored(cls, path: Path) -> Self | None:
@@ -80,9 +82,14 @@ class Invitation:
     @property
     def fingerprint(self) -> str:
         """128 bits of a digest of all of it, in groups that can be read out."""
+        return " ".join(textwrap.wrap(digest(self._content())[:32], 4))
+
+    def _content(self) -> dict[str, Json]:
         content = asdict(self)
         del content["format_version"]
-        return " ".join(textwrap.wrap(digest(content)[:32], 4))
+        if not self.signers:  # so that an earlier release's invitation keeps its fingerprint
+            del content["signers"]
+        return content
 
     def _check(self) -> None:
         """Raise ValueError, or the like, if a field is not as `StudyFile` would write it."""
@@ -97,6 +104,10 @@ class Invitation:
         masking = self.sites if self.plan and self.plan.get("secure") else []
         keys = {bytes.fromhex(key) for key in self.keys.values() if len(key) == 64}
         if sorted(self.keys) != sorted(masking) or len(keys) != len(masking):
+            raise ValueError
+        signing = masking if self.format_version > FORMER_DEFAULTS else []
+        signers = {as_pem(from_pem(key)) for key in self.signers.values()}
+        if sorted(self.signers) != sorted(signing) or len(signers) != len(signing):
             raise ValueError
 
 

@@ -25,6 +25,7 @@ from fedspan.protocol.envelope import digest
 from fedspan.protocol.log import Outgoing
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.secure.masks import Masks
+from fedspan.protocol.secure.signing import Signer
 from fedspan.protocol.site import Site, SiteSettings, log
 from fedspan.protocol.transport import Message, Notify, Responder
 from fedspan.study.fitting import warn
@@ -94,6 +95,7 @@ class Invited:
         """What each analysis would do with the file. It writes nothing, and reaches nobody."""
         if self.invitation.keys and (self.folder / keys.AGREEMENT_KEY).exists():
             self._masks()
+            self._signer()
         elif self.invitation.keys:
             warn(
                 f"{self.folder} holds no key, so the review cannot tell whether the invitation "
@@ -133,7 +135,7 @@ class Invited:
                 notify(f"{name}: {refusal}")
         refuses_all = bool(refused) and len(refused) == len(self.member.reviews)
         keys.ensure_site_keys(self.folder, self.name)
-        settings = SiteSettings(self.name, self.folder, self.allow, masks)
+        settings = SiteSettings(self.name, self.folder, self.allow, masks, signer=self._signer())
         with locked(self.folder), self._logging(notify):
             site = Site(replace(settings, confirm=confirm), self.member)
             self.member.keep = lambda study: self._keep(study, out, joined)
@@ -195,12 +197,25 @@ class Invited:
         listed, path = self.invitation.keys, self.folder / keys.AGREEMENT_KEY
         key = keys.agreement_key(self.folder) if path.exists() else None
         if key is None or key.public_key().public_bytes_raw().hex() != listed[self.name]:
-            raise SettingError(
-                f"the invitation holds another key for {self.name!r} than that in {self.folder}: "
-                "give the folder of `fedspan deploy key` with --folder, or send the coordinator "
-                "this site's public key and ask for a new invitation"
-            )
+            raise self._another_key()
         return Masks(self.name, key, listed, self.invitation.fingerprint)
+
+    def _signer(self) -> Signer | None:
+        """The site's signer. It raises if the invitation lists another key than the site holds."""
+        listed, path = self.invitation.signers, self.folder / keys.SITE_KEY
+        if not listed:
+            return None
+        key = keys.identity_key(path) if path.exists() else None
+        if key is None or key.public_key() != keys.from_pem(listed[self.name]):
+            raise self._another_key()
+        return Signer(self.name, key, listed, self.invitation.fingerprint)
+
+    def _another_key(self) -> SettingError:
+        return SettingError(
+            f"the invitation holds another key for {self.name!r} than that in {self.folder}: "
+            "give the folder of `fedspan deploy key` with --folder, or send the coordinator "
+            "this site's public key and ask for a new invitation"
+        )
 
     def _serve(
         self,

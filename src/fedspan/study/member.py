@@ -21,6 +21,7 @@ from fedspan.study.plan import Plan
 from fedspan.study.review import Review, review
 
 _OUTDATED = ": if the plan has changed, it needs the new invitation"
+_TOO_LARGE_TO_PASS_ON = ("Neural", "MatrixCompletion")
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Member(Approver):
                 screened,
                 rows.fingerprint(name),
                 found.expected,
+                checked=not found.analysis.model.startswith(_TOO_LARGE_TO_PASS_ON),
             )
         return reading.approved[name]
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedspan.core.errors import FedspanError, SettingError, SiteError
@@ -22,7 +23,9 @@ from fedspan.data.sites import Sites
 from fedspan.engines import own_sites
 from fedspan.protocol.envelope import unwrap
 from fedspan.protocol.exchange import BySite, Exchanger
+from fedspan.protocol.keys import as_pem
 from fedspan.protocol.secure.masks import Masks
+from fedspan.protocol.secure.signing import Signer
 from fedspan.protocol.site import Site, SiteSettings
 from fedspan.protocol.transport import Message, Responder
 from fedspan.study.fitting import Fitting
@@ -49,6 +52,7 @@ def rehearse(
         with only_from(allow):
             plan.check()  # again, now that it is known which sums are secure
         keys = {name: X25519PrivateKey.generate() for name in sites if plan.secure}
+        signing = {name: ec.generate_private_key(ec.SECP256R1()) for name in keys}
         shared = {
             "run": run,
             "plan": plan.to_json(),
@@ -57,12 +61,20 @@ def rehearse(
             "allow": list(allow),
             "reading": dict(reading),
             "keys": {name: key.public_key().public_bytes_raw().hex() for name, key in keys.items()},
+            "signers": {name: as_pem(key.public_key()) for name, key in signing.items()},
+        }
+        private = {
+            name: [
+                key.private_bytes_raw().hex(),
+                hex(signing[name].private_numbers().private_value),
+            ]
+            for name, key in keys.items()
         }
         responders = {
             name: Factory(
                 f"{__name__}:rehearsed_site",
                 {"name": name, "files": list(map(str, own)), "study": shared}
-                | ({"key": keys[name].private_bytes_raw().hex()} if keys else {}),
+                | {"keys": private.get(name)},
             )
             for name, own in sites.items()
         }
@@ -76,17 +88,19 @@ def rehearse(
     return fitting
 
 
-def rehearsed_site(name: str, files: list[str], study: Json, key: str | None = None) -> Responder:
+def rehearsed_site(name: str, files: list[str], study: Json, keys: list[str] | None) -> Responder:
     """One site, built where it runs. Its folder lasts as long as it does."""
     folder = tempfile.TemporaryDirectory(prefix="fedspan-", ignore_cleanup_errors=True)
     plan, floors = _parsed(json.dumps(study["plan"])), Floors(**study["floors"])
     member = Member(name, list(map(Path, files)), study["sites"], plan, floors, study["reading"])
     member.read = lambda source: _read(source, study["run"])
-    masks = None
-    if key is not None:
-        own = X25519PrivateKey.from_private_bytes(bytes.fromhex(key))
+    masks = signer = None
+    if keys is not None:
+        own = X25519PrivateKey.from_private_bytes(bytes.fromhex(keys[0]))
         masks = Masks(name, own, study["keys"], study["run"])
-    settings = SiteSettings(name, Path(folder.name), study["allow"], masks, True)
+        signing = ec.derive_private_key(int(keys[1], 16), ec.SECP256R1())
+        signer = Signer(name, signing, study["signers"], study["run"])
+    settings = SiteSettings(name, Path(folder.name), study["allow"], masks, True, signer=signer)
     site = Site(settings, member)
 
     def respond(request: Message) -> Message:

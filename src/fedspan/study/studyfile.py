@@ -141,6 +141,8 @@ class StudyFile:
             way = {"address": self.address, "authority": authority}
         agreement = {site: str(own.agreement) for site, own in keys.items()}
         way["format_version"] = FORMER_DEFAULTS if self.was_sent_earlier else FORMAT_VERSION
+        if not self.was_sent_earlier:
+            way["signers"] = {site: own.identity for site, own in keys.items()}
         return Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
 
     def invite(self, notify: Notify) -> bool:

@@ -1,6 +1,6 @@
 """The coordinator's end of a secure sum: adding masked terms, and asking again for what is left."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -128,6 +128,14 @@ class Totals:
             self.answer.low = _unflatten(-values[:lows], layout, "low")
             self.answer.high = _unflatten(values[lows:], layout, "high")
         return replace(wanted, prefixes=prefixes, known=wanted.known + bits)
+
+
+def parts_read(headers: Sequence[Array]) -> Callable[[str], bool]:
+    """Tells whether `Totals` reads a part of the replies that have these headers."""
+    flags = _are_set(ring.add(headers))
+    if flags[REFUSING]:
+        return lambda name: name == "header"
+    return lambda name: name == "header" or (name == "counts") == bool(flags[WAITING])
 
 
 def layout_of(answer: Answer) -> dict[str, Json]:
