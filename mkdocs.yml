@@ -52,7 +52,7 @@ nav:
       - coming-from.md
       - glossary.md
   - A study: [studies.md, deployment.md, publishing.md]
-  - For a data steward: [steward.md, privacy.md, blurring.md]
+  - For a data steward: [privacy.md]
   - Data: [files.md, codebook.md, describe.md]
   - Inference: [glm.md, cox.md, mixed.md, regression.md, effects.md, imputation.md, formulas.md]
   - Prediction and structure: [personalized.md, pca.md, completion.md]

@@ -25,7 +25,7 @@ MEASUREMENTS = sorted((ROOT / "benchmarks").glob("*.md"))
 #: Pages whose commands need several parties, a download or an install. Others' commands are run.
 BY_HAND = {
     *("README", "CONTRIBUTING", "tutorial", "studies", "deployment", "amending", "privacy"),
-    *("steward", "install", "r", "neural", "pretrained", "train", "datasets", "papers"),
+    *("install", "r", "neural", "pretrained", "train", "datasets", "papers"),
     *("own-method", "differential-privacy", "neural_defaults"),
     *("codebook", "completion", "describe", "glm", "pca", "personalized", "ray", "runs"),
 }

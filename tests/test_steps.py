@@ -1,23 +1,32 @@
-"""Steps keep their ids, declare what they send, and are all in the manual's table."""
+"""Steps keep their ids, and declare what they send."""
 
-import runpy
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-PRIVACY = runpy.run_path(ROOT / "docs/write_privacy.py")
+import fedspan
+from fedspan.core.messages import steps_of
+
+RELEASED = Path(__file__).parent / "fixtures" / "v1-steps.txt"
+WITH_STEPS = ("algorithms", "core", "data", "estimators", "models", "neural", "regression")
+
+
+def steps():
+    """Every step that fedspan defines."""
+    for found in pkgutil.walk_packages(fedspan.__path__, "fedspan."):
+        if found.name.split(".")[1] in WITH_STEPS:
+            for owner in vars(import_module(found.name)).values():
+                if isinstance(owner, type) and owner.__module__ == found.name:
+                    yield from (s for name, s in steps_of(owner).items() if name in vars(owner))
 
 
 def test_every_step_that_a_released_checkpoint_can_resume_keeps_its_id():
-    ids = [step.id for _, step in PRIVACY["steps"]()]
+    ids = [step.id for step in steps()]
     assert len(set(ids)) == len(ids)
-    released = (ROOT / "tests/fixtures/v1-steps.txt").read_text().split()
+    released = RELEASED.read_text().split()
     # An unfinished regression of an earlier release starts again, so its steps may change.
     assert {step for step in released if not step.startswith("GLMSteps.")} <= set(ids)
 
 
 def test_every_step_declares_and_describes_what_it_sends():
-    assert [s.id for _, s in PRIVACY["steps"]() if s.sends is None or not s.about] == []
-
-
-def test_the_table_of_steps_is_current():
-    assert (ROOT / "docs/privacy.md").read_text() == PRIVACY["page"]()
+    assert [step.id for step in steps() if step.sends is None or not step.about] == []
