@@ -17,7 +17,13 @@ _commands: list[str | None] = [None]
 def command_line(arguments: Sequence[str]) -> str:
     """The command as it could be typed again, less any password in an address."""
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", join(["fedspan", *arguments]))
+    return join(["fedspan", *map(without_password, arguments)])
+
+
+def without_password(address: str) -> str:
+    """The address less its password, whatever signs that holds, and less a secret in its query."""
+    address = re.sub(r"(?s)(://[^/:]*):.*@", r"\1@", address)
+    return re.sub(r"(?is)(://[^?]*)\?.*(pass|secret|token|sig|key).*", r"\1", address)
 
 
 @contextmanager

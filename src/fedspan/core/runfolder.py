@@ -9,6 +9,7 @@ from fedspan.core.private import PrivateState
 from fedspan.core.provenance import current
 from fedspan.core.storage import (
     ArrayStore,
+    files_in,
     is_array_file,
     locked,
     naming_damage,
@@ -74,7 +75,7 @@ def check_writable(folder: Path, overwrite: bool) -> None:
                 "--overwrite (overwrite=True in Python)"
             )
         read_versioned(folder / MANIFEST, FORMAT_VERSION)
-    elif not (folder / UNFINISHED).is_dir() and not all(map(_is_leftover, folder.iterdir())):
+    elif not (folder / UNFINISHED).is_dir() and not all(map(_is_leftover, files_in(folder))):
         raise RunFolderError(f"{folder} holds other files and is not a run: choose an empty folder")
 
 

@@ -62,6 +62,16 @@ def is_array_file(path: Path) -> bool:
     return _ARRAY_FILE.fullmatch(path.name.removesuffix(".partial")) is not None
 
 
+def is_clutter(name: str) -> bool:
+    """Whether macOS or Windows leaves a file of this name in folders that it shows or copies."""
+    return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
+
+
+def files_in(folder: Path, pattern: str = "*") -> list[Path]:
+    """The files and subfolders whose names match, in order and less the clutter."""
+    return sorted(path for path in folder.glob(pattern) if not is_clutter(path.name))
+
+
 def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     """Write a file whole or not at all. Unless `durable`, a power cut may still lose it."""
     partial = path.with_name(path.name + ".partial")

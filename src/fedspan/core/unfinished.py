@@ -7,7 +7,7 @@ from pathlib import Path
 from fedspan.core import provenance
 from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import UNFINISHED
-from fedspan.core.storage import plain_json, read_versioned, write_json
+from fedspan.core.storage import files_in, plain_json, read_versioned, write_json
 from fedspan.core.types import Json
 
 FORMAT_VERSION = 1
@@ -18,11 +18,28 @@ _DISCARDED = f".{UNFINISHED}-discarded"
 def read_job(out: Path) -> dict[str, Json] | None:
     """The note of the command that left an unfinished run here, if one did."""
     path = out / UNFINISHED / JOB
-    return read_versioned(path, FORMAT_VERSION) if path.exists() else None
+    if not path.exists():
+        return None
+    stored = read_versioned(path, FORMAT_VERSION)
+    if (job := _without_password(stored)) != stored:  # an earlier release kept it
+        with suppress(OSError):
+            write_json(path, job)
+    return job
 
 
 def write_job(out: Path, job: dict[str, Json]) -> None:
-    write_json(out / UNFINISHED / JOB, job)
+    write_json(out / UNFINISHED / JOB, _without_password(job))
+
+
+def _without_password(job: dict[str, Json]) -> dict[str, Json]:
+    """The note less any password in the address of a study's folder."""
+    if job.get("command") != "deploy":
+        return job
+    if exchange := job.get("with", {}).get("exchange"):
+        job = job | {"with": job["with"] | {"exchange": provenance.without_password(exchange)}}
+    if typed := job.get("typed"):
+        job = job | {"typed": provenance.without_password(typed)}
+    return job
 
 
 def begin_job(out: Path, command: str, arguments: dict[str, Json]) -> dict[str, Json]:
@@ -44,7 +61,7 @@ def check_is_ours(out: Path) -> None:
     folder = out / UNFINISHED
     if not folder.exists() or (folder / JOB).exists():
         return
-    if not folder.is_dir() or any(not path.name.startswith(JOB) for path in folder.iterdir()):
+    if not folder.is_dir() or any(not path.name.startswith(JOB) for path in files_in(folder)):
         raise RunFolderError(
             f"{folder} was not left by a fedspan command, and a run needs that name: choose "
             "another --out"

@@ -20,7 +20,7 @@ from fedspan.core.types import Json
 from fedspan.engines.local import LocalEngine, LocalTransport
 from fedspan.protocol.transport import Transport
 
-_PACKAGES = {"ray": "ray", "flower": "flwr"}
+_PACKAGES = {"ray": "ray", "flower": "flwr", "sftp": "paramiko", "s3": "s3fs"}
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def own_sites(sites: Mapping[str, Factory], engine: str) -> Iterator[Transport]:
 
 
 def require(extra: str) -> None:
-    """Say what to install if the extra "ray" or "flower" is missing."""
+    """Say what to install if the extra is missing."""
     if find_spec(_PACKAGES[extra]) is None:
         raise SettingError(
             f"the {extra} engine is not installed: in fedspan's folder, pip install '.[{extra}]'"

@@ -48,6 +48,16 @@ class Seal:
 
         `answers` is the digest of the request that it must answer, or None for any.
         """
+        place, body = self.verify(content, name)
+        if answers is not None and place["answers"] != answers:
+            raise Unsealable("answers another request")
+        try:
+            return Message.from_bytes(_SUITE.decrypt(body, self.own, json.dumps(place).encode()))
+        except (InvalidTag, ValueError):
+            raise Unsealable("was written for another key than this party's") from None
+
+    def verify(self, content: bytes, name: str) -> tuple[dict[str, str], bytes]:
+        """The header and ciphertext of a file that the other party wrote under this name."""
         place, body = self._parse(content)
         if place["study"] != self.study:
             raise Unsealable("is from another study")
@@ -60,12 +70,7 @@ class Seal:
             self.other.verify(tail[1 : 1 + tail[0]], signed, _SIGNING)
         except InvalidSignature:
             raise Unsealable("was altered, or was not written with its sender's key") from None
-        if answers is not None and place["answers"] != answers:
-            raise Unsealable("answers another request")
-        try:
-            return Message.from_bytes(_SUITE.decrypt(body, self.own, json.dumps(place).encode()))
-        except (InvalidTag, ValueError):
-            raise Unsealable("was written for another key than this party's") from None
+        return place, body
 
     def _parse(self, content: bytes) -> tuple[dict[str, str], bytes]:
         if not content.startswith(_MAGIC[: len(content)]):

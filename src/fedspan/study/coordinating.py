@@ -1,33 +1,31 @@
 """The coordinator's side of a study on real sites, from the first request to the results."""
 
-import secrets
 import shutil
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from fedspan.core import provenance, unfinished
 from fedspan.core.errors import FedspanError, Refusal, RunFolderError, SettingError, SiteError
 from fedspan.core.runfolder import UNFINISHED
-from fedspan.core.storage import locked
+from fedspan.core.storage import files_in, locked
 from fedspan.core.studyfolder import StudyRecord, check_writable, read_study, write_study
 from fedspan.core.types import Json
 from fedspan.engines import require
 from fedspan.engines.folder.coordinator import FolderTransport
-from fedspan.engines.folder.files import Folder, locate
+from fedspan.engines.folder.files import Folder
+from fedspan.engines.folder.order import Superseded
 from fedspan.protocol.coordinator import Silence, named_sites
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.exchange import Exchanger
-from fedspan.protocol.keys import COORDINATOR_KEY, as_pem, from_pem, identity_key
-from fedspan.protocol.sealing import Seal
 from fedspan.protocol.secure.signing import Relay
 from fedspan.protocol.transport import Notify, Transport
 from fedspan.study.fitting import Fitting, warn
 from fedspan.study.latest import LatestRun, result_digest
 from fedspan.study.report import write_reports
 from fedspan.study.studyfile import StudyFile
+from fedspan.study.through_folder import next_run, open_folder, seals
 
 #: How long the sites that are connected get to hear that every analysis has failed.
 FAILURE_NOTICE_SECONDS = 10.0
@@ -70,24 +68,28 @@ class Coordination:
                 "Another release of fedspan began this study. Its regressions and descriptive "
                 "tables start again, and the other analyses go on."
             )
+        folder = None if study.folder is None else self._folder(begins=not job)
+        run = (job or {}).get("run") or next_run(study, folder, overwrite)
         with locked(out):
             job = job or unfinished.begin_job(out, "deploy", {"study": study.path, "plan": plan})
-            run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
             job = {"run": run, "attempts": {}, "exchanges": 0} | job
             job |= {"failed": False, "release": provenance.VERSION}
             job["with"] |= {"exchange": self.exchange, "once": self.once}
             unfinished.write_job(out, job)
-            if study.folder is not None:
-                LatestRun(job["run"], str(out.absolute()), plan, None, self.exchange).write(study)
             try:
-                with self._connect(job["run"]) as transport, provenance.running(job.get("typed")):
+                if folder is not None:
+                    LatestRun(run, str(out.absolute()), plan, None, self.exchange).begin(study)
+                with self._connect(run, folder) as transport, provenance.running(job.get("typed")):
                     record = self._fit(transport, job)
+            except Superseded:
+                unfinished.write_job(out, job | {"failed": True})  # so --overwrite gives it up
+                raise
             except SiteError:
                 if unfinished.read_job(out) is not None:
                     self.notify(f"The run is saved. Go on with: {unfinished.resuming(out)}")
                 raise
             finally:
-                if created and not any(path.name != ".lock" for path in out.iterdir()):
+                if created and not any(path.name != ".lock" for path in files_in(out)):
                     shutil.rmtree(out, ignore_errors=True)
         return record
 
@@ -103,7 +105,10 @@ class Coordination:
 
     def _ended(self, latest: LatestRun) -> StudyRecord:
         """Return the finished study, after writing each site's last file again if it was lost."""
-        self._through_folder(latest.run).repeat_last()
+        try:
+            self._through_folder(latest.run, self._folder(begins=False)).repeat_last()
+        except SiteError as error:  # the folder may rightly be gone by now
+            self.notify(f"warning: {error}.")
         record = read_study(self.out)
         again = "has ended with no result: start it again with --overwrite"
         self.notify(f"{self.out} {'is already finished' if record.runs else again}.")
@@ -129,19 +134,20 @@ class Coordination:
             )
         return None
 
-    def _connect(self, run: str) -> AbstractContextManager[Transport]:
+    def _connect(self, run: str, folder: Folder | None) -> AbstractContextManager[Transport]:
         study = self.study
-        if study.folder is None:
+        if folder is None:
             from fedspan.engines.flower.server import listen
 
             keys = {site: own.identity for site, own in study.public_keys().items()}
             return listen(study.secrets, *study.listening, keys, self.notify)
-        return nullcontext(self._through_folder(run))
+        return nullcontext(self._through_folder(run, folder))
 
-    def _through_folder(self, run: str) -> FolderTransport:
-        study = self.study
-        folder = Folder(self.exchange or locate(str(study.folder), study.path), self.notify)
-        return FolderTransport(folder, seals(study), run, study.secrets / "outbox", self.once)
+    def _folder(self, begins: bool) -> Folder:
+        return open_folder(self.study, self.exchange, self.notify, self.once, begins)
+
+    def _through_folder(self, run: str, folder: Folder) -> FolderTransport:
+        return FolderTransport(folder, seals(self.study), run, self.study.secrets / "outbox")
 
     def _fit(self, transport: Transport, job: Json) -> StudyRecord:
         """Fit the plan, write and send out the results, and keep what can be tried again."""
@@ -198,13 +204,6 @@ class Coordination:
         missed = [site for site in transport.sites if site not in receipts]
         if missed and fitting.fitted and self.study.folder is None:
             warn(f"the result did not reach {named_sites(missed)}")
-
-
-def seals(study: StudyFile) -> dict[str, Seal]:
-    """The coordinator's end of its correspondence with each site."""
-    own = identity_key(study.secrets / COORDINATOR_KEY)
-    name = digest(as_pem(own.public_key()))
-    return {s: Seal(name, own, from_pem(key.identity)) for s, key in study.public_keys().items()}
 
 
 def _is_repairable(error: Exception) -> bool:

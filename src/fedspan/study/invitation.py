@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from fedspan.core.errors import RunFolderError, SettingError
 from fedspan.core.storage import read_versioned, write_json
 from fedspan.core.types import Json
-from fedspan.engines.folder.files import check_address
+from fedspan.engines.folder.address import check_address
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.keys import as_pem, from_pem
 from fedspan.study.plan import Plan, check_name

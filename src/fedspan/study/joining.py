@@ -18,7 +18,8 @@ from fedspan.core.release import Floors
 from fedspan.core.storage import locked, write_json
 from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
 from fedspan.engines import require
-from fedspan.engines.folder.files import Awaiting, Folder, locate
+from fedspan.engines.folder.address import is_path, locate
+from fedspan.engines.folder.files import Awaiting, Folder
 from fedspan.engines.folder.site import FolderSite
 from fedspan.protocol import keys
 from fedspan.protocol.envelope import digest
@@ -236,13 +237,18 @@ class Invited:
             return serve(
                 respond, address, authority, key, self.folder, timeout or PATIENCE_SECONDS, notify
             )
-        folder = Folder(exchange or locate(invitation.folder, self.invitation_path), notify)
+        address = exchange or locate(invitation.folder, self.invitation_path)
+        folder = Folder(address, [self.name], notify, once)
+        # A server that the invitation names is neither mistyped here, nor unmounted.
+        folder.check(may_be_new=not exchange and not is_path(address))
+        folder.warn_if_inside(self.folder, "this site's private keys")
+        folder.warn_if_inside(self.data, "this site's data")
         if not once:
             notify(f"Watching {folder.show(self.name)} as {self.name}.")
         coordinator = keys.from_pem(str(invitation.coordinator))
         seal = Seal(digest(keys.as_pem(coordinator)), keys.identity_key(key), coordinator)
         own = FolderSite(self.name, folder, seal, self.folder)
-        return own.serve(respond, timeout or math.inf, once, may_be_done)
+        return own.serve(respond, timeout or math.inf, may_be_done)
 
     @contextmanager
     def _logging(self, notify: Notify) -> Iterator[None]:

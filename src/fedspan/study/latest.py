@@ -6,16 +6,18 @@ hand-overs of the first.
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from fedspan.core import unfinished
 from fedspan.core.errors import RunFolderError
+from fedspan.core.provenance import without_password
 from fedspan.core.runfolder import MANIFEST
 from fedspan.core.storage import write_json
 from fedspan.core.studyfolder import INDEX
 from fedspan.engines.folder.files import file_digest
+from fedspan.engines.folder.order import Superseded
 from fedspan.study.studyfile import StudyFile
 
 _FILE = "latest-run.json"
@@ -36,11 +38,26 @@ class LatestRun:
     @classmethod
     def read(cls, study: StudyFile) -> Self | None:
         with suppress(FileNotFoundError, ValueError, TypeError):
-            return cls(**json.loads((study.secrets / _FILE).read_bytes()))
+            latest = cls(**json.loads((study.secrets / _FILE).read_bytes()))
+            if latest == (clean := latest._without_password()):
+                return latest
+            with suppress(OSError, RunFolderError):  # an earlier release kept it, in both files
+                clean.write(study)
+                unfinished.read_job(Path(latest.out))
+            return clean
         return None
 
     def write(self, study: StudyFile) -> None:
-        write_json(study.secrets / _FILE, asdict(self))
+        write_json(study.secrets / _FILE, asdict(self._without_password()))
+
+    def begin(self, study: StudyFile) -> None:
+        """Note that the run begins or goes on, unless it has been given up for a later one."""
+        if (other := self.read(study)) and other.run > self.run:
+            raise Superseded(f"a later run was begun with --out {other.out}")
+        self.write(study)
+
+    def _without_password(self) -> Self:
+        return replace(self, exchange=self.exchange and without_password(self.exchange))
 
     def has_ended(self, out: Path, plan: str) -> bool:
         """Whether `out` holds what this run ended with."""

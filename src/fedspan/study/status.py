@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 
 from fedspan.core.errors import SettingError
-from fedspan.engines.folder.files import REPLY, REQUEST, Folder, file_digest, locate
+from fedspan.engines.folder.files import REPLY, REQUEST, Folder, file_digest
 from fedspan.protocol.envelope import unwrap
 from fedspan.protocol.exchange import SCREENING
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify
-from fedspan.study.coordinating import seals
 from fedspan.study.latest import LatestRun
 from fedspan.study.studyfile import StudyFile
+from fedspan.study.through_folder import open_folder, seals
 
 #: The most exchanges of a site that are opened, counted from the latest.
 MAX_EXCHANGES = 50
@@ -37,11 +37,11 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[SiteS
         )
     if (latest := LatestRun.read(study)) is None:
         return []
-    folder = Folder(exchange or latest.exchange or locate(study.folder, study.path), notify)
+    folder = open_folder(study, exchange or latest.exchange, notify, once=True)
     found = [
         _site_status(folder, seal, site, name)
         for site, seal in seals(study).items()
-        for name in folder.names(site, REQUEST)[-MAX_EXCHANGES:]
+        for name in folder.names(site)[-2 * MAX_EXCHANGES :]
         if re.fullmatch(rf"{latest.run}-\d+{REQUEST}", name.partition("/")[2])
     ]
     return sorted(found, key=lambda standing: standing.exchange)

@@ -10,11 +10,12 @@ from typing import Self
 
 from fedspan.core.checks import check_keys, check_number
 from fedspan.core.errors import SettingError, listed
+from fedspan.core.storage import files_in
 from fedspan.core.tomlfile import read_toml
 from fedspan.core.types import Json
 from fedspan.data.codebook.files import read_codebook
 from fedspan.engines.flower import certificates
-from fedspan.engines.folder.files import check_address
+from fedspan.engines.folder.address import check_address
 from fedspan.protocol import keys as keyfiles
 from fedspan.protocol.keys import PublicKeys
 from fedspan.protocol.transport import Notify
@@ -171,7 +172,7 @@ class StudyFile:
         folder = self.path.parent / self.keys
         files = {site: folder / f"{site}.pub" for site in self.sites}
         if missing := [file.name for file in files.values() if not file.is_file()]:
-            strays = sorted(file.name for file in folder.glob("*.pub") if file.stem not in files)
+            strays = [file.name for file in files_in(folder, "*.pub") if file.stem not in files]
             hint = f". No site has the name of {listed(strays)}" if strays else ""
             raise SettingError(
                 f"{folder} lacks {', '.join(missing)}: each site makes its own with "

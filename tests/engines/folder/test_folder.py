@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 
+import fsspec
 import pytest
 
 import fedspan
 from fedspan.core.runfolder import read_run
+from fedspan.engines.folder.files import MARKER
 from tests.support import heart
 from tests.support.agreement import assert_same_runs
 from tests.support.folder_study import AWAITING, FolderStudy, assert_all_succeed
@@ -59,10 +61,11 @@ def test_each_side_says_what_to_carry_and_knows_when_it_is_done(tables, tmp_path
 
 def test_by_default_both_sides_watch_an_fsspec_address_to_the_end(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR)
+    fsspec.filesystem("memory").pipe_file(f"{tmp_path.name}/{MARKER}", b"begun")
     study.watch(f"memory://{tmp_path.name}")
     own, shared = (fedspan.load(run) for run in (study.home("s2") / "run", study.out))
     assert own.coef_.tolist() == shared.coef_.tolist()
-    assert not study.exchange().exists()
+    assert not any(study.exchange().rglob("*.request"))
 
 
 def latest(study, site, suffix):

@@ -144,6 +144,7 @@ def test_a_site_with_an_outdated_invitation_is_told_so(study):
 
 
 def test_status_looks_where_the_run_put_its_requests(study, cli):
+    (study.root / "stick").mkdir()
     study.run("--exchange", study.root / "stick")
     assert "Awaited: s0" in cli("deploy", "status", study.path).out
 

@@ -75,9 +75,11 @@ def key(name: Name, folder: Folder = None) -> None:
 def invite(study: Study) -> None:
     """Coordinator: write the invitation that each site needs. It holds the plan."""
     from fedspan.study.studyfile import StudyFile
+    from fedspan.study.through_folder import prepare_folder
 
     read = StudyFile.read(study)
     read.invite(notify)
+    prepare_folder(read, notify)
     steps = [f"Send {read.invitation_path} to each site. It holds no secret."]
     if not read.deployed.secure:
         steps.append(f"Put the public key that each sends back in {read.path.parent / read.keys}.")

@@ -46,6 +46,7 @@ def command(
 
 
 def execute(arguments: dict[str, Any], job: Job) -> Any:
+    from fedspan.core.storage import files_in
     from fedspan.data.tables import write_table
     from fedspan.experiments.train import Experiment, as_record, run_trials
     from fedspan.experiments.train.running import history_table
@@ -55,7 +56,7 @@ def execute(arguments: dict[str, Any], job: Job) -> Any:
         raise RunFolderError(f"{path} has changed since the run began: restore it, or start afresh")
     experiment = Experiment.read(path, arguments["changes"])
     record = as_record(run_trials(experiment, job.checkpoint, arguments["engine"], notify))
-    for earlier in (job.out / MODELS).glob("*-seed*"):
+    for earlier in files_in(job.out / MODELS, "*-seed*"):
         shutil.rmtree(earlier)
     for trial in record.facts.get("trials", []):
         shutil.copytree(job.checkpoint / trial["name"], job.out / MODELS / trial["name"])

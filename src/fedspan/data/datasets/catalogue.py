@@ -9,6 +9,7 @@ from typing import Any
 
 from fedspan.core.checks import check_choice
 from fedspan.core.errors import DataError
+from fedspan.core.storage import files_in
 from fedspan.data.datasets.download import cache_folder, fetch
 from fedspan.data.datasets.examples import Dataset
 from fedspan.data.datasets.formats import detect_format, read_dataset
@@ -136,7 +137,7 @@ def _find_folder(name: str, root: Path) -> Path:
         other_folders = [
             path for path in folders if path.name not in plain and "idx" not in path.name
         ]
-        if other_folders and _letters(root.name) != wanted and not any(root.glob("*idx*")):
+        if other_folders and _letters(root.name) != wanted and not files_in(root, "*idx*"):
             return root / name
     return root
 

@@ -4,9 +4,18 @@ import json
 from collections.abc import Generator, Mapping
 from pathlib import Path
 
-from fedspan.core.storage import write_atomically, write_json
+from fedspan.core.storage import files_in, write_atomically, write_json
 from fedspan.core.types import Json
-from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, file_digest, pauses
+from fedspan.engines.folder.files import (
+    REPLY,
+    REQUEST,
+    Awaiting,
+    Folder,
+    file_digest,
+    pauses,
+    reply_to,
+)
+from fedspan.engines.folder.order import Superseded, request_of
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.keys import as_pem
 from fedspan.protocol.sealing import Seal
@@ -18,17 +27,16 @@ _LATEST = "latest.json"
 class FolderTransport(Transport):
     """Writes requests as files, and waits for replies. A repeated request keeps its files.
 
+    If the folder is not watched, it raises `Awaiting` where it would wait.
+
     Args:
         outbox: The coordinator's own folder, for the number and copies of its latest requests.
-        once: Raise `Awaiting` where it would wait.
     """
 
-    def __init__(
-        self, folder: Folder, seals: Mapping[str, Seal], run: str, outbox: Path, once: bool
-    ) -> None:
+    def __init__(self, folder: Folder, seals: Mapping[str, Seal], run: str, outbox: Path) -> None:
         self.sites = list(seals)
         self._folder, self._seals, self._run = folder, seals, run
-        self._outbox, self._once = outbox, once
+        self._outbox, self._once = outbox, folder.once
         outbox.mkdir(parents=True, exist_ok=True)
 
     def ask(
@@ -37,20 +45,32 @@ class FolderTransport(Transport):
         stem, sealed = self._seal(requests)
         if not self._once:
             self._folder.say_once(f"Watching {self._folder.show()} for {', '.join(self.sites)}.")
-        unwritten, waiting = list(requests), list(requests)
+        names = {site: f"{site}/{stem}{REQUEST}" for site in requests}
+        digests = {site: file_digest(sealed[site]) for site in requests}
+        unwritten, waiting = set(requests), list(requests)
         for _ in pauses(0 if self._once else timeout):
-            with self._folder.patiently(self._once):
-                while unwritten:
-                    self._folder.ensure(f"{unwritten[0]}/{stem}{REQUEST}", sealed[unwritten[0]])
-                    self._warn_of_strays(unwritten.pop(0), stem)
+            with self._folder.patiently():
+                listed = {site: self._folder.names(site) for site in waiting}
+                for site, found in listed.items():
+                    for name in found:
+                        if name > names[site] or (name == names[site] and site in unwritten):
+                            self._check_is_own(site, name, digests[site])
+                for site, found in listed.items():
+                    if site in unwritten or names[site] not in found:
+                        self._folder.ensure(names[site], sealed[site])
+                        self._warn_of_strays(site, [*found, names[site]])
+                        unwritten.discard(site)
                 if all(request.is_last for request in requests.values()):
                     # Nobody is kept waiting for a receipt that has to be carried back.
                     return self._folder.say_once(self._carry(stem, waiting))
-                for site in list(waiting):
-                    name, answers = f"{site}/{stem}{REPLY}", file_digest(sealed[site])
-                    if opened := self._folder.open(name, self._seals[site], answers):
+                for site, found in listed.items():
+                    if (name := reply_to(names[site])) not in found:
+                        continue
+                    if opened := self._folder.open(name, self._seals[site], digests[site]):
                         waiting.remove(site)
                         yield site, opened[0]
+                    else:
+                        self._check_is_own(site, name, digests[site])
             if not waiting:
                 return None
         if self._once:
@@ -87,7 +107,7 @@ class FolderTransport(Transport):
                 name = f"{site}/{stem}{REQUEST}"
                 write_atomically(copies[site], self._seals[site].close(request, name))
             write_json(index, {"run": self._run, "number": number, "asked": asked})
-            for stale in set(self._outbox.iterdir()) - {index, *copies.values()}:
+            for stale in set(files_in(self._outbox)) - {index, *copies.values()}:
                 stale.unlink()
         return stem, {site: copy.read_bytes() for site, copy in copies.items()}
 
@@ -102,11 +122,15 @@ class FolderTransport(Transport):
     def _copy(self, stem: str, site: str) -> Path:
         return self._outbox / f"{stem}-{self.sites.index(site)}"
 
-    def _warn_of_strays(self, site: str, stem: str) -> None:
+    def _check_is_own(self, site: str, name: str, request: str) -> None:
+        """Raise if the file is signed, and belongs to another request than that of this digest."""
+        if request_of(self._folder, self._seals[site], name) not in (None, request):
+            raise Superseded(f"{self._folder.show(name)} is newer than its latest request")
+
+    def _warn_of_strays(self, site: str, names: list[str]) -> None:
         """Warn of each reply whose name matches no request: it may be the awaited one, renamed."""
-        asked = {name.removesuffix(REQUEST) for name in self._folder.names(site, REQUEST)}
-        for name in self._folder.names(site, REPLY):
-            is_stray = name.removesuffix(REPLY) not in asked
+        for name in names:
+            is_stray = name.endswith(REPLY) and name.removesuffix(REPLY) + REQUEST not in names
             if is_stray and self._folder.open(name, self._seals[site], answers=None):
                 self._folder.ignore(name, "answers no request that is in the folder")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedspan.core.errors import SiteError
 from fedspan.core.storage import write_atomically
-from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, pauses
+from fedspan.engines.folder.files import REPLY, REQUEST, Awaiting, Folder, pauses, reply_to
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Responder
 
@@ -22,17 +22,17 @@ class FolderSite:
     #: The site's own folder, which keeps its last reply.
     home: Path
 
-    def serve(self, respond: Responder, timeout: float, once: bool, may_be_done: bool) -> None:
+    def serve(self, respond: Responder, timeout: float, may_be_done: bool) -> None:
         """Answer requests until the study's last one.
 
         With `may_be_done`, return also if an earlier command has answered that one.
         """
-        kept = self._kept()
+        kept, once = self._kept(), self.folder.once
         while True:
             for _ in pauses(0 if once else timeout):
-                with self.folder.patiently(once):
+                with self.folder.patiently():
                     if kept is not None and not kept.written:
-                        self.folder.ensure(kept.name.removesuffix(REQUEST) + REPLY, kept.reply)
+                        self.folder.ensure(reply_to(kept.name), kept.reply)
                         kept.written = True
                         if kept.is_last and kept.is_new:
                             return
@@ -46,22 +46,24 @@ class FolderSite:
 
     def _answer(self, respond: Responder, kept: "_Kept | None") -> "_Kept | None":
         """Answer the newest request, if there is one after `kept`, and store the reply."""
-        names = self.folder.names(self.name, REQUEST)
-        replied = {name.removesuffix(REPLY) for name in self.folder.names(self.name, REPLY)}
-        latest = None
-        for name in reversed(names):
+        names, latest = set(self.folder.names(self.name)), None
+        if kept is not None and reply_to(kept.name) not in names:
+            kept.written = False
+        for name in sorted((name for name in names if name.endswith(REQUEST)), reverse=True):
             is_newer = kept is None or name > kept.name
-            if (is_newer and latest is None) or name.removesuffix(REQUEST) not in replied:
+            if (is_newer and latest is None) or reply_to(name) not in names:
                 opened = self.folder.open(name, self.seal)
                 if opened and is_newer and latest is None:
                     latest = name, *opened
                 elif opened and kept is not None and name < kept.name:
                     self.folder.ignore(name, "is older than a request that was answered")
+                    # That reply tells a coordinator that it has fallen behind.
+                    self.folder.say_once(self._carry(kept.name))
         if latest is None:
             return None
         name, request, answers = latest
         reply = respond(request)
-        sealed = self.seal.close(reply, name.removesuffix(REQUEST) + REPLY, answers)
+        sealed = self.seal.close(reply, reply_to(name), answers)
         is_last = request.is_last or reply.is_last
         if reply.is_last:
             self.folder.say_once(self._carry(name))
@@ -86,7 +88,7 @@ class FolderSite:
         return Awaiting("The coordinator is awaited.", self._carry(kept.name), again)
 
     def _carry(self, request: str) -> str:
-        reply = self.folder.show(request.removesuffix(REQUEST) + REPLY)
+        reply = self.folder.show(reply_to(request))
         return f"Unless the folder is shared, carry {reply} to the coordinator."
 
     def _gave_up(self, timeout: float) -> SiteError:
