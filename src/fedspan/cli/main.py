@@ -89,7 +89,9 @@ def _command() -> Callable[..., object]:
 def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a Windows console may lack ² or ×
+            # Windows would write to a file or a pipe in a code page that lacks χ, and most names.
+            encoding = None if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     command = provenance.command_line(sys.argv[1:] if arguments is None else arguments)
     with warnings.catch_warnings(), provenance.running(command):
         warnings.showwarning = show_warning

@@ -2,11 +2,21 @@
 
 import difflib
 import math
+import operator
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 from fedspan.core.errors import SettingError
+
+
+def as_whole(value: Any) -> Any:
+    """5.0 as 5, also within a list, since R writes whole numbers so. All else stays as it is."""
+    if isinstance(value, list):
+        converted = list(map(as_whole, value))
+        # scikit-learn's clone needs the very list back, if there was nothing to convert.
+        return value if all(map(operator.is_, converted, value)) else converted
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def check_integer(name: str, value: Any, minimum: int = 1) -> None:

@@ -1,5 +1,6 @@
 """Errors whose one-line message is meant for the user."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -8,6 +9,11 @@ def listed(names: Sequence[object], most: int = 8) -> str:
     """Names for a message: quoted, and cut short if they are many or long."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(repr(str(name)[:60]) for name in names[:most]) + more
+
+
+def installing(extra: str) -> str:
+    """How to add an extra. pip keeps the fedspan that it finds there, wherever that came from."""
+    return f'in the environment {sys.prefix}, run python -m pip install "fedspan[{extra}]"'
 
 
 class FedspanError(Exception):

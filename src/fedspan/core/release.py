@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
-from fedspan.core.checks import check_integer
+from fedspan.core.checks import as_whole, check_integer
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,7 @@ class Floors:
     level_count: int = 5
 
     def __post_init__(self) -> None:
+        vars(self).update(rows=as_whole(self.rows), level_count=as_whole(self.level_count))
         check_integer("--min-rows", self.rows)
         check_integer("--min-level-count", self.level_count)
 

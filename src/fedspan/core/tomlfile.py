@@ -13,6 +13,12 @@ MAX_DEPTH = 30
 _LONG_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH + 1}}}"""
 )
+#: The keys whose values are paths, in a study file or an experiment file.
+_PATHS = ("folder", "keys", "codebook", "path", "glove")
+_BACKSLASH = (
+    r"between double quotes a backslash begins an escape, such as \n for a new line. Write a "
+    r"path between single quotes, as 'C:\study\new', or with forward slashes"
+)
 _TOO_DEEP = f"lists or tables are nested too deeply: the limit is {MAX_DEPTH} levels"
 
 
@@ -21,13 +27,17 @@ def read_toml(path: Path, what: str) -> dict[str, Json]:
     if path.stat().st_size > MAX_BYTES:
         raise SettingError(f"{path}: {what} is at most {MAX_BYTES >> 20} MiB")
     try:
-        return parse_toml(path.read_text(encoding="utf-8-sig"))
+        return parse_toml(text := path.read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise SettingError(f"{path}: {what} is TOML, saved as UTF-8") from None
     except SettingError as error:
         raise SettingError(f"{path}: its {error}") from None
     except ValueError as error:
-        raise SettingError(f"{path} is not valid TOML: {error}") from None
+        # tomllib names no backslash if the path goes on as \Users does, or ends in one.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        advice = f": {_BACKSLASH}" if re.search(r'"[^"]*\\', line) else ""
+        raise SettingError(f"{path} is not valid TOML: {error}{advice}") from None
 
 
 def parse_toml(text: str) -> dict[str, Json]:
@@ -40,8 +50,18 @@ def parse_toml(text: str) -> dict[str, Json]:
         raise SettingError(_TOO_DEEP) from None
     level: list[Json] = [document]
     for _ in range(MAX_DEPTH + 1):
+        for table in level:
+            if isinstance(table, dict):
+                _check_paths(table)
         inside = (part.values() if isinstance(part, dict) else part for part in level)
         level = [value for values in inside for value in values if isinstance(value, dict | list)]
     if level:
         raise SettingError(_TOO_DEEP)
     return document
+
+
+def _check_paths(table: dict[str, Json]) -> None:
+    r"""Refuse a path such as "D:\new", which is valid TOML and holds a line break."""
+    for key in _PATHS:
+        if isinstance(path := table.get(key), str) and re.search(r"[\0-\x1f]", path):
+            raise SettingError(f"`{key}` holds a control character: {_BACKSLASH}")

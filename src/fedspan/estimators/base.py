@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import re
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -17,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from fedspan.core.checkpoint import saved_settings
-from fedspan.core.checks import check_integer
+from fedspan.core.checks import as_whole, check_integer
 from fedspan.core.engine import Engine
 from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
@@ -66,6 +68,9 @@ class FederatedEstimator(BaseEstimator):
     _restarts_on_upgrade: ClassVar[bool] = False
     #: Defaults that have changed. A fit that began under one of them resumes under it.
     _former_defaults: ClassVar[Mapping[str, Json]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_whole(value) if name in _counts(self.__class__) else value)
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, private parts included, as a run folder for `fedspan.load`."""
@@ -212,6 +217,14 @@ class FederatedEstimator(BaseEstimator):
             return int.from_bytes(self.random_state.bytes(4), "little")
         check_integer("random_state", self.random_state, minimum=0)
         return int(self.random_state)
+
+
+@cache
+def _counts(kind: type) -> set[str]:
+    """An estimator's settings that take whole numbers and no others."""
+    parameters = inspect.signature(kind).parameters
+    types = {name: re.findall(r"\w+", str(each.annotation)) for name, each in parameters.items()}
+    return {"random_state", *(n for n, own in types.items() if "int" in own and "float" not in own)}
 
 
 def empty_sites_warning(sites: Sequence[str]) -> str:

@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 from typing import Any
 
-from fedspan.core.errors import FedspanError
+from fedspan.core.errors import FedspanError, installing
 
 if find_spec("torch") is None:
-    raise FedspanError("neural models need PyTorch: in fedspan's folder, pip install '.[torch]'")
+    raise FedspanError(f"neural models need PyTorch: {installing('torch')}")
 
 from fedspan.neural.auto import Auto
 from fedspan.neural.methods.apfl import APFL

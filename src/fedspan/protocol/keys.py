@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -99,11 +100,19 @@ def write_secret(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     partial = path.with_name(path.name + ".partial")
     partial.unlink(missing_ok=True)
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(partial, "xb", opener=_create_private) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def _create_private(path: str, flags: int) -> int:
+    if sys.platform == "win32":
+        from fedspan.protocol.windows import create_private
+
+        return create_private(path)
+    return os.open(path, flags, 0o600)
 
 
 def _damaged(path: Path) -> SettingError:

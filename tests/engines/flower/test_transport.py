@@ -4,13 +4,14 @@ import os
 import random
 import re
 import socket
+import socketserver
 import ssl
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -202,6 +203,36 @@ def test_a_wrong_clock_is_named(network, monkeypatch, seconds, words):
     monkeypatch.setattr(client, "time", clock)
     with network.listen(), pytest.raises(SiteError, match=f"clock is about {words} the coord"):
         network.join("a").result(WAIT)
+
+
+@pytest.mark.parametrize("is_named", [False, True], ids=["transparent", "in https_proxy"])
+def test_a_proxy_that_inspects_tls_is_named_and_is_sent_nothing(
+    network, tmp_path, monkeypatch, is_named
+):
+    with monkeypatch.context() as patched:
+        patched.setattr(certificates, "ISSUER", "Hospital firewall")
+        ensure_certificate(own := tmp_path / "proxy", [LOOPBACK])
+    tls, received = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    tls.load_cert_chain(own / certificates.CERTIFICATE, own / certificates.SERVER_KEY)
+
+    class Inspecting(socketserver.BaseRequestHandler):
+        def handle(self):
+            if is_named:
+                assert self.request.recv(4096).startswith(b"CONNECT")
+                self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            with suppress(OSError), tls.wrap_socket(self.request, server_side=True) as opened:
+                received.append(opened.recv(4096))
+
+    with socketserver.TCPServer((LOOPBACK, 0), Inspecting) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        port = proxy.server_address[1]
+        if is_named:
+            monkeypatch.setenv("https_proxy", f"http://{LOOPBACK}:{port}")
+            monkeypatch.setenv("no_proxy", "")
+        error = network.join("a", port=None if is_named else port).exception(WAIT)
+        proxy.shutdown()
+    assert re.search("issued by 'CN=Hospital firewall'.* a proxy .* inspects TLS", str(error))
+    assert not any(received)
 
 
 def test_a_wrong_key_or_certificate_is_named(network, tmp_path):

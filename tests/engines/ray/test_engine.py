@@ -146,7 +146,7 @@ def test_its_ray_listens_on_loopback_and_is_set_to_report_to_nobody():
     assert len(servers) == 2
     for environment in (server.environ() for server in servers):
         assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
-        assert environment["HOME"] != os.environ["HOME"]
+        assert environment["USERPROFILE"] == environment["HOME"] != os.environ["HOME"]
         assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
 
 

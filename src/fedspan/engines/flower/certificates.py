@@ -15,6 +15,8 @@ from fedspan.protocol.keys import write_secret
 VALID_DAYS = 825
 LOOPBACK = "127.0.0.1"
 AUTHORITY, CERTIFICATE, SERVER_KEY = "authority.pem", "server.pem", "server.key"
+#: Who issues every coordinator's certificate.
+ISSUER = "fedspan authority"
 _PEM = formats.Encoding.PEM
 
 
@@ -34,7 +36,7 @@ def ensure_certificate(folder: Path, hosts: list[str]) -> bool:
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     (folder / CERTIFICATE).unlink(missing_ok=True)
     authority_key, server_key = _new_key(), _new_key()
-    authority = _certificate("fedspan authority", authority_key, authority_key, None)
+    authority = _certificate(ISSUER, authority_key, authority_key, None)
     write_atomically(folder / AUTHORITY, authority)
     form = formats.PrivateFormat.PKCS8
     write_secret(folder / SERVER_KEY, server_key.private_bytes(_PEM, form, formats.NoEncryption()))
@@ -77,7 +79,7 @@ def _certificate(
     builder = (
         x509.CertificateBuilder()
         .subject_name(x509.Name.from_rfc4514_string(f"CN={subject}"))
-        .issuer_name(x509.Name.from_rfc4514_string("CN=fedspan authority"))
+        .issuer_name(x509.Name.from_rfc4514_string(f"CN={ISSUER}"))
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - timedelta(days=1))

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
+from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from fedspan.core.errors import SettingError, SiteError
 from fedspan.engines.flower import internals as flower
+from fedspan.engines.flower.certificates import ISSUER
 from fedspan.engines.flower.packets import Packet, unpack
 from fedspan.protocol.transport import Message, Notify, Responder
 
@@ -176,8 +178,10 @@ class _Node:
             except httpx.HTTPStatusError as error:
                 self._check_refusal(error.response)
                 trouble = f"it answered with status {error.response.status_code}"
+            except httpx.ProxyError as error:
+                trouble = f"this network's proxy refused: {error}"
             except httpx.HTTPError as error:
-                _check_certificate(error)
+                _check_certificate(error, self._address)
                 trouble = str(error) or type(error).__name__
             if not told:
                 with self._log.open("a", encoding="utf-8") as log:
@@ -217,11 +221,17 @@ def _check_clock(refusal: httpx.Response) -> None:
             )
 
 
-def _check_certificate(error: BaseException | None) -> None:
+def _check_certificate(error: BaseException | None, address: str) -> None:
     while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     if error is None:
         return
+    if (issuer := _issuer(address)) is not None and issuer != f"CN={ISSUER}":
+        raise SiteError(
+            f"cannot join: the certificate shown for {address} was issued by {issuer[:200]!r}, and "
+            "not by a coordinator. If the address is right, a proxy or a virus scanner inspects "
+            "TLS: have this address exempted from that, or run the study through a `folder`"
+        )
     if error.verify_code in _OUT_OF_DATE:
         raise SiteError(
             f"cannot join: by this machine's clock ({time.strftime('%F')}) the coordinator's "
@@ -231,6 +241,24 @@ def _check_certificate(error: BaseException | None) -> None:
         "cannot join: the coordinator's certificate is not the invitation's "
         f"({error.verify_message}): ask for the current invitation"
     )
+
+
+def _issuer(address: str) -> str | None:
+    """Who issued the certificate that was just refused, if it is shown again.
+
+    Only an unverified connection can read it, so it is dropped before any request is sent.
+    """
+    shown: list[bytes] = []
+
+    def trace(event: str, details: dict[str, Any]) -> None:
+        if event.endswith("start_tls.complete"):
+            shown.append(details["return_value"].get_extra_info("ssl_object").getpeercert(True))
+        elif event.endswith("send_request_headers.started") and details["request"].method == b"GET":
+            raise httpx.CloseError("the certificate was all that was wanted")
+
+    with suppress(httpx.HTTPError), httpx.Client(verify=False) as client:
+        client.get(f"https://{address}", extensions={"trace": trace})
+    return x509.load_der_x509_certificate(shown[-1]).issuer.rfc4514_string() if shown else None
 
 
 def _read_key(path: Path) -> ec.EllipticCurvePrivateKey:

@@ -17,6 +17,8 @@ from ray._private import ray_constants
 from fedspan.core.errors import SettingError
 
 CONNECT_SECONDS = 10.0
+#: The variables that name the home folder. Windows reads only the second.
+_HOMES = ("HOME", "USERPROFILE")
 #: The nodes that this module started.
 _started: set[str] = set()
 
@@ -47,7 +49,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     # Even with reports off, Ray asks cloud metadata services unless this file is in its home.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
-        "HOME": str(home),
+        **dict.fromkeys(_HOMES, str(home)),
         "RAY_USAGE_STATS_ENABLED": "0",
         # Otherwise kept in the home, which the workers do not share.
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
@@ -71,7 +73,7 @@ def _start() -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": own_home}},
+            runtime_env={"env_vars": dict.fromkeys(_HOMES, own_home)},
             _temp_dir=str(home),
         )
     _started.add(ray.get_runtime_context().get_node_id())
