@@ -101,16 +101,24 @@ def test_a_text_that_no_row_holds_gets_a_warning(load):
 
 
 @pytest.mark.parametrize("other", [["F", "M"], ["W", "Male"], ["F", "F"]])
-def test_a_site_that_spells_the_word_otherwise_is_named(tmp_path, other):
+def test_a_site_that_spells_the_word_otherwise_is_not_lost(tmp_path, other):
     table = pd.DataFrame(
         {"site": list("aabbcc"), "sex": ["Female", "Male", *other, "male", "Male"]}
     )
     table.to_csv(path := tmp_path / "t.csv", index=False)
-    with pytest.warns(FedspanWarning, match="no row of 'b' holds: 'b' has '[FM]"):
+    with pytest.raises(DataError, match=r"no row of 'b' holds: 'b' has '[FM]"):
         Sites(path, "site", where="sex == 'Female'").load()
     with warnings.catch_warnings(action="error"):
         both = Sites(path, "site", where=f"sex in ('Female', '{other[0]}')").load()
-    assert sorted(both.names) == ["a", "b"]
+        meant = Sites(path, "site", where=f"sex == 'Female' and sex != '{other[0]}'").load()
+    assert sorted(both.names) == ["a", "b"] and list(meant.names) == ["a"]
+
+
+def test_a_site_with_other_levels_altogether_gets_only_a_warning(tmp_path):
+    table = pd.DataFrame({"site": list("aabbb"), "ward": ["ICU", "eyes", "skin", "day", "bones"]})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.warns(FedspanWarning, match="no row of 'b' holds"):
+        assert list(Sites(path, "site", where="ward == 'ICU'").load().names) == ["a"]
 
 
 def test_f_is_not_false_in_a_column_of_zeros_and_ones(tmp_path):

@@ -161,7 +161,7 @@ class Intake:
 
     def unselected(self) -> dict[str, Array]:
         """By reason, which rows of all the files fail the filter or belong to other forms."""
-        self._spellings.warn()
+        self._spellings.check()
         # A few new rows need not hold every level.
         for (column, text), found in self._sought.items():
             if not found and (self._for_model is None or self._clauses):

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from fedspan.core.errors import listed, warn
+from fedspan.core.errors import DataError, listed, warn
 from fedspan.data import cells
 from fedspan.data.checks.findings import alike_levels
 from fedspan.data.columns import match_column
@@ -37,28 +37,37 @@ class Spellings:
             for pair in pd.unique(sites[known] * len(labels) + codes[known]).tolist():
                 self._held[key][names[pair // len(labels)]].add(labels[pair % len(labels)])
 
-    def warn(self) -> None:
+    def check(self) -> None:
         """A site may simply have no such row. Then its labels are among those of the others."""
         for column, held in self._held.items():
             words, matched = sorted(self._words[column]), self._matched[column]
             usual = {cells.fold(x) for labels in held.values() if labels & matched for x in labels}
-            others = {
-                site: sorted(labels)
-                for site, labels in held.items()
+            unlike = {
+                site: labels
+                for site, labels in sorted(held.items())
                 if not labels & matched and len(labels) <= MAX_LABELS
-                if _seem_respelled(labels, words, usual)
+                if any(cells.fold(label) not in usual for label in labels)
             }
-            if others:
-                site, *_ = sites = sorted(others)
-                warn(
-                    f"a condition looks for {listed(words)} in column {column!r}, which no row of "
-                    f"{listed(sites)} holds: {site!r} has {listed(others[site])} there. If it "
-                    "spells the same level otherwise, list both spellings, or map it in a codebook"
+            if sites := [s for s, own in unlike.items() if _seem_respelled(own, words, usual)]:
+                raise DataError(
+                    f"{_missed(column, words, sites, held)}. If it spells the same level "
+                    "otherwise, list both spellings, or map it in a codebook. If not, name its "
+                    f"level too, as in: and {column} != {min(held[sites[0]])!r}"
                 )
+            sites = [site for site, labels in unlike.items() if len(labels) > 1]
+            if sites and 0 < len(usual) <= MAX_LABELS:
+                warn(f"{_missed(column, words, sites, held)}. Does it call that level otherwise?")
+
+
+def _missed(column: str, words: list[str], sites: list[str], held: dict[str, set[str]]) -> str:
+    return (
+        f"a condition looks for {listed(words)} in column {column!r}, which no row of "
+        f"{listed(sites)} holds: {sites[0]!r} has {listed(sorted(held[sites[0]]))} there"
+    )
 
 
 def _seem_respelled(labels: set[str], words: list[str], usual: set[str]) -> bool:
+    """Whether it has as many labels as the others, or one that shortens or misspells a word."""
     unusual = [label for label in labels if cells.fold(label) not in usual]
-    if unusual and len(labels) > 1 and 0 < len(usual) <= MAX_LABELS:
-        return True
-    return any(any(alike_levels(pair)) for pair in product(unusual, words))
+    is_alike = (any(alike_levels(pair)) for pair in product(unusual, words))
+    return len(labels) == len(usual) > 1 or any(is_alike)
