@@ -20,6 +20,7 @@ from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
 from fedspan.models.cox.common import CommonBaseline, apart_from_baseline
+from fedspan.models.cox.curves.groups import competing_levels
 from fedspan.models.cox.curves.request import CurveRequest
 from fedspan.models.cox.fit import CoxFit
 from fedspan.models.cox.model import Cox, Status
@@ -203,6 +204,11 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     def _check_settings(self) -> None:
         super()._check_settings()
         self._curves.check()
+        if self.censored is not None and not (self.curves or self._horizon):
+            raise SettingError(
+                "censored bears only on the cumulative incidence and on absolute risks: ask for "
+                "curves too, or give a horizon"
+            )
         values = vars(self) | {"impute": self.impute or None, "baseline": self._is_common or None}
         given = {name for pair in _APART for name in pair if as_list(values[name])}
         if both := next((pair for pair in _APART if given.issuperset(pair)), None):
@@ -279,7 +285,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
 
     def _agree(self, federation: Federation) -> RowReader:
         reader = super()._agree(federation)
-        _competing(reader.model)
+        if not _competing(reader.model) and self._horizon:
+            _refuse_competing_events(reader, as_list(self.censored) or None)
         if isinstance(model := reader.model, CommonBaseline):
             # The baseline is that of the columns' centres, which must not move afterwards.
             reader = replace(reader, encoder=measured(federation, reader.encoder))
@@ -383,6 +390,29 @@ def _competing(model: Model) -> list[str]:
     """The classes of the status that the model takes as competing."""
     assert isinstance(model, Cox) and isinstance(model.outcome, Status)
     return model.outcome.competing(model.competing)
+
+
+def _refuse_competing_events(reader: RowReader, censored: Sequence[Any] | None) -> None:
+    """Absolute risks are too high if an event that rules this one out is taken as a censoring."""
+    encoder, status = reader.encoder, reader.encoder.schema.target
+    assert status and encoder.target and reader.model.outcome.event
+    if not encoder.formula.computes_outcome:
+        others = competing_levels(encoder.target, reader.model.outcome.event, censored)
+        if others != []:
+            raise SettingError(
+                f"{listed(others) if others else 'another status'} in {status.name!r} may be an "
+                "event that rules this one out, such as a death, and the absolute risks would then "
+                "be too high. Name such events with --competing, or all censorings with --censored"
+            )
+        return
+    # Of a column of numbers, the sites have agreed only on whether it has two codes.
+    values = status.levels or status.two_codes or range(10)
+    if np.count_nonzero(encoder.outcome(pd.Series(values), lambda _: "a status") == 0) > 1:
+        raise SettingError(
+            f"several values of {status.name!r} would count as censorings, and if one is an event "
+            "such as a death, the absolute risks would be too high. Give the status as it is, with "
+            "--positive and --competing. For the risk of any event, write status != 0"
+        )
 
 
 def _numbered(strata: Sequence[Any], taken: Collection[str]) -> dict[str, Any]:

@@ -85,12 +85,6 @@ class CoxFit(Fit):
         return [level for level in self.target.levels if level not in events]
 
     @property
-    def _has_net_risks(self) -> bool:
-        """Whether its risks take a status that may be a competing event as a censoring."""
-        is_settled = self.subdistribution or self.has_survival
-        return bool(self.horizon and len(self._censorings) > 1 and not is_settled)
-
-    @property
     def trend(self) -> str:
         return "time" if self.time_transform == "identity" else "the logarithm of time"
 
@@ -317,8 +311,7 @@ class CoxFit(Fit):
         return found
 
     def footnotes(self, titles: Titles) -> list[str]:
-        net = ["Risks are those if no other event could come first."] * self._has_net_risks
-        return super().footnotes(titles) + self._period_sentences() + net
+        return super().footnotes(titles) + self._period_sentences()
 
     def _period_sentences(self) -> list[str]:
         if not self.periods:
@@ -347,12 +340,6 @@ class CoxFit(Fit):
             found.append(
                 f"look for a stray value in {listed(suspects)} too: one that is millions of times "
                 "the others' spread has the same effect"
-            )
-        if self._has_net_risks:
-            found.append(
-                f"the absolute risks take {listed(self._censorings)} as censorings. If one of them "
-                "is an event that rules this one out, such as a death, the risks are too high: "
-                "name it with --competing"
             )
         if self.curves_withheld:
             found.append("the curves are withheld, since their steps are single people's times")

@@ -42,10 +42,6 @@ class CurveRequest:
             raise SettingError(f"curves must be True, False or a column, not {self.curves!r}")
         if self._times is not None and not self.curves:
             raise SettingError("times say where to report the survival curves: ask for curves too")
-        if self.censored is not None and not self.curves:
-            raise SettingError(
-                "censored bears only on the cumulative incidence: ask for curves too"
-            )
 
     def parts(self) -> Parts:
         """What its requests may hold; see `Scope`."""
