@@ -134,6 +134,40 @@ def test_subgroups_equal_emmeans_and_share_the_fits_exchanges(tmp_path):
     assert len(report.summary(model._record)["subgroups"]) == 7
 
 
+@pytest.mark.parametrize("subgroup", ["g", "even", "I(z > 5)", "cut(z, c(-Inf, 5, Inf))"])
+def test_people_who_lack_a_subgroup_stay_in_the_fit_as_a_level_of_their_own(subgroup):
+    lacking = ROWS.index % 5 == 0
+    rows = ROWS.assign(**{name: ROWS[name].mask(lacking) for name in ("g", "even", "z")})
+    settings = {"formula": "sick ~ arm", "effect": "arm"}
+    model = fit(FederatedGLM("binomial", subgroups=[subgroup], **settings), rows)
+    assert_allclose(model.effect_table(), fit(FederatedGLM("binomial", **settings)).effect_table())
+    # With no other term, each level's odds ratio is that of its own rows.
+    found = model.subgroup_table()
+    known = fit(FederatedGLM("binomial", subgroups=[subgroup], **settings), ROWS[~lacking])
+    assert_allclose(found[:-1], known.subgroup_table(), 1e-6)
+    own = fit(FederatedGLM("binomial", formula="sick ~ arm"), ROWS[lacking]).coef_table()
+    assert found.index[-1][1] == "(missing)"
+    assert found["estimate"].iloc[-1] == pytest.approx(own["ratio"].iloc[-1])
+    assert found.filter(like="people").iloc[-1].sum() == lacking.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lacking", "left_out"), [(60, 0)])
+def test_a_study_keeps_those_who_lack_a_subgroup_unless_they_are_few(tmp_path, lacking, left_out):
+    rows = ROWS.query("site >= 's08'").sample(frac=1, random_state=0).reset_index(drop=True)
+    rows.assign(g=rows["g"].mask(rows.index < lacking)).to_csv(path := tmp_path / "d.csv")
+    settings = {"family": "binomial", "formula": "sick ~ t + x", "effect": "t", "subgroups": "g"}
+    table = {"model": "FederatedSummary", "data": {"target": "t", "features": ["g", "sick"]}}
+    entries = [{"name": "trial", "model": "FederatedGLM", "settings": settings}]
+    plan = {"data": {"site": "site"}, "analysis": [*entries, {"name": "table", **table}]}
+    results = fedspan.Study(plan).run(path)
+    assert results["trial"].n_obs_ == len(rows) - left_out
+    direct = FederatedGLM(**settings)
+    direct.fit(fedspan.Sites(path, site="site", where="g is not missing" if left_out else None))
+    assert_allclose(results["trial"].subgroup_table(), direct.subgroup_table(), 1e-3)
+    assert ("g: (missing)" in str(study_report.page(results._record))) == (not left_out)
+
+
 def test_a_cox_models_subgroups_equal_emmeans():
     model = fit(FederatedCox("Surv(exact, status) ~ arm + x", effect="arm", subgroups="g"))
     assert_within(model.subgroup_table(), R["cox_subgroups"]["g"])
@@ -161,12 +195,24 @@ def test_risks_are_not_averaged_over_pieces_of_follow_up():
         fit(model, ROWS.assign(entry=0))
 
 
-def test_risks_that_take_a_third_status_as_a_censoring_say_so():
+def test_risks_do_not_take_a_competing_event_as_a_censoring():
     rows = ROWS.assign(cause=ROWS["status"] * (1 + ROWS.index % 2))
     settings = {"formula": "Surv(exact, cause) ~ t", "positive": 1, "horizon": 5}
-    with pytest.warns(UserWarning, match="take '0', '2' as censorings.* too high"):
+    with pytest.raises(SettingError, match=r"'2' in 'cause' may be an event.* too high"):
         fit(FederatedCox(**settings), rows)
+    with pytest.raises(SettingError, match=r"several values of 'cause'.* too high"):
+        fit(FederatedCox("Surv(exact, cause == 1) ~ t", horizon=5), rows)
     assert fit(FederatedCox(**settings, competing=2), rows)._fitted.cautions() == []
+
+    def risks(formula, **own):
+        named = np.array(["alive", "relapse", "lost to follow-up"])[rows["cause"]]
+        model = FederatedCox(formula, horizon=5, **own)
+        return fit(model, rows.assign(first=rows["cause"] == 1, named=named)).baseline_table()
+
+    first = risks("Surv(exact, first) ~ t")
+    assert_allclose(risks("Surv(exact, cause) ~ t", positive=1, censored=[0, 2]), first)
+    assert_allclose(risks("Surv(exact, named) ~ t", positive="relapse"), first)
+    assert_allclose(risks("Surv(exact, cause > 0) ~ t"), risks("Surv(exact, status) ~ t"))
 
 
 def test_a_term_that_is_derived_from_the_treatment_is_refused(tmp_path):

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, fields
 from typing import Protocol, Self
 
+import pandas as pd
+
 from fedspan.core.cohort import Cohort
 from fedspan.core.rows import Prepared
+from fedspan.core.types import Array
 from fedspan.data.formula import FormulaEncoder
 from fedspan.regression.effects.arms import Arms
 from fedspan.regression.reader import RowReader
@@ -27,11 +30,18 @@ class Augmented(RowReader):
         return cls(**own, additions=additions)
 
     @property
+    def _subgroups(self) -> Arms | None:
+        return next(
+            (own for own in self.additions if isinstance(own, Arms) and own.subgroups), None
+        )
+
+    @property
     def marked(self) -> FormulaEncoder:
-        for arms in self.additions:
-            if isinstance(arms, Arms) and arms.subgroups:
-                return arms.encoder(self.encoder, arms.subgroups)
-        return self.encoder
+        arms = self._subgroups
+        return arms.encoder(self.encoder, arms.subgroups) if arms else self.encoder
+
+    def _unknown(self, frame: pd.DataFrame) -> Array | bool:
+        return arms.unknown(self.marked, frame) if (arms := self._subgroups) else False
 
     def prepare(self, cohort: Cohort) -> dict[str, Prepared]:
         prepared = super().prepare(cohort)

@@ -230,14 +230,17 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
     @property
     def _outcomes_terms(self) -> Formula:
         """The formula with the terms that the subgroups' models add."""
-        terms = arms.interactions(arms.subgroups) if (arms := self._arms) else []
+        terms = arms.interactions([*arms.subgroups, *arms.flags]) if (arms := self._arms) else []
         return formulas.with_terms(self._formula, terms)
 
     @property
     def _all_terms(self) -> Formula:
-        """With the propensity's terms too. It decides which columns and rows are read."""
+        """With the propensity's terms too. It decides which columns are read."""
+        return self._with_propensity(self._outcomes_terms)
+
+    def _with_propensity(self, formula: Formula) -> Formula:
         terms = [] if self.propensity is None else [Propensity(self).terms]
-        return formulas.with_terms(self._outcomes_terms, terms)
+        return formulas.with_terms(formula, terms)
 
     @property
     def _arms(self) -> Arms | None:
@@ -327,7 +330,9 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             arms.check_derived(X.derived, X.features or X.derived.texts)
         elif arms:
             arms.check_derived(Derived(formula.derived), formula.derived)
-        deciding = None if self.formula is None else formula
+        # A row that lacks only a subgroup's value is still used.
+        deciding = None if self.formula is None else self._with_propensity(self._formula)
+        X = replace(X, formula=deciding) if isinstance(X, Sites) and deciding else X
         others = {"y": y, **given}
         return inputs.table_source(X, sites, others, not self.impute, formula=deciding), declared
 

@@ -118,7 +118,12 @@ class RowReader(Workload):
     def _marks(self, cohort: Cohort) -> dict[str, Prepared]:
         if not (cohort.secure or cohort.floors.level_count > 1):
             return {}
-        return {"marks": Grouping(marks(self.marked, cohort.rows["X"]))}
+        frame = cohort.rows["X"]
+        return {"marks": Grouping(marks(self.marked, frame, self._unknown(frame)))}
+
+    def _unknown(self, frame: pd.DataFrame) -> Array | bool:
+        """A mask of the cells of the marked design that are 0 for want of a value."""
+        return False
 
     def read_outcome(self, column: pd.Series, describe_row: RowNamer) -> Array:
         """The outcomes, from the target's column, which the formula may transform first."""

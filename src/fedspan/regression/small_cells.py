@@ -44,17 +44,20 @@ CELL_SENDS = {
 }
 
 
-def marks(encoder: FormulaEncoder, frame: pd.DataFrame) -> Array:
+def marks(encoder: FormulaEncoder, frame: pd.DataFrame, unknown: Array | bool) -> Array:
     """(rows, marks): where each column is not 0, and where each term is at its reference."""
     raw = replace(encoder, moments=()).transform(frame)
     for place, name in enumerate(encoder.feature_names):
         if (column := encoder.schema.by_name.get(name)) and column.two_codes:
             raw[:, place] -= float(column.two_codes[0])
+    unknown = np.broadcast_to(unknown, raw.shape)
+    raw[unknown] = 0
     marked = raw != 0
+    off_reference = marked | unknown
     # Only for indicators is the reference a combination of the columns and the constant.
     is_indicator = (~marked | (raw == raw.max(axis=0, initial=0))).all(axis=0)
     references = [
-        is_indicator[places].all() & ~marked[:, places].any(axis=1)
+        is_indicator[places].all() & ~off_reference[:, places].any(axis=1)
         for places in encoder.terms.values()
     ]
     return np.column_stack([marked[:, int(encoder.intercept) :], *references])

@@ -36,7 +36,11 @@ def rows_sentence(record: "RunRecord") -> str:
 
 def derived_sentence(records: Iterable["RunRecord"]) -> str:
     each = ((record.training.get("columns") or {}).get("derive", {}) for record in records)
-    derived = dict.fromkeys(f"{name} = {how}" for own in each for name, how in own.items())
+    pairs = (pair for own in each for pair in own.items())
+    # A part of a formula is named as it is written, and so needs no definition.
+    derived = dict.fromkeys(
+        f"{name} = {how}" for name, how in pairs if name != how.replace("`", "")
+    )
     return f"The sites derived {joined(list(derived))}." if derived else ""
 
 

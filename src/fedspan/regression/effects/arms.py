@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import SettingError
@@ -12,6 +13,7 @@ from fedspan.core.rows import Design, Imputed, Levels, Prepared
 from fedspan.core.types import Array
 from fedspan.data.columns import find_column, match_column
 from fedspan.data.derive import Derived
+from fedspan.data.expressions import tolerates_gaps
 from fedspan.data.formula import EVERY_COLUMN, Formula, FormulaEncoder
 from fedspan.data.formula.grammar import Factor
 from fedspan.regression.formulas import parsed, with_terms
@@ -19,11 +21,16 @@ from fedspan.regression.model import Model
 from fedspan.regression.reader import RowReader
 
 MAX_GROUPS = 12
+#: The level of the people who lack a subgroup's value.
+MISSING = "(missing)"
 
 
 @dataclass(frozen=True)
 class Arms:
     """A treatment's column and the subgroups, each as a term of a formula.
+
+    People who lack a subgroup's value stay in every model. In that subgroup's model they are a
+    level of their own, marked by its flag, such as `is.na(sex)`.
 
     It adds these arrays to a regression's rows:
 
@@ -35,13 +42,15 @@ class Arms:
 
     treatment: str
     subgroups: tuple[str, ...] = ()
+    #: For each subgroup its flag, or "" if the main model needs its columns anyway.
+    flags: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, formula: Formula, effect: str, subgroups: Sequence[str]) -> Self:
         arms = cls(as_term(formula, f"`{effect}`"), tuple(as_term(formula, s) for s in subgroups))
         if len(set(arms.factors)) < len(arms.factors):
             raise SettingError("subgroups names a column twice, or names the treatment")
-        return arms
+        return replace(arms, flags=tuple(_flag(formula, each) for each in arms.subgroups))
 
     @property
     def factors(self) -> list[Factor]:
@@ -49,16 +58,42 @@ class Arms:
 
     def cells(self, encoder: FormulaEncoder) -> tuple[int, ...]:
         """How many there are in each set of cells."""
-        arms, *levels = (len(encoder.groups(factor)) for factor in self.factors)
-        return tuple(arms * size for size in (1, *levels))
+        arms = len(encoder.groups(self.factors[0]))
+        return arms, *(arms * len(self.levels(encoder, each)) for each in self.subgroups)
 
-    def interactions(self, subgroups: Sequence[str]) -> list[str]:
-        return [f"{self.treatment} * {subgroup}" for subgroup in subgroups]
+    def levels(self, encoder: FormulaEncoder, subgroup: str) -> dict[str, dict[str, float]]:
+        """A subgroup's `FormulaEncoder.groups`, and last any people who lack its value."""
+        flag = self._raised_flag(encoder, subgroup)
+        return encoder.groups(_factor(subgroup)) | (
+            {MISSING: {_factor(flag).label: 1.0}} if flag else {}
+        )
+
+    def _raised_flag(self, encoder: FormulaEncoder, subgroup: str) -> str:
+        """The subgroup's flag, if anyone lacks its value."""
+        flag = self.flags[self.subgroups.index(subgroup)]
+        return flag if flag and encoder.schema.by_name[_factor(flag).label].mean else ""
+
+    def _lacking(self, encoder: FormulaEncoder, subgroup: str, frame: pd.DataFrame) -> Array:
+        flag = self._raised_flag(encoder, subgroup)
+        return frame[_factor(flag).label].to_numpy(bool) if flag else np.zeros(len(frame), bool)
+
+    def unknown(self, widest: FormulaEncoder, frame: pd.DataFrame) -> Array:
+        """A mask of the cells of the widest design that a missing value leaves unknown."""
+        mask = np.zeros((len(frame), len(widest.features)), bool)
+        for subgroup in self.subgroups:
+            own, arm = widest.label(_factor(subgroup)), widest.label(self.factors[0])
+            places = [feature.column in (own, f"{arm}:{own}") for feature in widest.features]
+            mask |= np.outer(self._lacking(widest, subgroup, frame), places)
+        return mask
+
+    def interactions(self, terms: Iterable[str]) -> list[str]:
+        return [f"{self.treatment} * {term}" for term in terms if term]
 
     def encoder(self, own: FormulaEncoder, subgroups: Sequence[str]) -> FormulaEncoder:
         """The encoder with these subgroups' terms, which mark groups and so need no scaling."""
         moments = dict(zip(own.feature_names[own.intercept :], own.moments, strict=True))
-        formula = with_terms(own.formula, self.interactions(subgroups))
+        flags = [self._raised_flag(own, subgroup) for subgroup in subgroups]
+        formula = with_terms(own.formula, self.interactions([*subgroups, *flags]))
         wider = replace(own, formula=formula, moments=())
         names = wider.feature_names[own.intercept :]
         return replace(wider, moments=tuple(moments.get(name, (0.0, 1.0)) for name in names))
@@ -125,13 +160,15 @@ class Arms:
         treatment, *subgroups = self.factors
         arm, arms = encoder.group_numbers(treatment, frame, *place), encoder.groups(treatment)
         added: dict[str, Prepared] = {"cells 0": Levels(arm, treatment.label, as_read=True)}
-        for number, subgroup in enumerate(subgroups, 1):
-            cells = len(arms) * encoder.group_numbers(subgroup, frame, *place) + arm
+        for number, (text, subgroup) in enumerate(zip(self.subgroups, subgroups, strict=True), 1):
+            level = encoder.group_numbers(subgroup, frame, *place)
+            level[self._lacking(encoder, text, frame)] = len(encoder.groups(subgroup))
+            cells = len(arms) * level + arm
             added[f"cells {number}"] = Levels(cells, f"{treatment.label} by {subgroup.label}")
         if subgroups:
             widest, names = self.encoder(encoder, self.subgroups), self.added_columns(encoder)
-            X = widest.transform(frame, *place)[:, [widest.feature_names.index(n) for n in names]]
-            added["subgroup X"] = Design(X, names)
+            X = np.where(self.unknown(widest, frame), 0, widest.transform(frame, *place))
+            added["subgroup X"] = Design(X[:, list(map(widest.feature_names.index, names))], names)
         if standardises(reader.model):
             column = encoder.schema.by_name[encoder.label(treatment)]
             name = find_column(frame.columns, column.name, place[1])
@@ -158,6 +195,17 @@ def as_term(formula: Formula, text: str) -> str:
             reference = "" if own.reference is None else f", ref={own.reference!r}"
             return f"`{own.column}`" if own.kind == "value" else f"C(`{own.column}`{reference})"
     return text
+
+
+def _flag(formula: Formula, subgroup: str) -> str:
+    factor = _factor(subgroup)
+    needed = [n for f in formula.factors if not tolerates_gaps(f.expression) for n in f.columns]
+    if formula.dotted or all(match_column(needed, name) for name in factor.columns):
+        return ""
+    value = subgroup.strip().removeprefix("I")
+    if factor.column is not None:
+        value = factor.derived.get(factor.column, f"`{factor.column}`")
+    return f"is.na({value})"
 
 
 def _factor(text: str) -> Factor:

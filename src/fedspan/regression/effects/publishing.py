@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from fedspan.core.types import Json
+from fedspan.regression.effects.arms import MISSING
 from fedspan.report.blocks import Hidden
 from fedspan.report.readers.gate import Described, Gate
-from fedspan.report.readers.people import Other
+from fedspan.report.readers.people import Cell, Other
 
 if TYPE_CHECKING:
     from fedspan.regression.fit import Fit
@@ -42,9 +43,11 @@ def _subgroup(fit: "Fit", own: Json, gate: Gate) -> Json:
     levels, p_value = [], own["p_value"]
     for number, level in enumerate(own["levels"]):
         cells = {name: own[name][number] for name in names}
-        counts, is_hidden = _by_arm(fit, cells, {own["name"]: level}, gate)
+        who = {own["name"]: Cell.MISSING if level == MISSING else level}
+        counts, is_hidden = _by_arm(fit, cells, who, gate)
         if is_hidden:
-            counts["effects"], p_value = dict.fromkeys(cells["effects"], (None, None)), None
+            counts["effects"] = dict.fromkeys(cells["effects"], (None, None))
+            p_value = p_value if level == MISSING else None
         levels.append(cells | counts)
     return own | {name: [each[name] for each in levels] for name in names} | {"p_value": p_value}
 

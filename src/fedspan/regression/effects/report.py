@@ -9,6 +9,7 @@ import pandas as pd
 from fedspan.data.schema import Column
 from fedspan.regression.blocks import forest, label_ratios, records, text_table
 from fedspan.regression.effects import contrasts
+from fedspan.regression.effects.arms import MISSING
 from fedspan.regression.effects.standardised import (
     NUMBER_NEEDED,
     as_reported,
@@ -155,8 +156,8 @@ def _subgroup_labels(index: pd.MultiIndex, titles: Titles) -> list[str]:
     several = len(index.unique("arm")) > 1
     labels = []
     for name, level, arm in index:
-        if name.startswith("I(") and level in ("FALSE", "TRUE"):
-            name, level = name[2:-1], "yes" if level == "TRUE" else "no"
+        if name.startswith("I(") and level in ("FALSE", "TRUE", MISSING):
+            name, level = name[2:-1], {"FALSE": "no", "TRUE": "yes"}.get(level, level)
         labels.append(f"{titles.name(name)}: {level}" + f", {arm}" * several)
     return labels
 

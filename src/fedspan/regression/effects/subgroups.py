@@ -18,7 +18,6 @@ from fedspan.core.errors import SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Preparer
 from fedspan.core.types import Array, Arrays, Json
-from fedspan.data.formula.grammar import Factor
 from fedspan.regression.effects.arms import Arms
 from fedspan.regression.effects.contrasts import combined
 from fedspan.regression.effects.standardised import as_reported, comparisons
@@ -78,17 +77,17 @@ def fit_subgroups(
     (solution, _), *others = side_by_side(federation, views, fit, average=True, among=1)
     federation.prepare(solution.problem.reader)
     found = [
-        _within(arms.factors[0], subgroup, own, solved.result.converged or bool(own.unbounded))
-        for subgroup, (solved, own) in zip(arms.factors[1:], others, strict=True)
+        _within(arms, number, own, solved.result.converged or bool(own.unbounded))
+        for number, (solved, own) in enumerate(others)
         if own is not None
     ]
     return replace(solution, problem=replace(solution.problem, federation=federation)), found
 
 
-def _within(treatment: Factor, subgroup: Factor, fit: Fit, converged: bool) -> Json:
+def _within(compared: Arms, number: int, fit: Fit, converged: bool) -> Json:
     """What a subgroup's own model says. None stands for a figure that it does not determine."""
-    encoder = fit.encoder
-    arms, levels = encoder.groups(treatment), encoder.groups(subgroup)
+    encoder, treatment, subgroup = fit.encoder, compared.factors[0], compared.factors[1 + number]
+    arms, levels = encoder.groups(treatment), compared.levels(encoder, compared.subgroups[number])
     effect = {"arms": list(arms), "columns": list(arms.values())}
     labels = encoder.label(treatment), encoder.label(subgroup)
     term = next(t for t in (":".join(labels), ":".join(labels[::-1])) if t in fit.layout.terms)
