@@ -108,6 +108,13 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         expected = self._expected(self._predictors(X, sites, offset=offset, exposure=exposure))
         return expected if expected.ndim == 1 else prediction.likeliest(self._fitted, expected)
 
+    def predict_link(
+        self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
+    ) -> Array:
+        """The linear predictor, or a column for each if the model has several."""
+        predictors = self._predictors(X, sites, offset=offset, exposure=exposure)
+        return predictors[:, 0] if predictors.shape[1] == 1 else predictors
+
     @available_if(lambda self: self.family in _WITH_CLASSES)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, *, sites: Any = None, offset: Any = None) -> Array:
         """A column for each of `classes_`."""

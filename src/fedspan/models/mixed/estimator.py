@@ -96,9 +96,16 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
     ) -> Array:
         """The expected outcome, given each row's site. Without a site, its effects are 0."""
+        link = self.predict_link(X, sites=sites, offset=offset, exposure=exposure)
+        return self._model().predict(link[:, None])
+
+    def predict_link(
+        self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
+    ) -> Array:
+        """The linear predictor, with the effects of each row's site."""
         rows = NewRows(inputs.frame_for_prediction(self, X, self._fitted.schema.names))
         inputs.check_not_column_name(sites, X)
-        return self._expected(rows, sites, {"offset": offset, "exposure": exposure})
+        return self._predictors(rows, sites, {"offset": offset, "exposure": exposure})[:, 0]
 
     def variance_table(self) -> pd.DataFrame:
         """By random effect, and for the residual: variance, sd, and correlations."""
@@ -255,9 +262,10 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
     def _predict_columns(
         self, frame: pd.DataFrame, sites: Any, describe_row: RowNamer, where: str
     ) -> Mapping[str, Array]:
-        return {"prediction": self._expected(NewRows(frame, describe_row, where), sites, {})}
+        predictors = self._predictors(NewRows(frame, describe_row, where), sites, {})
+        return {"prediction": self._model().predict(predictors)}
 
-    def _expected(self, rows: NewRows, sites: Any, given: Mapping[str, Any]) -> Array:
+    def _predictors(self, rows: NewRows, sites: Any, given: Mapping[str, Any]) -> Array:
         fit = self._fitted
         offsets = rows.offsets(fit, given)
         self._check_roles(list(offsets))
@@ -268,7 +276,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
             effects, slopes = self._effects_by_row(sites, len(X)), fit.slopes
             columns = X[:, slopes] * fit.encoder.scales[slopes] + fit.encoder.centers[slopes]
             predictors[:, 0] += effects[:, 0] + np.vecdot(effects[:, 1:], columns)
-        return self._model().predict(predictors)
+        return predictors
 
     def _effects_by_row(self, sites: Any, n_rows: int) -> Array:
         private = self._record.private

@@ -1,0 +1,4 @@
+library(testthat)
+library(fedspan)
+
+test_check("fedspan")
