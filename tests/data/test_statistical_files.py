@@ -58,7 +58,7 @@ def test_the_same_rows_as_csv(name, tmp_path):
 def test_four_hospitals_in_four_formats_give_the_fit_of_csv(shared_data):
     if not (paths := sorted((shared_data.parent / "cases" / "exports").glob("*"))):
         pytest.skip("the exports are not in ../shared/cases")
-    warnings.filterwarnings("ignore", ".* seems to mark a gap")
+    warnings.filterwarnings("ignore", ".* seems to mark a missing value")
     rows = pd.read_csv(shared_data / "tables" / "heart_disease.csv", na_values="?")
     rows["sex"] = rows.sex.map({0: "female", 1: "male"})
     features = ["age", "sex", "trestbps", "chol", "thalach", "oldpeak"]

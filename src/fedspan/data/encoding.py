@@ -220,7 +220,7 @@ class Encoder(FeatureMatrix, Workload):
                     own[gap], filler = values[repeats.argmax()], "this site's commonest value"
                 matrix[rows, flag] = 0 - self.centers[flag]
                 cohort.note(
-                    f"column {column.name!r} has gaps in fewer than {floor} rows, so they take "
+                    f"column {column.name!r} is missing in fewer than {floor} rows, so they take "
                     f"{filler} and are not flagged"
                 )
 

@@ -32,7 +32,7 @@ SPREAD_SENDS = summed("deviations", "squares") | {
     "order": Counts("the code of each such level in its file, and which level comes before it"),
     "crowded": Counts(),
     "holders": Counts("with secure sums, the sites that hold each level, or each of two codes"),
-    "gap_codes": Counts("the rows that hold a number, such as -99, that may mark a gap"),
+    "gap_codes": Counts("the rows with a number, such as -99, that may mark a missing value"),
     "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
 }

@@ -335,7 +335,7 @@ class Fit(Validated):
 
     def _imputation_sentence(self, settings: Mapping[str, Json]) -> str:
         if not self.imputations:
-            return "No feature had a gap, so nothing was imputed." if settings.get("impute") else ""
+            return "No value was missing, so nothing was imputed." if settings.get("impute") else ""
         gappy = [column for column in self.schema.columns if column.missing]
         text = (
             f"Pooled from {self.imputations} imputations of {sum(c.missing for c in gappy):,} "
@@ -344,7 +344,7 @@ class Fit(Validated):
         if pooled := self.pooled():
             shares = np.nan_to_num(pooled.missing_share)
             text += (
-                f" The gaps make up at most {shares.max():.0%} of a coefficient's variance "
+                f" Missing values cause at most {shares.max():.0%} of a coefficient's variance "
                 f"({self.layout.names[shares.argmax()]!r})."
             )
         return text

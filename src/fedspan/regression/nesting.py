@@ -93,7 +93,7 @@ def _test(smaller: Likelihood, larger: Likelihood) -> LikelihoodRatio:
     if smaller.rows != larger.rows:
         raise SettingError(
             f"the models were fitted to {smaller.rows:,} and {larger.rows:,} rows; leave out the "
-            "rows with gaps from both"
+            "incomplete rows from both"
         )
     theirs = {column.name: column for column in larger.columns}
     for column in smaller.columns:

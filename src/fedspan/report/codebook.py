@@ -31,7 +31,7 @@ def codebook_blocks(stored: Json, site: str, mapping: Json) -> list[Block]:
         )
         for name, field in codebook.fields.items()
     ]
-    return [Table(("Codebook", "Label", "Type", "Values", "Gaps", "At this site"), rows)]
+    return [Table(("Codebook", "Label", "Type", "Values", "Missing", "At this site"), rows)]
 
 
 def _values(field: Field) -> str:
@@ -64,6 +64,6 @@ def _written(own: FieldMapping) -> str:
         ", ".join(f"{code} is {meant}" for code, meant in own.codes.items()): own.codes,
         f"times {own.factor:g}": own.factor != 1,
         f"plus {own.offset:g}": own.offset != 0,
-        f"gaps {_gaps(own)}": own.gaps,
+        f"missing {_gaps(own)}": own.gaps,
     }
     return "; ".join([*(text for text, applies in parts.items() if applies), *_format(own.format)])

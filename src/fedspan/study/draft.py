@@ -81,7 +81,7 @@ def draft_plan(
         *_entries(data),
         '# where = "age >= 18"         # a filter on rows',
         '# categorical = ["stage"]     # numbers that are really labels',
-        '# codebook = "codebook.json"  # labels, units, ranges and codes for gaps',
+        '# codebook = "codebook.json"  # labels, units, ranges and missing values',
         "",
         "[[analysis]]",
         *_entries({"name": "table1", "model": "FederatedSummary"}),
@@ -152,9 +152,7 @@ def _regression(trial: _Trial, target: str, family: str, terms: list[str]) -> li
     except FedspanError as error:
         lines = entry(terms)
         return ["", _comment(f"This does not run yet: {error}"), *(f"# {line}" for line in lines)]
-    note = (
-        f"On the columns with at most {MAX_GAPS:.0%} gaps and {MAX_LEVELS} levels. Choose your own."
-    )
+    note = f"On columns with at most {MAX_GAPS:.0%} missing and {MAX_LEVELS} levels. Choose others."
     kept = [name for name in terms if name not in left_out]
     return ["", _comment(note), *entry(kept), *_reasons(left_out)]
 

@@ -29,7 +29,7 @@ from fedspan.data.schema import Column
 OTHERS = ""
 #: An outcome with more values is no status, and a site may well lack some of its classes.
 MAX_STATUSES = 4
-DECLARE_GAP = "it seems to mark a gap, so empty those cells or declare it in a codebook"
+DECLARE_GAP = "it seems to mark a missing value, so empty those cells or declare it in a codebook"
 CODE_ALIKE = "it seems to be coded otherwise, so code it alike, or map it in a codebook"
 SPELL_ALIKE = "spell them alike, or map them in a codebook"
 

@@ -41,7 +41,7 @@ _CAUSES = {
     "coding": "seems to be coded otherwise",
     "two codings": "seems to be coded otherwise",
     "spelling": "seems to be spelled otherwise",
-    "gap code": "seems to hold {code} for a gap",
+    "gap code": "seems to hold {code} for a missing value",
     "empty": "is empty, or nearly so,",
     "constant": "is constant",
 }

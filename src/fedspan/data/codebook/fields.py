@@ -120,7 +120,7 @@ class Field:
         where = f"field {stored['name']!r} of the codebook"
         if misplaced := sorted(stored.keys() & _MISPLACED):
             raise SettingError(
-                f"{where} has {misplaced[0]!r}: write levels as categories, codes for gaps as "
+                f"{where} has {misplaced[0]!r}: write levels as categories, codes for no value as "
                 "missingValues, and a range as constraints with minimum and maximum"
             )
         check_spelling(stored, _FIELD_KEYS | _DESCRIPTIVE, where)
@@ -153,7 +153,7 @@ class Field:
         if "missingValues" not in stored:
             missing = read.without_levels(missing)
         elif both := [code for code in missing if cells.label(code) in labels]:
-            raise SettingError(f"{where} has {both[0]!r} both as a level and as a gap")
+            raise SettingError(f"{where} has {both[0]!r} both as a level and as missing")
         return replace(read, gaps=missing, constraints=_constraints(stored, rules, read, where))
 
 
@@ -193,7 +193,7 @@ class FieldMapping:
             )
         gaps = _gaps(stored.get("missingValues", []), where)
         if both := [code for code in gaps if code in codes]:
-            raise SettingError(f"{where} has {both[0]!r} both as a code and as a gap")
+            raise SettingError(f"{where} has {both[0]!r} both as a code and as missing")
         written = _format(stored, where)
         if written != Format() and target.kind not in MEASURED:
             raise SettingError(f"{where} has a format, but its field holds no numbers or dates")

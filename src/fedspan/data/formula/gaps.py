@@ -71,7 +71,7 @@ def _read(frame: pd.DataFrame, factor: Factor, leaf: Expression) -> Array:
     if leaf[0] == "scale":
         # The mean is of the rows that are used, and which those are would depend on the mean.
         raise DataError(
-            f"{factor.label} has scale() in a condition on columns with gaps: compare "
+            f"{factor.label} has scale() in a condition on columns with missing values: compare "
             f"{leaf[1]!r} itself with a number"
         )
     return own_values(frame, leaf)

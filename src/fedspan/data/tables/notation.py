@@ -153,10 +153,13 @@ class Notation:
             return None
         elsewhere = not marks.isdisjoint(self._gap_codes)
         if not elsewhere and (declared or marks == {"NAN"}):
-            self._warn(name, f"has {min(marks)} among its codes, so it is a level: empty any gaps")
+            self._warn(
+                name,
+                f"has {min(marks)} among its codes, so it is a level: empty it if it means missing",
+            )
             return codes.as_category(column)
         advice = "put it in quotes" if elsewhere else "list the column with --categorical"
-        self._warn(name, f"has {min(marks)} among codes, read as a gap: for a level, {advice}")
+        self._warn(name, f"has {min(marks)} among codes, read as missing: for a level, {advice}")
         return None
 
     def _day_first(self, name: str, column: Any) -> bool | None:

@@ -26,7 +26,7 @@ def numeric_schema(schema: Schema) -> Schema:
     if gappy := next((column for column in schema.columns if column.missing), None):
         raise DataError(
             f"column {gappy.name!r} is missing (NaN) in {gappy.missing:,} of {schema.rows:,} rows: "
-            "fill the gaps, or drop those rows, as Sites(complete=True) does"
+            "fill them in, or drop those rows, as Sites(complete=True) does"
         )
     if schema.rows < 2:
         raise DataError("principal components need at least two rows, and there is 1 sample")

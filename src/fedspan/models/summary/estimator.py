@@ -34,7 +34,7 @@ from fedspan.regression.weighting.propensity import WEIGHTING_EXCHANGES, Propens
 
 
 class FederatedSummary(SummarySettings, FederatedEstimator):
-    """The Table 1 of a paper: each column's counts, moments, quartiles and gaps.
+    """The Table 1 of a paper: each column's counts, moments, quartiles and missing values.
 
     It gives them for all rows, for each level of the target if there is one, and for each site.
     With weights, the figures are weighted as R's survey package does, and counts are of people.

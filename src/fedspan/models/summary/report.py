@@ -124,7 +124,8 @@ def _notes(fitted: FittedSummary, table: Table, is_a_studys: bool) -> Iterator[s
     elif HIDDEN in texts:
         yield (
             f"{HIDDEN} Fewer than {fitted.floor} rows, or a cell from which such a one could be "
-            "worked out. Shares are of the rows with a value, or of all where the gaps are hidden."
+            "worked out. Shares are of the rows with a value, or of all where the number "
+            "missing is hidden."
         )
     if fitted.blurred:
         yield (

@@ -40,9 +40,9 @@ class Tabulation:
             "rows": Counts("the rows of each group"),
             "moments": Sum("by group, each column's rows, values, sum, sum of squares and weight"),
             "histograms": Counts("by group, each column's values in fine bins"),
-            "counts": Counts("by group, the rows of each level and gap"),
+            "counts": Counts("by group, the rows of each level, and those with no value"),
             "bin_weights": Sum("with weights, their sums in those bins, in place of the counts"),
-            "level_weights": Sum("with weights, their sums by group for each level and gap"),
+            "level_weights": Sum("with weights, their sums by group for each level, and for none"),
             "by_site": PerSite(
                 "its own counts, means, deviations and quartiles", group="summaries"
             ),

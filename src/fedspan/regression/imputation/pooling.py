@@ -241,7 +241,7 @@ def _pooled(fits: Sequence[Stored], cycles: int) -> Stored:
     first, count = fits[0], len(fits)
     if any(fit.unbounded or (fit.estimated != first.estimated).any() for fit in fits):
         raise DataError(
-            "once the gaps are filled, a coefficient has no finite estimate in some imputations "
+            "once values are imputed, a coefficient has no finite estimate in some imputations "
             "(separation), and such fits cannot be pooled: merge rare levels, or leave their "
             "columns out"
         )

@@ -154,7 +154,7 @@ class Chains:
         gappy = np.flatnonzero(self.gaps.any(axis=1))
         if (failed := self._log_likelihood(gappy, self.values[gappy]) == -np.inf).any():
             raise DataError(
-                f"{self.copies.describe_row(gappy[failed][0])}: no values were found for its gaps "
+                f"{self.copies.describe_row(gappy[failed][0])}: no values could be imputed "
                 "at which every term is defined, and collinear columns stay so: leave out any "
                 "column that others determine"
             )
