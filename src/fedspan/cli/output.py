@@ -46,8 +46,8 @@ def print_study(study: "StudyRecord", out: Path, as_json: bool) -> None:
     else:
         page = pages.page(study)
         print_blocks(page.verdict, *page.lead, f"Report: {out / REPORT}")
-    if study.failures:
-        raise FedspanError("; ".join(f"{name}: {why}" for name, why in study.failures.items()))
+    if failures := study.failures | study.details.get("outdated", {}):
+        raise FedspanError("; ".join(f"{name}: {why}" for name, why in failures.items()))
 
 
 def print_blocks(*blocks: Block, whole: bool = False) -> None:

@@ -24,6 +24,8 @@ FORMAT_VERSION = 3
 MANIFEST, REPORT = "manifest.json", "report.html"
 #: The subfolder of a run that a command has started and not finished.
 UNFINISHED = "checkpoint"
+#: With a number, a subfolder that holds a study as it was before an amendment.
+EARLIER = "earlier@"
 
 
 @dataclass(frozen=True)
@@ -126,4 +128,5 @@ def read_run(folder: Path) -> RunRecord:
 
 def _is_leftover(path: Path) -> bool:
     """Whether a write that was killed could have left this file."""
-    return path.name in (".lock", f"{MANIFEST}.partial") or is_array_file(path)
+    is_ours = path.name in (".lock", f"{MANIFEST}.partial") or path.name.startswith(EARLIER)
+    return is_ours or is_array_file(path)

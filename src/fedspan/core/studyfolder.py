@@ -2,12 +2,13 @@
 
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedspan.core import runfolder
 from fedspan.core.errors import RunFolderError
-from fedspan.core.runfolder import MANIFEST, RunRecord
+from fedspan.core.runfolder import EARLIER, MANIFEST, REPORT, UNFINISHED, RunRecord
 from fedspan.core.storage import ArrayStore, locked, read_versioned, write_json
 from fedspan.core.types import Json
 
@@ -26,9 +27,12 @@ class StudyRecord:
     failures: dict[str, str] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
     #: `sites`, `exchanges`, `fingerprint`, what `Plan.sums` gives, and a site's own name, `site`.
+    #: An amended study lists the analyses that it `kept`, and says why any is `outdated`.
     details: dict[str, Json] = field(default_factory=dict)
     #: Whether the study's folder is itself the run folder of its one model.
     single: bool = False
+    #: Its editions before each amendment, oldest first. Readers may have seen them too.
+    earlier: Sequence["StudyRecord"] = ()
 
     @classmethod
     def of_run(cls, record: RunRecord) -> "StudyRecord":
@@ -64,7 +68,8 @@ def write_study(folder: Path, study: StudyRecord) -> None:
             if (study.single or name not in study.runs) and (folder / name / MANIFEST).exists():
                 shutil.rmtree(folder / name)
         if study.single:
-            (folder / INDEX).unlink(missing_ok=True)
+            for name in (REPORT, INDEX) if earlier else ():
+                (folder / name).unlink(missing_ok=True)
         else:
             _write_index(folder, study, finished=False)
             (folder / MANIFEST).unlink(missing_ok=True)
@@ -77,6 +82,42 @@ def write_study(folder: Path, study: StudyRecord) -> None:
 
 def read_study(folder: Path) -> StudyRecord:
     """The study in a folder. An ordinary run folder counts as a study of one model."""
+    return replace(_read_edition(folder), earlier=earlier_editions(folder))
+
+
+def earlier_editions(folder: Path) -> list[StudyRecord]:
+    """The editions that came before the one in this folder, which may itself be one of them."""
+    own = folder.resolve()
+    if own in (siblings := _edition_folders(own.parent)):
+        return list(map(_read_edition, siblings[: siblings.index(own)]))
+    return list(map(_read_edition, _edition_folders(own)))
+
+
+def set_aside(folder: Path) -> None:
+    """Copy the study in a folder, whole or not at all, to be the last of its earlier editions."""
+    number = max(map(_number, _edition_folders(folder)), default=0) + 1
+    shutil.rmtree(partial := folder / f"{EARLIER}partial", ignore_errors=True)
+    others = shutil.ignore_patterns(f"{EARLIER}*", UNFINISHED, ".lock")
+    shutil.copytree(folder, partial, ignore=others)
+    partial.rename(folder / f"{EARLIER}{number}")
+
+
+def discard_edition(folder: Path) -> None:
+    """Delete the last of the earlier editions. A kill cannot leave half of it."""
+    shutil.rmtree(partial := folder / f"{EARLIER}partial", ignore_errors=True)
+    shutil.rmtree(_edition_folders(folder)[-1].rename(partial))
+
+
+def _edition_folders(folder: Path) -> list[Path]:
+    found = folder.glob(f"{EARLIER}*")
+    return sorted((own for own in found if own.name[len(EARLIER) :].isdecimal()), key=_number)
+
+
+def _number(edition: Path) -> int:
+    return int(edition.name.removeprefix(EARLIER))
+
+
+def _read_edition(folder: Path) -> StudyRecord:
     if not is_study(folder):
         return StudyRecord.of_run(runfolder.read_run(folder))
     index = _index(folder)

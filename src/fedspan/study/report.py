@@ -38,6 +38,9 @@ def summary(study: StudyRecord, out: Path, only: str | None = None) -> dict[str,
         else {"model": model, "error": study.failures[name]}
         for name, model in study.models.items()
     }
+    for name, run in study.runs.items():
+        if basis := run.training.get("basis"):
+            analyses[name]["data_versions"] = basis["versions"]
     if any(run.training.get("readers", {}).get("rounded") for run in study.runs.values()):
         analyses = rounded(analyses)
     whole = {"run": str(out), "report": str(out / REPORT)}
@@ -79,6 +82,7 @@ def _page(study: StudyRecord) -> Page:
 
 def _single_page(study: StudyRecord) -> Page:
     (own,) = map(report.page, study.runs.values())
+    own = replace(own, lead=[*own.lead, *_bases(study)])
     findings = [part for part in own.sections if not part.technical]
     others = [part for part in own.sections if part.technical]
     return replace(own, sections=[*findings, *paper.usual_flow(study), *others])
@@ -98,11 +102,12 @@ def _whole_page(study: StudyRecord) -> Page:
         others = (replace(part, technical=True) for part in sections)
         sections = [Section("The paper's tables and figures", listed), *others]
     heads = ("Analysis", "Model", "Rows", "Result")
+    analyses = Table(heads, rows, caption="The analyses", technical=True)
     title, own = study.details.get("contents", {}).get("title"), study.details.get("site")
     return Page(
         title or (f"The study, as site {own} holds it" if own else "The study"),
-        _verdict(study) if study.failures else Aside(_verdict(study)),
-        [Table(heads, rows, caption="The analyses", technical=True), Aside(_sums(study)), *missing],
+        _verdict(study) if study.failures or _outdated(study) else Aside(_verdict(study)),
+        [analyses, Aside(_sums(study)), *_bases(study), *missing],
         sections,
         _methods(study, pages),
         next(map(methods.provenance, study.runs.values()), ""),
@@ -136,7 +141,33 @@ def _verdict(study: StudyRecord) -> str:
     done = f"{len(study.runs)} of {total} {noun}" if study.failures else f"{total} {noun}"
     text = f"Finished {done} at {counted(len(details['sites']), 'site')}"
     text += f", in {counted(details['exchanges'], 'exchange')}."
-    return text + (f" Failed: {', '.join(study.failures)}." if study.failures else "")
+    named = {"Kept": details.get("kept"), "Not redone": _outdated(study), "Failed": study.failures}
+    return " ".join([text, *(f"{how}: {', '.join(own)}." for how, own in named.items() if own)])
+
+
+def _outdated(study: StudyRecord) -> Mapping[str, str]:
+    return dict(study.details.get("outdated", {}))
+
+
+def _bases(study: StudyRecord) -> list[Block]:
+    """The sites and the versions of their data behind each result, once the study has changed."""
+    bases = {name: run.training.get("basis") for name, run in study.runs.items()}
+    versions = {name: basis["versions"] for name, basis in bases.items() if basis}
+    if not (study.earlier or any(max(own.values()) > 1 for own in versions.values())):
+        return []
+    analyses: dict[str, list[str]] = {}
+    for name, own in versions.items():
+        sites = ", ".join(f"{site} {version}" for site, version in own.items())
+        analyses.setdefault(sites, []).append(name)
+    rows = [(", ".join(names), sites) for sites, names in analyses.items()]
+    heads = ("Analyses", "Each site, and the version of its data")
+    return [
+        *([Table(heads, rows, caption="What the results rest on")] if rows else []),
+        *(
+            f"Warning: {name} keeps its earlier result, since it could not be redone: {why}."
+            for name, why in _outdated(study).items()
+        ),
+    ]
 
 
 def _sums(study: StudyRecord) -> str:

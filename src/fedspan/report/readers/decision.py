@@ -44,6 +44,14 @@ class Question:
         return any(column == SITE for column, _ in self.cell)
 
 
+@dataclass(frozen=True)
+class Precedent:
+    """What the reports before an amendment did with each count, and with each mean."""
+
+    #: Whether it was shown, by the people whom it is of and the column of a mean.
+    was_shown: Mapping[tuple[People, int, str | None], bool] = field(default_factory=dict)
+
+
 @dataclass
 class Decision:
     """The counts and means that are hidden."""
@@ -54,9 +62,32 @@ class Decision:
     counts: set[Key] = field(default_factory=set)
     unmarked: set[Key] = field(default_factory=set)
     means: dict[str, set[Key]] = field(default_factory=lambda: defaultdict(set))
+    #: The counts, and the means by column, that readers have seen and so cannot be hidden.
+    seen: set[tuple[Key, str | None]] = field(default_factory=set)
 
     def key(self, question: Question) -> Key:
         return self.domains.box(question.population + question.cell), question.people
+
+    def precedent(self, questions: Sequence[Question]) -> Precedent:
+        """What it does with these questions, for the decision after an amendment to keep to."""
+        return Precedent(
+            {
+                (q.population + q.cell, q.people, q.mean_of): self.key(q) not in self._hidden(q)
+                for q in questions
+                if q.worth or q.mean_of
+            }
+        )
+
+    def follow(self, precedent: Precedent, questions: Sequence[Question]) -> None:
+        for q in questions:
+            was_shown = precedent.was_shown.get((q.population + q.cell, q.people, q.mean_of))
+            if was_shown is False:
+                self._hidden(q).add(self.key(q))
+            elif was_shown and not 0 < q.people < self.floor:  # A site may have raised the floor.
+                self.seen.add((self.key(q), q.mean_of))
+
+    def _hidden(self, question: Question) -> set[Key]:
+        return self.counts if question.mean_of is None else self.means[question.mean_of]
 
     def is_small(self, question: Question) -> bool:
         box, people = self.key(question)
@@ -100,6 +131,7 @@ class Decision:
             if people or not is_impossible(box):
                 count = sums.count_of(box, people)
                 count.worth += question.worth * (1 if question.is_by_site else _POOLED_WORTH)
+                count.worth += math.inf if ((box, people), None) in self.seen else 0
                 count.steps += question.steps
                 count.among.update(filter(None, [question.among]))
                 alike[is_of_files(box), frozenset(question.cell)][count] = None
@@ -147,6 +179,7 @@ class Decision:
         costs = {
             c: (1 + math.log1p(c.people)) * (1 if _is_by_site(c) else _POOLED_WORTH) for c in counts
         }
+        costs |= {c: math.inf for c in counts if ((c.box, c.people), column) in self.seen}
         hidden = {c for c in counts if c not in shown or (c.box, c.people) in self.means[column]}
         table = Suppression(own, costs, hidden.union(secrets))
         table.protect(
@@ -163,6 +196,7 @@ def decide(
     floor: int,
     labels: Mapping[str, Mapping[str, str]],
     derive: Mapping[str, str],
+    precedent: Precedent,
 ) -> Decision:
     """What to hide. No figure gives the counts `rested_on` away, so they need no protection."""
     sets = [question.population + question.cell for question in (*questions, *rested_on)]
@@ -171,6 +205,7 @@ def decide(
     # Each site's copy has other figures by site, and must hide the same pooled ones.
     pooled = [question for question in questions if not question.is_by_site]
     decision.forget_empty_values(pooled)
+    decision.follow(precedent, questions)
     decision.settle(pooled, [total for total in totals if not total[-1].is_by_site])
     if len(pooled) < len(questions):
         decision.settle(questions, totals)

@@ -14,7 +14,7 @@ from fedspan.core.types import Json
 from fedspan.data import cells
 from fedspan.data.codebook.model import Codebook
 from fedspan.estimators.registry import result_type
-from fedspan.report.readers.decision import decide
+from fedspan.report.readers.decision import Decision, Precedent, decide
 from fedspan.report.readers.flow import population, published_flow
 from fedspan.report.readers.gate import Gate, Hearing
 from fedspan.report.readers.people import Cell
@@ -32,6 +32,31 @@ def published(study: StudyRecord) -> StudyRecord:
     runs = {name: _as_held(run) for name, run in study.runs.items()}
     if (floor := floor_of(study)) <= 1:
         return replace(study, runs=runs)
+    # The reports before an amendment may be out, so each edition is decided beside the others.
+    heard, precedent = dict[str, RunRecord](), Precedent()
+    for number, edition in enumerate([*study.earlier, study]):
+        bases = [run.training.get("basis") for run in edition.runs.values()]
+        heard = {name: run for name, run in heard.items() if run.training.get("basis") not in bases}
+        heard |= {f"{number}/{name}": _as_held(run) for name, run in edition.runs.items()}
+        decision, levels, precedent = _decided(heard, floor_of(edition), precedent)
+    shown = _hear(runs, answered := Hearing(floor, decision, levels))
+    if answered.withheld:
+        shown = _hear(runs, Hearing(floor, decision, levels, rounds=True))
+    warnings = {
+        name: [_in_words(text) for text in texts if not _is_retracted(text, name, runs, shown)]
+        for name, texts in study.warnings.items()
+    }
+    failures = {name: _in_words(why) for name, why in study.failures.items()}
+    details = dict(study.details)
+    if outdated := details.get("outdated"):
+        details["outdated"] = {name: _in_words(why) for name, why in outdated.items()}
+    return replace(study, runs=shown, warnings=warnings, failures=failures, details=details)
+
+
+def _decided(
+    runs: Mapping[str, RunRecord], floor: int, precedent: Precedent
+) -> tuple[Decision, dict[str, set[str]], Precedent]:
+    """What to hide of these runs, the labels that they name, and the precedent that this sets."""
     _hear(runs, first := Hearing(floor))
     levels = defaultdict(set)
     for column, label in (pair for question in first.questions for pair in question.cell):
@@ -45,16 +70,10 @@ def published(study: StudyRecord) -> StudyRecord:
     }
     fitted = (run.training.get("columns") or {} for run in runs.values())
     derive = {name: text for own in fitted for name, text in own.get("derive", {}).items()}
-    decision = decide(asked.questions, asked.totals, asked.rested_on, floor, labels, derive)
-    shown = _hear(runs, answered := Hearing(floor, decision, levels))
-    if answered.withheld:
-        shown = _hear(runs, Hearing(floor, decision, levels, rounds=True))
-    warnings = {
-        name: [_in_words(text) for text in texts if not _is_retracted(text, name, runs, shown)]
-        for name, texts in study.warnings.items()
-    }
-    failures = {name: _in_words(why) for name, why in study.failures.items()}
-    return replace(study, runs=shown, warnings=warnings, failures=failures)
+    decision = decide(
+        asked.questions, asked.totals, asked.rested_on, floor, labels, derive, precedent
+    )
+    return decision, levels, decision.precedent(asked.questions)
 
 
 def floor_of(study: StudyRecord) -> int:
