@@ -49,7 +49,6 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
       - choosing.md
-      - coming-from.md
       - glossary.md
   - A study: [studies.md, deployment.md, publishing.md]
   - For a data steward: [privacy.md]

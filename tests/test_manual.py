@@ -27,7 +27,6 @@ BY_HAND = {
     *("README", "CONTRIBUTING", "tutorial", "studies", "deployment", "amending", "privacy"),
     *("install", "r", "neural", "pretrained", "train", "datasets", "papers"),
     *("own-method", "differential-privacy", "neural_defaults"),
-    *("codebook", "completion", "describe", "glm", "pca", "personalized", "ray", "runs"),
 }
 #: The start of a page's program, which runs the commands in the program's own process.
 PROLOGUE = """\

@@ -30,6 +30,9 @@ class CustomAnalysis(FederatedEstimator):
     A plan names it as `model = "module:Class"`. Sites then run the steps of the dataclasses in
     its module, and hold each of their fields that has a setting's name to the plan's value.
 
+    A subclass may set `target`, `roles` and `max_exchanges`. `fedspan.load` opens its runs only
+    once the class has been used in the same process.
+
     Attributes:
         result_: The arrays that `compute` returned.
         columns_: The names of the columns of "X".

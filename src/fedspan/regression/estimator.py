@@ -111,6 +111,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         """Combinations of coefficients such as "arm=b - arm=c", in `coef_table`'s columns.
 
         By default they are those of the setting `contrasts`.
+
+        In a linear mixed model, a contrast has the fewest degrees of freedom of its coefficients.
         """
         if not (wanted := name_list("contrast_table", texts) or self._fitted.contrasts):
             raise SettingError("give a contrast, such as 'arm=b - arm=c'")

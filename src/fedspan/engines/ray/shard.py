@@ -1,4 +1,8 @@
-"""The driver's handle on one worker, with all that it takes to rebuild it."""
+"""The driver's handle on one worker, with all that it takes to rebuild it.
+
+A snapshot of the private state is taken at each checkpoint, and otherwise after enough time or
+requests. It holds what changed, and lies in the object store on the driver's machine.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -46,12 +46,22 @@ _NOT_WITH_GEE = ("impute", "by_site", "site_effects", "alpha")
 class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
     """The generalised linear model of the pooled rows, fitted from the sites' sums.
 
+    As in `glm.nb`, a negative binomial's errors hold θ fixed, and its AIC counts θ. If the counts
+    vary no more than Poisson's, θ is infinite.
+
+    To scikit-learn a binomial model is a classifier of probabilities. For a scorer of labels, wrap
+    it in `FixedThresholdClassifier`. Named scorers pass no sites or offsets, but `score` takes
+    them.
+
     Attributes:
         intercept_, coef_, coef_names_, covariance_: The coefficients, in the columns' own units. A
             multinomial model has a row of them for each class but the first.
         thresholds_: An ordinal model's, in place of an intercept.
         correlation_: A GEE's working correlation.
         n_obs_, df_resid_, deviance_, dispersion_, log_likelihood_, aic_: The facts of the fit.
+        theta_: A negative binomial's θ, in the variance μ + μ²/θ.
+        classes_: An outcome's classes, sorted as scikit-learn's metrics expect.
+        solver_: The solver that was used.
 
     Examples:
         >>> table = pd.DataFrame({"dose": [1, 2, 3, 4] * 2, "ill": [0, 0, 1, 1, 0, 1, 0, 1]})
@@ -104,6 +114,8 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         self, X: Any, *, sites: Any = None, offset: Any = None, exposure: Any = None
     ) -> Array:
         """The expected outcome. For a binomial model it is the probability of the event, and for
+
+        Unless they are given, the offset is 0 and the exposure 1.
         an ordinal or multinomial model the most probable class."""
         expected = self._expected(self._predictors(X, sites, offset=offset, exposure=exposure))
         return expected if expected.ndim == 1 else prediction.likeliest(self._fitted, expected)
@@ -151,7 +163,10 @@ class FederatedGLM(GLMSettings, RegressorMixin, Regression[GLMFit]):
         return prediction.explained(reader, predictors, inputs.as_series(y, "y"), weight)
 
     def site_table(self, level: float = 0.95) -> pd.DataFrame:
-        """Each site's own intercept, in the columns of `coef_table`."""
+        """Each site's own intercept, in the columns of `coef_table`.
+
+        `intercept_` is their mean over rows. A site with only one outcome has an infinite one.
+        """
         if not self._fitted.site_effects:
             raise SettingError("this model has no site effects: fit it with site_effects=True")
         return self._fitted.site_table(self._record.private, level)

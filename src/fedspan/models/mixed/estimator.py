@@ -57,6 +57,10 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
     It is lme4's `lmer` or `glmer` on the pooled rows, with `(1 + random | site)`. The formula may
     end in such a part, or in `(1 | patient)` or `(1 | site/patient)`.
 
+    With quadrature, lme4 leaves a constant out of a Poisson log-likelihood, and this model does
+    not. `icc_` takes π²/3 as a logistic model's residual, and any slopes at their columns' means.
+    With patients, it is the correlation of one patient's rows.
+
     Attributes:
         intercept_, coef_, coef_names_, covariance_: The fixed effects.
         effect_covariance_, residual_variance_, icc_: The variance components.

@@ -24,6 +24,15 @@ from fedspan.models.personal.task import warn_if_codes
 class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
     """A regression for each site.
 
+    Attributes:
+        rank_, components_: The number of shared directions, and those as orthonormal rows over the
+            intercept and the standardised terms.
+        intercept_, coef_, terms_: The shared model in the columns' own units, and its terms. With
+            curves, it is the least-squares line through the model's scores, and `predict` does not
+            use it.
+        comparison_, site_scores_: The comparison with the baselines, overall and by site.
+        validation_, leave_site_out_: The validation, with each site's under "sites".
+
     Examples:
         >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)
         >>> y = X[:, 0] + 5 * (sites == "south") + np.sin(np.arange(40)) / 10
@@ -78,6 +87,8 @@ class PersonalizedRegressor(RegressorMixin, PersonalizedModel):
 
 class PersonalizedClassifier(ClassifierMixin, PersonalizedModel):
     """A logistic model for each site.
+
+    It has the attributes of `PersonalizedRegressor`, and `classes_`.
 
     Examples:
         >>> X, sites = np.arange(40.0)[:, None] % 10, np.repeat(["north", "south"], 20)

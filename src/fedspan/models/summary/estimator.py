@@ -39,6 +39,9 @@ class FederatedSummary(SummarySettings, FederatedEstimator):
     It gives them for all rows, for each level of the target if there is one, and for each site.
     With weights, the figures are weighted as R's survey package does, and counts are of people.
 
+    For n people, a weighted SD is the root of Σw(x − m)² / Σw × n / (n − 1). A weighted quantile is
+    the least value at which the weight reaches its share, and is not interpolated.
+
     Attributes:
         table_: A line for each column, level and part of the rows. Hidden figures are NaN.
             A weighted table also has the columns `weighted_count` and `weighted_by`.

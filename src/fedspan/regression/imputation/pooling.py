@@ -3,6 +3,9 @@
 One exchange starts every regression from the complete rows. In each further one the coordinator
 draws all chains' parameters, and the sites draw their gaps and send the sums for the next. The
 last draw needs no exchange, since the sites make it as they prepare their rows for the fits.
+
+Weights that are trials, exposures or precisions enter the draws. Others, such as a survey's, only
+weigh the estimates. A Cox model's draws use Breslow's hazard of the row's own stratum.
 """
 
 from collections.abc import Callable, Sequence

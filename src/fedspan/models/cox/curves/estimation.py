@@ -8,6 +8,9 @@ Johansen's. Under floors each series of times takes three exchanges:
 3. Exact counts on that grid, which anchor the curve, and a few sums that shape it between the cuts.
 
 The counts by fine bin are then fitted to all of those; see `series`.
+
+An estimate's doubt, its deviation about the pooled rows' estimate, is added to its error. It is
+given if that is at most 0.01, or at most 0.02 and half its sampling error.
 """
 
 from collections.abc import Mapping

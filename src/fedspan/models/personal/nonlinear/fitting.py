@@ -1,4 +1,10 @@
-"""The stages of a nonlinear fit, and its two baselines on the same terms."""
+"""The stages of a nonlinear fit, and its two baselines on the same terms.
+
+A row scores φ(x)·γ + z(x)·uᵢ. The shared terms φ are ramps between pooled quantiles, and their
+products. A site's head uᵢ acts on the lines and coarse ramps z. First γ grows, with the heads
+integrated out and a learned prior variance for each term. Then shrunk FedRep finds directions in
+what γ leaves. Last, γ is solved again under the heads' final covariance.
+"""
 
 from dataclasses import dataclass, replace
 
