@@ -8,7 +8,7 @@ ISOLATE ?=
 PYTEST = OMP_NUM_THREADS=1 $(ISOLATE) $(DEV)/bin/python -m pytest --numprocesses auto --dist worksteal
 SLOW_FOLDERS := engines experiments
 
-.PHONY: demo test quick docs lint setup
+.PHONY: demo test quick docs lint setup windows r
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/fedspan demo --overwrite
@@ -27,6 +27,12 @@ lint: setup
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+windows: setup
+	PATH="$(CURDIR)/$(DEV)/bin:$$PATH" .ci/windows/check
+
+r: setup
+	.ci/check-r
 
 setup: $(DEV)/installed
 

@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import filelock
@@ -39,6 +40,25 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     write_atomically(tmp_path / "file", b"old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
+        write_atomically(tmp_path / "file", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+
+def test_a_rename_that_a_virus_scanner_blocks_is_tried_again_but_not_for_ever(
+    tmp_path, monkeypatch
+):
+    rename, pauses, held_for = Path.replace, [], 1.0
+
+    def scanned(partial, path):
+        if sum(pauses) < held_for:
+            raise PermissionError(13, "Access is denied")
+        rename(partial, path)
+
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr(Path, "replace", scanned)
+    write_atomically(tmp_path / "file", b"old")
+    held_for = 60.0
+    with pytest.raises(PermissionError, match=r"Access is denied: .*file'"):
         write_atomically(tmp_path / "file", b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
 

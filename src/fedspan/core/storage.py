@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ import safetensors.numpy
 from fedspan.core.errors import FedspanError, RunFolderError, SettingError
 from fedspan.core.types import Arrays, Json
 
+#: The pauses between tries at a file that another program holds, in seconds. They add up to 10.
+_PAUSES = tuple(0.01 * 2**n for n in range(10))
 _ARRAY_FILE = re.compile(r"[a-z]+-(?P<digest>[0-9a-f]{20})\.safetensors")
 
 
@@ -55,7 +58,7 @@ class ArrayStore:
         wanted = set(keep)
         for path in self.folder.iterdir():
             if path.name not in wanted and is_array_file(path):
-                path.unlink()
+                when_released(path.unlink)
 
 
 def is_array_file(path: Path) -> bool:
@@ -79,7 +82,7 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
         with partial.open("wb") as file:
             file.write(content)
             _flush(file, durable)
-        partial.replace(path)
+        when_released(partial.replace, path)
         if durable:
             _sync_folder(path.parent)
     except OSError as error:
@@ -88,6 +91,17 @@ def write_atomically(path: Path, content: bytes, durable: bool = True) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def when_released(change: Callable[..., object], *paths: Path) -> None:
+    """Rename or delete. Windows refuses while a virus scanner or an indexer has a file open."""
+    for pause in _PAUSES:
+        try:
+            change(*paths)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    change(*paths)
 
 
 def check_replaceable(out: Path, overwrite: bool, is_earlier: Callable[[Path], bool]) -> None:

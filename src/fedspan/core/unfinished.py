@@ -7,7 +7,7 @@ from pathlib import Path
 from fedspan.core import provenance
 from fedspan.core.errors import RunFolderError
 from fedspan.core.runfolder import UNFINISHED
-from fedspan.core.storage import files_in, plain_json, read_versioned, write_json
+from fedspan.core.storage import files_in, plain_json, read_versioned, when_released, write_json
 from fedspan.core.types import Json
 
 FORMAT_VERSION = 1
@@ -72,5 +72,5 @@ def discard(out: Path) -> None:
     """Delete an unfinished run. It is renamed first, so that a kill cannot leave half of it."""
     shutil.rmtree(out / _DISCARDED, ignore_errors=True)
     with suppress(FileNotFoundError):
-        (out / UNFINISHED).rename(out / _DISCARDED)
+        when_released((out / UNFINISHED).rename, out / _DISCARDED)
     shutil.rmtree(out / _DISCARDED, ignore_errors=True)

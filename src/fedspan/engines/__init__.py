@@ -11,7 +11,7 @@ from typing import Any
 from fedspan.core.checkpoint import Checkpoint
 from fedspan.core.checks import check_choice
 from fedspan.core.engine import Engine
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, installing
 from fedspan.core.federation import Federation
 from fedspan.core.portable import Factory
 from fedspan.core.sitedata import Source
@@ -73,9 +73,7 @@ def own_sites(sites: Mapping[str, Factory], engine: str) -> Iterator[Transport]:
 def require(extra: str) -> None:
     """Say what to install if the extra is missing."""
     if find_spec(_PACKAGES[extra]) is None:
-        raise SettingError(
-            f"the {extra} engine is not installed: in fedspan's folder, pip install '.[{extra}]'"
-        )
+        raise SettingError(f"the {extra} engine is not installed: {installing(extra)}")
 
 
 def is_portable_only(engine: str | Engine) -> bool:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedspan.core.errors import SettingError
-from fedspan.core.storage import write_atomically
+from fedspan.core.storage import when_released, write_atomically
 
 SITE_KEY, AGREEMENT_KEY, COORDINATOR_KEY = "site.key", "agreement.key", "coordinator.key"
 _PEM = formats.Encoding.PEM
@@ -104,7 +104,7 @@ def write_secret(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+    when_released(partial.replace, path)
 
 
 def _create_private(path: str, flags: int) -> int:

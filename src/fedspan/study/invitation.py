@@ -14,7 +14,8 @@ from fedspan.core.types import Json
 from fedspan.engines.folder.address import check_address
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.keys import as_pem, from_pem
-from fedspan.study.plan import Plan, check_name
+from fedspan.study.names import check_name
+from fedspan.study.plan import Plan
 
 FORMAT_VERSION = 3
 #: Up to this version, sums were plain by default, and some models had other defaults too.

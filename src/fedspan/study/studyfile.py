@@ -22,7 +22,8 @@ from fedspan.protocol.transport import Notify
 from fedspan.study import contents as listing
 from fedspan.study import plan as plans
 from fedspan.study.invitation import FORMAT_VERSION, FORMER_DEFAULTS, Invitation, split_address
-from fedspan.study.plan import MIN_SECURE_SITES, Plan, check_name
+from fedspan.study.names import as_folder, check_name, check_not_device, composed
+from fedspan.study.plan import MIN_SECURE_SITES, Plan
 
 FLOWER_TIMEOUT = 600.0
 #: The keys of [data] that may also stand at the top.
@@ -73,8 +74,9 @@ class StudyFile:
             raise SettingError(f"sites must be a list, not {self.sites!r}")
         for site in self.sites:
             check_name(site, "a site's")
+        object.__setattr__(self, "sites", list(map(composed, self.sites)))
         # Each has a subfolder, and many drives take no notice of letter case.
-        if len({site.casefold() if self.folder else site for site in self.sites}) < len(self.sites):
+        if len(set(map(as_folder, self.sites) if self.folder else self.sites)) < len(self.sites):
             raise SettingError(f"sites must name each site once, not {self.sites!r}")
         if self.sites:
             self.plan.check_sites(self.sites)
@@ -130,6 +132,10 @@ class StudyFile:
     def invitation(self) -> Invitation:
         """The study's invitation. It makes the coordinator's key or certificate if need be."""
         self.check_deployable()
+        sent = Invitation.stored(self.invitation_path)
+        for site in self.sites:
+            if sent is None or site not in sent.sites:  # a study under way keeps its names
+                check_not_device(site)
         keys = self.public_keys() if self.deployed.secure else {}
         way: dict[str, Json] = {"folder": self.folder}
         if self.address is None:
@@ -170,9 +176,10 @@ class StudyFile:
 
     def public_keys(self) -> dict[str, PublicKeys]:
         folder = self.path.parent / self.keys
-        files = {site: folder / f"{site}.pub" for site in self.sites}
+        found = {composed(file.stem): file for file in files_in(folder, "*.pub")}
+        files = {site: found.get(site, folder / f"{site}.pub") for site in self.sites}
         if missing := [file.name for file in files.values() if not file.is_file()]:
-            strays = [file.name for file in files_in(folder, "*.pub") if file.stem not in files]
+            strays = [file.name for site, file in found.items() if site not in files]
             hint = f". No site has the name of {listed(strays)}" if strays else ""
             raise SettingError(
                 f"{folder} lacks {', '.join(missing)}: each site makes its own with "

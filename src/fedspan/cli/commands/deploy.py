@@ -14,6 +14,7 @@ from fedspan.cli.job import Job
 from fedspan.cli.output import notify, print_blocks, print_json, print_result, print_study
 from fedspan.core.errors import FedspanError, SettingError
 from fedspan.report.blocks import Table
+from fedspan.study.names import check_name, check_not_device, composed
 
 if TYPE_CHECKING:
     from fedspan.protocol.log import Outgoing
@@ -26,7 +27,7 @@ command = typer.Typer(
 #: The exit status of a command that has done all that it can until files are carried.
 AWAITING = 75
 
-Name = Annotated[str, typer.Argument(help="This site's name in the study.")]
+Name = Annotated[str, typer.Argument(help="This site's name in the study.", callback=composed)]
 Study = Annotated[Path, typer.Argument(help="The study file (TOML).")]
 Folder = Annotated[
     Path | None, typer.Option(help="Where the site keeps its key, state and logs; by default NAME.")
@@ -64,9 +65,9 @@ class Member(options.Reading):
 def key(name: Name, folder: Folder = None) -> None:
     """Site: make its keys, unless it has them. Only the public halves are handed over."""
     from fedspan.protocol.keys import ensure_site_keys
-    from fedspan.study.plan import check_name
 
     check_name(name, "a site's")
+    check_not_device(name)
     public = ensure_site_keys(folder or Path(name), name)
     print_blocks(f"Send {public} to the coordinator, and nothing else in there.")
 
