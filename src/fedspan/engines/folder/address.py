@@ -1,13 +1,14 @@
 """The address of a study's folder: a path, or a URL that names a server."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import fsspec
 
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import SettingError, SiteError
 from fedspan.core.provenance import without_password
 from fedspan.engines import require
 
@@ -56,12 +57,27 @@ def connect(address: str) -> tuple[Any, str]:
         # As in other clients, /~/ stands for the home folder.
         return files, re.sub(r"^/~(?=/|$)", ".", unquote(url.path).rstrip("/"))
     if url.scheme in ("s3", "s3a"):
-        require("s3")
-        if "@" in url.netloc:
-            raise SettingError(
-                "an S3 address holds no credentials: set AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
-            )
+        return _connect_to_s3(address, bucket=url.netloc)
+    return _connect_by_fsspec(address)
+
+
+def _connect_to_s3(address: str, bucket: str) -> tuple[Any, str]:
+    require("s3")
+    if "@" in bucket:
+        raise SettingError(
+            "an S3 address holds no credentials: set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+        )
+    files, root = _connect_by_fsspec(address)
+    try:
+        with suppress(PermissionError):  # an account may be kept to a part of the bucket
+            files.call_s3("head_bucket", Bucket=bucket)
+    except FileNotFoundError:  # some servers would make it at the first write
+        raise SiteError(f"the bucket {bucket!r} does not exist: check the address") from None
+    return files, root
+
+
+def _connect_by_fsspec(address: str) -> tuple[Any, str]:
     try:
         files, root = fsspec.url_to_fs(address, use_listings_cache=False, skip_instance_cache=True)
     except (ImportError, ValueError, TypeError) as error:
