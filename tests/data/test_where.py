@@ -106,8 +106,9 @@ def test_a_site_that_spells_the_word_otherwise_is_not_lost(tmp_path, other):
         {"site": list("aabbcc"), "sex": ["Female", "Male", *other, "male", "Male"]}
     )
     table.to_csv(path := tmp_path / "t.csv", index=False)
-    with pytest.raises(DataError, match=r"no row of 'b' holds: 'b' has '[FM]"):
+    with pytest.raises(DataError, match=r"no row of 'b' holds.*found '[FM]") as refused:
         Sites(path, "site", where="sex == 'Female'").load()
+    assert "found" not in refused.value.public and f"'{other[0]}'" not in refused.value.public
     with warnings.catch_warnings(action="error"):
         both = Sites(path, "site", where=f"sex in ('Female', '{other[0]}')").load()
         meant = Sites(path, "site", where=f"sex == 'Female' and sex != '{other[0]}'").load()

@@ -50,19 +50,21 @@ class Spellings:
             }
             if sites := [s for s, own in unlike.items() if _seem_respelled(own, words, usual)]:
                 raise DataError(
-                    f"{_missed(column, words, sites, held)}. If it spells the same level "
-                    "otherwise, list both spellings, or map it in a codebook. If not, name its "
-                    f"level too, as in: and {column} != {min(held[sites[0]])!r}"
+                    f"{_missed(column, words, sites)}, and {sites[0]!r} seems to spell it "
+                    "otherwise. List both spellings, or map it in a codebook. If it is another "
+                    f"level, name that too, as in: and {column} != 'other'",
+                    ", ".join(sorted(held[sites[0]])),
                 )
             sites = [site for site, labels in unlike.items() if len(labels) > 1]
             if sites and 0 < len(usual) <= MAX_LABELS:
-                warn(f"{_missed(column, words, sites, held)}. Does it call that level otherwise?")
+                own = listed(sorted(held[sites[0]]))
+                warn(f"{_missed(column, words, sites)}: does {sites[0]!r} mean it by one of {own}?")
 
 
-def _missed(column: str, words: list[str], sites: list[str], held: dict[str, set[str]]) -> str:
+def _missed(column: str, words: list[str], sites: list[str]) -> str:
     return (
         f"a condition looks for {listed(words)} in column {column!r}, which no row of "
-        f"{listed(sites)} holds: {sites[0]!r} has {listed(sorted(held[sites[0]]))} there"
+        f"{listed(sites)} holds"
     )
 
 
