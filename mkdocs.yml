@@ -47,7 +47,9 @@ plugins:
 nav:
   - Start:
       - Overview: index.md
+      - install.md
       - Tutorial: tutorial.md
+      - r.md
       - choosing.md
       - glossary.md
   - A study: [studies.md, deployment.md, publishing.md]
