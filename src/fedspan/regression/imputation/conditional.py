@@ -185,10 +185,11 @@ class Posterior:
             return
         score = sums["score"] - self.ridge * theta
         root = _inverse_root(sums["information"] + self.ridge * np.eye(len(theta)), sums["sizes"])
-        step, fitted = root @ (score @ root), unit
+        step, fitted, least = root @ (score @ root), unit, 0.0
         if self.spread:
             squares = sums["pearson"] - (score @ step if self.quadratic else 0)
-            fitted = max(float(squares / freedom), LEAST_DISPERSION * self.spread * unit)
+            least = LEAST_DISPERSION * self.spread * unit
+            fitted = max(float(squares / freedom), least)
         if self.effects:
             squares, effect_freedom = sums["effects"]
             self.drawn_precision = self.precision
@@ -196,6 +197,8 @@ class Posterior:
 
         errors = np.append(np.sqrt(fitted * np.vecdot(root, root)), np.sqrt(2 / freedom))
         self.moved = np.append(step, np.log(fitted / self._fitted)) / errors.clip(1e-300)
+        # An exact fit moves only by rounding, which must not decide how many cycles there are.
+        self.moved *= fitted > least
         self.previous, self.estimate = theta, theta + step
         self.drawn, self.variance, self._fitted = self.estimate, fitted, fitted
         if generator:
