@@ -1,7 +1,8 @@
-"""Totals are exact, a site's message is uniform, and no mask covers two values."""
+"""Totals are right and show no term, a site's message is uniform, and no mask covers two values."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,16 @@ from fedspan import Reply, Sites, connect, run, site_step
 from fedspan.core.aggregate import Answer
 from fedspan.core.errors import NonFiniteError, SiteError
 from fedspan.disclosure.gate import Passed
+from fedspan.protocol.secure import ring
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.terms import TermRequest, conceal
-from fedspan.protocol.secure.totals import Totals, layout_of
+from fedspan.protocol.secure.terms import (
+    ASYMMETRIC,
+    COUNTS_TABLE,
+    USUAL_TALLY,
+    TermRequest,
+    conceal,
+)
+from fedspan.protocol.secure.totals import TALLY_CELLS, Totals, layout_of
 from tests.support.in_memory import SecureSitesInMemory
 from tests.support.toy import Drift, TableRows
 
@@ -27,13 +35,17 @@ def masks_of(count):
     return [Masks(name, key, public, "study") for name, key in keys.items()]
 
 
-def secure_total(answers):
+def secure_total(answers, secrets=False, **wanted):
     """The combined answer, and what the sites sent in each exchange."""
-    masks, totals, sent = masks_of(len(answers)), Totals(TermRequest()), []
+    masks, totals, sent = masks_of(len(answers)), Totals(TermRequest(**wanted)), []
     while totals.wanted is not None:
         request = f"request {len(sent)}"
-        pairs = zip(answers, masks, strict=True)
-        sent.append([conceal(Passed(own), totals.wanted, mask, request) for own, mask in pairs])
+        sent.append(
+            [
+                conceal(Passed(own), totals.wanted, masks[n], request, (b"site %d" % n) * secrets)
+                for n, own in enumerate(answers)
+            ]
+        )
         totals.add(sent[-1], layout_of(answers[0]), "now")
     return totals.answer, sent
 
@@ -72,6 +84,96 @@ def test_a_term_that_does_not_fit_is_noise_until_the_window_is_wider():
     terms[1, 0] = 1e200
     answer, sent = secure_total([Answer({"x": own}) for own in terms])
     assert (len(sent), answer.total["x"][:2].tolist()) == (2, [1e200, 3.0])
+
+
+@pytest.mark.parametrize(("sites", "count"), [(3, 2000), (4, 9000), (20, 200)])
+def test_with_secrets_each_term_moves_by_under_half_its_last_bit(sites, count):
+    terms = awkward(np.random.default_rng(sites), sites, count)
+    found = secure_total([Answer({"x": own}) for own in terms], secrets=True)[0].total["x"]
+    exact = np.array([math.fsum(column) for column in terms.T])
+    allowed = np.spacing(abs(terms)).sum(axis=0) / 2 + np.spacing(abs(exact))
+    assert (abs(found - exact) <= allowed).all()
+
+
+def test_with_secrets_counts_and_lone_terms_stay_exact_and_equal_totals_equal():
+    terms = np.random.default_rng(0).normal(size=(3, 300))
+    sums = {"counts": np.rint(2**40 * terms), "halves": np.rint(99 * terms) / 2, "x": terms}
+    sums |= {"minus x": -terms, "lone": terms * [[0], [1], [0]]}
+    answers = [Answer({name: own[site] for name, own in sums.items()}) for site in range(3)]
+    total = secure_total(answers, secrets=True)[0].total
+    for name in ("counts", "halves", "lone"):
+        assert total[name].tolist() == sums[name].sum(axis=0).tolist()
+    assert total["x"].tolist() == (-total["minus x"]).tolist()
+
+
+@pytest.mark.parametrize("secrets", [False, True])
+def test_a_total_s_lowest_bits_show_its_smallest_term_only_without_secrets(secrets):
+    def last_bit(smallest):
+        terms = np.random.default_rng(0).uniform(1, 2, (3, 500)) * [[1], [1], [smallest]]
+        _, (sent,) = secure_total([Answer({"x": own}) for own in terms], secrets)
+        units = ring.to_integers(ring.add([own["sums"] for own in sent]))
+        return np.median([(total & -total).bit_length() for total in units])
+
+    assert last_bit(2.0**-10) - last_bit(2.0**-30) == pytest.approx(0 if secrets else 20, abs=1)
+
+
+@pytest.mark.parametrize("count", [10, 9000])
+def test_the_next_window_does_not_show_the_largest_or_the_smallest_term(count):
+    def sizes(term):
+        terms = np.ones((3, count))
+        terms[1, 0] = term
+        _, sent = secure_total([Answer({"x": own}) for own in terms])
+        flags = ring.add([own["header"] for own in sent[0]]).any(axis=0)
+        return flags.tolist(), [exchange[0]["sums"].shape for exchange in sent]
+
+    assert sizes(1e40) == sizes(1e300)
+    assert sizes(1e-300) == sizes(1e-40) == sizes(1.0)
+
+
+@pytest.mark.parametrize("size", [1e-300, 1e-45, 1e-30, 1e25, 1e40, 1e300])
+def test_totals_of_any_size_keep_their_digits(size):
+    terms = size * np.random.default_rng(0).uniform(1, 2, (3, 4))
+    answers = [Answer({"x": own}, tally={"x": own[0]}) for own in terms]
+    answer, sent = secure_total(answers, secrets=True, tally=64)
+    np.testing.assert_allclose(answer.total["x"], terms.sum(axis=0), rtol=1e-15)
+    np.testing.assert_allclose(answer.tally["x"], terms[:, 0].sum(), rtol=1e-15)
+    assert len(sent) == (1 if size in (1e-30, 1e25) else 2)
+
+
+@pytest.mark.parametrize("skew", [0, 1e-10])
+def test_lower_triangles_are_read_only_if_a_matrix_is_not_symmetric(skew):
+    rows = np.random.default_rng(0).normal(size=(3, 2, 30, 6))
+    terms = (rows.swapaxes(2, 3) * rows[:, :, None, :, 0] ** 2) @ rows
+    terms[1, 1, 4, 2] += skew
+    answers = [Answer({"a": np.ones(2), "m": own, "z": np.ones((5, 6))}) for own in terms]
+    answer, (sent,) = secure_total(answers)
+    np.testing.assert_allclose(answer.total["m"], terms.sum(axis=0), rtol=0, atol=1e-12)
+    assert answer.total["z"].tolist() == np.full((5, 6), 3).tolist()
+    assert sent[0]["lower"].shape[1] == 2 * 15
+    assert ring.add([own["header"] for own in sent])[:, ASYMMETRIC].any() == bool(skew)
+
+
+@pytest.mark.parametrize(("keys", "most"), [(0, 16), (60, 250), (400, 670)])
+def test_a_table_of_few_keys_is_read_from_its_first_rows(keys, most):
+    entries, masks = dict.fromkeys(range(2**63, 2**63 + keys), 1), masks_of(3)
+    terms = [COUNTS_TABLE.encode(entries, TALLY_CELLS, partial(own.noise, use="")) for own in masks]
+    found, columns = COUNTS_TABLE.decode(total := ring.add(terms))
+    assert found == dict.fromkeys(entries, 3) and columns <= most * COUNTS_TABLE.fields
+    assert COUNTS_TABLE.decode(total[:, :columns]) == (found, columns)
+
+
+@pytest.mark.parametrize("holders", [1, 3])
+def test_a_table_does_not_show_how_many_sites_hold_a_key(holders):
+    """A cell's weight is uniform, and but for its value the rest of it is that times the key."""
+    table, weights = USUAL_TALLY.table, []
+    entries = USUAL_TALLY.entries({"level": 6 // holders})
+    for use in map(str, range(100)):
+        noises = [partial(own.noise, use=use) for own in masks_of(3)[:holders]]
+        total = ring.add([table.encode(entries, 1, noise) for noise in noises])
+        assert USUAL_TALLY.tally(table.decode(total)[0]) == {"level": 6}
+        weights.append(total[:, 0].tobytes())
+    counts = np.bincount(np.frombuffer(b"".join(weights), np.uint8), minlength=256)
+    assert stats.chisquare(counts).pvalue > 1e-3
 
 
 def test_types_and_shapes_come_back():

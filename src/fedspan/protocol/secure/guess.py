@@ -6,6 +6,7 @@ cancel only if all sites expected the same, and otherwise nothing can be read.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,12 +18,13 @@ from fedspan.core.types import Array
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.secure import ring
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.table import Table, tally_entries, tally_from
+from fedspan.protocol.secure.terms import USUAL_TALLY
+from fedspan.protocol.secure.totals import TALLY_CELLS
 from fedspan.protocol.transport import Message
 
 #: The array of a census's reply that holds the answer. It has one shape, whatever the site expects.
 GUESS = "guess"
-_TABLE = Table(512)
+_TABLE = USUAL_TALLY.table
 
 
 def identify(request: Request) -> str:
@@ -30,25 +32,29 @@ def identify(request: Request) -> str:
     return digest(Message({request.step: described}, request.message))
 
 
-def conceal_guess(guess: tuple[Request, Answer] | None, masks: Masks, census: str) -> Array:
+def conceal_guess(
+    guess: tuple[Request, Answer] | None, masks: Masks, census: str, secret: bytes = b""
+) -> Array:
     """The masked answer, or noise from a site that has none. `census` is that request's digest."""
-    shape = _TABLE.digits, _TABLE.cells
+    shape, use = (_TABLE.digits, _TABLE.fields * TALLY_CELLS), f"{census}/{GUESS}"
     if guess is None:
-        return masks.noise(shape, f"{census}/{GUESS}")
+        return masks.noise(shape, use)
     expected, answer = identify(guess[0]), guess[1]
     sums = {name: {str(j): x for j, x in enumerate(own)} for name, own in answer.total.items()}
     tally = plain_json({"expected": {expected: 1}, "sums": sums, "tally": answer.tally})
-    elements = _TABLE.encode(tally_entries(tally))
-    return masks.hide(lambda block: elements[:, block], shape, f"{census}/{GUESS}/{expected}")
+    if (entries := USUAL_TALLY.entries(tally, secret)) is None:
+        return masks.noise(shape, use)
+    elements = _TABLE.encode(entries, TALLY_CELLS, partial(masks.noise, use=f"{use}/weights"))
+    return masks.hide(lambda block: elements[:, block], shape, f"{use}/{expected}")
 
 
 def read_guesses(terms: Sequence[Array]) -> dict[str, Answer]:
     """The sites' answer, under what identifies its request; or nothing, if they expected others."""
-    if any(term.shape != (_TABLE.digits, _TABLE.cells) for term in terms):
+    if any(term.shape != terms[0].shape or len(term) != _TABLE.digits for term in terms):
         return {}
-    if not (entries := _TABLE.decode(ring.add(terms))):
+    entries, _ = _TABLE.decode(ring.add(terms))
+    if not (entries and (tally := USUAL_TALLY.tally(entries))):
         return {}
-    tally = tally_from(entries)
     sums = {
         name: np.array([values[str(place)] for place in range(len(values))], float)
         for name, values in tally["sums"].items()

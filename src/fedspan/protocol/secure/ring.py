@@ -5,9 +5,11 @@ for its sign and for the carries of `MAX_SITES` terms. Elements are arrays of (d
 lowest digit first. A window (low, high) keeps only those digits.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fedspan.core.types import Array
 
@@ -20,35 +22,71 @@ MAX_SITES = 2 ** (_HEADROOM - 1)
 _DIGIT = 2**32 - 1
 #: Values worked on at once, so that their digits stay in the processor's cache.
 _BLOCK = 1 << 13
+#: A term that a window cuts off gets this many bits of noise, so that its total is not zero.
+_CUT_BITS = 12
+#: A float whose last this many bits are zero, as those of a half are, is taken to be exact.
+_EXACT_BITS = 16
 
 
 def blocks(count: int) -> Iterator[slice]:
     return (slice(start, start + _BLOCK) for start in range(0, count, _BLOCK))
 
 
-def needed(values: Array) -> Window:
-    """The narrowest window that holds these values, and any sum of such values."""
-    lowest, highest = 32 * DIGITS, 0
-    for block in blocks(len(values)):
-        mantissas, positions = _split(values[block][values[block] != 0])
-        trailing_zeros = np.bitwise_count((mantissas & -mantissas) - 1)
-        lowest = min(lowest, (positions + trailing_zeros).min(initial=lowest))
-        highest = max(highest, positions.max(initial=-53) + 53)
-    return int(lowest) // 32, -(-(int(highest) + _HEADROOM) // 32)
+def fits(values: Array, window: Window) -> bool:
+    """Whether the window is high enough for these values, and for any sum of such values."""
+    _, position = _split(np.abs(values).max(initial=0.0)[None])
+    return bool(position[0] + 53 + _HEADROOM <= 32 * window[1])
 
 
-def encode(values: Array, window: Window) -> Array:
-    """Values that fit the window, as signed digits that `carry` has yet to reduce."""
+def resolves(totals: Array, window: Window) -> bool:
+    """Whether the window is low enough for all the digits that these totals' type holds."""
+    if not window[0] or totals.dtype.kind != "f":
+        return True
+    least = np.ldexp(1.0, 32 * window[0] + _CUT_BITS + np.finfo(totals.dtype).nmant - 1074)
+    return not ((totals != 0) & (np.abs(totals) < least)).any()
+
+
+def encode(values: Array, window: Window, secret: bytes = b"") -> Array:
+    """Values that fit the window, as signed digits that `carry` has yet to reduce.
+
+    An exact total would end where its smallest term ends, and so show that term's size. Given a
+    `secret`, each value that was rounded is therefore moved by noise of under half its last bit.
+    """
     (low, high), count = window, len(values)
     mantissas, positions = _split(values)
-    shifts, signs = positions & 31, np.where(values < 0, -1, 1)
+    signs, zeros = np.where(values < 0, -1, 1), np.bitwise_count((mantissas & -mantissas) - 1)
+    is_cut = (positions + zeros < 32 * low) & (mantissas != 0)
+    is_rounded = (zeros < _EXACT_BITS) & (positions + zeros < 1074) & (positions > 0)
+    moved = np.flatnonzero((is_cut | (is_rounded & bool(secret))) & (mantissas != 0))
+    mantissas >>= np.clip(32 * low - positions, 0, 63)
+    positions = np.maximum(positions - 32 * low, 0)
+    shifts = positions & 31
     above = mantissas >> (32 - shifts)
-    # A mantissa spans three digits. Those outside the window are zero, and land in spare rows.
-    digits = np.zeros((high - low + 5, count), np.int64)
-    first = np.clip((positions >> 5) - low + 2, 0, high - low + 2) * count + np.arange(count)
+    # A mantissa spans three digits. Those above the window are zero, and land in spare rows.
+    digits = np.zeros((high - low + 2, count), np.int64)
+    first = (positions >> 5) * count + np.arange(count)
     for step, part in enumerate(((mantissas << shifts) & _DIGIT, above & _DIGIT, above >> 32)):
         digits.reshape(-1)[first + step * count] = signs * part
-    return digits[2:-3]
+    if len(moved):
+        noise = _noise(values[moved], np.maximum(positions[moved], _CUT_BITS * (low > 0)), secret)
+        digits[: len(noise), moved] += signs[moved] * noise
+    return digits[:-2]
+
+
+def _noise(values: Array, bits: Array, secret: bytes) -> Array:
+    """Signed digits of noise with this many bits, centred on zero.
+
+    It is the same for the same value, so equal totals stay equal and none can be averaged.
+    """
+    places = np.arange(-(-bits.max() // 32))[:, None]
+    inputs = np.empty((len(values), -(-len(places) // 4), 2), "<f8")
+    inputs[..., 0], inputs[..., 1] = np.abs(values)[:, None], np.arange(inputs.shape[1])
+    # AES serves as a keyed random function of each block, and encrypts no message.
+    function = Cipher(algorithms.AES(hashlib.sha256(secret).digest()), modes.ECB()).encryptor()
+    draws = np.frombuffer(function.update(inputs.tobytes()), "<u4").reshape(len(values), -1)
+    limits = 1 << np.clip(bits - 32 * places, 0, 32)
+    halves = (limits >> 1) * (bits <= 32 * (places + 1))
+    return np.asarray((draws.T[: len(places)] & (limits - 1)) - halves)
 
 
 def carry(digits: Array) -> Array:
@@ -84,18 +122,6 @@ def decode(elements: Array, window: Window) -> Array:
             magnitudes = np.ldexp((leading | (lost & (first > 0))).astype(float), exponents)
         values[block] = signs * magnitudes
     return values
-
-
-def to_integer(value: float) -> int:
-    """A number in units of 2⁻¹⁰⁷⁴."""
-    numerator, denominator = value.as_integer_ratio()
-    return (numerator << 1074) // denominator
-
-
-def from_integer(units: int) -> float:
-    """The inverse of `to_integer`. A whole number comes back as an `int`."""
-    whole, fraction = divmod(units, 1 << 1074)
-    return whole if not fraction and abs(whole) < 2**53 else units / (1 << 1074)
 
 
 def from_integers(numbers: Sequence[int], digits: int) -> Array:

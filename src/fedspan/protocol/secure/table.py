@@ -1,114 +1,125 @@
-"""Counts by key, added over sites that do not know each other's keys.
+"""Values by key, added over sites that do not know each other's keys.
 
-An invertible Bloom table (Goodrich and Mitzenmacher 2011). Each entry is added to four cells, as
-1, its key, the key's checksum and its value. In the sum of all sites' tables, a cell with only one
-key shows that key and its total, and taking it out of its other cells frees further ones.
+An invertible Bloom table (Goodrich and Mitzenmacher 2011). An entry is added to one cell in each
+row, as a weight, the key times that weight, and its value. In the sum of all sites' tables, a cell
+with only one key shows that key and its total, and taking it out of its other cells frees more.
+
+A weight is random, so a cell does not show how many sites hold its key. Each row is longer than
+the last, so a few keys can be read from the first rows alone.
 """
 
 import hashlib
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from fedspan.core.types import Array, Json
+import numpy as np
+
+from fedspan.core.types import Array
 from fedspan.protocol.secure import ring
 
-_HASHES = 4
-#: In bits, each with 32 to spare for the sum.
-_COUNT, _CHECKSUM = 32, 96
-#: A tally's path is cut into pieces. A key holds the path's digest, and a piece with its number.
-_DIGEST_BYTES, _NUMBER_BYTES, _PIECE_BYTES = 8, 4, 48
+_FIRST_ROW, _GROWTH = 16, 1.6
+#: Dividing by an even weight loses a product's highest bits, so those are left unused.
+_CHECKSUM_BITS, _SPARE_BITS = 32, 32
 
 
 @dataclass(frozen=True)
 class Table:
-    """The form of a table of counts by key, which needs about 1.4 cells for each key."""
+    """The form of a table, which needs about 1.7 cells for each key.
 
-    cells: int
-    key_bytes: int = _DIGEST_BYTES + _NUMBER_BYTES + _PIECE_BYTES
-    value_digits: int = ring.DIGITS
+    As an array it has these `digits`, and for each cell a column of the weight, one for each piece
+    of the key and its checksum, and one of the value.
+    """
+
+    key_bits: int
+    digits: int
 
     @property
-    def digits(self) -> int:
-        return self._value_start // 32 + self.value_digits
+    def fields(self) -> int:
+        return 2 + -(-(self.key_bits + _CHECKSUM_BITS) // self._piece_bits)
 
-    def encode(self, entries: Mapping[int, int]) -> Array:
-        cells = [0] * self.cells
-        for key, value in entries.items():
-            checksum, places = self._hashes(key)
-            entry = 1 | (checksum << _COUNT) | (key << (_COUNT + _CHECKSUM))
-            for place in places:
-                cells[place] += entry + (value << self._value_start)
-        return ring.from_integers(cells, self.digits)
+    def ends(self, columns: int) -> list[int]:
+        """The columns at which the rows of such an array end."""
+        return [end * self.fields for end in _row_ends(columns // self.fields)]
 
-    def decode(self, total: Array) -> dict[int, int] | None:
-        """Each key's total, or None if the table is too full to read."""
-        cells, entries = ring.to_integers(total), {}
-        unread = list(range(self.cells))
+    def encode(
+        self, entries: Mapping[int, int], cells: int, noise: Callable[[tuple[int, int]], Array]
+    ) -> Array:
+        """A site's table. `noise` gives secret random digits in a shape."""
+        table, ends = np.zeros((self.digits, cells, self.fields), np.int64), _row_ends(cells)
+        weights = ring.to_integers(noise((self.digits, len(entries))))
+        for (key, value), weight in zip(sorted(entries.items()), weights, strict=True):
+            cell = [weight, *(weight * piece for piece in self._pieces(key)), value]
+            table[:, _places(key, ends)] += ring.from_integers(cell, self.digits)[:, None]
+        return ring.carry(table.reshape(self.digits, -1))
+
+    def decode(self, total: Array) -> tuple[dict[int, int] | None, int]:
+        """Each key's total, or None if the table is too full, and the columns that were read."""
+        start = 0
+        for end in self.ends(total.shape[1]):
+            # Rows are too few to try while the last of them has no empty cell.
+            is_full = total[:, start : end : self.fields].any(axis=0).all() and end < total.shape[1]
+            if not is_full and (entries := self._peel(total[:, :end])) is not None:
+                return entries, end
+            start = end
+        return None, total.shape[1]
+
+    def _peel(self, total: Array) -> dict[int, int] | None:
+        cells = np.array(ring.to_integers(total), object).reshape(-1, self.fields)
+        ends, modulus, entries = _row_ends(len(cells)), 1 << 32 * self.digits, {}
+        unread = set(range(len(cells)))
         while unread:
-            cell = cells[unread.pop()]
-            if (key := self._only_key(cell)) is not None and key not in entries:
-                entries[key] = cell >> self._value_start
-                for place in self._hashes(key)[1]:
-                    cells[place] -= cell
-                    unread.append(place)
-        return None if any(cells) else entries
+            for place in sorted(unread, reverse=True):
+                unread.discard(place)
+                cell = cells[place] % modulus
+                if (key := self._only_key(*cell[:-1])) is not None and key not in entries:
+                    entries[key] = cell[-1]
+                    cells[places := _places(key, ends)] -= cell
+                    unread.update(places)
+        return None if (cells % modulus).any() else entries
 
     @property
-    def _value_start(self) -> int:
-        return _COUNT + _CHECKSUM + 8 * self.key_bytes + 32
+    def _piece_bits(self) -> int:
+        return 32 * self.digits - _SPARE_BITS
 
-    def _only_key(self, cell: int) -> int | None:
-        keys, rest = divmod(cell % (1 << self._value_start), 1 << (_COUNT + _CHECKSUM))
-        checksums, count = divmod(rest, 1 << _COUNT)
-        if not count or keys % count or (key := keys // count) >> (8 * self.key_bytes):
+    def _pieces(self, key: int) -> list[int]:
+        checked, bits = key | _checksum(key) << self.key_bits, self._piece_bits
+        return [checked >> number * bits & (1 << bits) - 1 for number in range(self.fields - 2)]
+
+    def _only_key(self, weight: int, *products: int) -> int | None:
+        if not weight or (twos := (weight & -weight).bit_length() - 1) > _SPARE_BITS:
             return None
-        return key if self._hashes(key)[0] * count == checksums else None
-
-    def _hashes(self, key: int) -> tuple[int, list[int]]:
-        digest = hashlib.blake2b(b"%d:%d" % (self.cells, key), digest_size=40).digest()
-        checksum, *draws = (int.from_bytes(digest[at : at + 8], "little") for at in range(0, 40, 8))
-        part = self.cells // _HASHES
-        return checksum, [number * part + draw % part for number, draw in enumerate(draws)]
-
-
-def tally_entries(tally: Mapping[str, Json]) -> dict[int, int]:
-    """Nested numbers as a table's entries. The number stands with the first piece of its path."""
-    entries = {}
-    for path, value in _leaves(tally, []):
-        text = json.dumps(path).encode()
-        digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
-        for number, start in enumerate(range(0, len(text), _PIECE_BYTES)):
-            piece = text[start : start + _PIECE_BYTES].ljust(_PIECE_BYTES)
-            key = int.from_bytes(digest + number.to_bytes(_NUMBER_BYTES) + piece)
-            entries[key] = 0 if number else ring.to_integer(value or 0)
-    return entries
+        bits = 32 * self.digits - twos
+        inverse = _inverse(weight >> twos, bits)
+        pieces = [(product >> twos) * inverse % (1 << bits) for product in products]
+        if any(piece >> self._piece_bits for piece in pieces):
+            return None
+        checked = sum(piece << number * self._piece_bits for number, piece in enumerate(pieces))
+        checksum, key = divmod(checked, 1 << self.key_bits)
+        return key if checksum == _checksum(key) else None
 
 
-def tally_from(entries: Mapping[int, int]) -> dict[str, Json]:
-    """The inverse of `tally_entries`, with the keys in sorted order."""
-    texts: dict[bytes, bytes] = {}
-    values: dict[bytes, int] = {}
-    for key, value in sorted(entries.items()):
-        content = key.to_bytes(_DIGEST_BYTES + _NUMBER_BYTES + _PIECE_BYTES)
-        digest = content[:_DIGEST_BYTES]
-        texts[digest] = texts.get(digest, b"") + content[-_PIECE_BYTES:]
-        values.setdefault(digest, value)
-    tally: dict[str, Json] = {}
-    for digest in sorted(texts, key=texts.__getitem__):
-        *branches, leaf = json.loads(texts[digest])
-        node = tally
-        for branch in branches:
-            node = node.setdefault(branch, {})
-        if leaf is not None:
-            node[leaf] = ring.from_integer(values[digest])
-    return tally
+def _row_ends(cells: int) -> list[int]:
+    ends, length = [0], _FIRST_ROW
+    while ends[-1] < cells:
+        ends.append(min(ends[-1] + length, cells))
+        length = int(length * _GROWTH)
+    return ends[1:]
 
 
-def _leaves(tally: Mapping[str, Json], path: list[str]) -> Iterator[tuple[list[Json], Json]]:
-    """An empty branch is kept, as a path that ends in None."""
-    if path and not tally:
-        yield [*path, None], None
-    for key, value in tally.items():
-        is_branch = isinstance(value, Mapping)
-        yield from _leaves(value, [*path, key]) if is_branch else [([*path, key], value)]
+def _places(key: int, ends: list[int]) -> list[int]:
+    draws = np.frombuffer(hashlib.shake_128(b"%d" % key).digest(8 * len(ends)), "<u8").tolist()
+    rows = zip(draws, [0, *ends], ends, strict=False)
+    return [start + draw % (end - start) for draw, start, end in rows]
+
+
+def _checksum(key: int) -> int:
+    return int.from_bytes(hashlib.blake2b(b"%d" % key, digest_size=_CHECKSUM_BITS // 8).digest())
+
+
+def _inverse(odd: int, bits: int) -> int:
+    """The inverse modulo 2ᵇⁱᵗˢ by Newton's method, which is several times faster than `pow`."""
+    inverse, known = pow(odd & 0xFF, -1, 256), 8
+    while known < bits:
+        known *= 2
+        inverse = inverse * (2 - odd * inverse) & (1 << known) - 1
+    return inverse

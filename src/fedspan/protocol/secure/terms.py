@@ -1,6 +1,7 @@
 """A site's end of a secure sum: its answer as masked ring elements."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,19 +12,23 @@ from fedspan.core.types import Array, Arrays, Json
 from fedspan.disclosure.gate import Passed
 from fedspan.protocol.secure import extremes, ring
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.secure.table import Table, tally_entries
+from fedspan.protocol.secure.table import Table
+from fedspan.protocol.secure.tally import TallyForm
+from fedspan.protocol.secure.triangles import Triangles
 
-#: Up to this many values are sent with all their digits, and more in a window.
-FEW_VALUES = 2_048
-#: From 2⁻¹⁴⁶ to 2⁶⁴, at 28 bytes a value.
+#: For many values: from 2⁻¹⁴⁶ to 2⁶⁴, at 28 bytes a value.
 USUAL_WINDOW = (29, 36)
+#: Up to this many values get a digit more at each end: from 2⁻¹⁷⁸ to 2⁹⁶, at 36 bytes a value.
+FEW_VALUES = 8_192
+USUAL_TALLY = TallyForm((28, 37))
+COUNTS_TABLE = Table(key_bits=64, digits=4)
 #: Limits what a request can make a site allocate.
 MAX_CELLS = 1 << 22
 #: The header's entries. After two counts come flags, each a random number where it is set: that
-#: the site waits for pooled counts, that it refuses, and that it needs a digit below, or from,
-#: each of the 66.
-TALLY_SIZE, COUNTS_SIZE, WAITING, REFUSING, BELOW, ABOVE = 0, 1, 2, 3, 4, 4 + ring.DIGITS
-HEADER_SIZE = ABOVE + ring.DIGITS
+#: the site waits for pooled counts, that it refuses, that its sums or its tally are too large for
+#: their window, and that one of its square matrices is not symmetric.
+TALLY_SIZE, COUNTS_SIZE, WAITING, REFUSING, LARGE_SUMS, LARGE_TALLY, ASYMMETRIC = range(7)
+HEADER_SIZE = 7
 FLAG_DIGITS = 2
 
 
@@ -31,7 +36,7 @@ FLAG_DIGITS = 2
 class TermRequest:
     """Which parts of their answers the coordinator asks the sites for, and in what form."""
 
-    #: The window for the sums, if they are many; None once the sums are known.
+    #: The window for the sums; None once the sums are known.
     window: ring.Window | None = USUAL_WINDOW
     #: The cells of the tables for the tally and for the gate's counts; 0 for no table.
     tally: int = 0
@@ -41,6 +46,8 @@ class TermRequest:
     known: int = 0
     #: Whether the tally's table is to hold the sites' refusals instead.
     refusals: bool = False
+    #: Whether the tally's numbers are to have all their digits.
+    whole_tally: bool = False
 
     @classmethod
     def from_json(cls, given: Json) -> Self:
@@ -51,16 +58,15 @@ class TermRequest:
         return wanted
 
     def window_for(self, values: int) -> ring.Window:
-        """The digits with which an array of this many values is sent."""
-        return self.window if self.window and values > FEW_VALUES else ring.WHOLE
+        """The digits with which this many sums are sent."""
+        low, high = self.window or ring.WHOLE
+        if values > FEW_VALUES:
+            return low, high
+        return max(low - 1, 0), min(high + 1, ring.DIGITS)
 
     @property
-    def tally_table(self) -> Table:
-        return Table(self.tally)
-
-    @property
-    def counts_table(self) -> Table:
-        return Table(self.counts, key_bytes=8, value_digits=2)
+    def tally_form(self) -> TallyForm:
+        return TallyForm(ring.WHOLE) if self.whole_tally else USUAL_TALLY
 
 
 def flatten(*parts: Arrays) -> Array:
@@ -68,11 +74,14 @@ def flatten(*parts: Arrays) -> Array:
     return np.concatenate([np.zeros(0), *arrays], dtype=np.float64)
 
 
-def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> Arrays:
+def conceal(
+    passed: Passed, wanted: TermRequest, masks: Masks, request: str, secret: bytes = b""
+) -> Arrays:
     """Mask the parts of a site's answer that are wanted.
 
-    A part that the site may not send yet, or cannot send exactly, is replaced by noise, and a flag
+    A part that the site may not send yet, or that does not fit, is replaced by noise, and a flag
     in the header says why. `request` is the digest of all that was asked, which fixes the masks.
+    `secret` is as for `ring.encode`.
     """
     answer, hidden = passed.answer, {}
 
@@ -81,34 +90,50 @@ def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> 
         shown = masks.noise(shape, use) if withhold else elements
         hidden[name] = masks.hide(lambda block: shown[:, block], shape, use)
 
+    def hide_sums(name: str, values: Array, window: ring.Window, withhold: bool) -> None:
+        shape, use = (window[1] - window[0], len(values)), f"{request}/{name}"
+        if withhold:
+            hide(name, np.empty(shape, np.uint32), withhold)
+        else:
+            hidden[name] = masks.hide(lambda b: ring.encode(values[b], window, secret), shape, use)
+
+    def hide_table(
+        name: str, table: Table, entries: dict[int, int], cells: int, withhold: bool = False
+    ) -> None:
+        weights = partial(masks.noise, use=f"{request}/{name}/weights")
+        hide(name, table.encode(entries, cells, weights), withhold)
+
     def flags(name: str, are_set: Array) -> Array:
         return masks.noise((FLAG_DIGITS, are_set.size), f"{request}/{name}/set") * are_set.ravel()
 
     header = np.zeros(HEADER_SIZE, bool)
     header[[WAITING, REFUSING]] = passed.waiting, bool(passed.refusal)
     if wanted.window and len(sums := flatten(answer.total)):
-        window, (low, high) = wanted.window_for(len(sums)), ring.needed(sums)
-        shape = (window[1] - window[0], len(sums))
-        header[BELOW + low + 1 : BELOW + window[0] + 1] = True
-        header[ABOVE + window[1] : ABOVE + high] = True
-        if header.any():
-            hide("sums", np.empty(shape, np.uint32), withhold=True)
-        else:
-            use = f"{request}/sums"
-            hidden["sums"] = masks.hide(lambda block: ring.encode(sums[block], window), shape, use)
-    entries = tally_entries(plain_json(answer.tally))
+        window = wanted.window_for(len(sums))
+        triangles = Triangles.of(np.shape(answer.total[name]) for name in sorted(answer.total))
+        if not header.any():
+            header[LARGE_SUMS] = not ring.fits(sums, window)
+        withhold = bool(header.any())
+        header[ASYMMETRIC] = not (withhold or triangles.are_symmetric(sums))
+        for name, values in zip(("sums", "lower"), triangles.split(sums), strict=True):
+            if len(values):
+                hide_sums(name, values, window, withhold)
+    form = wanted.tally_form
+    entries = form.entries(plain_json(answer.tally), secret)
+    header[LARGE_TALLY] = entries is None and not passed.waiting
     if wanted.refusals:
-        refusals = {passed.refusal: 1} if passed.refusal else {}
-        hide("tally", wanted.tally_table.encode(tally_entries(refusals)))
+        refusals = form.entries({passed.refusal: 1} if passed.refusal else {})
+        hide_table("tally", form.table, refusals or {}, wanted.tally)
     elif wanted.tally:
-        hide("tally", wanted.tally_table.encode(entries), passed.waiting)
+        withhold = passed.waiting or entries is None
+        hide_table("tally", form.table, entries or {}, wanted.tally, withhold)
     if wanted.counts:
-        hide("counts", wanted.counts_table.encode(passed.counts))
+        hide_table("counts", COUNTS_TABLE, passed.counts, wanted.counts)
     values = np.r_[-flatten(answer.low), flatten(answer.high)]
     if len(values) and wanted.known < extremes.KEY_BITS:
         marks = extremes.marks(values, wanted.prefixes, wanted.known)
         hide("extremes", flags("extremes", marks), passed.waiting)
     elements = flags("header", header)
-    elements[0, [TALLY_SIZE, COUNTS_SIZE]] = len(entries), len(passed.counts)
+    elements[0, [TALLY_SIZE, COUNTS_SIZE]] = len(entries or ()), len(passed.counts)
     hide("header", elements)
     return hidden

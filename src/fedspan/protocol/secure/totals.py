@@ -10,21 +10,26 @@ from fedspan.core.aggregate import Answer
 from fedspan.core.errors import NonFiniteError, Refusal, SiteError
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.protocol.secure import extremes, ring
-from fedspan.protocol.secure.table import tally_from
 from fedspan.protocol.secure.terms import (
-    ABOVE,
-    BELOW,
+    ASYMMETRIC,
     COUNTS_SIZE,
+    COUNTS_TABLE,
+    FEW_VALUES,
+    LARGE_SUMS,
+    LARGE_TALLY,
     REFUSING,
     TALLY_SIZE,
     WAITING,
     TermRequest,
 )
+from fedspan.protocol.secure.triangles import Triangles
 
-#: The cells with which a table starts.
-TALLY_CELLS, COUNT_CELLS = 512, 1_024
+#: The cells with which a table starts, which hold about 400 and 800 keys.
+TALLY_CELLS, COUNT_CELLS = 670, 1_400
 #: Sites that keep to the protocol need far fewer exchanges for one answer.
 MAX_TRIES = 100
+#: The lowest digit of a window that holds every float32.
+_FLOAT32_LOW = 27
 
 #: By "total/NAME", "low/NAME" or "high/NAME": an array's type and shape.
 Layout = Mapping[str, tuple[np.dtype[Any], Sequence[int]]]
@@ -60,7 +65,8 @@ class Totals:
         if total["header"][1, [TALLY_SIZE, COUNTS_SIZE]].any():
             raise SiteError(f"the sites' masks do not cancel {when}: compare their fingerprints")
         if wanted.refusals:
-            reasons = tally_from(wanted.tally_table.decode(total["tally"]) or {})
+            form = wanted.tally_form
+            reasons = form.tally(form.table.decode(total["tally"])[0] or {}) or {}
             raise Refusal("; ".join(list(reasons)[:5])[:2_000] or "a site refuses to answer")
         self.waiting = bool(flags[WAITING] and not flags[REFUSING])
         if flags[REFUSING]:
@@ -71,9 +77,8 @@ class Totals:
             self.wanted = replace(wanted, counts=counts or wanted.counts or COUNT_CELLS)
             return
         left = replace(
-            self._extremes(wanted, total, layout),
+            self._tally(self._extremes(wanted, total, layout), total, flags, len(terms)),
             window=self._sums(wanted, total, flags, layout, when),
-            tally=self._tally(wanted, total, sizes[TALLY_SIZE], len(terms)),
             counts=0,
         )
         is_whole = left.known == extremes.KEY_BITS and not (left.window or left.tally)
@@ -81,20 +86,24 @@ class Totals:
 
     def _counts(self, wanted: TermRequest, total: Arrays, mean_size: int) -> int:
         """Read the pooled counts. Return 0, or the cells for another try if they did not fit."""
-        counts = wanted.counts_table.decode(total["counts"]) if wanted.counts else None
+        counts = COUNTS_TABLE.decode(total["counts"])[0] if wanted.counts else None
         self.pooled |= counts or {}
         return _larger(wanted.counts, mean_size) if counts is None else 0
 
-    def _tally(self, wanted: TermRequest, total: Arrays, size: int, sites: int) -> int:
-        """Read the tally. Return 0, or the cells for another try if it did not fit."""
-        if self._has_tally or not size:
-            return 0
-        entries = wanted.tally_table.decode(total["tally"]) if wanted.tally else None
-        if entries is None:
-            return _larger(wanted.tally, size // sites)
-        self.answer.tally, self._has_tally = tally_from(entries), True
-        self.served = replace(self.served, tally=wanted.tally)
-        return 0
+    def _tally(self, wanted: TermRequest, total: Arrays, flags: Array, sites: int) -> TermRequest:
+        """Read the tally, and return the request for none, or for more room if it did not fit."""
+        size, form = int(total["header"][0, TALLY_SIZE]), wanted.tally_form
+        if self._has_tally or not (size or flags[LARGE_TALLY]):
+            return replace(wanted, tally=0)
+        if flags[LARGE_TALLY]:
+            return replace(wanted, tally=wanted.tally or TALLY_CELLS, whole_tally=True)
+        if not wanted.tally or (entries := form.table.decode(total["tally"])[0]) is None:
+            return replace(wanted, tally=_larger(wanted.tally, size // sites))
+        if (tally := form.tally(entries)) is None:
+            return replace(wanted, whole_tally=True)
+        self.answer.tally, self._has_tally = tally, True
+        self.served = replace(self.served, tally=wanted.tally, whole_tally=wanted.whole_tally)
+        return replace(wanted, tally=0)
 
     def _sums(
         self, wanted: TermRequest, total: Arrays, flags: Array, layout: Layout, when: str
@@ -105,11 +114,18 @@ class Totals:
         if "sums" not in total:  # there are none, or all are empty
             self.answer.total = _unflatten(np.zeros(0), layout, "total")
             return None
-        if flags[BELOW:].any():
-            low, high = wanted.window
-            return low - int(flags[BELOW:ABOVE].sum()), high + int(flags[ABOVE:].sum())
-        values = ring.decode(total["sums"], wanted.window_for(total["sums"].shape[1]))
+        # The next window does not depend on any site's terms, whose size it would show.
+        (low, high), count = wanted.window, _size(layout, "total")
+        window, is_few = wanted.window_for(count), count <= FEW_VALUES
+        if flags[LARGE_SUMS]:
+            return ring.WHOLE if is_few else (low, ring.DIGITS)
+        has_lower = flags[ASYMMETRIC] and "lower" in total
+        lower = ring.decode(total["lower"], window) if has_lower else None
+        triangles = Triangles.of(layout[key][1] for key in _keys(layout, "total"))
+        values = triangles.join(ring.decode(total["sums"], window), lower)
         self.answer.total = _unflatten(values, layout, "total")
+        if not all(ring.resolves(array, window) for array in self.answer.total.values()):
+            return ring.WHOLE if is_few else (_FLOAT32_LOW if low > _FLOAT32_LOW else 0, high)
         if broken := [n for n, array in self.answer.total.items() if not np.isfinite(array).all()]:
             names = ", ".join(broken)
             raise NonFiniteError(f"the sum of the sites' updates ({names}) overflowed {when}")
@@ -135,7 +151,9 @@ def parts_read(headers: Sequence[Array]) -> Callable[[str], bool]:
     flags = _are_set(ring.add(headers))
     if flags[REFUSING]:
         return lambda name: name == "header"
-    return lambda name: name == "header" or (name == "counts") == bool(flags[WAITING])
+    if flags[WAITING]:
+        return lambda name: name in ("header", "counts")
+    return lambda name: name != "counts" and (name != "lower" or bool(flags[ASYMMETRIC]))
 
 
 def layout_of(answer: Answer) -> dict[str, Json]:
@@ -151,14 +169,17 @@ def _larger(cells: int, mean_size: int) -> int:
     return 4 * max(cells, mean_size, TALLY_CELLS // 4)
 
 
+def _keys(layout: Layout, part: str) -> list[str]:
+    return sorted(key for key in layout if key.startswith(f"{part}/"))
+
+
 def _size(layout: Layout, part: str) -> int:
-    shapes = (shape for key, (_, shape) in layout.items() if key.startswith(f"{part}/"))
-    return sum(int(np.prod(shape)) for shape in shapes)
+    return sum(int(np.prod(layout[key][1])) for key in _keys(layout, part))
 
 
 def _unflatten(values: Array, layout: Layout, part: str) -> Arrays:
     arrays, start = {}, 0
-    for key in sorted(key for key in layout if key.startswith(f"{part}/")):
+    for key in _keys(layout, part):
         dtype, shape = layout[key]
         end = start + int(np.prod(shape))
         with np.errstate(over="ignore"):
