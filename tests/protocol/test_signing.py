@@ -43,7 +43,7 @@ def passing_on(change=lambda signed, earlier: None):
 
 def test_a_site_is_shown_every_reply_but_no_value_under_another_site_s_name(files):
     with passing_on() as shown, overhearing() as heard:
-        Study(LINEAR | {"per_site": ["rows"]}).run(list(files.values()))
+        Study(LINEAR | {"per_site": ["rows"]}).run(list(files.values()), replay=True)
     assert any(each.reply.details["facts"] for each in heard)
     assert shown.keys() == {digest(each.request) for each in heard}
     for replies in shown.values():
@@ -59,7 +59,7 @@ def test_neither_a_refusal_nor_a_sum_that_a_site_waited_with_is_passed_on(tables
     plan = {"analysis": [LINEAR | {"name": "rare"}]}
     plan["analysis"].append({**LINEAR, "name": "fine", "data": {"target": "x0", "drop": ["z"]}})
     with passing_on() as shown, overhearing() as heard:
-        assert list(Study(plan).run(list(files.values())).failures) == ["rare"]
+        assert list(Study(plan).run(list(files.values()), replay=True).failures) == ["rare"]
     asked = {digest(h.request): h.request.details for h in heard}
     refusals = {key for key, details in asked.items() if details["wanted"]["refusals"]}
     assert refusals and shown.keys() == asked.keys() - refusals
@@ -116,7 +116,7 @@ def garble(replies, earlier):
 )
 def test_a_site_refuses_replies_that_were_changed(change, why, files):
     with passing_on(change), pytest.raises(SiteError, match=f"site 's0': .*since {why}"):
-        Study(LINEAR).run(list(files.values()))
+        Study(LINEAR).run(list(files.values()), replay=True)
 
 
 @pytest.mark.slow

@@ -215,7 +215,7 @@ class _BranchFederation(Federation):
     def __init__(self, outer: Federation, view: View, ask: Callable[[_Question], Arrays]) -> None:
         vars(self).update(vars(outer), checkpoint=None, progress=False)
         self.traffic = copy.deepcopy(outer.traffic)
-        self._view, self._ask, self._first_stage = view, ask, outer._stage
+        self._outer, self._view, self._ask, self._first_stage = outer, view, ask, outer._stage
         self._new_preparer: Preparer | None = None
         if left_out := set(view.left_out()):
             self.rows = {name: rows for name, rows in outer.rows.items() if name not in left_out}
@@ -227,6 +227,9 @@ class _BranchFederation(Federation):
             self._view = view
         elif preparer is not self._preparer:
             self._preparer = self._new_preparer = preparer
+
+    def settled(self, state: Arrays) -> Arrays:
+        return self._outer.settled(state)
 
     @contextmanager
     def transaction(self, round: int = 0) -> Iterator[None]:

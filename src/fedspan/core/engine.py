@@ -13,7 +13,7 @@ from fedspan.core.release import NO_FLOORS, Floors
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import SiteData, Source
 from fedspan.core.storage import ArrayStore
-from fedspan.core.types import Json
+from fedspan.core.types import Arrays, Json
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,10 @@ class Engine(ABC):
     @abstractmethod
     def collect(self, names: Sequence[str] | None) -> PrivateState:
         """The named private arrays (None: all) of simulated sites. Real sites give none."""
+
+    def settled(self, state: Arrays) -> Arrays:
+        """The state from which the fit goes on; see `Federation.settled`."""
+        return state
 
     def deliver(self, record: RunRecord, private: Sequence[str] | None) -> None:  # noqa: B027
         """Let each real site store the result, along with these private arrays of its own."""

@@ -107,6 +107,15 @@ class Federation:
             self.checkpoint.record(Entry(label, *copy.deepcopy(answer.pack())))
         return answer
 
+    def settled(self, state: Arrays) -> Arrays:
+        """The arrays from which the fit goes on, which are the same bytes for every party.
+
+        A site that checks the coordinator has computed them too, with other rounding. Here it takes
+        the coordinator's in place of its own. A round loop does this with every state.
+        """
+        is_past = self.checkpoint is not None and self.checkpoint.replaying
+        return state if is_past else self.engine.settled(state)
+
     def has_recorded(self, step: Callable[..., Reply]) -> bool:
         """Whether the run is being resumed, and this is the step that it ran next."""
         return self.checkpoint is not None and self.checkpoint.next_label == _label(step)

@@ -114,6 +114,7 @@ def run(
     else:
         with federation.transaction():
             state = _checked(algorithm.start(federation) if start is None else start, 0)
+            state = federation.settled(state)
         record()
 
     federation.tolerant = participation < 1
@@ -151,7 +152,7 @@ def _round(
 ) -> tuple[Arrays, dict[str, float]]:
     with federation.transaction(number):
         federation.sample = _sample(federation, number, participation)
-        state = _checked(algorithm.round(federation, state), number)
+        state = federation.settled(_checked(algorithm.round(federation, state), number))
         federation.sample = None
         observed = monitor(federation, state) if monitor else {}
     traffic = federation.traffic

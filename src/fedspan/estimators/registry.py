@@ -20,18 +20,22 @@ class Model:
     data: Mapping[str, Any] = field(default_factory=dict)
     #: Whether it only describes columns, and models no outcome.
     describes: bool = False
+    #: Whether its replies are small enough for every site to get them all, and replay the fit.
+    replayed: bool = True
 
 
-def _own(package: str, about: str, describes: bool = False, **data: Any) -> Model:
+def _own(
+    package: str, about: str, describes: bool = False, replayed: bool = True, **data: Any
+) -> Model:
     folder = f"fedspan.models.{package}"
-    return Model(f"{folder}.estimator", f"{folder}.report", about, data, describes)
+    return Model(f"{folder}.estimator", f"{folder}.report", about, data, describes, replayed)
 
 
 MODELS = {
     "PersonalizedRegressor": _own("personal", "a regression with a model for each site"),
     "PersonalizedClassifier": _own("personal", "a classifier with a model for each site"),
-    "NeuralClassifier": _own("neural", "a neural network that predicts a class"),
-    "NeuralRegressor": _own("neural", "a neural network that predicts a number"),
+    "NeuralClassifier": _own("neural", "a neural network that predicts a class", replayed=False),
+    "NeuralRegressor": _own("neural", "a neural network that predicts a number", replayed=False),
     "FederatedGLM": _own("glm", "one regression for all sites together"),
     "FederatedPCA": _own(
         "pca", "the principal components of all sites together", describes=True, complete=True
@@ -39,7 +43,7 @@ MODELS = {
     "FederatedSummary": _own("summary", "a table of counts, means and quartiles", describes=True),
     "FederatedCox": _own("cox", "a Cox regression with a baseline hazard for each site"),
     "FederatedMixed": _own("mixed", "a regression with random effects for the sites"),
-    "MatrixCompletion": _own("completion", "a model of users' ratings of items"),
+    "MatrixCompletion": _own("completion", "a model of users' ratings of items", replayed=False),
 }
 
 

@@ -1,12 +1,14 @@
 """The site's end of the protocol.
 
-For each request the site checks it against the approved plan, runs the step on its rows, passes
-the answer through its gate, masks and signs it in a secure study, logs it, and only then sends it.
+For each request the site checks it against the approved plan and its own replay of the fit, runs
+the step on its rows, passes the answer through its gate, masks and signs it in a secure study, logs
+it, and only then sends it.
 """
 
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -23,19 +25,22 @@ from fedspan.core.scope import Scope
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Arrays, Json
 from fedspan.data.checks.reporting import note_findings
-from fedspan.data.survey import CellSurvey
 from fedspan.disclosure.floors import sizes_in
 from fedspan.disclosure.gate import Gate, Passed, Policy
 from fedspan.disclosure.screening import SCREENING_ABOUT, Screened
+from fedspan.protocol.census import answer_ahead, census
 from fedspan.protocol.envelope import PROTOCOL, digest, unwrap, wrap
 from fedspan.protocol.exchange import SCREENING
 from fedspan.protocol.log import Outgoing, log_sent
+from fedspan.protocol.replay.checker import Checker, Replayed
+from fedspan.protocol.replay.coordinator import without_states
+from fedspan.protocol.replay.transcript import Transcript
 from fedspan.protocol.secure.guess import GUESS, conceal_guess
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.signing import SIGNED, Signer
 from fedspan.protocol.secure.terms import TermRequest, conceal
 from fedspan.protocol.secure.totals import layout_of
-from fedspan.protocol.site_state import Answered, Heard, RunState
+from fedspan.protocol.site_state import Answered, RunState
 from fedspan.protocol.transport import Message
 
 #: For the site's own operator. It may quote cells, and never leaves the site.
@@ -60,8 +65,8 @@ class Approved:
     fingerprint: str | None = None
     #: The request that would follow the census, if all sites' files are written like its own.
     expected: Request | None = None
-    #: Whether its masked replies are signed, and so passed on to all sites.
-    checked: bool = True
+    #: None if the coordinator is trusted for it. Its replies are then not signed, nor passed on.
+    replayed: Replayed | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,10 @@ class OwnResult:
 
 class Approver(Protocol):
     """Decides which analyses the site takes part in, and keeps their results."""
+
+    def checks_coordinator(self) -> bool:
+        """Whether the sites sign their replies, and work out the pooled counts themselves."""
+        return False
 
     def screen(self, pooled: Sequence[Json], begins: bool) -> Passed:
         """Test the whole plan, given the tables of pooled counts so far, and return its own counts.
@@ -130,7 +139,12 @@ class Site:
         self._settings, self._approver = settings, approver
         self._durable = not settings.rehearsal
         self._answered = Answered(settings.folder, self._durable)
-        self._heard = Heard(settings.folder, self._durable)
+        self._checker: Checker | None = None
+        if approver.checks_coordinator():
+            if settings.signer is None:
+                raise SiteError("a secure study needs every site's key for signing")
+            transcript = Transcript(settings.folder, self._durable)
+            self._checker = Checker(settings.name, settings.signer, transcript)
         self._opened: dict[str, _Opened] = {}
         #: The site's part of the screening, as it stands.
         self._screening = Passed(Answer())
@@ -197,9 +211,11 @@ class Site:
         if request.details["site"] != self._settings.name:
             raise SiteError(f"its key belongs to a site called {self._settings.name!r}")
         parts, pooled = unwrap(request), request.details.get("pooled", [])
-        if (passed_on := parts.pop(SIGNED, None)) and (signer := self._settings.signer):
-            for answered, replies in signer.verify(passed_on).items():
-                self._heard.add(answered, replies)
+        passed_on = parts.pop(SIGNED, None)
+        if self._checker is not None:
+            self._checker.hear(request.details["run"], passed_on)
+            if not request.is_last:
+                self._checker.check_screening(parts.get(SCREENING), pooled)
         begins = any(part.details.get("kind") == "census" for part in parts.values())
         self._screening = self._approver.screen(pooled, begins)
         return parts
@@ -222,12 +238,13 @@ class Site:
             raise Refusal(f"it refuses {kind} sums, which are not those of the approved plan")
         if masks is not None and details["sites"].keys() != masks.sites:
             raise Refusal("it refuses a sum over other sites than those of the approved plan")
+        self._check(approved, part)
         opened, state, guess = self._open(name, approved, details), self._state(details), None
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
             passed = census(opened.gate, self._settings.name, approved.scope)
             floors = approved.policy.floors
-            guess = None if passed.waiting else _answer_ahead(opened, passed)
+            guess = answer_ahead(opened.gate, approved.expected, passed)
             sent = {"fingerprint": self._fingerprint(opened, details), "floor": floors.level_count}
         else:
             request = self._request(opened, part)
@@ -237,13 +254,17 @@ class Site:
         for note in state.add_own(passed.withheld, opened.gate.host.notes):
             log.warning("note: %s: %s", name, note)
         reply.message = self._outgoing_message(passed, sent, part, state, reply, masks, guess)
-        if masks is not None and approved.checked:
+        if approved.replayed is not None:
             self._sign(part, reply)
+
+    def _check(self, approved: Approved, part: Message) -> None:
+        if self._checker is not None and approved.replayed is not None:
+            self._checker.check(approved.replayed, part)
 
     def _sign(self, part: Message, reply: Outgoing) -> None:
         """Sign a masked reply, unless it holds refusals, which are for the coordinator alone."""
-        if (signer := self._settings.signer) and not part.details["wanted"].get("refusals"):
-            reply.message = signer.sign(reply.message, digest(part))
+        if self._checker is not None and not part.details["wanted"].get("refusals"):
+            reply.message = self._checker.signer.sign(reply.message, digest(part))
 
     def _masks(self, policy: Policy) -> Masks | None:
         """The site's masks, for an analysis whose sums are secure."""
@@ -284,7 +305,7 @@ class Site:
         fields: dict[str, Any] = dict(part.details["request"])
         for name in ("algorithm", "preparer"):
             fields[name] = opened.build(json.dumps(fields[name]))
-        request = Request(message=part.arrays, sample=None, **fields)
+        request = Request(message=without_states(part.arrays), sample=None, **fields)
         if (scope := opened.approved.scope) is None:
             return request
         step = steps_of(type(request.algorithm)).get(request.step)
@@ -351,23 +372,30 @@ class Site:
     def _finish(self, parts: Mapping[str, Message], study: Json, reply: Outgoing) -> None:
         reply.heading["about"] = "That the result was stored."
         results = {name: self._own_result(name, part) for name, part in parts.items()}
+        if self._checker is not None:
+            self._checker.check_failures(study["failed"], self._replayed)
         self._approver.finish(results, study)
         self._answered.finish()
         reply.message = Message({"stored": True})
         if self._settings.rehearsal:
             reply.message = wrap({name: _hand_over(own.record) for name, own in results.items()})
 
+    def _replayed(self, name: str, analysis: Json) -> Replayed | None:
+        with suppress(FedspanError):
+            return self._approver.approve(name, analysis).replayed
+        return None
+
     def _own_result(self, name: str, part: Message) -> OwnResult:
         """The coordinator's record, completed with what this site kept, withheld and noted."""
         details, site = part.details, self._settings.name
-        self._approver.approve(name, details["analysis"])
+        self._check(self._approver.approve(name, details["analysis"]), part)
         state, private = self._state(details), PrivateState([site])
         if version := details["sites"][site]["state"]:
             private = PrivateState.unpack(state.read(version))
         if details["private"] is not None:
             private = private.only(details["private"])
         record, own = (
-            RunRecord(**details["record"], shared=part.arrays, private=private),
+            RunRecord(**details["record"], shared=without_states(part.arrays), private=private),
             state.own(),
         )
         training = record.training | {"notes": {site: own["notes"]} if own["notes"] else {}}
@@ -378,31 +406,6 @@ class Site:
 
     def _state(self, details: Mapping[str, Json]) -> RunState:
         return RunState(self._settings.folder, details["run"], self._durable)
-
-
-def census(gate: Gate, site: str, scope: Scope | None) -> Passed:
-    """Count the rows and, where that saves an exchange, each column's kinds of cells.
-
-    It saves none if sites are compared by name, which takes the pooled moments beforehand.
-    """
-    passed, policy = gate.census(site), gate.policy
-    agrees_on_columns = scope is not None and CellSurvey in scope.parts
-    if agrees_on_columns and policy.secure and "checks" not in policy.per_site:
-        request = Request(CellSurvey(), "count_kinds", {}, None, None, 0, 0, 0, 0, 0)
-        passed.answer.tally["cells"] = gate.answer(request, {}).answer.tally
-    return passed
-
-
-def _answer_ahead(opened: _Opened, census: Passed) -> tuple[Request, Answer] | None:
-    """The request that the site expects after its census, and the answer, if that may leave."""
-    if (request := opened.approved.expected) is None or not opened.gate.rows:
-        return None
-    try:
-        passed = opened.gate.answer(request, {})
-    except FedspanError:  # It is raised again if the request does come.
-        return None
-    census.withheld |= passed.withheld
-    return None if passed.waiting else (request, passed.answer)
 
 
 def _under_masks(

@@ -41,7 +41,7 @@ def compare_sites(
 ) -> dict[str, Any]:
     """The fields of a `Fit` on each site's own estimates of these coefficients.
 
-    It takes one exchange, and another if they differ by more than chance but are not all known.
+    It takes one exchange, and another if they differ by more than chance, unless sums are plain.
     """
     problem, theta = solution.problem, solution.theta
     _, names, contrasts = _coefficients(problem.reader, asked)
@@ -56,7 +56,8 @@ def compare_sites(
     known = [[own.get(name, [np.nan] * 2) for name in names] for own in answer.facts.values()]
     estimates, errors = np.reshape(known, (-1, len(names), 2)).transpose(2, 0, 1)
     random = _weighted_sums(estimates - pooled, errors**2 + between)
-    if (random["sites"] < total["sites"]).any():
+    # Sites that check the coordinator see no other's estimates, so no request may depend on them.
+    if problem.federation.secure or (random["sites"] < total["sites"]).any():
         random = ask(between=between).total if between.any() else total
     means = zip(_means(total, pooled), _means(random, pooled), strict=True)
     found = [

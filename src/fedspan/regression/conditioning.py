@@ -54,6 +54,8 @@ def _refine(problem: Problem) -> tuple[Problem, Array]:
         change, redundant = _orthonormalise(gram, noise)
         if redundant.any():
             return problem, redundant
+        # Rounding moves this basis by far more than the digits that it is there to save.
+        change = problem.federation.settled({"basis": change})["basis"]
         problem = _rebased(problem, change, precise=True)
         if settled:
             return problem, redundant

@@ -32,7 +32,8 @@ def pooled_design(reader: RowReader, products: Array) -> Arrays:
     lengths = np.sqrt(products.diagonal().clip(1e-300))
     values, axes = np.linalg.eigh(products / np.outer(lengths, lengths))
     kept = values > 1e-11 * values[-1]
-    whitener = axes[:, kept] / np.sqrt(values[kept]) / lengths[:, None]
+    # The symmetric root, since rounding would choose the axes among equal eigenvalues.
+    whitener = (axes[:, kept] / np.sqrt(values[kept])) @ axes[:, kept].T / lengths[:, None]
     loadings = whitener[1:] if reader.basis is None else reader.basis @ whitener[1:]
     return {"whitener": whitener, "loadings": loadings[int(reader.encoder.intercept) :]}
 

@@ -84,6 +84,7 @@ class Study:
         allow: Collection[str] = (),
         overwrite: bool = False,
         progress: bool = False,
+        replay: bool = False,
         **reading: Any,
     ) -> StudyResult:
         """Fit every analysis of the plan.
@@ -97,6 +98,8 @@ class Study:
             min_rows, min_level_count: Every site's floors.
             strict: Raise both floors to at least 10.
             allow: The packages besides fedspan whose code the plan may name.
+            replay: Have each site check the coordinator, as real sites do. It takes longer, and
+                shows whether an analysis of your own can be checked.
             reading: Keywords of `Sites` that say how the files are written, such as `decimal`.
         """
         check_keys("a keyword for reading files", reading, _READING)
@@ -110,7 +113,7 @@ class Study:
                 raise RunFolderError(f"{out} holds an unfinished run: choose another folder")
         if allow := [*([allow] if isinstance(allow, str) else allow), *self._allowed]:
             sys.path += [str(self._file.path.parent), str(Path.cwd())]  # a package may lie there
-        fitting = rehearse(plan, paths, engine, floors, allow, reading, progress)
+        fitting = rehearse(plan, paths, engine, floors, allow, reading, progress, replay)
         if fitting.lone_error:
             raise fitting.lone_error
         record = fitting.record(self._file.contents)

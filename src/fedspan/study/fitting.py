@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedspan.core.engine import Engine
 from fedspan.core.errors import FedspanError, FedspanWarning
 from fedspan.core.lockstep import in_lockstep
 from fedspan.core.studyfolder import StudyRecord
@@ -17,6 +18,7 @@ from fedspan.data.accounting import SINGLED_OUT
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.exchange import Ask, BySite, Exchanger
 from fedspan.protocol.journal import ReplyJournal
+from fedspan.protocol.replay.coordinator import CheckedCoordinator
 from fedspan.protocol.secure.coordinator import SecureCoordinator
 from fedspan.protocol.secure.screening import PlanScreening
 from fedspan.study.analysis import Analysis
@@ -132,15 +134,15 @@ class Fitting:
             channel = replace(channel, await_screening=partial(self._screening.wait, ask))
             if not self.plan.is_secure(analysis):
                 self._screening.wait(ask)  # a plain answer cannot be taken back
-        engine = (SecureCoordinator if self.plan.is_secure(analysis) else Coordinator)(channel)
-        engine.costly_exchanges = True
-        engine.withheld = self.plan.policy(analysis).withheld
-        estimator = analysis.estimator(
-            engine=engine,
+        kind = SecureCoordinator if self.plan.is_secure(analysis) else Coordinator
+        engine = (CheckedCoordinator if self.plan.is_checked(analysis) else kind)(channel)
+        estimator = fit_on(
+            self.plan,
+            analysis,
+            engine,
             checkpoint=self.saved and self.checkpoint_of(analysis.name),
             progress=self.progress and len(self.plan.analyses) == 1,
         )
-        estimator.fit(analysis.source())
         self._results[analysis.name] = engine.results
         if count := estimator.dropped_rows_.get(SINGLED_OUT):
             rows = f"{count:,} rows" if count >= engine.floors.level_count else "a few rows"
@@ -149,6 +151,15 @@ class Fitting:
 
     def _warnings_of(self, name: str) -> Mapping[str, type[Warning]]:
         return {" ".join(str(w.message).split()): w.category for w in self._warned.get(name, ())}
+
+
+def fit_on(plan: Plan, analysis: Analysis, engine: Engine, **runtime: Any) -> Any:
+    """Fit one analysis of the plan. The coordinator does so, and each site that checks it."""
+    engine.costly_exchanges = True
+    engine.withheld = plan.policy(analysis).withheld
+    estimator = analysis.estimator(engine=engine, **runtime)
+    estimator.fit(analysis.source())
+    return estimator
 
 
 def _explained(error: Exception) -> str:

@@ -14,14 +14,15 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.disclosure.gate import Passed, Policy
+from fedspan.protocol.replay.checker import Replayed
 from fedspan.protocol.site import Approved, Approver, OwnResult
 from fedspan.study.analysis import Analysis, differences
+from fedspan.study.fitting import fit_on
 from fedspan.study.own_rows import OwnRows
 from fedspan.study.plan import Plan
 from fedspan.study.review import Review, review
 
 _OUTDATED = ": if the plan has changed, it needs the new invitation"
-_TOO_LARGE_TO_PASS_ON = ("Neural", "MatrixCompletion")
 
 
 @dataclass
@@ -63,6 +64,9 @@ class Member(Approver):
 
     def policy(self, analysis: Analysis) -> Policy:
         return self.plan.policy(analysis, self.floors)
+
+    def checks_coordinator(self) -> bool:
+        return self.plan.checked
 
     @property
     def reviews(self) -> dict[str, Review]:
@@ -109,7 +113,7 @@ class Member(Approver):
                 screened,
                 rows.fingerprint(name),
                 found.expected,
-                checked=not found.analysis.model.startswith(_TOO_LARGE_TO_PASS_ON),
+                self._replayed(found.analysis),
             )
         return reading.approved[name]
 
@@ -131,6 +135,12 @@ class Member(Approver):
             reviews = review(self.plan.analyses, rows, self.policy, self.sites)
             self._last = _Reading(stamps, rows, reviews)
         return self._last
+
+    def _replayed(self, analysis: Analysis) -> Replayed | None:
+        if not self.plan.is_checked(analysis):
+            return None
+        fit = partial(fit_on, self.plan, analysis)
+        return Replayed(analysis.name, analysis.to_json(), fit, bool(self.plan.per_site))
 
     def _stamps(self) -> list[tuple[int, int]]:
         found = (file.stat() for file in self.files if file.exists())

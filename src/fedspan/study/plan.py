@@ -17,7 +17,7 @@ from fedspan.core.studyfolder import INDEX
 from fedspan.core.types import Json
 from fedspan.data.cells import fold
 from fedspan.disclosure.gate import Policy
-from fedspan.estimators.registry import register
+from fedspan.estimators.registry import MODELS, register
 from fedspan.protocol.secure.ring import MAX_SITES
 from fedspan.study.analysis import Analysis
 from fedspan.study.shared_roles import share_roles
@@ -25,6 +25,8 @@ from fedspan.study.shared_roles import share_roles
 KEYS = ("analysis", "model", "data", "settings", "secure", "per_site")
 MAX_ANALYSES = 200
 MIN_SECURE_SITES = 3
+#: To check the coordinator each site gets all sites' replies, so traffic grows as the square.
+MAX_CHECKING_SITES = 50
 #: The name of the one analysis of a plan that has `model`.
 MAIN = "main"
 
@@ -40,6 +42,8 @@ class Plan:
     secure: bool | None = None
     #: The groups of values that leave under a site's name even though the sums are secure.
     per_site: Sequence[str] = ()
+    #: Whether sites check the coordinator, where sums are secure. No study file can turn that off.
+    checked: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Json]) -> Self:
@@ -81,16 +85,22 @@ class Plan:
             secure = len(sites) >= MIN_SECURE_SITES and any(a.secure for a in self.analyses)
             plan = replace(self, secure=secure)._checked()
         plan.check_sites(sites)
-        return plan
+        is_checked = plan.checked and bool(plan.secure) and len(sites) <= MAX_CHECKING_SITES
+        return replace(plan, checked=is_checked)
 
     def with_former_defaults(self) -> Self:
         """What the plan meant in an invitation of an earlier release."""
         analyses = [replace(each, former_defaults=True) for each in self.analyses]
-        return replace(self, analyses=analyses, secure=bool(self.secure))
+        return replace(self, analyses=analyses, secure=bool(self.secure), checked=False)
 
     def is_secure(self, analysis: Analysis) -> bool:
         """Whether this analysis's sums are masked, so that only their totals are seen."""
         return self.secure is not False and analysis.secure
+
+    def is_checked(self, analysis: Analysis) -> bool:
+        """Whether each site replays this analysis. Otherwise the coordinator is trusted for it."""
+        is_small = analysis.model not in MODELS or MODELS[analysis.model].replayed
+        return self.checked and self.is_secure(analysis) and is_small
 
     def policy(self, analysis: Analysis, floors: Floors = NO_FLOORS) -> Policy:
         """What a site with these floors lets out for this analysis."""

@@ -41,18 +41,22 @@ def rehearse(
     allow: Collection[str],
     reading: Mapping[str, Any],
     progress: bool,
+    replay: bool = False,
 ) -> Fitting:
-    """Run the plan with a site for each file. The fitted estimators hold all private parts."""
+    """Run the plan with a site for each file. The fitted estimators hold all private parts.
+
+    With `replay` each site checks the coordinator, which changes no result.
+    """
     with only_from(allow):
         plan.check()
     run = secrets.token_hex(8)
     try:
         sites, siteless = _site_files(plan, [file.absolute() for file in files], reading, run)
-        plan = plan.for_sites(list(sites))
+        plan = replace(plan, checked=replay).for_sites(list(sites))
         with only_from(allow):
             plan.check()  # again, now that it is known which sums are secure
         keys = {name: X25519PrivateKey.generate() for name in sites if plan.secure}
-        signing = {name: ec.generate_private_key(ec.SECP256R1()) for name in keys}
+        signing = {name: ec.generate_private_key(ec.SECP256R1()) for name in keys if plan.checked}
         shared = {
             "run": run,
             "plan": plan.to_json(),
@@ -63,13 +67,9 @@ def rehearse(
             "keys": {name: key.public_key().public_bytes_raw().hex() for name, key in keys.items()},
             "signers": {name: as_pem(key.public_key()) for name, key in signing.items()},
         }
-        private = {
-            name: [
-                key.private_bytes_raw().hex(),
-                hex(signing[name].private_numbers().private_value),
-            ]
-            for name, key in keys.items()
-        }
+        private = {name: [key.private_bytes_raw().hex()] for name, key in keys.items()}
+        for name, key in signing.items():
+            private[name].append(hex(key.private_numbers().private_value))
         responders = {
             name: Factory(
                 f"{__name__}:rehearsed_site",
@@ -92,12 +92,14 @@ def rehearsed_site(name: str, files: list[str], study: Json, keys: list[str] | N
     """One site, built where it runs. Its folder lasts as long as it does."""
     folder = tempfile.TemporaryDirectory(prefix="fedspan-", ignore_cleanup_errors=True)
     plan, floors = _parsed(json.dumps(study["plan"])), Floors(**study["floors"])
+    plan = replace(plan, checked=bool(study["signers"]))
     member = Member(name, list(map(Path, files)), study["sites"], plan, floors, study["reading"])
     member.read = lambda source: _read(source, study["run"])
     masks = signer = None
     if keys is not None:
         own = X25519PrivateKey.from_private_bytes(bytes.fromhex(keys[0]))
         masks = Masks(name, own, study["keys"], study["run"])
+    if keys is not None and plan.checked:
         signing = ec.derive_private_key(int(keys[1], 16), ec.SECP256R1())
         signer = Signer(name, signing, study["signers"], study["run"])
     settings = SiteSettings(name, Path(folder.name), study["allow"], masks, True, signer=signer)

@@ -28,7 +28,7 @@ from fedspan.data.survey import SpreadSurvey
 from fedspan.disclosure.footprints import in_words
 from fedspan.disclosure.gate import Gate, Policy
 from fedspan.engines.local import LocalEngine
-from fedspan.protocol.site import census
+from fedspan.protocol.census import census
 from fedspan.study.analysis import Analysis
 from fedspan.study.own_rows import OwnRows
 

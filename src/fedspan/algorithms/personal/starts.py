@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedspan.algorithms.personal.batches import Batch
+from fedspan.algorithms.subspace import eigenpairs
 from fedspan.core import seeding
 from fedspan.core.checks import check_choice, check_integer
 from fedspan.core.cohort import Cohort
@@ -86,6 +87,4 @@ class Start:
         return Reply(keep={"head": cohort.private("model", default=np.zeros(len(basis))) @ basis})
 
     def _top(self, scatter: Array) -> Array:
-        vectors = np.linalg.eigh(scatter).eigenvectors[:, ::-1][:, : self.rank]
-        largest = vectors[np.abs(vectors).argmax(axis=0), np.arange(self.rank)]
-        return np.asarray(vectors * np.sign(largest))
+        return eigenpairs(scatter)[1][:, ::-1][:, : self.rank]

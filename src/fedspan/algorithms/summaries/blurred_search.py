@@ -44,13 +44,14 @@ class BlurredSearch(Search):
     def start(
         cls, probabilities: ArrayLike, means: Array, scales: Array, rows: int, share: ArrayLike = 1
     ) -> Self:
-        from scipy.special import stdtrit
-
         search = super().start(probabilities, means, scales, rows, share)
         limits, means, scales = search.brackets[:, 0], means[:, None], scales[:, None]
-        bulk = means + scales * stdtrit(2, np.linspace(0, 1, 130)[1:-1])
+        # Edges must be the same bits on every processor, so they come from arithmetic alone.
+        shares = np.linspace(0, 1, 130)[1:-1]
+        student = (2 * shares - 1) / np.sqrt(2 * shares * (1 - shares))  # t's quantiles, with 2 df
+        bulk = means + scales * student
         # A long tail inflates the deviation, and leaves the quantiles near zero.
-        small = scales * np.geomspace(1e-7, 0.5, 48)
+        small = scales * [float(f"{size:.3g}") for size in np.geomspace(1e-7, 0.5, 48)]
         cuts = np.hstack([bulk, small, -small[:, ::2], [[-1e-300, 1e-300]] + 0 * means])
         return replace(search, limits=limits, cuts=np.sort(cuts.clip(limits[:, :1], limits[:, 1:])))
 
@@ -144,7 +145,9 @@ class BlurredSearch(Search):
         points = self._at(column, whole * (np.arange(count) + 0.5) / count)
         # Some go by width, since a small group may lie in a thin tail.
         low, high = points[[count // 50, -1 - count // 50]]
-        wider = np.linspace(low - (high - low) / 4, high + (high - low) / 4, count // 2)
+        # These are lopsided, so that none lies within rounding of one of the others.
+        wider = np.linspace(low - (high - low) / 4, high + (high - low) / np.pi, count // 2)
         points = np.concatenate([points, wider])
         points = np.unique(np.where(np.abs(points) > 1e-299, points, 0))
-        return np.unique(around_roundest(points, np.append(points[1:], points[-1])))
+        ends = np.append(points[1:], points[-1] + 1e-6 * abs(points[-1]))
+        return np.unique(around_roundest(points, ends))

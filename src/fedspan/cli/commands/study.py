@@ -31,6 +31,10 @@ def command(
     engine: options.Engine = "local",
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
+    replay: Annotated[
+        bool,
+        typer.Option("--replay", help="Have sites check the coordinator, as real ones do."),
+    ] = False,
     init: Annotated[
         bool, _init_option("Given tables alone, draft a plan in plan.toml, or --out.", "--init")
     ] = False,
@@ -55,7 +59,7 @@ def command(
         )
     given = vars(rules) | reading.given()
     result = Study(files[0]).run(
-        files[1:], out, engine=engine, overwrite=overwrite, progress=True, **given
+        files[1:], out, engine=engine, overwrite=overwrite, progress=True, replay=replay, **given
     )
     return print_study(result._record, out, as_json)
 

@@ -21,6 +21,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedspan.algorithms.convex.method import OBJECTIVE_ROUNDING
+from fedspan.algorithms.subspace import eigenpairs
 from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.core.host import Workload
@@ -145,7 +146,7 @@ def _candidates(state: Arrays, step_multiples: Sequence[float]) -> list[Arrays]:
     def point(change: Array, covariance: Array) -> Arrays:
         x = state["x"].copy()
         x[np.flatnonzero(state["kept"])[:moving]] += change
-        variances, turn = np.linalg.eigh(covariance)
+        variances, turn = eigenpairs(covariance)
         basis = state["basis"] @ turn[:, ::-1]
         return {"x": x, "basis": basis, "spread": np.sqrt(variances[::-1].clip(0))}
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedspan.algorithms.subspace import oriented
 from fedspan.core.cohort import Cohort
 from fedspan.core.federation import Federation
 from fedspan.core.host import Workload
@@ -30,7 +31,7 @@ class SummedCovariance(Workload):
 
     def round(self, federation: Federation, state: Arrays) -> Arrays:
         values, vectors = _eigenpairs(federation.sum(self.scatter)["scatter"])
-        return {"values": values, "vectors": vectors, "residual": np.zeros(())}
+        return {"values": values, "vectors": oriented(vectors), "residual": np.zeros(())}
 
     @site_step("SummedCovariance.scatter", sends=summed("scatter"))
     def scatter(self, cohort: Cohort) -> Reply:

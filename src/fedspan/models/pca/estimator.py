@@ -10,6 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from fedspan.algorithms.riemannian import KPCA, ProjectedGradient, Stiefel
+from fedspan.algorithms.subspace import oriented
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
@@ -115,7 +116,7 @@ class FederatedPCA(
             spectrum = solving.confirm(federation, spectrum, rank, lengths, self.tol)
             values = np.r_[spectrum.values[:rank], values[rank:]]
 
-        components = _with_usual_signs(spectrum.vectors[:, :rank].T)
+        components = np.ascontiguousarray(oriented(spectrum.vectors[:, :rank]).T)
         fit = FittedPCA(
             schema=schema,
             solver=solver,
@@ -179,14 +180,3 @@ class FederatedPCA(
 def _column_spreads(encoder: Encoder) -> Array:
     """The standard deviation of each column as the solvers see it."""
     return np.asarray([column.scale for column in encoder.schema.columns] / encoder.scales)
-
-
-def _with_usual_signs(components: Array) -> Array:
-    """Each component with its largest entry positive, as in scikit-learn.
-
-    Of entries that tie, as two standardised columns' do, the first decides, and not their rounding.
-    """
-    sizes = np.abs(components)
-    largest = (sizes >= (1 - 1e-9) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-    signs = np.sign(components[np.arange(len(components)), largest])
-    return np.ascontiguousarray(components * signs[:, None])

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedspan.algorithms.subspace import oriented
 from fedspan.core import seeding
 from fedspan.core.checks import check_integer
 from fedspan.core.cohort import Cohort
@@ -60,11 +61,12 @@ class BlockKrylov(Workload):
         basis, images = state["basis"], state["images"]
         # Householder's QR gives new directions even where the residuals have vanished.
         block = np.linalg.qr(np.hstack([basis, state["next"]]))[0][:, basis.shape[1] :]
+        block = federation.settled({"block": block})["block"]  # rounding chooses those
         image = federation.sum(self.multiply, block=block)["product"]
         basis, images = np.hstack([basis, block]), np.hstack([images, image])
 
         values, mixes = np.linalg.eigh(basis.T @ images)
-        values, mixes = values[::-1], mixes[:, ::-1]
+        values, mixes = values[::-1], oriented(mixes[:, ::-1])
         width, rank = self.rank + self.spare, self.rank
         vectors = basis @ mixes[:, :width]
         residuals = images @ mixes[:, :width] - vectors * values[:width]

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from fedspan.algorithms.subspace import oriented
 from fedspan.core.private import PrivateState
 from fedspan.core.types import Array, Json
 from fedspan.data.encoding import Encoder
@@ -133,8 +134,7 @@ class FittedPersonal(Validated):
     def directions(self) -> tuple[Array, Array]:
         """B as orthonormal rows over the standardised features, and the spread along each."""
         vectors, lengths, _ = np.linalg.svd(self.shared.basis, full_matrices=False)
-        largest = vectors[np.abs(vectors).argmax(axis=0), np.arange(len(lengths))]
-        return (vectors * np.sign(largest)).T, lengths * self.unit
+        return oriented(vectors).T, lengths * self.unit
 
     @property
     def spreads(self) -> Array:

@@ -9,6 +9,7 @@ from fedspan.core.engine import Census
 from fedspan.core.errors import SettingError, SiteError
 from fedspan.core.messages import Request
 from fedspan.core.release import Counts
+from fedspan.core.sitedata import Source
 from fedspan.core.storage import ArrayStore
 from fedspan.core.types import Arrays, Json
 from fedspan.protocol.coordinator import Coordinator
@@ -36,14 +37,25 @@ class SecureCoordinator(Coordinator):
     #: The answer that came with the census, by the request that all sites expected.
     _guessed: dict[str, Answer]
 
+    def open(self, source: Source) -> Census:
+        census = super().open(source)
+        self.commit()
+        return census
+
+    def commit(self) -> None:
+        super().commit()
+        # A round that is cut short is asked again as it was, whatever it had shown.
+        known = {"pooled": sorted(self._pooled.items()), "counted": list(self._counted)}
+        self._known: dict[str, Json] = known | {"served": dict(self._served)}
+
     def save(self, store: ArrayStore) -> Json:
-        known = {"pooled": sorted(self._pooled.items()), "counted": self._counted}
-        return super().save(store) | known | {"served": self._served}
+        return super().save(store) | self._known
 
     def restore(self, store: ArrayStore, saved: Json) -> None:
         super().restore(store, saved)
         self._pooled, self._counted = dict(saved["pooled"]), list(saved["counted"])
         self._served = dict(saved["served"])
+        self.commit()
 
     def _census(self, sites: list[str]) -> tuple[Census, BySite]:
         self._pooled, self._counted, self._served = {}, [digest(None)], {}

@@ -45,6 +45,7 @@ class Signer:
     ) -> None:
         self._site, self._key, self._study = site, key, study
         self._signers = {name: from_pem(signers[name]) for name in sorted(signers)}
+        self.sites = list(self._signers)
 
     def sign(self, reply: Message, request: str) -> Message:
         """The reply with a signature, as the answer to the request with this digest."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from fedspan.algorithms.subspace import eigenpairs
 from fedspan.core.types import Array, Arrays
 from fedspan.models.personal.shrunk.model import Shared
 
@@ -49,7 +50,7 @@ class Evidence:
         cls, sums: Arrays, pilot: Shared, sites: int, rows: float, has_noise: bool
     ) -> "Evidence":
         gram, mass = sums["gram"], float(sums["shares"].sum())
-        values, axes = np.linalg.eigh(gram) if gram.ndim == 2 else (gram, np.empty(0))
+        values, axes = eigenpairs(gram) if gram.ndim == 2 else (gram, np.empty(0))
         # B's entries are expected to be as large as the spread that they are to explain.
         variance = pilot.residual_spread**2 + 0.05 / len(gram)
         scalars = (mass, _determinant_weight(mass, sums.get("flattening")), sites, rows, has_noise)

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from fedspan.algorithms.subspace import eigenpairs
 from fedspan.core import seeding
 from fedspan.core.federation import Federation
 from fedspan.core.types import Array, Arrays
@@ -147,7 +148,7 @@ class ShrunkFedRep:
             probes = old.whiten(pilot, np.linalg.qr(old.whiten(pilot, sums["scatter"])).Q)
             sums = federation.sum(close, pilot=point, probes=probes)
         noise = old.noise(pilot, float(sums["misfit"]))
-        values, vectors = np.linalg.eigh(probes.T @ sums["scatter"] / noise)
+        values, vectors = eigenpairs(probes.T @ sums["scatter"] / noise)
         # An eigenvalue of 1 is what the pilot's own model expects.
         excess = np.maximum(values - 1, np.maximum(values / 4, 0.01))
         directions = (probes @ vectors * np.sqrt(federation.size * excess))[:, ::-1]
