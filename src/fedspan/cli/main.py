@@ -26,7 +26,9 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a second value for an option that takes one, as it would replace the first."""
-        _, _, typed = self.make_parser(ctx).parse_args(list(args))
+        _, extra, typed = self.make_parser(ctx).parse_args(list(args))
+        if any(provenance.without_password(text) != text for text in extra):  # it would be quoted
+            raise SettingError("an address with a password can only follow --exchange")
         for option, times in Counter(typed).items():
             if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 advice = ": join the conditions with 'and'" if option.name == "where" else ""
@@ -106,5 +108,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str) -> None:
-    notify(f"error: {message}")
+    notify("error: " + " ".join(map(provenance.without_password, message.split(" "))))
     sys.exit(1)

@@ -22,7 +22,8 @@ def command_line(arguments: Sequence[str]) -> str:
 
 def without_password(address: str) -> str:
     """The address less its password, whatever signs that holds, and less a secret in its query."""
-    address = re.sub(r"(?s)(://[^/:]*):.*@", r"\1@", address)
+    # One slash is left of the two if the address was taken for a path.
+    address = re.sub(r"(?s)(://?[^/:]*):.*@", r"\1@", address)
     return re.sub(r"(?is)(://[^?]*)\?.*(pass|secret|token|sig|key).*", r"\1", address)
 
 

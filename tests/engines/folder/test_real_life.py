@@ -191,6 +191,17 @@ def test_a_password_reaches_no_invitation(address, study, cli):
     assert "Zq7" not in study.path.with_suffix(".invitation").read_text()
 
 
+def test_a_password_typed_in_the_wrong_place_is_not_printed(study, cli):
+    address = "memory://ann:Zq7@host/x"
+    for outcome in (
+        study.run(address),
+        study.run("--exchange", address.replace("//", "/")),
+        cli(*study.site_command("join", "s0")[:-1], address),
+        cli("deploy", "status", address),
+    ):
+        assert outcome.code == 1 and "Zq7" not in outcome.out + outcome.err
+
+
 @pytest.mark.parametrize("command", ["status", "resume", "run"])
 def test_passwords_that_the_last_release_stored_go_when_the_files_are_opened(
     command, released, cli
