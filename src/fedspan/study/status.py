@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from fedspan.core.errors import SettingError
+from fedspan.engines.folder.address import locate
 from fedspan.engines.folder.files import REPLY, REQUEST, Folder, file_digest
 from fedspan.protocol.envelope import unwrap
 from fedspan.protocol.exchange import SCREENING
@@ -11,7 +12,7 @@ from fedspan.protocol.sealing import Seal
 from fedspan.protocol.transport import Notify
 from fedspan.study.latest import LatestRun
 from fedspan.study.studyfile import StudyFile
-from fedspan.study.through_folder import open_folder, seals
+from fedspan.study.through_folder import seals
 
 #: The most exchanges of a site that are opened, counted from the latest.
 MAX_EXCHANGES = 50
@@ -37,7 +38,8 @@ def status(study: StudyFile, exchange: str | None, notify: Notify) -> list[SiteS
         )
     if (latest := LatestRun.read(study)) is None:
         return []
-    folder = open_folder(study, exchange or latest.exchange, notify, once=True)
+    address = exchange or latest.exchange or locate(study.folder, study.path)
+    folder = Folder(address, study.sites, notify, once=True)
     found = [
         _site_status(folder, seal, site, name)
         for site, seal in seals(study).items()

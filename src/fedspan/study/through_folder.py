@@ -29,7 +29,7 @@ def seals(study: StudyFile) -> dict[str, Seal]:
 
 
 def open_folder(
-    study: StudyFile, exchange: str | None, notify: Notify, once: bool, begins: bool = False
+    study: StudyFile, exchange: str | None, notify: Notify, once: bool, begins: bool
 ) -> Folder:
     """The study's folder, or `exchange` in its place. It raises if that is not there.
 
@@ -41,11 +41,12 @@ def open_folder(
     with suppress(FileNotFoundError, ValueError):
         used = json.loads(record.read_bytes())
     is_new = without_password(address) not in used
-    if begins and not exchange and _lies_beside(str(study.folder)) and not Path(address).exists():
-        Path(address).mkdir()
-        is_new = True
+    may_be_new, has_moved = begins and is_new, is_new and used and not begins
+    if _lies_beside(study) and not (exchange or has_moved or Path(address).exists()):
+        Path(address).mkdir()  # if it was lost, its files are written again
+        may_be_new = True
     folder = Folder(address, study.sites, notify, once)
-    folder.check(may_be_new=begins and is_new)
+    folder.check(may_be_new)
     folder.warn_if_inside(study.secrets, "the coordinator's private key")
     if is_new and study.secrets.is_dir():
         write_json(record, sorted({*used, without_password(address)}))
@@ -72,6 +73,7 @@ def next_run(study: StudyFile, folder: Folder | None, overwrite: bool) -> str:
     return run_after(max(newest, remembered))
 
 
-def _lies_beside(folder: str) -> bool:
-    """Whether it is like "exchange" or "../exchange", and so on no drive that may be missing."""
+def _lies_beside(study: StudyFile) -> bool:
+    """Whether its folder is like "exchange" or "../exchange", where no drive can be missing."""
+    folder = str(study.folder)
     return is_path(folder) and set(Path(folder).expanduser().parent.parts) <= {".."}

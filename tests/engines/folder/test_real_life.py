@@ -83,6 +83,16 @@ def test_an_unmounted_drive_is_an_error_and_nothing_is_written_in_its_place(
     assert study.run().code == study.join("s0").code == AWAITING
 
 
+def test_a_lost_folder_beside_the_plan_is_made_again_unless_the_plan_has_moved(study, cli):
+    study.run()
+    shutil.rmtree(study.exchange())
+    assert "does not exist" in cli("deploy", "status", study.path).err
+    assert study.run().code == study.join("s0").code == AWAITING
+    moved = shutil.copytree(study.coordinator, study.root / "elsewhere" / "coordinator")
+    outcome = cli("deploy", "run", moved / "study.toml", "--out", study.out, "--once")
+    assert outcome.code == 1 and "does not exist" in outcome.err
+
+
 def test_a_drive_that_goes_while_it_is_watched_ends_the_wait(tmp_path):
     folder = Folder(str(tmp_path), ["s0"], len, once=False)
     folder.check(may_be_new=True)
