@@ -70,7 +70,8 @@ class FederatedEstimator(BaseEstimator):
     _former_defaults: ClassVar[Mapping[str, Json]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, as_whole(value) if name in _counts(self.__class__) else value)
+        kind: type = type(self)
+        super().__setattr__(name, as_whole(value) if name in _counts(kind) else value)
 
     def save(self, path: str | PathLike[str], overwrite: bool = False) -> None:
         """Write the model, private parts included, as a run folder for `fedspan.load`."""
