@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -353,3 +354,26 @@ def test_an_item_with_one_rater_is_not_named(reader):
     reader.run(rows, {"name": "model", "model": "MatrixCompletion", "data": data})
     text = reader.all_text()
     assert "item3" in text and "abortion" not in text
+
+
+@pytest.mark.parametrize(
+    "where", ["hiv == 'yes' or tb == 'yes'", "not (hiv == 'no' and tb == 'no')"]
+)
+def test_a_filter_for_either_of_two_levels_does_not_give_back_those_with_both(
+    reader, people, where
+):
+    people["hiv"] = np.where(people.index < 60, "yes", "no")
+    people["tb"] = np.where((people.index >= 58) & (people.index < 100), "yes", "no")
+    both = table(target="hiv", features=["tb"])
+
+    def margins(*others):
+        reader.run(people, both, *others)
+        found = reader.cells()
+        assert found["count"]["tb", "yes", "yes"] == "<5"
+        groups = found.loc["tb"].xs("yes", level="level")["rows"].drop("all")
+        return found["count"]["tb", "all"].tolist(), groups.tolist()
+
+    assert np.array(margins(), float).tolist() == [[138, 42], [120, 60]]
+    # The other analysis has 100 people, and 60 + 42 - 100 have both.
+    shutil.rmtree(reader.out)
+    assert ["*", "*"] in margins(table("either", features=["age"], where=where))

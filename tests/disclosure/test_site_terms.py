@@ -1,5 +1,8 @@
 """Values by site: a term that names the sites, a mixed model's totals, and a site's own fit."""
 
+import re
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ from scipy.special import expit
 
 import fedspan
 from fedspan.data.accounting import SINGLED_OUT
+from fedspan.protocol.coordinator import Coordinator
 from tests.support.totals import rehearsed
 
 pytestmark = pytest.mark.slow
@@ -131,3 +135,30 @@ def test_an_odds_ratio_on_few_events_is_not_given_under_a_sites_name(tmp_path):
     fit = rehearsed(table, tmp_path, plan={"per_site": ["effects"]}, **settings)[0]["fit"]
     assert list(fit.by_site_table().dropna().index) == ["b", "c"]
     assert fit.heterogeneity().loc["arm", "sites"] == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "settings"),
+    [
+        ("FederatedGLM", {}, {"formula": "y ~ x + clinic"}),
+        ("FederatedGLM", {}, {"formula": "y ~ x * teaching"}),
+        ("FederatedSummary", {"target": "clinic", "features": ["y"]}, {}),
+        ("FederatedCox", {}, {"formula": "Surv(time, event) ~ x", "curves": "clinic"}),
+    ],
+)
+def test_a_column_that_names_the_sites_does_not_give_their_sizes(tmp_path, model, data, settings):
+    def shows_the_size(*per_site):
+        seen, exchange = [], Coordinator.exchange
+
+        def listening(engine, request):
+            answer = exchange(engine, request)
+            seen.append(repr([answer.tally, {k: v.tolist() for k, v in answer.total.items()}]))
+            return answer
+
+        plan = {"per_site": list(per_site)}
+        with patch.object(Coordinator, "exchange", listening):
+            rehearsed(clinics((57, 60, 70)), tmp_path, model, data=data, plan=plan, **settings)
+        return bool(re.search(r"(?<![\d.])57(\.0)?[,\]}]", "".join(seen)))
+
+    assert shows_the_size("effects", "summaries")
+    assert not shows_the_size()

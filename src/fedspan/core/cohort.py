@@ -82,8 +82,8 @@ class Cohort(Ragged):
 
     @cached_property
     def secret(self) -> int:
-        """A number that cannot be known without knowing all of a real site's rows, in order."""
-        return self._host.data.fingerprint(b"secret")
+        """A number that follows from the rows and, at a real site, from a key that only it has."""
+        return self._host.keyed(self._host.data.fingerprint(b"secret"))
 
     def noise_key(self) -> bytes:
         """32 bytes that nobody else can know or guess, even from the seed and all the rows.

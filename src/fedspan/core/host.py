@@ -63,6 +63,8 @@ class SiteHost:
         self.floors, self.secure = floors, secure
         #: Gives the key of the noise in one answer. A real site counts these against its budget.
         self.noise_key: Callable[[], bytes] = partial(secrets.token_bytes, 32)
+        #: Turns a digest of the rows into `Cohort.secret`. A real site puts its key into that.
+        self.keyed: Callable[[int], int] = lambda digest: digest
         #: How many sites' terms are in a secure sum, as a real site has approved them.
         self.secure_sites: int | None = None
         #: What steps have noted for the site's operator, each once and in order.

@@ -144,5 +144,7 @@ class Floors:
 NO_FLOORS = Floors(1, 1)
 #: The one name of all the levels of a column that are too rare for their own names to be shown.
 OTHER_LEVELS = "(rare levels)"
+#: Stands for every value of a column that names the sites, where those must stay at the sites.
+THE_SITE = "(the site)"
 #: What `--strict` raises both floors to. ACRO and the ONS have the same.
 STRICT_FLOOR = 10

@@ -78,6 +78,8 @@ class SiteData:
     #: names people, the number of its person.
     unselected: Array | None = None
     people: Array | None = None
+    #: By each of the `alterations` of a derived variable, whether it holds in each such row.
+    altered: Mapping[Any, Array] = field(default_factory=dict)
 
     @classmethod
     def group(
@@ -145,6 +147,7 @@ class SiteData:
             files=None if self.files is None else self.files[rows],
             lines=rows if self.lines is None else self.lines[rows],
             unselected=None,
+            altered={},
             people=None if self.people is None else self.people[rows],
         )
 

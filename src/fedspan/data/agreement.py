@@ -16,6 +16,7 @@ import numpy as np
 from fedspan.core.aggregate import Answer
 from fedspan.core.errors import DataError, SettingError, warn
 from fedspan.core.federation import Federation
+from fedspan.core.release import THE_SITE
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, label_agreement, numerals, reading, selection
@@ -191,6 +192,8 @@ def agree_schema(
 
 def with_sites(column: Column, holders: Mapping[str, int], sites: int) -> Column:
     """The column with its `sites`, given the number of sites that hold each of its labels."""
+    if column.levels == (THE_SITE,):
+        return replace(column, sites="constant")
     by_level = Counter(holders if column.two_codes else ())
     for level, count in zip(column.find(list(holders)), holders.values(), strict=True):
         by_level.update({str(level): count} if column.levels else {})

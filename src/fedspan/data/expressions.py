@@ -100,9 +100,12 @@ _OPERATIONS |= {
 }
 _OPERATIONS |= {"ifelse": _ifelse, "logb": _logarithm, "round": _round, "as.Date": np.positive}
 _OPERATIONS |= {"interval": _interval, "which": _which, "levels": _levels}
+_ROUNDINGS = {"round", "floor", "ceiling"}
 #: The operations whose values jump, and those that can have a value where an argument has none.
-_JUMPING = {*CONDITIONS, "round", "floor", "ceiling", "interval"}
+_JUMPING = {*CONDITIONS, *_ROUNDINGS, "interval"}
 _TOLERANT = {"&", "|", "%in%", "ifelse", "pmin.known", "pmax.known"}
+#: The operations on one column that can leave most of its values as they are.
+_SPARING = {"pmin", "pmax", "pmin.known", "pmax.known", "ifelse", "abs"} | _ROUNDINGS
 
 
 def evaluate(expression: Expression, read: Callable[[Expression], Array]) -> Array:
@@ -139,6 +142,21 @@ def alternatives(expression: Expression) -> Iterator[Expression]:
             yield from alternatives(branch)
     else:
         yield expression
+
+
+def alterations(expression: Expression) -> Iterator[Expression]:
+    """For each step that may leave most values as they are, the condition that it alters one.
+
+    Such are a cap, a choice, a rounding, and arithmetic on two columns.
+    """
+    operation, *arguments = expression
+    if operation not in _OPERATIONS or operation in (*CONDITIONS, "interval", "which", "levels"):
+        return
+    read = [own for own in arguments[operation == "ifelse" :] if any(leaves(own))]
+    if len(read) > 1 or operation in _SPARING:
+        yield from (("!=", expression, own) for own in read)
+    for own in read:
+        yield from alterations(own)
 
 
 def parts(expression: Expression) -> Iterator[Expression]:

@@ -4,7 +4,8 @@ A site works this out from its own cells, before the sites have agreed on their 
 """
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from fedspan.data import cells, coded
 from fedspan.data.cells import Cell
 from fedspan.data.columns import match_column
 from fedspan.data.derive import Derived
-from fedspan.data.expressions import evaluate
+from fedspan.data.expressions import Expression, alterations, evaluate
 from fedspan.data.formula.gaps import own_values
 from fedspan.data.formula.grammar import Factor
 from fedspan.data.levels import find_levels, is_yes_no, merge_levels
@@ -52,11 +53,12 @@ def footprints(
     frame = pd.DataFrame({c.name: c.array for own in roles.values() for c in own})
     splitting = [v for role, own in variables.items() for v in own if role != "X"]
     terms: list[Term] = [] if scope.one_by_one else [(v,) for v in features]
-    coefficients, modelled = len(features), len(terms)
+    coefficients, modelled, computed = len(features), len(terms), list[Factor]()
     for number, formula in enumerate(scope.formulas):
         formula = formula.over([variable.name for variable in features])
         products = [*formula.terms, *([own] for own in (*formula.outcome, *formula.offsets))]
         terms += [_term(factors, frame, read) for factors in products]
+        computed += [f for factors in products for f in factors if f.column is None]
         if not number and not scope.one_by_one:
             coefficients, modelled = len(formula.terms), len(terms)
     incidental = set(map(_name, terms[modelled:])) - set(map(_name, terms[:modelled]))
@@ -73,6 +75,16 @@ def footprints(
     def sources(names: Iterable[str]) -> frozenset[str]:
         return frozenset(cells.fold(column) for name in names for column in derived.sources(name))
 
+    forms: dict[str, set[str]] = defaultdict(set)
+    carried = {key: [own.name] for key, own in read.items()}
+    for form, columns in (carried | {f.label.casefold(): f.columns for f in computed}).items():
+        for column in sources(columns):
+            forms[column].add(form)
+    altered: dict[str, dict[str, Array]] = defaultdict(dict)
+    summed = derived.needed(lambda name: cells.fold(name) in read).values()
+    for step, mask in _alterations(summed, computed, data, frame, rows):
+        for column in sources(columns_of(step[2])):
+            altered[column][repr(step)] = mask
     footprint = Footprint(
         name,
         policy.secure,
@@ -90,7 +102,9 @@ def footprints(
         where=where,
         tested=sources(column for own in clauses for column in columns_of(own)),
         selected=_selected(data, rows) if where else None,
-        numbers={key: own.values for key, own in read.items() if own.levels is None},
+        forms={column: sorted(own) for column, own in forms.items()},
+        altered=dict(altered),
+        sole_values=_sole_values(variables, used, scope, policy),
         sources={key: sources([own.name]) for key, own in read.items() if own.name in derived},
     )
     weighted = replace(footprint, weighted=True)
@@ -121,6 +135,38 @@ def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
 
 def _name(term: Term) -> str:
     return ":".join(variable.key for variable in term)
+
+
+def _alterations(
+    derived: Iterable[Expression],
+    computed: Iterable[Factor],
+    data: SiteData,
+    frame: pd.DataFrame,
+    rows: Array,
+) -> Iterator[tuple[Expression, Array]]:
+    """Each of the `alterations` in these variables and factors, with a mask of its rows."""
+    for step in (step for expression in derived for step in alterations(expression)):
+        yield step, data.altered[step][rows]
+    for step in (step for factor in computed for step in alterations(factor.expression)):
+        yield step, evaluate(step, partial(own_values, frame)) == 1
+
+
+def _sole_values(
+    variables: Mapping[str, Sequence[Variable]], used: Array, scope: Scope, policy: Policy
+) -> dict[str, str | None]:
+    """The terms and groups that must not name the sites, each with its value if it has just one."""
+    kept = list(variables.get("group", ()))
+    if scope.one_by_one:
+        kept += variables.get("y", ())
+    kept = kept if "summaries" in policy.withheld else []
+    if scope.formulas and not scope.one_by_one and "effects" in policy.withheld:
+        kept += variables.get("X", ())
+    found, rows = dict[str, str | None](), np.flatnonzero(used)
+    for variable in (own for own in kept if not np.isnan(own.values[rows]).all()):
+        labels = [label for label, _ in variable.split(rows)]
+        is_sole = len(labels) == 1 and variable.is_discrete(rows)
+        found[variable.key] = labels[0] if is_sole else None
+    return found
 
 
 def _site_baselines(

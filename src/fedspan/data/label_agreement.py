@@ -33,10 +33,16 @@ def labelled_rows(column: pd.Series) -> tuple[Array, Array]:
 
 
 def tally_labels(cohort: Cohort, column: pd.Series) -> Json:
-    """`{code: {label: sites}}`, of all the value labels in the sites' files."""
+    """`{code: {label: sites}}`, of the value labels in the sites' files.
+
+    Under floors it has only those that rows hold, since a file may keep the labels of other people.
+    """
     tally: dict[str, Counter[str]] = {}
     for _, held in _coded_cells(cohort, column):
-        for code, label in {pair for scheme in _schemes(held) for pair in scheme.by_code.items()}:
+        pairs = {pair for scheme in _schemes(held) for pair in scheme.by_code.items()}
+        if cohort.floors.level_count > 1:
+            pairs &= {(cell.code, cell.label) for cell in held}
+        for code, label in pairs:
             tally.setdefault(cells.label(code), Counter())[label] += 1
     return {code: dict(sorted(labels.items())) for code, labels in sorted(tally.items())}
 

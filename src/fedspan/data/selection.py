@@ -232,9 +232,11 @@ class Selection:
                 f"{column.name!r} is used as a number, which could be a code or a label, "
                 f"since {code} is labelled {labels[code]!r}: compare it with its labels, in quotes"
             )
-        for code, label in labels.items():
-            self.tested_labels.setdefault(name, {}).setdefault(code, {})[label] = 1
-        return cells.read(column)[0]
+        # A code that no row holds decides nothing, and its label may be someone's name.
+        codes = cells.read(column)[0]
+        for code in labels.keys() & set(map(cells.label, np.unique(codes[~np.isnan(codes)]))):
+            self.tested_labels.setdefault(name, {}).setdefault(code, {})[labels[code]] = 1
+        return codes
 
     def _numbers(self, column: pd.Series, form: str) -> Array:
         if coded := self.codes.get(str(column.name)):

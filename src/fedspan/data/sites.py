@@ -12,15 +12,17 @@ import pandas as pd
 
 from fedspan.core.errors import DataError, SettingError
 from fedspan.core.sitedata import SiteData, Source
+from fedspan.core.types import Array
 from fedspan.data import cautions, cells, coded
 from fedspan.data.codebook.files import read_codebook, read_document
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.derive import Derived
+from fedspan.data.expressions import COMPARE, Expression, alterations
 from fedspan.data.formula import Formula
 from fedspan.data.grouping import check_not_empty, group_table
 from fedspan.data.intake import Intake
-from fedspan.data.selection import check_filter
+from fedspan.data.selection import Selection, check_filter
 from fedspan.data.tables import ROW_LABELS, Dialect, Table, read_table, table_name
 from fedspan.data.tables.marks import AmbiguousNumbers, resolve_decimal_marks
 from fedspan.data.where import columns_of, parse_where
@@ -151,7 +153,7 @@ class Sites:
         return OwnFiles(**given)
 
     def load(self) -> SiteData:
-        files, parts, lines = self.files, [], []
+        files, parts, lines, altered = self.files, [], [], []
         intake = self._intake()
         unseen = [name for name in self.drop if name not in intake.derived]
         for file, site in zip(files, self.file_sites, strict=True):
@@ -162,6 +164,7 @@ class Sites:
                 find_column(table.cells.columns, unseen[0], str(file))
             parts.append(self._select(table, intake.text_columns))
             lines.append(table.lines)
+            altered.append(self._altered(table, intake))
             del table
         tally = intake.tally(self.site)
         if self._is_whole:
@@ -196,11 +199,18 @@ class Sites:
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
             filter_tally={name: counts for name, counts in tally.items() if counts},
+            altered={step: np.concatenate([own[step] for own in altered]) for step in altered[0]},
         )
         if self._is_whole:
             check_not_empty(data)
         cautions.warn_of_site_names(data.names)
         return data
+
+    def _altered(self, table: Table, intake: Intake) -> dict[Expression, Array]:
+        fields = intake.codebook.fields.items()
+        selection = Selection(table, {n: f.codes for n, f in fields if f.kind == "category"})
+        steps = (step for own in self.derived.expressions.values() for step in alterations(own))
+        return {step: COMPARE["!="](*map(selection.values, step[1:])) == 1 for step in steps}
 
     def _intake(self) -> Intake:
         return Intake(self.codebook, self.mapping, self.where, self.derive)

@@ -5,7 +5,7 @@ interaction, the people who lack a number's commonest value, and those in whom t
 Each of these cells must be empty, or hold a floor's worth of people.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from fedspan.core.errors import listed
 from fedspan.core.types import Array
-from fedspan.disclosure import singling
+from fedspan.disclosure import relations, singling
 from fedspan.disclosure.floors import Count, Pooled
 
 #: The numbers in which a yes or no is usually coded. A site cannot tell from its own rows whether
@@ -21,9 +21,6 @@ from fedspan.disclosure.floors import Count, Pooled
 CODES = (0, 1, 2)
 #: Pairs of columns are compared up to this many levels in all.
 MAX_PAIRED_LEVELS = 64
-#: With fewer rows a column than these, some combination singles out one of them, or a few, by
-#: chance. That says little about the rows of all sites together.
-ROWS_FOR_ONE, ROWS_FOR_A_FEW = 6, 10
 _NOBODY = np.empty(0, np.intp)
 
 
@@ -90,11 +87,13 @@ class Cells:
     Args:
         name: Says which rows they are, in words that are the same at every site.
         people: A number for each row's person. Without it, each row is a person.
+        pooled: Whether other sites' people are in the same sums.
     """
 
     name: tuple[str, ...]
     floor: int
     people: Array | None = None
+    pooled: bool = False
 
     def within(self, *name: str) -> "Cells":
         return replace(self, name=(*self.name, *name))
@@ -107,7 +106,7 @@ class Cells:
         return Cell(count, rows if count.is_small else _NOBODY)
 
     def of_term(self, term: Term, rows: Array) -> Iterator[Cell]:
-        name = ":".join(variable.name for variable in term)
+        name = _name(term)
         for cell in self.within(name.casefold())._split(term, rows):
             count = replace(cell.count, column=name)
             if len(term) > 1:
@@ -188,14 +187,11 @@ class Cells:
 
         A site in which all the columns vary freely, and single out no row, hides any other site's.
         """
-        if self.people is not None:
-            rows = rows[np.sort(np.unique(self.people[rows], return_index=True)[1])]
-        columns = {name: x for term in terms for name, x in _columns(term, rows)}
-        columns = {name: x for name, x in sorted(columns.items()) if np.isfinite(x).all()}
+        columns = _design(terms, rows := self._one_each(rows))
         if len(columns) < 2 or not singling.is_searchable(len(rows), len(columns)):
             return
         design, names = np.column_stack(list(columns.values())), list(columns)
-        named = self.within(*(" ".join(name).casefold() for name in names))
+        named = self.within(*(" ".join(name) for name in names))
         if singling.hides_every_row(design, self.floor):
             yield Cell(named.cell("combination", rows).count, _NOBODY)
             return
@@ -205,30 +201,70 @@ class Cells:
             within = [own for own in cells if np.isin(own, rows[few]).all()]
             return bool(np.isin(rows[few], np.concatenate([_NOBODY, *within])).all())
 
-        found, rows_a_column = None, len(rows) / len(names)
-        if rows_a_column >= ROWS_FOR_ONE:
+        found, rows_a_column = None, len(rows) / len(names) if self.pooled else np.inf
+        if rows_a_column >= singling.ROWS_FOR_ONE:
             lone = (row for row in singling.alone(design)[:, None] if not is_known(row))
             if (row := next(lone, None)) is not None:
                 found = row, np.flatnonzero(singling.combination(design, row))
-        if found is None and rows_a_column >= ROWS_FOR_A_FEW:
+        if found is None and rows_a_column >= singling.ROWS_FOR_A_FEW:
             found = singling.singled_out_besides(design, is_known, self.floor)
         if found is not None:
             few, involved = found
-            involved_terms = listed(list(dict.fromkeys(names[j][0] for j in involved)))
-            cell = named.cell("combination", rows[few], involved_terms)
+            cell = named.cell(
+                "combination", rows[few], _listed(terms, (names[j][0] for j in involved))
+            )
             # Its own rows are no evidence that the combination has enough people.
             yield Cell(replace(cell.count, people=0), cell.exposed)
 
+    def can_search(self, terms: Sequence[Term], rows: Array) -> bool:
+        """Whether these rows alone can settle that `of_combinations` has missed nobody."""
+        columns = _design(terms, rows := self._one_each(rows))
+        if len(rows) >= max(2 * self.floor, singling.ROWS_FOR_A_FEW * len(columns)):
+            return True
+        if len(rows) < 2 * self.floor or not singling.is_searchable(len(rows), len(columns)):
+            return False
+        return singling.singled_out(np.column_stack(list(columns.values())), self.floor) is None
 
-def _columns(term: Term, rows: Array) -> list[tuple[tuple[str, ...], Array]]:
-    """The term's columns in a design, each named by the term and its levels but the first."""
-    name = ":".join(variable.name for variable in term)
-    columns: list[tuple[tuple[str, ...], Array]] = [((name,), np.ones(len(rows)))]
-    for variable in term:
-        values = variable.values[rows]
-        parts = [("", values)]
-        if variable.levels is not None:
-            held = np.unique(values[~np.isnan(values)]).astype(int)[1:]
-            parts = [(variable.levels[code], 1.0 * (values == code)) for code in held]
-        columns = [((*own, level), x * part) for own, x in columns for level, part in parts]
-    return columns
+    def relations(self, terms: Sequence[Term], rows: Array) -> Iterator[Count]:
+        """The entries that tell the other sites which relations hold among these rows."""
+        return relations.stated(self.name, _design(terms, self._one_each(rows)), self.floor)
+
+    def of_relations(self, terms: Sequence[Term], rows: Array, pooled: Pooled) -> Iterator[Cell]:
+        """For each relation that some site has stated, the rows that break it."""
+        numbers = relations.numbers(self.name, pooled)
+        columns = _design(terms, rows, every_level=True) if numbers else {}
+        for number in numbers:
+            is_broken, names = relations.broken(self.name, number, columns, pooled)
+            own = rows[np.broadcast_to(is_broken, len(rows))]
+            yield self.within(str(number)).cell("combination", own, _listed(terms, names))
+
+    def _one_each(self, rows: Array) -> Array:
+        """Each person's first row."""
+        if self.people is None:
+            return rows
+        return np.asarray(rows[np.sort(np.unique(self.people[rows], return_index=True)[1])])
+
+
+def _name(term: Term) -> str:
+    return ":".join(variable.name for variable in term)
+
+
+def _listed(terms: Sequence[Term], folded: Iterable[str]) -> str:
+    written = {_name(term).casefold(): _name(term) for term in terms}
+    return listed([written[name] for name in dict.fromkeys(folded)])
+
+
+def _design(terms: Sequence[Term], rows: Array, every_level: bool = False) -> relations.Columns:
+    """The terms' columns, each named by its term and levels. As a rule, a first level has none."""
+    found = {}
+    for term in terms:
+        columns: relations.Columns = {(_name(term).casefold(),): np.ones(len(rows))}
+        for variable in term:
+            values = variable.values[rows]
+            parts = {"": values}
+            if variable.levels is not None:
+                held = np.unique(values[~np.isnan(values)]).astype(int)[0 if every_level else 1 :]
+                parts = {variable.levels[code]: 1.0 * (values == code) for code in held}
+            columns = {(*own, n): x * y for own, x in columns.items() for n, y in parts.items()}
+        found |= columns
+    return {name: x for name, x in sorted(found.items()) if np.isfinite(x).all()}

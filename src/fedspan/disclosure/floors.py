@@ -44,6 +44,8 @@ _SHORTFALLS = {
     "levels, or leave out a term that crosses these columns. Subgroups are crossed with the "
     "treatment, and a propensity's terms with all others",
     "pair": "{column} agree in all but fewer than {floor:,} {people}: use only one of them",
+    "pattern": "fewer than {floor:,} {people} are in just the analyses {column}: impute the "
+    "missing values, or give the analyses the same columns",
     "combination": "{column} together single out fewer than {floor:,} {people}: leave out one of "
     "these columns, or those rows",
 }
@@ -97,6 +99,11 @@ class Count:
         return Refusal(f"{who} refuses to answer because {self.shortfall(pooled)}", detail)
 
 
+def figure(number: int, kind: str, *name: str) -> Count:
+    """An entry of the table that counts no people, and so is not blurred. It holds 16 bits."""
+    return Count(kind, number, 1 << _SIZE_BITS, name)
+
+
 def table_of(counts: Iterable[Count]) -> dict[int, int]:
     """A site's term of the table of pooled counts."""
     return Counter({(count.key << _SIZE_BITS) | count.blurred for count in counts})
@@ -126,10 +133,13 @@ class Pooled:
         """All sites together have at least this many people."""
         return sum(size * sites for size, sites in self.sizes(count).items())
 
-    def hides(self, count: Count) -> bool:
-        """Whether the floor is reached even without the site that has the most."""
+    def spare(self, count: Count) -> int:
+        """By how much the floor is exceeded even without the site that has the most."""
         largest = 0 if count.kind in _IN_ALL else max(self.sizes(count), default=0)
-        return self.total(count) - largest >= count.floor
+        return self.total(count) - largest - count.floor
+
+    def hides(self, count: Count) -> bool:
+        return self.spare(count) >= 0
 
     def small_share(self, count: Count) -> float:
         """The share of the people who are at sites that do not reach the floor alone."""

@@ -42,8 +42,12 @@ class Footprint:
     where: str = ""
     tested: frozenset[str] = frozenset()
     selected: Array | None = None
-    #: The values of the columns that it reads as numbers.
-    numbers: Mapping[str, Array] = field(default_factory=dict)
+    #: By each of the file's columns, the variables and computed terms that carry its values.
+    forms: Mapping[str, Collection[str]] = field(default_factory=dict)
+    #: By such a column, and then by each cap or other step that may alter it, the rows that do.
+    altered: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
+    #: The columns that must not name the sites, each with its value if it has only one here.
+    sole_values: Mapping[str, str | None] = field(default_factory=dict)
     #: By each derived variable that it reads, the file's columns whose values that carries.
     sources: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
@@ -73,11 +77,28 @@ class Part:
     narrower: Footprint | None = None
     #: For the plan, each different set of rows that an analysis uses, as a term.
     members: Sequence[Term] = ()
+    #: For a difference, the column that it alters, if that is what it is.
+    altered: str = ""
+
+    def columns_in(self, rows: Array, every_level: bool = False) -> Sequence[Term]:
+        """The terms whose combinations are searched, or else all that another site may search."""
+        if self.kind != "plan":
+            return self.terms
+        members = [(_member(each),) for each in self.footprints] if every_level else self.members
+        # A level's sums leave out the rows that its analysis does not use.
+        levels = [
+            (Variable(f"{v.name} = {level}", 1.0 * np.isin(np.arange(len(v.values)), own)),)
+            for (v,) in self.terms
+            if every_level or v.is_discrete(rows)
+            for level, own in list(v.split(rows))[0 if every_level else 1 :]
+        ]
+        return [*members, *levels]
 
 
 def parts_of(footprints: Sequence[Footprint]) -> Iterator[Part]:
     for each in footprints:
         yield from _own_parts(each)
+        yield from _alterations(each, each, [])
     # The filters that test the same columns, such as those for women and for men, are a family.
     families: dict[frozenset[str], dict[str, Array]] = defaultdict(dict)
     for each in footprints:
@@ -122,6 +143,23 @@ def _differences(
             causes = _causes(first, second, column, rows)
             narrower = _lacking(first, second, rows)
             yield Part(name, "difference", [first, second], rows, terms, pooled, causes, narrower)
+    yield from _alterations(first, second, terms)
+
+
+def _alterations(first: Footprint, second: Footprint, terms: Sequence[Term]) -> Iterator[Part]:
+    """The rows in which two forms of a number differ by more than their scale.
+
+    A capped number, less the original, is zero in all other rows. So is one cap less another.
+    """
+    pooled = any(each.secure and not each.by_site for each in (first, second))
+    for column in sorted(first.forms.keys() & second.forms.keys()):
+        if len({*first.forms[column], *second.forms[column]}) > 1:
+            masks = {"": np.zeros_like(first.used)}
+            masks |= {**first.altered.get(column, {}), **second.altered.get(column, {})}
+            for one, other in combinations(sorted(masks), 2):
+                rows = np.flatnonzero(first.used & second.used & (masks[one] != masks[other]))
+                name = (first.name, second.name, column, one, other)
+                yield Part(name, "difference", [first, second], rows, terms, pooled, altered=column)
 
 
 def _lacking(first: Footprint, second: Footprint, rows: Array) -> Footprint | None:
@@ -152,10 +190,6 @@ def _differing_rows(first: Footprint, second: Footprint) -> dict[str, Array]:
             masks[name] = (first.used & first.filled[own]) != (second.used & second.filled[other])
         else:
             masks[""] = first.used != second.used
-        # A number that is capped or recoded differs from the original in only some rows.
-        x, y = first.numbers.get(own), second.numbers.get(other)
-        if own != other and x is not None and y is not None:
-            masks[f"{own} less {other}"] = first.used & second.used & ((x < y) | (x > y))
     return masks
 
 
@@ -212,12 +246,20 @@ def _whole(footprints: Sequence[Footprint], pooled: bool) -> Iterator[Part]:
         if each.selected is not None:
             variables[each.where] = Variable(each.where, 1.0 * each.selected)
         if not each.used[rows].all():
-            members.setdefault(
-                each.used.tobytes(), Variable(f"the rows of {each.name}", 1.0 * each.used)
-            )
+            members.setdefault(each.used.tobytes(), _member(each))
     terms = [(variable,) for variable in variables.values()]
     own = [(variable,) for variable in members.values()]
     yield Part(("", str(pooled)), "plan", footprints, rows, terms, pooled, members=own)
+
+
+def _member(own: Footprint) -> Variable:
+    return Variable(f"the rows of {own.name}", 1.0 * own.used)
+
+
+def by_analyses(plan: Part, rows: Array) -> Iterator[tuple[list[str], Array]]:
+    """These rows by which analyses use them."""
+    for pattern, own in _by_filters(rows, {each.name: each.used for each in plan.footprints}):
+        yield [f.name for f, uses in zip(plan.footprints, pattern, strict=True) if uses == "1"], own
 
 
 def in_words(part: Part) -> str:
@@ -225,6 +267,8 @@ def in_words(part: Part) -> str:
     names = [each.analysis for each in part.footprints]
     if part.kind == "plan":
         return "between its analyses"
+    if part.altered:
+        return f"among the rows in which a cap or another step alters {part.altered!r}"
     if part.kind == "difference":
         causes = f" (see {listed(part.causes)})" if part.causes else ""
         if names[0] == names[1]:

@@ -14,17 +14,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedspan.core.errors import Refusal
+from fedspan.core.errors import Refusal, listed
 from fedspan.core.release import Floors
 from fedspan.core.types import Array
-from fedspan.disclosure.cells import Cell, Cells, Variable
-from fedspan.disclosure.floors import Count, Pooled, table_of
-from fedspan.disclosure.footprints import Footprint, Part, in_words, parts_of
+from fedspan.disclosure import naming, relations
+from fedspan.disclosure.cells import Cell, Cells
+from fedspan.disclosure.floors import Count, Pooled, figure
+from fedspan.disclosure.footprints import Footprint, Part, by_analyses, in_words, parts_of
+from fedspan.disclosure.reported import Reported
 
 #: For a steward, what a site sends for it.
 SCREENING_ABOUT = (
     "How many people are in each cell that the plan's sums could be taken apart into: the exact "
-    "number if it is under the floor, and else a rough one."
+    "number if it is under the floor, and else a rough one. Also any exact relation between "
+    "columns, and whether a column has only one value here."
 )
 #: The kinds of count for the floor on usable rows, and for the size of a part.
 _USABLE, _SIZES = ("rows", "weighted"), ("people", "filled")
@@ -79,12 +82,12 @@ class Screening:
         unread: Collection[str] = (),
     ) -> None:
         self._footprints, self._people, self._floors = footprints, people, floors
-        self._floor = Count("floor", floors.level_count, floors.level_count)
-        self._reported: dict[int, Count] = {}
+        #: Its entries of the table that count no people.
+        self._stated: list[Count] = []
         #: The analyses that all sites know to be refused.
         self._dropped: set[str] = set()
         #: The first pooled counts, and what the site had reported for them.
-        self._first: tuple[Pooled, dict[int, Count]] | None = None
+        self._first: tuple[Pooled, Reported] | None = None
         self.refusals: dict[str, list[Refusal]] = defaultdict(list, {name: [] for name in unread})
         self._begin(rows)
         self.take(_NOT_POOLED)
@@ -100,7 +103,13 @@ class Screening:
     def take(self, pooled: Pooled) -> None:
         """Go on with the sum of all sites' last `table`."""
         if pooled:
-            self._first = self._first or (pooled, self._reported)
+            if self._first is None:
+                self._first = pooled, self._reported
+                self._counted = {
+                    part: own
+                    for part, own in self._counted.items()
+                    if not relations.numbers(part.name, pooled)
+                }
             dropped = {f.analysis for f in self._footprints if pooled.sizes(_refused(f.analysis))}
             if not dropped <= self._dropped:
                 # Nobody need be left out for the sake of an analysis that is never answered.
@@ -121,8 +130,14 @@ class Screening:
         # The other sites are told of a new refusal before they answer anything else.
         analyses = {each.analysis for each in self._footprints}
         has_news = bool(pooled) and refusals < len(self.refusals) < len(analyses)
-        self.is_settled = not (self._report() or self.doubts or has_news)
-        self.table = table_of(count for count in self._reported.values() if count.people)
+        must_wait = self._report() if pooled else self._report_first()
+        self.is_settled = not (must_wait or self.doubts or has_news)
+        self.table = self._reported.table([*self._stated, *map(_refused, self.refusals)])
+
+    def naming_columns(self, analysis: str) -> list[str]:
+        """The columns, in lower case, whose values must not leave since they name the sites."""
+        own = next(each for each in self._footprints if each.analysis == analysis)
+        return list(naming.naming_columns(own, self._pooled))
 
     def rare_labels(self, analysis: str) -> Iterator[tuple[str, Array]]:
         """Each column in which the name of a level must not leave, with that level's rows."""
@@ -174,12 +189,12 @@ class Screening:
             and size.count.people < self._floors.level_count
             and not size.is_hidden(self._pooled)
         ):
-            # Counts by level of so few people would give them away, unless others join them.
+            # Unless others join so few people, their levels do not matter.
             return cells[: cells.index(size) + 1]
         return cells
 
-    def _cells_in(self, name: tuple[str, ...]) -> Cells:
-        return Cells(name, self._floors.level_count, self._people)
+    def _cells_in(self, name: tuple[str, ...], pooled: bool = False) -> Cells:
+        return Cells(name, self._floors.level_count, self._people, pooled)
 
     def _usable(self, own: Footprint, rows: Array) -> Cell:
         cells = replace(self._cells_in((own.name,)), floor=self._floors.rows)
@@ -197,14 +212,23 @@ class Screening:
             yield cells.cell("filled", rows, part.causes[0])
         elif part.kind == "difference" and floor > 1:
             yield replace(cells, floor=floor + len(part.terms)).cell("people", rows)
+        elif part.kind == "plan" and len({each.analysis for each in part.footprints}) > 2:
+            # A site that cannot search who is in which analysis holds each such set to the floor.
+            can_search = cells.can_search(part.members, rows)
+            for names, own in by_analyses(part, rows):
+                cell = cells.within(*names).cell("pattern", own, listed(names))
+                yield replace(cell, exposed=own[:0]) if can_search else cell
 
     def _finer_cells(self, part: Part, rows: Array) -> list[Cell]:
         if self._floors.level_count < 2 or not len(rows):
             return []
-        cells, own = self._cells_in(part.name), part.footprints[0]
+        cells, own = self._cells_in(part.name, part.pooled), part.footprints[0]
+        has_relations = relations.numbers(part.name, self._pooled)
+        columns = part.columns_in(rows, every_level=True) if has_relations else []
+        found = list(cells.of_relations(columns, rows, self._pooled))
         if part.kind == "plan":
-            return self._between_analyses(part, cells, rows)
-        found = [cell for term in part.terms for cell in cells.of_term(term, rows)]
+            return found + self._between_analyses(part, cells, rows)
+        found += [cell for term in part.terms for cell in cells.of_term(term, rows)]
         # Under plain sums the gate searches an analysis's own columns, as the model has coded them.
         if part.kind == "difference" or (part.kind == "analysis" and part.pooled):
             found += cells.of_pairs(part.terms, rows)
@@ -222,14 +246,7 @@ class Screening:
         known = [
             c for c in (*found, *(c for p in others for c in self._cells(p))) if len(c.exposed)
         ]
-        # A level's sums leave out the rows that its analysis does not use.
-        levels = [
-            (Variable(f"{v.name} = {level}", 1.0 * np.isin(np.arange(len(v.values)), own)),)
-            for (v,) in plan.terms
-            if v.is_discrete(rows)
-            for level, own in list(v.split(rows))[1:]
-        ]
-        for terms in (plan.members, [*plan.members, *levels]):
+        for terms in (plan.members, plan.columns_in(rows)):
             found += cells.of_combinations(terms, rows, known)
         return found
 
@@ -239,9 +256,15 @@ class Screening:
         """Whether the counts that might hide this cell are all in."""
         if not _is_pooled(part, cell):
             return True
-        # No site withholds a size, and all rename a level alike whoever has counted it.
-        needs_all = cell.count.kind not in (*_USABLE, *_SIZES, "label")
-        return bool(self._pooled) and not (needs_all and self._pooled.sizes(_withheld(part)))
+        if cell.count.kind in (*_USABLE, *_SIZES, "pattern"):  # No site withholds a size.
+            return bool(self._pooled)
+        if not self._first or self._pooled is not self._first[0]:
+            return bool(self._pooled)
+        # The first table lacks the people who were in doubt, and those who break a relation.
+        is_new = cell.count.kind == "combination" and cell.count.people > 0
+        # A site of so few people keeps no level's name, so all rename alike without its counts.
+        shares = ["some"] if cell.count.kind == "label" else ["some", "all"]
+        return not (is_new or any(self._pooled.sizes(_withheld(part, own)) for own in shares))
 
     def _is_vital(self, part: Part, cell: Cell) -> bool:
         """Whether leaving these people out would change the question that an analysis answers."""
@@ -285,31 +308,40 @@ class Screening:
 
     # Reporting the counts
 
+    def _report_first(self) -> bool:
+        """Count what needs no other site's word, and say whether it must see their entries."""
+        counts, is_doubtful = list[Count](), self._doubtful()
+        for own in self._footprints:
+            self._stated += naming.signs(own, bool((own.used & ~is_doubtful).any()))
+        must_wait = any(map(naming.may_name_sites, self._footprints))
+        for part in self._parts:
+            rows, cells = part.rows[~self.left_out[part.rows]], self._cells(part)
+            if len(sure := rows[~is_doubtful[rows]]) < len(rows):
+                cells = [*self._sizes(part, rows), *self._finer_cells(part, sure)]
+                is_few = cells[0].count.people < self._floors.level_count if cells else True
+                self._stated.append(_withheld(part, "all" if is_few else "some"))
+            counts += [cell.count for cell in cells if _is_pooled(part, cell)]
+            if part.pooled and part.kind in ("analysis", "plan") and self._floors.level_count > 1:
+                self._stated += self._cells_in(part.name).relations(part.columns_in(sure), sure)
+                must_wait |= not self._cells_in(part.name).can_search(part.columns_in(rows), rows)
+        self._reported = Reported.at_first(counts, self._floors.level_count)
+        return must_wait
+
+    def _doubtful(self) -> Array:
+        """A mask of the rows that the site would leave out by itself for the size of some part."""
+        is_doubtful, before = self.left_out.copy(), -1
+        while before < (before := int(is_doubtful.sum())):
+            for part in self._parts:
+                for cell in self._sizes(part, part.rows[~is_doubtful[part.rows]]):
+                    if cell.count.people < self._floors.level_count:
+                        is_doubtful[cell.exposed] = True
+        return is_doubtful
+
     def _report(self) -> bool:
-        """Bring the reported counts up to date, and say whether another site must see the change.
-
-        A count that falls is reported anew only then, since the falls would show who was left out.
-        """
-        pooled = [(p, cell) for p in self._parts for cell in self._cells(p) if _is_pooled(p, cell)]
-        counts = {cell.count.key: cell.count for _, cell in pooled}
-        before = {key: count for key, count in self._reported.items() if count.kind != "withheld"}
-        now = {key: counts.get(key, replace(count, people=0)) for key, count in before.items()}
-        fallen = {key: now[key] for key, count in before.items() if self._matters(count, now[key])}
-        flags = {count.key: count for count in (self._floor, *map(_refused, self.refusals))}
-        self._reported = counts | before | fallen | flags
-        if not self._pooled:
-            withheld = (p for p, (_, cells) in self._counted.items() if self._cells(p) != cells)
-            self._reported |= {count.key: count for count in map(_withheld, withheld)}
-        return bool(fallen)
-
-    def _matters(self, before: Count, now: Count) -> bool:
-        """Whether another site's people may have been hidden by those who are now left out."""
-        if now.blurred >= before.blurred or before.kind in ("floor", "refused"):
-            return False
-        if len(self._pooled.sizes(self._floor)) > 1:  # the sites' floors differ
-            return True
-        has_spare = before.is_small and self._pooled.large_sites(before) > 1
-        return now.people < now.floor and self._pooled.hides(before) and not has_spare
+        """Bring the reported counts up to date, and say whether other sites must see the change."""
+        counts = (c.count for p in self._parts for c in self._cells(p) if _is_pooled(p, c))
+        earlier, self._reported = self._reported, self._reported.revised(counts, self._pooled)
+        return self._reported.takes_back(earlier)
 
 
 def _is_pooled(part: Part, cell: Cell) -> bool:
@@ -323,11 +355,11 @@ def _is_renamed(part: Part, cell: Cell) -> bool:
     return cell.count.kind == "label" and part.pooled
 
 
-def _withheld(part: Part) -> Count:
-    """Tells the other sites that the counts by level in this part are not all in."""
-    return Count("withheld", 1, 2, part.name)
+def _withheld(part: Part, share: str) -> Count:
+    """Tells the other sites that "some" or "all" of its people in this part are not counted yet."""
+    return figure(1, "withheld", share, *part.name)
 
 
 def _refused(analysis: str) -> Count:
     """Tells the other sites that some site does not answer this analysis."""
-    return Count("refused", 1, 2, (analysis,))
+    return figure(1, "refused", analysis)

@@ -15,6 +15,9 @@ MANY = 1_000
 #: The search for combinations needs this many rows for each column. With fewer, nearly any row can
 #: be singled out, and the gate refuses the whole model instead.
 ROWS_A_COLUMN = 3
+#: With fewer rows a column than these, some combination singles out one of them, or a few, by
+#: chance. That says little about the rows of all sites together.
+ROWS_FOR_ONE, ROWS_FOR_A_FEW = 6, 10
 #: The most multiplications, rows × columns², that the search may take.
 MAX_SEARCH = 2e10
 _ROUNDING = 1e-9
@@ -91,6 +94,30 @@ def singled_out_besides(
             break
         kept = kept[kept != involved[-1]]
     return None
+
+
+def relations(design: Array, floor: int) -> Array:
+    """A basis of the relations that hold in all rows but any few that are singled out.
+
+    Each is a line of the result: a constant, and then a coefficient for each column.
+    """
+    from scipy.linalg import null_space, qr
+
+    while len(design) >= ROWS_FOR_A_FEW * design.shape[1]:
+        if (few := singled_out(design, floor)) is None:
+            break
+        design = np.delete(design, few, axis=0)
+    rows, width = design.shape
+    if rows * width**2 > MAX_SEARCH:
+        return np.empty((0, width + 1))
+    null = null_space(np.linalg.qr(_standardised(design), mode="r"), 1e-8).T
+    if not len(null) or rows < width - len(null) + 2 * floor:
+        return np.empty((0, width + 1))
+    null = np.linalg.solve(null[:, qr(null, pivoting=True)[2][: len(null)]], null)
+    null = np.where(np.abs(null) > 1e-7, null, 0) / design.std(axis=0).clip(1e-100)
+    null /= null[np.arange(len(null)), (null != 0).argmax(axis=1), None]
+    constants, sizes = -null @ design.mean(axis=0), np.abs(null) @ np.abs(design).mean(axis=0)
+    return np.asarray(np.c_[np.where(np.abs(constants) > 1e-7 * sizes, constants, 0), null])
 
 
 def alone(design: Array) -> Array:

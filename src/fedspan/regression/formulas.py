@@ -182,7 +182,7 @@ def _check_texts(formula: Formula, schema: Schema) -> None:
         for _, name, text in (leaf for leaf in read if leaf[0] == "is"):
             column = columns[find_column(columns, name, "the data")]
             problem = f"column {name!r} has no level {text!r}; it has {listed(column.levels, 12)}"
-            if find_levels(column.levels, [text])[0] < 0:
+            if find_levels(column.levels, [text])[0] < 0 and not column.sites:
                 problems.append(problem)
             elif is_mere_letter(text, column.levels):  # which would be taken for no or yes
                 raise SettingError(problem)

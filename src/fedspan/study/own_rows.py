@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import FedspanError, FedspanWarning, Refusal, listed
-from fedspan.core.release import OTHER_LEVELS, Floors
+from fedspan.core.release import OTHER_LEVELS, THE_SITE, Floors
 from fedspan.core.sitedata import SiteData
 from fedspan.core.types import Array, Json
 from fedspan.data import cells
@@ -97,6 +97,8 @@ class OwnRows:
             features = data.columns["X"].copy(deep=False)
             features[column] = _renamed(features[column], np.isin(order, self._rows[rows]))
             data = replace(data, columns={**data.columns, "X": features})
+        if naming := self.screening.naming_columns(analysis):
+            data = replace(data, columns={r: _unnamed(c, naming) for r, c in data.columns.items()})
         lost = {SINGLED_OUT: len(whole.order) - len(order)} if len(order) < len(whole.order) else {}
         reasons = {**whole.dropped_by_site.get(self._site, {}), **lost}
         return replace(
@@ -108,7 +110,7 @@ class OwnRows:
 
     def fingerprint(self, analysis: str) -> str | None:
         """A digest of the analysis's rows as they were read, if the screening has changed them."""
-        if not self.repairs(analysis):
+        if not (self.repairs(analysis) or self.screening.naming_columns(analysis)):
             return None
         data = self._read[analysis].data
         return f"{data.select(np.arange(len(data.names))).fingerprint():x}"
@@ -157,7 +159,10 @@ class OwnRows:
                 policy = plan.policy(analysis, self._floors)
                 # Under noise, counts of its columns would be a leak of their own.
                 data = replace(read.data, columns={}) if scope.budget else read.data
-                found += footprints(name, data, read.source, scope, policy, self._rows)
+                own = footprints(name, data, read.source, scope, policy, self._rows)
+                if self._floors.level_count > 1:
+                    _refuse_shared_ratings(plan, own[0], found)
+                found += own
             except FedspanError as error:
                 self.errors[name] = error
             if (people := people_named(read.data, scope, self._rows)) is not None:
@@ -166,9 +171,35 @@ class OwnRows:
         return found, min(named, key=lambda people: len(np.unique(people)), default=None)
 
 
+def _refuse_shared_ratings(plan: Plan, own: Footprint, earlier: Sequence[Footprint]) -> None:
+    """A completion drops the ratings of rare items, and which those are is settled only later."""
+    analyses = {each.name: each for each in plan.analyses}
+    for other in earlier:
+        pair = analyses[own.analysis], analyses[other.analysis]
+        rows = [(a.model, a.data, a.settings.get("items")) for a in pair]
+        shared = sorted(own.forms.keys() & other.forms.keys())
+        if shared and rows[0] != rows[1] and any(a.scope.identifiers for a in pair):
+            raise Refusal(
+                f"it refuses to answer because {other.analysis!r} also sums {listed(shared)}, and "
+                "the difference would give the ratings that a completion drops for having few "
+                "raters: leave one of the two out of the plan"
+            )
+
+
 def _with_rows(data: SiteData, site: str, order: Array) -> SiteData:
     names = (site,) if len(order) else ()
     return replace(data, names=names, sizes=np.full(len(names), len(order)), order=order)
+
+
+def _unnamed(held: Any, naming: Sequence[str]) -> Any:
+    """A column, or each in a frame, with one word for all its values if it names the sites."""
+    if isinstance(held, pd.DataFrame):
+        return pd.DataFrame({name: _unnamed(column, naming) for name, column in held.items()})
+    if not (isinstance(held, pd.Series) and str(held.name).casefold() in naming):
+        return held
+    return pd.Series(
+        np.where(cells.is_missing(held), None, THE_SITE), held.index, object, held.name
+    )
 
 
 def _renamed(column: pd.Series, is_rare: Array) -> pd.Series:

@@ -5,7 +5,7 @@ set as the filter `sex == 'F'` of one analysis and as a group of another's table
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
@@ -45,7 +45,15 @@ class Meets:
     truth: bool | None = True
 
 
-Values = str | Cell | Other | Meets
+@dataclass(frozen=True)
+class Joint:
+    """The same, for a condition that is not on one column alone."""
+
+    condition: Expression
+    truth: bool | None = True
+
+
+Values = str | Cell | Other | Meets | Joint
 #: Each column with its values. A column may come twice, and then both hold.
 People = tuple[tuple[str, Values], ...]
 #: Each column with a mask of bits, one for each value in its `Domains`.
@@ -78,7 +86,15 @@ def filtered(condition: Expression, truth: bool | None = True) -> People:
     if condition[0] == "!":
         return filtered(condition[1], None if truth is None else not truth)
     # A condition on several columns, or one that computes, counts as a column of its own.
-    return ((f"\0{condition!r}", Cell.MISSING if truth is None else str(truth)),)
+    return ((f"\0{condition!r}", Joint(condition, truth)),)
+
+
+def _tests(condition: Expression) -> Iterator[Expression]:
+    """The condition, and all that it joins by and, or and not."""
+    yield condition
+    if condition[0] in ("&", "|", "!") and not is_plain(condition):
+        for part in condition[1:]:
+            yield from _tests(part)
 
 
 class Domains:
@@ -98,14 +114,19 @@ class Domains:
         self._labels, self._rewrite = labels, cache(rewrite)
         self._bits: dict[str, dict[str | None, int]] = {}
         pairs = list(dict.fromkeys(pair for people in sets for pair in self._rewrite(people)))
+        self._joint = {c: own.condition for c, own in pairs if isinstance(own, Joint)}
+        tests = (test for condition in self._joint.values() for test in _tests(condition))
+        sides = (filtered(test, truth) for test in tests for truth in (True, False))
+        pairs = list(dict.fromkeys([*pairs, *(p for side in sides for p in self._rewrite(side))]))
         for column, values in pairs:
             bits = self._bits.setdefault(column, {None: MISSING_BIT, _UNNAMED: 2})
             for label in self._named(column, values):
                 bits.setdefault(_canonical(label), 1 << len(bits))
         self._everyone = {column: (1 << len(bits)) - 1 for column, bits in self._bits.items()}
         for column, values in pairs:
-            if isinstance(values, Meets) and any(map(_is_ordering, leaves(values.condition))):
-                # The values on either side of each cut stand for all other numbers.
+            is_cut = isinstance(values, Meets) and any(map(_is_ordering, leaves(values.condition)))
+            if is_cut or isinstance(values, Joint):
+                # The values on either side of each cut, or the truths, stand for all others.
                 self.forget(column, self._bits[column][_UNNAMED])
         self._masks = {pair: self._mask(*pair) for pair in pairs}
 
@@ -122,7 +143,46 @@ class Domains:
             masks[column] = masks.get(column, self.everyone(column)) & self._masks[column, values]
         return frozenset(pair for pair in masks.items() if pair[1] != self.everyone(pair[0]))
 
+    def by_own_columns(self, box: Box) -> Iterator[Box]:
+        """The same people without a joint condition, where its columns can describe them.
+
+        Those who do not meet `a or b` are those who meet neither.
+        """
+        for column, mask in box:
+            condition = self._joint.get(column)
+            if condition is None or condition[0] not in ("&", "|"):
+                continue
+            bits = {truth: self._masks[column, Joint(condition, truth)] for truth in (True, False)}
+            same = None if all(mask & bit for bit in bits.values()) else box - {(column, mask)}
+            for truth, bit in bits.items():
+                if same is not None and (mask == bit or not mask & bit):
+                    same = self._where(same, condition, truth, holds=mask == bit)
+            if same is not None and not is_impossible(same):
+                yield same
+
+    def _where(self, box: Box, condition: Expression, truth: bool, holds: bool) -> Box | None:
+        """The part of a box in which the condition has this truth, or has not, if that is a box."""
+        operation, *joined = condition
+        if operation == "!":
+            return self._where(box, joined[0], not truth, holds)
+        if operation not in ("&", "|") or is_plain(condition):
+            ((column, values),) = self._rewrite(filtered(condition, truth))
+            mask = self._masks[column, values] if holds else ~self._masks[column, values]
+            mask &= dict(box).get(column, self.everyone(column))
+            kept = {(column, mask)} - {(column, self.everyone(column))}
+            return frozenset(pair for pair in box if pair[0] != column) | kept
+        if ((operation == "&") == truth) == holds:  # it takes all of the parts
+            within: Box | None = box
+            for part in joined:
+                within = None if within is None else self._where(within, part, truth, holds)
+            return within
+        ways = [self._where(box, part, truth, holds) for part in joined]
+        possible = {way for way in ways if way is None or not is_impossible(way)} or {ways[0]}
+        return box if box in possible else possible.pop() if len(possible) == 1 else None
+
     def _named(self, column: str, values: Values) -> list[str]:
+        if isinstance(values, Joint):
+            return ["True", "False"]
         if not isinstance(values, Meets):
             return [values] if isinstance(values, str) else list(getattr(values, "labels", ()))
         named = []
@@ -139,6 +199,8 @@ class Domains:
         bits, known = self._bits[column], self.everyone(column) - MISSING_BIT
         if isinstance(values, str):
             return bits[_canonical(values)]
+        if isinstance(values, Joint):
+            return MISSING_BIT if values.truth is None else bits[_canonical(str(values.truth))]
         if isinstance(values, Cell):
             return known if values is Cell.KNOWN else MISSING_BIT
         if isinstance(values, Other):

@@ -89,6 +89,7 @@ class Sums:
                 named[column].add(mask)
         done: dict[tuple[str, Box], int] = {}
         for _ in range(MAX_DEPTH):
+            self._link_joint_conditions()
             for (column, others), line in self._lines().items():
                 if len(line) > done.get((column, others), 1):
                     done[column, others] = len(line)
@@ -157,6 +158,12 @@ class Sums:
                         parts.append(each)
                         if remainder := self.add(whole, parts, is_open=True):
                             _inherit_shares(remainder, whole, parts, column=None)
+
+    def _link_joint_conditions(self) -> None:
+        """All people less those who meet `a or b` are a cell of the table of a by b."""
+        for each in list(self._named.values()):
+            for box in self._domains.by_own_columns(each.box):
+                self.add(each, [self.count_of(box, each.people)])
 
     def _link_files(self) -> None:
         """Those left out for a reason may be nearly a table's group, or its missing values."""
