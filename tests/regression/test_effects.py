@@ -152,7 +152,7 @@ def test_people_who_lack_a_subgroup_stay_in_the_fit_as_a_level_of_their_own(subg
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("lacking", "left_out"), [(60, 0)])
+@pytest.mark.parametrize(("lacking", "left_out"), [(60, 0), (2, 2)])
 def test_a_study_keeps_those_who_lack_a_subgroup_unless_they_are_few(tmp_path, lacking, left_out):
     rows = ROWS.query("site >= 's08'").sample(frac=1, random_state=0).reset_index(drop=True)
     rows.assign(g=rows["g"].mask(rows.index < lacking)).to_csv(path := tmp_path / "d.csv")

@@ -102,6 +102,7 @@ def footprints(
         where=where,
         tested=sources(column for own in clauses for column in columns_of(own)),
         selected=_selected(data, rows) if where else None,
+        variables=read,
         forms={column: sorted(own) for column, own in forms.items()},
         altered=dict(altered),
         sole_values=_sole_values(variables, used, scope, policy),

@@ -42,6 +42,8 @@ class Footprint:
     where: str = ""
     tested: frozenset[str] = frozenset()
     selected: Array | None = None
+    #: The columns that it reads.
+    variables: Mapping[str, Variable] = field(default_factory=dict)
     #: By each of the file's columns, the variables and computed terms that carry its values.
     forms: Mapping[str, Collection[str]] = field(default_factory=dict)
     #: By such a column, and then by each cap or other step that may alter it, the rows that do.
@@ -99,17 +101,22 @@ def parts_of(footprints: Sequence[Footprint]) -> Iterator[Part]:
     for each in footprints:
         yield from _own_parts(each)
         yield from _alterations(each, each, [])
-    # The filters that test the same columns, such as those for women and for men, are a family.
-    families: dict[frozenset[str], dict[str, Array]] = defaultdict(dict)
-    for each in footprints:
-        if each.selected is not None:
-            families[each.tested][each.where] = each.selected
+    filters = families(footprints)
     for first, second in combinations(footprints, 2):
         narrower, wider = sorted((first.tested, second.tested), key=len)
-        family = families.get(wider, {}) if narrower <= wider else {}
-        yield from _differences(first, second, family)
-    yield from _whole(footprints, pooled=True)
-    yield from _whole([each for each in footprints if not each.secure], pooled=False)
+        family = filters.get(wider, {}) if narrower <= wider else {}
+        yield from differences(first, second, family)
+    yield from whole(footprints, pooled=True)
+    yield from whole([each for each in footprints if not each.secure], pooled=False)
+
+
+def families(footprints: Sequence[Footprint]) -> dict[frozenset[str], dict[str, Array]]:
+    """The filters that test the same columns, such as those for women and for men, are a family."""
+    found: dict[frozenset[str], dict[str, Array]] = defaultdict(dict)
+    for each in footprints:
+        if each.selected is not None:
+            found[each.tested][each.where] = each.selected
+    return found
 
 
 def _own_parts(own: Footprint) -> Iterator[Part]:
@@ -122,20 +129,13 @@ def _own_parts(own: Footprint) -> Iterator[Part]:
         yield Part((own.name, column), "filled", [own], rows, groups, own.secure, [column])
 
 
-def _differences(
-    first: Footprint, second: Footprint, family: Mapping[str, Array]
-) -> Iterator[Part]:
+def differences(first: Footprint, second: Footprint, family: Mapping[str, Array]) -> Iterator[Part]:
     """The rows in which only one of two analyses sums a column that they share.
 
     The totals for a family of filters can be subtracted in turn, as those of women and of men from
     those of all. So these rows are taken apart by which of the family's filters they meet.
     """
-    masks = _differing_rows(first, second)
-    # Where one takes a column as numbers and the other by level, only the numbers' sums subtract.
-    terms = [
-        min(pair, key=lambda term: sum(each.levels is not None for each in term))
-        for pair in _like_terms(first, second)
-    ]
+    masks, terms = _differing_rows(first, second), shared_terms(first, second)
     pooled = any(each.secure and not each.by_site for each in (first, second))
     for column, mask in masks.items():
         for filters, rows in _by_filters(np.flatnonzero(mask), family):
@@ -193,6 +193,14 @@ def _differing_rows(first: Footprint, second: Footprint) -> dict[str, Array]:
     return masks
 
 
+def shared_terms(first: Footprint, second: Footprint) -> list[Term]:
+    """Where one takes a column as numbers and the other by level, only the numbers subtract."""
+    return [
+        min(pair, key=lambda term: sum(each.levels is not None for each in term))
+        for pair in _like_terms(first, second)
+    ]
+
+
 def _like_terms(first: Footprint, second: Footprint) -> Iterator[tuple[Term, Term]]:
     """The terms of both that have one name or, failing that, are made from the same columns."""
 
@@ -225,7 +233,7 @@ def _causes(first: Footprint, second: Footprint, column: str, rows: Array) -> li
     return [name for name, filled in needed.items() if not filled[rows].all()]
 
 
-def _whole(footprints: Sequence[Footprint], pooled: bool) -> Iterator[Part]:
+def whole(footprints: Sequence[Footprint], pooled: bool) -> Iterator[Part]:
     """All analyses side by side, since some combination of their totals may rest on a few people.
 
     One analysis's level may be nearly another's, or nearly the people who meet its filter. And all,

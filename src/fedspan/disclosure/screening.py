@@ -177,8 +177,11 @@ class Screening:
             if not cell.is_hidden(self._pooled if _is_pooled(part, cell) else _NOT_POOLED)
         ]
 
+    def _rows_of(self, part: Part) -> Array:
+        return np.asarray(part.rows[~self.left_out[part.rows]])
+
     def _cells(self, part: Part) -> list[Cell]:
-        rows = part.rows[~self.left_out[part.rows]]
+        rows = self._rows_of(part)
         if self._counted.get(part, (None,))[0] != len(rows):
             sizes = list(self._sizes(part, rows))
             self._counted[part] = len(rows), [*sizes, *self._finer_cells(part, rows)]
@@ -280,6 +283,9 @@ class Screening:
             return False
         if kind == "interaction" and cell.count.column.casefold() in own.incidental:
             return False
+        # Without the few who lack a subgroup's value, it is an analysis of the complete rows.
+        if any(name.startswith("is.na(") for name in cell.count.column.split(":")):
+            return False
         shares = map(self._pooled.small_share, cell.counts)
         return kind in _USABLE or not (part.pooled and min(shares) <= MOST_LOST)
 
@@ -315,7 +321,7 @@ class Screening:
             self._stated += naming.signs(own, bool((own.used & ~is_doubtful).any()))
         must_wait = any(map(naming.may_name_sites, self._footprints))
         for part in self._parts:
-            rows, cells = part.rows[~self.left_out[part.rows]], self._cells(part)
+            rows, cells = self._rows_of(part), self._cells(part)
             if len(sure := rows[~is_doubtful[rows]]) < len(rows):
                 cells = [*self._sizes(part, rows), *self._finer_cells(part, sure)]
                 is_few = cells[0].count.people < self._floors.level_count if cells else True

@@ -161,7 +161,7 @@ class OwnRows:
                 data = replace(read.data, columns={}) if scope.budget else read.data
                 own = footprints(name, data, read.source, scope, policy, self._rows)
                 if self._floors.level_count > 1:
-                    _refuse_shared_ratings(plan, own[0], found)
+                    refuse_shared_ratings(plan, own[0], found)
                 found += own
             except FedspanError as error:
                 self.errors[name] = error
@@ -171,7 +171,7 @@ class OwnRows:
         return found, min(named, key=lambda people: len(np.unique(people)), default=None)
 
 
-def _refuse_shared_ratings(plan: Plan, own: Footprint, earlier: Sequence[Footprint]) -> None:
+def refuse_shared_ratings(plan: Plan, own: Footprint, earlier: Sequence[Footprint]) -> None:
     """A completion drops the ratings of rare items, and which those are is settled only later."""
     analyses = {each.name: each for each in plan.analyses}
     for other in earlier:
