@@ -113,6 +113,15 @@ def test_a_file_that_is_still_arriving_is_not_named_at_once(study, monkeypatch):
     assert folder.open("s0/a.reply", seal) is None and "is incomplete" in said[0]
 
 
+def test_a_sync_service_s_conflicted_copies_change_nothing(study):
+    hand_over(study)
+    for path in list(study.exchange().rglob("*.re*")):
+        for mark in (" (conflicted copy)", "-LAPTOP", ".sync-conflict-1"):
+            shutil.copy(path, path.with_stem(path.stem + mark))
+    assert "Exchange 2 awaits" in hand_over(study).out
+    assert "Exchange 3 awaits" in study.run().out
+
+
 def test_runs_are_ordered_by_number_and_after_any_date():
     names = ["29991231T235959999999-ffffffff"]
     for _ in range(12):

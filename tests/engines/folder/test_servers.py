@@ -206,6 +206,16 @@ def test_a_tilde_stands_for_the_home_folder(sftp, openssh):
     assert (openssh[0] / "heart" / MARKER).exists()
 
 
+def test_the_user_and_the_key_can_be_set_in_the_environment(sftp, home):
+    key = (home / ".ssh" / "id_ed25519").rename(home / "another key")
+    with pytest.raises(SiteError, match="refused the login"):
+        begun(sftp)
+    given = {"FSSPEC_SFTP_USERNAME": USER, "FSSPEC_SFTP_KEY_FILENAME": str(key)}
+    fsspec.config.set_conf_env(fsspec.config.conf, given)
+    sftp.address = sftp.address.replace(f"{USER}@", "")
+    assert begun(sftp).read(MARKER)
+
+
 def test_no_login_is_tried_at_a_server_whose_key_is_unknown_or_has_changed(sftp, home):
     trust(home, sftp.line.port, servers.new_key(home / "another"))
     with pytest.raises(SiteError, match="shows another key"):
