@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fedspan.report.blocks import Page, counted
+from fedspan.report.conditions import in_words
 
 if TYPE_CHECKING:
     from fedspan.core.runfolder import RunRecord
@@ -19,12 +20,15 @@ def with_methods(page: Page, record: "RunRecord") -> Page:
 
 
 def rows_sentence(record: "RunRecord") -> str:
-    training = record.training
+    from fedspan.report.titles import Titles  # which imports this module
+
+    training, title = record.training, Titles.of(record).name
     text = (
         f"The analysis used {counted(record.n_rows, 'row')} from {counted(record.n_sites, 'site')}"
     )
     if where := (training.get("columns") or {}).get("where"):
-        text += f" that met the condition “{where}”"
+        words = in_words(where, title)
+        text += f", in which {words}" if words else f" that met the condition “{where}”"
     if dropped := training["dropped"]:
         reasons = "; ".join(f"{reason_in_words(why)}: {count:,}" for why, count in dropped.items())
         reasons = reasons if len(dropped) > 1 else reason_in_words(next(iter(dropped)))
@@ -45,9 +49,14 @@ def derived_sentence(records: Iterable["RunRecord"]) -> str:
 
 
 def reason_in_words(reason: str, title: Callable[[str], str] = repr) -> str:
-    """Why rows were left out, with no double negative and with a missing column's title."""
-    found = re.fullmatch(r"missing '(.*)'|not ([\w.]+) is not missing", reason)
-    return f"missing {title(found[1] or found[2])}" if found else reason
+    """Why rows were left out, with no code or double negative, and with the columns' titles."""
+    if found := re.fullmatch(r"missing '(.*)'|not ([\w.]+) is not missing", reason):
+        return f"missing {title(found[1] or found[2])}"
+    if found := re.fullmatch("(not |unknown whether )(.*)", reason, re.DOTALL):
+        is_unknown = found[1] != "not "
+        if words := in_words(found[2], str if title is repr else title, holds=is_unknown):
+            return found[1] * is_unknown + words
+    return reason
 
 
 def software_sentence(record: "RunRecord") -> str:
