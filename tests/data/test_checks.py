@@ -7,6 +7,7 @@ import pytest
 import fedspan
 from benchmarks.checks import findings, honest_sites
 from fedspan import report
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.host import SiteHost
 from fedspan.core.release import Floors
 from fedspan.data.agreement import agree_schema
@@ -110,6 +111,50 @@ def test_totals_alone_show_codes_for_gaps_and_initials():
         agree_schema(federation)
     found = [(f["column"], f["cause"], f["sites"]) for f in federation.findings]
     assert found == [("change", "gap code", []), ("smoker", "spelling", [])]
+
+
+def spelled(usual, other):
+    """The same people twice: as the sites write them, and with s1 writing as the others do."""
+    frame, site = hospitals()
+    alike, own = (np.array(labels)[frame["sex"]] for labels in (usual, other))
+    frame["site"] = site
+    return frame.assign(sex=np.where(site == "s1", own, alike)), frame.assign(sex=alike)
+
+
+def glm(formula, frame, **settings):
+    return fedspan.FederatedGLM(formula=formula, **settings).fit(frame, sites=frame["site"])
+
+
+@pytest.mark.parametrize("other", [["F", "M"], ["Fem", "Mal"], ["F", "Male"], ["F", "F"]])
+@pytest.mark.parametrize("term", ["sex", "factor(sex)", "I(sex == 'Female')"])
+def test_a_regression_refuses_a_level_in_two_spellings(other, term):
+    frame, _ = spelled(["Female", "Male"], other)
+    with pytest.raises(DataError, match="'sex' has one level in two spellings") as refused:
+        glm(f"change ~ {term}", frame)
+    assert "Female" in str(refused.value) and "Female" not in refused.value.public
+
+
+def test_a_misspelt_word_in_a_list_is_refused():
+    frame, _ = spelled(["Female", "Male"], ["Female", "Male"])
+    with pytest.raises(SettingError, match="has no level 'fromer'"):
+        glm("change ~ I(smoker %in% c('current', 'fromer'))", frame)
+    assert glm("change ~ I(sex %in% c('F', 'Female'))", frame).converged_
+
+
+def test_a_regression_takes_spellings_that_are_all_listed_or_are_meant():
+    frame, alike = spelled(["Female", "Male"], ["F", "M"])
+    means = alike.groupby("sex")["change"].mean()
+    found = glm("change ~ I(sex %in% c('M', 'Male'))", frame).coef_
+    assert found == pytest.approx([means["Male"] - means["Female"]])
+    assert len(glm("change ~ sex", frame, categorical=["sex"]).coef_) == 3
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"), [(["eyes", "skin"], ["day", "bones"]), (["A", "North"], ["A", "Northeast"])]
+)
+def test_sites_that_may_truly_differ_get_only_a_warning(usual, other):
+    with pytest.warns(UserWarning, match="spell them alike"):
+        assert glm("change ~ sex", spelled(usual, other)[0]).converged_
 
 
 def test_sites_that_each_answer_alone_give_the_same_findings():

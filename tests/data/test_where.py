@@ -1,4 +1,5 @@
 import warnings
+from contextlib import nullcontext
 
 import pandas as pd
 import pytest
@@ -113,6 +114,31 @@ def test_a_site_that_spells_the_word_otherwise_is_not_lost(tmp_path, other):
         both = Sites(path, "site", where=f"sex in ('Female', '{other[0]}')").load()
         meant = Sites(path, "site", where=f"sex == 'Female' and sex != '{other[0]}'").load()
     assert sorted(both.names) == ["a", "b"] and list(meant.names) == ["a"]
+
+
+def test_a_site_with_none_of_the_labels_that_the_others_share_is_not_lost(tmp_path):
+    sexes = [*["Female", "Male"] * 2, "Weiblich", "Herr", "divers"]
+    pd.DataFrame({"site": list("aaccbbb"), "sex": sexes}).to_csv(path := tmp_path / "t.csv")
+    with pytest.raises(DataError, match="no row of 'b' holds") as refused:
+        Sites(path, "site", where="sex == 'Female'").load()
+    assert "Weiblich" not in refused.value.public
+    assert len(Sites(path, "site", where="sex in ('Female', 'Weiblich')").load().names) == 3
+
+
+@pytest.mark.parametrize(
+    ("at_b", "where", "is_refused"),
+    [
+        (["current", "former smoker", "never"], "smoker in ('current', 'former')", True),
+        (["current", "former", "never"], "smoker not in ('current', 'fromer')", True),
+        (["current", "former smoker", "former"], "smoker in ('current', 'former')", False),
+        (["c", "current?", "never"], "smoker in ('current', 'c', 'former')", False),
+    ],
+)
+def test_each_word_of_a_list_is_looked_for(tmp_path, at_b, where, is_refused):
+    table = pd.DataFrame({"site": list("aaabbb"), "smoker": ["current", "former", "never", *at_b]})
+    table.to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.raises(DataError, match="spell it otherwise") if is_refused else nullcontext():
+        assert len(Sites(path, "site", where=where).load().names) == 2
 
 
 def test_a_site_with_other_levels_altogether_gets_only_a_warning(tmp_path):

@@ -1,7 +1,7 @@
 """Finds the sites at which a condition misses its word, because they seem to spell it otherwise."""
 
-from collections import defaultdict
-from itertools import product
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -41,24 +41,30 @@ class Spellings:
         """A site may simply have no such row. Then its labels are among those of the others."""
         for column, held in self._held.items():
             words, matched = sorted(self._words[column]), self._matched[column]
-            usual = {cells.fold(x) for labels in held.values() if labels & matched for x in labels}
-            unlike = {
-                site: labels
-                for site, labels in sorted(held.items())
-                if not labels & matched and len(labels) <= MAX_LABELS
-                if any(cells.fold(label) not in usual for label in labels)
-            }
-            if sites := [s for s, own in unlike.items() if _seem_respelled(own, words, usual)]:
+            # The labels of each site, whatever their case.
+            folded = {site: frozenset(map(cells.fold, own)) for site, own in sorted(held.items())}
+            usual = [own for site, own in folded.items() if held[site] & matched]
+            known = frozenset().union(*usual)
+            unlike = [
+                site
+                for site, own in folded.items()
+                if not held[site] & matched and own - known and len(own) <= MAX_LABELS
+            ]
+            sites = [site for site in unlike if _is_translated(folded[site], usual)]
+            for word in () if sites else words:
+                if sites := _respelling(word, held, matched):
+                    words = [word]
+                    break
+            if sites:
                 raise DataError(
                     f"{_missed(column, words, sites)}, and {sites[0]!r} seems to spell it "
                     "otherwise. List both spellings, or map it in a codebook. If it is another "
                     f"level, name that too, as in: and {column} != 'other'",
-                    ", ".join(sorted(held[sites[0]])),
+                    ", ".join(sorted(held[sites[0]] - matched)),
                 )
-            sites = [site for site, labels in unlike.items() if len(labels) > 1]
-            if sites and 0 < len(usual) <= MAX_LABELS:
-                own = listed(sorted(held[sites[0]]))
-                warn(f"{_missed(column, words, sites)}: does {sites[0]!r} mean it by one of {own}?")
+            sites = [site for site in unlike if len(held[site]) > 1]
+            if sites and 0 < len(known) <= MAX_LABELS:
+                warn(f"{_missed(column, words, sites)}: has {sites[0]!r} another word for it?")
 
 
 def _missed(column: str, words: list[str], sites: list[str]) -> str:
@@ -68,8 +74,26 @@ def _missed(column: str, words: list[str], sites: list[str]) -> str:
     )
 
 
-def _seem_respelled(labels: set[str], words: list[str], usual: set[str]) -> bool:
-    """Whether it has as many labels as the others, or one that shortens or misspells a word."""
-    unusual = [label for label in labels if cells.fold(label) not in usual]
-    is_alike = (any(alike_levels(pair)) for pair in product(unusual, words))
-    return len(labels) == len(usual) > 1 or any(is_alike)
+def _is_translated(labels: frozenset[str], usual: list[frozenset[str]]) -> bool:
+    """Whether a site's labels seem to be the `usual` ones of the other sites, in other words.
+
+    It has as many as they have, or none of a list that several of them share. Where each site has
+    a list of its own, the labels are its wards or its districts.
+    """
+    known = frozenset().union(*usual)
+    is_shared = any(len(own) > 1 and sites > 1 for own, sites in Counter(usual).items())
+    return len(labels) > 1 and (len(labels) == len(known) or (is_shared and not labels & known))
+
+
+def _respelling(word: str, held: Mapping[str, set[str]], matched: set[str]) -> list[str]:
+    """The sites that lack the word, but have a label that shortens or misspells it.
+
+    A label that some site holds beside the word is another level. One that is `matched` shows that
+    the condition already lists the site's spelling.
+    """
+    holders = [own for own in held.values() if cells.fold(word) in map(cells.fold, own)]
+    beside = {cells.fold(label) for own in holders for label in own}
+    few = {site: own for site, own in sorted(held.items()) if len(own) <= MAX_LABELS}
+    others = {label for label in set().union(*few.values()) if cells.fold(label) not in beside}
+    alike = {label for label in others if any(alike_levels((label, word)))}
+    return [site for site, own in few.items() if own & alike and not own & alike & matched]

@@ -8,12 +8,13 @@ from fedspan.core.errors import DataError
 from fedspan.core.federation import Federation
 from fedspan.data import cells
 from fedspan.data.agreement import agree_schema
-from fedspan.data.checks.reporting import refuse_two_codings
+from fedspan.data.checks.reporting import refuse_two_codings, same_levels
 from fedspan.data.codebook.model import Codebook
 from fedspan.data.columns import match_column
+from fedspan.data.expressions import leaves
 from fedspan.data.formula import Formula
 from fedspan.data.schema import Schema
-from fedspan.data.sites import Sites
+from fedspan.data.sites import Sites, codebook_of
 from fedspan.regression.declared import Declared
 from fedspan.regression.formulas import agree_formula, measured
 from fedspan.regression.model import Model
@@ -51,6 +52,7 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
         declared = replace(declared, classes=_class_order(federation, coding, declared, schema))
     if model.needs.refuses_two_codings:
         refuse_two_codings(federation)
+    _refuse_two_spellings(federation, coding, schema)
     named = {
         name: level if isinstance(level, str) else cells.label(level)
         for name, level in coding.reference.items()
@@ -81,6 +83,35 @@ def agree(federation: Federation, model: Model, coding: Coding, declared: Declar
             f"{coding.most_coefficients:,}: use fewer columns, or group rare levels"
         )
     return reader
+
+
+def _refuse_two_spellings(federation: Federation, coding: Coding, schema: Schema) -> None:
+    """Refuse a level that would get two coefficients, or that a condition finds at some sites only.
+
+    A user who lists the column as categorical, or its levels in a codebook, means them as written.
+    """
+    source, formula = federation.source, coding.formula.over(schema.names)
+    codebook = codebook_of(source)
+    as_written = [*coding.categorical, *(source.categorical if isinstance(source, Sites) else ())]
+    as_written += [n for n, own in codebook.fields.items() if own.codes] if codebook else []
+    for name, same in same_levels(federation).items():
+        factors = [f for f in (*formula.outcome, *formula.factors) if match_column(f.columns, name)]
+        read = [leaf for factor in factors for leaf in leaves(factor.expression)]
+        read = [leaf for leaf in read if match_column([leaf[1]], name)]
+        if read and all(leaf[0] == "is" for leaf in read):
+            texts = {cells.fold(leaf[2]) for leaf in read}
+            same = {
+                short: long
+                for short, long in same.items()
+                if (cells.fold(short) in texts) != (cells.fold(long) in texts)
+            }
+        if same and not match_column(as_written, name):
+            raise DataError(
+                f"column {name!r} has one level in two spellings, which the model would take for "
+                "two: spell it alike, or map it in a codebook. If they do differ, list the column "
+                "with --categorical",
+                ", ".join(f"{short} and {long}" for short, long in same.items()),
+            )
 
 
 def _without_outcomes_reference(

@@ -17,6 +17,7 @@ from fedspan.core.federation import Federation
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
 from fedspan.data import cells
+from fedspan.data.checks.findings import alike_levels
 from fedspan.data.columns import find_column, find_columns, match_column
 from fedspan.data.derive import Derived
 from fedspan.data.expressions import leaves
@@ -172,7 +173,7 @@ def _check_columns_vary(formula: Formula, schema: Schema) -> None:
 
 
 def _check_texts(formula: Formula, schema: Schema) -> None:
-    """Warn of a text in a condition that no row holds, and refuse a term that has only such."""
+    """Warn of a text in a condition that no row holds, and refuse one that is surely wrong."""
     columns = {column.name: column for column in schema.columns}
     if formula.target and schema.target:
         columns[formula.target] = schema.target
@@ -184,12 +185,20 @@ def _check_texts(formula: Formula, schema: Schema) -> None:
             problem = f"column {name!r} has no level {text!r}; it has {listed(column.levels, 12)}"
             if find_levels(column.levels, [text])[0] < 0 and not column.sites:
                 problems.append(problem)
+                if _is_misspelt(text, column, [leaf[2] for leaf in read if leaf[0] == "is"]):
+                    raise SettingError(problem)
             elif is_mere_letter(text, column.levels):  # which would be taken for no or yes
                 raise SettingError(problem)
         if problems and len(problems) == len(read):
             raise SettingError(problems[0])
         for problem in problems:
             warnings.warn(f"in {factor.label}, {problem}", FedspanWarning, stacklevel=2)
+
+
+def _is_misspelt(text: str, column: Column, named: Sequence[str]) -> bool:
+    """Whether a text that no row holds is like a level, and like none that the condition names."""
+    alike = {k for k, level in enumerate(column.levels) if any(alike_levels((level, text)))}
+    return bool(alike) and alike.isdisjoint(find_levels(column.levels, named))
 
 
 def _is_constant(column: Column) -> bool:

@@ -7,7 +7,7 @@ import difflib
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations, permutations
 from statistics import NormalDist
@@ -44,6 +44,8 @@ class Finding:
     text: str
     #: The number that seems to mark a gap.
     code: str | None = None
+    #: By a level, the other that is beyond real doubt the same one, spelled otherwise.
+    same: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

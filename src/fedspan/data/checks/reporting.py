@@ -53,11 +53,13 @@ def warn_of_findings(
     profiles: Mapping[str, Json],
     gap_codes: Mapping[str, Mapping[str, int]],
     codings: Mapping[str, Mapping[str, int]],
+    holders: Mapping[str, Mapping[str, int]] | None = None,
 ) -> None:
     """Judge the sites' profiles, and keep the findings for the record.
 
     `profiles` are by site and then by the keys of `columns`. Where they are withheld, the pooled
-    `gap_codes`, levels and `codings` of the outcome can still show a fault, though not whose it is.
+    `gap_codes`, levels, `holders` of each level and `codings` of the outcome can still show a
+    fault, though not whose it is.
     """
     sent: dict[str, dict[str, Profile]] = {}
     for site, own in profiles.items():
@@ -72,6 +74,7 @@ def warn_of_findings(
             comparison = Comparison(column, rows, size, sent[key], names, key in codings)
             found = list(comparison.findings())
         found = _with_two_codings(found, column, codings.get(key, {}))
+        found = _with_two_spellings(found, column, (holders or {}).get(key, {}), federation.size)
         findings += found or _from_totals(column, gap_codes.get(key, {}))
     findings += _lost_to_gaps(federation, [column.name for column in columns.values()])
     federation.findings = [asdict(finding) for finding in findings]
@@ -93,6 +96,11 @@ def refuse_two_codings(federation: Federation) -> None:
                 f"{found['text']}. No one value is the event at every site, so --positive cannot "
                 "settle this"
             )
+
+
+def same_levels(federation: Federation) -> dict[str, Mapping[str, str]]:
+    """By column, the pairs of its levels that are plainly one level in two spellings."""
+    return {found["column"]: found["same"] for found in federation.findings if found["same"]}
 
 
 def findings_for(site: str, findings: list[Json]) -> list[Json]:
@@ -174,15 +182,30 @@ def _with_two_codings(
     return [*found, Finding(outcome.name, "two codings", [], text)]
 
 
+def _with_two_spellings(
+    found: list[Finding], column: Column, holders: Mapping[str, int], sites: int
+) -> list[Finding]:
+    """The findings, with the levels marked that two of three signs show to be the same.
+
+    One sign alone is common enough: "North" starts "Northeast", and "O" is the initial of "Other".
+    """
+    if len(column.levels) > MAX_COMPARED_LEVELS or not (same := dict(alike_levels(column.levels))):
+        return found
+    spelling = found[-1] if found and found[-1].cause in ("spelling", "two codings") else None
+    held = [holders.get(short, 0) + holders.get(long, 0) for short, long in same.items()]
+    each_site_has_one = bool(spelling) or max(held) == holders.get("", sites) > 1
+    are_initials = all(len(short) == 1 for short in same)
+    all_are_paired = len(same) >= max(2, len(column.levels) // 2)
+    if each_site_has_one + are_initials + all_are_paired < 2:
+        return found
+    if spelling:
+        return [*found[:-1], replace(spelling, same=same)]
+    text = f"column {column.name!r} has both {listed(list(same))} and {listed([*same.values()])}"
+    text += f": if they mean the same, {SPELL_ALIKE}"
+    return [*found, Finding(column.name, "spelling", [], text, same=same)]
+
+
 def _from_totals(column: Column, gap_codes: Mapping[str, int]) -> Iterator[Finding]:
     for code, rows in gap_codes.items():
         text = f"holds {code} in {rows_text(rows)}, far from its other values: {DECLARE_GAP}"
         yield Finding(column.name, "gap code", [], f"column {column.name!r} {text}", code)
-    if len(column.levels) > MAX_COMPARED_LEVELS:
-        return
-    # One level that starts another is common enough, but not every level with its initial.
-    pairs = [pair for pair in alike_levels(column.levels) if len(pair[0]) == 1]
-    initials, words = ([pair[side] for pair in pairs] for side in (0, 1))
-    if len(set(initials)) == len(pairs) >= max(2, len(column.levels) // 2):
-        text = f"has both {listed(initials)} and {listed(words)}: if they mean the same, "
-        yield Finding(column.name, "spelling", [], f"column {column.name!r} {text}{SPELL_ALIKE}")
