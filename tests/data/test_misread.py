@@ -262,13 +262,17 @@ def test_a_doubtful_site_gets_a_warning(site, warning, write):
 
 
 @pytest.mark.parametrize("name", ["y", "sites", "sample_weight"])
-def test_an_index_in_another_order_gets_a_warning(name):
+def test_an_index_in_another_order_is_refused(name):
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"x": rng.normal(size=12)})
     given = {"y": X.x + rng.normal(size=12), "sites": X.x > 0, "sample_weight": X.x.abs()}
     FederatedGLM().fit(X, **given | {name: given[name].set_axis(X.index + 100)})
-    with pytest.warns(FedspanWarning, match="has the index of X in another order"):
-        FederatedGLM().fit(X, **given | {name: given[name][::-1]})
+    backwards = given[name][::-1]
+    with pytest.raises(DataError, match="has the index of X in another order"):
+        FederatedGLM().fit(X, **given | {name: backwards})
+    by_label = FederatedGLM().fit(X, **given | {name: backwards.loc[X.index]})
+    slope = np.polyfit(X.x, given["y"], 1, w=given["sample_weight"] ** 0.5)[0]
+    assert by_label.coef_ == pytest.approx([slope])
 
 
 def test_an_empty_column_is_named():
@@ -284,10 +288,10 @@ def test_a_declared_category_may_have_a_thousand_levels(rows, write):
 
 
 @pytest.mark.parametrize("method", ["score", "adapt", "predict"])
-def test_an_index_in_another_order_gets_a_warning_after_the_fit_too(method):
+def test_an_index_in_another_order_is_refused_after_the_fit_too(method):
     X = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
     y, sites = X.a + X.b**2, pd.Series(X.index % 2)
     model = PersonalizedRegressor(rank=1).fit(X, y, sites)
     given = (X,) if method == "predict" else (X, y)
-    with pytest.warns(FedspanWarning, match="sites has the index of X in another order"):
+    with pytest.raises(DataError, match="sites has the index of X in another order"):
         getattr(model, method)(*given, sites=sites[::-1])

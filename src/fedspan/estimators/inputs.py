@@ -1,6 +1,5 @@
 """What users pass as X, y and sites, turned into frames and sources."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_array, column_or_1d
 
-from fedspan.core.errors import DataError, FedspanWarning, SettingError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.core.runfolder import RunRecord
 from fedspan.core.sitedata import Source
 from fedspan.data import cautions
@@ -93,18 +92,16 @@ def check_roles(model: str, given: Iterable[str], known: Sequence[str]) -> None:
 
 
 def check_order(X: Any, **others: Any) -> None:
-    """Warn of an argument that has X's index in another order, since rows pair by position."""
+    """Refuse an argument that has X's index in another order, since rows pair by position."""
     if not isinstance(X, pd.DataFrame | pd.Series):
         return
     for name, values in others.items():
         if isinstance(values, pd.DataFrame | pd.Series) and not values.index.equals(X.index):
             same_labels = values.index.isin(X.index).all() and X.index.isin(values.index).all()
             if len(values) == len(X) and same_labels:
-                warnings.warn(
-                    f"{name} has the index of X in another order, but rows are paired by position: "
-                    f"pass {name}.loc[X.index] to pair them by label",
-                    FedspanWarning,
-                    stacklevel=4,
+                raise DataError(
+                    f"{name} has the index of X in another order, so its rows could be paired in "
+                    "two ways: add .loc[X.index] to pair them by label, or .to_numpy() by position"
                 )
 
 

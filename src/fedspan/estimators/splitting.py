@@ -12,6 +12,7 @@ from fedspan.core.errors import DataError
 from fedspan.core.ragged import Ragged
 from fedspan.core.types import Array
 from fedspan.data.grouping import site_codes
+from fedspan.estimators.inputs import check_order
 
 
 class WithinSiteKFold(BaseCrossValidator):
@@ -53,6 +54,7 @@ class WithinSiteKFold(BaseCrossValidator):
                 "give sites or groups, not both: groups only stands in for sites, and a group's "
                 "rows are not kept together"
             )
+        check_order(X, sites=sites, groups=groups)
         codes, _ = site_codes(groups if sites is None else sites, len(X))
         shuffled = seeding.generator(self.random_state, "folds").permutation(len(codes))
         order = shuffled[np.argsort(codes[shuffled], kind="stable")]

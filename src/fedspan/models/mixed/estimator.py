@@ -109,6 +109,7 @@ class FederatedMixed(MixedSettings, Regression[MixedFit]):
         """The linear predictor, with the effects of each row's site."""
         rows = NewRows(inputs.frame_for_prediction(self, X, self._fitted.schema.names))
         inputs.check_not_column_name(sites, X)
+        inputs.check_order(X, sites=sites, offset=offset, exposure=exposure)
         return self._predictors(rows, sites, {"offset": offset, "exposure": exposure})[:, 0]
 
     def variance_table(self) -> pd.DataFrame:
