@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 Parts = Mapping[type, Mapping[str, Any]]
 
 
+class AnyOf(tuple[Any, ...]):
+    """In `Parts`, the values that a field may have where the plan leaves the choice to the data."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """A promise of differential privacy for each `unit`, "row" or "site".
@@ -93,9 +97,12 @@ class Scope:
         part = next((part for part in self.parts if class_id(part) == name), None)
         if part is None:
             raise Refusal(f"it refuses {str(name)[:100]!r}, which is no part of the approved plan")
-        fixed = self.parts[part]
-        for field, value in fixed.items():
-            if field not in fields or fields[field] != plain_json(to_json(value, class_id)):
+        fixed = {}
+        for field, planned in self.parts[part].items():
+            for value in planned if isinstance(planned, AnyOf) else [planned]:
+                if field in fields and fields[field] == plain_json(to_json(value, class_id)):
+                    fixed[field] = value
+            if field not in fixed:
                 raise Refusal(f"it refuses another setting of {field!r} than the approved plan's")
         free = {field: self.build(value) for field, value in fields.items() if field not in fixed}
         return part(**free, **fixed)

@@ -16,7 +16,7 @@ from fedspan.core.errors import FedspanWarning, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.folds import WithoutSites
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Parts, Scope
+from fedspan.core.scope import AnyOf, Parts, Scope
 from fedspan.core.sitedata import Source
 from fedspan.core.types import Array
 from fedspan.data.agreement import TABLE_PARTS
@@ -259,11 +259,20 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         return Coding(self._formula, categorical, reference, self.positive, self._most_coefficients)
 
     @property
+    def _cov_type(self) -> str:
+        return self.cov_type
+
+    @property
     def _errors(self) -> str:
         """The kind of errors. A column of clusters overrules `cov_type`, and so do weights."""
-        is_weighted = self.propensity is not None and self.cov_type == "classical"
-        usual = "robust" if is_weighted else self.cov_type
+        is_weighted = self.propensity is not None and self._cov_type == "classical"
+        usual = "robust" if is_weighted else self._cov_type
         return "cluster" if "cluster" in self._declared.roles else usual
+
+    @property
+    def _possible_errors(self) -> str | AnyOf:
+        """The kind of errors that a site allows, or the kinds among which the data will choose."""
+        return self._errors
 
     def _tolerance(self, problem: Problem) -> float:
         if self.tol is None and problem.federation.costly_exchanges:
@@ -298,6 +307,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
                 "propensity weights: weight a GLM, with clustered errors"
             )
         inputs.check_not_column_name(sites, X)
+        inputs.check_order(X, y=y)
         formula, from_pandas = self._all_terms, isinstance(X, pd.DataFrame)
         given = {role: values for role, values in given.items() if values is not None}
         taken = list(X.roles if isinstance(X, Sites) else given)
@@ -373,7 +383,7 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
             exchanges += self.impute_cycles + EXTRA_CYCLES + 1
         for part in parts:
             if any(field.name == "errors" for field in dataclasses.fields(part)):
-                parts[part] = {**parts[part], "errors": self._errors}
+                parts[part] = {**parts[part], "errors": self._possible_errors}
         return Scope(
             parts,
             exchanges,

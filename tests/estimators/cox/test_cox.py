@@ -150,6 +150,30 @@ def test_the_event_is_chosen_or_named():
         assert fit("Surv(time, status) ~ x", ROWS.assign(status=ROWS.status + 1)).coef_ == expected
 
 
+@pytest.mark.parametrize(
+    "labels", [["survived", "died"], ["no event", "event"], ["censored", "not censored"]]
+)
+@pytest.mark.parametrize("is_ordered", [False, True])
+@pytest.mark.filterwarnings("error")
+def test_a_label_that_says_no_event_is_not_the_event(labels, is_ordered):
+    status = np.array(labels)[ROWS.status]
+    rows = ROWS.assign(status=pd.Categorical(status, labels[::-1]) if is_ordered else status)
+    # coxph(Surv(time, status) ~ x + strata(site))
+    assert_close(fit("Surv(time, status) ~ x", rows), [0.4698396982], [0.05911281875])
+
+
+@pytest.mark.filterwarnings("ignore:classical standard errors")
+def test_weights_that_are_not_whole_make_the_errors_robust():
+    # coxph(Surv(time, status) ~ x + strata(site), weights = ...), and last with robust = FALSE
+    model = fit("Surv(time, status) ~ x", sample_weight=ROWS.weight)
+    assert_close(model, [0.4829935183], [0.0610759496])
+    assert "errors are robust" in model.summary() and not model._fitted.cautions()
+    model.fit(ROWS, sample_weight=ROWS.trials, sites=ROWS.site)
+    assert_close(model, [0.4853302268], [0.02864712587])
+    model = fit("Surv(time, status) ~ x", sample_weight=ROWS.weight, cov_type="classical")
+    assert_close(model, [0.4829935183], [0.04585727533])
+
+
 def test_a_declared_order_gives_the_reference_and_the_event():
     rows = ROWS.assign(g=pd.Categorical(ROWS.g, ["c", "b", "a"]))
     rows["status"] = pd.Categorical.from_codes(ROWS.status, ["well", "ill"])

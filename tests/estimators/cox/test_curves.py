@@ -56,7 +56,7 @@ FROM_R = {
 
 @pytest.mark.parametrize(("formula", "weight"), FROM_R)
 def test_weights_and_clusters_are_survfits(formula, weight):
-    with pytest.warns(FedspanWarning) if weight else np.errstate():
+    with pytest.warns(FedspanWarning) if weight == "trials" else np.errstate():
         found = fit(formula, weight=weight).survival_table().iloc[1:]
     survival, errors = FROM_R[formula, weight]
     assert found["survival"].tolist() == pytest.approx(survival, abs=1e-7)
@@ -70,11 +70,44 @@ def test_a_third_status_gives_the_cumulative_incidence_too():
     found = fit("Surv(time, cause) ~ 1", positive=1).survival_table().loc["all"].loc[TIMES]
     columns = ["incidence", "incidence_std_err"]
     assert pytest.approx(np.array(expected), abs=1e-7) == found[columns].to_numpy().T
-    alone = fit("Surv(time, cause == 1) ~ 1").survival_table().loc["all"].loc[TIMES]
+    alone = fit("Surv(time, cause) ~ 1", positive=1, censored=[0, 2])
+    alone = alone.survival_table().loc["all"].loc[TIMES]
     assert "incidence" not in alone
     assert found[alone.columns].equals(alone)
     defined = by_definition(ROWS[["time"]].assign(status=ROWS.cause), TIMES)
     assert defined["incidence"].tolist() == pytest.approx(expected[0], abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("labels", "event", "may_compete"),
+    [
+        ([0, 1, 2], "cause == 1", True),
+        (["alive", "relapse", "death"], "cause == 'relapse'", True),
+        ([1, 2, 2], "cause == 2", False),
+        ([9, 2, 2], "cause == 2", False),
+        ([0, 1, 2], "cause %in% c(1, 2)", False),
+        ([1, 2, 3], "cause > 1", False),
+        (["alive", "relapse", "death"], "cause != 'alive'", False),
+    ],
+)
+def test_a_condition_may_not_hide_a_competing_event(labels, event, may_compete):
+    rows = ROWS.assign(cause=np.array(labels)[ROWS.cause])
+    if may_compete:
+        with pytest.raises(SettingError, match=r"several values of 'cause'.*--positive"):
+            fit(f"Surv(time, {event}) ~ x", rows)
+        assert fit(f"Surv(time, {event}) ~ x", rows, curves=False, times=None).converged_
+    else:
+        expected = fit("Surv(time, status) ~ 1").survival_table()
+        assert fit(f"Surv(time, {event}) ~ 1", rows).survival_table().equals(expected)
+
+
+@pytest.mark.slow
+def test_a_study_judges_the_weights_and_the_censorings(tmp_path):
+    rows, data = ROWS.query("site > 's06'"), {"site": "site", "roles": {"weight": "weight"}}
+    settings = {"formula": "Surv(time, cause > 0) ~ x", "curves": True}
+    found = in_a_study(rows, tmp_path, settings, data).coef_table()["std_err"]
+    expected = fit("Surv(time, status) ~ x", rows, "weight", cov_type="robust").coef_table()
+    assert found.tolist() == pytest.approx(expected["std_err"].tolist(), rel=1e-4)
 
 
 def test_the_reference_for_simulations_is_survfit():
@@ -115,8 +148,8 @@ def test_the_censoring_is_known_by_its_label_or_is_named():
     assert labelled(["Censored", "relapse", "death"]).equals(expected)
     assert labelled([3, 1, 2], censored=3).equals(expected)
     assert "incidence" not in labelled(["alive", "death", "lost to follow-up"])
-    with pytest.warns(FedspanWarning, match="no cumulative incidence.*--censored"):
-        assert "incidence" not in labelled([3, 1, 2])
+    with pytest.raises(SettingError, match=r"another status.*--censored"):
+        labelled([3, 1, 2])
     with pytest.raises(SettingError, match="1 cannot be the censoring"):
         labelled([3, 1, 2], censored=[1])
     with pytest.raises(SettingError, match="ask for curves too"):

@@ -11,7 +11,7 @@ import pandas as pd
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.runfolder import RunRecord
-from fedspan.core.scope import Parts
+from fedspan.core.scope import AnyOf, Parts
 from fedspan.core.types import Array, Arrays
 from fedspan.data import cells
 from fedspan.data.columns import match_column
@@ -19,8 +19,8 @@ from fedspan.data.grouping import site_codes
 from fedspan.data.reading import RowNamer
 from fedspan.data.sites import Sites
 from fedspan.estimators import inputs
+from fedspan.models.cox.censorings import CensoringSurvey, refuse_competing_events
 from fedspan.models.cox.common import CommonBaseline, apart_from_baseline
-from fedspan.models.cox.curves.groups import competing_levels
 from fedspan.models.cox.curves.request import CurveRequest
 from fedspan.models.cox.fit import CoxFit
 from fedspan.models.cox.model import Cox, Status
@@ -30,6 +30,7 @@ from fedspan.models.cox.settings import CoxSettings, as_list, time_list
 from fedspan.models.cox.standardised import ArmRisks
 from fedspan.models.cox.statistics import cox_statistics
 from fedspan.models.cox.validation import MAX_ROUNDS, CoxScoring
+from fedspan.models.cox.weights import WeightSurvey
 from fedspan.regression.declared import Declared
 from fedspan.regression.estimator import Regression
 from fedspan.regression.formulas import measured
@@ -79,6 +80,8 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
     _private_names = (HAZARDS,)
     # The estimate is one more step on, which leaves about the square of this.
     _usual_tolerance = 1e-5
+    #: Whether the sites have said that some weight is not a whole number.
+    _has_fractions = False
 
     def fit(
         self,
@@ -124,6 +127,7 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         """
         frame = inputs.frame_for_prediction(self, X, self._fitted.schema.names)
         inputs.check_not_column_name(sites, X)
+        inputs.check_order(X, sites=sites)
         found = self._risks(NewRows(frame), sites, level)
         index = pd.MultiIndex.from_product(
             [frame.index, self._fitted.horizon], names=[None, "time"]
@@ -188,10 +192,21 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
         return self.baseline == "common"
 
     @property
-    def _errors(self) -> str:
+    def _cov_type(self) -> str:
         """Fine and Gray's weighted likelihood is no true one, so its errors are a sandwich's."""
-        errors = super()._errors
-        return "robust" if errors == "classical" and as_list(self.competing) else errors
+        if self.cov_type not in ("auto", "classical"):
+            return self.cov_type
+        return "robust" if as_list(self.competing) or self._has_fractions else "classical"
+
+    @property
+    def _weights_choose_errors(self) -> bool:
+        roles = self._declared.roles
+        is_settled = "cluster" in roles or self.propensity is not None or as_list(self.competing)
+        return self.cov_type == "auto" and "weight" in roles and not is_settled
+
+    @property
+    def _possible_errors(self) -> str | AnyOf:
+        return AnyOf(("classical", "robust")) if self._weights_choose_errors else self._errors
 
     @property
     def _horizon(self) -> tuple[float, ...]:
@@ -203,6 +218,7 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        self._has_fractions = False
         self._curves.check()
         if self.censored is not None and not (self.curves or self._horizon):
             raise SettingError(
@@ -275,18 +291,26 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
             raise SettingError(f"the time {time!r} cannot also be a term: it would predict itself")
 
     def _parts(self) -> Parts:
+        usual = dict(super()._parts())
+        if self._weights_choose_errors:
+            usual[WeightSurvey] = {}
+        if self._formula.computes_outcome and (self.curves or self._horizon):
+            usual[CensoringSurvey] = {}
         if self._is_common:
-            return {**super()._parts(), **replace(self._curves, curves=True).parts()}
+            return {**usual, **replace(self._curves, curves=True).parts()}
         kind = OwnBaselines if self.effect is None else ArmRisks
         own: Parts = {kind: {"times": self._horizon}} if self._horizon else {}
         if self.validate:
             own = {**own, CoxScoring: {"times": self._horizon}}
-        return {**super()._parts(), **own, **self._curves.parts()}
+        return {**usual, **own, **self._curves.parts()}
 
     def _agree(self, federation: Federation) -> RowReader:
         reader = super()._agree(federation)
-        if not _competing(reader.model) and self._horizon:
-            _refuse_competing_events(reader, as_list(self.censored) or None)
+        if not _competing(reader.model) and (self.curves or self._horizon):
+            censored = as_list(self.censored) or None
+            refuse_competing_events(federation, reader, censored, bool(self._horizon))
+        if self._weights_choose_errors:
+            self._has_fractions = WeightSurvey().has_fractions(federation)
         if isinstance(model := reader.model, CommonBaseline):
             # The baseline is that of the columns' centres, which must not move afterwards.
             reader = replace(reader, encoder=measured(federation, reader.encoder))
@@ -390,29 +414,6 @@ def _competing(model: Model) -> list[str]:
     """The classes of the status that the model takes as competing."""
     assert isinstance(model, Cox) and isinstance(model.outcome, Status)
     return model.outcome.competing(model.competing)
-
-
-def _refuse_competing_events(reader: RowReader, censored: Sequence[Any] | None) -> None:
-    """Absolute risks are too high if an event that rules this one out is taken as a censoring."""
-    encoder, status = reader.encoder, reader.encoder.schema.target
-    assert status and encoder.target and reader.model.outcome.event
-    if not encoder.formula.computes_outcome:
-        others = competing_levels(encoder.target, reader.model.outcome.event, censored)
-        if others != []:
-            raise SettingError(
-                f"{listed(others) if others else 'another status'} in {status.name!r} may be an "
-                "event that rules this one out, such as a death, and the absolute risks would then "
-                "be too high. Name such events with --competing, or all censorings with --censored"
-            )
-        return
-    # Of a column of numbers, the sites have agreed only on whether it has two codes.
-    values = status.levels or status.two_codes or range(10)
-    if np.count_nonzero(encoder.outcome(pd.Series(values), lambda _: "a status") == 0) > 1:
-        raise SettingError(
-            f"several values of {status.name!r} would count as censorings, and if one is an event "
-            "such as a death, the absolute risks would be too high. Give the status as it is, with "
-            "--positive and --competing. For the risk of any event, write status != 0"
-        )
 
 
 def _numbered(strata: Sequence[Any], taken: Collection[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Cox regression with a baseline hazard for each site, as a model for the regression engine."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -22,6 +23,12 @@ from fedspan.regression.declared import Declared
 from fedspan.regression.model import Model, Terms, Wording
 from fedspan.regression.outcomes import Outcome
 from fedspan.regression.rows import Rows, cluster_totals
+
+#: Labels of a status that cannot be the event, whatever their place among the levels.
+NO_EVENT = re.compile(
+    r"none|no event|event.free|alive|living|surviv(ed|or|ing)"
+    r"|(?!not?\W|non\W)(.*\W)?cens(or(ed|ing)?)?(\W.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ class Status(Outcome):
             )
         if is_yes_no(levels) and not cells.truth(levels[-1]):
             raise DataError(f"{target.name!r} says no in every row, so there is nothing to fit")
+        events = [level for level in levels if not NO_EVENT.fullmatch(cells.fold(level))]
+        if len(events) == 1 < len(levels):
+            return cls.of_classes(target, levels, event=events[0])
         if declared.classes and len(levels) == 2:
             last = [found for found in find_levels(levels, declared.classes) if found >= 0][-1]
             return cls.of_classes(target, levels, event=levels[last])

@@ -31,6 +31,12 @@ def time_list(name: str, value: Any) -> tuple[float, ...]:
 class CoxSettings(RegressionSettings):
     formula: str | None = inherited(RegressionSettings, "formula", positional=True)
     max_rounds: int | None = inherited(RegressionSettings, "max_rounds", default=50)
+    cov_type: str = setting(
+        "auto",
+        "Standard errors: classical, robust, or cluster (by site). As in R, auto is robust if a "
+        "weight is not a whole number, and else classical.",
+        one_of("auto", "classical", "robust", "cluster"),
+    )
     competing: Sequence[Any] | str | None = setting(
         None, "The statuses that compete with the event, for Fine and Gray's model."
     )
