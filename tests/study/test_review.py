@@ -52,6 +52,14 @@ def test_an_analysis_that_opts_out_is_named_first(review):
     assert [own["secure"] for own in found["analyses"].values()] == [True, False]
 
 
+def test_it_says_where_the_coordinator_is_trusted(review):
+    found = review(TABLE, LINEAR | {"secure": False})
+    trusted, checked = found["checks"]
+    assert trusted.startswith("The coordinator is trusted (line): with plain sums")
+    assert checked.startswith("This site repeats the coordinator's computation for the other")
+    assert [own["checked"] for own in found["analyses"].values()] == [True, False]
+
+
 def test_a_plan_that_opts_out_promises_no_totals(review):
     learns = review(LINEAR, secure=False)["learns"]
     assert "this site's own sums" in learns["coordinator"] and "number of rows" in learns["sites"]

@@ -8,7 +8,7 @@ import pandas as pd
 from fedspan.core.errors import listed
 from fedspan.core.release import GROUPS, PerSite, per_site
 from fedspan.core.sitedata import SiteData, take
-from fedspan.study.plan import Plan
+from fedspan.study.plan import MAX_CHECKING_SITES, Plan
 from fedspan.study.review import Review
 
 Reviews = Mapping[str, Review]
@@ -38,6 +38,25 @@ class Audiences:
     def promises(self) -> list[str]:
         texts = grouped(self.reviews, _promised)
         return [f"Differential privacy ({names}): {text}." for text, names in texts.items()]
+
+    def checks(self) -> list[str]:
+        """Where this site checks the coordinator, and where it has to trust it."""
+        trusted = grouped(self.reviews, self._why_trusted)
+        found = [
+            f"The coordinator is trusted ({names}): {why}. One that alters fedspan could get round "
+            "the floors, or send false results."
+            for why, names in trusted.items()
+        ]
+        if not any(map(self.plan.is_checked, self.plan.analyses)):
+            return found
+        text = "This site repeats the coordinator's computation"
+        text += (
+            f"{' for the other analyses' if trusted else ''}, and refuses any request or result "
+        )
+        text += "that does not follow from the plan and the totals."
+        if self.plan.per_site:
+            text += " It cannot check what the results say under a site's name."
+        return [*found, text]
 
     def exceptions(self) -> list[str]:
         """Each way in which the plan gives away more than totals over all sites."""
@@ -78,7 +97,8 @@ class Audiences:
                 f"The other site, {self.others[0]}, will learn this site's own totals, such as its "
                 "counts and means: with two sites, each can subtract its own from the results."
             )
-        text = "The other sites will learn the results, and some totals over all sites"
+        some = "the same" if any(map(self.plan.is_checked, self.plan.analyses)) else "some"
+        text = f"The other sites will learn the results, and {some} totals over all sites"
         tells_rows = self._has_plain_sums or "rows" in self.plan.per_site
         return f"{text}, and may see this site's number of rows." if tells_rows else f"{text}."
 
@@ -89,6 +109,16 @@ class Audiences:
         if self.floor == 1:
             return f"{text}, and this site asks that no count be hidden."
         return f"{text}; the reports hide counts under {self.floor:,}."
+
+    def _why_trusted(self, review: Review) -> Iterator[str]:
+        if not self.plan.is_secure(review.analysis):
+            yield "with plain sums, the sites could not check it without seeing each other's"
+        elif review.analysis.former_defaults:
+            yield "the invitation is of an earlier release, and has no keys with which to check it"
+        elif not self.plan.checked:
+            yield f"the replies of over {MAX_CHECKING_SITES} sites are too many to pass on"
+        elif not self.plan.is_checked(review.analysis):
+            yield "the model's replies are too large to pass on to every site"
 
     def _by_site(self, review: Review) -> Iterator[str]:
         """What a secure analysis tells of single sites."""

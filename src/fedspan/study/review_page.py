@@ -35,8 +35,8 @@ _PLAIN_CENSUS = StepInfo("census", Census.about, {"rows, dropped, filter, a dige
 _LIMITS = (
     "Exact sums cannot hide everything. The parties see small counts of people, and the size of an "
     "outlier. All the other sites together, or a second study on nearly the same rows, can reveal "
-    "this site's sums, and so can an analysis for which only it has rows. The floors do not hold "
-    "against a coordinator that alters fedspan."
+    "this site's sums, and so can an analysis for which only it has rows. Another site can bias a "
+    "total through its own share."
 )
 
 
@@ -62,6 +62,7 @@ def review_page(site: Invited, reviews: Reviews) -> Page:
             *audiences.sentences().values(),
             *audiences.exceptions(),
             *audiences.promises(),
+            *audiences.checks(),
             fingerprint,
         ],
         [*(section for section in sections if section.blocks), _appendix(site, reviews)],
@@ -74,6 +75,7 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
         name: {
             **found.analysis.to_json(),
             "secure": site.invitation.approved.is_secure(found.analysis),
+            "checked": site.member.plan.is_checked(found.analysis),
             "rows": None if found.data is None else len(found.data.order),
             "columns": None if found.data is None else _columns(found.data),
             "derived": _derived(found),
@@ -94,6 +96,7 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
         "verdict": _verdict(site, reviews),
         "learns": audiences.sentences()
         | {"exceptions": audiences.exceptions(), "privacy": audiences.promises()},
+        "checks": audiences.checks(),
         "hand_overs": _of_whole_plan(_hand_overs(site, reviews)),
         "analyses": analyses,
     }
@@ -101,7 +104,7 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
 
 def _audiences(site: Invited, reviews: Reviews) -> Audiences:
     others = [name for name in site.invitation.sites if name != site.name]
-    return Audiences(site.invitation.approved, others, site.floors.level_count, reviews)
+    return Audiences(site.member.plan, others, site.floors.level_count, reviews)
 
 
 def _answered(reviews: Reviews) -> Reviews:
