@@ -11,6 +11,8 @@ from fedspan.algorithms.summaries.histograms import (
     Search,
     around_roundest,
     cut_by_magnitude,
+    geometric,
+    heavy_tailed,
     padded,
     roundest,
 )
@@ -46,12 +48,9 @@ class BlurredSearch(Search):
     ) -> Self:
         search = super().start(probabilities, means, scales, rows, share)
         limits, means, scales = search.brackets[:, 0], means[:, None], scales[:, None]
-        # Edges must be the same bits on every processor, so they come from arithmetic alone.
-        shares = np.linspace(0, 1, 130)[1:-1]
-        student = (2 * shares - 1) / np.sqrt(2 * shares * (1 - shares))  # t's quantiles, with 2 df
-        bulk = means + scales * student
+        bulk = means + scales * heavy_tailed(128)
         # A long tail inflates the deviation, and leaves the quantiles near zero.
-        small = scales * [float(f"{size:.3g}") for size in np.geomspace(1e-7, 0.5, 48)]
+        small = scales * geometric(1e-7, 0.5, 48, digits=3)
         cuts = np.hstack([bulk, small, -small[:, ::2], [[-1e-300, 1e-300]] + 0 * means])
         return replace(search, limits=limits, cuts=np.sort(cuts.clip(limits[:, :1], limits[:, 1:])))
 

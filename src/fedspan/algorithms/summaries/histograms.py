@@ -182,6 +182,20 @@ def cut_by_magnitude(low: float, high: float, bins: int) -> Array:
     return np.asarray(np.sign(ranks) * np.abs(ranks).view(float))
 
 
+def heavy_tailed(count: int) -> Array:
+    """Evenly spaced quantiles of Student's t with 2 degrees of freedom.
+
+    Sites check that edges are the same bits as their own, so these come from arithmetic alone.
+    """
+    shares = np.linspace(0, 1, count + 2)[1:-1]
+    return np.asarray((2 * shares - 1) / np.sqrt(2 * shares * (1 - shares)))
+
+
+def geometric(low: float, high: float, count: int, digits: int = 6) -> Array:
+    """As `numpy.geomspace`, but rounded, since powers differ by processor in their last bits."""
+    return np.array([float(f"{size:.{digits}g}") for size in np.geomspace(low, high, count)])
+
+
 def around_roundest(low: Array, high: Array) -> Array:
     """Edges just around the roundest number of each range, to show whether rows are tied at it."""
     middles = roundest(low, high)

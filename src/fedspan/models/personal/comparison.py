@@ -49,7 +49,9 @@ def compare(sums: Arrays, target: Column, rows_from: str) -> Json:
     for position, baseline in enumerate(BASELINES, start=1):
         mean = overall[position] - overall[0]
         variance = max(0.0, squared_gains[position - 1] / count - mean**2)
-        margin = stdtrit(count - 1, 0.975) * np.sqrt(variance / (count - 1)) if count > 1 else None
+        # Rounded, since releases of SciPy differ in its last digits, and sites check the interval.
+        quantile = round(stdtrit(count - 1, 0.975), 7)
+        margin = quantile * np.sqrt(variance / (count - 1)) if count > 1 else None
         # A difference of mean squares is the difference of their roots times the roots' sum.
         unit = 1.0 if classes else scale**2 / max(errors[0] + errors[position], 1e-300)
         gains[PUBLIC_NAMES[baseline]] = {

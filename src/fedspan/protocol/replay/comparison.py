@@ -25,8 +25,8 @@ REQUEST_TOLERANCE, RESULT_TOLERANCE = 1e-11, 1e-8
 MARGIN = 8
 #: What rounding may leave of a zero that no shaking moves, beside numbers of size 1.
 _ZERO = 1e-14
-#: An array of this name has no tolerance, since tied values would cross an edge that moved at all.
-EXACT = "edges"
+#: The names of bins' edges. They have no tolerance, since tied values would cross one that moved.
+EXACT = ("edges", "ends")
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)(?!\.?\w)")
 #: The keys with which a message and `to_json` wrap values.
 _WRAPPING = ("details", "arrays", "request", "record", "fields", "items", "tuple", "array")
@@ -165,7 +165,7 @@ def _is_identical(given: Json, own: Json) -> bool:
 
 
 def _is_exact(path: Path) -> bool:
-    return path[0] == "arrays" and path[-1].rpartition("/")[2] == EXACT
+    return path[0] == "arrays" and path[-1].rpartition("/")[2] in EXACT
 
 
 def _differs(path: Path, given: object, own: object) -> str:

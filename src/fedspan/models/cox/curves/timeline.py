@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from fedspan.algorithms.summaries.histograms import geometric, heavy_tailed
 from fedspan.core.types import Array
 from fedspan.models.cox.risk_sets import TIED
 
@@ -60,15 +61,13 @@ class Timeline:
 
 def _likely_times(mean: float, deviation: float, count: int) -> Array:
     """About `count` times, which lie densest where times with these moments are likely to."""
-    from scipy.special import stdtrit
-
     # Rounded, so that the order in which the sites were added does not move the bins.
     deviation = float(f"{max(deviation, 1e-6 * abs(mean)) or 1:.2g}")
     mean = round(mean / deviation, 2) * deviation
-    bulk = mean + deviation * stdtrit(2, np.linspace(0, 1, count * 4 // 5)[1:-1])
+    bulk = mean + deviation * heavy_tailed(count * 4 // 5 - 2)
     # Hazards often change fastest just after time 0, and a few rows may last far longer.
-    early = np.geomspace(1e-5, 1, count // 5), np.geomspace(1e-10, 1e-5, count // 25)
-    far = deviation * np.geomspace(8, 1e4, count // 50)
+    early = geometric(1e-5, 1, count // 5), geometric(1e-10, 1e-5, count // 25)
+    far = deviation * geometric(8, 1e4, count // 50)
     size = abs(mean) + deviation
     return np.concatenate([bulk, size * np.concatenate(early), mean + far, mean - far, [0]])
 
