@@ -4,7 +4,8 @@ Usage: python -m benchmarks.checking_cost
 
 Each study is one regression of 20 coefficients among 20 sites, on made-up rows: 12 numbers, 4
 indicators and a category of four levels, with 1% of two columns missing. Bytes are those of all
-the messages to the site that gets most, the results included.
+the messages to the site that gets most, the results included. Time is a site's mean, with the
+replay over that without it, which also signs and downloads no replies.
 """
 
 import tempfile
@@ -21,7 +22,7 @@ from benchmarks.measure import print_table
 from fedspan import Study
 from fedspan.engines.local import LocalTransport
 
-SITES = 20
+SITES, SIZES = 20, (200, 40)
 TERMS = " + ".join([*(f"x{j}" for j in range(12)), *(f"b{j}" for j in range(4)), "stage"])
 MODELS = {
     "Linear": ("FederatedGLM", {"formula": f"score ~ {TERMS}"}),
@@ -48,7 +49,7 @@ def write_sites(folder: Path, rows: int) -> list[Path]:
     return files
 
 
-def cost(plan: dict[str, object], files: list[Path]) -> tuple[int, int, float]:
+def cost(plan: dict[str, object], files: list[Path], replay: bool) -> tuple[int, int, float]:
     """The exchanges, the most bytes that a site downloads, and a site's mean processor seconds."""
     downloaded, exchanges, spent, ask = Counter[str](), 0, 0.0, LocalTransport.ask
 
@@ -62,18 +63,24 @@ def cost(plan: dict[str, object], files: list[Path]) -> tuple[int, int, float]:
         yield from replies
 
     with patch.object(LocalTransport, "ask", measured), warnings.catch_warnings(action="ignore"):
-        Study(plan).run(files)
+        Study(plan).run(files, replay=replay)
     return exchanges - 1, max(downloaded.values()), spent / len(files)
 
 
 def rows():
-    for size in (200, 40):
+    for size in SIZES:
         with tempfile.TemporaryDirectory() as folder:
             files = write_sites(Path(folder), size)
             for name, (model, settings) in MODELS.items():
-                exchanges, downloaded, seconds = cost({"model": model, "settings": settings}, files)
-                yield name, size, exchanges, f"{downloaded / 1e6:.1f}", f"{seconds:.2f}"
+                plan = {"model": model, "settings": settings}
+                if size == SIZES[0]:
+                    cost(plan, files[:3], True)  # so that no time is that of imports
+                *_, trusting = cost(plan, files, False)
+                exchanges, downloaded, checking = cost(plan, files, True)
+                figures = f"{downloaded / 1e6:.1f}", f"{checking:.2f}", f"{checking / trusting:.2f}"
+                yield name, size, exchanges, *figures
 
 
 if __name__ == "__main__":
-    print_table(["Model", "Rows a site", "Exchanges", "MB downloaded", "Seconds a site"], rows())
+    columns = ["Model", "Rows a site", "Exchanges", "MB downloaded", "Seconds a site", "Ratio"]
+    print_table(columns, rows())

@@ -38,14 +38,12 @@ def masks_of(count):
 def secure_total(answers, secrets=False, **wanted):
     """The combined answer, and what the sites sent in each exchange."""
     masks, totals, sent = masks_of(len(answers)), Totals(TermRequest(**wanted)), []
+    for own in () if secrets else masks:
+        own.secret = b""
     while totals.wanted is not None:
         request = f"request {len(sent)}"
-        sent.append(
-            [
-                conceal(Passed(own), totals.wanted, masks[n], request, (b"site %d" % n) * secrets)
-                for n, own in enumerate(answers)
-            ]
-        )
+        pairs = zip(answers, masks, strict=True)
+        sent.append([conceal(Passed(own), totals.wanted, mask, request) for own, mask in pairs])
         totals.add(sent[-1], layout_of(answers[0]), "now")
     return totals.answer, sent
 

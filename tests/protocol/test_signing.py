@@ -128,3 +128,11 @@ def test_every_reply_reaches_every_site_though_all_stop_at_each_exchange(tables,
         answered = [line["signed"]["request"] for line in lines]
         assert len(set(answered)) == len(answered) > 2
         assert all(list(Heard(study.home(site)).replies(key)) == study.sites for key in answered)
+
+
+def test_a_site_is_shown_only_the_rows_of_a_table_that_it_needs(files):
+    with passing_on() as shown, overhearing() as heard:
+        Study(LINEAR).run(list(files.values()), replay=True)
+    census = next(each for each in heard if each.step == "census" and each.site == "s1")
+    sent, seen = census.reply.arrays["tally"], shown[digest(census.request)]["s1"].arrays["tally"]
+    assert seen.size < sent.size / 5 and (seen == sent[:, : seen.shape[1]]).all()

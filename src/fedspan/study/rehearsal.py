@@ -99,6 +99,7 @@ def rehearsed_site(name: str, files: list[str], study: Json, keys: list[str] | N
     if keys is not None:
         own = X25519PrivateKey.from_private_bytes(bytes.fromhex(keys[0]))
         masks = Masks(name, own, study["keys"], study["run"])
+        masks.secret = _secret_of(name)
     if keys is not None and plan.checked:
         signing = ec.derive_private_key(int(keys[1], 16), ec.SECP256R1())
         signer = Signer(name, signing, study["signers"], study["run"])
@@ -112,6 +113,11 @@ def rehearsed_site(name: str, files: list[str], study: Json, keys: list[str] | N
         return reply
 
     return respond
+
+
+def _secret_of(site: str) -> bytes:
+    """A rehearsal's keys are new each time, but its results must be the same to the last bit."""
+    return site.encode()
 
 
 def _site_files(

@@ -12,6 +12,8 @@ import pytest
 import fedspan
 from fedspan.core.runfolder import read_run
 from fedspan.engines.folder.files import MARKER
+from fedspan.protocol.keys import agreement_key
+from fedspan.protocol.secure.masks import Masks
 from tests.support import heart
 from tests.support.agreement import assert_same_runs
 from tests.support.folder_study import AWAITING, FolderStudy, assert_all_succeed
@@ -162,7 +164,7 @@ def test_one_refused_analysis_leaves_the_others_their_results(tables, tmp_path, 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
-def test_fifty_kills_at_random_moments_change_no_bit(tables, tmp_path, cli):
+def test_fifty_kills_at_random_moments_change_no_bit(tables, tmp_path, cli, monkeypatch):
     settings = {"rank": 1, "max_rounds": 4, "nonlinear": False}
     personal = {"model": "PersonalizedClassifier", "settings": settings}
     logistic = {"model": "FederatedGLM", "settings": {"family": "binomial"}}
@@ -180,6 +182,9 @@ def test_fifty_kills_at_random_moments_change_no_bit(tables, tmp_path, cli):
     killed = json.loads(done.stdout.splitlines()[-1])
     assert sum(killed) >= 50
 
+    # A total's last bit depends on the sites' keys.
+    secrets = {site: Masks(site, agreement_key(study.home(site)), {}, "").secret for site in tables}
+    monkeypatch.setattr("fedspan.study.rehearsal._secret_of", secrets.get)
     with pytest.warns(UserWarning, match="did not converge"):
         unbroken = fedspan.Study(plan).run([tmp_path / site / "data.csv" for site in tables])
     for name, model in unbroken.items():

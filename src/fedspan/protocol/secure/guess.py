@@ -32,9 +32,7 @@ def identify(request: Request) -> str:
     return digest(Message({request.step: described}, request.message))
 
 
-def conceal_guess(
-    guess: tuple[Request, Answer] | None, masks: Masks, census: str, secret: bytes = b""
-) -> Array:
+def conceal_guess(guess: tuple[Request, Answer] | None, masks: Masks, census: str) -> Array:
     """The masked answer, or noise from a site that has none. `census` is that request's digest."""
     shape, use = (_TABLE.digits, _TABLE.fields * TALLY_CELLS), f"{census}/{GUESS}"
     if guess is None:
@@ -42,7 +40,7 @@ def conceal_guess(
     expected, answer = identify(guess[0]), guess[1]
     sums = {name: {str(j): x for j, x in enumerate(own)} for name, own in answer.total.items()}
     tally = plain_json({"expected": {expected: 1}, "sums": sums, "tally": answer.tally})
-    if (entries := USUAL_TALLY.entries(tally, secret)) is None:
+    if (entries := USUAL_TALLY.entries(tally, masks.secret)) is None:
         return masks.noise(shape, use)
     elements = _TABLE.encode(entries, TALLY_CELLS, partial(masks.noise, use=f"{use}/weights"))
     return masks.hide(lambda block: elements[:, block], shape, f"{use}/{expected}")

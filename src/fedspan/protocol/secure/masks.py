@@ -26,6 +26,9 @@ class Masks:
     Args:
         keys: Every site's public key for agreement, in hexadecimal, its own included.
         study: The plan's fingerprint.
+
+    Attributes:
+        secret: For `ring.encode`. It is the same in every study, so that results can be repeated.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Masks:
     ) -> None:
         self._study, self._own = study, key.private_bytes_raw()
         self.sites = set(keys)
+        self.secret = hmac.digest(self._own, b"fedspan/lowest bits", "sha256")
         self._shared = [
             (site < other, key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public))))
             for other, public in keys.items()

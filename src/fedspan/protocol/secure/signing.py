@@ -7,6 +7,7 @@ what a total needs is passed on: no value under a site's name, and no reply that
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
@@ -18,6 +19,10 @@ from fedspan.core.storage import write_atomically
 from fedspan.core.types import Array, Json
 from fedspan.protocol.envelope import digest, unwrap, wrap
 from fedspan.protocol.keys import from_pem
+from fedspan.protocol.secure import ring
+from fedspan.protocol.secure.guess import GUESS
+from fedspan.protocol.secure.table import Table
+from fedspan.protocol.secure.terms import COUNTS_TABLE, USUAL_TALLY
 from fedspan.protocol.secure.totals import parts_read
 from fedspan.protocol.transport import Message
 
@@ -27,6 +32,8 @@ SIGNED = "/signed"
 _SHARED = ("step", "layout", "kept", "fingerprint", "floor")
 #: RFC 6979, so that a site that is asked again sends the same bytes.
 _SIGNING = ec.ECDSA(hashes.SHA256(), deterministic_signing=True)
+#: The arrays of a reply that are tables, of which the first rows may be enough.
+_TABLES = {"counts": COUNTS_TABLE, "tally": USUAL_TALLY.table, GUESS: USUAL_TALLY.table}
 
 #: Every site's reply to one request.
 Replies = dict[str, Message]
@@ -49,8 +56,8 @@ class Signer:
 
     def sign(self, reply: Message, request: str) -> Message:
         """The reply with a signature, as the answer to the request with this digest."""
-        # Each array has its own digest, so that one that is not needed can be left behind.
-        arrays = {name: _digest_of(array) for name, array in reply.arrays.items()}
+        # Each array has its own digests, so that what is not needed can be left behind.
+        arrays = {name: _digests(name, array) for name, array in reply.arrays.items()}
         signed: Json = {"request": request, "arrays": arrays}
         statement = self._statement(self._site, reply, signed)
         signed["signature"] = self._key.sign(statement, _SIGNING).hex()
@@ -81,7 +88,7 @@ class Signer:
                 key.verify(signature, self._statement(site, reply, signed), _SIGNING)
             except InvalidSignature:
                 raise _refusal(f"that of {site!r} does not bear its signature") from None
-            if any(signed["arrays"].get(n) != _digest_of(a) for n, a in reply.arrays.items()):
+            if any(_digest_of(a) not in signed["arrays"][n] for n, a in reply.arrays.items()):
                 raise _refusal(f"that of {site!r} was altered")
             if signed["request"] != request:
                 raise _refusal(f"that of {site!r} answers another request")
@@ -122,9 +129,12 @@ class Relay:
                 self._kept[request] = part, left
         for replies in answered.values():
             # If a reply is missing, unsigned or malformed, there is no total to check.
-            with suppress(KeyError, TypeError, ValueError, IndexError):
+            with suppress(KeyError, TypeError, ValueError, IndexError, ZeroDivisionError):
                 (request,) = {replies[site].details["signed"]["request"] for site in sites}
-                self._kept[request] = wrap(_shared({s: replies[s] for s in sites})), sites
+                self._kept[request] = (
+                    wrap(_shortened(_shared({s: replies[s] for s in sites}))),
+                    sites,
+                )
         if self._file and (before or self._kept):
             parts = {key: part for key, (part, _) in self._kept.items()}
             saved = wrap(parts, unheard={key: left for key, (_, left) in self._kept.items()})
@@ -146,8 +156,28 @@ def _shared(replies: Replies) -> Replies:
     }
 
 
+def _shortened(replies: Replies) -> Replies:
+    """The replies, with only as many rows of each table as it takes to read their sum."""
+    for name in _TABLES.keys() & next(iter(replies.values())).arrays.keys():
+        total = ring.add([reply.arrays[name] for reply in replies.values()])
+        _, columns = _table(name, total).decode(total)
+        for reply in replies.values():
+            reply.arrays[name] = reply.arrays[name][:, :columns]
+    return replies
+
+
 def _shared_details(reply: Message) -> dict[str, Json]:
     return {key: reply.details[key] for key in _SHARED if key in reply.details}
+
+
+def _table(name: str, array: Array) -> Table:
+    return replace(_TABLES[name], digits=len(array))
+
+
+def _digests(name: str, array: Array) -> list[str]:
+    """An array's digest or, for a table, that of its first row, of its first two, and so on."""
+    ends = _table(name, array).ends(array.shape[1]) if name in _TABLES else [array.shape[1]]
+    return [_digest_of(array[:, :end]) for end in ends]
 
 
 def _digest_of(array: Array) -> str:

@@ -74,16 +74,13 @@ def flatten(*parts: Arrays) -> Array:
     return np.concatenate([np.zeros(0), *arrays], dtype=np.float64)
 
 
-def conceal(
-    passed: Passed, wanted: TermRequest, masks: Masks, request: str, secret: bytes = b""
-) -> Arrays:
+def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> Arrays:
     """Mask the parts of a site's answer that are wanted.
 
     A part that the site may not send yet, or that does not fit, is replaced by noise, and a flag
     in the header says why. `request` is the digest of all that was asked, which fixes the masks.
-    `secret` is as for `ring.encode`.
     """
-    answer, hidden = passed.answer, {}
+    answer, secret, hidden = passed.answer, masks.secret, {}
 
     def hide(name: str, elements: Array, withhold: bool = False) -> None:
         shape, use = elements.shape, f"{request}/{name}"
