@@ -1,6 +1,8 @@
 """Survival curves of secure studies, against the estimates from the pooled rows.
 
-Usage: python -m benchmarks.curves [seeds]
+Usage: python -m benchmarks.curves [seeds] [later]
+
+With `later`, the curves are a plan's second set, which has no exact counts.
 """
 
 import logging
@@ -23,15 +25,16 @@ SIZES = [(40, 3), (90, 3), (150, 8), (400, 15), (3000, 5)]
 AT_RISK = 20
 
 
-def errors(kind: str, rows: int, sites: int, seed: int) -> pd.DataFrame:
+def errors(kind: str, rows: int, sites: int, seed: int, later: bool) -> pd.DataFrame:
     """For each time and estimate: the rows at risk, and the error, which is NaN if withheld."""
     table = follow_up(kind, rows, sites, seed)
     settings, data = model_of(table, times := telling_times(table))
     analysis = {"name": "curves", "model": "FederatedCox", "settings": settings}
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(path := Path(folder, "rows.csv"), index=False)
-        results = Study({"secure": True, "data": data, "analysis": [analysis]}).run(path)
-    if results.failures:
+        analyses = [analysis | {"name": "first"}] * later + [analysis]
+        results = Study({"secure": True, "data": data, "analysis": analyses}).run(path)
+    if "curves" in results.failures:
         print(f"{kind}, {rows} rows, seed {seed}: {results.failures['curves']}", file=sys.stderr)
         return pd.DataFrame()
     found = results["curves"].survival_table().loc["all"].loc[times]
@@ -42,12 +45,13 @@ def errors(kind: str, rows: int, sites: int, seed: int) -> pd.DataFrame:
     )
 
 
-def main(seeds: int) -> None:
+def main(seeds: int, later: bool) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     lines = []
     for rows, sites in SIZES:
-        found = pd.concat(errors(kind, rows, sites, s) for kind, s in product(KINDS, range(seeds)))
+        cases = product(KINDS, range(seeds))
+        found = pd.concat(errors(kind, rows, sites, seed, later) for kind, seed in cases)
         given, wanted = found["error"].dropna(), found["error"][found["at risk"] >= AT_RISK]
         figures = f"{np.sqrt((given**2).mean()):.3f}", f"{given.max():.3f}"
         over = f"{(given > 0.025).sum()} of {len(given):,}"
@@ -56,4 +60,4 @@ def main(seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 2)
+    main(int(sys.argv[1]) if sys.argv[1:] else 2, "later" in sys.argv)

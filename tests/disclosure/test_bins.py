@@ -3,8 +3,10 @@
 Each attempt is also made with the floor at 1, or on exact counts, where it succeeds.
 """
 
+from collections import Counter, defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from unittest.mock import patch
 
 import numpy as np
@@ -25,6 +27,7 @@ from fedspan.models.completion.result import FittedCompletion
 from fedspan.models.cox.curves.follow_up import FollowUp
 from fedspan.protocol.site import Site
 from fedspan.study import report
+from fedspan.study.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["east", "north", "south"]
@@ -196,6 +199,50 @@ def test_no_exact_count_by_time_rests_on_few_people(tmp_path, secure, trouble):
             counts = cells.unstack(fill_value=0).to_numpy()
             hiding = counts.sum(axis=1) - counts.max(axis=1) if secure else counts.min(axis=1)
             assert not grid.any() or (hiding >= np.maximum(grid[grid > 0], 5)).all()
+
+
+def two_sets_of_curves(**second):
+    settings = {"formula": "Surv(days, died) ~ age", "curves": True}
+    return [{"model": "FederatedCox", "settings": settings | own} for own in ({}, second)]
+
+
+@pytest.mark.slow
+def test_two_sets_of_curves_show_no_few_deaths_between_two_close_times(tmp_path, monkeypatch):
+    table = people(480, seed=1)
+    analyses = two_sets_of_curves(formula="Surv(days, died) ~ bmi")
+    deaths = table.days[table.died == 1]
+
+    def recovered():
+        """The true counts of 1 to 4 deaths between two times, from all exact running totals."""
+        so_far = defaultdict(Counter)
+        for term in study(table, tmp_path, *analyses)[1]:
+            if term.request.label == "FollowUp.sum_intervals":
+                ends, (grids,) = term.request.message["ends"], term.request.message["grids"]
+                counts, sizes = np.zeros(grids.shape), grids[grids > 0]
+                counts[grids > 0] = term.sent["sums"][0, np.cumsum(sizes) - sizes]
+                cuts = zip(ends[grids[1] > 0], counts[1, grids[1] > 0].cumsum(), strict=True)
+                so_far[grids.tobytes()].update(dict(cuts))
+        known = sorted(cut for grid in so_far.values() for cut in grid.items())
+        return [
+            more - fewer
+            for (start, fewer), (end, more) in pairwise(known)
+            if 0 < more - fewer == deaths.between(start, end, "right").sum() < 5
+        ]
+
+    assert recovered() == []
+    policy = Plan.policy
+    monkeypatch.setattr(Plan, "policy", lambda *given: replace(policy(*given), barred=frozenset()))
+    assert recovered()
+
+
+@pytest.mark.slow
+def test_a_site_refuses_exact_counts_for_a_second_set_of_curves(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedspan.models.cox.curves.request.GRID_STEP", "another step")
+    people().to_csv(path := tmp_path / "rows.csv", index=False)
+    first, second = two_sets_of_curves(curves="arm")
+    named = [first | {"name": "a"}, second | {"name": "b"}]
+    failures = Study({"data": {"site": "site"}, "analysis": named}).run(path).failures
+    assert list(failures) == ["b"] and "only an earlier analysis may ask" in failures["b"]
 
 
 @pytest.mark.slow

@@ -75,6 +75,8 @@ class Engine(ABC):
     secure: bool = False
     #: The groups of values that must not be found under a site's name: see `Column.sites`.
     withheld: frozenset[str] = frozenset()
+    #: The ids of steps that the sites would refuse, and that the fit must do without.
+    barred: frozenset[str] = frozenset()
     #: Whether an exchange costs people's time, so that a fit should trade computing for fewer.
     costly_exchanges: bool = False
     #: The highest of the sites' floors, once it is open, for a model that suppresses small cells.

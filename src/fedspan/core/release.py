@@ -98,6 +98,9 @@ GROUPS = {
     "summaries": "its own column of a descriptive table",
     "checks": "its summaries of each column, to compare with other sites'",
 }
+#: The step that counts a survival curve's events exactly, on a grid of times. Only one analysis of
+#: a plan may run it, since the difference of two grids could show the few between two close times.
+GRID_STEP = "FollowUp.sum_intervals"
 #: By name, or by a pattern such as "rank */pulls".
 Sends = Mapping[str, Release]
 

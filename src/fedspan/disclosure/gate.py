@@ -42,6 +42,8 @@ class Policy:
     secure: bool = False
     #: The groups of values that may leave under the site's name in a secure study.
     per_site: Collection[str] = ()
+    #: The ids of steps that are kept for another analysis of the plan.
+    barred: frozenset[str] = frozenset()
 
     @property
     def withheld(self) -> frozenset[str]:
@@ -115,6 +117,8 @@ class Gate:
 
     def answer(self, request: Request, pooled: Mapping[int, int]) -> Passed:
         """Run the request's step, and hold its answer to the floors."""
+        if request.info.id in self.policy.barred:
+            raise Refusal(f"it refuses {request.info.id!r}, which only an earlier analysis may ask")
         self.prepare(request)
         answer, sends = self.host.answer(request), request.info.sends or {}
         cells = list(self._prepared_cells)

@@ -156,7 +156,8 @@ class Fitting:
 def fit_on(plan: Plan, analysis: Analysis, engine: Engine, **runtime: Any) -> Any:
     """Fit one analysis of the plan. The coordinator does so, and each site that checks it."""
     engine.costly_exchanges = True
-    engine.withheld = plan.policy(analysis).withheld
+    policy = plan.policy(analysis)
+    engine.withheld, engine.barred = policy.withheld, policy.barred
     estimator = analysis.estimator(engine=engine, **runtime)
     estimator.fit(analysis.source())
     return estimator

@@ -10,7 +10,7 @@ from fedspan.core.branches import OPT_OUT
 from fedspan.core.checks import check_choice, check_keys
 from fedspan.core.errors import SettingError, listed
 from fedspan.core.portable import NotAllowed, only_from
-from fedspan.core.release import GROUPS, NO_FLOORS, Floors
+from fedspan.core.release import GRID_STEP, GROUPS, NO_FLOORS, Floors
 from fedspan.core.runfolder import REPORT, UNFINISHED
 from fedspan.core.storage import plain_json
 from fedspan.core.studyfolder import INDEX
@@ -104,7 +104,9 @@ class Plan:
 
     def policy(self, analysis: Analysis, floors: Floors = NO_FLOORS) -> Policy:
         """What a site with these floors lets out for this analysis."""
-        return Policy(floors, self.is_secure(analysis), self.per_site)
+        with_curves = [each.name for each in self.analyses if each.settings.get("curves")]
+        barred = frozenset([GRID_STEP] if analysis.name in with_curves[1:] else [])
+        return Policy(floors, self.is_secure(analysis), self.per_site, barred)
 
     def sums(self) -> dict[str, Json]:
         """What a study's record says of its sums. `plain` names the analyses that opted out."""

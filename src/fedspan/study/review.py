@@ -184,6 +184,7 @@ class _Trial(LocalEngine):
         self._gate, self._host, self._sites, self._found = gate, gate.host, sites, found
         self._compared = False
         self.secure, self.floors = gate.policy.secure, gate.policy.floors
+        self.barred = gate.policy.barred
         #: The last error that arose at the site, and not from the coordinator's reasoning.
         self.own_error: Exception | None = None
 

@@ -14,7 +14,7 @@ from fedspan.algorithms.summaries.blurring import Blur
 from fedspan.core.cohort import Cohort
 from fedspan.core.errors import Refusal
 from fedspan.core.messages import Reply, site_step
-from fedspan.core.release import Counts, Sum, summed
+from fedspan.core.release import GRID_STEP, Counts, Sum, summed
 from fedspan.core.types import Array, Arrays, Json
 from fedspan.disclosure.floors import weighted_rows
 from fedspan.models.cox.curves.grid import terms_of
@@ -78,7 +78,7 @@ class FollowUp:
         return Reply(send=send)
 
     @site_step(
-        "FollowUp.sum_intervals",
+        GRID_STEP,
         sends={"sums": Sum("each interval's exact count, and a few noisy sums of its times")},
     )
     def sum_intervals(

@@ -1,5 +1,6 @@
 """The survival curves that a Cox model's settings ask for."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 from pandas.api.types import is_list_like
 
-from fedspan.core.errors import SettingError
+from fedspan.core.errors import FedspanWarning, SettingError
 from fedspan.core.federation import Federation
+from fedspan.core.release import GRID_STEP
 from fedspan.core.scope import Parts
 from fedspan.core.types import Array
 from fedspan.models.cox.curves.follow_up import FollowUp
@@ -26,6 +28,11 @@ from fedspan.regression.augmented import Augmented
 from fedspan.regression.reader import RowReader
 from fedspan.regression.start import Problem
 from fedspan.regression.weighting.propensity import Weights
+
+_NOT_FIRST = (
+    "only a plan's first curves rest on exact counts, so these are less precise and more of them "
+    "may be withheld: put the curves that matter most first"
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,10 @@ class CurveRequest:
         design = CurveDesign(encoder, status, tuple(competing or ()), propensity=weights)
         survey = GroupSurvey(self._column, FollowUp(self.by_site))
         robust = problem.errors != "classical"
-        curves, test, robust = fit_curves(federation, design, survey, robust)
+        anchored = GRID_STEP not in federation.engine.barred
+        if not anchored and federation.floors.level_count > 1:
+            warnings.warn(_NOT_FIRST, FedspanWarning, stacklevel=2)
+        curves, test, robust = fit_curves(federation, design, survey, robust, anchored)
         return {
             "log_rank": test,
             "competing": competing,
