@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import pandas as pd
 import pytest
 
-from fedspan import FederatedGLM, Sites
+from fedspan import FederatedGLM, Sites, Study
 from fedspan.core.errors import DataError, FedspanWarning, SettingError
 
 ROWS = """site;age;sex;blood pressure;smoker;seen;dx;usual
@@ -139,6 +139,20 @@ def test_each_word_of_a_list_is_looked_for(tmp_path, at_b, where, is_refused):
     table.to_csv(path := tmp_path / "t.csv", index=False)
     with pytest.raises(DataError, match="spell it otherwise") if is_refused else nullcontext():
         assert len(Sites(path, "site", where=where).load().names) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("secure", [True, False])
+def test_a_coordinator_is_told_that_a_word_lost_a_site(tmp_path, secure):
+    for site, sexes in enumerate([*[["Female", "Male"]] * 3, ["Weiblich", "Herr"]]):
+        table = pd.DataFrame({"sex": sexes * 20, "x": range(40)}).eval("y = (x + 1) ** 0.5")
+        table.to_csv(tmp_path / f"{site}.csv", index=False)
+    analysis = {"name": "a", "model": "FederatedGLM", "settings": {"formula": "y ~ x"}}
+    plan = {"secure": secure, "data": {"where": "sex == 'Female'"}, "analysis": [analysis]}
+    with pytest.warns(FedspanWarning) as caught:
+        Study(plan).run(sorted(tmp_path.glob("*.csv")))
+    said = " ".join(str(each.message) for each in caught)
+    assert "leaves no row at 1 of the sites" in said and "Weiblich" not in said
 
 
 def test_a_site_with_other_levels_altogether_gets_only_a_warning(tmp_path):

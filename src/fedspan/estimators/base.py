@@ -179,6 +179,8 @@ class FederatedEstimator(BaseEstimator):
             warnings.warn(empty_sites_warning(federation.empty_sites), FedspanWarning, stacklevel=3)
         if federation.unusable_sites:
             warnings.warn(_unusable_warning(federation), FedspanWarning, stacklevel=3)
+        if federation.costly_exchanges and (lost := _lost_to_a_word(federation)):
+            warnings.warn(lost, FedspanWarning, stacklevel=3)
         if not self.converged_:
             message = f"{kind} did not converge: {trained.result.reason}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -236,6 +238,20 @@ def _unusable_warning(federation: Federation) -> str:
     count = federation.unusable_sites
     sites = "one site has" if count == 1 else f"{count:,} sites have"
     return f"{sites} no complete row, and so the fit rests on the other {federation.size:,}"
+
+
+def _lost_to_a_word(federation: Federation) -> str | None:
+    """A real site sees only its own labels, and so cannot tell that it has another word for one."""
+    where = (federation.source.where or "") if isinstance(federation.source, Sites) else ""
+    for column, words in federation.filter_tally.get("codings", {}).items():
+        for word, codings in words.items():
+            lost = codings.get("words", 0) - federation.size - federation.unusable_sites
+            if lost > 0 and word in where:
+                return (
+                    f"the filter leaves no row at {lost:,} of the sites: if it should, ask whether "
+                    f"they have another word for {word!r} in column {column!r}"
+                )
+    return None
 
 
 def _as_list(value: Any) -> Any:
