@@ -87,7 +87,8 @@ class CensoringSurvey:
         codes = cells.read(cohort.rows["y"])[0]
         own = codes[self._are_censored(cohort.rows["y"]) & ~np.isnan(codes)]
         fractions = np.count_nonzero(cohort.totals(np.nan_to_num(codes % 1)))
-        return Reply(send={"moments": [len(own), own.sum(), own @ own], "fractions": fractions})
+        moments = np.array([len(own), own.sum(), own @ own])
+        return Reply(send={"moments": moments, "fractions": fractions})
 
     def _are_censored(self, status: pd.Series) -> Array:
         return np.asarray(self.encoder.outcome(status) != float(self.event))
