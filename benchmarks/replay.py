@@ -2,11 +2,13 @@
 
     python -m benchmarks.replay refusals 0 5
     python -m benchmarks.replay refusals 0 5 env OPENBLAS_CORETYPE=Nehalem python
+    python -m benchmarks.replay resumed 0 5
     python -m benchmarks.replay tolerance
 
 `refusals` runs every case of `tests/support/replaying.py` for the seeds from the first number up to
 the second. By default the coordinator's libraries are made to round otherwise. If a command for
 Python follows, the coordinator is left alone, and the sites run in a process of that Python.
+`resumed` does the same with a coordinator that is stopped at every exchange.
 The variable CASES may name some of the cases, with commas between them.
 """
 
@@ -95,7 +97,7 @@ class Elsewhere(Transport):
             yield site, reply
 
 
-def refusals(folder: Path, seeds: range, python: list[str]) -> None:
+def refusals(folder: Path, seeds: range, python: list[str] | None) -> None:
     cases = os.environ["CASES"].split(",") if "CASES" in os.environ else replaying.CASES
     shaken, failures = Counter[int](), 0
     with ExitStack() as stack:
@@ -106,7 +108,7 @@ def refusals(folder: Path, seeds: range, python: list[str]) -> None:
             stack.enter_context(
                 patch.object(rehearsal, "own_sites", Elsewhere(process, made).holding)
             )
-        else:
+        elif python is not None:
             stack.enter_context(replaying.rounding_otherwise(seeds.start))
         for seed in seeds:
             for case in cases:
@@ -157,5 +159,8 @@ if __name__ == "__main__":
                 tolerance(Path(scratch))
             case ["refusals", first, end, *python]:
                 refusals(Path(scratch), range(int(first), int(end)), python)
+            case ["resumed", first, end]:
+                with replaying.resuming():
+                    refusals(Path(scratch), range(int(first), int(end)), None)
             case _:
                 sys.exit(__doc__)

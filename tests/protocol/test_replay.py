@@ -20,7 +20,7 @@ from fedspan.protocol.transport import Message
 from fedspan.study.fitting import Fitting
 from fedspan.study.plan import Plan
 from tests.support import replaying
-from tests.support.replaying import plan_of, rounding_otherwise, run
+from tests.support.replaying import plan_of, resuming, rounding_otherwise, run
 
 pytestmark = pytest.mark.slow
 
@@ -254,6 +254,11 @@ def test_a_coordinator_that_rounds_otherwise_is_never_refused(case, tmp_path):
     """`benchmarks/replay.py` does this for all the cases, over many seeds."""
     with rounding_otherwise():
         assert run(tmp_path, case).failures == {}
+
+
+def test_nor_is_one_that_is_resumed_at_every_exchange(tmp_path):
+    with resuming():
+        assert run(tmp_path, "imputed").failures == {}
 
 
 def test_values_by_site_steer_no_request(tmp_path):

@@ -1,7 +1,9 @@
 """Seeded studies in which the sites check the coordinator, and one that rounds otherwise."""
 
+import tempfile
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -10,6 +12,7 @@ import scipy.linalg
 
 from fedspan import Study
 from fedspan.engines.local import LocalTransport
+from fedspan.study.fitting import Fitting
 
 
 def table(seed, rows=360):
@@ -110,6 +113,35 @@ def run(folder, *cases, seed=0, replay=True, **keys):
     table(seed).to_csv(file := folder / "rows.csv", index=False)
     with warnings.catch_warnings(action="ignore"):
         return Study(plan_of(*cases, **keys)).run(file, replay=replay)
+
+
+class _Stopped(BaseException):
+    pass
+
+
+@contextmanager
+def resuming():
+    """The coordinator of a rehearsal is killed after each exchange, and goes on from its files."""
+    usual = Fitting.run
+
+    def run(fitting):
+        exchanger = fitting.exchanger
+        ask = exchanger.transport.ask
+
+        def once(requests, timeout):
+            if exchanger.count > before:
+                raise _Stopped
+            return ask(requests, timeout)
+
+        with tempfile.TemporaryDirectory() as saved, patch.object(exchanger.transport, "ask", once):
+            fitting.saved = Path(saved)
+            while True:
+                before = exchanger.count
+                with suppress(_Stopped):
+                    return usual(fitting)
+
+    with patch.object(Fitting, "run", run):
+        yield
 
 
 @contextmanager

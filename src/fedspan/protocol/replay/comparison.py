@@ -53,7 +53,6 @@ def without_values_by_site(message: Message) -> Message:
         return message
     facts = _less(record["facts"], *record["facts"].get("per_site", ()))
     training = _less(record["training"], "rows", "dropped_by_site", "findings", "traffic")
-    training["history"] = [_less(line, "bytes_up") for line in training["history"]]
     record = record | {"facts": facts, "training": training}
     return Message(message.details | {"record": record}, message.arrays)
 
@@ -62,6 +61,10 @@ def content(message: Message) -> dict[str, Json]:
     """A message less what only says where it stands, and what the coordinator has saved."""
     details = _less(plain_json(message.details), "after", "attempt")
     details["sites"] = {site: _less(own, "retain") for site, own in details["sites"].items()}
+    if "record" in details:
+        # Within a branch of a fit, these counts depend on where the coordinator was resumed.
+        training, counts = details["record"]["training"], ("exchanges", "bytes_up", "bytes_down")
+        training["history"] = [_less(line, *counts) for line in training["history"]]
     return {"details": details, "arrays": message.arrays}
 
 
