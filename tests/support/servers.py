@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 HOST = "127.0.0.1"
 USER = getpass.getuser()
 #: The made-up account on SeaweedFS. Its password holds every sign that an address gives a meaning.
-ACCOUNT, PASSWORD = "ann", "Zq7/x@y:z#w? 9"
+ACCOUNT, PASSWORD = "ann", "Zq7Kv2Wm9/x@y:z#w? 9"
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test/secret+key"
 BUCKET = "studies"
 

@@ -117,9 +117,9 @@ def test_a_study_is_watched_to_its_end_over_a_line_that_is_cut_at_each_exchange(
     ensure, has_begun = Folder.ensure, threading.Barrier(4, timeout=120)
     checked, check = set(), Folder.check
 
-    def check_together(folder, **how):
+    def check_together(folder, may_be_new=False):
         """A folder that cannot be reached at the start is an error, so no line is cut till then."""
-        check(folder, **how)
+        check(folder, may_be_new)
         if folder not in checked:
             checked.add(folder)
             has_begun.wait()
@@ -166,8 +166,8 @@ def test_a_mistyped_folder_is_an_error_for_every_party(server, tables, tmp_path,
 
 def test_s3_credentials_that_are_wrong_or_in_the_address_are_an_error(s3, monkeypatch):
     with pytest.raises(SettingError, match="set AWS_ACCESS_KEY_ID") as refusal:
-        Folder(s3.address.replace("//", "//key:Zq7@"), ["s0"], len, once=True).check()
-    assert "Zq7" not in str(refusal.value)
+        Folder(s3.address.replace("//", "//key:Zq7Kv2Wm9@"), ["s0"], len, once=True).check()
+    assert "Zq7Kv2Wm9" not in str(refusal.value)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     with pytest.raises(SiteError, match=r"cannot reach s3://studies.*signature"):
         begun(s3, once=False)
@@ -236,12 +236,15 @@ def test_a_password_logs_in_and_is_neither_stored_nor_printed(
     def command(*arguments):
         outcome = cli(*arguments)
         files = [path for path in tmp_path.rglob("*") if path.is_file()]
-        assert [path for path in files if b"Zq7" in path.read_bytes()] == []
-        assert "Zq7" not in outcome.out + outcome.err
+        assert [path for path in files if b"Zq7Kv2Wm9" in path.read_bytes()] == []
+        assert "Zq7Kv2Wm9" not in outcome.out + outcome.err
         return outcome
 
     study = FolderStudy(command, tmp_path, tables, **LINEAR, folder=plain)
-    assert "refused the login" in study.run("--exchange", secret.replace("Zq7", "Zq77")).err
+    assert (
+        "refused the login"
+        in study.run("--exchange", secret.replace("Zq7Kv2Wm9", "Zq7Kv2Wm9x")).err
+    )
     assert "write / as %2F" in study.run("--exchange", plain.replace("@", f":{PASSWORD}@")).err
     assert study.run("--exchange", secret).code == AWAITING
     assert study.join("s0", "--exchange", secret).code == AWAITING
