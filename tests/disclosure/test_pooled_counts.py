@@ -10,6 +10,7 @@ from fedspan import Study
 from fedspan.data.accounting import SINGLED_OUT
 from fedspan.disclosure.floors import Count, Pooled
 from fedspan.disclosure.reported import Reported
+from fedspan.protocol.coordinator import Coordinator
 from fedspan.study.own_rows import OwnRows
 from tests.disclosure.test_whole_plan import model
 
@@ -54,6 +55,24 @@ def test_they_do_not_show_the_levels_at_a_site_of_one_person(tmp_path):
     seen, lost = tables(rows, analyses, tmp_path)
     assert seen and not lost
     assert tables(with_other_levels(rows), analyses, tmp_path)[0] == seen
+
+
+@pytest.mark.slow
+def test_nor_does_the_number_of_sites_that_hold_each_level(tmp_path):
+    def holders(rows):
+        found, exchange = [], Coordinator.exchange
+
+        def listening(engine, request):
+            answer = exchange(engine, request)
+            found.append(answer.tally.get("holders"))
+            return answer
+
+        with patch.object(Coordinator, "exchange", listening):
+            tables(rows, [model("sex + stage")], tmp_path)
+        return found
+
+    seen = holders(rows := patients(1, 60, 60))
+    assert any(seen) and holders(with_other_levels(rows)) == seen
 
 
 def women(people):

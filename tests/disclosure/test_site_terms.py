@@ -162,3 +162,8 @@ def test_a_column_that_names_the_sites_does_not_give_their_sizes(tmp_path, model
 
     assert shows_the_size("effects", "summaries")
     assert not shows_the_size()
+
+
+def test_wards_that_are_each_at_one_site_are_refused(tmp_path):
+    table = clinics().assign(ward=lambda rows: rows["clinic"] + rows["arm"].astype(str))
+    assert "names the sites" in rehearsed(table, tmp_path, formula="y ~ ward")[0].failures["fit"]

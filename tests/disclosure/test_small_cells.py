@@ -67,6 +67,33 @@ def test_successive_hessians_do_not_solve_for_her_columns(tmp_path, secure):
     assert np.median([miss(seed, floor=5) for seed in range(3)]) > 1
 
 
+def test_nor_do_they_for_a_site_that_has_all_other_such_women_and_subtracts_them(tmp_path):
+    table = people()
+    theirs = (table["site"] == "y") & (table["smoker"] == 1) & (table.index < 90)
+    table.loc[theirs, "female"] = 1
+    columns = np.c_[np.ones(len(table)), table[["female", "smoker", "a", "b"]]]
+
+    def miss(floor):
+        settings = {"family": "poisson", "formula": f"count ~ {TERMS}"}
+        asked = rounds(rehearsed(table, tmp_path, floor=floor, **settings)[1])
+        beta = np.array([coefficients(total) for total in asked])
+        hers = [her_entry(total) for total in asked] - np.exp(columns[theirs] @ beta.T).sum(axis=0)
+        found = np.linalg.lstsq(beta[:, 3:], np.log(abs(hers)) - beta[:, :3].sum(axis=1))[0]
+        return np.abs(found - columns[0, 3:]).max()
+
+    assert theirs.sum() > 5
+    assert miss(floor=1) < 1e-6
+    assert miss(floor=5) > 1
+
+
+def test_exact_errors_imply_her_predicted_mean(tmp_path):
+    """That is why the last information is not blurred more: the covariance is its inverse."""
+    table = people()
+    fit = fedspan.FederatedGLM(family="poisson", formula=f"count ~ {TERMS}").fit(table)
+    information = np.linalg.inv(fit._record.shared["covariance"])
+    assert information[1, 2] == pytest.approx(fit.predict(table[:1])[0], rel=1e-3)
+
+
 def test_the_scores_change_over_a_step_does_not_point_at_her(tmp_path):
     table = people()
     *_, before, after = rounds(
@@ -168,7 +195,7 @@ def test_the_answer_is_still_the_direct_fits(tmp_path, model, settings, most):
     assert results.n_exchanges <= most
 
 
-def test_columns_that_single_out_a_row_only_among_all_sites_are_refused(tmp_path):
+def test_columns_that_single_out_a_row_only_among_all_sites_do_not_pass(tmp_path):
     table = people()
     # At her site nothing else varies in c, so only the pooled rows show that b − c marks her.
     table.loc[table["site"] == "x", "site"] = "y"
@@ -178,5 +205,8 @@ def test_columns_that_single_out_a_row_only_among_all_sites_are_refused(tmp_path
     assert rehearsed(table, tmp_path, floor=1, **settings)[0]["fit"].predict(table[:1])[
         0
     ] == pytest.approx(table.loc[0, "level"])
+    assert rehearsed(table, tmp_path, **settings)[0]["fit"].n_obs_ == len(table) - 1
+    # No site of eight can state the relation, so only the first sums show it.
+    table = table[:48].assign(site=np.arange(48) % 6)
     why = rehearsed(table, tmp_path, **settings)[0].failures["fit"]
     assert "'a', 'b', 'c' single out one row" in why.replace(" and", ",")

@@ -81,6 +81,29 @@ def test_a_mixed_models_answer_is_still_the_direct_fits(tmp_path, groups, outcom
     np.testing.assert_allclose(found["std_err"], expected["std_err"], rtol=1e-4)
 
 
+@pytest.mark.parametrize("groups", ["patient", "site/patient"])
+def test_a_mixed_model_of_categories_does_not_give_a_lone_patients_events(tmp_path, groups):
+    settings = {"family": "poisson", "formula": f"count ~ female + smoker + (1 | {groups})"}
+    results, totals = rehearsed(visits(), tmp_path, "FederatedMixed", **settings)
+    assert "would give those patients' events" in results.failures["fit"]
+    assert not any("hessian" in total.sums for total in totals)
+
+
+def test_without_floors_it_does(tmp_path):
+    table = visits()
+    table.loc[:1, "count"] = 4, 3
+    settings = {"family": "poisson", "formula": "count ~ female + smoker + (1 | patient)"}
+    last = rehearsed(table, tmp_path, "FederatedMixed", floor=1, **settings)[1][-1]
+    point = Total("", last.preparer, {"theta": last.message["x"][0]}, {})
+    point.sums["information"] = last.sums["hessian"][0][:3, :3]
+    # Given n events, her entry is the mean less the variance of her two rows' expected count.
+    effects = np.linspace(-6, 6, 2001)
+    means = 2 * np.exp(coefficients(point).sum() + last.message["spread"].item() * effects)
+    chances = means ** np.arange(20)[:, None] * np.exp(-means - effects**2 / 2)
+    first, second = (chances @ means**power / chances.sum(axis=1) for power in (1, 2))
+    assert np.abs(first - (second - first**2) - her_entry(point)).argmin() == 7
+
+
 def test_a_mixed_model_with_no_small_cell_is_not_blurred(tmp_path):
     settings = {"family": "binomial", "formula": "event ~ female + a + (1 | patient)"}
     results, totals = rehearsed(visits(), tmp_path, "FederatedMixed", **settings)

@@ -182,7 +182,7 @@ def agree_schema(
     for place, (key, column) in enumerate(keyed.items() if federation.size > 1 else ()):
         if ("effects" if place < len(merged) else by_target) in federation.engine.withheld:
             holders = answer.tally.get("holders", {}).get(key, {})
-            columns[place] = with_sites(column, holders, federation.size)
+            columns[place] = with_sites(column, holders)
     features = tuple(columns[: len(merged)])
     _check_indicators(features)
     gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
@@ -190,18 +190,16 @@ def agree_schema(
     return Schema(federation.n_rows, features, columns[-1] if target else None)
 
 
-def with_sites(column: Column, holders: Mapping[str, int], sites: int) -> Column:
-    """The column with its `sites`, given the number of sites that hold each of its labels."""
+def with_sites(column: Column, holders: Mapping[str, int]) -> Column:
+    """The column with its `sites`, given the total of `tally_holders`."""
     if column.levels == (THE_SITE,):
         return replace(column, sites="constant")
-    by_level = Counter(holders if column.two_codes else ())
-    for level, count in zip(column.find(list(holders)), holders.values(), strict=True):
-        by_level.update({str(level): count} if column.levels else {})
-    if len(by_level) < 2 or min(by_level.values()) > 1:
-        return column
-    if by_level.total() <= sites:
-        return replace(column, sites="constant")
-    return replace(column, sites="nested") if max(by_level.values()) == 1 else column
+    labels = [label for label in holders if label]
+    by_level = Counter[int]()
+    for level, label in zip(column.find(labels), labels, strict=True):
+        by_level[level] += holders[label]
+    is_nested = holders.get("", 0) > 1 and len(by_level) > 1 and max(by_level.values()) == 1
+    return replace(column, sites="nested") if is_nested else column
 
 
 def _census_suffices(federation: Federation) -> bool:

@@ -1,6 +1,6 @@
 """The site steps behind a schema: what kind of cells the columns hold, then their spread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import ClassVar
@@ -31,7 +31,7 @@ SPREAD_SENDS = summed("deviations", "squares") | {
     "levels": Counts(floored=True),
     "order": Counts("the code of each such level in its file, and which level comes before it"),
     "crowded": Counts(),
-    "holders": Counts("with secure sums, the sites that hold each level, or each of two codes"),
+    "holders": Counts("with secure sums, the sites that hold each level"),
     "gap_codes": Counts("the rows with a number, such as -99, that may mark a missing value"),
     "codings": Counts("the sites whose outcome has just two values, by that pair"),
     "profiles": PerSite("a column's mean, deviation and counts of codes", group="checks"),
@@ -152,9 +152,6 @@ class SpreadSurvey(Workload):
             block = reading.unchecked_block(part, cohort.describe_row, forms)
             moments = SiteMoments.of(cohort, block, means[places])
             sums.append(_pooled(moments, block, part.columns, cohort.describe_row))
-            for key, values in zip(keys[places], block.T, strict=True) if cohort.secure else ():
-                if (held := set(np.unique(values[~np.isnan(values)]).tolist())) <= {0, 1, 2}:
-                    tally.setdefault("holders", {})[key] = {f"{code:.0f}": 1 for code in held}
             if scales is None:
                 continue
             spreads = scales[places]
@@ -178,7 +175,9 @@ class SpreadSurvey(Workload):
             counts = np.bincount(codes[codes >= 0]).tolist()
             tally.setdefault("levels", {})[key] = dict(zip(names, counts, strict=True))
             if cohort.secure:
-                tally.setdefault("holders", {})[key] = dict.fromkeys(compress(names, counts), 1)
+                tally.setdefault("holders", {})[key] = tally_holders(
+                    cohort, compress(names, counts)
+                )
             if cells.is_coded(column):
                 tally.setdefault("order", {})[key] = label_agreement.tally_order(cohort, column)
             if self.target_kind == "category" and key == self.level_keys[-1]:
@@ -187,6 +186,15 @@ class SpreadSurvey(Workload):
                 profiles.setdefault(site, {})[key] = profile.to_json()
         send = dict(zip(("deviations", "squares"), np.hstack(sums), strict=True))
         return Reply(send=send, tally=tally, facts=profiles)
+
+
+def tally_holders(cohort: Cohort, labels: Iterable[str]) -> dict[str, int]:
+    """1 for each level that a real site holds, and under "" for the site itself.
+
+    A site under the floor has no entry, since its levels are those of a few people.
+    """
+    has_enough = len(np.unique(cohort.people)) >= cohort.floors.level_count
+    return dict.fromkeys(["", *labels], 1) if has_enough else {}
 
 
 def _pooled(

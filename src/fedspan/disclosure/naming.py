@@ -22,12 +22,14 @@ def signs(own: Footprint, has_enough: bool) -> Iterator[Count]:
 
 
 def may_name_sites(own: Footprint) -> bool:
-    return any(value is not None for value in own.sole_values.values())
+    """Whether only the table can tell. The plan's own column for the site needs none."""
+    return any(x is not None and n not in own.baselines for n, x in own.sole_values.items())
 
 
 def naming_columns(own: Footprint, pooled: Pooled) -> Iterator[str]:
     for column in own.sole_values:
         holders = pooled.sizes(figure(0, "sole value", own.analysis, column))
         varies = pooled.sizes(figure(0, "varies", own.analysis, column))
-        if not varies and len(holders) > 1 and min(holders.values()) == 1:
+        is_unique = len(holders) > 1 and min(holders.values()) == 1
+        if column in own.baselines or (is_unique and not varies):
             yield column

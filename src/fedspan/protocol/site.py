@@ -281,6 +281,10 @@ class Site:
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
             gate = Gate(data, approved.policy, approved.screened)
             gate.host.notes |= dict.fromkeys(approved.notes)
+            if not self._settings.rehearsal:  # whose user has the rows, and wants to repeat it
+                gate.host.keyed = lambda rows: int.from_bytes(
+                    self._answered.keyed(f"{rows:x}/blur")
+                )
             used = f"{data.fingerprint():x}"
             opened = _Opened(approved, gate, approved.fingerprint or used, used, build)
         expected = details["sites"][self._settings.name]["fingerprint"]

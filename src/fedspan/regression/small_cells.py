@@ -4,7 +4,8 @@ If one woman smokes, the information's entry for female × smoker is her own cur
 her linear predictor. At several points θ, that solves for her other columns. The entry also gives
 her outcome if the curvature depends on it, and so does that of a sandwich's meat.
 
-So the first exchange counts the people in each such cell, and where one is under the floor:
+So the first exchange counts the people in each such cell, and where one is under the floor,
+even if only without the site that has the most:
 
     the information is the expected one, in which no outcome has a part
     secret noise blurs each row's curvature, by more than the remaining steps will change it
@@ -40,8 +41,13 @@ IMPUTED_BLUR = 0.3
 #: The blur is this many times what the remaining steps should change a row's predictor by.
 BLUR_MARGIN = 5.0
 CELL_SENDS = {
-    "cells": Sum("the people who have two levels at once; without masks, only where they are few")
+    "cells": Sum(
+        "the people who have two levels at once, and whether they reach the floor; without masks, "
+        "only where they are few"
+    )
 }
+#: Stands for a count that may not be 0, and adds nothing towards the floor.
+_SOME = 2.0**-20
 
 
 def marks(encoder: FormulaEncoder, frame: pd.DataFrame, unknown: Array | bool) -> Array:
@@ -110,18 +116,30 @@ def own_small_cells(cohort: Cohort) -> Array:
 
 
 def cell_counts(cohort: Cohort, size: int) -> Array:
-    """The upper triangles of `people_by_cell`. Without masks, only the small cells are counted."""
-    people = np.zeros((_layers(cohort), size, size), int)
+    """(3, layers, cells): what `are_small` needs of the upper triangles of `people_by_cell`.
+
+    That is the people; those of them who are few here; and whether they reach the floor here.
+    Without masks, only the small cells are counted.
+    """
+    people, floor = np.zeros((_layers(cohort), size, size)), cohort.floors.level_count
     if "marks" in cohort.rows:
         people = people_by_cell(cohort) * (cohort.secure | _are_few(cohort))
-    return np.asarray(people[:, *np.triu_indices(size)])
+    few = people * (people < floor)
+    if 0 < len(np.unique(cohort.people)) < floor:
+        few = np.full(few.shape, _SOME)  # Its own counts would be a few people's levels.
+    return np.array([people, few, people >= floor], float)[..., *np.triu_indices(size)]
 
 
-def are_small(federation: Federation, people: Array) -> Array:
-    """For each cell in a total of `cell_counts`, whether it has too few people."""
-    # Without masks, the sites have counted only their own small cells.
-    floor = federation.floors.level_count if federation.secure else np.inf
-    return np.asarray(((people > 0) & (people < floor)).any(axis=0))
+def are_small(federation: Federation, counts: Array) -> Array:
+    """For each cell in a total of `cell_counts`, whether it may have too few people.
+
+    A site can subtract its own term, so the people at the other sites must be enough, or none.
+    """
+    (people, few, large), floor = counts, federation.floors.level_count
+    is_enough = np.select(
+        [large > 1, large == 1], [True, (few >= floor) | (few == 0)], people >= 2 * floor - 1
+    )
+    return np.asarray(((people > 0) & ~(is_enough & federation.secure)).any(axis=0))
 
 
 def _noise(cohort: Cohort, theta: Array, blur: float) -> np.random.Generator:

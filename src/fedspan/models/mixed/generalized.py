@@ -57,6 +57,8 @@ class GeneralizedMixed(MixedMethod):
     #: The number of the rows' marks if their cells are to be counted, and the last Hessian's blur.
     marks: int = 0
     least_blur: float = LEAST_BLUR
+    #: Whether a patient's part in the Hessian follows from their levels and their events alone.
+    shows_events: bool = False
 
     @property
     def loss(self) -> Family:
@@ -74,6 +76,12 @@ class GeneralizedMixed(MixedMethod):
         state = {name: total[name] for name in sorted(lasting)}
         state["kept"] = kept
         if self.marks and small_cells.are_small(federation, total["cells"]).any():
+            if self.shows_events:
+                raise DataError(
+                    "two levels may share fewer patients than the floor, and the standard errors "
+                    "of a model with only categories would give those patients' events: merge "
+                    "rare levels, or fit a GLM with correlation='exchangeable' and cluster()"
+                )
             state["blur"] = np.array([MOST_BLUR])
         points = [
             {"x": x, "basis": np.eye(size), "spread": np.full(size, s)} for s in FIRST_SPREADS

@@ -7,8 +7,9 @@ import numpy as np
 
 from fedspan.core.loop import run
 from fedspan.core.types import Array, Arrays
+from fedspan.data.columns import match_column
 from fedspan.models.mixed.fit import to_own_units
-from fedspan.models.mixed.generalized import covariance_root
+from fedspan.models.mixed.generalized import GeneralizedMixed, covariance_root
 from fedspan.models.mixed.linear import joint_freedom, satterthwaite
 from fedspan.models.mixed.method import TOLERANCE, MixedMethod, covariance_of, newton_step
 from fedspan.models.mixed.model import Mixed
@@ -24,10 +25,20 @@ STILL_MOVING = 0.01
 def solve(problem: Problem, method: MixedMethod, tolerance: float, rounds: int) -> Solution:
     """The solution's `sums` are the method's last state. Sites keep their effects."""
     federation = problem.federation
+    if isinstance(method, GeneralizedMixed) and isinstance(problem.model, Mixed):
+        shows_events = bool(problem.model.patients) and _has_only_categories(problem)
+        method = replace(method, shows_events=shows_events)
     result = run(method, federation, rounds=rounds, tolerance=tolerance, keep_private=True)
     state = method.finish(federation, result.state)
     collinear = partners(state["gram"], state["kept"], float(state["weight"]))
     return Solution(replace(problem, first=state, collinear=collinear), state["x"], state, result)
+
+
+def _has_only_categories(problem: Problem) -> bool:
+    encoder = problem.reader.encoder
+    numbers = [c.name for c in encoder.schema.columns if not (c.levels or c.two_codes)]
+    factors = (f for f in encoder.formula.over(encoder.schema.names).factors if not f.is_condition)
+    return not any(match_column(numbers, name) for factor in factors for name in factor.columns)
 
 
 def conclude(solution: Solution, reml: bool, laplace: bool) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from fedspan.data.agreement import with_sites
 from fedspan.data.formula import FormulaEncoder
 from fedspan.data.formula.encoding import names_sites
 from fedspan.data.schema import Column
+from fedspan.data.survey import tally_holders
 from fedspan.models.cox.curves.estimation import FIRST_INTERVALS, Estimation, least_tied
 from fedspan.models.cox.curves.follow_up import SERIES, FollowUp, series_sizes, tied_times
 from fedspan.models.cox.curves.group_curve import Curve
@@ -127,7 +128,7 @@ class GroupSurvey:
             tally["levels"] = {self.column: dict(zip(labels, counts, strict=True))}
             tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
             if cohort.secure:
-                tally["holders"] = dict.fromkeys(tally["sizes"], 1)
+                tally["holders"] = tally_holders(cohort, tally["sizes"])
         return Reply(send=fractions | sums, tally=tally)
 
     def check(self, groups: int) -> None:
@@ -185,7 +186,7 @@ def fit_curves(
         groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
         survey.check(len(groups.levels))
         holders = tally.get("holders", {}) if "summaries" in federation.engine.withheld else {}
-        if holders and with_sites(groups, holders, federation.size).sites:
+        if with_sites(groups, holders).sites:
             raise names_sites(name, "a curve would be one site's own", "summaries")
         federation.prepare(replace(design, groups=groups))
     sizes = np.zeros((len(groups.levels), len(SERIES)), int)
