@@ -23,7 +23,7 @@ def test_a_rehearsal_on_the_same_rows_does_not_draw_a_real_sites_noise(cli, tmp_
         Study(plan).run([tmp_path / f"{site}.csv" for site in tables], tmp_path / guess)
 
     def figures(folder):
-        (line,) = json.loads(cli("report", folder, "--json").out)["table"]
+        line = json.loads(cli("report", folder, "--json").out)["table"][0]
         return line["mean"], line["median"]
 
     real, guess, again = map(figures, (study.out, tmp_path / "guess", tmp_path / "again"))

@@ -121,6 +121,8 @@ def test_real_sites_approve_what_a_rehearsal_passes_and_give_its_results(
 ):
     for party in ("joining", "coordinating"):  # drawing would take most of the time
         monkeypatch.setattr(f"fedspan.study.{party}.write_reports", lambda *_: None)
+    # So that they draw the rehearsal's noise, and the results can be compared to the last bit.
+    monkeypatch.setattr("fedspan.protocol.site.Site._keyed", lambda site, rows: rows)
     rehearsed = case.rehearse_under_floors({"secure": True}, kept := tmp_path / "kept.csv")
     assert rehearsed.failures == {}
     case.assert_equals_direct_fit(records(rehearsed), kept, but=CHANGED_BY_FLOORS)

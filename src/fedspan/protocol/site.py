@@ -281,10 +281,7 @@ class Site:
             build = lru_cache(maxsize=8)(lambda text: rebuild(json.loads(text)))
             gate = Gate(data, approved.policy, approved.screened)
             gate.host.notes |= dict.fromkeys(approved.notes)
-            if not self._settings.rehearsal:  # whose user has the rows, and wants to repeat it
-                gate.host.keyed = lambda rows: int.from_bytes(
-                    self._answered.keyed(f"{rows:x}/blur")
-                )
+            gate.host.keyed = self._keyed
             used = f"{data.fingerprint():x}"
             opened = _Opened(approved, gate, approved.fingerprint or used, used, build)
         expected = details["sites"][self._settings.name]["fingerprint"]
@@ -292,6 +289,12 @@ class Site:
             raise SiteError("its data has changed since the run began: restore it and resume")
         self._opened[name] = opened
         return opened
+
+    def _keyed(self, rows: int) -> int:
+        """The seed of its noise. A rehearsal has no key, so that its results can be repeated."""
+        if self._settings.rehearsal:
+            return rows
+        return int.from_bytes(self._answered.keyed(f"blur/{rows:x}"))
 
     def _fingerprint(self, opened: _Opened, details: Mapping[str, Json]) -> str:
         """A digest of the rows. In a secure or private study it is keyed, against guesses."""
