@@ -79,12 +79,12 @@ ANALYSES = {
     ),
     "completion": (
         "MatrixCompletion",
-        {"features": ["user", "item"], "target": "y"},
+        {"features": ["user", "item"], "target": "rating"},
         {"rank": 1, "items": _ITEMS, "max_rounds": 3},
     ),
     "projected completion": (
         "MatrixCompletion",
-        {"features": ["user", "item"], "target": "y"},
+        {"features": ["user", "item"], "target": "stars"},
         {"rank": 1, "solver": "projected", "max_rounds": 3},
     ),
     "network": ("NeuralClassifier", _NUMBERS | {"target": "event"}, _network(2)),
@@ -105,7 +105,10 @@ def consortium(seed):
     changes = [lambda rows: rows, lambda rows: rows, *troubles]
     names = rng.permutation([f"site{number}" for number in range(len(changes))]).tolist()
     tables = {name: change(_rows(rng)) for name, change in zip(names, changes, strict=True)}
-    return dict(sorted(tables.items()))
+    # No other analysis may sum a completion's ratings.
+    return {
+        name: own.assign(rating=own["y"], stars=own["y"]) for name, own in sorted(tables.items())
+    }
 
 
 def plan(seed):
