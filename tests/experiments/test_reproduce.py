@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 from fedspan import NeuralClassifier
+from fedspan.core.errors import NonFiniteError
+from fedspan.experiments.papers import fedrep_neural
 from fedspan.experiments.papers.fedrep_settings import CODE_SETTINGS, SMALL_SETTINGS
 from fedspan.experiments.papers.fedsplit import growth
 from fedspan.experiments.reproduction import Setup, catalogue
@@ -77,10 +79,22 @@ def test_on_two_classes_a_site_fedrep_beats_one_model_and_auto_beats_all(quick):
     assert accuracy.idxmax() == "Auto"
 
 
-@pytest.mark.parametrize("name", ["fedrep-tables-code", "fedrep-tables-small"])
+@pytest.mark.parametrize(
+    "name", ["fedrep-tables-code", "fedrep-tables-small", "fedrep-baselines-small"]
+)
 def test_each_rate_is_searched_but_fedreps(quick, name):
     table = quick(name, seeds=1, only=("FedRep", "Local"))
     assert dict(zip(table["method"], table["rate"], strict=True)) == {"FedRep": 0.05, "Local": 0.1}
+
+
+def test_a_rate_that_diverges_only_in_the_whole_run_gives_way_to_the_next(quick, monkeypatch):
+    def trained(setup, setting, *_):
+        if setting.rate == 0.1 and "holdout" not in setting.training:
+            raise NonFiniteError("in a late round")
+        return {"score": setting.rate}
+
+    monkeypatch.setattr(fedrep_neural, "_trained", trained)
+    assert quick("fedrep-baselines-small", seeds=1, only=("Local",))["rate"].item() == 0.003
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The neural experiments of Collins et al. 2021."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -20,8 +21,10 @@ from fedspan.experiments.papers.fedrep_settings import (
     QUICK,
     QUICK_CODE,
     QUICK_SMALL,
+    QUICK_TENTH,
     SETTINGS,
     SMALL_SETTINGS,
+    TENTH_SETTINGS,
     Setting,
     find_dataset,
 )
@@ -47,15 +50,12 @@ def tables(full: dict[str, Setting], quick: Setting, setup: Setup) -> pd.DataFra
             setup.notify(f"skipping {name}: {error}")
             continue
         for method in _chosen(setup, setting.methods()):
-            own, given, label = setting, setting.methods()[method], name
+            given, rates = setting.methods()[method], [setting.rate]
             if setting.rates and method != "FedRep":
-                rate = _best_rate(setup, setting, split, given, name)
-                own, label = setting.with_training(lr=rate), f"{name} at rate {rate}"
-            scores = [
-                _trained(setup, own, split, given, seed, label)["score"] for seed in _seeds(setup)
-            ]
+                rates = _ranked_rates(setup, setting, split, given, name)
+            rate, scores = _first_stable(setup, setting, split, given, name, rates)
             paper = setting.paper if method == "FedRep" else None
-            figures = 100 * np.mean(scores), _margin(scores), len(scores), paper, own.rate
+            figures = 100 * np.mean(scores), _margin(scores), len(scores), paper, rate
             lines.append((name, method, *figures))
     if not lines:
         raise DataError(f"none of the paper's data sets is in {setup.data}")
@@ -137,18 +137,34 @@ def _trained(
     return setup.trial(trial, train)
 
 
-def _best_rate(setup: Setup, setting: Setting, split: Any, method: Json, name: str) -> float:
-    """The rate that scores best on a fifth of the training rows. The test rows have no say."""
+def _first_stable(
+    setup: Setup, setting: Setting, split: Any, method: Json, name: str, rates: list[float]
+) -> tuple[float, list[float]]:
+    """The first rate at which no seed's whole run diverges, and those runs' scores."""
+
+    def scores(rate: float) -> list[float]:
+        own, label = setting.with_training(lr=rate), f"{name} at rate {rate}"
+        return [_trained(setup, own, split, method, seed, label)["score"] for seed in _seeds(setup)]
+
+    for rate in rates[:-1]:
+        with suppress(NonFiniteError):
+            return rate, scores(rate)
+    return rates[-1], scores(rates[-1])
+
+
+def _ranked_rates(
+    setup: Setup, setting: Setting, split: Any, method: Json, name: str
+) -> list[float]:
+    """Best first, by their scores on a fifth of the training rows. The test rows have no say."""
 
     def score(rate: float) -> float:
-        trial = setting.with_training(lr=rate, holdout=0.2, **setting.search)
-        label = f"{name} trying rate {rate}"
+        trial, label = setting.trial(method, rate), f"{name} trying rate {rate}"
         try:
             return float(_trained(setup, trial, split, method, setup.seed, label)["score"])
         except NonFiniteError:
             return 0.0
 
-    return max(setting.rates, key=score)
+    return sorted(setting.rates, key=score, reverse=True)
 
 
 def _seeds(setup: Setup) -> range:
@@ -216,9 +232,9 @@ REPRODUCTIONS = [
     ),
     Reproduction(
         "fedrep-epochs-small",
-        "FedRep Figure 5 over its first 50 rounds, with no augmentation in the head's epochs",
+        "FedRep Figure 5 over 40 rounds, at sites with a tenth of the images",
         partial(
-            local_epochs, SMALL_SETTINGS["cifar10-100-2"].with_training(rounds=50), QUICK_SMALL
+            local_epochs, TENTH_SETTINGS["cifar10-1000-2"].with_training(rounds=40), QUICK_TENTH
         ),
         _draw_epochs,
         takes=("only",),
@@ -247,5 +263,11 @@ REPRODUCTIONS = [
         "FedRep Table 1 on CIFAR by the paper's text, with no augmentation in the head's epochs",
         SMALL_SETTINGS,
         QUICK_SMALL,
+    ),
+    _table_by(
+        "fedrep-baselines-small",
+        "FedRep Table 1's baselines at searched rates, on a tenth of the sites of two settings",
+        TENTH_SETTINGS,
+        QUICK_TENTH,
     ),
 ]

@@ -1,7 +1,8 @@
 """The data sets, splits, networks and methods of the FedRep paper's Section 5.2 and A.2.
 
 `SETTINGS` follows the paper's text, and `CODE_SETTINGS` the authors' published code, which trains
-differently. `SMALL_SETTINGS` is the text's protocol with no augmentation in FedRep's head epochs.
+differently. `SMALL_SETTINGS` is the text's protocol with no augmentation in FedRep's head epochs,
+and `TENTH_SETTINGS` is that at a tenth of the sites, which is cheap enough for the baselines.
 """
 
 from dataclasses import dataclass, field, replace
@@ -58,12 +59,17 @@ class Setting:
     proximal_epochs: int = 5
     training: dict[str, Json] = field(default_factory=dict)
     body_epochs: int = 1
+    fedavg_epochs: int = 10
     #: The name of the class that stands for FedRep.
     fedrep: str = "FedRep"
     #: The rates among which each method but FedRep chooses; none to keep the protocol's.
     rates: tuple[float, ...] = ()
-    #: How a trial of a rate differs from the run itself.
-    search: dict[str, Json] = field(default_factory=dict)
+    #: Whether a rate is tried for fewer rounds than the run itself has.
+    short_trials: bool = False
+    #: How many of the partition's sites take part; None for all.
+    sites: int | None = None
+    #: The methods that are not run.
+    without: tuple[str, ...] = ()
 
     @property
     def rate(self) -> float:
@@ -72,11 +78,20 @@ class Setting:
     def with_training(self, **changes: Json) -> "Setting":
         return replace(self, training=self.training | changes)
 
+    def trial(self, method: Json, rate: float) -> "Setting":
+        """The run that scores a rate, on a fifth of the training rows."""
+        trial = self.with_training(lr=rate, holdout=0.2)
+        if not self.short_trials:
+            return trial
+        # L2GD has five epochs too, but learns in only one round of ten.
+        costly = method.get("epochs", 1) > 1 and method["name"] != "L2GD"
+        return trial.with_training(rounds=15 if costly else 60, last_rounds=1)
+
     def methods(self) -> dict[str, dict[str, Json]]:
         """With the paper's local epochs, cheapest first."""
         fedrep: dict[str, Json] = {"name": self.fedrep, "head": "head", "head_epochs": 10}
         fedrep |= {"body_epochs": self.body_epochs} if self.body_epochs > 1 else {}
-        return {
+        methods: dict[str, dict[str, Json]] = {
             "FedRep": fedrep,
             **({"FedRep-searched": fedrep} if self.rates else {}),
             "FedPer": {"name": "FedPer", "head": "head"},
@@ -84,12 +99,13 @@ class Setting:
             "Fed-MTL": {"name": "FedMTL"},
             "Local": {"name": "Local"},
             "L2GD": {"name": "L2GD", "epochs": 5, "probability": 0.9, "penalty": 1.0},
-            "FedAvg": {"name": "FedAvg", "epochs": 10},
+            "FedAvg": {"name": "FedAvg", "epochs": self.fedavg_epochs},
             "APFL": {"name": "APFL", "epochs": 5, "alpha": 0.75},
             "FedProx": {"name": "FedProx", "epochs": self.proximal_epochs, "mu": 0.1},
             "Per-FedAvg": {"name": "PerFedAvg", "epochs": 10},
             "Auto": {"name": "Auto", "head": "head", "epochs": self.body_epochs},
         }
+        return {name: method for name, method in methods.items() if name not in self.without}
 
     def split(self, setup: Setup, seed: int) -> "SplitData":
         from fedspan.experiments.train.split_data import SplitData
@@ -99,7 +115,8 @@ class Setting:
             return SplitData.of_text(
                 partition(_frequent_users(dataset, seed), ByColumn(), seed), _glove(setup)
             )
-        return SplitData(partition(dataset, self.partitioner, seed))
+        dataset = partition(dataset, self.partitioner, seed)
+        return SplitData(dataset if self.sites is None else _some_sites(dataset, self.sites, seed))
 
     def fit(self, setup: Setup, split: "SplitData", method: Json, seed: int, trial: str) -> Any:
         from fedspan.models.neural.estimator import NeuralClassifier
@@ -142,13 +159,16 @@ SETTINGS = _CIFAR | {
     "sent140": Setting("sent140", ByColumn(), {"name": "lstm"}, 4, 72),
 }
 SMALL_SETTINGS = {
-    name: replace(
-        setting,
-        fedrep=_PLAIN_HEAD,
-        rates=(0.01, 0.03, 0.1, 0.3),
-        search={"rounds": 20, "last_rounds": 1},
-    )
+    name: replace(setting, fedrep=_PLAIN_HEAD, rates=(0.01, 0.03, 0.1, 0.3), short_trials=True)
     for name, setting in _CIFAR.items()
+}
+#: These would more than double the time.
+_NOT_IN_TABLE_1 = ("L2GD", "APFL", "FedProx", "Per-FedAvg", "Auto")
+TENTH_SETTINGS = {
+    name: replace(
+        SMALL_SETTINGS[name], sites=sites, paper=None, fedavg_epochs=5, without=_NOT_IN_TABLE_1
+    )
+    for name, sites in {"cifar10-1000-2": 100, "cifar100-500-20": 50}.items()
 }
 _CODE_NETWORKS: dict[str, dict[str, Json]] = {
     "cifar10": {"channels": [64, 64], "hidden": [120, 64]},
@@ -175,6 +195,7 @@ QUICK = Setting(
 )
 QUICK_CODE = replace(QUICK, body_epochs=2, rates=(0.003, 0.1))
 QUICK_SMALL = replace(QUICK, fedrep=_PLAIN_HEAD, rates=(0.003, 0.1))
+QUICK_TENTH = replace(QUICK_SMALL, sites=4, without=_NOT_IN_TABLE_1)
 
 
 @lru_cache(maxsize=1)
@@ -195,6 +216,13 @@ def find_dataset(name: str, folder: Path | None) -> Dataset:
     if found := [path for pattern in _PATTERNS[name] for path in sorted(folder.rglob(pattern))]:
         return read_dataset(found[0])
     raise DataError(f"{folder} holds no file or folder whose name begins with {name}")
+
+
+def _some_sites(dataset: Dataset, count: int, seed: int) -> Dataset:
+    names = np.unique(np.asarray(dataset.train.groups))
+    chosen = np.random.default_rng(seed).permutation(names)[:count]
+    train, test = (part.select(np.isin(np.asarray(part.groups), chosen)) for part in dataset.parts)
+    return replace(dataset, train=train, test=test)
 
 
 def _frequent_users(dataset: Dataset, seed: int) -> Dataset:
