@@ -4,6 +4,9 @@
 
 DATA holds tables/ and images/mnist.npz. With --fashion FOLDER it runs on other tables and on
 Fashion-MNIST instead: those on which the search's constants were chosen.
+
+"Tuned" is the best test score of the grid, which has the luck of a maximum. "Tuned apart" has
+none: half of the test rows choose from the grid, and the other half score that choice.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import numpy as np
 import pandas as pd
 from measure import print_table
 from sklearn import datasets
+from sklearn.metrics import accuracy_score, r2_score
 
 from fedspan import Factory, NeuralClassifier, NeuralRegressor
 from fedspan.core.errors import NonFiniteError
@@ -30,6 +34,7 @@ GRID = [
 ]
 #: Where sites differ, the grid has this or FedRep too.
 FINE_TUNED = FedAvg(head="head", finetune_epochs=10)
+HALVINGS = 10
 
 
 def mlp(X, outputs):
@@ -110,23 +115,45 @@ def cases(data, fashion):
     }
 
 
-def measure(module, X, y, sites, personal):
-    kind = NeuralRegressor if module.arguments.get("classes") == 1 else NeuralClassifier
-    test = np.arange(len(y)) % 4 == 3
+def measure(module, X, y, sites, personal, quarter):
+    """What the default chose; and its score, the two tuned ones, and its time in FedAvg fits."""
+    regresses = module.arguments.get("classes") == 1
+    kind, metric = (NeuralRegressor, r2_score) if regresses else (NeuralClassifier, accuracy_score)
+    test = np.arange(len(y)) % 4 == 3 - quarter
 
-    def scored(model):
+    def fitted(model):
         started = time.process_time()
         with suppress(NonFiniteError):
             model.fit(X[~test], y[~test], sites[~test])
-            return 100 * model.score(X[test], y[test], sites[test]), time.process_time() - started
-        return -np.inf, np.nan
+            return model.predict(X[test], sites[test]), time.process_time() - started
+        return None, np.nan
+
+    def score(predicted, rows=slice(None)):
+        return 100 * metric(y[test][rows], predicted[rows])
 
     default = kind(module)
-    score, seconds = scored(default)
-    tried = [scored(kind(module, m, **own)) for m in (FedAvg(), *personal) for own in GRID]
-    tuned, one = max(tried)[0], np.nanmean([t for _, t in tried[: len(GRID)]])
+    own, seconds = fitted(default)
+    tried = [fitted(kind(module, m, **given)) for m in (FedAvg(), *personal) for given in GRID]
+    grid, gains = [predicted for predicted, _ in tried if predicted is not None], []
+    for seed in range(HALVINGS):
+        half = np.random.default_rng(seed).permutation(len(own)) % 2 == 0
+        for choosing in (half, ~half):
+            best = max(grid, key=partial(score, rows=choosing))
+            gains.append(score(best, ~choosing) - score(own, ~choosing))
+    one = np.nanmean([t for _, t in tried[: len(GRID)]])
     chose = f"{default.choice_['body']}, {default.optimizer_} at {default.lr_}"
-    return chose, f"{score:.1f}", f"{tuned:.1f}", f"{score - tuned:+.1f}", f"{seconds / one:.1f}×"
+    return chose, (score(own), max(map(score, grid)), score(own) + np.mean(gains), seconds / one)
+
+
+def lines(name, case, quarters):
+    def line(name, chose, own, tuned, apart, cost):
+        scores = f"{own:.1f}", f"{tuned:.1f}", f"{own - tuned:+.1f}", f"{apart:.1f}"
+        return name, chose, *scores, f"{own - apart:+.1f}", f"{cost:.1f}×"
+
+    measured = [measure(*case, quarter) for quarter in range(quarters)]
+    yield line(name, measured[0][0], *measured[0][1])
+    if quarters > 1:
+        yield line(f"{name}, {quarters} quarters", "", *np.mean([m[1] for m in measured], axis=0))
 
 
 def main():
@@ -134,13 +161,15 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--fashion", type=Path)
     parser.add_argument("--only", default="", help="Run the cases whose names match this.")
+    parser.add_argument("--quarters", type=int, default=1, help="Test on up to 4 of them in turn.")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     chosen = (
         case for case in cases(given.data, given.fashion).items() if re.search(given.only, case[0])
     )
-    rows = ((name, *measure(*make())) for name, make in chosen)
-    print_table(("Data", "It chose", "Default", "Tuned", "Difference", "Time / one FedAvg"), rows)
+    rows = (line for name, make in chosen for line in lines(name, make(), given.quarters))
+    scores = "Default", "Tuned", "Difference", "Tuned apart", "Difference"
+    print_table(("Data", "It chose", *scores, "Time / one FedAvg"), rows)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,20 @@ def test_a_regression_finds_each_sites_offset_and_does_not_depend_on_the_test_ro
     np.testing.assert_allclose(model.predict(X, SITES), before)
 
 
+@pytest.mark.slow
+def test_a_few_alike_sites_do_not_overfit_heads_of_their_own():
+    rng = np.random.default_rng(0)
+    x, sites = rng.normal(size=(1200, 4)), np.arange(1200) % 5
+    y = x[:, 0] + rng.normal(size=1200)
+    auto, shared = (
+        NeuralRegressor(built(mlp, 4, 32, 1), method, rounds=20, lr=0.05)
+        .fit(x[:200], y[:200], sites[:200])
+        .score(x[200:], y[200:], sites[200:])
+        for method in (Auto("head"), "FedAvg")
+    )
+    assert auto > shared - 0.02
+
+
 class WithinScope(SoloEngine):
     def exchange(self, request):
         assert request.label in self.scope.steps and request.exchange < self.scope.exchanges
@@ -120,7 +134,7 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(exchange, tmp_path, monkeyp
     ("module", "settings", "message"),
     [
         (with_head(nn.Linear(4, 3), head=nn.LayerNorm(3)), {}, "ends in a linear layer"),
-        (with_head(head=nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))), {}, "output to be that of"),
+        (with_head(head=nn.Sequential(nn.Linear(4, 3), nn.Tanh())), {}, "output to be that of"),
         (fixed_body(), {"loss": nn.CrossEntropyLoss()}, "default loss"),
     ],
 )

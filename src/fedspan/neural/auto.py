@@ -31,6 +31,10 @@ EM_STEPS = 10
 TRIAL_SHARE = 0.5
 #: A site's head leaves out the priors that are less probable than this.
 _NEGLIGIBLE = 0.01
+#: A few validation rows would choose a free head by luck. So EM counts this many further sites,
+#: which choose as the real ones do, but count only if they keep the head or move just its bias.
+_CAUTIOUS_SITES = 5
+_IS_SIMPLE = np.array([prior in [(1, 0, 0), (1, 1, 0)] for prior in PRIORS])
 
 
 @dataclass(frozen=True)
@@ -230,8 +234,9 @@ class PriorMixture:
         mixtures = np.full((len(self.candidates), len(PRIORS)), 1 / len(PRIORS))
         for _ in range(EM_STEPS):
             total = federation.sum(self.weigh, mixtures=mixtures, noise=noise)
+            counts = total["chances"] * (1 + _IS_SIMPLE * _CAUTIOUS_SITES / federation.size)
             # As if one more site had no preference, so that no prior is ruled out.
-            counts = total["chances"] + 1 / len(PRIORS)
+            counts += 1 / len(PRIORS)
             mixtures = counts / counts.sum(axis=1, keepdims=True)
         gains = total["evidence"] - total["evidence"][0]
         errors = np.sqrt(np.maximum(total["squared gains"] - gains**2 / federation.size, 0))
