@@ -172,3 +172,10 @@ def test_a_mistake_is_named_before_any_training(old, new, message, cli, file, tm
 def test_a_deeply_nested_value_of_set_is_refused(cli, file, tmp_path):
     outcome = cli("train", file, "--out", tmp_path / "run", "--set", "model.hidden=" + "[" * 5000)
     assert outcome.code == 1 and "the limit is 30 levels" in outcome.err
+
+
+def test_a_private_experiment_takes_no_scale_from_the_rows(file):
+    file.write_text(EXPERIMENT.replace("rounds = 3", "rounds = 1, epsilon = 50"))
+    record = next(run_trials(Experiment.read(file))).record
+    assert record.settings["normalize"] == "auto"
+    assert record.facts["tuning"]["normalize"] == [[64], [128]]

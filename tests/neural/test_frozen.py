@@ -100,7 +100,10 @@ def norm_head():
         (norm_head, FedAvg()),
     ],
 )
-def test_a_frozen_bodys_features_are_computed_once(make, method):
+def test_a_frozen_bodys_features_are_computed_once(make, method, monkeypatch):
+    # How many rows are checked for constant predictions would depend on those predictions.
+    monkeypatch.setattr("fedspan.neural.algorithm.CHECKED_ROWS", (64,))
+
     def fit(rounds, **settings):
         Counting.rows, settings = 0, settings | {"holdout": 0.3, "evaluate_every": 1}
         model = NeuralClassifier(module, method, rounds=rounds, **settings).fit(X, Y, SITES)

@@ -186,7 +186,8 @@ def both_paths(module, method, rows, kind=NeuralClassifier, **settings):
 
 
 @pytest.fixture
-def threads():
+def threads(monkeypatch):
+    monkeypatch.setattr(trainer, "THREADED_WORK", 0)
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
@@ -312,6 +313,14 @@ def test_threads_and_the_division_of_sites_change_only_rounding(name, threads, m
     assert_same_models(first, second, tolerance=0)
     assert_same_models(first, single)
     assert torch.get_num_threads() == 3
+
+
+def test_little_work_stays_on_one_thread(threads, monkeypatch):
+    threads(2)
+    monkeypatch.undo()
+    small = trainer.Trainer(nn.Linear(32, 10), "cross_entropy")
+    assert (small._threads(400), small._threads(40_000)) == (1, 2)
+    assert trainer.Trainer(nn.Conv2d(3, 4, 3), "cross_entropy")._threads(400) == 2
 
 
 @pytest.mark.slow

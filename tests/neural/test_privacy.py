@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from itertools import count
 
 import numpy as np
@@ -9,21 +10,25 @@ import pandas as pd
 import pytest
 import torch
 from opacus import GradSampleModule
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fedspan import FedspanWarning, NeuralClassifier, load
 from fedspan.core.errors import DataError, Refusal, SettingError
+from fedspan.core.scope import Budget
+from fedspan.estimators import registry
 from fedspan.models.neural import report
 from fedspan.neural import SCAFFOLD, Auto, Ditto, FedAvg, FedRep, privacy
+from fedspan.neural.accounting import noise_multiplier, spent
 from fedspan.protocol.site import Site
 from fedspan.protocol.site_state import Answered
 from tests.support.folder_study import FolderStudy, assert_all_succeed
 from tests.support.networks import built, mlp, normalised, site_rows, with_head
 
 X, Y, SITES = site_rows((8, 10, 12))
+pytestmark = pytest.mark.filterwarnings("ignore:the noise outweighs")
 
 
 @pytest.fixture(autouse=True)
@@ -85,15 +90,69 @@ def test_each_rows_gradient_is_clipped_as_by_opacus(name, path, no_noise):
 def test_the_noise_has_opacus_scale_for_the_epsilon_reported(sites, unit, adding):
     module = built(mlp, 4, 2000)
     model = fit(module, rows=(X, Y, sites), clip_norm=0.7, privacy_unit=unit)
-    accountant, multiplier = RDPAccountant(), model._result.privacy["noise_multiplier"]
-    accountant.step(noise_multiplier=multiplier, sample_rate=1)
-    assert (
-        1.99 < model.epsilon_ == pytest.approx(accountant.get_epsilon(1e-5)) and model.epsilon_ <= 2
-    )
+    multiplier = model._result.privacy["noise_multiplier"]
+    assert multiplier == pytest.approx(noise_multiplier(Budget(2, 1e-5, unit, 1, 1)))
+    assert 1.99 < model.epsilon_ <= 2
     found = (vector(model.module_for()) - vector(module)) * (30 if unit == "row" else 3)
     expected = (by_opacus(module, X, Y, multiplier, 0.7) - vector(module)) * 30
     assert found.std() / expected.std() == pytest.approx(adding**0.5, rel=0.03)
     assert (found.abs() > 2 * found.std()).double().mean() == pytest.approx(0.0455, abs=0.006)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Optimal order")
+@pytest.mark.parametrize(("rounds", "sampling"), [(1, 1), (100, 1), (100, 0.1), (1000, 0.01)])
+def test_opacus_finds_the_same_epsilon(rounds, sampling):
+    budget, accountant = Budget(2, 1e-5, "row", rounds, sampling), PRVAccountant()
+    accountant.history = [(noise_multiplier(budget), sampling, rounds)]
+    # Opacus gives an upper bound, which lies about `eps_error` above the truth.
+    expected = accountant.get_epsilon(1e-5, eps_error=0.01) - 0.01
+    assert 1.98 < expected < spent(budget, rounds) + 0.001 and spent(budget, rounds) <= 2
+    assert rounds == 1 or spent(budget, rounds // 2) < 1.6
+
+
+def test_the_review_lists_no_class_counts():
+    steps = NeuralClassifier("fedspan.neural:MLP", epsilon=3)._scope().steps.values()
+    assert {name for step in steps for name in step.sends} == {"forms", "*"}
+
+
+class OwnNetwork(NeuralClassifier):
+    pass
+
+
+def test_a_subclass_is_a_network_too(monkeypatch):
+    monkeypatch.setattr(registry, "MODELS", dict(registry.MODELS))
+    assert registry.is_network(registry.register(OwnNetwork))
+    assert not registry.is_network("FederatedGLM")
+
+
+def test_a_fit_that_is_mostly_noise_says_so():
+    assert not fit(built(mlp), epsilon=20, rounds=2)._result.cautions
+    with pytest.warns(FedspanWarning, match="outweighs all that so few sites can tell"):
+        fit(built(mlp), privacy_unit="site")
+
+
+def test_an_augmentation_repeats_whichever_global_stream_it_draws_from(no_noise):
+    """Or repeating a request would get fresh noise."""
+
+    def augment(x):
+        return x * random.random() + np.random.random()  # noqa: NPY002
+
+    def once():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("secrets.token_bytes", bytes)
+            return vector(fit(built(mlp), augment=augment).module_for())
+
+    assert once().equal(once())
+
+
+@pytest.mark.parametrize("unit", ["row", "site"])
+def test_the_same_noise_never_meets_another_sum(unit, monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", bytes)  # as for a request that is repeated
+    own = np.random.default_rng(0)
+    settings = {"privacy_unit": unit, "augment": lambda x: x + 1e-3 * own.random()}
+    first, second = (vector(fit(built(mlp), **settings).module_for()) for _ in range(2))
+    assert (first - second).std() > (first - vector(built(mlp))).std() / 2
 
 
 def test_the_noise_and_the_sample_do_not_follow_the_seed(no_noise):
@@ -160,6 +219,8 @@ def test_what_would_break_the_promise_is_refused(settings, message):
 
 
 def test_rows_are_not_scaled_by_their_own_sums_and_a_fit_cannot_go_on():
+    with pytest.warns(FedspanWarning, match="far from unit scale"):
+        fit(mlp(), rows=(X / 1000, Y, SITES))
     with pytest.warns(FedspanWarning, match="far from unit scale"):
         model = fit(mlp(), rows=(100 * X, Y, SITES))
     with pytest.raises(SettingError, match="spent its epsilon"):

@@ -1,6 +1,7 @@
 """Targets other than one class a row, against torch's losses and scikit-learn's scores."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from sklearn.metrics import f1_score, jaccard_score
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from fedspan import NeuralClassifier, load
-from fedspan.core.errors import DataError
+from fedspan.core.errors import DataError, SettingError
 from fedspan.models.neural import report
 from fedspan.neural import CropAndFlip, FedAvg, FedRep, datasets
 from tests.support.networks import assert_same_models, built, mlp, site_rows, with_head
@@ -165,3 +166,81 @@ def test_a_large_dataset_is_read_a_minibatch_at_a_time(monkeypatch):
     )
     assert_same_models(fit(), held)
     assert max(sizes) == 5  # the rows on which the module is probed
+
+
+class Flipped(Dataset):
+    """Images whose mask is their sign, both mirrored on the throw of a coin."""
+
+    def __init__(self, coin):
+        self.coin = coin
+
+    def __len__(self):
+        return len(IMAGES)
+
+    def __getitem__(self, row):
+        image = IMAGES[row, :, :, ::-1] if self.coin() < 0.5 else IMAGES[row]
+        return image, (image[0] > 0).astype(np.int64)
+
+
+@pytest.mark.parametrize("held_bytes", [0, 1 << 20], ids=["streamed", "held"])
+@pytest.mark.parametrize("coin", [lambda: torch.rand(()), random.random, np.random.random])
+def test_a_mask_is_flipped_with_its_image(coin, held_bytes, monkeypatch):
+    monkeypatch.setattr(datasets, "MAX_HELD_BYTES", held_bytes)
+    # A kernel of one pixel learns the same from an image and its mirror.
+    module, before = built(lambda: nn.Conv2d(2, 2, 1).double()), random.getstate()
+    found, expected = (
+        NeuralClassifier(module, **SETTINGS).fit(Flipped(own), sites=SITES)
+        for own in (coin, lambda: 1)
+    )
+    assert_same_models(found, expected)
+    assert random.getstate() == before
+
+
+def test_targets_that_cannot_be_drawn_again_are_refused():
+    with pytest.raises(DataError, match="a generator of its own"):
+        NeuralClassifier(convolution(2)).fit(Flipped(np.random.default_rng(0).random))
+
+
+def test_masks_are_held_as_bytes():
+    masks = datasets.DatasetRows([Flipped(lambda: 1)], datasets.Layout()).targets()
+    assert masks.dtype == np.uint8 and np.array_equal(masks, IMAGES[:, 0] > 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, y: (x[y.argsort()], y.sort().values),
+        lambda x, y: (x, torch.where(torch.rand(len(y)) < 0.5, 0, y)),
+    ],
+    ids=["sorted", "random"],
+)
+def test_a_collate_that_parts_rows_from_their_targets_is_refused(change):
+    def collate(items):
+        return change(*torch.utils.data.default_collate(items))
+
+    with pytest.raises(DataError, match="may not sort or mix the rows"):
+        NeuralClassifier(mlp(), collate=collate).fit(TensorDataset(*map(torch.tensor, (X, Y))))
+
+
+class WithSegments(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.words, self.segments = nn.Embedding(8, 4), nn.Embedding(2, 4)
+        self.head = nn.Linear(4, classes)
+
+    def forward(self, tokens):
+        return self.head(self.words(tokens) + self.segments(0 * tokens))
+
+
+@pytest.mark.parametrize(
+    ("classes", "y", "task"),
+    [(2, TOKENS % 2, "tags"), (7, TOKENS, "next tokens"), (8, TOKENS[:, ::-1], "tokens")],
+)
+def test_the_task_does_not_rest_on_a_chance_match_of_sizes(classes, y, task):
+    assert NeuralClassifier(WithSegments(classes), **SETTINGS).fit(TOKENS, y)._result.task == task
+
+
+@pytest.mark.parametrize("end", [[nn.Softmax(1)], [nn.Sigmoid()], [nn.Sigmoid(), nn.Flatten(1)]])
+def test_probabilities_are_not_taken_for_logits(end):
+    with pytest.raises(SettingError, match="must give logits"):
+        NeuralClassifier(nn.Sequential(mlp(), *end)).fit(X, Y, SITES)

@@ -1,7 +1,7 @@
 """Each model, listed once. A run folder's kind and a plan's `model` are looked up here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -22,6 +22,8 @@ class Model:
     describes: bool = False
     #: Whether its replies are small enough for every site to get them all, and replay the fit.
     replayed: bool = True
+    #: Whether it is a neural network: it needs torch, and a plan must state its epsilon.
+    is_network: bool = False
 
 
 def _own(
@@ -31,11 +33,15 @@ def _own(
     return Model(f"{folder}.estimator", f"{folder}.report", about, data, describes, replayed)
 
 
+def _network(about: str) -> Model:
+    return replace(_own("neural", about, replayed=False), is_network=True)
+
+
 MODELS = {
     "PersonalizedRegressor": _own("personal", "a regression with a model for each site"),
     "PersonalizedClassifier": _own("personal", "a classifier with a model for each site"),
-    "NeuralClassifier": _own("neural", "a neural network that predicts a class", replayed=False),
-    "NeuralRegressor": _own("neural", "a neural network that predicts a number", replayed=False),
+    "NeuralClassifier": _network("a neural network that predicts a class"),
+    "NeuralRegressor": _network("a neural network that predicts a number"),
     "FederatedGLM": _own("glm", "one regression for all sites together"),
     "FederatedPCA": _own(
         "pca", "the principal components of all sites together", describes=True, complete=True
@@ -52,10 +58,14 @@ def estimator_class(name: str) -> Any:
     return getattr(import_module(MODELS[name].module), name.rpartition(":")[2])
 
 
+def is_network(name: str | None) -> bool:
+    return name is not None and name in MODELS and MODELS[name].is_network
+
+
 def result_type(name: str) -> Any:
     """The class of a model's result that says what readers may see, if it has one."""
     # A network's has none, and its report must not need torch.
-    if name not in MODELS or MODELS[name].module.startswith("fedspan.models.neural."):
+    if name not in MODELS or is_network(name):
         return None
     return estimator_class(name)._fit_type
 
@@ -75,5 +85,6 @@ def register(kind: type, page: str = "fedspan.report.generic") -> str:
     if kind.__module__.startswith("fedspan.") and kind.__name__ in MODELS:
         return kind.__name__
     about = (kind.__doc__ or name).strip().splitlines()[0].rstrip(".")
-    MODELS[name] = Model(kind.__module__, page, about[:1].lower() + about[1:])
+    about, network = about[:1].lower() + about[1:], is_network(name_of(kind))
+    MODELS[name] = Model(kind.__module__, page, about, replayed=not network, is_network=network)
     return name

@@ -1,50 +1,46 @@
-"""How much noise a budget of differential privacy needs, by Opacus's Rényi accountant."""
+"""How much noise a budget of differential privacy needs, by the library dp-accounting.
 
-import logging
-import warnings
+Without sampling, all rounds together are one Gaussian mechanism, whose ε is known exactly. With it,
+the accountant composes the rounds' privacy loss distributions, which gives an upper bound.
+"""
+
+import math
 from functools import cache
-from typing import Any
 
-from fedspan.core.errors import SettingError
+import dp_accounting
+
 from fedspan.core.scope import Budget
 
-#: Opacus's own orders end at 63, which cannot show an ε much under 0.2.
-_HIGH_ORDERS = [96, 128, 192, 256, 512, 1024]
+#: The noise is within this factor of the least that would do.
+_TOLERANCE = 1.002
+#: Below this the distributions are too wide to compute.
+_LEAST_MULTIPLIER = 0.2
 
 
 @cache
 def noise_multiplier(budget: Budget) -> float:
     """The noise's standard deviation over the clipping norm, so that all rounds spend at most ε."""
-    accountants = _accountants()
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of orders at the end of their range
-            multiplier = accountants.utils.get_noise_multiplier(
-                target_epsilon=budget.epsilon,
-                target_delta=budget.delta,
-                sample_rate=budget.sampling,
-                steps=budget.rounds,
-                epsilon_tolerance=budget.epsilon / 500,
-                alphas=accountants.RDPAccountant.DEFAULT_ALPHAS + _HIGH_ORDERS,
-            )
-    except ValueError:
-        raise SettingError(f"no noise is enough for epsilon={budget.epsilon}: raise it") from None
-    return float(multiplier)
+    exact = float(dp_accounting.get_sigma_gaussian(budget.epsilon, budget.delta))
+    enough, step = 1.0001 * exact * math.sqrt(budget.rounds), 2.0
+    while budget.sampling < 1 and step > _TOLERANCE:
+        less = enough / step
+        if less > _LEAST_MULTIPLIER and _epsilon(budget, less, budget.rounds) <= budget.epsilon:
+            enough = less
+        else:
+            step = math.sqrt(step)
+    return enough
 
 
 def spent(budget: Budget, rounds: int) -> float:
     """The ε of this many of the budget's rounds."""
-    accountant = _accountants().RDPAccountant()
-    accountant.history = [(noise_multiplier(budget), budget.sampling, rounds)]
-    with warnings.catch_warnings(action="ignore"):
-        return float(accountant.get_epsilon(budget.delta, accountant.DEFAULT_ALPHAS + _HIGH_ORDERS))
+    return _epsilon(budget, noise_multiplier(budget), rounds)
 
 
-def _accountants() -> Any:
-    # Importing Opacus gives the root logger a handler unless it has one, which would print the log.
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        import opacus.accountants.utils
-    finally:
-        logging.root.removeHandler(placeholder)
-    return opacus.accountants
+def _epsilon(budget: Budget, multiplier: float, rounds: int) -> float:
+    unsampled = dp_accounting.get_epsilon_gaussian(multiplier / math.sqrt(rounds), budget.delta)
+    if budget.sampling == 1:
+        return float(unsampled)
+    noise = dp_accounting.GaussianDpEvent(multiplier)
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=budget.epsilon / 500)
+    accountant.compose(dp_accounting.PoissonSampledDpEvent(budget.sampling, noise), rounds)
+    return float(min(unsampled, accountant.get_epsilon(budget.delta)))

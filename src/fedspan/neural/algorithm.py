@@ -19,13 +19,14 @@ from fedspan.core.private import PrivateState
 from fedspan.core.release import PerSite, Sum, summed
 from fedspan.core.seeding import stream_key
 from fedspan.core.types import Array, Arrays
-from fedspan.neural.datasets import reading_for
+from fedspan.neural.datasets import DRAWN_Y, reading_for
 from fedspan.neural.features import Digests
 from fedspan.neural.group import Group
 from fedspan.neural.methods.base import Method
 from fedspan.neural.network import NOTHING
 from fedspan.neural.paths.own_loss import MethodLoss
 from fedspan.neural.scores import METRICS, as_score, site_scores, varying
+from fedspan.neural.survey import Preparation
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Rows, Trainer
 from fedspan.neural.tuning import Tuning
@@ -38,8 +39,8 @@ ROWS, LOSS, LOSS_ROWS = "training rows", "loss sum", "rows in the loss"
 METRIC = "metric "
 VARYING_TARGETS, VARYING_PREDICTIONS = "sites whose targets vary", "sites whose predictions vary"
 CHECKED_SHARE = "share of sites checked"
-#: Constant predictions are looked for in about this many rows of this many sites.
-CHECKED_ROWS, CHECKED_SITES = 64, 10
+#: Constant predictions are looked for at about this many sites: in a few rows, and then in more.
+CHECKED_SITES, CHECKED_ROWS = 10, (4, 64)
 #: The epochs in which a site that was never sampled fits its private part.
 FIRST_EPOCHS = 10
 
@@ -195,10 +196,13 @@ class Training(Workload):
             return varying(group, shared | own, self.metric)
 
         draw = cohort.rows["draw"]
-        used = cohort.spread(draw[cohort.offsets[:-1]] < shared[CHECKED_SHARE])
-        used &= cohort.uniform("check") * cohort.spread(cohort.sizes) < CHECKED_ROWS
-        parts = self._each(cohort, shared, personal, work, used, False)
-        counts = sum((part for _, part in parts), np.zeros(2, np.int64))
+        checked = cohort.spread(draw[cohort.offsets[:-1]] < shared[CHECKED_SHARE])
+        places = cohort.uniform("check") * cohort.spread(cohort.sizes)
+        for rows in CHECKED_ROWS:
+            parts = self._each(cohort, shared, personal, work, checked & (places < rows), False)
+            counts = sum((part for _, part in parts), np.zeros(2, np.int64))
+            if counts[1]:
+                break
         return {VARYING_TARGETS: counts[0], VARYING_PREDICTIONS: counts[1]}
 
     def _update(
@@ -285,11 +289,20 @@ class Training(Workload):
             with reading_for(cohort.round if augmented else None):
                 return cohort.take("X", positions)
 
+        def read_y(positions: Array) -> Array:
+            if not (augmented and cohort.is_lazy(DRAWN_Y)):
+                return np.asarray(cohort.take("y", positions))
+            with reading_for(cohort.round):
+                drawn = cohort.take(DRAWN_Y, positions)
+            assert isinstance(cohort.preparer, Preparation)
+            rows = positions.tolist()
+            return cohort.preparer.encoded(drawn, lambda row: cohort.describe_row(rows[row]))
+
         # Hashing the same rows in every round would cost more than training a head on them.
         same = "digests", self.trainer.features, repr(self.tuned.normalize), used.tobytes()
         remembers = self.trainer.network.has_frozen and not cohort.is_lazy("X")
         digests: dict[bytes, Digests] = cohort.cached(same, dict) if remembers else {}
-        rows = Rows(read, cohort.rows["y"], np.flatnonzero(used), sizes, keys, digests)
+        rows = Rows(read, read_y, np.flatnonzero(used), sizes, keys, digests)
         return with_weights(self.tuned, rows, self.weights(message), private, work)
 
     def _sum(self, group: Group, sent: Weights) -> Arrays:

@@ -24,7 +24,7 @@ from fedspan.neural.paths.own_loss import MethodLoss, OwnLoss
 from fedspan.neural.paths.plan import Plan
 from fedspan.neural.paths.span import Span, span_pays
 from fedspan.neural.paths.vmapped import Vmapped
-from fedspan.neural.threads import seeded
+from fedspan.neural.threads import all_seeded
 from fedspan.neural.weights import Weights, dense, is_common
 
 if TYPE_CHECKING:
@@ -276,7 +276,7 @@ class Group:
             x = torch.stack(parts)
         counts = [x.shape[1]] * len(x) if batch.real is None else batch.real.sum(dim=1).tolist()
         for rows, count, key in zip(x, counts, batch.keys.tolist(), strict=True):
-            with seeded(key + 1, x.device):  # dropout has the key itself
+            with all_seeded(key + 1, x.device):  # dropout has the key itself
                 changed = self.trainer.augmentation(rows[:count])
             if not isinstance(changed, Tensor) or changed.shape != rows[:count].shape:
                 raise SettingError("augment must return a tensor of the same shape as its input")

@@ -5,6 +5,7 @@ Gaussian noise of standard deviation σC is added to the sum before that leaves 
 else that is computed from the rows' values is sent.
 """
 
+import hmac
 import math
 import warnings
 from collections.abc import Callable
@@ -38,16 +39,26 @@ from fedspan.neural.optimizers import OPTIMIZERS
 from fedspan.neural.weights import ALL, Weights
 
 _FRESH = "never sampled"
-#: Inputs or targets whose root mean square is above this should have been scaled.
-_LARGE = 10
+#: Inputs or targets whose root mean square is outside this range should have been scaled.
+_SMALL, _LARGE = 0.01, 10
 
 
 class SecretStream:
     """Random numbers that only the holder of the key can draw: ChaCha20's stream."""
 
     def __init__(self, key: bytes) -> None:
+        self._key = key
         # Each key has one use, so the nonce can be zero.
         self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
+
+    def for_sums(self, *sums: Array) -> "SecretStream":
+        """A stream that rests on these sums too, to draw their noise from.
+
+        A transform with a generator of its own gives other sums when a request is repeated, and
+        the same noise on both would leave their difference bare.
+        """
+        content = b"".join(values.tobytes() for values in sums)
+        return SecretStream(hmac.digest(self._key, content, "sha256"))
 
     def integers(self, count: int) -> Array:
         """Of 52 bits each."""
@@ -101,7 +112,7 @@ class PrivateTraining(Training):
             if (
                 isinstance(own, Tensor)
                 and own.is_floating_point()
-                and own.square().mean() > _LARGE**2
+                and not _SMALL < own.square().mean().sqrt() < _LARGE
             ):
                 remedy = "give normalize=(mean, std)" if name == "inputs" else "rescale y"
                 text = (
@@ -152,6 +163,7 @@ class PrivateRows(PrivateTraining):
         total = {name: np.zeros_like(values) for name, values in network.arrays(self.sent).items()}
         for _, part in self._each(cohort, shared, heads, work, sampled):
             total = {name: values + part[name] for name, values in total.items()}
+        secret = secret.for_sums(*total.values(), *slopes.values())
         spread, sizes = self.spread, cohort.totals(rows.astype(int))
         sent = {n: secret.noisy(v, spread * math.sqrt(len(cohort))) for n, v in total.items()}
         expected = self.budget.sampling * sizes
@@ -219,6 +231,7 @@ class PrivateSites(PrivateTraining):
         # A real site's share is never less than the approved number of sites makes it.
         sites = min(int(message["number of sites"]), cohort.secure_sites or math.inf)
         spread = self.spread * math.sqrt(len(cohort) / sites)
+        secret = secret.for_sums(*total.values())
         sent = {name: secret.noisy(values, spread) for name, values in total.items()}
         return Reply(send=sent, keep=private | {_FRESH: fresh})
 

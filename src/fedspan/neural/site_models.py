@@ -130,7 +130,7 @@ class SiteModels:
         if y is None:
             y = np.zeros((len(data.order), *np.shape(self.trainer.target_scale or ())[1:]))
         keys = seeding.site_keys(data.names) ^ np.uint64(seeding.stream_key(self.trainer.seed))
-        rows = Rows(x.__getitem__, y, data.order, data.sizes, keys)
+        rows = Rows(x.__getitem__, y.__getitem__, data.order, data.sizes, keys)
         trainer = self.trainer
         if not set(own) <= set(trainer.network.variables):
             trainer = self._looping  # a fast path takes what is frozen to be alike at all sites

@@ -32,11 +32,13 @@ from fedspan.neural.devices import check_present
 from fedspan.neural.ends import find_ends
 from fedspan.neural.items import Inputs
 from fedspan.neural.network import NOTHING, first_line
+from fedspan.neural.paths.tracing import Recorder, gives_probabilities
 from fedspan.neural.tasks import ONE_CLASS, TASKS, are_shares, checked_targets, find_task
 from fedspan.neural.threads import seeded
 from fedspan.neural.trainer import Trainer
 
 MAX_CLASSES = 100_000
+_FORMS = Counts("the shape of a row, and the names of its columns")
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,6 @@ class Survey(Workload):
 
     trainer: Trainer
     classify: bool
-    #: Whether the fit is differentially private, so that no class is named or counted.
-    is_private: bool = False
 
     cohort_bytes: ClassVar[int] = 1 << 40  # only two rows of X are read
 
@@ -103,21 +103,34 @@ class Survey(Workload):
 
     @site_step(
         "Survey.describe",
-        sends={
-            "forms": Counts("the shape of a row, and the names of its columns"),
-            "levels": Counts("the rows of each class", floored=True),
-        },
+        sends={"forms": _FORMS, "levels": Counts("the rows of each class", floored=True)},
     )
     def describe(self, cohort: Cohort) -> Reply:
         """The shape of a row, the names of any columns, and the number of rows of each class."""
+        if not (tally := self._form(cohort)):
+            return Reply()
+        if self.classify and (y := np.asarray(cohort.rows["y"])).ndim == 1:
+            counts: Counter[str] = Counter()
+            for value, count in Counter(y.tolist()).items():
+                counts[json.dumps(as_label(value))] += count
+            if len(counts) > MAX_CLASSES:
+                raise DataError(f"y has over {MAX_CLASSES:,} classes: is this a regression?")
+            tally["levels"] = {"target": counts}
+        return Reply(tally=tally)
+
+    def _form(self, cohort: Cohort) -> dict[str, Json]:
+        """The tally of the rows' form, which is empty if there are no rows."""
         check_present(self.trainer.device)
-        y = np.asarray(cohort.rows["y"]) if "y" in cohort.rows else None
-        if y is None:
+        if "y" not in cohort.rows:
             raise SettingError("name the column to predict: Sites(..., target=...)")
         if not cohort.n_rows:
-            return Reply()
+            return {}
         probed = np.array([0, cohort.n_rows - 1])
-        x = cohort.take("X", probed)
+        form = self._tried(cohort.take("X", probed), np.asarray(cohort.rows["y"]), probed)
+        return {"forms": {json.dumps(form): len(cohort)}}
+
+    def _tried(self, x: Any, y: Array, probed: Array) -> dict[str, Json]:
+        """What the module makes of x, which is the `probed` rows."""
         columns = list(x.columns) if isinstance(x, pd.DataFrame) else None
         if columns is not None:
             x = np.zeros(x.shape)
@@ -128,41 +141,20 @@ class Survey(Workload):
             "columns": columns,
             "ends": asdict(find_ends(self.trainer.network, inputs)),
         }
-        if self.classify:
-            task, classes = find_task(self.trainer.network.module, inputs, outputs, y[probed])
-            is_soft = task == "multi-label" and self._has_shares(y)
-            form |= {"task": "soft labels" if is_soft else task, "outputs": classes}
-        else:
-            form |= {
-                "outputs": outputs[0].numel(),
-                "targets": y[0].size,
-                "target_shape": y.shape[1:],
-            }
-        if self.is_private:
-            form["bytes"] = isinstance(x, np.ndarray) and x.dtype == np.uint8
-        tally: dict[str, Json] = {"forms": {json.dumps(form): len(cohort)}}
-        if self.classify and y.ndim == 1 and self.is_private:
-            _check_numbered(y, max(2, classes))
-        elif self.classify and y.ndim == 1:
-            counts: Counter[str] = Counter()
-            for value, count in Counter(y.tolist()).items():
-                counts[json.dumps(as_label(value))] += count
-            if len(counts) > MAX_CLASSES:
-                raise DataError(f"y has over {MAX_CLASSES:,} classes: is this a regression?")
-            tally["levels"] = {"target": counts}
-        return Reply(tally=tally)
+        if not self.classify:
+            sizes = {"outputs": outputs[0].numel(), "targets": y[0].size}
+            return form | sizes | {"target_shape": y.shape[1:]}
+        task, classes = find_task(self.trainer.network.module, inputs, outputs, y[probed])
+        is_soft = task == "multi-label" and self._has_shares(y)
+        return form | {"task": "soft labels" if is_soft else task, "outputs": classes}
 
     def _has_shares(self, y: Array) -> bool:
-        if not self.is_private:
-            return are_shares(y)
-        if y.ndim == 2 and y.dtype.kind == "f" and not are_shares(y):
-            raise DataError("with epsilon, give multi-label targets as whole numbers or booleans")
-        return y.ndim == 2 and y.dtype.kind == "f"
+        return are_shares(y)
 
     def _outputs(self, inputs: Inputs) -> Tensor:
         network = self.trainer.network
         try:
-            with seeded(0, network.device):
+            with seeded(0, network.device), Recorder() as recorder:
                 outputs = network.replica.run(network.fresh_weights(), inputs.clone(), NOTHING)
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
             if isinstance(error, FedspanError):
@@ -173,7 +165,34 @@ class Survey(Workload):
             raise SettingError(f"the module cannot take {rows}: {first_line(error)}") from error
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(inputs),):
             raise SettingError("the module must return a tensor with an entry for each row")
+        if self.classify and gives_probabilities(recorder.calls, outputs):
+            raise SettingError(
+                "the module ends in a sigmoid or softmax, but must give logits: take that out, "
+                "and use predict_proba for probabilities"
+            )
         return outputs
+
+
+@dataclass(frozen=True)
+class PrivateSurvey(Survey):
+    """The same under differential privacy, where no class is named or counted."""
+
+    @site_step("PrivateSurvey.describe", sends={"forms": _FORMS})
+    def describe(self, cohort: Cohort) -> Reply:
+        """The shape of a row, and the names of any columns."""
+        return Reply(tally=self._form(cohort))
+
+    def _tried(self, x: Any, y: Array, probed: Array) -> dict[str, Json]:
+        form = super()._tried(x, y, probed)
+        if self.classify and y.ndim == 1:
+            _check_numbered(y, max(2, form["outputs"]))
+        return form | {"bytes": isinstance(x, np.ndarray) and x.dtype == np.uint8}
+
+    def _has_shares(self, y: Array) -> bool:
+        """By the type alone, since one row's values could otherwise change the answer."""
+        if y.ndim == 2 and y.dtype.kind == "f" and not are_shares(y):
+            raise DataError("with epsilon, give multi-label targets as whole numbers or booleans")
+        return y.ndim == 2 and y.dtype.kind == "f"
 
 
 class Unfloored(AsRead):
@@ -189,13 +208,13 @@ class Preparation(Workload):
     #: The share of each site's rows to hold out at random, unless the data marks its own.
     holdout: float
     task: str = ONE_CLASS
-    #: As in `Survey`. The counts that floors need would then be a leak of their own.
+    #: Under differential privacy the counts that floors need would be a leak of their own.
     is_private: bool = False
 
     cohort_bytes: ClassVar[int] = 256 << 20
 
     def prepare(self, cohort: Cohort) -> PreparedRows:
-        y = encode_targets(cohort.rows["y"], self.classes, self.task, cohort.describe_row)
+        y = self.encoded(cohort.rows["y"], cohort.describe_row)
         prepared: dict[str, Prepared] = {
             "y": self._typed(y),
             "draw": Grouping(cohort.uniform("validation")),
@@ -204,6 +223,9 @@ class Preparation(Workload):
             X = table_array(cohort.rows["X"], self.columns, cohort.describe_row)
             prepared["X"] = Unfloored(X) if self.is_private else Design(X, self.columns)
         return prepared | {"held_out": HeldOut(self._held_out(cohort))}
+
+    def encoded(self, y: Array, describe_row: Any) -> Array:
+        return encode_targets(y, self.classes, self.task, describe_row)
 
     def _typed(self, y: Array) -> Prepared:
         if self.is_private:

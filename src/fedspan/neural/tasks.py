@@ -169,20 +169,20 @@ def find_task(module: nn.Module, x: Inputs, outputs: Tensor, y: Array) -> tuple[
             f"{tuple(outputs.shape[1:])}: give one class a row, a pixel or a token, or a 0 or 1 "
             "for each output"
         )
-    if outputs.shape[-1] not in words:
-        return "tags", outputs.shape[-1]
-    return "next tokens" if _repeats_inputs(x, y) else "tokens", outputs.shape[-1]
+    classes = outputs.shape[-1]
+    tokens = [t for t in tensors_of(x) if t.ndim == 2 and not t.is_floating_point()]
+    # An embedding of positions or segments may have as many rows as there are tags.
+    is_vocabulary = all(t.max() < classes for t in tokens)
+    if words and any(_repeats(t, y) for t in tokens if t.max() > 1):  # a mask is no text
+        return "next tokens", classes
+    return "tokens" if classes in words and is_vocabulary else "tags", classes
 
 
-def _repeats_inputs(x: Inputs, y: Array) -> bool:
+def _repeats(tokens: Tensor, y: Array) -> bool:
     """Whether the targets are the input tokens themselves, as Hugging Face's models take them."""
-    for tokens in tensors_of(x):
-        if tokens.ndim == 2 and not tokens.is_floating_point():
-            wanted = resized(torch.tensor(y).long(), tokens.shape[1:], IGNORED)
-            scored = wanted != IGNORED
-            if scored.sum() > len(y) and tokens[scored].equal(wanted[scored]):
-                return True
-    return False
+    wanted = resized(torch.tensor(y).long(), tokens.shape[1:], IGNORED)
+    scored = wanted != IGNORED
+    return bool(scored.sum() > len(y) and tokens[scored].equal(wanted[scored]))
 
 
 def are_shares(y: Array) -> bool:

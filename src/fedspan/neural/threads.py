@@ -1,6 +1,7 @@
 """A pool of threads, and locks around torch's global random state and warning filters."""
 
 import os
+import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 Item = TypeVar("Item")
@@ -54,6 +56,20 @@ def seeded(key: int, device: torch.device = _CPU) -> Iterator[torch.Generator]:
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+@contextmanager
+def all_seeded(key: int, device: torch.device = _CPU) -> Iterator[None]:
+    """The same for a user's transform, which may draw from Python's or NumPy's stream too."""
+    with seeded(key, device):
+        states = random.getstate(), np.random.get_state()  # noqa: NPY002
+        random.seed(key)
+        np.random.seed(key % 2**32)  # noqa: NPY002
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])  # noqa: NPY002
 
 
 def one_at_a_time() -> AbstractContextManager[bool]:

@@ -33,15 +33,17 @@ Value = TypeVar("Value")
 
 #: The rows and weights that one thread holds at a time.
 GROUP_BYTES = 48 << 20
+#: Below this many rows times trained weights, threads would only wait for Python's lock.
+THREADED_WORK = 1 << 23
 
 
 @dataclass(frozen=True)
 class Rows:
     """Some rows of each of several sites, read only when their group's turn comes."""
 
-    #: X at given positions, and y at all positions.
+    #: X and y at given positions.
     read: Callable[[Array], Array | Items]
-    y: Array
+    read_y: Callable[[Array], Array]
     #: The positions in use, site after site, and how many of them each site has.
     positions: Array
     sizes: Array
@@ -200,12 +202,12 @@ class Trainer:
         if not len(rows.positions):
             return iter(())
         offsets = Ragged(rows.sizes).offsets
-        threads = torch.get_num_threads() if self.network.device.type == "cpu" else 1
+        threads = self._threads(len(rows.positions))
 
         def run(sites: Array) -> tuple[Array, Value]:
             group = Ragged(rows.sizes[sites])
             positions = rows.positions[group.spread(offsets[sites]) + group.row_numbers]
-            x, y = self.inputs(rows.read(positions)), self.targets(rows.y[positions])
+            x, y = self.inputs(rows.read(positions)), self.targets(rows.read_y(positions))
             digests = rows.digests.setdefault(sites.tobytes(), {})
             try:
                 with deterministic(self.network.device):
@@ -251,6 +253,14 @@ class Trainer:
         # Single precision would lose the digits of a column such as a timestamp.
         exact = torch.float64 if x.dtype in (torch.float64, torch.int64) else self.network.dtype
         return Normalize(*self.normalize).to(x.device, exact).forward(x).to(self.network.dtype)
+
+    def _threads(self, rows: int) -> int:
+        network = self.network
+        trained = [network.initial[name] for name in network.parameters]
+        # A convolution uses each of its weights many times for a row.
+        convolves = any(weight.ndim > 2 for weight in trained)
+        is_small = not convolves and rows * sum(map(Tensor.numel, trained)) < THREADED_WORK
+        return 1 if is_small or network.device.type != "cpu" else torch.get_num_threads()
 
     def _divide(self, rows: Rows, threads: int) -> list[Array]:
         """Groups of similar sites with about equal work, a whole number of them a thread."""

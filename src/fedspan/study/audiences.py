@@ -8,6 +8,7 @@ import pandas as pd
 from fedspan.core.errors import listed
 from fedspan.core.release import GROUPS, PerSite, per_site
 from fedspan.core.sitedata import SiteData, take
+from fedspan.estimators.registry import is_network
 from fedspan.study.plan import MAX_CHECKING_SITES, Plan
 from fedspan.study.review import Review
 
@@ -174,7 +175,7 @@ def _constant_columns(data: SiteData, floor: int) -> list[str]:
 
 def _uncovered(review: Review) -> Iterator[str]:
     yield from review.cautions
-    if review.analysis.model.startswith("Neural") and not (review.scope and review.scope.budget):
+    if is_network(review.analysis.model) and not (review.scope and review.scope.budget):
         yield "with epsilon = inf, a network's weights can give away rows that it was trained on"
 
 

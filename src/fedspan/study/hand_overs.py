@@ -6,6 +6,7 @@ from typing import Any
 from fedspan.algorithms.summaries.quantiles import Quantiles
 from fedspan.core.scope import Scope
 from fedspan.data.survey import CellSurvey
+from fedspan.estimators.registry import is_network
 from fedspan.regression.reader import RowReader
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
@@ -58,7 +59,7 @@ def _stages(model: str, settings: Settings, scope: Scope) -> Iterator[Span]:
             yield 20, 50
         if settings["validate"]:
             yield 15, 30
-    elif model.startswith("Neural"):
+    elif is_network(model):
         yield from _network(settings, scope)
 
 

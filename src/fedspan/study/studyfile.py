@@ -16,6 +16,7 @@ from fedspan.core.types import Json
 from fedspan.data.codebook.files import read_codebook
 from fedspan.engines.flower import certificates
 from fedspan.engines.folder.address import check_address
+from fedspan.estimators.registry import is_network
 from fedspan.protocol import keys as keyfiles
 from fedspan.protocol.keys import PublicKeys
 from fedspan.protocol.transport import Notify
@@ -166,7 +167,7 @@ class StudyFile:
             )
         if is_new := Invitation.stored(path) != invitation:
             for analysis in self.deployed.analyses:
-                if analysis.model.startswith("Neural") and "epsilon" not in analysis.settings:
+                if is_network(analysis.model) and "epsilon" not in analysis.settings:
                     raise SettingError(
                         f"{self.path}: the network {analysis.name!r} must state `epsilon` in its "
                         "settings: a number for differential privacy, or inf for none"

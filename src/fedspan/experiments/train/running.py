@@ -1,5 +1,6 @@
 """Running each method with each seed, and gathering the results."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,14 +45,12 @@ def run_trials(
     train, test = split.dataset.train, split.dataset.test
     assert test is not None
     kind = NeuralClassifier if split.dataset.classes else NeuralRegressor
-    common = {
-        "normalize": split.normalization or "auto",
-        "engine": engine,
-        "progress": bool(notify),
-    }
+    common, scale = {"engine": engine, "progress": bool(notify)}, split.normalization
 
     def estimator(contender: Contender, seed: int) -> Any:
         settings: dict[str, Any] = common | dict(contender.training) | {"random_state": seed}
+        if scale and settings.get("epsilon") in (None, math.inf):  # ε would not cover the scale
+            settings.setdefault("normalize", scale)
         return kind(split.module(experiment.model, seed), contender.method, **settings)
 
     with importing_from(experiment.folder):

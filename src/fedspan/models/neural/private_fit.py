@@ -25,7 +25,7 @@ def private_training(
     federation: Federation, training: Training, plan: Rounds, budget: Budget
 ) -> PrivateTraining:
     """The training with noise, and with a rate and a clipping norm if the user gave none."""
-    units = federation.size if budget.unit == "site" else federation.n_rows
+    units = _units(federation, budget)
     if budget.delta * units >= 1:
         message = f"delta allows a whole {budget.unit} to leak: set it well under 1/{units:,}"
         warnings.warn(message, FedspanWarning, stacklevel=2)
@@ -42,9 +42,29 @@ def private_training(
     return UNITS[budget.unit](*own, budget=budget, clip=clip or 1.0)
 
 
+def noise_cautions(federation: Federation, training: PrivateTraining) -> list[str]:
+    """No loss leaves the sites, so only public numbers can show that a fit is mostly noise."""
+    budget, network = training.budget, training.trainer.network
+    weights = sum(network.initial[name].numel() for name in training.shared)
+    adding = federation.size if budget.unit == "row" else 1
+    # Both are lengths of a sum over all rounds, in clipping norms.
+    most = budget.rounds * budget.sampling * _units(federation, budget)
+    noise = noise_multiplier(budget) * math.sqrt(budget.rounds * weights * adding)
+    if noise < most:
+        return []
+    return [
+        f"the noise outweighs all that so few {budget.unit}s can tell of {weights:,} shared "
+        "weights: train fewer weights, or raise epsilon"
+    ]
+
+
 def scaling_of_bytes(plan: Rounds, takes_bytes: bool) -> Tuning:
     """Only the range of bytes is known without looking at them."""
     return Tuning(normalize=BYTES if plan.standardizes and takes_bytes else None)
+
+
+def _units(federation: Federation, budget: Budget) -> int:
+    return federation.size if budget.unit == "site" else federation.n_rows
 
 
 def _rate(budget: Budget, optimizer: str, momentum: float) -> float:

@@ -123,7 +123,7 @@ def _private_methods(record: RunRecord, fitted: FittedNetwork) -> str:
         f"{optimizer} at learning rate {own['lr']}. In each, a {privacy['unit']} was sampled with "
         f"probability {privacy['sampling']:g} and its {term} clipped to norm "
         f"{privacy['clip_norm']:g}. The sites added Gaussian noise of "
-        f"{privacy['noise_multiplier']:.3g} times that, as Opacus's Rényi accountant requires. "
+        f"{privacy['noise_multiplier']:.3g} times that, as the library dp-accounting requires. "
         f"{_promise(privacy)}"
     )
 

@@ -21,7 +21,7 @@ from fedspan.data.grouping import site_codes
 from fedspan.data.sites import Sites
 from fedspan.estimators.inputs import as_frame, has_column_names
 from fedspan.models.neural.result import FittedNetwork
-from fedspan.neural.datasets import DatasetRows, NamedArrays
+from fedspan.neural.datasets import DRAWN_Y, DatasetRows, DrawnTargets, NamedArrays
 from fedspan.neural.items import Layout, as_array, padded_targets
 from fedspan.neural.survey import encode_targets, table_array
 
@@ -72,6 +72,8 @@ class SiteDatasets:
         if self.holdout:
             warn_if_augmented(x)
         columns = {"X": _inputs(x, self.layout), "y": _targets(x, None, self.classify)}
+        if x.draws_targets():
+            columns[DRAWN_Y] = DrawnTargets(x)
         return SiteData.group(columns, *site_codes(np.repeat(list(files), x.sizes), len(x)))
 
 
@@ -112,6 +114,8 @@ def training_rows(
             "held_out": np.repeat([False, True], [len(x), len(extra)]),
         }
         codes = np.concatenate([codes, test_codes])
+    if y is None and x.draws_targets():
+        columns[DRAWN_Y] = DrawnTargets(columns["X"])
     return SiteData.group(columns, codes, names, dropped=dropped)
 
 

@@ -12,7 +12,7 @@ from fedspan.neural.methods.fedavg import FedAvg
 from fedspan.neural.privacy import UNITS
 from fedspan.neural.scaling import Scaling
 from fedspan.neural.search import Trial
-from fedspan.neural.survey import Preparation, Survey
+from fedspan.neural.survey import Preparation, PrivateSurvey, Survey
 from fedspan.neural.trainer import Trainer
 from fedspan.neural.tuning import Tuning
 
@@ -22,7 +22,7 @@ def scope(method: Method | Auto | None, trainer: Trainer, plan: Rounds, classify
     fixed: dict[str, Any] = {"trainer": trainer}
     free, exchanges = ["task"], 2 * plan.rounds + 10
     parts: dict[type, dict[str, Any]] = {
-        Survey: {"trainer": trainer, "classify": classify, "is_private": bool(plan.budget)},
+        PrivateSurvey if plan.budget else Survey: {"trainer": trainer, "classify": classify},
         Preparation: {"holdout": plan.holdout, "is_private": bool(plan.budget)},
     }
     if plan.budget is not None:

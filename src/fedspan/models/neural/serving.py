@@ -183,6 +183,10 @@ class NeuralModel(FederatedEstimator):
     def _warn_of_missing(self, sites: Any) -> None:
         if not self._result.personal:
             return
+        if list(sites) == [_POPULATION]:
+            message = "no sites= given, so these rows get the population model, and no site's own"
+            warnings.warn(message, FedspanWarning, stacklevel=5)
+            return
         lacking = [site for site in sites if not self._models.has_private(site)]
         unknown = [site for site in lacking if site not in self._models.members]
         untrained = [site for site in lacking if site in self._models.members]

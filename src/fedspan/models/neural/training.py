@@ -13,7 +13,7 @@ from fedspan.core.types import Json
 from fedspan.estimators.base import Trained
 from fedspan.models.neural.cautions import cautions
 from fedspan.models.neural.choosing import at_best_rate, candidates_of, choose_and_train, go_on
-from fedspan.models.neural.private_fit import private_training, scaling_of_bytes
+from fedspan.models.neural.private_fit import noise_cautions, private_training, scaling_of_bytes
 from fedspan.models.neural.result import FittedNetwork, Headline
 from fedspan.models.neural.rounds import Rounds
 from fedspan.neural.accounting import noise_multiplier, spent
@@ -25,7 +25,7 @@ from fedspan.neural.methods.fedavg import FedAvg
 from fedspan.neural.privacy import PrivateTraining
 from fedspan.neural.saving import state_of, state_to_save, with_state
 from fedspan.neural.scaling import Scaling
-from fedspan.neural.survey import Form, Preparation, Survey
+from fedspan.neural.survey import Form, Preparation, PrivateSurvey, Survey
 from fedspan.neural.tasks import ONE_CLASS
 from fedspan.neural.trainer import Trainer
 from fedspan.neural.tuning import Tuning
@@ -44,9 +44,8 @@ def train(
     if earlier is None and federation.checkpoint and isinstance(trainer.module, nn.Module):
         trainer = _as_first_started(federation, trainer)
     is_private = plan.budget is not None
-    form = Survey(trainer, classify, is_private).agree(
-        federation, before.classes if before else None
-    )
+    survey = (PrivateSurvey if is_private else Survey)(trainer, classify)
+    form = survey.agree(federation, before.classes if before else None)
     preparation = Preparation(
         before.columns if before else form.columns,
         form.classes,
@@ -96,7 +95,11 @@ def train(
         choice=choice,
         tuning=training.tuning.chosen,
         privacy=_privacy(training, result),
-        cautions=cautions(result.history, plan.rates, finished.total),
+        cautions=(
+            noise_cautions(federation, training)
+            if isinstance(training, PrivateTraining)
+            else cautions(result.history, plan.rates, finished.total)
+        ),
     )
     held = {name: result.state[name] for name in training.held}
     return Trained(fitted.stored()[0], initial | held, result)

@@ -18,6 +18,7 @@ ACTIVATIONS = _functions(
     "tanh sigmoid gelu silu elu selu celu mish leaky_relu relu6 hardtanh hardswish softplus"
 )
 SOFTMAXES = _functions("softmax log_softmax")
+PROBABILITIES = _functions("sigmoid sigmoid_ softmax")
 RESHAPES = _functions("view reshape flatten squeeze unsqueeze contiguous")
 READS = _functions("__bool__ __int__ __float__ item tolist numpy")
 

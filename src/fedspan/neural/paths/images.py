@@ -117,9 +117,9 @@ class _ConvolveAndPool(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        outputs, inputs, height, width = weight.shape
-        shifted = weight.reshape(-1, height * width) @ _shifts(height, width, weight.dtype)
-        kernels = shifted.view(4 * outputs, inputs, height + 1, -1).transpose(1, 2).flatten(1)
+        height, width = weight.shape[2:]
+        into_corners, _ = _places(weight.shape)
+        kernels = functional.pad(weight.flatten(), (0, 1)).take(into_corners)
         strips = x.contiguous().unfold(2, width + 1, 2).movedim(4, 2)
         windows = _windows(strips.contiguous(), height)
         corners = torch.bmm(kernels.expand(len(windows), -1, -1), windows)
@@ -133,22 +133,22 @@ class _ConvolveAndPool(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None]:
         kernels, windows, corners, pairs = context.saved_tensors
-        x_shape, (outputs, inputs, height, width), strips_shape = context.shapes
-        slope = _to_larger(_to_larger(slope, pairs), corners).view(len(windows), 4 * outputs, -1)
+        x_shape, weight_shape, strips_shape = context.shapes
+        height, width = weight_shape[2:]
+        slope = _to_larger(_to_larger(slope, pairs), corners).view(len(windows), len(kernels), -1)
         by_x = by_weight = None
         if context.needs_input_grad[1]:
-            by_kernels = torch.bmm(windows, slope.mT).sum(dim=0).T
-            by_kernels = by_kernels.view(-1, height + 1, inputs, width + 1).transpose(1, 2)
-            shifts = _shifts(height, width, slope.dtype)
-            by_weight = (by_kernels.reshape(4, outputs * inputs, -1) @ shifts.mT).sum(dim=0)
-            by_weight = by_weight.view(outputs, inputs, height, width)
+            # A product with few columns is much faster if those lie side by side.
+            columns = slope.mT.contiguous() if len(kernels) < 4 * LANES else slope.mT
+            by_kernels = torch.bmm(windows, columns).sum(dim=0).T
+            by_weight = by_kernels.take(_places(weight_shape)[1]).sum(dim=0)
         if context.needs_input_grad[0]:
             by_strips, by_x = slope.new_zeros(strips_shape), slope.new_zeros(x_shape)
             backwards = kernels.T
             for window, own in zip(_windows(by_strips, height), slope, strict=True):
                 window.addmm_(backwards, own)
-            columns = by_x.unfold(2, width + 1, 2).unbind(4)
-            for column, own in zip(columns, by_strips.unbind(2), strict=True):
+            strips = by_x.unfold(2, width + 1, 2).unbind(4)
+            for column, own in zip(strips, by_strips.unbind(2), strict=True):
                 column.add_(own)
         return by_x, by_weight
 
@@ -170,9 +170,16 @@ def _to_larger(slope: Tensor, pairs: Tensor) -> Tensor:
 
 
 @cache
-def _shifts(height: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Four matrices that each move a flattened kernel to one corner of a kernel one larger."""
-    units = torch.eye(height * width, dtype=dtype).view(-1, height, width)
+def _places(shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """Positions that copy the weights to each corner of a kernel one larger, and the way back.
+
+    The larger kernels are the rows of a matrix. Their empty places point just past the weights.
+    """
+    count = shape.numel()
+    numbers = torch.arange(count).view(shape)
     # In the order in which pooling visits them, so that a tie goes to the same position.
-    corners = [functional.pad(units, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)]
-    return torch.stack(corners).flatten(2)
+    pads = [(j, 1 - j, i, 1 - i) for i in (0, 1) for j in (0, 1)]
+    corners = torch.cat([functional.pad(numbers, pad, value=count) for pad in pads])
+    there = corners.transpose(1, 2).flatten(1)
+    back = there.flatten().argsort(stable=True)[: 4 * count].view(count, 4)
+    return there, back.T.reshape(4, *shape)

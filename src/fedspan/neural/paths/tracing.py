@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedspan.neural.paths.calls import ACTIVATIONS, READS, RELUS, RESHAPES, SOFTMAXES, tensors_in
+from fedspan.neural.paths.calls import (
+    ACTIVATIONS,
+    PROBABILITIES,
+    READS,
+    RELUS,
+    RESHAPES,
+    SOFTMAXES,
+    tensors_in,
+)
 from fedspan.neural.paths.dense import Activation, Dropout, Layer, Linear, ReLU
 
 #: These read values only to check them, or to skip an attention mask that hides nothing.
@@ -54,6 +62,16 @@ class Recorder(TorchFunctionMode):
         elif not isinstance(result, int | torch.Size | torch.dtype | torch.device):
             self.calls.append(Call(func, args, kwargs or {}, result, torch.is_grad_enabled()))
         return result
+
+
+def gives_probabilities(calls: Sequence[Call], output: Tensor) -> bool:
+    """Whether the output is that of a sigmoid or softmax, in whatever shape."""
+    for call in reversed(calls):
+        if call.result is output:
+            if call.function not in RESHAPES or not call.args:
+                return call.function in PROBABILITIES
+            output = call.args[0]
+    return False
 
 
 def dense_tail(
