@@ -77,6 +77,4 @@ nav:
   - Measurements:
       - evidence.md
       - papers.md
-      - Neural models: benchmarks/neural.md
-      - Neural defaults and privacy: benchmarks/neural_defaults.md
   - The project: [changelog.md, architecture.md, contributing.md, security.md]

@@ -26,7 +26,7 @@ MEASUREMENTS = sorted((ROOT / "benchmarks").glob("*.md"))
 BY_HAND = {
     *("README", "CONTRIBUTING", "tutorial", "studies", "deployment", "amending", "privacy"),
     *("install", "r", "neural", "pretrained", "train", "datasets", "papers"),
-    *("own-method", "differential-privacy", "neural_defaults"),
+    *("own-method", "differential-privacy"),
 }
 #: The start of a page's program, which runs the commands in the program's own process.
 PROLOGUE = """\
