@@ -129,10 +129,13 @@ def test_a_plan_that_names_outside_code_runs_it_nowhere_without_leave(tables, tm
 def test_a_plan_that_changes_after_the_invitation_is_noticed(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, **LOGISTIC)
     study.write(**LOGISTIC | {"data": {"target": "y", "features": ["x0"]}})
-    outcomes = study.finish()
-    assert all(outcome.code == 1 for outcome in outcomes.values())
-    assert "refuses another 'features' than the approved plan's" in outcomes["coordinator"].err
-    assert "another 'features'" in cli("deploy", "log", "s0", "--folder", study.home("s0")).out
+    study.run()
+    outcomes = [*map(study.join, study.sites), study.run()]
+    assert all(outcome.code == 1 for outcome in outcomes)
+    assert "no sum was taken, since sites 's0', 's1', 's2' need the new" in outcomes[-1].err
+    assert (
+        "needs the new invitation" in cli("deploy", "log", "s0", "--folder", study.home("s0")).out
+    )
 
 
 def test_a_review_shows_the_plan_and_asks_nothing(tables, tmp_path, cli):

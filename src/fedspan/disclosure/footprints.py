@@ -272,7 +272,7 @@ def by_analyses(plan: Part, rows: Array) -> Iterator[tuple[list[str], Array]]:
 
 def in_words(part: Part) -> str:
     """Where a shortfall lies, to go before it in a sentence."""
-    names = [each.analysis for each in part.footprints]
+    names = [each.analysis.partition("@")[0] for each in part.footprints]
     if part.kind == "plan":
         return "between its analyses"
     if part.altered:

@@ -1,6 +1,6 @@
 """Exchanges with all sites, each of which carries the next request of every analysis."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
@@ -20,6 +20,10 @@ SCREENING = "/screening"
 _UNREADABLE = Message({"error": "it sent a reply that cannot be read"})
 
 
+class Objected(Exception):
+    """Some sites' records contradict the heading. Its argument holds their grounds, by site."""
+
+
 @dataclass
 class Exchanger:
     """Sends each site its parts of all analyses in one message.
@@ -32,6 +36,7 @@ class Exchanger:
         after: Is called after each exchange.
         pooled: The screening's tables so far. Each message holds them, so a site need keep none.
         relay: Passes the sites' signed replies on to all of them.
+        heading: Goes into every message, for each site to check against its own records.
     """
 
     transport: Transport
@@ -43,6 +48,7 @@ class Exchanger:
     after: Callable[[], None] = lambda: None
     pooled: list[Json] = field(default_factory=list)
     relay: Relay = field(default_factory=Relay)
+    heading: Json = None
 
     def __call__(self, asked: Mapping[str, BySite]) -> dict[str, BySite]:
         """Make one exchange. Both the requests and the replies are by analysis, then by site."""
@@ -52,9 +58,8 @@ class Exchanger:
             site: own for site in self.transport.sites if (own := _requests_for(asked, site))
         }
         requests = {site: self._message(site, own) for site, own in by_site.items()}
-        with closing(self.transport.ask(requests, self.timeout)) as arriving:
-            for site, message in arriving:
-                parts = _parts(message)
+        with closing(self._arriving(requests)) as arriving:
+            for site, parts in arriving:
                 if parts and "" not in parts:  # it has accepted the message as a whole
                     heard.add(site)
                 for name in (name for name in asked if site in asked[name]):
@@ -70,6 +75,13 @@ class Exchanger:
         self.after()
         return replies
 
+    def call_roll(self) -> BySite:
+        """Make an exchange that holds nothing but the heading."""
+        requests = {site: self._message(site, {}) for site in self.transport.sites}
+        replies = {site: parts.get("", Message({})) for site, parts in self._arriving(requests)}
+        self.count += 1
+        return replies
+
     def last(self, asked: Mapping[str, BySite], study: Json, timeout: float) -> BySite:
         """Send the message after which the sites leave, and return their receipts."""
         # If there is no result, it does not wait for sites that have not connected.
@@ -81,9 +93,33 @@ class Exchanger:
         with closing(self.transport.ask(requests, timeout)) as arriving:
             return {site: _parts(reply).get("", _UNREADABLE) for site, reply in arriving}
 
+    def _arriving(self, requests: BySite) -> Generator[tuple[str, dict[str, Message]], None, None]:
+        """Each reply's parts. After an objection, it only listens for other sites' objections."""
+        objections = {}
+        try:
+            with closing(self.transport.ask(requests, self.timeout)) as arriving:
+                for site, message in arriving:
+                    parts = _parts(message)
+                    if grounds := grounds_in(parts):
+                        objections[site] = grounds
+                    elif not objections:
+                        yield site, parts
+        except Exception:
+            if not objections:  # Otherwise the sites that are still awaited need not answer.
+                raise
+        if objections:
+            raise Objected(objections)
+
     def _message(self, site: str, parts: Mapping[str, Message], **details: Json) -> Message:
         parts = {**parts, **self.relay.parts_for(site)}
+        details |= {"heading": self.heading} if self.heading else {}
         return wrap(parts, run=self.run, site=site, pooled=self.pooled, **details)
+
+
+def grounds_in(parts: Mapping[str, Message]) -> dict[str, Json]:
+    """Those on which a reply objects to the heading, if it does."""
+    grounds = parts[""].details.get("objection") if "" in parts else None
+    return grounds if isinstance(grounds, dict) else {}
 
 
 def _requests_for(asked: Mapping[str, BySite], site: str) -> dict[str, Message]:

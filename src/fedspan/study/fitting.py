@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,12 +15,13 @@ from fedspan.core.lockstep import in_lockstep
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.data.accounting import SINGLED_OUT
-from fedspan.protocol.coordinator import Channel, Coordinator
+from fedspan.protocol.coordinator import Channel, Coordinator, checked_replies
 from fedspan.protocol.exchange import Ask, BySite, Exchanger
 from fedspan.protocol.journal import ReplyJournal
 from fedspan.protocol.replay.coordinator import CheckedCoordinator
 from fedspan.protocol.secure.coordinator import SecureCoordinator
 from fedspan.protocol.secure.screening import PlanScreening
+from fedspan.protocol.transport import Message
 from fedspan.study.analysis import Analysis
 from fedspan.study.plan import Plan
 
@@ -35,6 +36,7 @@ class Fitting:
     Args:
         saved: The folder in which it saves its progress, and from which it goes on.
         attempts: By analysis, how often it has failed in this run.
+        kept: The analyses that are not asked for, since the parties have their results.
     """
 
     plan: Plan
@@ -42,6 +44,7 @@ class Fitting:
     saved: Path | None = None
     attempts: Mapping[str, int] = field(default_factory=dict)
     progress: bool = False
+    kept: Collection[str] = ()
     #: By analysis: the fitted estimator, or the error that stopped it.
     fitted: dict[str, Any] = field(default_factory=dict)
     errors: dict[str, Exception] = field(default_factory=dict)
@@ -51,10 +54,14 @@ class Fitting:
 
     def run(self) -> None:
         """Fit every analysis, in shared exchanges. One that fails does not stop the others."""
-        if any(map(self.plan.is_secure, self.plan.analyses)):
+        exchanger = self.exchanger
+        if not (asked := [each for each in self.plan.analyses if each.name not in self.kept]):
+            sites = dict.fromkeys(exchanger.transport.sites, Message({}))
+            checked_replies(sites, exchanger.call_roll(), exchanger.timeout)
+        if any(map(self.plan.is_secure, asked)):
             file = self.saved and self.saved / "screening.json"
-            self._screening = PlanScreening(self.exchanger, sum(self.attempts.values()), file)
-        programs = {each.name: partial(self._fit_or_fail, each) for each in self.plan.analyses}
+            self._screening = PlanScreening(exchanger, sum(self.attempts.values()), file)
+        programs = {each.name: partial(self._fit_or_fail, each) for each in asked}
 
         def note(*details: Any) -> None:
             self._warned.setdefault(_running.get(), []).append(warnings.WarningMessage(*details))
@@ -62,7 +69,7 @@ class Fitting:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
             warnings.showwarning = note  # type: ignore[assignment]
-            outcomes = in_lockstep(programs, self._screening or self.exchanger)
+            outcomes = in_lockstep(programs, self._screening or exchanger)
         for name, outcome in outcomes.items():
             if isinstance(outcome, Exception):
                 self.errors[name] = outcome

@@ -1,5 +1,6 @@
 """What a site is sent: the plan, and how to find and recognise the other parties."""
 
+import re
 import ssl
 import textwrap
 from dataclasses import asdict, dataclass, field
@@ -40,6 +41,10 @@ class Invitation:
     keys: dict[str, str] = field(default_factory=dict)
     #: And its public key for signing, as PEM. An earlier release's invitation has none.
     signers: dict[str, str] = field(default_factory=dict)
+    #: The sites that were not in every earlier run. They must pass the floors by themselves.
+    late: list[str] = field(default_factory=list)
+    #: The name of the study, if it began under another key or certificate.
+    continues: str | None = None
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     def write(self, path: Path) -> None:
@@ -85,11 +90,17 @@ class Invitation:
         """128 bits of a digest of all of it, in groups that can be read out."""
         return " ".join(textwrap.wrap(digest(self._content())[:32], 4))
 
+    @property
+    def study(self) -> str:
+        """Names the study through all its amendments, by its coordinator."""
+        return self.continues or digest(self.coordinator or self.authority)[:16]
+
     def _content(self) -> dict[str, Json]:
         content = asdict(self)
         del content["format_version"]
-        if not self.signers:  # so that an earlier release's invitation keeps its fingerprint
-            del content["signers"]
+        for key in ("signers", "late", "continues"):
+            if not content[key]:  # so that an earlier release's invitation keeps its fingerprint
+                del content[key]
         return content
 
     def _check(self) -> None:
@@ -102,6 +113,10 @@ class Invitation:
         else:
             check_address(self.folder)
             from_pem(str(self.coordinator))
+        if not (isinstance(self.late, list) and set(self.late) <= set(self.sites)):
+            raise ValueError
+        if not re.fullmatch(r"[0-9a-f]{16}", self.study):
+            raise ValueError
         masking = self.sites if self.plan and self.plan.get("secure") else []
         keys = {bytes.fromhex(key) for key in self.keys.values() if len(key) == 64}
         if sorted(self.keys) != sorted(masking) or len(keys) != len(masking):

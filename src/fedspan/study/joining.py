@@ -16,23 +16,24 @@ from fedspan.core.errors import DataError, SettingError, SiteError
 from fedspan.core.portable import only_from
 from fedspan.core.release import Floors
 from fedspan.core.storage import locked, write_json
-from fedspan.core.studyfolder import StudyRecord, check_writable, write_study
+from fedspan.core.studyfolder import StudyRecord, check_writable
 from fedspan.engines import require
 from fedspan.engines.folder.address import is_path, locate
 from fedspan.engines.folder.files import Awaiting, Folder
 from fedspan.engines.folder.site import FolderSite
 from fedspan.protocol import keys
-from fedspan.protocol.envelope import digest
+from fedspan.protocol.envelope import digest, unwrap
+from fedspan.protocol.exchange import grounds_in
 from fedspan.protocol.log import Outgoing
 from fedspan.protocol.sealing import Seal
 from fedspan.protocol.secure.masks import Masks
 from fedspan.protocol.secure.signing import Signer
-from fedspan.protocol.site import Site, SiteSettings, log
+from fedspan.protocol.site import SiteSettings, log
 from fedspan.protocol.transport import Message, Notify, Responder
+from fedspan.study.amending import Heading, Results
 from fedspan.study.fitting import warn
 from fedspan.study.invitation import Invitation
-from fedspan.study.member import Member
-from fedspan.study.report import write_reports
+from fedspan.study.participant import Participant, ParticipatingSite
 from fedspan.study.review import Review
 
 #: How long a site on Flower waits for a request, unless it is told otherwise.
@@ -88,9 +89,10 @@ class Invited:
         return Invitation.read(self.invitation_path)
 
     @cached_property
-    def member(self) -> Member:
-        sites, plan = self.invitation.sites, self.invitation.approved
-        return Member(self.name, [self.data], sites, plan, self.floors, self.reading)
+    def member(self) -> Participant:
+        invitation = self.invitation
+        own = self.name, [self.data], invitation.sites, invitation.approved, self.floors
+        return Participant(*own, self.reading, invitation=invitation, folder=self.folder)
 
     def review(self) -> dict[str, Review]:
         """What each analysis would do with the file. It writes nothing, and reaches nobody."""
@@ -129,34 +131,53 @@ class Invited:
                 f"{self.folder} holds no key: give the folder of `fedspan deploy key` with --folder"
             )
         masks = self._masks() if invitation.keys else None
-        joined = self._check_out(out, overwrite)
+        member = self.member
+        member.out = out
+        results = member.results()
+        if results.have_any and not (member.answers.runs or overwrite):
+            raise SettingError(
+                f"{member.answers.folder} is missing, so new totals cannot be tested against those "
+                f"behind {out}: restore it, or go on without that test with --overwrite"
+            )
+        may_write = overwrite or results.are_ours
+        joined = self._check_out(out, may_write)
         refused = {name: found.refusals for name, found in self.review().items() if found.refusals}
         for name, refusals in refused.items():
             for refusal in refusals:
                 notify(f"{name}: {refusal}")
-        refuses_all = bool(refused) and len(refused) == len(self.member.reviews)
+        refuses_all = bool(refused) and len(refused) == len(member.reviews) and not results.have_any
+        if joined.is_complete and member.reviews and member.rows.correction:
+            notify(
+                f"The file has changed since it gave {', '.join(member.reviews)}. The coordinator "
+                "asks for that again with `fedspan deploy run --corrected`."
+            )
         keys.ensure_site_keys(self.folder, self.name)
         settings = SiteSettings(self.name, self.folder, self.allow, masks, signer=self._signer())
         with locked(self.folder), self._logging(notify):
-            site = Site(replace(settings, confirm=confirm), self.member)
+            site = ParticipatingSite(replace(settings, confirm=confirm), self.member)
             self.member.keep = lambda study: self._keep(study, out, joined)
 
             @cache
             def begin(is_last: bool) -> None:
                 if not is_last:  # a run is under way, even if an earlier one has ended
                     if joined.is_complete:
-                        check_writable(out, overwrite)
+                        check_writable(out, may_write)
                     joined.failed = None
                 write_json(self.folder / _JOINED, asdict(joined))
 
             def respond(request: Message) -> Message:
                 begin(request.is_last)
-                return site(request)
+                reply = site(request)
+                return _as_last(reply) if grounds_in(unwrap(reply)).get("stale") else reply
+
+            def refuse(request: Message) -> Message:
+                reply = site(request)
+                return reply if grounds_in(unwrap(reply)).keys() - {"stale"} else _as_last(reply)
 
             if refuses_all:
                 wait = min(timeout or math.inf, REFUSAL_NOTICE_SECONDS)
                 with suppress(SiteError, Awaiting):
-                    self._serve(_leaving(site), wait, notify, exchange, once, may_be_done=False)
+                    self._serve(refuse, wait, notify, exchange, once, may_be_done=False)
                 first = next(iter(refused.values()))[0]
                 raise SiteError(f"site {self.name!r} cannot take part: {first}")
             # After a failure, a site that can wait does so, since the study may be resumed.
@@ -186,10 +207,13 @@ class Invited:
 
     def _keep(self, study: StudyRecord, out: Path, joined: _Joined) -> None:
         """Write the site's results, and note that the study has ended."""
-        if study.runs:
+        results = Results(out, self.invitation, self.member.plan)
+        heading = self.member.heading or Heading(self.invitation.fingerprint)
+        if (study := results.completed(study, heading)).runs:
             study.details["fingerprint"] = self.invitation.fingerprint
-            write_study(out, study)
-            write_reports(study, out)
+            results.write(study)
+        for name, why in study.details.get("outdated", {}).items():
+            log.warning("warning: %s keeps its earlier result: %s", name, why)
         joined.failed, joined.has_results = list(study.failures), bool(study.runs)
         write_json(self.folder / _JOINED, asdict(joined))
 
@@ -277,11 +301,6 @@ class _Notifying(logging.Handler):
         self._notify(" ".join(record.getMessage().split()))
 
 
-def _leaving(respond: Responder) -> Responder:
-    """Wrap `respond` so that the site leaves after its first reply."""
-
-    def once(request: Message) -> Message:
-        reply = respond(request)
-        return replace(reply, details=reply.details | {"last": True})
-
-    return once
+def _as_last(reply: Message) -> Message:
+    """The site leaves once this reply is delivered."""
+    return replace(reply, details=reply.details | {"last": True})

@@ -65,9 +65,10 @@ class LatestRun:
         return is_whole and (self.plan, self.result) == (plan, result_digest(out))
 
     def refuse_other_folder(self, out: Path) -> None:
-        """Refuse to write to `out` while this run is unfinished in another folder."""
+        """Refuse to write to `out` while this run goes on in another folder."""
         job = unfinished.read_job(Path(self.out)) or {}
-        if job.get("run") == self.run and Path(self.out).resolve() != out.resolve():
+        is_under_way = job.get("run") == self.run and not job.get("failed")
+        if is_under_way and Path(self.out).resolve() != out.resolve():
             raise RunFolderError(
                 f"this study is under way with --out {self.out}: go on with that, or give up "
                 "that run with --overwrite"

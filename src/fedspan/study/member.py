@@ -26,7 +26,7 @@ _OUTDATED = ": if the plan has changed, it needs the new invitation"
 
 
 @dataclass
-class _Reading:
+class Reading:
     """What a site has made of its files as they were at one time."""
 
     stamps: list[tuple[int, int]]
@@ -54,7 +54,7 @@ class Member(Approver):
     reading: Mapping[str, Any] = field(default_factory=dict)
     keep: Callable[[StudyRecord], None] = lambda study: None
     read: Callable[[Any], SiteData] = lambda source: source.load()
-    _last: _Reading | None = None
+    _last: Reading | None = None
 
     def __post_init__(self) -> None:
         self.plan = self.plan.for_sites(self.sites)
@@ -128,12 +128,12 @@ class Member(Approver):
         details |= {"exchanges": int(study["exchanges"])}
         self.keep(StudyRecord(models, runs, failures, {}, details, plan.single))
 
-    def _reading(self) -> _Reading:
+    def _reading(self) -> Reading:
         if self._last is None:
             stamps = self._stamps()
             rows = OwnRows(self.name, self.plan, self.floors, self._source, self.read)
             reviews = review(self.plan.analyses, rows, self.policy, self.sites)
-            self._last = _Reading(stamps, rows, reviews)
+            self._last = Reading(stamps, rows, reviews)
         return self._last
 
     def _replayed(self, analysis: Analysis) -> Replayed | None:

@@ -44,6 +44,8 @@ class Plan:
     per_site: Sequence[str] = ()
     #: Whether sites check the coordinator, where sums are secure. No study file can turn that off.
     checked: bool = True
+    #: Whether an earlier run has had the one grid of times on which a study may count exactly.
+    has_grid: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Json]) -> Self:
@@ -105,7 +107,8 @@ class Plan:
     def policy(self, analysis: Analysis, floors: Floors = NO_FLOORS) -> Policy:
         """What a site with these floors lets out for this analysis."""
         with_curves = [each.name for each in self.analyses if each.settings.get("curves")]
-        barred = frozenset([GRID_STEP] if analysis.name in with_curves[1:] else [])
+        without_grid = with_curves if self.has_grid else with_curves[1:]
+        barred = frozenset([GRID_STEP] if analysis.name in without_grid else [])
         return Policy(floors, self.is_secure(analysis), self.per_site, barred)
 
     def sums(self) -> dict[str, Json]:
@@ -140,7 +143,7 @@ class Plan:
                     )
                 analysis.check(secure)
                 _check_derived(analysis, derived)
-        _check_trimming(self.analyses)
+        check_trimming(self.analyses)
 
     def check_sites(self, sites: Sequence[str]) -> None:
         if self.secure and len(sites) < MIN_SECURE_SITES:
@@ -171,7 +174,7 @@ def _check_derived(analysis: Analysis, known: dict[str, str]) -> None:
             )
 
 
-def _check_trimming(analyses: Sequence[Analysis]) -> None:
+def check_trimming(analyses: Sequence[Analysis]) -> None:
     """Refuse weights that are capped in one analysis, and otherwise the same in another."""
     weights = {
         (own.settings.get("estimand", "ATE"), own.settings.get("trim")): own.name

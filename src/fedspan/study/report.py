@@ -153,7 +153,8 @@ def _bases(study: StudyRecord) -> list[Block]:
     """The sites and the versions of their data behind each result, once the study has changed."""
     bases = {name: run.training.get("basis") for name, run in study.runs.items()}
     versions = {name: basis["versions"] for name, basis in bases.items() if basis}
-    if not (study.earlier or any(max(own.values()) > 1 for own in versions.values())):
+    is_corrected = any(max(own.values()) > 1 for own in versions.values())
+    if not (study.earlier or is_corrected or _outdated(study)):
         return []
     analyses: dict[str, list[str]] = {}
     for name, own in versions.items():

@@ -22,6 +22,7 @@ from fedspan.study.hand_overs import Span, usual_hand_overs
 from fedspan.study.joining import Invited
 from fedspan.study.pages import as_text, sends_in_words
 from fedspan.study.review import Review
+from fedspan.study.review_changes import answers_of, changes, changes_in_words, subtractions
 
 #: The appendix has all that the other sites' counts must settle.
 MAX_DOUBTS = 3
@@ -47,7 +48,12 @@ def review_page(site: Invited, reviews: Reviews) -> Page:
         f"Fingerprint: {site.invitation.fingerprint}. Compare it with the coordinator's and "
         "another site's, by another way than the invitation came."
     )
+    title = f"Review of a study, for site {site.name}"
+    changed = Section("What has changed", list(changes_in_words(site.member)))
+    if not reviews:
+        return Page(title, _verdict(site, reviews), [fingerprint], [changed, _appendix(site, {})])
     sections = [
+        changed,
         Section("Repairs and refusals at this site", list(_findings(reviews))),
         Section("Hand-overs", list(_hand_overs_in_words(site, reviews))),
         Section("The plan", [_study_table(site), _analyses_table(site, reviews)]),
@@ -56,12 +62,13 @@ def review_page(site: Invited, reviews: Reviews) -> Page:
         Section("Limits", [_LIMITS]),
     ]
     return Page(
-        f"Review of a study, for site {site.name}",
+        title,
         _verdict(site, reviews),
         [
             *audiences.sentences().values(),
             *audiences.exceptions(),
             *audiences.promises(),
+            *subtractions(site.member),
             *audiences.checks(),
             fingerprint,
         ],
@@ -98,6 +105,8 @@ def review_summary(site: Invited, reviews: Reviews) -> Json:
         | {"exceptions": audiences.exceptions(), "privacy": audiences.promises()},
         "checks": audiences.checks(),
         "hand_overs": _of_whole_plan(_hand_overs(site, reviews)),
+        "changes": changes(site.member),
+        "subtractions": list(subtractions(site.member)),
         "analyses": analyses,
     }
 
@@ -112,8 +121,11 @@ def _answered(reviews: Reviews) -> Reviews:
 
 
 def _verdict(site: Invited, reviews: Reviews) -> str:
+    if not reviews:
+        return f"Site {site.name} is asked for nothing new."
     if not (answered := _answered(reviews)):
-        return f"Site {site.name} would refuse the whole study."
+        asked = "all that is new" if changes(site.member) else "the whole study"
+        return f"Site {site.name} would refuse {asked}."
     span = _of_whole_plan(_hand_overs(site, reviews))
     work = f", for {_about(span)} hand-overs" if span else ""
     text = f"Site {site.name} would join{work}."
@@ -256,10 +268,13 @@ def _derived_table(reviews: Reviews) -> Iterator[Block]:
 
 
 def _codebooks(site: Invited, reviews: Reviews) -> Iterator[Block]:
-    """Each different codebook once, without the columns in which it says nothing."""
+    """Each new codebook once, without the columns in which it says nothing."""
+    known = [None, *(answer.entry["data"].get("codebook") for _, answer in answers_of(site.member))]
 
     def own(found: Review) -> list[str]:
-        return [json.dumps(book)] if (book := found.analysis.data.get("codebook")) else []
+        return (
+            [json.dumps(book)] if (book := found.analysis.data.get("codebook")) not in known else []
+        )
 
     for book, names in grouped(reviews, own).items():
         yield f"For {names}:"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -25,6 +25,7 @@ from fedspan.study import plan as plans
 from fedspan.study.invitation import FORMAT_VERSION, FORMER_DEFAULTS, Invitation, split_address
 from fedspan.study.names import as_folder, check_name, check_not_device, composed
 from fedspan.study.plan import MIN_SECURE_SITES, Plan
+from fedspan.study.roster import Roster
 
 FLOWER_TIMEOUT = 600.0
 #: The keys of [data] that may also stand at the top.
@@ -151,7 +152,10 @@ class StudyFile:
         way["format_version"] = FORMER_DEFAULTS if self.was_sent_earlier else FORMAT_VERSION
         if not self.was_sent_earlier:
             way["signers"] = {site: own.identity for site, own in keys.items()}
-        return Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
+        roster = Roster.read(self.secrets)
+        way["late"] = roster.late(self.sites) if keys else []
+        own = Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
+        return own if roster.study in (None, own.study) else replace(own, continues=roster.study)
 
     def invite(self, notify: Notify) -> bool:
         """Write the invitation, unless it is there already. Returns whether it is new."""

@@ -42,7 +42,7 @@ def test_a_lost_last_request_is_written_again(study):
     assert fedspan.load(study.home("s0") / "run").converged_
 
 
-def test_an_earlier_result_is_neither_passed_off_as_new_nor_replaced_unasked(study, tables, cli):
+def test_an_earlier_result_is_neither_passed_off_as_new_nor_lost(study, tables, cli):
     assert_all_succeed(study.finish())
     first = fedspan.load(study.out).coef_.tolist()
     assert study.join("s0", "--overwrite").code == AWAITING
@@ -51,9 +51,8 @@ def test_an_earlier_result_is_neither_passed_off_as_new_nor_replaced_unasked(stu
     outcome = study.run()
     assert outcome.code == 1 and "already holds" in outcome.err
     assert study.run("--overwrite").code == AWAITING
-    outcome = study.join("s0")
-    assert outcome.code == 1 and "already holds" in outcome.err
-    assert_all_succeed(study.finish("--overwrite"))
+    assert_all_succeed(study.finish())
+    assert fedspan.load(study.home("s0") / "run" / "earlier@1").coef_.tolist() == first
     assert fedspan.load(study.out).coef_.tolist() == first
 
 
@@ -104,12 +103,12 @@ def test_a_resumed_study_asks_nothing_more_for_a_finished_analysis(tables, tmp_p
 def test_overwrite_gives_up_a_run_that_has_failed(study, tables):
     for _ in range(2):
         hand_over(study)
-    tables["s1"][1:].to_csv(study.root / "s1" / "data.csv", index=False)
+    tables["s1"][25:].to_csv(study.root / "s1" / "data.csv", index=False)
     hand_over(study)
     assert "its data has changed" in study.run().err
     assert study.run("--overwrite").code == AWAITING
     assert_all_succeed(study.finish())
-    assert fedspan.load(study.out)._record.n_rows == 134
+    assert fedspan.load(study.out)._record.n_rows == 110
 
 
 def replace_key(study, site):
@@ -140,7 +139,7 @@ def test_a_secure_run_must_begin_afresh_under_a_new_invitation(tables, tmp_path,
 def test_a_site_with_an_outdated_invitation_is_told_so(study):
     study.write(**LINEAR, settings={"cov_type": "robust"})
     assert "needs the new invitation" in hand_over(study)[1].err
-    assert "needs the new invitation" in study.run().err
+    assert "need the new invitation" in study.run().err
 
 
 def test_status_looks_where_the_run_put_its_requests(study, cli):

@@ -121,11 +121,22 @@ def review(
 
 @command.command()
 @grouped()
-def run(study: Study, job: Job, exchange: Exchange = None, once: Once = False) -> None:
+def run(
+    study: Study,
+    job: Job,
+    exchange: Exchange = None,
+    once: Once = False,
+    corrected: Annotated[
+        bool,
+        typer.Option(
+            "--corrected", help="After a study has ended: redo what rests on a corrected file."
+        ),
+    ] = False,
+) -> None:
     """Coordinator: wait for the sites, fit the plan's models, and write the report."""
     if exchange is not None and "://" not in exchange:
         exchange = str(Path(exchange).absolute())
-    resume({"study": study, "exchange": exchange, "once": once}, job)
+    resume({"study": study, "exchange": exchange, "once": once, "corrected": corrected}, job)
 
 
 @command.command()
@@ -219,7 +230,8 @@ def resume(arguments: dict[str, Any], job: Job) -> None:
     exchange, once = arguments.get("exchange"), arguments.get("once", False)
     with _pausing():
         study = StudyFile.read(Path(arguments["study"]))
-        record = Coordination(study, job.out, notify, exchange, once).run(job.overwrite)
+        coordination = Coordination(study, job.out, notify, exchange, once)
+        record = coordination.run(job.overwrite, arguments.get("corrected", False))
     print_study(record, job.out, job.as_json)
 
 
