@@ -1,6 +1,5 @@
 """All that the sites of a study are asked to approve."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from fedspan.disclosure.gate import Policy
 from fedspan.estimators.registry import MODELS, register
 from fedspan.protocol.secure.ring import MAX_SITES
 from fedspan.study.analysis import Analysis
+from fedspan.study.names import as_folder, check_name, check_not_device
 from fedspan.study.shared_roles import share_roles
 
 KEYS = ("analysis", "model", "data", "settings", "secure", "per_site")
@@ -68,8 +68,8 @@ class Plan:
             with _naming(None if single else entry.get("name", number)):
                 analyses.append(_analysis(entry, defaults))
         analyses = share_roles(shared, entries, analyses)
-        names = [analysis.name.casefold() for analysis in analyses]
-        if twins := [a.name for a in analyses if names.count(a.name.casefold()) > 1]:
+        names = [as_folder(analysis.name) for analysis in analyses]
+        if twins := [a.name for a in analyses if names.count(as_folder(a.name)) > 1]:
             raise SettingError(f"two analyses are called {twins[-1]!r}: each names a folder")
         if insisting := [entry["name"] for entry in entries if entry.get("secure")]:
             if secure is False:
@@ -189,15 +189,6 @@ def check_trimming(analyses: Sequence[Analysis]) -> None:
         )
 
 
-def check_name(name: object, owner: str) -> None:
-    """Refuse a name that could not also be that of a folder or of a key's file."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w([\w .-]{0,98}\w)?", name):
-        raise SettingError(
-            f"{owner} name is text of up to 100 letters, digits, spaces, dots and hyphens, "
-            f"not {name!r}"
-        )
-
-
 @contextmanager
 def _naming(entry: str | int | None) -> Iterator[None]:
     """Put an analysis's name, or its number, before the message of an error."""
@@ -235,8 +226,7 @@ def _analysis(entry: Mapping[str, Json], defaults: Mapping[str, Json]) -> Analys
     check_name(entry["name"], "its")
     if entry["name"].casefold() in (UNFINISHED, INDEX, REPORT):
         raise SettingError("a study's folder needs that name for itself")
-    if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", entry["name"]):
-        raise SettingError("a site on Windows could not make a folder of that name")
+    check_not_device(entry["name"])
     model, data = entry["model"], entry.get("data", {})
     shared, own = defaults.get("derive"), data.get("derive") if isinstance(data, Mapping) else None
     if isinstance(shared, Mapping) and isinstance(own, Mapping):
