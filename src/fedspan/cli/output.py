@@ -28,12 +28,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=2))
 
 
-def print_result(as_json: bool, summary: Any, *blocks: Block, whole: bool = False) -> None:
+def print_result(as_json: bool, summary: Any, *blocks: Block) -> None:
     """Print the summary for a program, or the blocks for a reader."""
     if as_json:
         print_json(summary)
     else:
-        print_blocks(*blocks, whole=whole)
+        print_blocks(*blocks)
 
 
 def print_study(study: "StudyRecord", out: Path, as_json: bool) -> None:
@@ -50,8 +50,8 @@ def print_study(study: "StudyRecord", out: Path, as_json: bool) -> None:
         raise FedspanError("; ".join(f"{name}: {why}" for name, why in failures.items()))
 
 
-def print_blocks(*blocks: Block, whole: bool = False) -> None:
-    """Print text and tables, and pass over plots. A long table is cut, unless `whole`."""
+def print_blocks(*blocks: Block) -> None:
+    """Print text and tables, and pass over plots. A long table is cut."""
     from rich import box, table
     from rich.console import Console
 
@@ -61,10 +61,7 @@ def print_blocks(*blocks: Block, whole: bool = False) -> None:
             console.print(printable(block), soft_wrap=not console.is_terminal)
         elif isinstance(block, Table):
             block = block.console or block
-            cells = [
-                list(map(format_cell, row))
-                for row in block.rows[: None if whole else MAX_TERMINAL_ROWS]
-            ]
+            cells = [list(map(format_cell, row)) for row in block.rows[:MAX_TERMINAL_ROWS]]
             for part in _parts(block, cells, console.width):
                 grid = table.Table(box=box.SIMPLE_HEAD)
                 for position in part:
@@ -74,7 +71,7 @@ def print_blocks(*blocks: Block, whole: bool = False) -> None:
                 for row in cells:
                     grid.add_row(*(row[position] for position in part))
                 console.print(grid)
-            if not whole and (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
+            if (more := len(block.rows) - MAX_TERMINAL_ROWS) > 0:
                 console.print(f"... and {more:,} more rows in the report.")
             for note in block.notes:
                 console.print(printable(note), soft_wrap=not console.is_terminal)

@@ -1,7 +1,7 @@
 """What a site's steward reads: what a step sends, a reply to confirm, and the log."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from fedspan.core.messages import StepInfo
 from fedspan.core.release import PerSite
 from fedspan.core.types import Array, Json
 from fedspan.protocol.log import Outgoing
-from fedspan.report.blocks import Block, Table, format_bytes
+from fedspan.report.blocks import Block, format_bytes
 
 #: A reply's array is shown whole up to this many values, and in part beyond.
 MAX_SHOWN_VALUES = 400
@@ -46,19 +46,13 @@ def reply_blocks(reply: Outgoing) -> list[Block]:
     return blocks + [f"  {name}: {as_text(value)}" for name, value in line["json"].items()]
 
 
-def log_table(lines: Iterable[Json]) -> Table:
-    rows = [
-        (
-            line["time"],
-            line.get("analysis", ""),
-            line["step"],
-            line.get("round") or "",
-            _logged(line),
-            format_bytes(line["bytes"]),
-        )
-        for line in lines
-    ]
-    return Table(("Time", "Analysis", "Step", "Round", "Sent", "Size"), rows, right=("Size",))
+def log_entries(lines: Iterable[Json]) -> Iterator[str]:
+    """For each reply, a line that says when and to what, and one that says what it held."""
+    for line in lines:
+        analysis = f"{line['analysis']}: " if "analysis" in line else ""
+        when = f", round {line['round']}" if line.get("round") else ""
+        yield f"{line['time']}  {analysis}{line['step']}{when}  {format_bytes(line['bytes'])}"
+        yield f"    {_logged(line)}"
 
 
 def as_text(value: Json) -> str:
@@ -68,7 +62,7 @@ def as_text(value: Json) -> str:
 
 
 def _values(array: Array) -> list[str]:
-    text = np.array2string(array, max_line_width=110, precision=6, threshold=MAX_SHOWN_VALUES)
+    text = np.array2string(array, max_line_width=76, precision=6, threshold=MAX_SHOWN_VALUES)
     return [f"    {line}" for line in text.splitlines() if line]
 
 

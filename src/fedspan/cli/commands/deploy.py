@@ -212,14 +212,14 @@ def status(
 def log(name: Name, folder: Folder = None, as_json: options.AsJson = False) -> None:
     """Site: list all that it has sent."""
     from fedspan.protocol.log import SENT_LOG, read_sent
-    from fedspan.study.pages import log_table
+    from fedspan.study.pages import log_entries
 
     if not ((home := folder or Path(name)) / SENT_LOG).exists():
         raise FedspanError(
             f"{home / SENT_LOG} is not there: the site has sent nothing, or has another --folder"
         )
     lines = list(read_sent(home))
-    print_result(as_json, lines, log_table(lines), whole=True)
+    print_result(as_json, lines, *log_entries(lines))
 
 
 def resume(arguments: dict[str, Any], job: Job) -> None:
