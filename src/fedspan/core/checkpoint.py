@@ -122,6 +122,11 @@ class Checkpoint:
 
     def _restore(self, saved: Json) -> bool:
         """Take up the saved outcomes, or return False if the fit must start again."""
+        # This comes first, since the other release's defaults may differ.
+        if self._same_release and saved.get("release") != VERSION:
+            message = "another release of fedspan began this fit, so it starts again"
+            warnings.warn(message, FedspanWarning, stacklevel=2)
+            return False
         before, now = self._defaults | saved["settings"], self._defaults | self._settings
         if before != now:
             changed = sorted(key for key in {*before, *now} if before.get(key) != now.get(key))
@@ -129,10 +134,6 @@ class Checkpoint:
                 f"the checkpoint in {self._folder} was made with other settings "
                 f"({', '.join(changed)}): restore them, or start afresh in another folder"
             )
-        if self._same_release and saved.get("release") != VERSION:
-            message = "another release of fedspan began this fit, so it starts again"
-            warnings.warn(message, FedspanWarning, stacklevel=2)
-            return False
         if saved["fingerprint"] != self._fingerprint:
             raise RunFolderError(
                 f"the data has changed since the checkpoint in {self._folder} was written: "
