@@ -239,3 +239,12 @@ def test_the_altered_hospitals_are_named(shared_data, folder, words):
 def test_the_zero_cholesterols_are_named(shared_data):
     source = fedspan.Sites(shared_data / "tables" / "heart_disease.csv", site="site")
     assert "'chol' holds 0 in 172 rows at sites 'switzerland', 'va'" in warnings_of(source, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", [["Fem", "Mal"], ["F", "Male"]])
+def test_a_secure_study_refuses_a_level_in_two_spellings(other, tmp_path):
+    spelled(["Female", "Male"], other)[0].to_csv(path := tmp_path / "rows.csv", index=False)
+    analysis = {"name": "a", "model": "FederatedGLM", "settings": {"formula": "change ~ sex"}}
+    study = fedspan.Study({"data": {"site": "site"}, "analysis": [analysis]})
+    assert "one level in two spellings" in study.run(path).failures["a"]

@@ -12,7 +12,7 @@ from fedspan import FederatedGLM, FederatedSummary, FedspanWarning, Sites
 from fedspan.core.errors import DataError
 from fedspan.data import cells
 from fedspan.data.tables import read_table
-from tests.data.support import assert_same, clinics, encoded, table_of
+from tests.data.support import assert_same, clinics, encoded, schema_of, table_of
 
 pytestmark = pytest.mark.filterwarnings("error::fedspan.FedspanWarning")
 
@@ -100,11 +100,20 @@ def test_labels_and_missing_values_of_stata(tmp_path):
 
 
 def test_a_label_on_some_values_is_announced(tmp_path):
-    frame, labels = pd.DataFrame({"age": [50, -99], "x": 1}), {"age": {-99: "refused"}}
+    frame, labels = pd.DataFrame({"age": [50, 90], "x": 1}), {"age": {90: "90 or over"}}
     pyreadstat.write_sav(frame, str(tmp_path / "t.sav"), variable_value_labels=labels)
-    with pytest.warns(FedspanWarning, match=r"'age' .* label for -99 \('refused'\)"):
+    with pytest.warns(FedspanWarning, match=r"'age' .* label for 90 \('90 or over'\)"):
         FederatedSummary().fit(Sites(tmp_path / "t.sav"))
     FederatedSummary().fit(Sites(tmp_path / "t.sav", drop=["age"]))
+
+
+def test_a_number_that_is_labelled_as_no_value_is_not_averaged(tmp_path):
+    frame, labels = pd.DataFrame({"age": [50, 60, -99]}), {"age": {-99: "Refused"}}
+    pyreadstat.write_sav(frame, str(path := tmp_path / "t.sav"), variable_value_labels=labels)
+    with pytest.raises(DataError, match=r"'age' .* is no value.*-99 = Refused"):
+        schema_of(Sites(path))
+    codebook = {"fields": [{"name": "age", "type": "number"}], "missingValues": ["", "-99"]}
+    assert schema_of(Sites(path, codebook=codebook)).columns[0].mean == 55
 
 
 @pytest.mark.parametrize(

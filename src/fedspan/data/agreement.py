@@ -46,6 +46,11 @@ MIN_RELATIVE_SCALE = 1e-4
 _NUMBER_WITH_UNIT = re.compile(
     rf"[$€£¥]?\s*{numerals.ANY}(\s+\w+|\s*[%°$€£¥]\w?)|[$€£¥]\s*{numerals.ANY}"
 )
+#: Value labels of the codes for missing values.
+_NO_VALUE = re.compile(
+    r"missing|unknown|refus(ed|al)|declined|no (answer|response)|(don.?t|do not) know|n/?a"
+    r"|not (applicable|available|asked|answered|done|known|measured|recorded|stated)"
+)
 
 
 @dataclass(frozen=True)
@@ -185,8 +190,8 @@ def agree_schema(
             columns[place] = with_sites(column, holders)
     features = tuple(columns[: len(merged)])
     _check_indicators(features)
-    gap_codes, codings = (answer.tally.get(name, {}) for name in ("gap_codes", "codings"))
-    warn_of_findings(federation, keyed, answer.facts, gap_codes, codings)
+    totals = (answer.tally.get(name, {}) for name in ("gap_codes", "codings", "holders"))
+    warn_of_findings(federation, keyed, answer.facts, *totals)
     return Schema(federation.n_rows, features, columns[-1] if target else None)
 
 
@@ -294,6 +299,12 @@ def _settled(entry: _Counted, table: Json, has_unlabelled: bool) -> _Counted:
     if not as_numbers:
         # With words at some site too, the usual rules for words among numbers apply.
         return replace(entry, labels=labels) if has_unlabelled else entry.by_labels(labels)
+    if labels and all(_NO_VALUE.fullmatch(cells.fold(label)) for label in labels.values()):
+        raise DataError(
+            f"column {entry.name!r} has a number whose label says that it is no value: declare it "
+            "as missing, in the file or in a codebook",
+            ", ".join(f"{code} = {label}" for code, label in labels.items()),
+        )
     if has_bare_codes or entry.counts["labelled in part"]:
         code = max(labels, key=lambda code: abs(float(code)))
         warn(

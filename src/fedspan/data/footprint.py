@@ -52,6 +52,7 @@ def footprints(
     read = {variable.key: variable for own in variables.values() for variable in own}
     frame = pd.DataFrame({c.name: c.array for own in roles.values() for c in own})
     splitting = [v for role, own in variables.items() for v in own if role != "X"]
+    splitting += _lacking_a_group(variables, source)
     terms: list[Term] = [] if scope.one_by_one else [(v,) for v in features]
     coefficients, modelled, computed = len(features), len(terms), list[Factor]()
     for number, formula in enumerate(scope.formulas):
@@ -132,6 +133,19 @@ def people_named(data: SiteData, scope: Scope, rows: Array) -> Array | None:
     if len(own) == 1 and (len(data.order) > _MOST_VISITS or names == list(data.names)):
         return None  # The cluster is the site.
     return np.where(codes < 0, len(names) + np.arange(len(rows)), codes)
+
+
+def _lacking_a_group(variables: Mapping[str, Sequence[Variable]], source: Source) -> list[Variable]:
+    """The rows that lack an optional role are a group too: the whole's sums less the others'."""
+    if not isinstance(source, Sites):
+        return []
+    needed = {own.key for own in variables.get("X", ()) if source.complete}
+    optional = (own for role in source.optional_roles for own in variables.get(role, ()))
+    return [
+        Variable(f"is.na({own.name})", 1.0 * np.isnan(own.values), ("0", "1"))
+        for own in optional
+        if own.key not in needed
+    ]
 
 
 def _name(term: Term) -> str:

@@ -45,12 +45,14 @@ def group_table(
     complete: bool = False,
     unselected: Mapping[str, Array] | None = None,
     formula: Formula | None = None,
+    optional: Collection[str] = (),
     **origin: Any,
 ) -> SiteData:
     """Sites whose rows hold the frame "X" and a named series for each of `others`, such as "y".
 
-    Rows with no site, or lacking one of `others`, are dropped; if `complete`, so are rows
-    with a missing feature, and those in a mask of `unselected`, which are keyed by reason.
+    Rows with no site, or lacking one of `others` that is not `optional`, are dropped. So are those
+    in a mask of `unselected`, which are keyed by reason, and if `complete`, those that lack a
+    feature.
     With a `formula`, a gap counts only where it leaves a term or the outcome with no value.
     `origin` gives `SiteData.files`, `lines` and `filter_tally`.
     """
@@ -66,6 +68,8 @@ def group_table(
     for role, column in others.items():
         if len(column) != len(features):
             raise DataError(f"{role} has {len(column)} rows, but X has {len(features)}")
+        if role in optional:
+            continue
         gap = (
             lacks_outcome(formula, column) if formula and role == "y" else cells.is_missing(column)
         )

@@ -57,6 +57,7 @@ class Sites:
             it, and may stand wherever a column does.
         formula: Set by a model's fit, so that a gap costs a row only where it leaves a term with
             no value.
+        optional_roles: Set by a model's fit: the roles in which a missing value costs no row.
 
     Examples:
         >>> pd.DataFrame({"x": [1, 2], "y": [3, 5]}).to_csv("north.csv", index=False)
@@ -84,6 +85,7 @@ class Sites:
     where: str | None = None
     derive: Mapping[str, str] | None = None
     formula: Formula | None = field(default=None, repr=False)
+    optional_roles: tuple[str, ...] = field(default=(), repr=False)
 
     #: Whether it holds the files of all sites, so that a guess can be checked against them.
     _is_whole: ClassVar[bool] = True
@@ -196,6 +198,7 @@ class Sites:
             self.complete,
             intake.unselected(),
             formula=self.formula,
+            optional=self.optional_roles,
             files=pd.Categorical.from_codes(file_of_row, [str(file) for file in files]),
             lines=np.concatenate(lines),
             filter_tally={name: counts for name, counts in tally.items() if counts},

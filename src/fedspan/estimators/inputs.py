@@ -112,6 +112,7 @@ def table_source(
     complete: bool | None = None,
     ids: bool = False,
     formula: Formula | None = None,
+    optional: tuple[str, ...] = (),
 ) -> Source:
     """The source for `fit`: a `Sites` as it stands, or X with `others` ("y", ...) by site.
 
@@ -122,6 +123,7 @@ def table_source(
             None leaves it to the `Sites`.
         ids: The columns of X are meant to be ids.
         formula: Decides which gaps make a row of X incomplete.
+        optional: The roles in which a missing value costs no row.
     """
     given = {role: values for role, values in others.items() if values is not None}
     if isinstance(X, Sites):
@@ -130,11 +132,13 @@ def table_source(
         check_roles("this model", X.roles, [role for role in others if role != "y"])
         if X.complete and complete is False:
             raise SettingError("complete drops the rows that impute would fill in: choose one")
+        X = replace(X, optional_roles=optional) if optional else X
         return replace(X, complete=True) if complete else X
     check_not_column_name(sites, X)
     check_order(X, sites=sites, **given)
     series = {role: as_series(values, role) for role, values in given.items()}
-    data = group_table(frame := as_frame(X), sites, series, bool(complete), formula=formula)
+    frame = as_frame(X)
+    data = group_table(frame, sites, series, bool(complete), formula=formula, optional=optional)
     check_not_empty(data)
     cautions.warn_of_site_names(data.names)
     if has_column_names(X) and not ids:

@@ -76,6 +76,8 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
     _usual_tolerance: ClassVar[float] = 1e-7
     _usual_rounds: ClassVar[int] = 50
     _most_coefficients: ClassVar[float] = 500
+    #: The roles that only an extra reads, so that a row which lacks one stays in the fit.
+    _optional_roles: ClassVar[tuple[str, ...]] = ()
 
     def coef_table(self, level: float = 0.95) -> pd.DataFrame:
         """One row a coefficient: coef, std_err, statistic, p_value, ci_low and ci_high.
@@ -346,7 +348,10 @@ class Regression(RegressionSettings, FederatedEstimator, Generic[Stored]):
         deciding = None if self.formula is None else self._with_propensity(self._formula)
         X = replace(X, formula=deciding) if isinstance(X, Sites) and deciding else X
         others = {"y": y, **given}
-        return inputs.table_source(X, sites, others, not self.impute, formula=deciding), declared
+        source = inputs.table_source(
+            X, sites, others, not self.impute, formula=deciding, optional=self._optional_roles
+        )
+        return source, declared
 
     def _check_columns(self, X: Any, declared: Declared) -> None:
         """Raise for a column that cannot play its part. X has only the terms' columns."""

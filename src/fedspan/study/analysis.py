@@ -20,7 +20,7 @@ from fedspan.estimators import ESTIMATORS
 from fedspan.estimators.base import RUNTIME_PARAMETERS, FederatedEstimator
 from fedspan.estimators.registry import MODELS, estimator_class, register
 
-_NOT_IN_A_PLAN = ("paths", "names", "mapping", "formula")
+_NOT_IN_A_PLAN = ("paths", "names", "mapping", "formula", "optional_roles")
 DATA_KEYS = [each.name for each in fields(Sites) if each.name not in _NOT_IN_A_PLAN]
 #: Stands for the files that only the sites hold.
 _ANY_FILE = {"site": Path("site")}

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import fedspan
-from fedspan import FederatedCox, FedspanWarning, Sites, Study
-from fedspan.core.errors import SettingError
+from fedspan import FederatedCox, FedspanWarning, Sites, Study, report
+from fedspan.core.errors import DataError, SettingError
 from fedspan.models.cox.curves import estimation, grid
 from fedspan.models.cox.curves.product_limit import ProductLimit
 from tests.fixtures import saved_runs
@@ -108,6 +108,36 @@ def test_a_study_judges_the_weights_and_the_censorings(tmp_path):
     found = in_a_study(rows, tmp_path, settings, data).coef_table()["std_err"]
     expected = fit("Surv(time, status) ~ x", rows, "weight", cov_type="robust").coef_table()
     assert found.tolist() == pytest.approx(expected["std_err"].tolist(), rel=1e-4)
+
+
+def test_a_row_that_lacks_its_group_stays_in_the_model():
+    rows = ROWS.assign(h=ROWS.h.mask((ROWS.z > 7) | (ROWS.site == "s01")))
+    model = fit("Surv(time, status) ~ x", rows, curves="h", times=[10, 40])
+    # coxph(Surv(time, status) ~ x + strata(site)), survfit(... ~ h) and survdiff by site
+    assert (model.n_obs_, *model.coef_) == pytest.approx((600, 0.4698396982))
+    found = model.survival_table().drop(0, level="time")
+    assert found["survival"].tolist() == pytest.approx([0.7247075, 0.4085593, 0.7628531, 0.4580872])
+    errors = [0.03133052, 0.03939199, 0.02773379, 0.03778698]
+    assert found["std_err"].tolist() == pytest.approx(errors)
+    assert model.log_rank_test()["statistic"] == pytest.approx(2.162053668)
+    with pytest.raises(DataError, match="'h' is empty"):
+        fit("Surv(time, status) ~ x", rows.assign(h=None), curves="h")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
+@pytest.mark.parametrize(("lacking", "used"), [(60, 497), (2, 495)])
+def test_a_study_keeps_those_who_lack_a_group_unless_they_are_few(lacking, used, tmp_path):
+    """The model's sums, less the curves', would be those few people's times and statuses."""
+    rows = ROWS.query("site > 's06'").sample(frac=1, random_state=0)
+    rows = rows.assign(h=rows.h.mask(np.arange(len(rows)) < lacking))
+    settings = {"formula": "Surv(time, status) ~ x", "curves": "h", "times": TIMES}
+    model = in_a_study(rows, tmp_path, settings)
+    expected = fit(rows=rows.tail(used), **settings)
+    assert (model.n_obs_, *model.coef_) == pytest.approx((used, *expected.coef_))
+    assert model.log_rank_test() == pytest.approx(expected.log_rank_test())
+    assert (model.survival_table() - expected.survival_table())["survival"].abs().max() < 0.025
+    assert "left out of the curves" in report.page(model._record).methods
 
 
 def test_the_reference_for_simulations_is_survfit():

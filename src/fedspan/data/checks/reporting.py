@@ -53,7 +53,7 @@ def warn_of_findings(
     profiles: Mapping[str, Json],
     gap_codes: Mapping[str, Mapping[str, int]],
     codings: Mapping[str, Mapping[str, int]],
-    holders: Mapping[str, Mapping[str, int]] | None = None,
+    holders: Mapping[str, Mapping[str, int]],
 ) -> None:
     """Judge the sites' profiles, and keep the findings for the record.
 
@@ -74,7 +74,7 @@ def warn_of_findings(
             comparison = Comparison(column, rows, size, sent[key], names, key in codings)
             found = list(comparison.findings())
         found = _with_two_codings(found, column, codings.get(key, {}))
-        found = _with_two_spellings(found, column, (holders or {}).get(key, {}), federation.size)
+        found = _with_two_spellings(found, column, holders.get(key, {}), federation.size)
         findings += found or _from_totals(column, gap_codes.get(key, {}))
     findings += _lost_to_gaps(federation, [column.name for column in columns.values()])
     federation.findings = [asdict(finding) for finding in findings]

@@ -78,6 +78,7 @@ class FederatedCox(CoxSettings, Regression[CoxFit]):
 
     _fit_type = CoxFit
     _private_names = (HAZARDS,)
+    _optional_roles = ("group",)
     # The estimate is one more step on, which leaves about the square of this.
     _usual_tolerance = 1e-5
     #: Whether the sites have said that some weight is not a whole number.

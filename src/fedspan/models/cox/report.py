@@ -79,6 +79,9 @@ def _methods(fit: CoxFit, titles: Titles) -> list[str]:
         )
     if fit.grid is not None:
         sentences += _curve_methods(fit)
+    column = fit.roles.get("group")
+    if column and column not in fit.schema.names:
+        sentences.append(f"Any row that lacked {titles.name(column)} was left out of the curves.")
     if fit.log_rank:
         robust = ", with a robust variance" if fit.robust_curves else ""
         sentences.append(f"Groups were compared by the log-rank test within strata{robust}.")

@@ -14,7 +14,7 @@ from fedspan.core.errors import DataError, SettingError, listed
 from fedspan.core.federation import Federation
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, Sum
-from fedspan.core.rows import Grouping, Prepared
+from fedspan.core.rows import Grouping, Prepared, Weight
 from fedspan.core.types import Array, Json
 from fedspan.data import cells, label_agreement
 from fedspan.data.agreement import with_sites
@@ -26,7 +26,7 @@ from fedspan.models.cox.curves.estimation import FIRST_INTERVALS, Estimation, le
 from fedspan.models.cox.curves.follow_up import SERIES, FollowUp, series_sizes, tied_times
 from fedspan.models.cox.curves.group_curve import Curve
 from fedspan.models.cox.curves.timeline import Timeline
-from fedspan.models.cox.model import Status, read_times
+from fedspan.models.cox.model import NO_EVENT, Status, read_times
 from fedspan.models.cox.risk_sets import TIED
 from fedspan.regression.reader import weights_and_clusters
 from fedspan.regression.weighting.propensity import Weights
@@ -38,8 +38,8 @@ ALL_ROWS = "all"
 _PARTS = (1, 2, 3, 4, 5, 7, 10, 12, 20, 24, 30, 52, 100)
 #: Labels that say that follow-up ended with no event.
 _CENSORED = re.compile(
-    r"0|no|none|no event|event.free|alive|living|well|ongoing|(lost|withdr[ae]w|drop.?(ped.)?out).*"
-    r"|ltfu|end of (study|follow.?up)|(.*\W)?cens(or(ed|ing)?)?(\W.*)?"
+    r"0|no|well|ongoing|(lost|withdr[ae]w|drop.?(ped.)?out).*|ltfu|end of (study|follow.?up)|"
+    + NO_EVENT.pattern
 )
 
 
@@ -67,8 +67,12 @@ class CurveDesign:
         prepared["status"] = Grouping(events + 2 * self.status.is_among(outcome, self.competing))
         if "group" not in cohort.rows:
             prepared["group"] = Grouping(np.zeros(cohort.n_rows, np.intp))
-        elif self.groups:
-            groups = self.groups.indices(cohort.rows["group"])
+            return prepared
+        # A row that lacks its group is in the model, but has no weight in any curve.
+        has_group = ~cells.is_missing(cohort.rows["group"])
+        prepared["weight"] = Weight(prepared["weight"].values * has_group)
+        if self.groups:
+            groups = np.where(has_group, self.groups.indices(cohort.rows["group"]), 0)
             if (groups < 0).any():
                 raise DataError(
                     f"{cohort.describe_row(int(groups.argmin()))}: its group has no curve"
@@ -108,7 +112,8 @@ class GroupSurvey:
             codes, labels = cells.labels(rows["group"], self.levels)
         # Spellings of one level may yet be joined.
         self.check(len(labels) // 3)
-        sizes = series_sizes(cohort, codes)
+        sizes = series_sizes(cohort, np.where(codes < 0, len(labels), codes))
+        sizes.pop(len(labels), None)
         times = [rows[name] for name in ("time", "start") if name in rows]
         fractions: dict[str, ArrayLike] = {
             "times": [
@@ -124,7 +129,7 @@ class GroupSurvey:
         tally: Json = {"sizes": {labels[number]: own for number, own in sizes.items()}}
         tally["tied"] = tied_times(cohort, int(least))
         if self.column:
-            counts = np.bincount(codes).tolist()
+            counts = np.bincount(codes[codes >= 0]).tolist()
             tally["levels"] = {self.column: dict(zip(labels, counts, strict=True))}
             tally["order"] = label_agreement.tally_groups(cohort, rows["group"])
             if cohort.secure:
@@ -182,6 +187,8 @@ def fit_curves(
     tally, fractions = answer.tally, answer.total
     groups = Column("", "category", levels=(ALL_ROWS,))
     if name := survey.column:
+        if not tally.get("sizes"):
+            raise DataError(f"column {name!r} is empty, so it makes no groups for the curves")
         order = tally.get("order", {})
         groups = term or label_agreement.agreed_groups(name, tally["levels"][name], order)
         survey.check(len(groups.levels))
