@@ -136,7 +136,7 @@ def tolerance(folder: Path) -> None:
         for name, array in part.arrays.items():
             if array.dtype.kind == "f" and name.rpartition("/")[2] in ("x", "theta", "basis"):
                 alike = [own.arrays[name] for own in replicas if name in own.arrays]
-                allowed = comparison.allowance(alike, comparison.REQUEST_TOLERANCE)
+                allowed = comparison.allowance(alike, comparison.REQUEST_TOLERANCE, name[0] == "/")
                 kind = "basis" if name.endswith("basis") else "point"
                 size = np.abs(array).max() if kind == "basis" else 1
                 room[kind] = max(room.get(kind, 0), float(allowed.sum(axis=0).max() / size))

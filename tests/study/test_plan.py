@@ -10,6 +10,7 @@ import pytest
 import fedspan
 from fedspan import FederatedGLM, FederatedPCA, Sites, Study
 from fedspan.core.errors import SettingError
+from fedspan.study.plan import Plan
 from tests.support.agreement import assert_same_runs
 from tests.support.consortium import write_toml
 
@@ -150,3 +151,8 @@ def test_an_analysis_from_outside_runs_in_a_study(
     expected = (pd.concat(tables)[["x0", "x1"]] > 0.5).mean()
     np.testing.assert_allclose(fedspan.load(tmp_path / "out" / "shares").result_["share"], expected)
     assert "shares: ShareAbove" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_another_package_s_model_is_not_replayed_if_it_may_use_values_by_site():
+    plans = [Plan.parse({"model": "a_package:Model", "per_site": own}) for own in ([], ["rows"])]
+    assert [plan.is_checked(plan.analyses[0]) for plan in plans] == [True, False]

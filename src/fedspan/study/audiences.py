@@ -118,6 +118,8 @@ class Audiences:
             yield "the invitation is of an earlier release, and has no keys with which to check it"
         elif not self.plan.checked:
             yield f"the replies of over {MAX_CHECKING_SITES} sites are too many to pass on"
+        elif ":" in review.analysis.model and self.plan.per_site:
+            yield "another package's model may rest on values by site, which this site never sees"
         elif not self.plan.is_checked(review.analysis):
             yield "the model's replies are too large to pass on to every site"
 

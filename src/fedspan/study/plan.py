@@ -101,8 +101,10 @@ class Plan:
 
     def is_checked(self, analysis: Analysis) -> bool:
         """Whether each site replays this analysis. Otherwise the coordinator is trusted for it."""
-        is_small = analysis.model not in MODELS or MODELS[analysis.model].replayed
-        return self.checked and self.is_secure(analysis) and is_small
+        # Another package's fit may rest on values by site, which other sites never see.
+        is_foreign = ":" in analysis.model
+        can_replay = not self.per_site if is_foreign else MODELS[analysis.model].replayed
+        return self.checked and self.is_secure(analysis) and can_replay
 
     def policy(self, analysis: Analysis, floors: Floors = NO_FLOORS) -> Policy:
         """What a site with these floors lets out for this analysis."""

@@ -68,14 +68,19 @@ def content(message: Message) -> dict[str, Json]:
     return {"details": details, "arrays": message.arrays}
 
 
-def allowance(replicas: Sequence[Array], tolerance: float) -> Array:
-    """How far each number may lie from the first replica's."""
+def allowance(replicas: Sequence[Array], tolerance: float, is_state: bool = False) -> Array:
+    """How far each number may lie from the first replica's.
+
+    A state is judged by its largest entry, since rounding that shaking cannot reach may be all of
+    a tiny one. Elsewhere each entry may be in units of its own.
+    """
     first = replicas[0]
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    tolerance = max(tolerance, 100 * np.finfo(first.dtype).eps)
     with np.errstate(all="ignore"):
         spread = np.fmax.reduce(np.abs(np.array(replicas, float) - first), axis=0)
-        allowed = max(tolerance, 100 * np.finfo(first.dtype).eps) * np.abs(first) + MARGIN * spread
-    zero = _ZERO * np.abs(first[np.isfinite(first)]).max(initial=1.0)
-    allowed = np.where((spread == 0) & (len(replicas) > 1), allowed + zero, allowed)
+        allowed = tolerance * (largest if is_state else np.abs(first)) + MARGIN * spread
+    allowed += _ZERO * max(largest, 1) * ((spread == 0) & (len(replicas) > 1))
     return np.where(np.isfinite(allowed), allowed, 0)
 
 
@@ -152,7 +157,9 @@ class _Comparison:
         fits = np.any([(own == given) | ((own != own) & (given != given)) for own in alike], axis=0)
         if self._tolerance and is_float and not fits.all() and not _is_exact(path):
             with np.errstate(all="ignore"):
-                fits |= np.abs(given - alike[0]) <= allowance(alike, self._tolerance)
+                fits |= np.abs(given - alike[0]) <= allowance(
+                    alike, self._tolerance, _is_state(path)
+                )
         if fits.all():
             return None
         place = np.argmin(fits)
@@ -167,6 +174,10 @@ def _is_identical(given: Json, own: Json) -> bool:
     return type(given) is type(own) and bool(given == own)
 
 
+def _is_state(path: Path) -> bool:
+    return path[0] == "arrays" and path[-1].startswith(STATE)
+
+
 def _is_exact(path: Path) -> bool:
     return path[0] == "arrays" and path[-1].rpartition("/")[2] in EXACT
 
@@ -176,6 +187,6 @@ def _differs(path: Path, given: object, own: object) -> str:
 
 
 def _named(path: Path) -> str:
-    if path[0] == "arrays" and path[-1].startswith(STATE):
+    if _is_state(path):
         return f"the fit's {path[-1].split('/', 2)[-1]!r:.80}"
     return f"{'.'.join([key for key in path if key not in _WRAPPING][-3:])!r:.120}"

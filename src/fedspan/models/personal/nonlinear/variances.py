@@ -90,12 +90,13 @@ class Ridge:
         coefficients, roots, freedom = [], [], np.zeros(len(spreads))
         for gram, moment in zip(grams, moments.T, strict=True):
             precision = spreads[:, None] * gram * spreads + np.eye(len(gram))
-            inverse = lapack.dtrtri(cholesky(precision, check_finite=False))[0]
-            # Rounding would swamp 1 − ‖row‖² for a term that its prior pins down.
-            bound = spreads**2 * gram.diagonal()
-            freedom += np.clip(
-                1 - np.einsum("ij,ij->i", inverse, inverse), 1e-6 * bound / (1 + bound) ** 2, bound
-            )
+            factor = cholesky(precision, check_finite=False)
+            inverse, bound = lapack.dtrtri(factor)[0], spreads**2 * gram.diagonal()
+            # 1 − ‖row‖², without the 1 that would swamp it for a term that its prior pins down.
+            above, beside = np.triu(factor, 1), np.triu(inverse, 1)
+            own = (bound - np.vecdot(above.T, above.T)) * inverse.diagonal() ** 2
+            least = 1e-6 * bound / (1 + bound) ** 2
+            freedom += np.clip(own - np.vecdot(beside, beside), least, bound)
             roots.append(root := spreads[:, None] * inverse)
             coefficients.append(root @ (root.T @ moment))
         return cls(np.array(coefficients).T, freedom, np.array(roots))
