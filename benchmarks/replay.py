@@ -117,8 +117,8 @@ def refusals(folder: Path, seeds: range, python: list[str] | None) -> None:
                     why = replaying.run(folder, case, seed=seed).failures.get(case)
                 except Exception as error:
                     why = str(error)
-                if why:
-                    print(f"seed {seed}, {case}: {why:.300}", flush=True)
+                if why or max(made) > 8:
+                    print(f"seed {seed}, {case}: {why or f'{max(made)} replicas':.300}", flush=True)
                 failures += bool(why)
                 shaken[max(made, default=0)] += 1
     print(f"{failures} of {shaken.total()} studies failed.")
