@@ -256,7 +256,7 @@ def _listed(terms: Sequence[Term], folded: Iterable[str]) -> str:
 
 def _design(terms: Sequence[Term], rows: Array, every_level: bool = False) -> relations.Columns:
     """The terms' columns, each named by its term and levels. As a rule, a first level has none."""
-    found = {}
+    found: dict[tuple[str, ...], Array] = {}
     for term in terms:
         columns: relations.Columns = {(_name(term).casefold(),): np.ones(len(rows))}
         for variable in term:

@@ -84,6 +84,7 @@ class Screening:
         self._footprints, self._people, self._floors = footprints, people, floors
         #: Its entries of the table that count no people.
         self._stated: list[Count] = []
+        self._reported = Reported.at_first([], floors.level_count)
         #: The analyses that all sites know to be refused.
         self._dropped: set[str] = set()
         #: The first pooled counts, and what the site had reported for them.
@@ -218,9 +219,9 @@ class Screening:
         elif part.kind == "plan" and len({each.analysis for each in part.footprints}) > 2:
             # A site that cannot search who is in which analysis holds each such set to the floor.
             can_search = cells.can_search(part.members, rows)
-            for names, own in by_analyses(part, rows):
-                cell = cells.within(*names).cell("pattern", own, listed(names))
-                yield replace(cell, exposed=own[:0]) if can_search else cell
+            for names, alike in by_analyses(part, rows):
+                cell = cells.within(*names).cell("pattern", alike, listed(names))
+                yield replace(cell, exposed=alike[:0]) if can_search else cell
 
     def _finer_cells(self, part: Part, rows: Array) -> list[Cell]:
         if self._floors.level_count < 2 or not len(rows):

@@ -152,7 +152,7 @@ class OwnRows:
 
     def _trace(self, plan: Plan) -> tuple[list[Footprint], Array | None]:
         """What each analysis sums, and each row's person if any analysis names people."""
-        found, named = [], []
+        found, named = list[Footprint](), []
         for analysis in (each for each in plan.analyses if each.name in self._read):
             name, scope, read = analysis.name, analysis.scope, self._read[analysis.name]
             try:
@@ -197,9 +197,7 @@ def _unnamed(held: Any, naming: Sequence[str]) -> Any:
         return pd.DataFrame({name: _unnamed(column, naming) for name, column in held.items()})
     if not (isinstance(held, pd.Series) and str(held.name).casefold() in naming):
         return held
-    return pd.Series(
-        np.where(cells.is_missing(held), None, THE_SITE), held.index, object, held.name
-    )
+    return pd.Series(THE_SITE, held.index, object, held.name).mask(cells.is_missing(held))
 
 
 def _renamed(column: pd.Series, is_rare: Array) -> pd.Series:
