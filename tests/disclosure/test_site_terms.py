@@ -167,3 +167,11 @@ def test_a_column_that_names_the_sites_does_not_give_their_sizes(tmp_path, model
 def test_wards_that_are_each_at_one_site_are_refused(tmp_path):
     table = clinics().assign(ward=lambda rows: rows["clinic"] + rows["arm"].astype(str))
     assert "names the sites" in rehearsed(table, tmp_path, formula="y ~ ward")[0].failures["fit"]
+
+
+def test_a_plan_that_lists_summaries_has_each_clinics_curve_beside_its_baseline(tmp_path):
+    settings = {"formula": "Surv(time, event) ~ x + relevel(clinic, 'south')", "curves": "clinic"}
+    plan = {"per_site": ["summaries"]}
+    fit = rehearsed(clinics(), tmp_path, "FederatedCox", plan=plan, **settings)[0]["fit"]
+    assert fit.coef_names_ == ["x"]
+    assert all(name in fit.survival_table().to_string() for name in ("north", "south", "east"))

@@ -50,6 +50,8 @@ class OwnRows:
         read: Callable[[Any], SiteData],
     ) -> None:
         self._site, self._floors = site, floors
+        #: The roles in which a column must not name the sites.
+        self._named = {"X", "y"} | (set() if "summaries" in plan.per_site else {"group"})
         self.errors: dict[str, FedspanError] = {}
         self.warnings: dict[str, list[str]] = {}
         self._read: dict[str, _Read] = {}
@@ -98,7 +100,8 @@ class OwnRows:
             features[column] = _renamed(features[column], np.isin(order, self._rows[rows]))
             data = replace(data, columns={**data.columns, "X": features})
         if naming := self.screening.naming_columns(analysis):
-            data = replace(data, columns={r: _unnamed(c, naming) for r, c in data.columns.items()})
+            unnamed = {r: _unnamed(c, naming) for r, c in data.columns.items() if r in self._named}
+            data = replace(data, columns={**data.columns, **unnamed})
         lost = {SINGLED_OUT: len(whole.order) - len(order)} if len(order) < len(whole.order) else {}
         reasons = {**whole.dropped_by_site.get(self._site, {}), **lost}
         return replace(

@@ -180,7 +180,7 @@ def fit_curves(
     As in R's `survfit`, weights that are not whole numbers make the errors robust.
     """
     columns = design.encoder.schema.columns
-    term = next((c for c in columns if c.name == survey.column and c.levels), None)
+    term = next((c for c in columns if c.name == survey.column and c.levels and not c.sites), None)
     survey = replace(survey, levels=term.levels if term else ())
     federation.prepare(design)
     answer = ask_all(federation, survey.count_groups, least=least_tied(federation))
