@@ -197,7 +197,8 @@ def _with_rows(data: SiteData, site: str, order: Array) -> SiteData:
 def _unnamed(held: Any, naming: Sequence[str]) -> Any:
     """A column, or each in a frame, with one word for all its values if it names the sites."""
     if isinstance(held, pd.DataFrame):
-        return pd.DataFrame({name: _unnamed(column, naming) for name, column in held.items()})
+        columns = {name: _unnamed(column, naming) for name, column in held.items()}
+        return pd.DataFrame(columns, held.index)
     if not (isinstance(held, pd.Series) and str(held.name).casefold() in naming):
         return held
     return pd.Series(THE_SITE, held.index, object, held.name).mask(cells.is_missing(held))
