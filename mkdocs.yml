@@ -52,7 +52,7 @@ nav:
       - r.md
       - choosing.md
       - glossary.md
-  - A study: [studies.md, deployment.md, publishing.md]
+  - A study: [studies.md, deployment.md, amending.md, publishing.md]
   - For a data steward: [privacy.md]
   - Data: [files.md, codebook.md, describe.md]
   - Inference: [glm.md, cox.md, mixed.md, regression.md, effects.md, imputation.md, formulas.md]

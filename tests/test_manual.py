@@ -24,7 +24,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 MEASUREMENTS = sorted((ROOT / "benchmarks").glob("*.md"))
 #: Pages whose commands need several parties, a download or an install. Others' commands are run.
 BY_HAND = {
-    *("README", "CONTRIBUTING", "tutorial", "studies", "deployment", "amending", "privacy"),
+    *("README", "CONTRIBUTING", "tutorial", "deployment", "amending", "privacy"),
     *("install", "r", "neural", "pretrained", "train", "datasets", "papers"),
     *("own-method", "differential-privacy"),
 }

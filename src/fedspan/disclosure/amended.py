@@ -175,7 +175,8 @@ class AmendedScreening(RelyingScreening):
         return rows[:0] if part.kind == DEPARTURE else rows
 
     def _in_use(self) -> Array:
-        return np.any([each.used for each in self._answered()], axis=0) & ~self.left_out
+        used = np.any([each.used for each in self._answered()], axis=0)
+        return np.asarray(used & ~self.left_out)
 
     def _draw(self, findings: Sequence[Finding]) -> Finding | None:
         """Leave out people at random until no difference is too small, or return one that is."""

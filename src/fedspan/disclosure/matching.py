@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.types import Array
-from fedspan.data import cells
 from fedspan.disclosure.cells import Variable
 
 
@@ -18,9 +17,8 @@ def as_numbers(variable: Variable) -> Array:
     if variable.levels is None:
         return variable.values
     labels = np.array(variable.levels, object)
-    numbers = 1.0 * (pd.util.hash_array(labels) >> np.uint64(16))
-    is_number = np.array([cells.is_number(label) for label in labels], bool)
-    numbers[is_number] = labels[is_number].astype(float)
+    codes = pd.to_numeric(labels, errors="coerce").astype(float)
+    numbers = np.where(np.isfinite(codes), codes, pd.util.hash_array(labels) >> np.uint64(16))
     return np.append(numbers, np.nan)[np.nan_to_num(variable.values, nan=-1).astype(int)]
 
 
@@ -42,17 +40,17 @@ def pair_rows(old: Array, new: Array) -> Array:
 
     def pair(ignored: Array) -> None:
         ours, theirs = np.flatnonzero(partners < 0), np.flatnonzero(is_free)
-        keys = (
+        before, after = (
             _numbered(np.delete(rows, ignored, axis=1).sum(axis=1))
             for rows in (old[ours], new[theirs])
         )
-        _, first, second = np.intersect1d(*keys, return_indices=True)
+        _, first, second = np.intersect1d(before, after, return_indices=True)
         partners[ours[first]], is_free[theirs[second]] = theirs[second], False
 
     pair(np.empty(0, np.intp))
     left, right = old[partners < 0].T, new[is_free].T
     agreeing = [
-        len(np.intersect1d(*map(_numbered, both))) for both in zip(left, right, strict=True)
+        len(np.intersect1d(_numbered(a), _numbered(b))) for a, b in zip(left, right, strict=True)
     ]
     most_changed = np.argsort(agreeing, kind="stable")
     for ignored in most_changed[:, None]:

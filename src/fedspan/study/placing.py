@@ -102,7 +102,7 @@ class Placing:
         within = {key: np.searchsorted(rows, arrays[key][ROWS]) for key in stored}
         if file == self._given.file:
             partners = pd.Index(self._rows).get_indexer(rows)
-            partners[partners < 0] = self._added(np.count_nonzero(partners < 0))
+            partners[partners < 0] = self._added(int((partners < 0).sum()))
             return {key: partners[own] for key, own in within.items()}
         uses, values = np.zeros(len(rows), int), dict[str, Array]()
         for key, own in within.items():
@@ -122,12 +122,12 @@ class Placing:
         uses_now = sum((each.used for each in self._now), np.zeros(len(self._rows), int))
         uses_now = np.pad(uses_now, (0, self.size - len(uses_now)))
         ours, theirs = (np.argsort(-own, kind="stable") for own in (uses, uses_now))
-        old = np.array([values[c] for c in values], np.uint64).reshape(-1, len(ours)).T
+        old = np.array([values[c] for c in values], np.uint64).reshape(len(values), len(ours)).T
         new = np.array([known[c] for c in values], np.uint64).reshape(len(values), len(theirs)).T
         partners = np.empty(len(ours), int)
         partners[ours] = np.append(theirs, -1)[pair_rows(old[ours], new[theirs])]
         is_gone = partners < 0
-        partners[is_gone] = self._added(np.count_nonzero(is_gone))
+        partners[is_gone] = self._added(int(is_gone.sum()))
         self._values |= {c: np.append(known[c], own[is_gone]) for c, own in values.items()}
         return partners
 
