@@ -315,12 +315,18 @@ def test_threads_and_the_division_of_sites_change_only_rounding(name, threads, m
     assert torch.get_num_threads() == 3
 
 
-def test_little_work_stays_on_one_thread(threads, monkeypatch):
+def test_little_work_is_one_group_on_one_core(threads, monkeypatch):
+    seen = []
+
+    class Watched(FedAvg):
+        def update(self, sites, shared, private):
+            seen.append((len(sites), torch.get_num_threads()))
+            return shared, private
+
     threads(2)
     monkeypatch.undo()
-    small = trainer.Trainer(nn.Linear(32, 10), "cross_entropy")
-    assert (small._threads(400), small._threads(40_000)) == (1, 2)
-    assert trainer.Trainer(nn.Conv2d(3, 4, 3), "cross_entropy")._threads(400) == 2
+    NeuralClassifier(nn.Linear(4, 3), Watched(), rounds=1, lr=0.1).fit(*site_rows())
+    assert seen == [(5, 1)]
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch.utils.data import TensorDataset
 
 from fedspan import Factory, FedspanWarning, NeuralClassifier, NeuralRegressor, Sites, Study
 from fedspan.core.private import PrivateState
@@ -106,3 +108,29 @@ def test_a_rare_class_is_held_to_the_floor(tmp_path):
     study = Study({"analysis": [plan({}, dataset="tests.support.networks:read_pairs")]})
     with pytest.warns(FedspanWarning, match="level of column 'target' has fewer than 5 rows"):
         assert not study.run(files, allow="tests")
+
+
+class Mirrored(TensorDataset):
+    """Rows whose class is the sign of their first value, after a random change of sign."""
+
+    def __getitem__(self, row):
+        x = self.tensors[0][row] * (-1) ** torch.randint(2, ())
+        return x, int(x[0] > 0)
+
+
+def read_mirrored(path):
+    return Mirrored(torch.tensor(np.load(path)["x"]))
+
+
+@pytest.mark.slow
+def test_real_sites_train_on_the_targets_of_each_rounds_draw(tmp_path):
+    X, _, sites = site_rows((40, 44, 60))
+    files = [tmp_path / f"{site}.npz" for site in sorted(set(sites))]
+    for file in files:
+        np.savez(file, x=X[sites == file.stem])
+    settings = {"module": {"factory": "torch.nn:Linear"}, "method": "FedAvg", "rounds": 3, "lr": 3}
+    settings["module"]["arguments"] = {"in_features": 4, "out_features": 2}
+    settings["dataset"] = f"{__name__}:read_mirrored"
+    study = Study({"model": "NeuralClassifier", "settings": settings})
+    (found,) = study.run(files, allow=["tests", "torch"]).values()
+    assert found.score(X, 1 * (X[:, 0] > 0)) > 0.9

@@ -23,8 +23,8 @@ _SHARED = threading.RLock()
 def in_parallel(
     work: Callable[[Item], Value], items: Sequence[Item], threads: int
 ) -> Iterator[Value]:
-    """Run `work` on each item. Results come in order, so that sums do not depend on timing."""
-    if threads == 1 or len(items) == 1:
+    """Run `work` on each item, with a core each. Results come in order, whatever the timing."""
+    if threads == 1:
         yield from map(work, items)
         return
     pool = _pool(threads, os.getpid())

@@ -33,7 +33,7 @@ Value = TypeVar("Value")
 
 #: The rows and weights that one thread holds at a time.
 GROUP_BYTES = 48 << 20
-#: Below this many rows times trained weights, threads would only wait for Python's lock.
+#: Below this many rows times weights, a second thread costs more in waiting than it saves.
 THREADED_WORK = 1 << 23
 
 
@@ -202,7 +202,7 @@ class Trainer:
         if not len(rows.positions):
             return iter(())
         offsets = Ragged(rows.sizes).offsets
-        threads = self._threads(len(rows.positions))
+        threads = torch.get_num_threads() if self.network.device.type == "cpu" else 1
 
         def run(sites: Array) -> tuple[Array, Value]:
             group = Ragged(rows.sizes[sites])
@@ -219,7 +219,11 @@ class Trainer:
                     raise
                 raise DataError("X has a token for which the embedding has no row") from error
 
-        return in_parallel(run, self._divide(rows, threads), threads)
+        is_small = self._is_small(len(rows.positions))
+        groups = self._divide(rows, 1 if is_small else threads)
+        if len(groups) == 1 and not is_small:
+            return map(run, groups)  # torch itself spreads each operation over the cores
+        return in_parallel(run, groups, threads)
 
     @cached_property
     def _plans(self) -> dict[Any, Plan]:
@@ -254,13 +258,11 @@ class Trainer:
         exact = torch.float64 if x.dtype in (torch.float64, torch.int64) else self.network.dtype
         return Normalize(*self.normalize).to(x.device, exact).forward(x).to(self.network.dtype)
 
-    def _threads(self, rows: int) -> int:
-        network = self.network
-        trained = [network.initial[name] for name in network.parameters]
-        # A convolution uses each of its weights many times for a row.
-        convolves = any(weight.ndim > 2 for weight in trained)
-        is_small = not convolves and rows * sum(map(Tensor.numel, trained)) < THREADED_WORK
-        return 1 if is_small or network.device.type != "cpu" else torch.get_num_threads()
+    def _is_small(self, rows: int) -> bool:
+        weights = self.network.initial
+        # A convolution in training uses each of its weights many times for a row.
+        convolves = any(weights[name].ndim > 2 for name in self.network.parameters)
+        return not convolves and rows * sum(map(Tensor.numel, weights.values())) < THREADED_WORK
 
     def _divide(self, rows: Rows, threads: int) -> list[Array]:
         """Groups of similar sites with about equal work, a whole number of them a thread."""
