@@ -103,6 +103,11 @@ def test_a_corrected_file_redoes_only_what_rests_on_it(study):
         write_reports(read_study(out), out)
         assert "a 1, b 2, c 1" in (out / "report.html").read_text("utf-8")
 
+    # The last run did not sum this column.
+    own.loc[0, "died"] = 1 - own.died[0]
+    study.correct("b", own)
+    assert "'died' in 1 row" in " ".join(study.review("b").out.split())
+
 
 def test_sites_drop_out_and_join_late(cli, tmp_path):
     study = Amended(cli, tmp_path, trial([150] * 5), [PRIMARY], sites="abcd")

@@ -37,7 +37,7 @@ class Circumstances:
 
 @dataclass
 class Correction:
-    """How the file differs from the last other one from which the site answered, in rows."""
+    """How the file differs from the others from which the site has answered, in rows."""
 
     changed: Counter[str] = field(default_factory=Counter)
     gone: int = 0
@@ -80,8 +80,13 @@ class Placing:
             self._name_people(own_arrays.get(PEOPLE), places[key])
         if self.people is not None:
             self._name_people(np.arange(self.size), np.arange(self.size))
-        if others := [n for n, run in enumerate(runs) if run.analyses and run.file != given.file]:
-            self.correction = self._describe(self.runs[others[-1]], runs[others[-1]], places)
+        others = [
+            (run, earlier)
+            for run, earlier in zip(runs, self.runs, strict=True)
+            if run.analyses and run.file != given.file
+        ]
+        if others:
+            self.correction = self._describe(others, places)
 
     def restored(self, stored: Any, arrays: Arrays, place: Array) -> Sequence[Footprint]:
         found: Sequence[Footprint] = unpacked(
@@ -167,10 +172,13 @@ class Placing:
         self.people = people
 
     def _describe(
-        self, earlier: EarlierRun, run: AnsweredRun, places: Mapping[str, Array]
+        self, runs: Sequence[tuple[AnsweredRun, EarlierRun]], places: Mapping[str, Array]
     ) -> Correction:
-        real = len(self._rows)
-        was_used = np.any([each.used for each in earlier.footprints], axis=0)
-        was_there = np.unique(np.concatenate([places[a.arrays] for a in run.analyses.values()]))
-        changed = Counter({column: int(rows.sum()) for column, rows in earlier.changed.items()})
-        return Correction(changed, int(was_used[real:].sum()), real - int((was_there < real).sum()))
+        real, changed = len(self._rows), dict[str, int]()
+        summed = [(each, earlier) for _, earlier in runs for each in earlier.footprints]
+        for footprint, earlier in summed:  # The last run that summed a column counts.
+            changed |= {c: int(np.sum(earlier.changed.get(c, 0))) for c in footprint.variables}
+        was_used = np.any([footprint.used for footprint, _ in summed], axis=0)
+        was_there = np.concatenate([places[a.arrays] for r, _ in runs for a in r.analyses.values()])
+        new = np.setdiff1d(np.arange(real), was_there)
+        return Correction(+Counter(changed), int(np.asarray(was_used)[real:].sum()), len(new))

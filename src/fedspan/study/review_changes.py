@@ -59,8 +59,8 @@ def subtractions(site: Participant) -> Iterator[str]:
         details += [f"it has lost {counted(correction.gone, 'row')}"] * bool(correction.gone)
         details += [f"it has {correction.new:,} more that are used"] * bool(correction.new)
         yield (
-            f"The file is now version {site.answers.version(site.given.file)} of this site's data: "
-            f"{'; '.join(details) or 'no value that was summed has changed'}."
+            f"The file is now version {site.answers.version(site.given.file)} of this site's data"
+            f"{': ' if details else ''}{'; '.join(details)}."
         )
         if details:
             yield (
@@ -71,8 +71,8 @@ def subtractions(site: Participant) -> Iterator[str]:
             )
     if site.name in late:
         yield (
-            "This site joins late, so the new totals less the earlier ones are its own sums, under "
-            "its name. Its own people must therefore reach the floors."
+            "This site joins late, so the parties do learn its share: it is the new totals less "
+            "the earlier ones. Its own people must therefore reach the floors."
         )
     if others := [name for name in late if name != site.name]:
         yield f"Joining late: {', '.join(others)}. The parties can work out such a site's own sums."
