@@ -13,6 +13,8 @@ import pytest
 
 import fedspan
 from fedspan.core.studyfolder import read_study
+from fedspan.protocol.keys import agreement_key
+from fedspan.protocol.secure.masks import Masks
 from fedspan.study.own_rows import OwnRows
 from fedspan.study.plan import Plan
 from tests.support import awkward
@@ -119,14 +121,15 @@ def test_a_secure_rehearsal_equals_the_direct_fit_and_no_site_stands_out(case):
 def test_real_sites_approve_what_a_rehearsal_passes_and_give_its_results(
     case, cli, tmp_path, monkeypatch
 ):
-    for party in ("joining", "coordinating"):  # drawing would take most of the time
-        monkeypatch.setattr(f"fedspan.study.{party}.write_reports", lambda *_: None)
+    monkeypatch.setattr("fedspan.study.amending.write_reports", lambda *_: None)  # which is slow
+    study = FolderStudy(cli, tmp_path, case.tables, secure=True, analysis=case.analyses)
     # So that they draw the rehearsal's noise, and the results can be compared to the last bit.
     monkeypatch.setattr("fedspan.protocol.site.Site._keyed", lambda site, rows: rows)
+    secrets = {s: Masks(s, agreement_key(study.home(s)), {}, "").secret for s in study.sites}
+    monkeypatch.setattr("fedspan.study.rehearsal._secret_of", secrets.get)
     rehearsed = case.rehearse_under_floors({"secure": True}, kept := tmp_path / "kept.csv")
     assert rehearsed.failures == {}
     case.assert_equals_direct_fit(records(rehearsed), kept, but=CHANGED_BY_FLOORS)
-    study = FolderStudy(cli, tmp_path, case.tables, secure=True, analysis=case.analyses)
     assert_all_succeed({site: study.review(site, "--allow", "examples") for site in study.sites})
     study.watch(allow=["examples"])
     for name, run in read_study(study.out).runs.items():
