@@ -34,6 +34,7 @@ fit_model <- function(model, formula, data, site, settings, call, caller) {
   formula <- stats::as.formula(formula)
   data <- plain_frame(data)
   check_no_codes(formula, data)
+  check_no_contrasts(formula, data)
   weights <- eval(call[["weights"]], data, caller)
   roles <- by_row(data, sites = site_column(data, site), sample_weight = weights)
   if (!is.null(rows <- eval(call[["subset"]], data, caller))) {
@@ -51,15 +52,31 @@ fit_model <- function(model, formula, data, site, settings, call, caller) {
   new_fit(fit, site)
 }
 
-# R's as.numeric() gives a factor's codes, which differ between sites. fedspan's reads its labels.
+# R's as.numeric() and `<` take a factor's codes, which differ between sites. fedspan's read its
+# labels. `part` is a formula, or a list that may hold some.
 check_no_codes <- function(part, data) {
-  if (!is.call(part)) {
-    return()
+  if (is.call(part) && deparse1(part[[1]]) %in% c("as.numeric", "<", "<=", ">", ">=")) {
+    if (any(vapply(as.list(part)[-1], is_factor_in, NA, data))) {
+      fail(deparse1(part), " is of a factor: make a column of the numbers that you mean")
+    }
   }
-  if (identical(part[[1]], quote(as.numeric)) && is.factor(data[[deparse1(part[[2]])]])) {
-    fail(deparse1(part), " is of a factor: make a column of the numbers that you mean")
+  if (is.call(part) || is.list(part)) {
+    lapply(Filter(is.recursive, as.list(part)), check_no_codes, data)
   }
-  lapply(Filter(is.call, as.list(part)[-1]), check_no_codes, data)
+}
+
+is_factor_in <- function(part, data) {
+  while (is.call(part) && deparse1(part[[1]]) %in% c("(", "I")) part <- part[[2]]
+  is.name(part) && is.factor(data[[as.character(part)]])
+}
+
+check_no_contrasts <- function(formula, data) {
+  used <- if ("." %in% all.vars(formula)) names(data) else all.vars(formula)
+  for (name in intersect(used, names(data))) {
+    if (!is.null(attr(data[[name]], "contrasts"))) {
+      fail(name, " has contrasts of its own: fedspan compares each level with the first")
+    }
+  }
 }
 
 family_settings <- function(family) {

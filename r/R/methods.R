@@ -20,12 +20,15 @@ confint.fedspan_regression <- function(object, parm, level = 0.95, ...) {
   if (missing(parm)) bounds else bounds[parm, , drop = FALSE]
 }
 
-nobs.fedspan_regression <- function(object, ...) object$nobs
+# As in coxph, whose BIC rests on it, a Cox model's is the number of events.
+nobs.fedspan_regression <- function(object, ...) c(object$events, object$nobs)[1]
 
 logLik.fedspan_regression <- function(object, ...) {
   if (is.na(object$log_likelihood)) fail("this fit has no likelihood that can be compared")
-  parameters <- round(object$aic / 2 + object$log_likelihood)
-  structure(object$log_likelihood, df = parameters, class = "logLik")
+  # R counts a linear model's variance, and fedspan's own AIC does not.
+  is_linear <- object$kind == "FederatedGLM" && object$family == "gaussian"
+  parameters <- round(object$aic / 2 + object$log_likelihood) + is_linear
+  structure(object$log_likelihood, df = parameters, nobs = nobs(object), class = "logLik")
 }
 
 anova.fedspan_regression <- function(object, ..., test = "LRT") {

@@ -2,6 +2,7 @@
 
 fed_rehearse <- function(plan, data, out = NULL, ...) {
   if (is.data.frame(data)) data <- list(all = data)
+  for (own in Filter(is.data.frame, data)) check_no_codes(plan, own)
   folder <- tempfile()
   on.exit(unlink(folder, recursive = TRUE))
   sites <- if (is.null(names(data))) character(length(data)) else names(data)

@@ -126,3 +126,24 @@ test_that("fed_save keeps a model, and saveRDS its coefficients", {
   expect_equal(tidy(restored), tidy(fit))
   expect_error(predict(restored, patients), "fed_save", class = "fedspan_error")
 })
+
+test_that("AIC and BIC can be compared with those of R's own models", {
+  expect_same_criteria <- function(ours, theirs) {
+    expect_same(c(AIC(ours), BIC(ours), nobs(ours)), c(AIC(theirs), BIC(theirs), nobs(theirs)))
+  }
+  expect_same_criteria(fed_glm(age ~ sex, patients, "inst"), lm(age ~ sex, patients))
+  expect_same_criteria(
+    fed_coxph(Surv(time, died) ~ age, patients, "inst"),
+    coxph(Surv(time, died) ~ age + strata(inst), patients)
+  )
+})
+
+test_that("a factor's codes and contrasts are never taken for something else", {
+  patients$ecog <- as.ordered(patients$ecog)
+  expect_error(fed_glm(age ~ I(ecog > 0), patients), "is of a factor")
+  expect_error(fed_glm(age ~ as.numeric((ecog)), patients), "is of a factor")
+  plan <- list(model = "FederatedGLM", settings = list(formula = age ~ as.numeric(ecog)))
+  expect_error(fed_rehearse(plan, split(patients, patients$region)), "is of a factor")
+  contrasts(patients$sex) <- contr.sum(2)
+  expect_error(fed_glm(age ~ sex, patients), "has contrasts of its own")
+})

@@ -149,6 +149,7 @@ def _described(model: Any) -> dict[str, Any]:
         "covariance": None if fitted.covariance is None else fitted.covariance.ravel().tolist(),
         "text": model.summary(),
         "nobs": int(fitted.n_obs),
+        "events": getattr(model, "n_events_", None),
         "log_likelihood": model.log_likelihood_,
         "aic": model.aic_,
     }
