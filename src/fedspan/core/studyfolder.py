@@ -124,6 +124,9 @@ def _read_edition(folder: Path) -> StudyRecord:
     if not index.get("finished"):
         raise RunFolderError(f"{folder} was not written to its end: run the study again")
     entries = index["analyses"]
+    for entry in entries:  # Deleting one analysis's folder must not cost the others.
+        if not (entry["error"] or (folder / entry["name"]).exists()):
+            entry["error"] = "its result is no longer in the folder"
     return StudyRecord(
         models={entry["name"]: entry["model"] for entry in entries},
         runs={e["name"]: runfolder.read_run(folder / e["name"]) for e in entries if not e["error"]},
