@@ -26,6 +26,9 @@ class EarlierRun:
     #: entries in it that say where it relied on the others.
     pooled: Mapping[int, int] = field(default_factory=dict)
     relied: Sequence[int] = ()
+    #: By footprint and column, the rows that a correction has changed, in an analysis that is no
+    #: longer in the plan. The plan may now have that column in other units, or by another name.
+    corrected: Mapping[tuple[str, str], Array] = field(default_factory=dict)
 
     @cached_property
     def renamed(self) -> list[Footprint]:
@@ -47,6 +50,8 @@ class Couple:
     changed: Mapping[str, Array]
     #: Whether other sites' people can hide this site's in their difference.
     pooled: bool
+    #: By the earlier one's columns, as in `EarlierRun`.
+    corrected: Mapping[str, Array] = field(default_factory=dict)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -54,9 +59,22 @@ class Couple:
 
     def moved(self, column: str, left_out: Array) -> Array:
         """How each row enters the old sum of a column less the new: 1, -1, 2 if changed, or 0."""
-        before = self.old.used & self.old.filled[column]
-        after = self.new.used & ~left_out & self.new.filled[column]
-        return np.where(before & after, 2 * self.changed.get(column, 0), 1 * before - after)
+        return self._moved(column, column, self.changed.get(column, 0), left_out)
+
+    def _moved(self, then: str, now: str, changed: Array | int, left_out: Array) -> Array:
+        before = self.old.used & self.old.filled[then]
+        after = self.new.used & ~left_out & self.new.filled[now]
+        return np.where(before & after, 2 * changed, 1 * before - after)
+
+    def _changes(self) -> Iterator[tuple[str, str, Array, str]]:
+        """Each old column and new one that carry the same values, but in some rows."""
+        for column in (column for column in self.columns if column in self.changed):
+            yield column, column, self.changed[column], "changed"
+        for then, rows in self.corrected.items():
+            for now in sorted(self.new.filled):
+                is_related = self.old.sources_of(then) & self.new.sources_of(now)
+                if is_related and not (then == now and np.array_equal(rows, self.changed.get(now))):
+                    yield then, now, rows, f"corrected in {then}"
 
     def parts(self, left_out: Array, family: Mapping[str, Array]) -> Iterator[Part]:
         """The rows in which they differ, once these rows are left out of the new one."""
@@ -66,12 +84,12 @@ class Couple:
             # People can be left out of the new analysis, but not put in.
             narrower = old if part.narrower is old and is_deliberate else None
             yield from self.valued(replace(part, narrower=narrower))
-        for column in (column for column in self.columns if column in self.changed):
-            if (moved := self.moved(column, left_out)).any():
+        for then, column, changed, how in self._changes():
+            if (moved := self._moved(then, column, changed, left_out)).any():
                 # Those whom a filter sets apart may be summed in a third analysis.
                 filters = [each.selected for each in (old, now) if each.selected is not None]
                 rows = np.flatnonzero(np.all([moved != 0, *filters], axis=0) | (moved == 2))
-                name = (old.name, now.name, column, "changed")
+                name = (old.name, now.name, column, how)
                 yield from self.valued(Part(name, "difference", [], rows, [], True, [column]))
 
     def valued(self, part: Part, within: "Couple | None" = None) -> Iterator[Part]:
@@ -114,12 +132,12 @@ def couples(run: EarlierRun, new: Footprint, can_pool: bool) -> list[Couple]:
         columns = len(old.filled.keys() ^ new.filled.keys())
         return old.where == new.where, old.weighted == new.weighted, -columns
 
-    return [
-        Couple(
-            old, new, run.changed, can_pool and any(f.secure and not f.by_site for f in (old, new))
-        )
-        for old in sorted(run.renamed, key=likeness, reverse=True)
-    ]
+    found = []
+    for then, old in zip(run.footprints, run.renamed, strict=True):
+        pooled = can_pool and any(each.secure and not each.by_site for each in (old, new))
+        corrected = {column: rows for (f, column), rows in run.corrected.items() if f == then.name}
+        found.append(Couple(old, new, run.changed, pooled, corrected))
+    return sorted(found, key=lambda couple: likeness(couple.old), reverse=True)
 
 
 def with_absence(new: Footprint) -> Couple:

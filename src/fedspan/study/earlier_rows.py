@@ -2,7 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,10 +13,15 @@ import numpy as np
 import pandas as pd
 
 from fedspan.core.errors import FedspanError, Refusal
+from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData, take
+from fedspan.core.types import Array
+from fedspan.data.footprint import footprints
 from fedspan.disclosure.amended import AmendedScreening, History
 from fedspan.disclosure.departures import RelyingScreening
 from fedspan.disclosure.earlier import EarlierRun, earlier_name
+from fedspan.disclosure.footprints import Footprint
+from fedspan.disclosure.matching import digests
 from fedspan.study.amending import identity
 from fedspan.study.analysis import Analysis
 from fedspan.study.answers import Answer, AnsweredRun, packed
@@ -32,12 +40,21 @@ class AmendedRows(OwnRows):
 
     screening: RelyingScreening
 
-    def __init__(self, given: Circumstances, site: str, plan: Plan, *rest: Any) -> None:
+    def __init__(
+        self,
+        given: Circumstances,
+        site: str,
+        plan: Plan,
+        floors: Floors,
+        source_of: Callable[[Analysis], Any],
+        read: Callable[[Any], SiteData],
+    ) -> None:
         self._given, self._plan = given, plan
+        self._source_of, self._reader = source_of, read
         self._history: History | None = None
         self.correction: Correction | None = None
         self.as_read: Callable[[str], str | None] = cache(self._as_read)
-        super().__init__(site, plan, *rest)
+        super().__init__(site, plan, floors, source_of, read)
 
     def as_used(self, analysis: str) -> str:
         return _digest(self.data(analysis))
@@ -96,7 +113,14 @@ class AmendedRows(OwnRows):
         self.kept = set(self._finished() if given.kept is None else given.kept)
         asked = [each for each in plan.analyses if each.name not in self.kept]
         runs = [run for run in given.runs if asked and (run.analyses or run.pooled)]
-        placed = Placing(given, runs, self._rows, self._footprints, self._people)
+        again = self._traced_again(runs)
+        placed = Placing(
+            given, runs, self._rows, [*self._footprints, *again.values()], self._people
+        )
+        earlier = [
+            replace(own, corrected=dict(_corrected(run, own, again)))
+            for run, own in zip(runs, placed.runs, strict=True)
+        ]
         if ghosts := placed.size - self._real:
             # The rows that are gone stand after the others, at positions that no analysis uses.
             self._rows = np.append(self._rows, self._rows.max(initial=0) + 1 + np.arange(ghosts))
@@ -109,7 +133,22 @@ class AmendedRows(OwnRows):
             left_out |= placed.left_out[run.name, name]
         can_pool = any(map(plan.is_secure, asked))
         is_corrected = self.correction is not None
-        return History(placed.runs, given.is_late and can_pool, left_out, can_pool, is_corrected)
+        return History(earlier, given.is_late and can_pool, left_out, can_pool, is_corrected)
+
+    def _traced_again(self, runs: Sequence[AnsweredRun]) -> dict[str, Footprint]:
+        """By identity, today's values for the analyses of another file that have left the plan."""
+        current, found = {identity(self._plan, each) for each in self._plan.analyses}, {}
+        others = (run for run in runs if run.file != self._given.file)
+        entries = {own.identity: own.entry for run in others for own in run.analyses.values()}
+        for key in (key for key in entries if key not in current):
+            # The file may no longer have its columns.
+            with suppress(FedspanError), warnings.catch_warnings(action="ignore"):
+                analysis = Analysis(**entries[key])
+                source, policy = self._source_of(analysis), self._plan.policy(analysis)
+                data = self._load(source, self._reader)
+                own = footprints(key, data, source, analysis.scope, policy, self._rows)[0]
+                found[key] = replace(own, used=np.zeros_like(own.used))
+        return found
 
     def _finished(self) -> list[str]:
         """The analyses whose results came, for the same rows and sites."""
@@ -139,6 +178,20 @@ class AmendedRows(OwnRows):
 
     def _analysis(self, name: str) -> Analysis:
         return next(each for each in self._plan.analyses if each.name == name)
+
+
+def _corrected(
+    run: AnsweredRun, placed: EarlierRun, again: Mapping[str, Footprint]
+) -> Iterator[tuple[tuple[str, str], Array]]:
+    """The items of `EarlierRun.corrected`."""
+    for old in placed.footprints:
+        today = again.get(run.analyses[old.analysis].identity)
+        for column, now in today.variables.items() if today else ():
+            if column in old.variables:
+                real = len(now.values)
+                differs = digests(old.variables[column])[:real] != digests(now)
+                if (rows := np.pad(differs, (0, len(old.used) - real)) & old.used).any():
+                    yield (old.name, column), rows
 
 
 def _digest(data: SiteData) -> str:
