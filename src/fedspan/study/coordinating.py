@@ -242,6 +242,8 @@ class Coordination:
         for error in fitting.errors.values():
             if isinstance(error, Silence):
                 raise error
+        if fitting.fitted:
+            Roster.read(study.secrets).with_results(study.public_keys()).write(study.secrets)
         results = self._results()
         record = results.completed(fitting.record(study.contents, fingerprint=fingerprint), heading)
         if not fitting.lone_error:

@@ -43,6 +43,8 @@ class Invitation:
     signers: dict[str, str] = field(default_factory=dict)
     #: The sites that were not in every earlier run. They must pass the floors by themselves.
     late: list[str] = field(default_factory=list)
+    #: The sites that have given results with another key. They may have lost their records too.
+    rekeyed: list[str] = field(default_factory=list)
     #: The name of the study, if it began under another key or certificate.
     continues: str | None = None
     format_version: int = field(default=FORMAT_VERSION, compare=False)
@@ -98,7 +100,7 @@ class Invitation:
     def _content(self) -> dict[str, Json]:
         content = asdict(self)
         del content["format_version"]
-        for key in ("signers", "late", "continues"):
+        for key in ("signers", "late", "rekeyed", "continues"):
             if not content[key]:  # so that an earlier release's invitation keeps its fingerprint
                 del content[key]
         return content
@@ -113,8 +115,9 @@ class Invitation:
         else:
             check_address(self.folder)
             from_pem(str(self.coordinator))
-        if not (isinstance(self.late, list) and set(self.late) <= set(self.sites)):
-            raise ValueError
+        for some in (self.late, self.rekeyed):
+            if not (isinstance(some, list) and set(some) <= set(self.sites)):
+                raise ValueError
         if not re.fullmatch(r"[0-9a-f]{16}", self.study):
             raise ValueError
         masking = self.sites if self.plan and self.plan.get("secure") else []

@@ -134,10 +134,11 @@ class Invited:
         member = self.member
         member.out = out
         results = member.results()
-        if results.have_any and not (member.answers.runs or overwrite):
+        has_answered = results.have_any or self.name in invitation.rekeyed
+        if has_answered and not (member.answers.runs or overwrite):
             raise SettingError(
                 f"{member.answers.folder} is missing, so new totals cannot be tested against those "
-                f"behind {out}: restore it, or go on without that test with --overwrite"
+                "that it has given: restore it, or go on without that test with --overwrite"
             )
         may_write = overwrite or results.are_ours
         joined = self._check_out(out, may_write)

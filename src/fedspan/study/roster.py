@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from fedspan.core.storage import naming_damage, write_json
+from fedspan.protocol.keys import PublicKeys
 
 _FILE = "sites.json"
 
@@ -21,6 +22,8 @@ class Roster:
     versions: Mapping[str, int] = field(default_factory=dict)
     #: Whether a site has said that it counted events on a grid of times.
     has_grid: bool = False
+    #: By site, the public key with which it first gave a result.
+    keys: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -35,6 +38,14 @@ class Roster:
     def late(self, sites: Sequence[str]) -> list[str]:
         """Those whose own sums are the new totals less some earlier ones."""
         return [] if self.always is None else [site for site in sites if site not in self.always]
+
+    def rekeyed(self, keys: Mapping[str, PublicKeys]) -> list[str]:
+        return [s for s, own in keys.items() if self.keys.get(s, own.identity) != own.identity]
+
+    def with_results(self, keys: Mapping[str, PublicKeys]) -> Self:
+        return replace(
+            self, keys={site: own.identity for site, own in keys.items()} | {**self.keys}
+        )
 
     def with_run(self, study: str, sites: Sequence[str]) -> Self:
         always = [site for site in sites if site not in self.late(sites)]

@@ -154,6 +154,7 @@ class StudyFile:
             way["signers"] = {site: own.identity for site, own in keys.items()}
         roster = Roster.read(self.secrets)
         way["late"] = roster.late(self.sites) if keys else []
+        way["rekeyed"] = roster.rekeyed(self.public_keys()) if roster.keys else []
         own = Invitation(list(self.sites), plan=self.deployed.to_json(), keys=agreement, **way)
         return own if roster.study in (None, own.study) else replace(own, continues=roster.study)
 
