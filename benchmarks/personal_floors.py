@@ -20,7 +20,7 @@ from sklearn.metrics import root_mean_squared_error
 
 import fedspan
 
-SITES, DEALINGS = 12, 3
+SITES, DEALINGS = 12, range(3, 19)
 
 
 def concrete():
@@ -60,7 +60,7 @@ def rows(names):
     for table in (concrete, friedman, corner):
         if names and table.__name__ not in names:
             continue
-        direct, study = np.transpose([errors(table(), dealing) for dealing in range(DEALINGS)])
+        direct, study = np.transpose([errors(table(), dealing) for dealing in DEALINGS])
         each = ", ".join(f"{ratio:.3f}" for ratio in study / direct)
         means = f"{direct.mean():.4g}", f"{study.mean():.4g}"
         yield table.__name__, *means, f"{study.mean() / direct.mean():.3f}", each

@@ -9,7 +9,7 @@ from fedspan.core.messages import Request
 from fedspan.core.release import Floors
 from fedspan.core.sitedata import SiteData
 from fedspan.data.schema import Column, Schema
-from fedspan.models.personal.nonlinear.dither import thinned
+from fedspan.models.personal.nonlinear.dither import continued, thinned
 from fedspan.models.personal.nonlinear.steps import NonlinearSteps
 from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Ramps, Terms
 from fedspan.models.personal.predictor import Predictor
@@ -95,6 +95,17 @@ def test_two_ramps_of_a_column_differ_in_no_few_rows(values):
 
     knots = np.quantile(values, PROBABILITIES)
     assert fewest(knots) < 5 <= fewest(thinned(knots, 10 / len(values)))
+
+
+def test_a_curve_goes_on_among_the_few_beyond_its_last_knot_and_singles_out_none():
+    days = np.r_[1, np.repeat([3, 7, 14, 28, 56, 90], 60), 120]
+    knots = {1: thinned(np.quantile(days, PROBABILITIES, method="nearest"), 10 / len(days))}
+    ramps = continued(Ramps.place(np.arange(2), knots, {}), knots)
+    values = ramps.values(np.c_[np.ones(len(days)), days])[ramps.kinds >= Kind.COARSE]
+    design = np.c_[np.ones(len(days)), values.T]
+    fitted = design @ np.linalg.pinv(design, rtol=1e-9)
+    np.testing.assert_allclose(fitted @ days, days)
+    assert fitted.diagonal().max() < 1 / 5
 
 
 @pytest.mark.slow

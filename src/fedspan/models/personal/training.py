@@ -22,7 +22,7 @@ from fedspan.estimators.base import Trained
 from fedspan.models.personal.comparison import scored_facts
 from fedspan.models.personal.holdout import Holdout
 from fedspan.models.personal.nonlinear.directions import ResidualSteps
-from fedspan.models.personal.nonlinear.dither import thinned
+from fedspan.models.personal.nonlinear.dither import continued, thinned
 from fedspan.models.personal.nonlinear.fitting import NonlinearFit, is_too_wide
 from fedspan.models.personal.nonlinear.steps import NonlinearSteps
 from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Ramps
@@ -129,7 +129,8 @@ class Training:
         quantiles = Quantiles().find(
             self.federation, numeric, PROBABILITIES, means=0, scales=1, shared=True, tied=True
         )
-        if self.federation.secure and (floor := self.federation.floors.level_count) > 1:
+        floor = self.federation.floors.level_count
+        if is_thinned := self.federation.secure and floor > 1:
             # Twice the floor, since the quantiles are blurred and some rows may be held out.
             least = 2 * floor / self.federation.n_rows
             quantiles = np.array([thinned(knots, least) for knots in quantiles])
@@ -137,7 +138,9 @@ class Training:
         ends = (np.array([[0], [1]]) - encoder.centers) / encoder.scales
         others = np.setdiff1d(np.flatnonzero(ends.prod(axis=0) < 0), numeric)
         pairs = {j: ends[:, j] for j in others.tolist()}
-        return Ramps.place(columns, dict(zip(numeric.tolist(), quantiles, strict=True)), pairs)
+        knots = dict(zip(numeric.tolist(), quantiles, strict=True))
+        ramps = Ramps.place(columns, knots, pairs)
+        return continued(ramps, knots) if is_thinned else ramps
 
     def _compare(self, ramps: Ramps | None, target: Column) -> dict[str, Json]:
         """The comparison on held-out rows, overall and by site."""

@@ -7,6 +7,8 @@ the squares of `floor` rows in which the term is 1. A combination that would hav
 then rests on all rows, and that row is a small part of it.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedspan.core import seeding
@@ -14,7 +16,7 @@ from fedspan.core.cohort import Cohort
 from fedspan.core.types import Array
 from fedspan.data.encoding import Encoder
 from fedspan.models.personal.holdout import Holdout, training_rows
-from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Terms
+from fedspan.models.personal.nonlinear.terms import PROBABILITIES, Kind, Ramps, Terms
 
 #: The noise in a search's sum is the product of two vectors of this length, one for each factor.
 _LENGTH = 512
@@ -36,6 +38,21 @@ def thinned(knots: Array, least: float) -> Array:
             kept.append(place)
     edges = values[kept or [0]]
     return np.asarray(edges[np.maximum(np.searchsorted(edges, knots, "right") - 1, 0)])
+
+
+def continued(ramps: Ramps, quantiles: Mapping[int, Array]) -> Ramps:
+    """The ramps, with those that end at a feature's outermost knots going on for one more piece.
+
+    No knot can lie among the few rows out there, where a curve would otherwise be flat. All of a
+    feature's ramps go on to the same point, so that no two differ in just those rows.
+    """
+    table = ramps.table.copy()
+    for feature, knots in quantiles.items():
+        if len(edges := np.unique(knots)) > 1:
+            for side, (last, before) in ((3, edges[:2]), (4, edges[:-3:-1])):
+                is_outermost = (ramps.features == feature) & (table[:, side] == last)
+                table[is_outermost, side] += last - before
+    return Ramps(table)
 
 
 def dither(cohort: Cohort, terms: Terms) -> Array:
