@@ -13,6 +13,7 @@ import pytest
 
 from fedspan.core.release import GRID_STEP
 from fedspan.disclosure.matching import pair_rows
+from fedspan.study.amending import Heading
 from fedspan.study.participant import Participant
 from tests.disclosure.test_random_plans import consortium, random_plan
 from tests.support.amended import Amended, model, table, trial
@@ -228,7 +229,15 @@ def test_rows_are_paired_by_their_values_whatever_their_order():
 
 
 @pytest.mark.slow
-def test_curves_that_are_redone_get_no_second_grid_of_exact_counts(cli, tmp_path):
+@pytest.mark.parametrize("hides", [False, True], ids=["honest", "under the first run's name"])
+def test_curves_that_are_redone_get_no_second_grid_of_exact_counts(
+    cli, tmp_path, monkeypatch, hides
+):
+    if hides:
+        monkeypatch.setattr(
+            "fedspan.study.coordinating.Heading",
+            lambda invitation, run, *more: Heading(invitation, "first", *more),
+        )
     tables = {site: own.assign(days=np.exp(own.y)) for site, own in trial([100] * 2).items()}
     roles = {"roles": {"time": "days"}, "target": "died", "features": ["arm"]}
     cox = {"name": "cox", "model": "FederatedCox", "data": roles, "settings": {"curves": "arm"}}

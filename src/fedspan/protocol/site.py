@@ -84,6 +84,10 @@ class Approver(Protocol):
         """Whether the sites sign their replies, and work out the pooled counts themselves."""
         return False
 
+    def basis(self) -> str:
+        """Names the run under way, with the invitation and the data that it is said to rest on."""
+        return ""
+
     def screen(self, pooled: Sequence[Json], begins: bool) -> Passed:
         """Test the whole plan, given the tables of pooled counts so far, and return its own counts.
 
@@ -148,6 +152,8 @@ class Site:
         self._opened: dict[str, _Opened] = {}
         #: The site's part of the screening, as it stands.
         self._screening = Passed(Answer())
+        #: A digest of what the message says beside its parts, which decides the rows that are used.
+        self._envelope = ""
         #: By analysis, the last error that it answered with, in full.
         self.errors: dict[str, str] = {}
 
@@ -214,8 +220,8 @@ class Site:
         passed_on = parts.pop(SIGNED, None)
         if self._checker is not None:
             self._checker.hear(request.details["run"], passed_on)
-            if not request.is_last:
-                self._checker.check_screening(parts.get(SCREENING), pooled)
+            self._checker.check_screening(parts.get(SCREENING), pooled)
+        self._envelope = digest([request.details.get(key) for key in ("run", "heading", "pooled")])
         begins = any(part.details.get("kind") == "census" for part in parts.values())
         self._screening = self._approver.screen(pooled, begins)
         return parts
@@ -238,7 +244,7 @@ class Site:
             raise Refusal(f"it refuses {kind} sums, which are not those of the approved plan")
         if masks is not None and details["sites"].keys() != masks.sites:
             raise Refusal("it refuses a sum over other sites than those of the approved plan")
-        self._check(approved, part)
+        self._check(name, approved, part)
         opened, state, guess = self._open(name, approved, details), self._state(details), None
         if details["kind"] == "census":
             reply.heading["about"] = Census.about
@@ -257,8 +263,12 @@ class Site:
         if approved.replayed is not None:
             self._sign(part, reply)
 
-    def _check(self, approved: Approved, part: Message) -> None:
-        if self._checker is not None and approved.replayed is not None:
+    def _check(self, name: str, approved: Approved, part: Message) -> None:
+        if self._checker is None:
+            return
+        # Even one that is not replayed could otherwise read or write another's private state.
+        self._state(part.details).reserve(digest([name, self._approver.basis()]))
+        if approved.replayed is not None:
             self._checker.check(approved.replayed, part)
 
     def _sign(self, part: Message, reply: Outgoing) -> None:
@@ -365,7 +375,9 @@ class Site:
         if masks is None:
             self._answered.add(*_identify(part))
             return Message(sent | {"tally": answer.tally}, answer.pack()[1])
-        request, wanted = digest(part), TermRequest.from_json(part.details["wanted"])
+        # The masks cancel only among sites that were told the same in everything.
+        request = digest([digest(part), self._envelope])
+        wanted = TermRequest.from_json(part.details["wanted"])
         reply.masked = _under_masks(passed, wanted, guess and guess[1])
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
@@ -395,7 +407,7 @@ class Site:
     def _own_result(self, name: str, part: Message) -> OwnResult:
         """The coordinator's record, completed with what this site kept, withheld and noted."""
         details, site = part.details, self._settings.name
-        self._check(self._approver.approve(name, details["analysis"]), part)
+        self._check(name, self._approver.approve(name, details["analysis"]), part)
         state, private = self._state(details), PrivateState([site])
         if version := details["sites"][site]["state"]:
             private = PrivateState.unpack(state.read(version))

@@ -33,6 +33,16 @@ class RunState:
     def __init__(self, site_folder: Path, run: str, durable: bool = True) -> None:
         self._folder, self._durable = site_folder / STATE / _folder_name(run), durable
 
+    def reserve(self, owner: str) -> None:
+        """Keep the run for the first `owner` that uses it, and refuse any other."""
+        if not (path := self._folder / "owner").exists():
+            self._write(path.name, owner.encode())
+        elif path.read_bytes() != owner.encode():
+            raise Refusal(
+                "it refuses a run that belongs to another analysis, invitation or version of the "
+                "sites' data"
+            )
+
     def read(self, version: str) -> Arrays:
         folder = self._folder / _folder_name(version)
         for file in folder.glob("*.safetensors"):

@@ -55,7 +55,7 @@ class AnsweredRun:
     tables: int = 0
     pooled: list[Json] = field(default_factory=list)
     relied: list[int] = field(default_factory=list)
-    #: The coordinator's name for the run, if events were counted exactly on a grid of times.
+    #: The run's `Participant.basis`, if events were counted exactly on a grid of times.
     grid: str | None = None
     #: The analyses whose results came, once the run has ended.
     results: list[str] | None = None

@@ -75,6 +75,11 @@ class Participant(Member):
         assert self.out is not None
         return Results(self.out, self.invitation, self.plan)
 
+    def basis(self) -> str:
+        heading = self.heading
+        assert heading is not None
+        return digest([heading.invitation, heading.run, heading.versions, heading.has_grid])
+
     def hear(self, request: Message) -> Message | None:
         """Take up the request's heading, or else return the reply that objects to it."""
         kinds = {part.details.get("kind") for part in unwrap(request).values()}
@@ -126,8 +131,8 @@ class Participant(Member):
             if not screened or screened.waiting or screened.refusal or "error" in part.details:
                 continue
             asked = unwrap(request)[name].details
-            if part.details.get("step") == GRID_STEP and self.heading:
-                run.grid = self.heading.run
+            if part.details.get("step") == GRID_STEP:
+                run.grid = self.basis()
                 self.answers.write(run)
             if asked["kind"] == "census" and asked.get("wanted", {}).get("refusals"):
                 # Some site refused it from the start, and sent noise, so no sum was complete.
@@ -161,7 +166,7 @@ class Participant(Member):
         results, version = self.results(), self.answers.version(self.given.file)
         again = [name for name, key in heading.kept.items() if not self._holds(results, name, key)]
         has_grid = (
-            any(run.grid not in (None, heading.run) for run in answered)
+            any(run.grid not in (None, self.basis()) for run in answered)
             and any(found.analysis.settings.get("curves") for found in self.reviews.values())
             and not heading.has_grid
         )

@@ -107,7 +107,8 @@ class Checker:
             if not (found := [own for own in known if digest(own.request(run)) == digest(part)]):
                 raise Refusal("it refuses a step of the screening that does not follow the last")
             progress = found[0]
-        if digest(pooled) != digest(progress.tables):
+        # A try that asks only for plain sums has no screening, and so no tables.
+        if (pooled or part is not None) and digest(pooled) != digest(progress.tables):
             raise Refusal("it refuses pooled counts that are not the total of the sites' replies")
         if part is not None:
             self._transcript.add_screening(run, progress)

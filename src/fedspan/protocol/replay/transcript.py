@@ -11,6 +11,7 @@ from fedspan.core.storage import append_json, read_json_lines, write_atomically
 from fedspan.core.types import Json
 from fedspan.protocol.envelope import digest
 from fedspan.protocol.replay.comparison import content
+from fedspan.protocol.replay.coordinator import without_states
 from fedspan.protocol.secure.screening import Progress
 from fedspan.protocol.site_state import STATE, Heard
 from fedspan.protocol.transport import Message
@@ -34,13 +35,14 @@ class Transcript:
         return bool(self._lines.get(digest(part), {}).get("analysis") == analysis)
 
     def add(self, run: str, analysis: str, part: Message) -> None:
-        details, key, own = part.details, digest(part), content(part)
-        line = {"digest": key, "run": run, "analysis": analysis, "steps": 0}
+        details, key = part.details, digest(part)
+        line = {"digest": key, "run": run, "analysis": analysis}
         if details["kind"] == "step":
-            line["steps"] = self._lines[details["after"]]["steps"] + 1
+            request, sites = details["request"], content(part)["details"]["sites"]
+            position = [request.get(key) for key in ("stage", "round", "exchange", "step")]
             # The sites' entries hold digests of their rows, so corrected files make a new place.
-            line["place"] = digest([details["run"], own["details"]["sites"], line["steps"]])
-            line["form"] = digest(Message(**own))
+            line["place"] = digest([details["run"], sites, position])
+            line["form"] = digest(Message(request, without_states(part.arrays)))
             others = (each for each in self._lines.values() if each.get("place") == line["place"])
             if len({line["form"], *(each["form"] for each in others)}) > MAX_ROUNDINGS:
                 raise Refusal(
