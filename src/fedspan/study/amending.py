@@ -121,7 +121,7 @@ class Results:
 
         An analysis that could not be redone for other data keeps its result too, as `outdated`.
         """
-        runs, failures, warnings, outdated = {}, {}, dict(record.warnings), {}
+        runs, failures, warnings, outdated = {}, {}, dict(record.warnings), dict[str, str]()
         for analysis in self._plan.analyses:
             name, key = analysis.name, heading.kept.get(analysis.name)
             found = (own for own in self.of(analysis, False) if key in (None, own.key))
