@@ -147,6 +147,8 @@ def _candidates(state: Arrays, step_multiples: Sequence[float]) -> list[Arrays]:
         x = state["x"].copy()
         x[np.flatnonzero(state["kept"])[:moving]] += change
         variances, turn = eigenpairs(covariance)
+        # The root of a variance that is only rounding would differ much between processors.
+        variances = np.where(variances > 1e-14 * variances[-1], variances, 0)
         basis = state["basis"] @ turn[:, ::-1]
         return {"x": x, "basis": basis, "spread": np.sqrt(variances[::-1].clip(0))}
 
