@@ -73,7 +73,8 @@ class Couple:
         for then, rows in self.corrected.items():
             for now in sorted(self.new.filled):
                 is_related = self.old.sources_of(then) & self.new.sources_of(now)
-                if is_related and not (then == now and np.array_equal(rows, self.changed.get(now))):
+                is_known = then == now and np.array_equal(rows, self.changed.get(now, ()))
+                if is_related and not is_known:
                     yield then, now, rows, f"corrected in {then}"
 
     def parts(self, left_out: Array, family: Mapping[str, Array]) -> Iterator[Part]:
