@@ -19,7 +19,7 @@ def as_numbers(variable: Variable) -> Array:
     labels = np.array(variable.levels, object)
     codes = pd.to_numeric(labels, errors="coerce").astype(float)
     numbers = np.where(np.isfinite(codes), codes, pd.util.hash_array(labels) >> np.uint64(16))
-    return np.append(numbers, np.nan)[np.nan_to_num(variable.values, nan=-1).astype(int)]
+    return np.take(np.append(numbers, np.nan), np.nan_to_num(variable.values, nan=-1).astype(int))
 
 
 def digests(variable: Variable) -> Array:

@@ -119,10 +119,10 @@ def table_source(
     Args:
         others: The outcome and every role that the model reads, with None for those not given.
             A `Sites` with any other role is refused, since the model would ignore it.
-        complete: True drops incomplete rows, and False says that the model imputes their gaps.
+        complete: True drops incomplete rows, and False says that the model imputes them.
             None leaves it to the `Sites`.
         ids: The columns of X are meant to be ids.
-        formula: Decides which gaps make a row of X incomplete.
+        formula: Decides which missing values make a row of X incomplete.
         optional: The roles in which a missing value costs no row.
     """
     given = {role: values for role, values in others.items() if values is not None}
@@ -132,8 +132,8 @@ def table_source(
         check_roles("this model", X.roles, [role for role in others if role != "y"])
         if X.complete and complete is False:
             raise SettingError("complete drops the rows that impute would fill in: choose one")
-        X = replace(X, optional_roles=optional) if optional else X
-        return replace(X, complete=True) if complete else X
+        source = replace(X, optional_roles=optional) if optional else X
+        return replace(source, complete=True) if complete else source
     check_not_column_name(sites, X)
     check_order(X, sites=sites, **given)
     series = {role: as_series(values, role) for role, values in given.items()}

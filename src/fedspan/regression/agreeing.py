@@ -90,11 +90,12 @@ def _refuse_two_spellings(federation: Federation, coding: Coding, schema: Schema
 
     A user who lists the column as categorical, or its levels in a codebook, means them as written.
     """
-    source, formula = federation.source, coding.formula.over(schema.names)
+    source = federation.source
     codebook = codebook_of(source)
     as_written = [*coding.categorical, *(source.categorical if isinstance(source, Sites) else ())]
     as_written += [n for n, own in codebook.fields.items() if own.codes] if codebook else []
     for name, same in same_levels(federation).items():
+        formula = coding.formula.over(schema.names)
         factors = [f for f in (*formula.outcome, *formula.factors) if match_column(f.columns, name)]
         read = [leaf for factor in factors for leaf in leaves(factor.expression)]
         read = [leaf for leaf in read if match_column([leaf[1]], name)]
