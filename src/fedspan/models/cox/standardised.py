@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedspan.algorithms.all_sites import ask_all
+from fedspan.algorithms.summaries.blurring import Blur, blur_request
 from fedspan.core.cohort import Cohort
 from fedspan.core.messages import Reply, site_step
 from fedspan.core.release import Counts, summed
@@ -35,7 +36,7 @@ class ArmRisks(OwnBaselines):
         basis = np.eye(reader.width) if reader.basis is None else reader.basis
         values = np.array([[own.get(name, 0.0) for name in names] for own in fit.effect["columns"]])
         message = {"theta": solution.theta, "basis": basis, "arms": values / encoder.scales @ basis}
-        total = ask_all(federation, self.sum_risks, **message).total
+        total = ask_all(federation, self.sum_risks, **message, **blur_request(federation)).total
         enough = (total["events"] >= federation.floors.level_count).all(axis=0)
         whole = np.tile(np.where(enough, total["weight"], np.nan), len(values))
         known = ~np.isnan(whole)
@@ -52,9 +53,11 @@ class ArmRisks(OwnBaselines):
     @site_step(
         "cox.standardise",
         sends=summed("weight", "risks", "gradients", "squares")
-        | {"events": Counts("each arm's events by each time")},
+        | {"events": Counts("each arm's events by each time, blurred and capped")},
     )
-    def sum_risks(self, cohort: Cohort, theta: Array, basis: Array, arms: Array) -> Reply:
+    def sum_risks(
+        self, cohort: Cohort, theta: Array, basis: Array, arms: Array, blur: Array | None = None
+    ) -> Reply:
         """The summed risks under each treatment, with their derivatives. It keeps its baseline."""
         rows, times = Rows(cohort), np.array(self.times)
         likelihood, arm = self.model.partial_likelihood(rows, theta), rows["cells 0"]
@@ -86,6 +89,11 @@ class ArmRisks(OwnBaselines):
         each = np.hstack(parts)
         each = cluster_totals(rows.clusters(), each) if self.errors == "cluster" else each
         counted = np.eye(len(arms), dtype=int)[arm].T @ ((steps > 0) & (weight > 0))
+        if noise := Blur.of(cohort, blur):
+            # Exact counts could be subtracted from a curve's, and need only show that the floor is
+            # reached. The cap leaves room for the noise of sites that have no events.
+            least = [noise.at_most(f"events by {t}", counted[:, k]) for k, t in enumerate(times)]
+            counted = np.column_stack(least).clip(max=2 * noise.floor)
         sums = {
             "events": counted,
             "weight": weight.sum(axis=0),
