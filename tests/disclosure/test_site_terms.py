@@ -1,6 +1,8 @@
 """Values by site: a term that names the sites, a mixed model's totals, and a site's own fit."""
 
 import re
+from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -10,7 +12,11 @@ from scipy.special import expit
 
 import fedspan
 from fedspan.data.accounting import SINGLED_OUT
+from fedspan.disclosure import naming
 from fedspan.protocol.coordinator import Coordinator
+from fedspan.protocol.secure import screening
+from fedspan.protocol.secure.guess import GUESS, read_guesses
+from tests.support.overhearing import overhearing
 from tests.support.totals import rehearsed
 
 pytestmark = pytest.mark.slow
@@ -164,9 +170,82 @@ def test_a_column_that_names_the_sites_does_not_give_their_sizes(tmp_path, model
     assert not shows_the_size()
 
 
-def test_wards_that_are_each_at_one_site_are_refused(tmp_path):
-    table = clinics().assign(ward=lambda rows: rows["clinic"] + rows["arm"].astype(str))
-    assert "names the sites" in rehearsed(table, tmp_path, formula="y ~ ward")[0].failures["fit"]
+def wards(sizes=(114, 120, 140)):
+    table = clinics(sizes)
+    number = table["site"].map(ord) * 10 + table["arm"]
+    return table.assign(ward=table["clinic"] + table["arm"].astype(str), number=number)
+
+
+@contextmanager
+def levels_read():
+    """The counts of levels that the coordinator can read, also in answers that come unasked."""
+    seen, exchange = [], Coordinator.exchange
+
+    def note(answer):
+        seen.extend(n for own in answer.tally.get("levels", {}).values() for n in own.values())
+        return answer
+
+    listening = patch.object(Coordinator, "exchange", lambda *asked: note(exchange(*asked)))
+    with listening, overhearing() as heard:
+        yield seen
+    ahead = [own.reply.arrays[GUESS] for own in heard if GUESS in own.reply.arrays]
+    for exchanged in range(0, len(ahead), sites := len({own.site for own in heard})):
+        for answer in read_guesses(ahead[exchanged : exchanged + sites]).values():
+            note(answer)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "settings", "group"),
+    [
+        ("FederatedGLM", {}, {"formula": "y ~ ward"}, "effects"),
+        ("FederatedGLM", {}, {"formula": "y ~ factor(number)"}, "effects"),
+        ("FederatedSummary", {"target": "ward", "features": ["y"]}, {}, "summaries"),
+        ("FederatedCox", {}, {"formula": "Surv(time, event) ~ x", "curves": "ward"}, "summaries"),
+    ],
+)
+def test_wards_that_are_each_at_one_site_are_refused_before_they_are_counted(
+    tmp_path, model, data, settings, group
+):
+    def counts():
+        with levels_read() as seen:
+            why = rehearsed(wards(), tmp_path, model, data=data, **settings)[0].failures["fit"]
+        assert "names the sites" in why and f'per_site = ["{group}"]' in why
+        return seen
+
+    assert 57 not in counts()
+    for rule, without in [("nested_refusals", []), ("held_levels", "")]:
+        with patch.object(naming, rule, return_value=without):
+            assert 57 in counts()
+
+
+def test_wards_are_not_counted_beside_a_small_site_or_when_the_counts_overflow(tmp_path):
+    small_table = partial(screening.Progress, cells=16)
+    for sizes, progress in [
+        ((114, 120, 140, 3), screening.Progress),
+        ((114, 120, 140), small_table),
+    ]:
+        with levels_read() as seen, patch.object(screening, "Progress", progress):
+            assert rehearsed(wards(sizes), tmp_path, formula="y ~ ward")[0].failures
+        assert not seen
+
+
+def test_only_sites_whose_levels_differ_take_an_exchange_for_that(tmp_path):
+    def exchanges(*levels):
+        table = wards()
+        table["ward"] = np.array(levels)[table["site"].map("abc".index), table["arm"]]
+        results = rehearsed(table, tmp_path, formula="y ~ ward")[0]
+        assert results["fit"].n_obs_ == len(table)
+        return results.n_exchanges
+
+    assert exchanges(["p", "q"], ["q", "r"], ["s", "t"]) == exchanges(*[["p", "q"]] * 3) + 1
+
+
+@pytest.mark.parametrize(
+    ("model", "formula"),
+    [("FederatedCox", "Surv(time, event) ~ x + strata(ward)"), ("FederatedGLM", "y ~ x")],
+)
+def test_wards_that_are_no_term_do_no_harm(tmp_path, model, formula):
+    assert not rehearsed(wards(), tmp_path, model, formula=formula)[0].failures
 
 
 def test_a_plan_that_lists_summaries_has_each_clinics_curve_beside_its_baseline(tmp_path):

@@ -79,6 +79,19 @@ def test_an_amendment_asks_only_for_what_is_new_and_loses_nothing(study):
     assert list(read_study(study.out / "earlier@2").runs) == ["extra", "main"]
 
 
+def test_sites_with_different_levels_finish_and_wards_are_refused(cli, tmp_path):
+    tables = {site: own.assign(ward=site + own["sex"]) for site, own in trial().items()}
+    tables["a"].loc[:59, "arm"] = "other"
+    study = Amended(cli, tmp_path, tables, [PRIMARY])
+    assert_all_succeed(study.finish())
+    assert_is_pooled_fit(study, "primary", "y ~ arm + age")
+
+    study.amend([PRIMARY, EXTRA, model("wards", "y ~ ward")])
+    study.finish()
+    assert_is_pooled_fit(study, "extra", "y ~ arm + age + bmi")
+    assert "no two of them share a level" in study.record().failures["wards"]
+
+
 def test_a_changed_analysis_is_asked_for_and_its_review_says_how_it_changed(study):
     study.amend([EXTRA | {"name": "primary"}, DEATHS])
     assert "Changed: primary (in 'formula')." in study.review("a").out

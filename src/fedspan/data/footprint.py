@@ -86,6 +86,7 @@ def footprints(
     for step, mask in _alterations(summed, computed, data, frame, rows):
         for column in sources(columns_of(step[2])):
             altered[column][repr(step)] = mask
+    guarded = _must_not_name_sites(variables, scope, policy)
     footprint = Footprint(
         name,
         policy.secure,
@@ -106,7 +107,8 @@ def footprints(
         variables=read,
         forms={column: sorted(own) for column, own in forms.items()},
         altered=dict(altered),
-        sole_values=_sole_values(variables, used, scope, policy),
+        sole_values=_sole_values(guarded, used),
+        categories={own: group for own, group in guarded.items() if own.levels is not None},
         sources={key: sources([own.name]) for key, own in read.items() if own.name in derived},
     )
     weighted = replace(footprint, weighted=True)
@@ -166,18 +168,22 @@ def _alterations(
         yield step, evaluate(step, partial(own_values, frame)) == 1
 
 
-def _sole_values(
-    variables: Mapping[str, Sequence[Variable]], used: Array, scope: Scope, policy: Policy
-) -> dict[str, str | None]:
-    """The terms and groups that must not name the sites, each with its value if it has just one."""
-    kept = list(variables.get("group", ()))
+def _must_not_name_sites(
+    variables: Mapping[str, Sequence[Variable]], scope: Scope, policy: Policy
+) -> dict[Variable, str]:
+    """Those groups and terms, each with the entry of `per_site` that would let it."""
+    found = dict.fromkeys(variables.get("group", ()), "summaries")
     if scope.one_by_one:
-        kept += variables.get("y", ())
-    kept = kept if "summaries" in policy.withheld else []
-    if scope.formulas and not scope.one_by_one and "effects" in policy.withheld:
-        kept += variables.get("X", ())
+        found |= dict.fromkeys(variables.get("y", ()), "summaries")
+    elif scope.formulas:
+        found |= dict.fromkeys(variables.get("X", ()), "effects")
+    return {variable: group for variable, group in found.items() if group in policy.withheld}
+
+
+def _sole_values(variables: Iterable[Variable], used: Array) -> dict[str, str | None]:
+    """By each of these that has any value, that value if it is the only one."""
     found, rows = dict[str, str | None](), np.flatnonzero(used)
-    for variable in (own for own in kept if not np.isnan(own.values[rows]).all()):
+    for variable in (own for own in variables if not np.isnan(own.values[rows]).all()):
         labels = [label for label, _ in variable.split(rows)]
         is_sole = len(labels) == 1 and variable.is_discrete(rows)
         found[variable.key] = labels[0] if is_sole else None

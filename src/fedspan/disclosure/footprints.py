@@ -50,6 +50,8 @@ class Footprint:
     altered: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
     #: The columns that must not name the sites, each with its value if it has only one here.
     sole_values: Mapping[str, str | None] = field(default_factory=dict)
+    #: Those of them that are categories, each with the entry of `per_site` that would let it.
+    categories: Mapping[Variable, str] = field(default_factory=dict)
     #: By each derived variable that it reads, the file's columns whose values that carries.
     sources: Mapping[str, frozenset[str]] = field(default_factory=dict)
 

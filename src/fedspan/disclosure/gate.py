@@ -64,6 +64,8 @@ class Passed:
     waiting: bool = False
     #: The reason for refusing, if a pooled count is too small. It does not name the site.
     refusal: str = ""
+    #: For a census or the screening: the sites wait unless all have the same here.
+    levels: str = ""
 
 
 def _raise(refusal: Refusal) -> None:
@@ -113,7 +115,7 @@ class Gate:
         usable = Cells((), self.policy.floors.rows).cell("rows", np.arange(self.rows))
         passed = self._pass(answer, [] if self.policy.secure else [usable], Pooled({}))
         self._withhold(passed, "census", PerSite(group="rows"), not _exposed([usable]))
-        return passed
+        return replace(passed, levels=self._screened.levels)
 
     def answer(self, request: Request, pooled: Mapping[int, int]) -> Passed:
         """Run the request's step, and hold its answer to the floors."""

@@ -55,6 +55,8 @@ class Screened:
     people: int = 0
     #: Whether the site's own people reach every floor, so that values may leave under its name.
     passes_alone: bool = True
+    #: See `Screening.levels`.
+    levels: str = ""
 
 
 class Screening:
@@ -71,6 +73,8 @@ class Screening:
         doubts: The cells that are too small here, about which the pooled counts have yet to tell.
         is_settled: Whether the site can answer without waiting for further pooled counts.
         table: The site's term of the pooled counts.
+        levels: Until the counts are pooled, a digest of the levels that might name the site. All
+            sites must wait unless theirs are the same.
     """
 
     def __init__(
@@ -118,6 +122,7 @@ class Screening:
                 self._begin(len(self.left_out))
                 pooled, self._reported = self._first
         self._pooled, refusals = pooled, len(self.refusals)
+        self.levels = "" if pooled else naming.held_levels(self._footprints)
         while certain := [found for found in self._exposed() if self._is_certain(*found)]:
             if refused := [found for found in certain if self._is_vital(*found)]:
                 self._refuse(refused)
@@ -154,9 +159,10 @@ class Screening:
         rows = np.flatnonzero(own[-1].used & ~self.left_out)
         cells = self._cells_in((own[-1].name,))
         levels = [cell for variable in counted for cell in cells.of_term((variable,), rows)]
+        refusals = [*self.refusals.get(analysis, ()), *naming.nested_refusals(own[0], self._pooled)]
         return Screened(
             waiting=not self.is_settled or analysis in self._dropped,
-            refusal=next(iter(self.refusals.get(analysis, ())), None),
+            refusal=next(iter(refusals), None),
             columns=frozenset(v.key for v in variables if v.levels is not None)
             | (frozenset(own[0].filled) if own[0].is_table else own[0].baselines),
             weighted_rows=len(rows),
@@ -164,6 +170,7 @@ class Screening:
             passes_alone=not any(
                 len(cell.exposed) for cell in (*levels, *(c for p in parts for c in self._cells(p)))
             ),
+            levels=self.levels,
         )
 
     # Finding the cells
@@ -319,7 +326,7 @@ class Screening:
         """Count what needs no other site's word, and say whether it must see their entries."""
         counts, is_doubtful = list[Count](), self._doubtful()
         for own in self._footprints:
-            self._stated += naming.signs(own, bool((own.used & ~is_doubtful).any()))
+            self._stated += naming.signs(own, ~is_doubtful)
         must_wait = any(map(naming.may_name_sites, self._footprints))
         for part in self._parts:
             rows, cells = self._rows_of(part), self._cells(part)

@@ -382,7 +382,7 @@ class Site:
         if (message := state.last_reply(request)) is None:
             hidden = conceal(passed, wanted, masks, request)
             if part.details["kind"] == "census":
-                hidden[GUESS] = conceal_guess(guess, masks, request)
+                hidden[GUESS] = conceal_guess(guess, masks, request + passed.levels)
             message = Message(sent | {"layout": layout_of(answer)}, hidden)
             self._answered.add(*_identify(part), request, digest(message))
             state.store_reply(request, message)

@@ -81,7 +81,8 @@ class Member(Approver):
         if rows.screen(pooled):
             self._reading().approved.clear()
         screening = rows.screening
-        return Passed(Answer(), counts=screening.table, waiting=not screening.is_settled)
+        waiting = not screening.is_settled
+        return Passed(Answer(), counts=screening.table, waiting=waiting, levels=screening.levels)
 
     def approve(self, name: str, analysis: Json) -> Approved:
         """Check a request's entry against the site's own plan and its review, or raise."""

@@ -2,7 +2,8 @@
 
 That request depends only on which columns hold numbers, so sites whose files are written alike all
 expect the same one. A site's masks for this answer depend on the request that it expected. They
-cancel only if all sites expected the same, and otherwise nothing can be read.
+cancel only if all sites expected the same, and otherwise nothing can be read. Until the counts are
+pooled, they also depend on the levels that the site holds, since those might name it.
 """
 
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ def identify(request: Request) -> str:
 
 
 def conceal_guess(guess: tuple[Request, Answer] | None, masks: Masks, census: str) -> Array:
-    """The masked answer, or noise from a site that has none. `census` is that request's digest."""
+    """The masked answer, or noise from a site that has none. The masks follow from `census`."""
     shape, use = (_TABLE.digits, _TABLE.fields * TALLY_CELLS), f"{census}/{GUESS}"
     if guess is None:
         return masks.noise(shape, use)

@@ -131,6 +131,10 @@ def conceal(passed: Passed, wanted: TermRequest, masks: Masks, request: str) -> 
         marks = extremes.marks(values, wanted.prefixes, wanted.known)
         hide("extremes", flags("extremes", marks), passed.waiting)
     elements = flags("header", header)
+    if passed.levels:
+        # These further masks cancel only if all sites hold the same levels. Else the flag is set.
+        flag, use = elements[:, [WAITING]], f"{request}/levels/{passed.levels}"
+        elements[:, [WAITING]] = masks.hide(lambda block: flag[:, block], flag.shape, use)
     elements[0, [TALLY_SIZE, COUNTS_SIZE]] = len(entries or ()), len(passed.counts)
     hide("header", elements)
     return hidden
