@@ -6,7 +6,7 @@ import pytest
 
 from fedspan import FederatedGLM, FederatedSummary, Study
 
-pytestmark = pytest.mark.filterwarnings("ignore:column 'x' (varies|holds|is):UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*column '[xyz]' (varies|holds|is):UserWarning")
 
 NORMAL = np.random.default_rng(0).normal(size=300)
 USUAL = np.round(5.5 + NORMAL, 1)
@@ -64,11 +64,13 @@ def test_ordinary_columns_with_ties_cost_no_further_exchange():
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("name", ["one", "several", "offset"])
 def test_a_study_finds_them_under_its_floors(name, secure, tmp_path):
-    rows = pd.DataFrame({"x": COLUMNS[name], "g": GROUPS, "site": SITES})
+    """A study's quartiles are blurred, so this takes the median of three draws of the noise."""
+    rows = pd.DataFrame({column: COLUMNS[name] for column in "xyz"}).assign(g=GROUPS, site=SITES)
     rows.to_parquet(path := tmp_path / "rows.parquet")
     plan = {"model": "FederatedSummary", "data": {"site": "site", "target": "g"}, "secure": secure}
     (model,) = Study(plan).run([path]).values()
-    assert_like_pandas(model.table_, COLUMNS[name], within=0.3)
+    figures = model.table_.set_index("part")[["mean", "sd", "q1", "median", "q3"]].astype(float)
+    assert_like_pandas(figures.groupby("part").median().reset_index(), COLUMNS[name], within=0.3)
 
 
 @pytest.mark.filterwarnings("ignore")
