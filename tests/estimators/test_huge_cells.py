@@ -65,7 +65,7 @@ def test_ordinary_columns_with_ties_cost_no_further_exchange():
 @pytest.mark.parametrize("name", ["one", "several", "offset"])
 def test_a_study_finds_them_under_its_floors(name, secure, tmp_path):
     """A study's quartiles are blurred, so this takes the median of three draws of the noise."""
-    rows = pd.DataFrame({column: COLUMNS[name] for column in "xyz"}).assign(g=GROUPS, site=SITES)
+    rows = pd.DataFrame(dict.fromkeys("xyz", COLUMNS[name])).assign(g=GROUPS, site=SITES)
     rows.to_parquet(path := tmp_path / "rows.parquet")
     plan = {"model": "FederatedSummary", "data": {"site": "site", "target": "g"}, "secure": secure}
     (model,) = Study(plan).run([path]).values()

@@ -9,12 +9,13 @@ from fedspan.core.release import NO_FLOORS
 from fedspan.disclosure.gate import Policy
 from fedspan.engines.flower.rehearsal import Rehearsal
 from fedspan.protocol import keys
+from fedspan.protocol.approval import Approved, Approver
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.envelope import unwrap, wrap
 from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.secure.coordinator import SecureCoordinator
 from fedspan.protocol.secure.masks import Masks
-from fedspan.protocol.site import Approved, Approver, Site, SiteSettings
+from fedspan.protocol.site import Site, SiteSettings
 from fedspan.protocol.transport import Message, Transport
 
 

@@ -14,8 +14,8 @@ from fedspan.core.sitedata import SiteData
 from fedspan.core.studyfolder import StudyRecord
 from fedspan.core.types import Json
 from fedspan.disclosure.gate import Passed, Policy
+from fedspan.protocol.approval import Approved, Approver, OwnResult
 from fedspan.protocol.replay.checker import Replayed
-from fedspan.protocol.site import Approved, Approver, OwnResult
 from fedspan.study.analysis import Analysis, differences
 from fedspan.study.fitting import fit_on
 from fedspan.study.own_rows import OwnRows

@@ -12,9 +12,10 @@ from fedspan.core.errors import SiteError, listed
 from fedspan.core.release import GRID_STEP
 from fedspan.core.types import Json
 from fedspan.disclosure.gate import Passed
+from fedspan.protocol.approval import Approved, OwnResult
 from fedspan.protocol.envelope import digest, unwrap
 from fedspan.protocol.log import Outgoing
-from fedspan.protocol.site import Approved, OwnResult, Site, SiteSettings, log
+from fedspan.protocol.site import Site, SiteSettings, log
 from fedspan.protocol.site_state import ANSWERED
 from fedspan.protocol.transport import Message
 from fedspan.study.amending import Heading, Results, basis_of

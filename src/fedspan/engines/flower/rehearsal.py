@@ -15,10 +15,11 @@ from fedspan.core.types import Arrays, Json
 from fedspan.disclosure.gate import Policy
 from fedspan.engines.flower.loopback import LoopbackSite, check_size, loopback
 from fedspan.engines.flower.saved_rows import SavedRows, save_rows
+from fedspan.protocol.approval import Approved, Approver, OwnResult
 from fedspan.protocol.coordinator import Channel, Coordinator
 from fedspan.protocol.exchange import Exchanger
 from fedspan.protocol.keys import SITE_KEY, as_pem, identity_key
-from fedspan.protocol.site import Approved, Approver, OwnResult, Site, SiteSettings
+from fedspan.protocol.site import Site, SiteSettings
 from fedspan.protocol.site_state import RunState
 from fedspan.protocol.transport import Transport
 
