@@ -71,12 +71,17 @@ def test_a_weighted_quartile_is_the_least_value_that_reaches_its_share():
 @pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_study_gives_the_direct_table(path, secure):
-    plan = {"model": "FederatedSummary", "data": DATA | {"target": None}, "secure": secure}
-    (model,) = Study(plan).run([path]).values()
+    copies = [f"copy{number}" for number in range(4)]
+    ROWS.assign(**dict.fromkeys(copies, ROWS["xm"])).to_csv(path, index=False)
+    data = DATA | {"target": None, "features": ["xm", "gm", *copies]}
+    (model,) = (
+        Study({"model": "FederatedSummary", "data": data, "secure": secure}).run([path]).values()
+    )
     found, expected = figures(model, "all"), FROM_SURVEY["all"]
-    assert found[:2] + found[5:] == pytest.approx(expected[:2] + expected[5:], rel=1e-6)
-    # Blurring moves a quartile by a few of the 150 or so ranks.
-    assert found[2:5] == pytest.approx(expected[2:5], abs=0.25)
+    assert found[:2] + found[5:8] == pytest.approx(expected[:2] + expected[5:], rel=1e-6)
+    # Blurring moves a quartile by a few of the 150 or so ranks. Each copy has noise of its own.
+    drawn = model.table_.query("part == 'all' and column != 'gm'").loc[:, "q1":"q3"]
+    assert drawn.median().tolist() == pytest.approx(expected[2:5], abs=0.25)
 
 
 @pytest.mark.slow

@@ -221,7 +221,9 @@ class Training:
         solved = np.linalg.pinv(gram, rtol=1e-10, hermitian=True) @ cross
         mean, summary = np.split(solved, [self._outcome.outputs], axis=1)
         shared = Shared(mean, summary @ predictor.basis, predictor.scales[0], 0.0, 0.0)
-        sizes = np.sqrt(np.maximum(second - first**2, 0).sum(axis=1))
+        # The constant's variance is only rounding, which a square root would magnify.
+        variances = second - first**2
+        sizes = np.sqrt(np.where(variances > 1e-12 * second, variances, 0).sum(axis=1))
         own = {"summary": summary, "effects": np.column_stack([columns, sizes])}
         return shared.to_arrays() | predictor.to_arrays("model_") | own
 
