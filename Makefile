@@ -8,13 +8,16 @@ ISOLATE ?=
 PYTEST = OMP_NUM_THREADS=1 $(ISOLATE) $(DEV)/bin/python -m pytest --numprocesses auto --dist worksteal
 SLOW_FOLDERS := engines experiments
 
-.PHONY: demo test quick docs lint setup windows r
+.PHONY: demo test test-long quick docs lint setup windows r
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/fedspan demo --overwrite
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) -m "not long"
+
+test-long: setup
+	$(PYTEST) -m long
 
 quick: setup
 	$(PYTEST) -m "not slow" $(SLOW_FOLDERS:%=--ignore=tests/%)

@@ -10,10 +10,7 @@ from tests.support import glm_cases
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "shared_data" in item.fixturenames:
-            item.add_marker("slow")
+def pytest_collection_modifyitems():
     gc.freeze()  # every full collection would walk through all that torch and Ray have imported
 
 

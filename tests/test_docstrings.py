@@ -40,7 +40,6 @@ def test_an_estimator_s_help_describes_each_setting_once(name):
     assert sorted(described) == sorted(inspect.signature(kind).parameters)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("docstring", "beside"), list(documented()))
 def test_an_example_prints_what_it_shows(docstring, beside, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -19,7 +19,6 @@ def test_help_loads_nothing_heavy():
     assert HEAVY.isdisjoint(done.stderr.split())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "extra"),
     [

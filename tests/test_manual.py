@@ -71,7 +71,6 @@ def demo_files(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=name_of)
 def test_a_page_s_examples_run_in_order_among_the_demo_s_files(page, demo_files, tmp_path):
     shutil.copytree(demo_files, tmp_path, dirs_exist_ok=True)
@@ -117,7 +116,6 @@ def test_the_algorithm_example_finds_its_centres():
     assert "[[20.  0.]\n [ 0. 21.]]" in done.stdout
 
 
-@pytest.mark.slow
 def test_the_tutorial_gives_the_output_that_it_shows(tmp_path, monkeypatch, capsys):
     """In one process, with a thread for each party. .ci/check-install uses a shell."""
     monkeypatch.chdir(tmp_path)
@@ -153,7 +151,6 @@ def test_the_tutorial_gives_the_output_that_it_shows(tmp_path, monkeypatch, caps
     assert Path("paper.docx").exists() and Path("sites.svg").exists()
 
 
-@pytest.mark.slow
 def test_the_readme_s_plan_runs_on_the_demo_s_files(tmp_path):
     (tmp_path / "plan.toml").write_text(*snippets(ROOT / "README.md", "toml"))
     tables = demo_study.hospital_tables(0)

@@ -19,14 +19,12 @@ def test_every_estimator_has_a_saved_run():
     assert {type(fedspan.load(RUNS / name)).__name__ for name in CASES} == set(ESTIMATORS)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_saved_run_opens_whole(name, cli, tmp_path):
     assert_as_recorded(name, fedspan.load(RUNS / name))
     assert cli("report", RUNS / name, "--out", tmp_path / "report.html").code == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [*STOPPED, *VARIANTS])
 def test_a_saved_checkpoint_resumes(name, tmp_path):
     shutil.copytree(RUNS / f"{name}-checkpoint", tmp_path / "checkpoint")
@@ -35,7 +33,6 @@ def test_a_saved_checkpoint_resumes(name, tmp_path):
     np.testing.assert_allclose(output(case, model), np.loadtxt(RUNS / f"{name}.txt"), atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["v1-glm", "v1-regressor", "v1-pca"])
 def test_a_first_release_s_manifest_that_lacks_an_entry_is_named_or_harmless(name, cli, tmp_path):
     run = shutil.copytree(RUNS / name, tmp_path / "run")
@@ -61,7 +58,6 @@ def test_an_edited_checkpoint_is_not_resumed(tmp_path):
         fit("v1-glm", checkpoint=tmp_path)
 
 
-@pytest.mark.slow
 def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
     cli, tmp_path, monkeypatch
 ):
@@ -83,7 +79,6 @@ def test_a_secure_study_of_the_last_release_finishes_with_its_invitation(
     np.testing.assert_allclose(predicted, np.loadtxt("s1-network.txt"), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_study_of_the_last_release_that_never_mentions_secure_finishes_with_plain_sums(
     cli, tmp_path, monkeypatch
 ):

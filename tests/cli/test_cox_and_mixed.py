@@ -19,7 +19,6 @@ def coefficients(outcome):
     return pd.DataFrame(json.loads(outcome.out)["coefficients"])
 
 
-@pytest.mark.slow
 def test_cox_by_options_is_cox_by_formula(cli, rows, tmp_path):
     common = "cox", rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"
     options = "--start", "start", "--time", "time", "--status", "status", "--features", "x,g"
@@ -35,7 +34,6 @@ def test_cox_by_options_is_cox_by_formula(cli, rows, tmp_path):
         assert found["coef"].tolist() == pytest.approx(expected["late entry"]["coef"])
 
 
-@pytest.mark.slow
 def test_cox_reports_and_predicts(cli, rows, tmp_path):
     run = tmp_path / "run"
     model = "--formula", "Surv(time, status) ~ x + g", "--curves-by", "h", "--by-site", "x"
@@ -50,7 +48,6 @@ def test_cox_reports_and_predicts(cli, rows, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_mixed_reports_and_predicts(cli, rows, tmp_path):
     run, r = tmp_path / "run", from_r()["mixed"]["slope"]
     model = "--formula", "y ~ x + z + g", "--random", "x"
@@ -84,7 +81,6 @@ def test_mistakes_are_named_and_leave_nothing(cli, rows, tmp_path, arguments, me
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_competing_risks_periods_and_absolute_risks(cli, tmp_path):
     r_survival.table().to_csv(rows := tmp_path / "rows.csv", index=False)
     common = "cox", rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"
@@ -102,7 +98,6 @@ def test_competing_risks_periods_and_absolute_risks(cli, tmp_path):
     assert risks == pytest.approx(r_survival.expected("Fine-Gray")["risk"][1::2])
 
 
-@pytest.mark.slow
 def test_repeated_measures(cli, tmp_path):
     r_repeated.table().to_csv(rows := tmp_path / "rows.csv", index=False)
     common = rows, "--site", "site", "--json", "--overwrite", "--out", tmp_path / "run"

@@ -13,8 +13,6 @@ from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import fedspan
 
-pytestmark = pytest.mark.slow
-
 LEVELS = ["none", "mild, at times", "severe"]
 TYPED_LEVELS = r"none,mild\, at times,severe"
 OWN_FAMILY = """

@@ -153,7 +153,6 @@ def test_predict_names_what_is_wrong_and_keeps_its_input(cli, table, tmp_path):
     assert not (tmp_path / "out.csv").exists()
 
 
-@pytest.mark.slow
 def test_user_text_stays_text(cli, table, tmp_path, plots):
     names = ["<script>alert(1)</script>", "../../up", "[red]x[/red]", "\x1b[2J", "NA", "007", "7"]
     table["site"] = table["site"].replace({f"s{i}": name for i, name in enumerate(names)})
@@ -168,7 +167,6 @@ def test_user_text_stays_text(cli, table, tmp_path, plots):
     assert set(names) <= set(fedspan.load("run").sites_)
 
 
-@pytest.mark.slow
 def test_the_demo_beats_both_baselines_and_keeps_an_edited_plan(cli, tmp_path, plots):
     (tmp_path / "fedspan-demo/checkpoint").mkdir(parents=True)
     (plan := tmp_path / "fedspan-demo/study/plan.toml").parent.mkdir()
@@ -266,7 +264,6 @@ def test_repeated_column_options_add_up(cli):
     assert fedspan.load("run").terms_ == ["x2", "x3"]
 
 
-@pytest.mark.slow
 def test_intervals_validation_and_the_linear_model(cli):
     arguments = ["data.csv", "--linear", "--holdout", "0", "--validate", "leave-site-out", "--json"]
     summary = json.loads(cli(*FIT, *arguments).out)

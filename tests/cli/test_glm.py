@@ -19,7 +19,6 @@ def counts(tmp_path):
     return case, ["glm", tmp_path / "d.csv", *arguments, "--out", tmp_path / "run"]
 
 
-@pytest.mark.slow
 def test_fit_and_predict_with_offset_exposure_and_site_effects(cli, counts, tmp_path):
     case, arguments = counts
     pooled = case.pooled("robust", site_effects=True)
@@ -75,7 +74,6 @@ def test_a_negative_count_is_refused_by_its_row_in_the_file(cli, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_a_formula_with_every_addition_from_a_file(cli, tmp_path):
     rows = trial().assign(outcome=lambda t: np.array(["well", "dead"])[t["binomial"]])
     rows["patient"] = [f"{n % 20:0{2 + n // 20}d}9" for n in rows["patient"]]  # 019 is not 0019

@@ -12,7 +12,6 @@ def write_to(request, cli, tmp_path):
     return lambda out, *flags: cli(request.param, *given, "--out", out, *flags)
 
 
-@pytest.mark.slow
 def test_only_an_empty_file_or_an_earlier_output_is_replaced_unasked(write_to, tmp_path):
     (other := tmp_path / "other.csv").write_text("user,item,rating\na,b,1\n")
     for path in (other, *filter(lambda p: p.stat().st_size, (tmp_path / "run").iterdir())):

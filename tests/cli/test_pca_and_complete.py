@@ -50,7 +50,6 @@ def test_pca_drops_incomplete_rows_and_points_out_unlike_units(cli):
     assert "takes the pooled mean" in cli("predict", "run", "wine.csv", "--out", "scores.csv").err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -65,7 +64,6 @@ def test_an_interrupted_run_resumes(cli, command):
     assert json.loads(cli("resume", "run", "--json").out) == whole
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("site", [("--site", "region"), ("--site", "user"), ()])
 def test_complete_predicts_adapts_and_recommends(cli, tmp_path, site):
     fitted = cli("complete", "train.csv", *site, "--test", "test.csv", "--out", "run", "--json")

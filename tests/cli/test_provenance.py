@@ -22,7 +22,6 @@ def data(tmp_path, monkeypatch):
     return frame
 
 
-@pytest.mark.slow
 def test_a_run_records_the_version_the_date_and_the_command(cli, data, tmp_path):
     assert cli(*COMMAND).code == 0
     made = {"version": fedspan.__version__, "date": date.today().isoformat(), "command": TYPED}

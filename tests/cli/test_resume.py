@@ -40,7 +40,6 @@ def stop_after(arguments, run, exchanges, how):
     return process.communicate()[1], process.returncode
 
 
-@pytest.mark.slow
 def test_a_run_stopped_three_times_ends_with_the_same_bits(cli, tmp_path):
     run = tmp_path / "run"
     stop_after([*FIT, "run"], run, 5, signal.SIGKILL)
@@ -59,7 +58,6 @@ def test_a_run_stopped_three_times_ends_with_the_same_bits(cli, tmp_path):
     assert "already finished" in cli("resume", "run").err
 
 
-@pytest.mark.slow
 def test_changed_data_is_refused_and_the_checkpoint_survives(cli, table, tmp_path):
     stop_after([*FIT, "run"], tmp_path / "run", 5, signal.SIGKILL)
     table.assign(x0=table["x0"].mask(table.index == 7, 0.5)).to_csv("data.csv", index=False)

@@ -98,7 +98,6 @@ def test_the_task_follows_the_codebook_and_the_filter(table):
     assert is_classes(codebook={"fields": [{"name": "y", "categories": [0, 1, 9]}]})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["length=10", "glove=vectors.txt"])
 def test_an_experiment_on_numbers_refuses_the_entries_for_text(cli, tmp_path, entry):
     pytest.importorskip("torch")

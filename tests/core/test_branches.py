@@ -117,7 +117,6 @@ class Announcing(fedspan.CustomAnalysis):
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_200_analyses_run_in_4_gb_of_address_space_and_keep_their_warnings(tmp_path):
     (tmp_path / "announcing.py").write_text(ANNOUNCING)

@@ -68,7 +68,6 @@ def spoiled(column, spoil, sites=4, at=("s1",)):
     return frame, site
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sites", [3, 120])
 @pytest.mark.parametrize(("column", "spoil", "cause", "words"), FAULTS)
 def test_a_fault_is_named_with_its_site_column_and_cause(column, spoil, cause, words, sites):
@@ -165,7 +164,6 @@ def test_sites_that_each_answer_alone_give_the_same_findings():
     assert federation.findings == findings(frame, site) != []
 
 
-@pytest.mark.slow
 def test_honest_shifts_seldom_warn():
     random = np.random.default_rng(7)
     assert sum(bool(findings(*honest_sites(random, False))) for _ in range(50)) <= 1
@@ -241,7 +239,6 @@ def test_the_zero_cholesterols_are_named(shared_data):
     assert "'chol' holds 0 in 172 rows at sites 'switzerland', 'va'" in warnings_of(source, None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("other", [["Fem", "Mal"], ["F", "Male"]])
 def test_a_secure_study_refuses_a_level_in_two_spellings(other, tmp_path):
     spelled(["Female", "Male"], other)[0].to_csv(path := tmp_path / "rows.csv", index=False)

@@ -301,7 +301,6 @@ def test_surv_takes_expressions(path, from_file):
     assert np.log(first / second) == pytest.approx(np.dot(expected, [1, 0, 1, -6]), abs=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["PersonalizedRegressor", "NeuralRegressor", "FederatedPCA"])
 def test_other_models_derive_again_too(path, kind):
@@ -325,7 +324,6 @@ def test_an_outcome_of_two_columns_and_a_spline_by_its_package():
     np.testing.assert_allclose(model.coef_table()["coef"], expected, rtol=1e-8)
 
 
-@pytest.mark.slow
 def test_the_commands_derive_and_predict(cli, path, tmp_path):
     options = [part for name, text in DERIVE.items() for part in ("--derive", f"{name} = {text}")]
     options += ["--derive", "dead = died == 1", "--where", "bmi < 38", "--family", "binomial"]

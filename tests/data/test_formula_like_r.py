@@ -129,7 +129,6 @@ def test_every_model_keeps_the_rows_that_r_keeps(model, rows, expected, from_fil
     assert coefficients(model) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_study_keeps_them_too(secure):
     formulas = [f"y ~ {EITHER}", "y ~ I(gm %in% c('u', 'v'))", "I(sm %in% c(1, 2)) ~ x"]
@@ -259,7 +258,6 @@ def test_a_constant_column_is_named_and_no_row_is_blamed(formula):
         FederatedGLM(formula=formula).fit(ROWS.assign(z=3.7), sites=ROWS["site"])
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 def test_a_site_with_no_row_changes_no_term():
     formula = f"I(sm %in% 1:2) ~ ns(log(age), df=2) + poly(x, 2, raw=TRUE):g + scale(k) + {EITHER}"
@@ -271,7 +269,6 @@ def test_a_site_with_no_row_changes_no_term():
     assert coefficients(model) == pytest.approx(coefficients(direct))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 def test_a_study_scales_a_column_that_is_constant_at_each_site(secure, tmp_path):

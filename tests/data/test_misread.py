@@ -116,7 +116,6 @@ def test_codes_stay_apart_in_fitting_and_predicting():
     np.testing.assert_allclose(model.predict(rows[["dx"]]), rows.groupby("dx").y.transform("mean"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["local", OwnFilesEngine()])
 @pytest.mark.parametrize(
     ("texts", "declared", "levels", "missing"),

@@ -59,7 +59,6 @@ def test_a_large_site_that_lacks_a_status_is_named_and_the_fit_goes_on():
         assert cox(patients([0, 1, 2], [1, 2])).converged_
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", ["true", "false"])
 def test_two_codings_stop_a_study(tmp_path, cli, secure):
     for site, rows in patients([0, 1], [0, 1], [1, 2], [1, 2]).groupby("site"):
@@ -74,7 +73,6 @@ def test_two_codings_stop_a_study(tmp_path, cli, secure):
     assert "it seems to be coded otherwise" in outcome.err
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 def test_no_pixel_of_the_digits_marks_a_gap():
     pixels, digit = load_digits(return_X_y=True)

@@ -67,7 +67,6 @@ def test_iid_needs_no_classes_and_a_seed_repeats():
         partition(measured, Shards(10, 1))
 
 
-@pytest.mark.slow
 @seeded
 @given(
     sizes=st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any),

@@ -122,7 +122,6 @@ def test_the_clean_file_is_read_as_pandas_has_it(clean):
     assert columns["mean of visit"] == pytest.approx(days.mean())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", SAME)
 def test_same_result_as_the_clean_file(name, clean, tmp_path):
     assert_same(clean, read(tmp_path, SAME[name]))

@@ -97,7 +97,6 @@ def test_letter_case_is_joined_with_a_warning_unless_declared(agree):
         agree("c yes no yes", "c 2 2 1")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("word", ["oops", "no", "#DIV/0!", "2024-05-01", "<5"])
 @pytest.mark.parametrize("clean", ["0.5", "7"])
 def test_a_stray_word_is_reported_by_row(agree, word, clean):
@@ -199,7 +198,6 @@ def test_the_order_of_rows_and_their_layout_change_no_bit():
     assert len({schema_of(group_table(frame, names, {})) for frame, names in frames}) == 1
 
 
-@pytest.mark.slow
 @seeded
 @given(
     st.lists(

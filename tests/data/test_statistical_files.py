@@ -47,7 +47,6 @@ def with_format(folder, kind, display, values):
     return read_table(folder / "t").column("t")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_same_rows_as_csv(name, tmp_path):
     FRAME.to_csv(tmp_path / "t.csv", index=False)

@@ -218,7 +218,6 @@ def test_lines_of_utf8_and_of_windows_1252_may_share_a_file(start, tmp_path):
     assert towns.tolist() == ["Zürich", "Genève"] * 1001
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("line", [b"x", b"x" * 1023 + b"\n"], ids=["one line", "many lines"])
 def test_a_row_meets_the_stated_limit(line, tmp_path):
     def rows(size):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 
 SMOKING = {0: "never", 1: "former", 2: "current"}
 STATUS, OPPOSITE = {0: "well", 1: "ill"}, {0: "ill", 1: "well"}
-WAYS = ["direct", *(pytest.param(way, marks=pytest.mark.slow) for way in ("plain", "secure"))]
+WAYS = ["direct", "plain", "secure"]
 
 
 def write_sites(folder, *sites):
@@ -153,7 +153,6 @@ def test_curves_are_grouped_by_labels_in_the_order_of_their_codes(way, tmp_path)
     assert model.survival_table().index.unique(0).tolist() == ["well", "ill"]
 
 
-@pytest.mark.slow
 def test_a_classifier_s_target_means_its_labels(tmp_path):
     paths, rows = write_sites(tmp_path, ([0, 0, 1], STATUS), ([0, 0, 1], OPPOSITE))
     model = PersonalizedClassifier().fit(Sites(paths, target="q", features=["x"]))

@@ -141,7 +141,6 @@ def test_each_word_of_a_list_is_looked_for(tmp_path, at_b, where, is_refused):
         assert len(Sites(path, "site", where=where).load().names) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [True, False])
 def test_a_coordinator_is_told_that_a_word_lost_a_site(tmp_path, secure):
     for site, sexes in enumerate([*[["Female", "Male"]] * 3, ["Weiblich", "Herr"]]):
@@ -187,7 +186,6 @@ def test_every_row_is_accounted_for(load):
     assert (data.names, data.empty) == (("a",), ())
 
 
-@pytest.mark.slow
 def test_a_command_filters_its_training_and_test_rows(cli, tmp_path):
     frame = pd.DataFrame({"s": ["a", "b"] * 40, "x": range(80)})
     frame["y"] = frame["x"].where(frame["x"] >= 20, 1000) + frame["x"] % 3

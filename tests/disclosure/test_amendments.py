@@ -64,7 +64,6 @@ def a_site_of_one_joins(study):
     study.amend(sites="abcd")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("remembers", [True, False], ids=["guarded", "control"])
 @pytest.mark.parametrize(
     ("change", "sites", "person"),
@@ -97,7 +96,6 @@ def test_a_change_of_one_person_is_not_recovered(
     assert 0.8 * before <= list(study.record().runs.values())[-1].n_rows
 
 
-@pytest.mark.slow
 def test_an_analysis_that_was_refused_is_tested_against_those_that_finished(cli, tmp_path):
     tables = trial()
     tables["b"] = changed(tables["b"].astype({"bmi": object}), 5, bmi="tall")
@@ -110,7 +108,6 @@ def test_an_analysis_that_was_refused_is_tested_against_those_that_finished(cli,
     assert study.record().details["kept"] == ["primary"] and study.singled_out() is None
 
 
-@pytest.mark.slow
 def test_an_analysis_that_failed_midway_still_counts(cli, tmp_path):
     tables = trial()
     tables["a"].loc[3, "bmi"] = None
@@ -123,7 +120,6 @@ def test_an_analysis_that_failed_midway_still_counts(cli, tmp_path):
     assert study.record().runs["extra"].n_rows < 599 and study.singled_out() is None
 
 
-@pytest.mark.slow
 def test_two_analyses_that_are_redone_do_not_give_someone_whom_only_one_had(cli, tmp_path):
     tables = trial([300] * 3)
     for own in tables.values():
@@ -136,7 +132,6 @@ def test_two_analyses_that_are_redone_do_not_give_someone_whom_only_one_had(cli,
     assert "kept" not in study.record().details and study.singled_out() is None
 
 
-@pytest.mark.slow
 def test_a_correction_that_cannot_be_hidden_leaves_the_result_standing(cli, tmp_path):
     tables = trial([200, 200, 30])
     study = Amended(cli, tmp_path, tables, [PRIMARY])
@@ -156,7 +151,6 @@ def test_a_correction_that_cannot_be_hidden_leaves_the_result_standing(cli, tmp_
     assert study.record().details["kept"] == ["primary"]
 
 
-@pytest.mark.slow
 def test_imputing_the_column_is_a_remedy_that_leaves_nobody_out(cli, tmp_path):
     tables = trial([200, 200, 30])
     for own in tables.values():
@@ -170,7 +164,6 @@ def test_imputing_the_column_is_a_remedy_that_leaves_nobody_out(cli, tmp_path):
     assert study.record().runs["extra"].n_rows == 430
 
 
-@pytest.mark.slow
 def test_a_new_table_does_not_give_readers_a_count_with_one_that_is_out(cli, tmp_path):
     tables = trial()
     for own in tables.values():
@@ -194,7 +187,6 @@ def test_a_new_table_does_not_give_readers_a_count_with_one_that_is_out(cli, tmp
     assert published - smokers("men") == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEDSPAN_RANDOM_AMENDMENTS", 2))))
 def test_no_random_amendment_singles_out_anyone(cli, tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -228,7 +220,6 @@ def test_rows_are_paired_by_their_values_whatever_their_order():
     assert pair_rows(old, new[order]).tolist() == [*np.argsort(order), -1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("hides", [False, True], ids=["honest", "under the first run's name"])
 def test_curves_that_are_redone_get_no_second_grid_of_exact_counts(
     cli, tmp_path, monkeypatch, hides

@@ -147,7 +147,6 @@ def test_the_noise_is_secret_repeatable_and_as_large_as_a_person():
     assert noise(np.zeros(40), people=np.arange(40) // 4) == pytest.approx(4 * usual)
 
 
-@pytest.mark.slow
 @BOTH
 def test_06_no_curve_places_a_death(tmp_path, secure):
     table, times = people(), np.arange(0, 700, 10)
@@ -172,7 +171,6 @@ def test_06_no_curve_places_a_death(tmp_path, secure):
         assert placed(heard, "histograms", secure) == 1 and lone_deaths(model) == 1
 
 
-@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("trouble", ["none", "large site", "early site", "visits", "repeated"])
 def test_no_exact_count_by_time_rests_on_few_people(tmp_path, secure, trouble):
@@ -206,7 +204,6 @@ def two_sets_of_curves(**second):
     return [{"model": "FederatedCox", "settings": settings | own} for own in ({}, second)]
 
 
-@pytest.mark.slow
 def test_two_sets_of_curves_show_no_few_deaths_between_two_close_times(tmp_path, monkeypatch):
     table = people(480, seed=1)
     analyses = two_sets_of_curves(formula="Surv(days, died) ~ bmi")
@@ -235,7 +232,6 @@ def test_two_sets_of_curves_show_no_few_deaths_between_two_close_times(tmp_path,
     assert recovered()
 
 
-@pytest.mark.slow
 def test_a_site_refuses_exact_counts_for_a_second_set_of_curves(tmp_path, monkeypatch):
     monkeypatch.setattr("fedspan.models.cox.curves.request.GRID_STEP", "another step")
     people().to_csv(path := tmp_path / "rows.csv", index=False)
@@ -245,7 +241,6 @@ def test_a_site_refuses_exact_counts_for_a_second_set_of_curves(tmp_path, monkey
     assert list(failures) == ["b"] and "only an earlier analysis may ask" in failures["b"]
 
 
-@pytest.mark.slow
 def test_curves_by_a_column_that_names_the_sites_need_the_plans_leave(tmp_path):
     people().assign(clinic=lambda rows: rows.site).to_csv(
         path := tmp_path / "rows.csv", index=False
@@ -284,7 +279,6 @@ def test_a_site_refuses_plain_sums_on_a_grid_that_it_does_not_fill():
         counts(3)
 
 
-@pytest.mark.slow
 @BOTH
 def test_13_no_bin_of_risk_shows_its_events(tmp_path, secure):
     table = people()
@@ -311,7 +305,6 @@ def table_of(by, *features, **data):
     return {"model": "FederatedSummary", "data": {"target": by, "features": [*features]} | data}
 
 
-@pytest.mark.slow
 @BOTH
 def test_12_no_histogram_places_a_value(tmp_path, secure):
     table, analysis = people(), table_of("arm", "cd4", "bmi")
@@ -327,7 +320,6 @@ def test_12_no_histogram_places_a_value(tmp_path, secure):
         assert placed(heard, "histograms", secure) == 1
 
 
-@pytest.mark.slow
 def test_two_tables_of_a_column_do_not_place_those_whom_one_leaves_out(tmp_path):
     table = people().assign(left_out=lambda rows: 1 * (rows.index < 15))
     table.loc[:14, "arm"] = "drug"  # so that the floors let the two tables differ by them
@@ -350,7 +342,6 @@ def test_two_tables_of_a_column_do_not_place_those_whom_one_leaves_out(tmp_path)
     assert error() > 2 and error(min_level_count=1) < 0.3
 
 
-@pytest.mark.slow
 def test_knots_come_from_blurred_histograms(tmp_path):
     table = people()
     analysis = {"model": "FederatedGLM", "settings": {"formula": "bmi ~ ns(cd4, df=2)"}}
@@ -362,7 +353,6 @@ def test_knots_come_from_blurred_histograms(tmp_path):
     )
 
 
-@pytest.mark.slow
 @BOTH
 def test_17_a_small_cell_leaves_no_site_out_of_the_groups(tmp_path, secure):
     table = people()
@@ -376,7 +366,6 @@ def test_17_a_small_cell_leaves_no_site_out_of_the_groups(tmp_path, secure):
     assert "<5" in shown["no"] and "†" not in str(shown)
 
 
-@pytest.mark.slow
 def test_a_small_group_without_quartiles_still_hides_a_dominated_mean(tmp_path):
     table = people().assign(arm=lambda rows: np.where(rows.index < 15, "few", rows.arm))
     table.loc[0, "cd4"] = 987_654
@@ -394,7 +383,6 @@ RATERS = {
 }  # fmt: skip
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("secure", "catalogue", "solver", "used"),
     [

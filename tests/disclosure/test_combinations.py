@@ -10,7 +10,7 @@ from fedspan import Study
 from fedspan.data.accounting import SINGLED_OUT
 from tests.disclosure.test_whole_plan import OFF, model, sums_of, table
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def patients(*sizes):

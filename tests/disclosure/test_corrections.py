@@ -5,8 +5,6 @@ import pytest
 from tests.support.amended import Amended, model, trial
 from tests.support.folder_study import assert_all_succeed
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def no_pages(monkeypatch):

@@ -10,8 +10,6 @@ import fedspan
 from fedspan.algorithms.summaries.blurring import Blur
 from tests.support.totals import rehearsed
 
-pytestmark = pytest.mark.slow
-
 FORMULA = "Surv(time, event) ~ arm + x"
 
 

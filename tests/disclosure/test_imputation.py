@@ -8,7 +8,6 @@ from scipy.special import expit
 import fedspan
 from tests.support.totals import rehearsed
 
-pytestmark = pytest.mark.slow
 SETTINGS = {"formula": "y ~ a + b + x", "impute": 20}
 
 

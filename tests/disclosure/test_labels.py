@@ -8,7 +8,7 @@ import pytest
 from fedspan import Study
 from tests.support.overhearing import overhearing
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.mark.parametrize(

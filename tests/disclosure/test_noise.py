@@ -9,7 +9,7 @@ import pytest
 from fedspan import Study
 from tests.support.folder_study import FolderStudy, assert_all_succeed
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def test_a_rehearsal_on_the_same_rows_does_not_draw_a_real_sites_noise(cli, tmp_path):

@@ -108,7 +108,6 @@ def test_a_curve_goes_on_among_the_few_beyond_its_last_knot_and_singles_out_none
     assert fitted.diagonal().max() < 1 / 5
 
 
-@pytest.mark.slow
 def test_the_knots_of_a_tied_value_do_not_fence_in_her_value_beside_it(tmp_path):
     rng = np.random.default_rng(0)
     age = np.r_[27.6, rng.choice([3, 7, 28, 28, 28, 90, 365], 359)]
@@ -123,7 +122,6 @@ def test_the_knots_of_a_tied_value_do_not_fence_in_her_value_beside_it(tmp_path)
     assert (design @ np.linalg.pinv(design, rtol=1e-9))[0, 0] < 1 / 5
 
 
-@pytest.mark.slow
 def test_a_secure_classifier_finds_a_product_beside_a_tiny_and_an_empty_site(tmp_path):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(2, 320))

@@ -40,7 +40,6 @@ def with_other_levels(rows):
     return rows
 
 
-@pytest.mark.slow
 def test_they_do_not_show_the_levels_of_the_one_person_who_lacks_a_value(tmp_path):
     rows, analyses = patients(*[7] * 6), [model("sex + stage"), model("sex + stage + bmi")]
     rows.loc[0, "bmi"] = np.nan
@@ -49,7 +48,6 @@ def test_they_do_not_show_the_levels_of_the_one_person_who_lacks_a_value(tmp_pat
     assert tables(with_other_levels(rows), analyses, tmp_path)[0] == seen
 
 
-@pytest.mark.slow
 def test_they_do_not_show_the_levels_at_a_site_of_one_person(tmp_path):
     rows, analyses = patients(1, 60, 60), [model("sex + stage")]
     seen, lost = tables(rows, analyses, tmp_path)
@@ -57,7 +55,6 @@ def test_they_do_not_show_the_levels_at_a_site_of_one_person(tmp_path):
     assert tables(with_other_levels(rows), analyses, tmp_path)[0] == seen
 
 
-@pytest.mark.slow
 def test_nor_does_the_number_of_sites_that_hold_each_level(tmp_path):
     def holders(rows):
         found, exchange = [], Coordinator.exchange

@@ -9,7 +9,7 @@ import pytest
 from fedspan import Study
 from tests.support.isolating import as_matrix, isolated, summed_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 SEEDS = range(int(os.environ.get("FEDSPAN_RANDOM_PLANS", 8)))
 TERMS = ["arm", "sex", "smoker", "stage", "age", "bmi", "lab", "sex * smoker", "I(age > 70)"]

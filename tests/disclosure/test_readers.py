@@ -16,7 +16,7 @@ from fedspan.core.runfolder import read_run, write_run
 from fedspan.models.summary.publishing import is_dominated
 from tests.support.folder_study import FolderStudy, assert_all_succeed
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from fedspan import Study
 from fedspan.report.blocks import Hidden, Table, format_cell
 from fedspan.study import report
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 VALUES = {
     "sex": ["F", "M"],

@@ -19,8 +19,6 @@ from fedspan.protocol.secure.guess import GUESS, read_guesses
 from tests.support.overhearing import overhearing
 from tests.support.totals import rehearsed
 
-pytestmark = pytest.mark.slow
-
 
 def clinics(sizes=(50, 60, 70)):
     rng, number = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)

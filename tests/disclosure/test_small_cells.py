@@ -10,7 +10,6 @@ from scipy.special import expit
 import fedspan
 from tests.support.totals import rehearsed
 
-pytestmark = pytest.mark.slow
 TERMS = "female + smoker + a + b"
 
 

@@ -10,7 +10,6 @@ import fedspan
 from tests.disclosure.test_small_cells import TERMS, coefficients, her_entry, people, rounds
 from tests.support.totals import Total, rehearsed
 
-pytestmark = pytest.mark.slow
 GROUPS = ["site", "patient", "site/patient"]
 GEE = {"family": "poisson", "correlation": "exchangeable"}
 

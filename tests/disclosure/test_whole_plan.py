@@ -16,7 +16,7 @@ from fedspan.protocol.coordinator import Coordinator
 from tests.support.folder_study import FolderStudy
 from tests.support.overhearing import overhearing
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 CASES = Path(__file__).parents[1] / "fixtures" / "disclosure"
 OFF = {"min_rows": 1, "min_level_count": 1}

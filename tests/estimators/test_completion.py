@@ -27,7 +27,6 @@ def model():
     return MatrixCompletion(2).fit(PAIRS, STARS, sites=REGION)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"solver": "projected", "biases": False, "ridge": 0}, {"solver": "projected"}, {}]
 )
@@ -40,7 +39,6 @@ def test_a_noiseless_matrix_is_recovered(settings):
     assert np.linalg.norm(filled.T - matrix) <= 1e-6 * np.linalg.norm(matrix)
 
 
-@pytest.mark.slow
 @every_solver
 def test_sparse_ratings_need_no_tuning(solver):
     train, test = held_out(sparse_ratings(500, 300, 15_000, taste=0.7))
@@ -75,7 +73,6 @@ def test_the_attributes_make_the_predictions(model):
     assert_array_equal(model.user_sites_[user], REGION)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     "settings", [{}, {"solver": "projected"}, {"batch_size": 5, "participation": 0.7}]
@@ -91,7 +88,6 @@ def test_real_sites_agree_and_no_user_id_leaves_them(settings):
     assert "person" not in json.dumps([alone._record.facts, alone._record.training])
 
 
-@pytest.mark.slow
 def test_sampling_and_minibatches_come_close_to_the_full_fit(model):
     sampled = MatrixCompletion(2, participation=0.7, batch_size=15, max_rounds=150, tol=0)
     with pytest.warns(UserWarning, match="did not converge"):
@@ -100,7 +96,6 @@ def test_sampling_and_minibatches_come_close_to_the_full_fit(model):
     assert rmse(sampled.predict(PAIRS), STARS) < 1.1 * rmse(model.predict(PAIRS), STARS)
 
 
-@pytest.mark.slow
 @every_solver
 def test_a_saved_model_and_a_resumed_fit_agree(solver, tmp_path):
     def fit(**settings):
@@ -158,7 +153,6 @@ def test_unknown_users_and_items_count_as_average_ones(model):
         model.adapt([("new", "new")], [3])
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @every_solver
 @pytest.mark.parametrize("ridge", ["auto", 0])

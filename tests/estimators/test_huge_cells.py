@@ -60,7 +60,6 @@ def test_ordinary_columns_with_ties_cost_no_further_exchange():
     assert FederatedSummary().fit(rows, GROUPS, SITES).n_exchanges_ == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("name", ["one", "several", "offset"])
 def test_a_study_finds_them_under_its_floors(name, secure, tmp_path):

@@ -65,7 +65,6 @@ def assert_like_whole(kind, terms, rows, exactly):
     assert ratios.to_numpy() == pytest.approx(1, abs=1e-6 if exactly else 0.8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["glm", "cox", "mixed"])
 @pytest.mark.parametrize(
     ("terms", "gaps", "determined"),
@@ -130,7 +129,6 @@ def test_a_column_that_the_outcome_nearly_determines():
     assert model.dispersion_ == pytest.approx(1e-4, rel=0.2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_study_keeps_the_relations_too(secure, tmp_path):
     with_gaps(whole_table(), "a inches", "b").to_csv(path := tmp_path / "rows.csv", index=False)

@@ -14,7 +14,7 @@ from fedspan.regression.imputation import pooling
 from tests.support.imputed import completed_tables
 
 FEW_SITES = "ignore:with only 6 sites", "ignore:.*totals under many covariances"
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error", *FEW_SITES)]
+pytestmark = pytest.mark.filterwarnings("error", *FEW_SITES)
 CURVE = "ns(x, knots=c(-0.6, 0.6), Boundary.knots=c(-2, 2))"
 
 

@@ -53,7 +53,6 @@ def test_fedrep_learns_where_one_model_cannot_and_adapts_to_a_new_site(digits):
     assert model.module_for(6).hidden[0].weight.equal(model.module_for(0).hidden[0].weight)
 
 
-@pytest.mark.slow
 def test_the_headline_is_the_mean_over_sites_and_the_last_rounds():
     test = site_rows((2, 9, 4, 1, 5, 3), seed=1)
     model = fitted(test=test, rounds=9, evaluate_every=4, last_rounds=3)
@@ -82,7 +81,6 @@ def test_the_module_and_the_data_passed_in_are_not_changed():
     np.testing.assert_allclose(model.predict_proba(X, "s1"), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", ["auto", "loop"])
 def test_batch_norm_counts_every_real_row_of_sites_with_1_3_and_33(path):
     rows = x, y, sites = site_rows((1, 3, 33))

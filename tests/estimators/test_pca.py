@@ -69,7 +69,6 @@ def test_float32_with_a_large_mean_loses_nothing(solver):
     assert_allclose(ours.transform(X), pooled.transform(DIGITS), atol=1e-4)
 
 
-@pytest.mark.slow
 def test_auto_takes_few_exchanges_and_forms_no_square_matrix_of_wide_data():
     assert FederatedPCA(3).fit(DIGITS, sites=DIGIT).n_exchanges_ == 4
     rng = np.random.default_rng(0)
@@ -143,7 +142,6 @@ def test_components_beyond_the_rank_are_no_failure_and_are_not_whitened(solver):
     assert_allclose(model.transform(X).std(axis=0, ddof=1), [1] * 11 + [0], atol=1e-4)
 
 
-@pytest.mark.slow
 @every_solver
 def test_real_sites_a_saved_model_and_a_resumed_fit_agree(solver, tmp_path):
     def fit(**settings):

@@ -30,7 +30,6 @@ def outputs(model, case):
     return getattr(model, "predict_proba", model.predict)(case.X, sites=case.sites)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "noise"), [(1, 1.0), (2, 0.3), (3, 0.01), (2, 0.0)])
 def test_it_finds_the_rank_and_the_representation(rank, noise):
     train, test = low_rank_case(100, 40, features=12, rank=rank, noise=noise).halves()
@@ -55,7 +54,6 @@ def test_it_agrees_with_a_mixed_model_when_only_intercepts_differ():
     assert root_mean_squared_error(mixed.fittedvalues, outputs(model, case)) < 0.06
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_classifier_beats_pooled_logistic_regression_on_unlike_sites(classes):
     train, test = low_rank_case(rows=80, classes=classes).halves()
@@ -63,7 +61,6 @@ def test_the_classifier_beats_pooled_logistic_regression_on_unlike_sites(classes
     assert log_loss(test.y, outputs(fit(train), test)) < 0.7 * log_loss(test.y, pooled)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rows, features, correlation", [(60, 300, 0), (900, 560, 0.95)])
 @pytest.mark.filterwarnings("ignore:.* far outside")
 def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, correlation):
@@ -83,7 +80,6 @@ def test_wide_tables_converge_and_do_as_well_as_tuned_ridge(rows, features, corr
     assert ((lower < y[rows:]) & (y[rows:] < upper)).mean() > 0.75
 
 
-@pytest.mark.slow
 def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
     monkeypatch.setattr("fedspan.models.personal.shrunk.steps.MAX_DENSE_FEATURES", 512)
     train, test = low_rank_case(100, 80, features=520, noise=0.3, mean=0.3).halves()
@@ -93,7 +89,6 @@ def test_a_very_wide_table_sends_no_square_matrix(monkeypatch):
     assert root_mean_squared_error(test.y, outputs(model, test)) < 0.4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("classes", [0, 2, 3])
 def test_tiny_sites_train_and_cohorts_of_one_give_the_same_result(classes):
     case = low_rank_case(sites=6, rows=np.array([1, 1, 2, 9, 30, 30]), features=3, classes=classes)
@@ -177,7 +172,6 @@ def test_adapt_fits_new_heads_and_moves_nothing_else(classes):
     np.testing.assert_array_equal(model.coef_, coef)
 
 
-@pytest.mark.slow
 def test_a_new_process_loads_identical_predictions(tmp_path):
     case = low_rank_case(classes=3)
     model = fit(case).adapt(case.X[:5], case.y[:5], sites="new")
@@ -195,7 +189,6 @@ def test_a_new_process_loads_identical_predictions(tmp_path):
         model.save(tmp_path / "run")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "labels", [[True, False], ["b", "a"], [10, 9], ["10", "9"], [2.0, -1.0], ["yes", "No"]], ids=str
 )

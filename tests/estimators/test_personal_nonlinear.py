@@ -77,7 +77,6 @@ def test_it_is_saved_and_adapts(fitted, tmp_path):
     np.testing.assert_allclose(loaded.predict_interval(X, "copy"), model.predict_interval(X, 2))
 
 
-@pytest.mark.slow
 def test_a_stopped_fit_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
     train, _ = bent_case(rows=200, sites=4)
@@ -102,7 +101,6 @@ def test_sharp_rules_are_learned_as_well_as_by_boosting():
     assert model.n_exchanges_ <= 45
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("classes", [0, 4])
 def test_little_is_lost_where_the_truth_is_linear(classes):
     train, test = low_rank_case(rows=50, rank=2, noise=0.6, classes=classes).halves()
@@ -144,7 +142,6 @@ def test_it_warns_far_outside_the_training_range(nonlinear):
         model.predict(X[:2].assign(b=[0, -20]), sites[:2])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("nonlinear", [False, True])
 def test_alike_sites_with_a_separable_outcome_give_no_win(nonlinear):
     wins = 0
@@ -155,7 +152,6 @@ def test_alike_sites_with_a_separable_outcome_give_no_win(nonlinear):
     assert wins == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -208,7 +204,6 @@ def test_predictions_level_off_far_from_the_rows():
     np.testing.assert_allclose(far, further)
 
 
-@pytest.mark.slow
 def test_a_category_of_many_levels_leaves_room_for_curves():
     rng = np.random.default_rng(0)
     level, sites = np.arange(1600) % 530, np.arange(1600) // 40
@@ -219,7 +214,6 @@ def test_a_category_of_many_levels_leaves_room_for_curves():
     assert model.site_coefficients().shape == (30, 532)
 
 
-@pytest.mark.slow
 def test_a_sharp_interaction_is_placed_though_its_column_has_no_curve():
     rng = np.random.default_rng(0)
     X, sites = rng.normal(size=(4000, 16)), np.arange(4000) % 5
@@ -260,7 +254,6 @@ def test_no_fit_takes_over_100_exchanges(nonlinear, monkeypatch):
     assert 80 < model.fit(X, X[:, 0] > 0, np.arange(60) % 3).n_exchanges_ <= 100
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* far outside")
 def test_intervals_hold_with_far_fewer_rows_than_features():
     rng = np.random.default_rng(0)

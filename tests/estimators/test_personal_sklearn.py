@@ -12,7 +12,6 @@ from fedspan.core.errors import DataError, SettingError
 from tests.support.personal_cases import low_rank_case
 
 
-@pytest.mark.slow
 @parametrize_with_checks([PersonalizedRegressor(), PersonalizedClassifier()])
 def test_scikit_learn_s_checks(estimator, check):
     check(estimator)

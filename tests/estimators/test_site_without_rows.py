@@ -7,7 +7,6 @@ import pytest
 from fedspan import Study
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning"),
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
 ]

@@ -100,7 +100,6 @@ def test_a_small_group_is_hidden_with_another():
     assert hidden.loc[:, "rows":].isna().all(axis=None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("columns", [["constant", "empty", "seen"], ["smoker"], ["age"]])
 def test_odd_columns_and_no_groups_make_a_page(columns, tmp_path):
     X, _, sites = patients(60)
@@ -129,7 +128,6 @@ def test_too_many_groups_are_refused():
         FederatedSummary().fit(X, X.index % 21, sites)
 
 
-@pytest.mark.slow
 def test_the_command_drafts_a_codebook_that_it_can_read_back(cli, tmp_path):
     X, y, sites = patients()
     X = (

@@ -56,7 +56,6 @@ def test_only_rows_that_lack_a_propensity_column_are_dropped():
     assert_allclose(group_means(found), group_means(without))
 
 
-@pytest.mark.slow
 def test_the_weights_of_a_few_who_lack_a_value_cannot_be_subtracted(tmp_path):
     rows = ROWS.query("site >= 's08'")
     rows.assign(y=rows["y"].mask(rows.index == 500)).to_csv(path := tmp_path / "rows.csv")
@@ -65,7 +64,6 @@ def test_the_weights_of_a_few_who_lack_a_value_cannot_be_subtracted(tmp_path):
     assert Study(plan).run(path)["main"].dropped_rows_ == {SINGLED_OUT: 1}
 
 
-@pytest.mark.slow
 def test_a_secure_study_has_both(tmp_path):
     rows = ROWS.query("site >= 's08'")
     rows.to_csv(path := tmp_path / "rows.csv", index=False)

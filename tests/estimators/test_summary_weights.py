@@ -68,7 +68,6 @@ def test_a_weighted_quartile_is_the_least_value_that_reaches_its_share():
     assert model.table_[["q1", "median", "q3"]].to_numpy().tolist() == [[4, 6, 8]] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_study_gives_the_direct_table(path, secure):
     copies = [f"copy{number}" for number in range(4)]
@@ -84,7 +83,6 @@ def test_a_study_gives_the_direct_table(path, secure):
     assert drawn.median().tolist() == pytest.approx(expected[2:5], abs=0.25)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 @pytest.mark.parametrize("roles", [{}, {"weight": "w"}])
 def test_sites_with_one_row_no_row_or_no_group_add_what_they_have(tmp_path, roles):
@@ -117,7 +115,6 @@ def test_floors_count_people_whatever_they_weigh():
     assert "3000.0," not in json.dumps(model._record.facts["columns"][0]["overall"]["weighted"])
 
 
-@pytest.mark.slow
 def test_the_command_the_report_and_the_exports_say_that_it_is_weighted(cli, path, tmp_path):
     options = ("--site", "site", "--by", "yn", "--features", "xm,gm", "--weight", "w")
     shown = cli("describe", path, *options, "--out", tmp_path / "run")

@@ -31,7 +31,6 @@ def assert_measures(result, y, risks, sites):
     assert len(result["sites"]) == len(set(sites))
 
 
-@pytest.mark.slow
 def test_a_glm_is_validated_as_by_pooled_refits(tmp_path):
     case = low_rank_case(sites=4, rows=150, features=2, noise=1, classes=2)
     X, y, sites = case.X.round(), case.y, case.sites
@@ -65,7 +64,6 @@ def test_a_classifier_is_validated_on_its_test_rows():
     assert_measures(model.validation_, test.y, risks, test.sites)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:rows from sites with no head")
 def test_sites_left_out_are_scored_by_refits_that_share_exchanges():
     case = low_rank_case(sites=12, rows=np.arange(20, 32), features=3)
@@ -88,7 +86,6 @@ def test_a_secure_plan_cannot_leave_sites_out():
         fedspan.Study(plan | {"settings": {"validate": "leave-site-out"}})
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.core.errors.FedspanWarning")
 @pytest.mark.parametrize("model", ["FederatedGLM", "PersonalizedRegressor"])
 def test_a_study_leaves_sites_out(model, tmp_path):

@@ -12,7 +12,6 @@ X = np.random.default_rng(0).normal(size=(40, 3))
 GAPPY = np.where(np.arange(120).reshape(40, 3) % 17, X, np.nan)[:, 1:]
 
 
-@pytest.mark.slow
 def test_a_fit_with_whole_floats_is_the_fit_with_integers():
     fits = [
         fedspan.FederatedGLM(impute=kind(2), random_state=kind(7)).fit(GAPPY, X[:, 0])

@@ -50,7 +50,6 @@ def test_a_head_that_forgets_is_penalised_logistic_regression():
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("renamed", [False, True])
 def test_auto_keeps_up_with_whichever_method_suits_the_sites(renamed):
     images, digits = load_digits(return_X_y=True)
@@ -78,7 +77,6 @@ def test_a_regression_finds_each_sites_offset_and_does_not_depend_on_the_test_ro
     np.testing.assert_allclose(model.predict(X, SITES), before)
 
 
-@pytest.mark.slow
 def test_a_few_alike_sites_do_not_overfit_heads_of_their_own():
     rng = np.random.default_rng(0)
     x, sites = rng.normal(size=(1200, 4)), np.arange(1200) % 5
@@ -100,7 +98,6 @@ class WithinScope(SoloEngine):
         return super().exchange(request)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["normalised", "fixed_body"])
 def test_real_sites_within_their_scope_reach_the_same_models(name, tmp_path):
     module = Factory(f"tests.support.networks:{name}")
@@ -116,7 +113,6 @@ def test_real_sites_within_their_scope_reach_the_same_models(name, tmp_path):
     assert loaded.choice_ == together.choice_
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("exchange", [6, 12, 21])
 def test_an_interrupted_fit_resumes_to_the_same_bits(exchange, tmp_path, monkeypatch):
     def fit(**settings):

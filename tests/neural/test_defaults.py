@@ -32,7 +32,6 @@ def split(load, **options):
     return [(x[part], y[part], rows[part] // 4 % 4) for part in (rows % 4 < 3, rows % 4 == 3)]
 
 
-@pytest.mark.slow
 def test_raw_digits_are_learnt():
     train, test = split(load_digits)
     with warnings.catch_warnings(action="error"):
@@ -40,7 +39,6 @@ def test_raw_digits_are_learnt():
     assert model.score(*test) > 0.95 and model.choice_["body"] == "FedAvg"
 
 
-@pytest.mark.slow
 def test_a_small_noisy_table_is_not_overfitted():
     train, test = split(load_diabetes, scaled=False)
     model = NeuralRegressor(built(MLP, 1, 10, [64])).fit(*train)
@@ -116,7 +114,6 @@ def test_the_default_is_auto_where_that_applies(last, settings, method):
     assert NeuralClassifier(module, **QUICK, **settings).fit(X, Y, SITES)._result.method == method
 
 
-@pytest.mark.slow
 def test_the_default_model_predicts_without_sites_and_trains_on(tmp_path):
     y = AMOUNT + 200 * (SITES == "s0")
     NeuralRegressor(built(mlp, 4, 6, 1), rounds=2, lr=0.03).fit(RAW, y, SITES).save(tmp_path)
@@ -127,7 +124,6 @@ def test_the_default_model_predicts_without_sites_and_trains_on(tmp_path):
     assert model.continue_fit(RAW, y, SITES, rounds=60).score(RAW, y, SITES) > max(before, 0.95)
 
 
-@pytest.mark.slow
 def test_real_sites_allow_the_search_and_it_resumes_to_the_same_bits(tmp_path, monkeypatch):
     def model(**settings):
         return NeuralRegressor(module, rounds=4, holdout=0.2, **settings)
@@ -149,7 +145,6 @@ def test_a_site_refuses_another_rate_than_its_plan_states():
         model._scope().build(json.loads(json.dumps(to_json(asked, class_id))))
 
 
-@pytest.mark.slow
 def test_the_search_passes_over_rates_that_diverge():
     model = NeuralRegressor(
         built(mlp, 4, 6, 1), FedAvg(5), rounds=8, optimizer="sgd", normalize=None

@@ -90,7 +90,6 @@ def norm_head():
     return with_head(Counting(4, 6).requires_grad_(False), head=head)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "method"),
     [

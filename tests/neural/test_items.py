@@ -52,7 +52,6 @@ def dicts(**columns):
     return Listed(dict(zip(columns, row, strict=True)) for row in rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", ["auto", "loop"])
 @pytest.mark.parametrize(
     ("kind", "rows", "settings"),

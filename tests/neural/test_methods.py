@@ -163,7 +163,6 @@ def fit(method, module=START, **settings):
     return NeuralClassifier(module, method, **settings).fit(X, Y, SITES)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*never sampled")
 @pytest.mark.parametrize("path", ["auto", "loop"])
 @pytest.mark.parametrize("method", CASES, ids=repr)
@@ -238,7 +237,6 @@ def test_l2gd_both_learns_and_mixes_in_the_case_above():
     assert {"train_loss" in line for line in history} == {True, False}
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*never sampled")
 @pytest.mark.parametrize("method", [*CASES, neural.SCAFFOLD()], ids=repr)
 def test_sites_on_their_own_from_json_reach_the_same_models(method):

@@ -4,7 +4,6 @@ import copy
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 import torch
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -95,7 +94,6 @@ class Jitters(FedAvg):
         return mean | {"body.bias": mean["body.bias"] + torch.randn(6)}
 
 
-@pytest.mark.slow
 def test_a_methods_draws_follow_the_seed_however_sites_are_grouped():
     module = Factory("tests.support.networks:mlp")
     assert_same_models(fit(Jitters(), module), fit(Jitters(), module, engine=SoloEngine()))

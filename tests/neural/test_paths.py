@@ -193,7 +193,6 @@ def threads(monkeypatch):
     torch.set_num_threads(before)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is deprecated", "error:There is a performance drop")
 @pytest.mark.parametrize("name", CASES)
 def test_the_fast_path_is_chosen_and_agrees_with_the_loop(name, monkeypatch, threads):
@@ -215,7 +214,6 @@ def test_the_fast_path_is_chosen_and_agrees_with_the_loop(name, monkeypatch, thr
     assert f"{taken[0]} {taken[-1]}" == CASES[name][2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide", "batch norm", "frozen layers", "cnn with view"])
 @pytest.mark.parametrize("method", [FedProx(mu=0.5), APFL()], ids=repr)
 def test_whole_models_agree_with_the_loop(name, method):
@@ -223,7 +221,6 @@ def test_whole_models_agree_with_the_loop(name, method):
     both_paths(module, method, rows, holdout=0.3, statistics="private")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide", "batch norm"])
 @pytest.mark.parametrize(
     "settings",
@@ -284,7 +281,6 @@ def test_fused_pooling_has_torchs_outputs_and_gradients(kernel, padding, size, r
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, functional.l1_loss])
 @pytest.mark.parametrize("ending", [lambda out: out, torch.squeeze])
 def test_regression_agrees_with_the_loop(loss, ending):
@@ -294,7 +290,6 @@ def test_regression_agrees_with_the_loop(loss, ending):
     both_paths(module.double(), FedRep("head"), (X, X[:, 0], sites), NeuralRegressor, loss=loss)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide", "batch norm", "lstm"])
 def test_threads_and_the_division_of_sites_change_only_rounding(name, threads, monkeypatch):
     module, rows = case(name)
@@ -329,7 +324,6 @@ def test_little_work_is_one_group_on_one_core(threads, monkeypatch):
     assert seen == [(5, 1)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layer", [nn.Identity(), nn.LayerNorm(6)], ids=["dense", "vmapped"])
 @pytest.mark.parametrize("path", ["auto", "loop"])
 def test_dropout_acts_repeatably_and_leaves_the_callers_stream_alone(layer, path, threads):
@@ -393,7 +387,6 @@ def test_self_attention_with_next_to_no_dropout_is_torchs(options):
     torch.testing.assert_close(found, layer(x, x, x, **options))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "own"),
     [

@@ -64,7 +64,6 @@ def steps(parameters, logits, rows, epochs, lr, clip=np.inf):
         optimizer.step()
 
 
-@pytest.mark.slow
 def test_the_text_example_equals_a_plain_loop(hub, tmp_path):
     text = example("pretrained_text", "transformers", "peft")
     quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}

@@ -99,7 +99,6 @@ def test_the_noise_has_opacus_scale_for_the_epsilon_reported(sites, unit, adding
     assert (found.abs() > 2 * found.std()).double().mean() == pytest.approx(0.0455, abs=0.006)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Optimal order")
 @pytest.mark.parametrize(("rounds", "sampling"), [(1, 1), (100, 1), (100, 0.1), (1000, 0.01)])
 def test_opacus_finds_the_same_epsilon(rounds, sampling):
@@ -236,7 +235,6 @@ def test_a_site_repeats_its_noise_and_answers_no_more_rounds_than_the_budget(tmp
     assert Answered(tmp_path / "other", False).spend("plan", "a", 2) != keys[0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("secure", "unit"), [(True, "site"), (True, "row"), (False, "row")])
 def test_real_sites_repeat_their_bytes_and_count_no_class(secure, unit, cli, tmp_path, monkeypatch):
     def twice(self, request):

@@ -37,7 +37,6 @@ class TotalsOnly(SoloEngine):
         return PrivateState()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", [FedRep("head", 2), Auto("head"), SCAFFOLD()], ids=repr)
 def test_the_score_and_the_page_need_only_totals(method):
     settings = {"rounds": 5, "lr": 0.01, "holdout": 0.3}
@@ -51,7 +50,6 @@ def test_the_score_and_the_page_need_only_totals(method):
     assert "Each site's own score stayed at the site." in str(shown.sections)
 
 
-@pytest.mark.slow
 def test_a_report_needs_no_torch(tmp_path):
     arguments = ["report", str(RUNS / "v1-neural-classifier"), "--out", str(tmp_path / "r.html")]
     code = f"import sys, fedspan.cli.main as cli\ntry: cli.main({arguments})\n"
@@ -65,7 +63,6 @@ def plan(data, **settings):
     return {"name": "net", "model": "NeuralClassifier", "data": data, "settings": settings}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", [{"name": "Auto", "head": "head"}, "SCAFFOLD"], ids=str)
 def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
     X, y, sites = site_rows((40, 44, 60))
@@ -82,7 +79,6 @@ def test_a_secure_study_over_datasets_equals_the_local_fit(method, tmp_path):
         assert not study.run(files)
 
 
-@pytest.mark.slow
 def test_the_defaults_work_from_secure_sums_on_a_raw_table(tmp_path):
     X, _, sites = site_rows((40, 44, 60))
     rows = pd.DataFrame(1000 * X + 5000, columns=list("abcd")).assign(y=300 * X[:, 0], site=sites)
@@ -122,7 +118,6 @@ def read_mirrored(path):
     return Mirrored(torch.tensor(np.load(path)["x"]))
 
 
-@pytest.mark.slow
 def test_real_sites_train_on_the_targets_of_each_rounds_draw(tmp_path):
     X, _, sites = site_rows((40, 44, 60))
     files = [tmp_path / f"{site}.npz" for site in sorted(set(sites))]

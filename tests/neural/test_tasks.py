@@ -99,7 +99,6 @@ def test_a_task_has_torchs_loss_and_its_own_score(name, tmp_path):
     assert "reached a test" in report.page(model._record).verdict
 
 
-@pytest.mark.slow
 def test_several_labels_are_learnt_with_no_setting():
     x, _, sites = site_rows((100, 100))
     model = NeuralClassifier(built(mlp, 4, 12), rounds=20, holdout=0.3).fit(x, x[:, :3] > 0, sites)

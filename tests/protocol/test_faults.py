@@ -48,7 +48,6 @@ def with_z(value):
     return lambda reply: replace(reply, arrays=reply.arrays | {"total/z": np.array(value)})
 
 
-@pytest.mark.slow
 def test_the_order_of_replies_changes_no_bit(files):
     results = {drift(files, SitesInMemory(files, seed=seed))[0].tobytes() for seed in range(3)}
     assert len(results) == 1
@@ -64,7 +63,6 @@ def test_a_request_that_is_sent_again_is_counted_once(files):
     np.testing.assert_allclose(twice, drift(files, "local")[0], rtol=1e-12)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", ["move", "look"])
 def test_an_exact_fit_stops_with_a_silent_site_s_name_and_resumes(files, tmp_path, step):
     engine = SitesInMemory(files, SHORT, interfere=at("s1", 3, lose, step))
@@ -93,7 +91,6 @@ def test_a_sampled_fit_goes_on_without_a_silent_site_and_records_it():
     assert len(warned) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["deleted", "truncated"])
 def test_a_site_whose_state_is_lost_is_named_and_not_reset(files, tmp_path, damage):
     with pytest.raises(KeyboardInterrupt):
@@ -108,7 +105,6 @@ def test_a_site_whose_state_is_lost_is_named_and_not_reset(files, tmp_path, dama
     np.testing.assert_allclose(resumed, drift(files, "local")[0], rtol=1e-12)
 
 
-@pytest.mark.slow
 def test_a_site_keeps_state_back_to_the_last_checkpoint_only(files, tmp_path, monkeypatch):
     drift(files, SitesInMemory(files), tmp_path / "often")
     assert sorted(path.name[:6] for path in tmp_path.glob("s0/state/*/round*")) == [
@@ -137,7 +133,6 @@ def test_a_file_that_changes_during_the_run_is_noticed(files):
         drift(files, SitesInMemory(files, interfere=at("s0", 2, edit)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -171,7 +166,6 @@ def test_of_two_sites_that_disagree_the_one_that_changed_is_named(files):
         drift(files, SitesInMemory(files, interfere=at("s0", 1, with_z([1.0]))))
 
 
-@pytest.mark.slow
 def test_a_rehearsal_resumes_from_a_checkpoint_that_holds_the_sites_state(files, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         drift(files, RehearsalInMemory(interfere=at("s2", 3, interrupt)), tmp_path / "saved")

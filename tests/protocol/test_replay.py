@@ -22,8 +22,6 @@ from fedspan.study.plan import Plan
 from tests.support import replaying
 from tests.support.replaying import plan_of, resuming, rounding_otherwise, run
 
-pytestmark = pytest.mark.slow
-
 
 @contextmanager
 def tampering(change, sites=("north", "east", "south")):

@@ -19,8 +19,6 @@ from tests.support.amended import Amended, model, trial
 from tests.support.folder_study import assert_all_succeed
 from tests.support.replaying import run
 
-pytestmark = pytest.mark.slow
-
 PRIMARY = model("primary", "y ~ arm + age")
 
 

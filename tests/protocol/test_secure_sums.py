@@ -188,7 +188,6 @@ def test_a_total_that_overflows_is_an_error():
         secure_total([Answer({"x": np.array(1e308)})] * 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("keys", [3, 3000])
 def test_tallies_are_added_by_key(keys):
     rng, expected, answers = np.random.default_rng(keys), Answer(), []
@@ -253,7 +252,6 @@ def test_a_user_s_own_step_gets_it_free(files, tables):
     assert answer.tally == {"sizes": {"30": 1, "45": 1, "60": 1}}
 
 
-@pytest.mark.slow
 def test_no_mask_covers_two_values_through_retries_restarts_resumes_and_a_changed_file(
     files, tmp_path, monkeypatch
 ):

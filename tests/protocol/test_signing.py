@@ -119,7 +119,6 @@ def test_a_site_refuses_replies_that_were_changed(change, why, files):
         Study(LINEAR).run(list(files.values()), replay=True)
 
 
-@pytest.mark.slow
 def test_every_reply_reaches_every_site_though_all_stop_at_each_exchange(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, shared=False, **LINEAR)
     assert_all_succeed(study.finish())

@@ -86,7 +86,6 @@ def test_a_class_without_weight_is_named(family, grade):
         fit(family=family, weight=(ROWS["grade"] != grade) * 1.0)
 
 
-@pytest.mark.slow
 def test_a_secure_study_names_a_class_without_weight(tmp_path):
     rows = ROWS.assign(w=(ROWS["grade"] != 1) * 1)
     results = in_a_secure_study(rows, tmp_path, {"roles": {"weight": "w"}})
@@ -124,7 +123,6 @@ def test_a_large_offset_only_moves_the_thresholds(link, size):
     np.testing.assert_allclose(moved, fit(link=link).coef_table()[["coef", "std_err"]], rtol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
 @pytest.mark.parametrize("size", [-40, 40])
 def test_a_secure_study_takes_a_large_offset(link, size, tmp_path):
@@ -167,7 +165,6 @@ def test_an_alphabetical_order_counts_only_where_it_is_surely_meant(tmp_path):
     assert_same(FederatedGLM("ordinal", formula="grade ~ x").fit(Sites(path, site="site")), fit())
 
 
-@pytest.mark.slow
 def test_reference_chooses_a_multinomial_models_first_class(tmp_path):
     wanted = fit(family="multinomial", levels=[2, 0, 1, 3])
     settings = {"family": "multinomial", "reference": {"grade": 2}}

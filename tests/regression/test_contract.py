@@ -97,7 +97,6 @@ def test_an_option_works_or_is_refused(model, option, tmp_path):
     assert report.summary(found._record)["coefficients"] and report.page(found._record).methods
 
 
-@pytest.mark.slow
 @every_model
 def test_a_secure_study_gives_the_direct_fits(model, tmp_path):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)

@@ -151,7 +151,6 @@ def test_people_who_lack_a_subgroup_stay_in_the_fit_as_a_level_of_their_own(subg
     assert found.filter(like="people").iloc[-1].sum() == lacking.sum()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("lacking", "left_out"), [(60, 0), (2, 2)])
 def test_a_study_keeps_those_who_lack_a_subgroup_unless_they_are_few(tmp_path, lacking, left_out):
     rows = ROWS.query("site >= 's08'").sample(frac=1, random_state=0).reset_index(drop=True)
@@ -240,7 +239,6 @@ def test_a_subgroup_with_an_empty_cell_has_no_estimates():
     assert model.subgroup_table()["estimate"].isna().tolist() == [True] * 3 + [False] * 2
 
 
-@pytest.mark.slow
 def test_the_sites_random_effects_summary_equals_metafors(tmp_path):
     rows, settings = ROWS.query("site >= 's06'"), {"formula": "y ~ x + z", "by_site": "x"}
     direct = fit(FederatedGLM(**settings), rows).heterogeneity()
@@ -275,7 +273,6 @@ def test_what_has_no_meaning_is_refused(settings, reason):
         fit(FederatedGLM(**{"formula": "y ~ t + x"} | settings))
 
 
-@pytest.mark.slow
 def test_readers_get_no_effect_that_rests_on_a_small_count(tmp_path):
     rows = ROWS.query("site >= 's08'")
     few = rows.query("g == 'c' and t == 1 and sick == 1").index[3:]

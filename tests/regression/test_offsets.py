@@ -6,7 +6,7 @@ import pytest
 from fedspan import Study
 from tests.fixtures.r_families import table
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 
 
 @pytest.mark.parametrize(

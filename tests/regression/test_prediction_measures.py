@@ -51,7 +51,6 @@ def test_a_cox_models_risks_are_scored_with_weights_for_censoring():
     assert {name: found[name] for name in R["horizon"]} == pytest.approx(R["horizon"], abs=2e-4)
 
 
-@pytest.mark.slow
 def test_leave_site_out_opts_out_of_a_secure_study(tmp_path):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
     apparent = {"model": "FederatedCox", "settings": COX | {"validate": "apparent"}}

@@ -121,7 +121,6 @@ def test_a_plan_cannot_set_capped_weights_beside_the_same_ones_uncapped():
         Study({"analysis": entries})
 
 
-@pytest.mark.slow
 def test_a_person_alone_in_a_cell_of_both_models_is_left_out(tmp_path):
     # The sandwich multiplies the two models' scores, and that entry would be their residual.
     rows = ROWS.query("site >= 's08'")
@@ -133,7 +132,6 @@ def test_a_person_alone_in_a_cell_of_both_models_is_left_out(tmp_path):
     assert model.dropped_rows_[SINGLED_OUT] >= 1
 
 
-@pytest.mark.slow
 def test_a_secure_study_gives_the_direct_results(tmp_path, caplog):
     rows = ROWS.query("site >= 's08'")
     rows.to_csv(path := tmp_path / "rows.csv", index=False)

@@ -61,7 +61,6 @@ def labels(table):
     return [row[0].strip() for row in table.rows]
 
 
-@pytest.mark.slow
 def test_the_stored_list_decides_the_paper(folder, cli, tmp_path):
     both, missing, own = (item.block for item in chosen(report.page(read_study(folder)), Table, ()))
     assert both.caption == "Both" and len(both.columns) == 3
@@ -79,7 +78,6 @@ def test_the_stored_list_decides_the_paper(folder, cli, tmp_path):
     assert text.startswith("A trial\nTable 1. Both\n") and "Table 4" not in text
 
 
-@pytest.mark.slow
 def test_another_list_needs_no_site(folder, cli, tmp_path):
     (path := tmp_path / "list.toml").write_text('[[table]]\ntitle = "New"\nanalyses = ["crude"]')
     listed = json.loads(cli("report", folder, "--plan", path, "--list", "--json").out)
@@ -93,7 +91,6 @@ def _written(path, text):
     return path
 
 
-@pytest.mark.slow
 def test_without_a_list_only_like_models_stand_side_by_side(folder, cli, tmp_path):
     empty = _written(tmp_path / "none.toml", "")
     assert cli("report", folder, "--plan", empty, "--out", tmp_path / "p.docx").code == 0
@@ -105,7 +102,6 @@ def test_without_a_list_only_like_models_stand_side_by_side(folder, cli, tmp_pat
     assert not any(word in text for word in ("Solver", "AIC", "exchange", "per_site"))
 
 
-@pytest.mark.slow
 def test_many_models_are_split_over_tables_that_fit_a_page(folder):
     study, names = read_study(folder), list("abcdefgh")
     runs = dict.fromkeys(names, study.runs["adjusted"])
@@ -115,7 +111,6 @@ def test_many_models_are_split_over_tables_that_fit_a_page(folder):
     assert [len(t.columns) for t in tables if "side by side" in t.caption] == [5, 7, 7]
 
 
-@pytest.mark.slow
 def test_the_flow_diagram_gives_no_small_count_away(folder):
     (item,) = chosen(report.page(read_study(folder)), Plot, ())
     item.block.draw(figure := Figure())
@@ -149,7 +144,6 @@ def test_a_mistake_in_the_list_is_found_before_any_site_is_asked(keys, words):
         fedspan.Study(PLAN | keys)
 
 
-@pytest.mark.slow
 def test_a_poisson_model_of_events_gives_a_risk_ratio():
     rows = pd.DataFrame({"t": [0] * 40 + [1] * 40, "y": [1, 0, 0, 0] * 10 + [1, 0] * 20})
     model = fedspan.FederatedGLM("poisson", formula="y ~ t", cov_type="robust", effect="t")
@@ -172,7 +166,6 @@ def test_like_notes_from_many_sites_become_one():
     assert found[0][1].endswith("site 's0' (and the like at 10 other sites: see the report)")
 
 
-@pytest.mark.slow
 def test_a_label_gets_a_font_that_has_it_or_a_warning(monkeypatch):
     # Matplotlib's own STIX has の, which its usual font lacks.
     own = fonts._installed()[-1:]

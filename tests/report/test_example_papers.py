@@ -48,7 +48,6 @@ def data(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file", "figures", "row"),
     [

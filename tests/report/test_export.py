@@ -103,7 +103,6 @@ def test_latex_compiles(tmp_path):
     assert done.returncode == 0, done.stdout.decode(errors="replace")
 
 
-@pytest.mark.slow
 def test_figures_are_what_their_names_say(tmp_path):
     write_page(PAGE, tmp_path / "f.svg", figures=["second"])
     assert "age" in [text.strip() for text in ET.parse(tmp_path / "f.svg").getroot().itertext()]

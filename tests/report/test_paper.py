@@ -20,7 +20,6 @@ def rows():
     return frame.assign(y=(rng.random(300) < 1 / (1 + np.exp(-frame["dose"]))).astype(int))
 
 
-@pytest.mark.slow
 def test_regressions_stand_side_by_side(rows, cli, tmp_path):
     def fit(model, *columns):
         return model.fit(rows[list(columns)], rows["y"], sites=[1, 2, 3] * 100)._record
@@ -69,7 +68,6 @@ def test_regressions_stand_side_by_side(rows, cli, tmp_path):
     assert "The models side by side" in (tmp_path / "plan" / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_the_example_plan_gives_a_paper_with_rs_hazard_ratios(shared_data, cli, tmp_path):
     plan = Path(__file__).parents[2] / "examples" / "lung_paper.toml"
     assert cli("study", plan, shared_data / "tables/lung.csv", "--out", tmp_path / "lung").code == 0

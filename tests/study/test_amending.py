@@ -17,8 +17,6 @@ from tests.support import heart
 from tests.support.amended import Amended, model, trial
 from tests.support.folder_study import AWAITING, assert_all_succeed
 
-pytestmark = pytest.mark.slow
-
 PRIMARY, DEATHS = (
     model("primary", "y ~ arm + age"),
     model("deaths", "died ~ arm", family="binomial"),

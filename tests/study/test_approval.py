@@ -155,7 +155,6 @@ def test_a_review_shows_the_plan_and_asks_nothing(tables, tmp_path, cli):
     assert study.review("s0", "--min-rows", 30).code == 1
 
 
-@pytest.mark.slow
 def test_all_that_leaves_was_in_the_review(tables, tmp_path, cli):
     settings = {"family": "binomial", "site_effects": True}
     study = FolderStudy(cli, tmp_path, tables, **LOGISTIC | {"settings": settings})
@@ -179,7 +178,6 @@ def test_a_first_row_taken_for_column_names_is_not_quoted(tables, tmp_path, cli)
     assert "Wilhelmina" not in outcome.err + json.dumps(study.sent("s2"))
 
 
-@pytest.mark.slow
 def test_a_study_of_the_first_release_resumes_in_mid_run(tmp_path, cli, monkeypatch):
     """Its sites are called in this process, since its certificate will not always be valid."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)

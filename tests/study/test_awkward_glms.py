@@ -7,7 +7,7 @@ from fedspan import FederatedGLM, Sites, Study
 from tests.support.agreement import assert_same_estimates
 from tests.support.glm_cases import trial
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 TERMS = "~ age + arm + stage"
 SHORT = {"impute": 2, "impute_cycles": 1}
 #: By name: the family, the settings and the roles.

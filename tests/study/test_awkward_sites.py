@@ -22,7 +22,7 @@ from tests.support.agreement import assert_same_runs
 from tests.support.folder_study import FolderStudy, assert_all_succeed
 from tests.support.overhearing import overhearing
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 NO_FLOORS = {"min_rows": 1, "min_level_count": 1}
 #: The floors rightly change these: they hide counts, coarsen curves and move held-out rows.

@@ -25,7 +25,6 @@ def files(tmp_path):
     return sorted(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_plan_gives_the_pooled_answers(secure, files):
     results = Study({"sites": list(TABLES), "analysis": PLAN, "secure": secure}).run(files)
@@ -43,7 +42,6 @@ def test_a_plan_gives_the_pooled_answers(secure, files):
             assert (apart / found.survival_table()["std_err"]).abs().max() < 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, files):
     top = max(own["z"].max() for own in TABLES.values())
@@ -59,7 +57,6 @@ def test_a_formula_cannot_compute_an_outcome_that_singles_out_a_row(secure, file
     assert f"'offset(z >= {top})' has one value in all but fewer" in failures["offset"]
 
 
-@pytest.mark.slow
 def test_a_secure_plan_imputes_as_a_fit_to_the_files_does(tmp_path):
     for site, own in TABLES.items():
         own.assign(x=own.x.mask(own.even == 0)).to_csv(tmp_path / f"{site}.csv", index=False)

@@ -27,7 +27,6 @@ def tables():
     return {f"s{n}": own.drop(columns="site") for n, own in people().groupby("site")}
 
 
-@pytest.mark.slow
 def test_a_secure_study_equals_r_and_predicts_from_raw_rows(tmp_path):
     for site, table in tables().items():
         table.to_csv(tmp_path / f"{site}.csv", index=False)
@@ -39,7 +38,6 @@ def test_a_secure_study_equals_r_and_predicts_from_raw_rows(tmp_path):
     assert risk == pytest.approx([1 / (1 + np.exp(-np.dot(LOGISTIC, [1, 0, 0, 20])))], abs=1e-4)
 
 
-@pytest.mark.slow
 def test_the_review_shows_each_variable_and_the_columns_that_it_reads(cli, tmp_path):
     study = FolderStudy(cli, tmp_path, tables(), data=SHARED, analysis=[LOGIT, COX])
     command = study.site_command("review", "s0")

@@ -56,7 +56,6 @@ def figures(model):
     return model.table_[model.table_["split"] != "site"].select_dtypes(float).reset_index(drop=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_plan_describes_the_selected_rows_in_the_codebooks_terms(files, secure):
     Path("plan.toml").write_text(f"secure = {str(secure).lower()}{PLAN}")
@@ -171,7 +170,6 @@ def test_a_site_reviews_the_codebook_and_its_own_mapping(files, cli):
         assert words in mapped.out
 
 
-@pytest.mark.slow
 def test_sites_join_with_a_mapping_and_each_ends_with_its_own_figures(files, cli, tmp_path):
     tables = {site: pd.read_csv(f"{site}.csv") for site in SITES}
     Path("book.json").write_text(json.dumps(CODEBOOK))

@@ -85,7 +85,6 @@ RECOVERIES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("file", RECOVERIES)
 def test_a_person_is_recovered_only_with_the_floors_off(file):
     plan, recover, who = RECOVERIES[file]
@@ -117,7 +116,6 @@ def test_a_real_site_refuses_before_any_sum_leaves(file, named, cli, tmp_path):
         assert not line["arrays"] and line["json"].keys() <= {"error", "kind", "stored"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "said"),
     [("one-gap.csv", "are not flagged"), ("five-rare.csv", "used for training instead")],
@@ -158,7 +156,6 @@ def fewest_singled_out(X):
     return min(filter(None, odd), default=len(X))
 
 
-@pytest.mark.slow
 def test_no_sum_over_a_generated_table_rests_on_fewer_rows_than_the_floor(tmp_path):
     rng, answer, outcomes = np.random.default_rng(0), SiteHost.answer, []
     for number in range(36):

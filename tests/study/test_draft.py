@@ -34,7 +34,6 @@ def drafted():
     return tomllib.loads(Path("plan.toml").read_text("utf-8"))
 
 
-@pytest.mark.slow
 def test_the_draft_runs_and_says_why_it_leaves_columns_out(cli):
     assert cli("study", "--init", "a.csv", "b.csv", "c.csv", "--target", "Died").code == 0
     table, regression = drafted()["analysis"]
@@ -53,7 +52,6 @@ def test_a_target_of_several_classes_gets_a_multinomial_model(cli):
     assert drafted()["analysis"][1]["settings"] == {"family": "multinomial"}
 
 
-@pytest.mark.slow
 def test_two_sites_in_one_file_get_plain_sums_and_keep_the_reading_options(cli):
     both = pd.concat([pd.read_csv(f"{site}.csv").assign(unit=site) for site in "bc"])
     both[["unit", "marker", ODD_NAME]].to_csv("both.csv", index=False, sep=";", decimal=",")

@@ -90,7 +90,7 @@ def assert_moments_are_those_of(table, model, rtol):
     np.testing.assert_allclose(model.result_["moments"], expected, rtol=rtol)
 
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*falls under a floor")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*falls under a floor")
 
 
 def test_no_sum_leaves_a_small_site_before_the_counts_are_pooled(table, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from fedspan import FederatedGLM, Sites, Study
 from fedspan.regression.imputation import pooling
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 SETTINGS = {"formula": "y ~ x + z", "impute": 2, "impute_cycles": 1}
 
 

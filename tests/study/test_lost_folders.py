@@ -7,8 +7,6 @@ import pytest
 from tests.support.amended import Amended, model, trial
 from tests.support.folder_study import assert_all_succeed
 
-pytestmark = pytest.mark.slow
-
 PRIMARY, DEATHS = model("primary", "y ~ arm + age"), model("deaths", "died ~ arm")
 EXTRA = model("extra", "y ~ arm + age + bmi")
 

@@ -77,7 +77,6 @@ def test_two_sites_cannot_share_a_subfolder(twin):
         StudyFile.parse(PLAN | {"sites": ["Zürich", twin]}, Path("a.toml"))
 
 
-@pytest.mark.slow
 def test_a_study_ends_however_each_party_spells_the_names(cli):
     slope = write_tables()
     write_plan(SITES)
@@ -93,7 +92,6 @@ def test_a_study_ends_however_each_party_spells_the_names(cli):
     assert fedspan.load("run").coef_ == pytest.approx([slope])
 
 
-@pytest.mark.slow
 def test_flower_carries_such_names():
     slope = write_tables()
     fits = fedspan.Study(PLAN).run(sorted(Path().glob("*.csv")), engine="flower")

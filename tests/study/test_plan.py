@@ -35,7 +35,6 @@ def study(cli, tmp_path, plan, *arguments):
     return cli("study", path, *arguments, "--out", tmp_path / "out")
 
 
-@pytest.mark.slow
 def test_each_analysis_is_its_own_fit_and_they_share_exchanges(files, tmp_path, cli):
     outcome = study(cli, tmp_path, PLAN | {"secure": False}, *files.values(), "--json")
     assert outcome.code == 0, outcome.err
@@ -68,7 +67,6 @@ def test_a_column_may_name_the_sites(tables, files, tmp_path):
     assert list(by_file["logistic"].site_table().index) == list(tables)
 
 
-@pytest.mark.slow
 def test_one_that_fails_is_reported_and_the_others_finish(files, tmp_path, cli):
     assert study(cli, tmp_path, PLAN, *files.values()).code == 0
     broken = {"analysis": [LOGISTIC | {"data": {"target": "yy"}}, COMPONENTS]}
@@ -130,7 +128,6 @@ def test_a_file_that_is_no_plan_is_refused(text, message, tmp_path):
         Study(tmp_path / "plan.toml")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "secure"), [("local", False), ("local", True), ("ray", True), ("flower", False)]
 )

@@ -44,7 +44,6 @@ def run(table, names, **keys):
     return Study({"data": {"site": "site"}, "analysis": entries, **keys}).run(table)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_plan_gives_the_local_results(secure, table):
     results = run(table, ANALYSES, secure=secure)
@@ -70,7 +69,6 @@ def test_a_secure_plan_may_list_the_sites_effects(table):
     assert results["adjusted"].by_site_table()["coef"].notna().sum() == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["krylov", "projected"])
 def test_components_from_secure_sums_cost_no_more_exchanges(solver, table, tmp_path):
     data = {"site": "site", "features": ["gaussian", "time", "poisson"]}

@@ -32,7 +32,6 @@ MODELS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*did not converge")
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_a_site_ends_with_its_own_part_and_the_coordinator_with_none(secure, tables, tmp_path, cli):

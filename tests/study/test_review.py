@@ -35,7 +35,6 @@ def test_by_default_only_totals_are_learned(review):
     assert found["learns"]["exceptions"] == [] and "own" not in found["learns"]["public"]
 
 
-@pytest.mark.slow
 def test_with_two_sites_it_says_that_each_learns_the_other_s_totals(tables, tmp_path, cli):
     del tables["s2"]
     study = FolderStudy(cli, tmp_path, tables, analysis=[TABLE])
@@ -109,7 +108,6 @@ def test_a_refusal_comes_with_its_remedy_and_spares_the_rest(tables, tmp_path, c
     assert "Refused (line): " in outcome.out and "leave out the column" in outcome.out
 
 
-@pytest.mark.slow
 def test_the_demo_s_review_is_short_and_expects_the_hand_overs_that_follow(
     tmp_path, cli, monkeypatch
 ):

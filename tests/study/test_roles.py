@@ -100,7 +100,6 @@ def test_an_analysis_of_ones_own_declares_its_roles(table, path):
         TotalWeight().fit(Sites(path, site="site", roles={"cluster": "patient"}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_table_takes_only_the_weight_of_a_plans_roles(table, path, secure):
     data = {"site": "site", "roles": {"weight": "w", "cluster": "patient"}}

@@ -40,7 +40,6 @@ def test_every_model_gives_the_same_result_secure_as_plain(shared_data, tmp_path
     )
 
 
-@pytest.mark.slow
 def test_nothing_but_masked_arrays_and_their_shapes_reaches_the_coordinator(files, tmp_path):
     plan = {"model": "PersonalizedClassifier", "data": {"target": "y"}, "secure": True}
     plan["settings"] = {"holdout": 0.3, "rank": 0, "max_rounds": 2}
@@ -98,7 +97,6 @@ def test_floors_apply_to_pooled_counts(tables, files):
     np.testing.assert_allclose(model.coef_, pooled.coef_, atol=1e-12)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "values", "settings", "message"),
     [
@@ -166,7 +164,6 @@ def test_the_invitation_holds_the_keys_and_a_site_checks_its_own(key, tables, tm
         assert outcome.code == 1 and "another key for 's0'" in outcome.err
 
 
-@pytest.mark.slow
 def test_an_older_key_serves_a_study_that_is_not_secure(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, **LINEAR | {"secure": False})
     for key in (study.coordinator / "keys").iterdir():
@@ -190,7 +187,6 @@ def test_a_secure_plan_without_the_keys_to_mask_is_no_invitation(change, tables,
     assert study.sent("s0") == []
 
 
-@pytest.mark.slow
 def test_the_log_holds_a_masked_refusal_and_not_the_sums_that_it_replaced(tables, tmp_path, cli):
     rare = {site: table.assign(z=0) for site, table in tables.items()}
     rare["s0"].iloc[0, -1] = 1

@@ -69,7 +69,6 @@ def test_what_cannot_be_secure_is_told_how_to_opt_out(needy):
     assert plan(secure=False).for_sites("abc").sums()["plain"] == ["needy"]
 
 
-@pytest.mark.slow
 def test_one_exchange_carries_masked_and_plain_parts(tables, tmp_path, cli):
     study = FolderStudy(cli, tmp_path, tables, analysis=[MASKED, PLAIN])
     assert_all_succeed(study.finish())

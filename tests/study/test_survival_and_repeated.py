@@ -9,7 +9,7 @@ from fedspan.study.report import summary
 from tests.fixtures import r_repeated, r_survival
 from tests.support.agreement import assert_same_estimates
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 
 _GEE = {"correlation": "exchangeable"}
 #: By name: the estimator, the formula, the settings, and the most exchanges.

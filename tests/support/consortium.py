@@ -1,5 +1,6 @@
 """A study on loopback, run with the commands that its coordinator and its sites would type."""
 
+import hashlib
 import json
 import shutil
 import socket
@@ -7,9 +8,12 @@ import time
 from contextlib import suppress
 
 import psutil
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from fedspan.protocol.keys import ensure_site_keys
+from fedspan.protocol.keys import AGREEMENT_KEY, ensure_site_keys, write_secret
 from fedspan.protocol.log import read_sent
+from fedspan.protocol.site_state import NOISE_KEY
 from tests.support import forked
 
 #: Only a hang takes this long.
@@ -34,6 +38,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def seed_secrets(home, site):
+    """A site's noise and its totals' last bits follow from these, so tests fix them."""
+    seed = hashlib.sha256(site.encode()).digest()
+    key = X25519PrivateKey.from_private_bytes(seed)
+    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    write_secret(home / AGREEMENT_KEY, pem)
+    write_secret(home / NOISE_KEY, seed)
+
+
 class Consortium:
     """Every party has a folder of its own, and only invitations and public keys cross."""
 
@@ -45,6 +58,7 @@ class Consortium:
         study = {"address": self.address, "sites": self.sites, "timeout": PATIENCE} | study
         write_toml(self.coordinator / "study.toml", study)
         for site, table in tables.items():
+            seed_secrets(folder / site / site, site)
             shutil.copy(ensure_site_keys(folder / site / site, site), self.coordinator / "keys")
             table.to_csv(folder / site / "data.csv", index=False)
 

@@ -9,7 +9,7 @@ from fedspan.protocol.site import log
 from fedspan.study.coordinating import Coordination
 from fedspan.study.joining import Invited
 from fedspan.study.studyfile import StudyFile
-from tests.support.consortium import write_toml
+from tests.support.consortium import seed_secrets, write_toml
 
 AWAITING = 75
 
@@ -22,6 +22,7 @@ class FolderStudy:
         (self.coordinator / "keys").mkdir(parents=True)
         self.write(**study)
         for site, table in tables.items():
+            seed_secrets(self.home(site), site)
             assert cli("deploy", "key", site, "--folder", self.home(site)).code == 0
             shutil.copy(self.home(site) / f"{site}.pub", self.coordinator / "keys")
             table.to_csv(root / site / "data.csv", index=False)

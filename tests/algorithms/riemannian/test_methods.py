@@ -88,7 +88,6 @@ def test_one_matrix_goes_each_way_and_svrg_sends_two():
     assert matrices(RFedSVRG(KPCA(), STIEFEL, step=STEP), "bytes_up") == 2
 
 
-@pytest.mark.slow
 def test_corrected_methods_converge_where_plain_ones_rest_at_a_wrong_point():
     options = {"rounds": 200, "tolerance": 1e-8}
     for kind in (ProjectedGradient, RFedSVRG):
@@ -125,7 +124,6 @@ def test_sampled_sites_reach_the_pooled_answer(step):
     assert distance(solve(method, 3000, tolerance=1e-8, participation=0.5)) < 1e-5
 
 
-@pytest.mark.slow
 def test_larger_minibatches_end_nearer_and_a_full_one_is_exact():
     method = ProjectedGradient(KPCA(), STIEFEL, step=STEP)
     small, large, full = (solve(replace(method, batch_size=size), 150) for size in (2, 50, 60))

@@ -5,6 +5,7 @@ import shutil
 import ssl
 import tempfile
 import warnings
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -15,6 +16,8 @@ import pytest
 import fedspan
 from fedspan.core.runfolder import read_run
 from fedspan.core.studyfolder import read_study
+from fedspan.protocol.keys import PublicKeys, ensure_site_keys
+from fedspan.study.invitation import Invitation
 from tests.support import heart
 from tests.support.agreement import ERRORS, ESTIMATES, assert_same_runs
 from tests.support.consortium import Consortium, listening_hosts
@@ -35,7 +38,11 @@ def test_a_logistic_fit_survives_a_site_and_the_coordinator_being_killed(
         shutil.copytree(tmp_path / "s0", tmp_path / "stranger", ignore=lambda *_: ["s0"])
         (tmp_path / "stranger" / "s0").mkdir()
         shutil.copy(study.home("s0") / "agreement.key", tmp_path / "stranger" / "s0")
-        study.join("s0", party="stranger")
+        # It gives itself an invitation that lists its key, so only the coordinator can refuse it.
+        own = PublicKeys.read(ensure_site_keys(tmp_path / "stranger" / "s0", "s0")).identity
+        real = Invitation.read(study.coordinator / "study.invitation")
+        replace(real, signers=real.signers | {"s0": own}).write(tmp_path / "stranger" / "own")
+        study.start("stranger", "deploy", "join", "s0", "data.csv", "--invitation", "own")
         assert study.wait("stranger") == 1
         assert "has not registered this site's key" in study.output("stranger")
         assert not (tmp_path / "stranger" / "s0" / "sent.jsonl").exists()

@@ -129,14 +129,12 @@ def test_runs_are_ordered_by_number_and_after_any_date():
     assert names == sorted(names) and names[-1].startswith("run0012-")
 
 
-@pytest.mark.slow
 def test_a_new_run_follows_one_that_the_last_release_began_whatever_the_date(released):
     shutil.rmtree(released.out)
     assert_all_succeed(released.finish(most=12))
     assert max((released.exchange() / "s0").iterdir()).name.startswith("run0001-")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False], ids=["shared", "carried"])
 @pytest.mark.parametrize("since", ["one exchange", "two exchanges", "another run"])
 def test_a_coordinator_restored_from_a_backup_is_told_and_can_begin_anew(
@@ -253,7 +251,6 @@ def test_private_files_in_the_exchange_folder_are_pointed_out(study):
     assert "the coordinator's private key" in study.run("--exchange", study.root).err
 
 
-@pytest.mark.slow
 def test_what_macos_leaves_in_folders_is_ignored(study):
     def browse():
         for path in list(study.root.rglob("*")):

@@ -21,8 +21,6 @@ from tests.support import servers
 from tests.support.folder_study import AWAITING, FolderStudy, assert_all_succeed
 from tests.support.servers import ACCOUNT, BUCKET, HOST, PASSWORD, USER, Line
 
-pytestmark = pytest.mark.slow
-
 LINEAR = {"model": "FederatedGLM", "data": {"target": "x0", "features": ["x1"]}}
 LARGE = random.Random(0).randbytes(600_000)
 

@@ -101,7 +101,6 @@ def test_a_condition_may_not_hide_a_competing_event(labels, event, may_compete):
         assert fit(f"Surv(time, {event}) ~ 1", rows).survival_table().equals(expected)
 
 
-@pytest.mark.slow
 def test_a_study_judges_the_weights_and_the_censorings(tmp_path):
     rows, data = ROWS.query("site > 's06'"), {"site": "site", "roles": {"weight": "weight"}}
     settings = {"formula": "Surv(time, cause > 0) ~ x", "curves": True}
@@ -124,7 +123,6 @@ def test_a_row_that_lacks_its_group_stays_in_the_model():
         fit("Surv(time, status) ~ x", rows.assign(h=None), curves="h")
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 @pytest.mark.parametrize(("lacking", "used"), [(60, 497), (2, 495)])
 def test_a_study_keeps_those_who_lack_a_group_unless_they_are_few(lacking, used, tmp_path):
@@ -213,7 +211,6 @@ def test_nothing_is_said_of_times_after_all_follow_up():
     assert all_die["survival"].tolist() == [0.8, 0]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_under_floors_the_curves_are_close(kind, tmp_path):
@@ -230,7 +227,6 @@ def test_under_floors_the_curves_are_close(kind, tmp_path):
     assert intervals["person_time"].sum() == pytest.approx(followed.sum())
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 def test_the_times_change_no_estimate_and_the_masks_little(tmp_path):
     rows, settings = (
@@ -247,7 +243,6 @@ def test_the_times_change_no_estimate_and_the_masks_little(tmp_path):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 def test_what_the_floor_leaves_unknown_is_withheld_with_the_reason(tmp_path):
     parts = {"large": 400, "small": 20, "few events": 60, "no events": 30}
@@ -266,7 +261,6 @@ def test_what_the_floor_leaves_unknown_is_withheld_with_the_reason(tmp_path):
     assert "few events" not in model.survival_intervals().index
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 def test_a_small_group_has_a_curve_whose_errors_allow_for_the_floor(tmp_path):
     rows = follow_up("continuous", 60, 3)
@@ -287,7 +281,6 @@ def test_small_intervals_join_a_neighbour():
     assert not cells.grid(6 + np.array([1, 0, 2, -1, 0, 1, 0])).any()
 
 
-@pytest.mark.slow
 def test_a_stored_life_table_is_still_read():
     # Its times are whole numbers on its grid, where a life table is Kaplan and Meier's estimate.
     stored = fedspan.load(saved_runs.RUNS / "v1-cox").survival_table()
@@ -295,7 +288,6 @@ def test_a_stored_life_table_is_still_read():
     pd.testing.assert_frame_equal(stored, again)
 
 
-@pytest.mark.slow
 def test_the_command_labels_the_incidence(cli, tmp_path):
     ROWS.assign(cause=ROWS.cause + 1).to_csv(path := tmp_path / "rows.csv", index=False)
     model = "--formula", "Surv(time, cause) ~ 1", "--positive", "2", "--censored", "1"

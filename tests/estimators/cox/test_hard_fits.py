@@ -124,7 +124,6 @@ def test_likelihoods_of_other_risk_sets_are_not_compared():
         fedspan.likelihood_ratio_test(small, large.fit(other_times, sites=rows.site))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedspan.FedspanWarning")
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 def test_sites_with_no_event_or_no_row_add_nothing(secure, tmp_path):

@@ -191,7 +191,6 @@ def test_tiny_sites_do_not_invent_heterogeneity():
     assert found["p_value"] > 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("effects", ["", " + site"])
 def test_errors_clustered_by_patient(family, effects):

@@ -20,7 +20,6 @@ from tests.support.glm_cases import generated
 from tests.support.recording_engine import Recording
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks(family):
@@ -107,7 +106,6 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch, solv
     pd.testing.assert_frame_equal(resumed.site_table(), whole.site_table(), check_exact=True)
 
 
-@pytest.mark.slow
 def test_what_a_site_imports_is_light():
     code = (
         "import sys, fedspan.models.glm.model, fedspan.regression.sums;"

@@ -23,7 +23,6 @@ def test_rubins_rules_are_those_of_mice():
     np.testing.assert_allclose(large.joint_test(np.arange(2)), [3.3778217822, 14.8153776128])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gaussian", "binomial"])
 def test_imputation_removes_the_bias_of_complete_rows(family):
     whole, X, y, sites = gappy(family, 0, sizes=(800, 1200, 2000, 4000))
@@ -37,7 +36,6 @@ def test_imputation_removes_the_bias_of_complete_rows(family):
     assert (imputed["std_err"] > truth["std_err"]).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("binomial", {}), ("negbin", {"site_effects": True}), ("gamma", {"cov_type": "robust"})],
@@ -58,7 +56,6 @@ def test_the_result_pools_the_fits_to_the_completed_tables(family, settings, mon
     np.testing.assert_allclose(model.covariance_, total, rtol=1e-5, atol=1e-10)
 
 
-@pytest.mark.slow
 def test_imputations_share_their_exchanges_and_resume_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSPAN_CHECKPOINT_SECONDS", "0")
     _, X, y, sites = gappy("binomial", 1)

@@ -32,7 +32,6 @@ def test_real_tables_match_pooled_statsmodels(shared_data, name, solver):
     assert model.n_exchanges_ <= 12 if solver == "newton" else model.n_rounds_ <= 60
 
 
-@pytest.mark.slow
 @families
 @pytest.mark.parametrize("cov_type", ["classical", "robust", "cluster"])
 @pytest.mark.parametrize(("solver", "site_effects"), [("newton", True), ("fedsplit", False)])
@@ -54,7 +53,6 @@ def test_weights_offsets_and_errors_match_statsmodels(family, cov_type, solver, 
         assert max(disagreement(model.site_table(), pooled)) < 1e-7
 
 
-@pytest.mark.slow
 @families
 def test_real_sites_give_the_same_table(family):
     case = generated(family, (12, 30, 30), width=2, extras=["sample_weight"])
@@ -104,7 +102,6 @@ def penalized_by_glum(case, **settings):
     return model.fit(case.X, case.y, **case.extras)
 
 
-@pytest.mark.slow
 @families
 @solvers
 @pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
@@ -129,7 +126,6 @@ def test_a_lasso_with_more_columns_than_rows(solver):
     np.testing.assert_allclose(model.coef_, pooled.coef_, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Line search failed")
 def test_very_wide_data_is_fitted_without_any_square_matrix():
     case = generated("binomial", (20, 20, 30), width=solving.MAX_DENSE_WIDTH + 1)
@@ -169,7 +165,6 @@ def test_ill_conditioning_is_reported_as_such():
         FederatedGLM().fit(PROBLEMS["Filip"].X, PROBLEMS["Filip"].y)
 
 
-@pytest.mark.slow
 @families
 @solvers
 @pytest.mark.parametrize("own_constant", [False, True])

@@ -72,7 +72,6 @@ def test_the_last_bit_of_the_data_does_not_matter(family):
         np.testing.assert_allclose(fit(family, "arm", rows.assign(age=nudged)), table, rtol=1e-10)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_separation_is_found_though_many_rows_round_its_curvature_away(seed):
     rows, others = separated("poisson", "arm == 'drug'", size=60_000 + seed)

@@ -17,7 +17,6 @@ def fit(formula, rows=ROWS, sample_weight=None, **settings):
     return model.fit(rows, sample_weight=sample_weight, sites=rows["site"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXED)
 def test_it_is_lme4_on_the_pooled_rows(name):
     formula, settings, weight, _ = MIXED[name]
@@ -121,7 +120,6 @@ def test_the_event_can_be_chosen():
     assert chosen.coef_ == pytest.approx(fit("sick ~ x", family="binomial").coef_)
 
 
-@pytest.mark.slow
 def test_collinear_and_separating_columns_are_named():
     with pytest.warns(FedspanWarning, match=r"'I\(2 \* x\)' is a combination of 'x'"):
         found = fit("y ~ x + I(2*x) + z + g + size").coef_table()["coef"]
