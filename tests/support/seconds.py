@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 FILE = Path(__file__).parents[1] / "seconds.json"
-SLOW, LONG = 0.06, 1.0
+SLOW, LONG = 0.06, 0.75
 
 
 def pytest_addoption(parser):
