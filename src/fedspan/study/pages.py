@@ -33,9 +33,7 @@ def sends_in_words(step: StepInfo, per_site: Collection[str] | None = None) -> s
 def reply_blocks(reply: Outgoing) -> list[Block]:
     """One reply with its values, for a person to approve."""
     line = reply.line()
-    when = f", round {line['round']}" if line.get("round") else ""
-    title = f"{line['analysis']}: " if "analysis" in line else ""
-    blocks: list[Block] = [f"{title}{line['step']}{when}. {line.get('about', '')}"]
+    blocks: list[Block] = [f"{_title(line)}. {line.get('about', '')}"]
     if reply.masked is not None:
         blocks.append("  These leave masked, and the coordinator learns only their totals:")
     for name, array in reply.arrays.items():
@@ -49,9 +47,7 @@ def reply_blocks(reply: Outgoing) -> list[Block]:
 def log_entries(lines: Iterable[Json]) -> Iterator[str]:
     """For each reply, a line that says when and to what, and one that says what it held."""
     for line in lines:
-        analysis = f"{line['analysis']}: " if "analysis" in line else ""
-        when = f", round {line['round']}" if line.get("round") else ""
-        yield f"{line['time']}  {analysis}{line['step']}{when}  {format_bytes(line['bytes'])}"
+        yield f"{line['time']}  {_title(line)}  {format_bytes(line['bytes'])}"
         yield f"    {_logged(line)}"
 
 
@@ -59,6 +55,13 @@ def as_text(value: Json) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _title(line: Json) -> str:
+    """The analysis, step and round that a line of the log answers."""
+    analysis = f"{line['analysis']}: " if "analysis" in line else ""
+    when = f", round {line['round']}" if line.get("round") else ""
+    return f"{analysis}{line['step']}{when}"
 
 
 def _values(array: Array) -> list[str]:
